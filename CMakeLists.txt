@@ -1,0 +1,45 @@
+cmake_minimum_required(VERSION 3.18...3.30)
+project(rondel LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(FATAL_ERROR "rondel needs a C++20 compiler (GCC 11 or Clang 14, or later), and none was "
+    "found. On Debian or Ubuntu: apt install g++. On macOS: xcode-select --install.")
+endif()
+enable_language(CXX)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
+  message(FATAL_ERROR "rondel's kernels use vector extensions, which MSVC lacks. Use clang-cl.")
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_core NOMINSIZE
+  csrc/bindings.cpp csrc/isa.cpp csrc/layer.cpp csrc/plan.cpp csrc/scratch.cpp csrc/threads.cpp)
+
+# One source, compiled for each instruction set; csrc/isa.cpp chooses at run time.
+function(add_kernels isa)
+  add_library(kernels_${isa} OBJECT csrc/simd/kernels.cpp)
+  set(flags ${ARGN} -ffp-contract=fast -fno-math-errno)
+  if(MSVC)
+    list(TRANSFORM flags PREPEND "/clang:")
+  endif()
+  target_compile_definitions(kernels_${isa} PRIVATE RONDEL_ISA=${isa})
+  target_compile_options(kernels_${isa} PRIVATE ${flags})
+  set_target_properties(kernels_${isa} PROPERTIES
+    POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+  target_sources(_core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+endfunction()
+
+add_kernels(baseline)
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" TARGET_IS_X86_64)
+if(TARGET_IS_X86_64)
+  add_kernels(avx2 -mavx2 -mfma)
+  add_kernels(avx512 -mavx512f -mavx512dq -mavx512vl -mfma)
+endif()
+
+install(TARGETS _core LIBRARY DESTINATION rondel)

@@ -1,0 +1,72 @@
+"""The shapes that the benchmarks time, and one step of training or inference on them."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+
+
+class Shape(NamedTuple):
+    steps: int
+    rows: int
+    width: int
+    hidden: int
+
+    def input(self) -> Tensor:
+        return torch.randn(self.steps, self.rows, self.width)
+
+    def lengths(self) -> Tensor:
+        return torch.randint(self.steps // 4, self.steps + 1, [self.rows])
+
+    def packed(self) -> PackedSequence:
+        return pack_padded_sequence(self.input(), self.lengths(), enforce_sorted=False)
+
+
+GRID = {
+    "sensor": Shape(500, 8, 8, 32),
+    "forecast": Shape(96, 32, 8, 64),
+    "tagger": Shape(40, 32, 128, 128),
+    "char": Shape(100, 32, 64, 256),
+    "wide": Shape(35, 20, 512, 512),
+    "single": Shape(1000, 1, 64, 128),
+}
+Step = Callable[[], list[Tensor]]
+
+
+def training(layer: nn.Module, x: Any, **options: Any) -> Step:
+    """Forward and backward, with gradients for the input and all weights."""
+    leaf = x.data.requires_grad_()
+    x = x._replace(data=leaf) if isinstance(x, PackedSequence) else leaf
+    leaves = [leaf, *layer.parameters()]
+    shape = layer(x, **options)[0].data.shape
+    dy = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(leaf.dtype)
+
+    def step() -> list[Tensor]:
+        y = layer(x, **options)[0]
+        y = y.data if isinstance(y, PackedSequence) else y
+        return [y, *torch.autograd.grad(y, leaves, dy)]
+
+    return step
+
+
+def inference(layer: nn.Module, x: Any, **options: Any) -> Step:
+    def step() -> list[Tensor]:
+        with torch.inference_mode():
+            return [layer(x, **options)[0].data]
+
+    return step
+
+
+def check(ours: Step, peer: Step, tolerance: float = 1e-4) -> None:
+    """A fast wrong answer is worth nothing, so nothing is timed before it agrees."""
+    for got, expected in zip(ours(), peer(), strict=True):
+        error = ((got - expected).abs().max() / expected.abs().max().clamp(min=1e-30)).item()
+        if not error < tolerance:
+            raise SystemExit(f"the results differ by {error:.1e} of the largest value")
+
+
+def doubled(layer: nn.Module) -> nn.Module:
+    return copy.deepcopy(layer).double()

@@ -1,0 +1,109 @@
+#include "plan.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "threads.h"
+
+#if __has_include(<unistd.h>)
+#include <unistd.h>
+#endif
+
+namespace rondel {
+namespace {
+
+constexpr Index kFramesWorthPacking = 48;
+constexpr Index kChunkFrames = 128;      // at least, so that streaming the weights is amortised
+constexpr Index kRowsHidingMemory = 12;  // a weight used this often hides its own loading
+
+// The floats that fit a core's own cache.
+Index cache_floats() {
+  static const Index bytes = [] {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    if (const Index size = sysconf(_SC_LEVEL2_CACHE_SIZE); size > 0) return size;
+#endif
+    return Index{1} << 20;
+  }();
+  return bytes / 4;
+}
+
+// The call's rows, longest first.
+Row* sorted_rows(const Call& call, Scratch& scratch) {
+  Row* rows = scratch.array<Row>(call.rows);
+  for (Index n = 0, start = 0; n < call.rows; start += rows[n++].length)
+    rows[n] = {n, call.lengths ? call.lengths[n] : call.steps, start};
+  std::sort(rows, rows + call.rows, [](const Row& a, const Row& b) {
+    return a.length != b.length ? a.length > b.length : a.index < b.index;
+  });
+  return rows;
+}
+
+// Equal rows go to a lane in one block, which keeps threads off each other's cache lines.
+// Ragged rows are dealt out back and forth, so that every lane gets a like share of each step.
+Lane deal(const Row* sorted, Index count, Index group, Index groups, Scratch& scratch) {
+  if (count == 0 || sorted[0].length == sorted[count - 1].length) {
+    const Index begin = count * group / groups;
+    return {0, count * (group + 1) / groups - begin, sorted + begin};
+  }
+  Row* rows = scratch.array<Row>(ceil_div(count, groups));
+  Index taken = 0;
+  for (Index round = 0; round * groups < count; ++round) {
+    const Index rank = round * groups + (round % 2 ? groups - 1 - group : group);
+    if (rank < count) rows[taken++] = sorted[rank];
+  }
+  return {0, taken, rows};
+}
+
+}  // namespace
+
+Index Lane::running(Index step) const {
+  if (count == 0 || rows[count - 1].length > step) return count;
+  const auto runs = [step](const Row& row) { return row.length > step; };
+  return std::partition_point(rows, rows + count, runs) - rows;
+}
+
+Index Lane::frames(Index first_step, Index last_step) const {
+  Index total = 0;
+  for (Index i = 0; i < count && rows[i].length > first_step; ++i)
+    total += least(rows[i].length, last_step) - first_step;
+  return total;
+}
+
+Plan::Plan(const Call& call, Scratch& scratch) {
+  const Layout& layout = call.layout;
+  const Row* rows = sorted_rows(call, scratch);
+  steps = call.rows ? rows[0].length : 0;
+  const Index frames = Lane{0, call.rows, rows}.frames(0, steps);
+  pack = frames >= kFramesWorthPacking;
+
+  const Index recurrent = layout.width * layout.output, input = layout.width * layout.input;
+  const Index work = call.directions * most(frames, 8) * (recurrent + input);
+  const Index threads = std::clamp(work / kWorkPerThread, Index{1}, call.team.size);
+  groups = std::clamp(call.rows, Index{1}, threads / std::gcd(threads, call.directions));
+
+  // A lane reads all the weights at each step. Where they overflow its cache and it has too
+  // few rows to hide that, threads do better to read a part of the weights each.
+  const bool starved = (pack ? recurrent : recurrent + input) > cache_floats() / 2 &&
+                       call.rows < kRowsHidingMemory * groups;
+  const bool spread = groups > 1 || call.directions < threads;
+  if (groups * call.directions == 1 || (starved && spread)) {
+    groups = 1;
+    within = call.team;
+  } else if (threads > 1) {
+    across = call.team;
+  }
+
+  count = groups * call.directions;
+  lanes = scratch.array<Lane>(count);
+  for (Index i = 0; i < count; ++i) {
+    lanes[i] = i < groups ? deal(rows, call.rows, i, groups, scratch) : lanes[i - groups];
+    lanes[i].direction = i / groups;
+  }
+
+  const Index chunk_frames = most(kChunkFrames, cache_floats() / 4 / (layout.width + layout.input));
+  chunk = ceil_div(chunk_frames, most(1, ceil_div(call.rows, groups)));
+  if (call.recompute) chunk = ceil_div(chunk, kCheckpointSteps) * kCheckpointSteps;
+  chunk = std::clamp(steps, Index{1}, chunk);
+}
+
+}  // namespace rondel

@@ -1,0 +1,93 @@
+#include "scratch.h"
+
+#include <algorithm>
+#include <atomic>
+#include <limits>
+#include <new>
+#include <utility>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+namespace rondel {
+
+struct alignas(64) Scratch::Block {
+  Block* previous;
+  Index size;
+};
+
+namespace {
+
+using Block = Scratch::Block;
+
+constexpr Index kHugePage = 2 << 20;
+constexpr Index kLargestKept = 128 << 20;
+
+std::atomic<bool> poisoned{false};
+
+Block* allocate(Index bytes, Block* previous) {
+  const Index header = sizeof(Block);
+  const Index size = ceil_div(bytes + header, kHugePage) * kHugePage;
+  void* memory = ::operator new(size, std::align_val_t(kHugePage));
+  advise_huge_pages(memory, size);
+  return new (memory) Block{previous, size - header};
+}
+
+void release(Block* block) {
+  while (block)
+    ::operator delete(std::exchange(block, block->previous), std::align_val_t(kHugePage));
+}
+
+struct Spare {
+  Block* block = nullptr;
+  Index wanted = 0;  // a size that would have served the last call in one piece
+  ~Spare() { release(block); }
+};
+
+thread_local Spare spare;
+
+}  // namespace
+
+Scratch::~Scratch() {
+  if (!block_) return;
+  const bool keep = !block_->previous && block_->size <= kLargestKept;
+  release(keep ? std::exchange(spare.block, block_) : block_);
+  spare.wanted = least(total_, kLargestKept);
+}
+
+void* Scratch::bytes(Index size) {
+  size = ceil_div(size, alignof(Block)) * alignof(Block);
+  if (!block_) block_ = std::exchange(spare.block, nullptr);
+  if (!block_ || used_ + size > block_->size) {
+    block_ = allocate(block_ ? size : most(size, spare.wanted), block_);
+    used_ = 0;
+  }
+  total_ += size;
+  return reinterpret_cast<char*>(block_ + 1) + std::exchange(used_, used_ + size);
+}
+
+float* Scratch::floats(Index count) {
+  float* data = array<float>(count);
+  if (poisoned) std::fill_n(data, count, std::numeric_limits<float>::quiet_NaN());
+  return data;
+}
+
+float* Scratch::zeros(Index count) {
+  float* data = array<float>(count);
+  std::fill_n(data, count, 0.0f);
+  return data;
+}
+
+void poison_scratch(bool on) { poisoned = on; }
+
+void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {
+#ifdef __linux__
+  const Index address = reinterpret_cast<std::intptr_t>(data);
+  const Index begin = ceil_div(address, kHugePage) * kHugePage;
+  const Index end = (address + bytes) / kHugePage * kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace rondel

@@ -1,0 +1,19 @@
+// Compiled once for each instruction set, with RONDEL_ISA naming its namespace.
+#include "backward.h"
+
+namespace rondel::RONDEL_ISA {
+
+extern const Kernels kernels;
+
+const Kernels kernels = {
+    .forward =
+        [](const Call& call, State initial, Sequence y, State final) {
+          with_cell(call.layout.cell, [&]<class C>(C) { forward<C>(call, initial, y, final); });
+        },
+    .backward =
+        [](const Call& call, const Gradients& gradients) {
+          with_cell(call.layout.cell, [&]<class C>(C) { backward<C>(call, gradients); });
+        },
+};
+
+}  // namespace rondel::RONDEL_ISA

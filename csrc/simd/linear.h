@@ -1,0 +1,169 @@
+// A weight matrix's three products: forward, the operand's gradient, and its own gradient.
+// Results and their gradients have each gate padded; see Layout.
+#pragma once
+
+#include "../scratch.h"
+#include "../threads.h"
+#include "product.h"
+
+namespace rondel::RONDEL_ISA {
+
+struct Matrix {
+  float* data;
+  Index stride;
+
+  RONDEL_INLINE float* operator[](Index row) const { return data + row * stride; }
+  RONDEL_INLINE Matrix from(Index row, Index column = 0) const {
+    return {data + row * stride + column, stride};
+  }
+};
+
+inline Matrix matrix(Scratch& scratch, Index rows, Index columns) {
+  return {scratch.floats(rows * skewed(columns)), skewed(columns)};
+}
+
+// A product of few rows is bound by loading the weights, and takes as long as one of this many.
+constexpr Index kRowsPerLoad = 4;
+
+inline void multiply(Team team, const Product& p, bool backwards) {
+  for_ranges(team, ceil_div(p.columns, kPanel), most(p.rows, kRowsPerLoad) * p.columns * p.depth,
+             [&](Index begin, Index end) { multiply(p, begin, end, backwards); });
+}
+
+// out = in W' + bias.
+class Linear {
+ public:
+  Linear() = default;
+  Linear(Weight w, bool pack, Team team, Scratch& scratch)
+      : w_(w), gate_(padded(w.units)), columns_(w.gates * gate_) {
+    if (!pack) return;
+    const Index panels = ceil_div(columns_, kPanel);
+    packed_ = scratch.floats(panels * kPanel * w.depth);
+    for_ranges(team, panels, 16 * columns_ * w.depth, [&](Index begin, Index end) {
+      for (Index j = begin * kPanel; j < least(end * kPanel, columns_); j += kLanes) pack_vector(j);
+    });
+  }
+
+  void operator()(Team team, Matrix in, Index rows, const float* bias, Matrix out,
+                  bool backwards = false) const {
+    if (packed_)
+      return multiply(team,
+                      {in.data, in.stride, 1, packed_, kPanel, kPanel * w_.depth, out.data,
+                       out.stride, bias, 0, rows, columns_, w_.depth},
+                      backwards);
+    const Index work = most(rows, kRowsPerLoad) * columns_ * w_.depth;
+    for_ranges(team, columns_ / kPad, work, [&](Index begin, Index end) {
+      for (Index j = begin * kPad; j < end * kPad; j += 4) dots(in, rows, bias, out, j);
+    });
+  }
+
+ private:
+  static constexpr int kDotRows = kTileRows * kPanelVectors > 16 ? 4 : 2;
+
+  // Transposes the weights of kLanes output columns into their panel.
+  void pack_vector(Index column) const {
+    const Index unit = column % gate_, depth = w_.depth;
+    const float* from = w_.data + (column / gate_ * w_.units + unit) * depth;
+    float* to = packed_ + column / kPanel * kPanel * depth + column % kPanel;
+    for (Index k = 0; k < depth; k += kLanes) {
+      Vec v[kLanes];
+    RONDEL_UNROLL for (int i = 0; i < kLanes; ++i)
+        v[i] = unit + i < w_.units ? load_up_to(from + i * depth + k, depth - k) : Vec{};
+      transpose(v);
+      RONDEL_UNROLL for (int i = 0; i < kLanes; ++i)
+        if (k + i < depth) store(to + (k + i) * kPanel, v[i]);
+    }
+  }
+
+  // Four output columns as dot products with the weights as they lie.
+  template <int kRows = kDotRows>
+  void dots(Matrix in, Index rows, const float* bias, Matrix out, Index column) const {
+    const Index unit = column % gate_, depth = w_.depth;
+    const float* w[4];
+    Vec real{};  // columns of padding read the gate's last unit, and are then zeroed
+    for (int j = 0; j < 4; ++j) {
+      w[j] = w_.data + (column / gate_ * w_.units + least(unit + j, w_.units - 1)) * depth;
+      real[j] = unit + j < w_.units;
+    }
+    const Vec addend = bias ? load_first(bias + column, 4) : Vec{};
+    Index row = 0;
+    for (; row + kRows <= rows; row += kRows) {
+      Vec total[kRows][4] = {};
+      const auto add = [&](Index k, Index n) __attribute__((always_inline)) {
+        RONDEL_UNROLL for (int j = 0; j < 4; ++j) {
+          const Vec weights = load_up_to(w[j] + k, n);
+          RONDEL_UNROLL for (int i = 0; i < kRows; ++i)
+            total[i][j] += load_up_to(in[row + i] + k, n) * weights;
+        }
+      };
+      Index k = 0;
+      for (; k + kLanes <= depth; k += kLanes) add(k, kLanes);
+      if (k < depth) add(k, depth - k);
+      RONDEL_UNROLL for (int i = 0; i < kRows; ++i)
+        store_first(out[row + i] + column, real > 0 ? sums(total[i]) + addend : Vec{}, 4);
+    }
+    if constexpr (kRows > 1)
+      if (row < rows) dots<kRows / 2>(in.from(row), rows - row, bias, out.from(row), column);
+  }
+
+  Weight w_{};
+  Index gate_ = 0, columns_ = 0;
+  float* packed_ = nullptr;
+};
+
+// d_in = d_out W.
+class LinearBack {
+ public:
+  LinearBack() = default;
+  LinearBack(Weight w, bool pack, Team team, Scratch& scratch)
+      : b_(w.data),
+        b_depth_(w.depth),
+        b_panel_(kPanel),
+        columns_(padded(w.depth)),
+        depth_(w.gates * padded(w.units)) {
+    if (!pack && columns_ == w.depth && depth_ == w.gates * w.units) return;
+    b_depth_ = kPanel;
+    b_panel_ = kPanel * depth_;
+    b_ = scratch.floats(ceil_div(columns_, kPanel) * b_panel_);
+    for_ranges(team, depth_, 16 * depth_ * columns_, [&](Index begin, Index end) {
+      for (Index k = begin; k < end; ++k) {
+        const Index gate = k / padded(w.units), unit = k % padded(w.units);
+        const float* from = w.data + (gate * w.units + least(unit, w.units - 1)) * w.depth;
+        const Index real = unit < w.units ? w.depth : 0;
+        for (Index j = 0; j < columns_; j += kLanes)
+          store(b_ + j / kPanel * b_panel_ + k * kPanel + j % kPanel,
+                load_up_to(from + j, real - j));
+      }
+    });
+  }
+
+  void operator()(Team team, Matrix d_out, Index rows, Matrix d_in, bool backwards = false) const {
+    multiply(team,
+             {d_out.data, d_out.stride, 1, b_, b_depth_, b_panel_, d_in.data, d_in.stride, nullptr,
+              0, rows, columns_, depth_},
+             backwards);
+  }
+
+ private:
+  float* b_ = nullptr;
+  Index b_depth_ = 0, b_panel_ = 0, columns_ = 0, depth_ = 0;
+};
+
+// dW = d_out' in over `frames` rows, added to dW unless `fresh`. Computes one of `parts`
+// ranges of dW's rows.
+inline void weight_gradient(Weight dw, Matrix d_out, Matrix in, Index frames, bool fresh,
+                            Index part, Index parts) {
+  if (!dw.data) return;
+  const Index rows = dw.gates * dw.units, end = rows * (part + 1) / parts;
+  const Index run = dw.units == padded(dw.units) ? rows : dw.units;  // rows between paddings
+  for (Index row = rows * part / parts; row < end;) {
+    const Index count = least(end - row, run - row % run);
+    float* c = dw.data + row * dw.depth;
+    multiply({d_out.data + row / run * padded(run) + row % run, 1, d_out.stride, in.data, in.stride,
+              kPanel, c, dw.depth, fresh ? nullptr : c, dw.depth, count, dw.depth, frames},
+             0, ceil_div(dw.depth, kPanel));
+    row += count;
+  }
+}
+
+}  // namespace rondel::RONDEL_ISA

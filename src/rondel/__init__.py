@@ -1,0 +1,48 @@
+"""Fast recurrent networks: drop-in PyTorch layers, and models trained from files.
+
+The public names load on first use, so importing rondel imports no torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rondel.api import Model, load, train
+    from rondel.engine import backend
+    from rondel.errors import RondelError
+    from rondel.nn import GRU, LSTM, RNN, accelerate, detach, restore, windows
+
+__version__ = "0.1.0"
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "Model",
+    "RondelError",
+    "accelerate",
+    "backend",
+    "detach",
+    "load",
+    "restore",
+    "train",
+    "windows",
+]
+
+_HOMES = {
+    "api": ("Model", "load", "train"),
+    "engine": ("backend",),
+    "errors": ("RondelError",),
+    "nn": ("GRU", "LSTM", "RNN", "accelerate", "detach", "restore", "windows"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"rondel.{home}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'rondel' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,47 @@
+"""The compiled kernels; csrc/bindings.cpp documents and checks the shapes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+_Array: TypeAlias = Any  # a NumPy array or a DLPack capsule
+
+CHECKPOINT_STEPS: int
+
+def poison_scratch(on: bool) -> None: ...
+def supported_isas() -> list[str]: ...
+
+class Layout:
+    def __init__(
+        self, cell: str, input: int, hidden: int, projection: int, normed: bool
+    ) -> None: ...
+    @property
+    def state(self) -> int: ...
+    @property
+    def record(self) -> int: ...
+
+class Pass:
+    def __init__(
+        self,
+        layout: Layout,
+        parameters: Sequence[Mapping[str, _Array]],
+        x: _Array,
+        rows: int,
+        lengths: _Array | None,
+        batch_sizes: _Array | None,
+        resets: _Array | None,
+        masks: _Array | None,
+        saved: _Array | None,
+        recompute: bool,
+        isa: str,
+        threads: int,
+        parallel_for: int,
+    ) -> None: ...
+    def forward(self, initial: Sequence[_Array], y: _Array, final: Sequence[_Array]) -> None: ...
+    def backward(
+        self,
+        dy: _Array,
+        d_final: Sequence[_Array],
+        d_initial: Sequence[_Array],
+        dx: Sequence[_Array],
+        d_parameters: Sequence[Mapping[str, _Array]],
+    ) -> None: ...

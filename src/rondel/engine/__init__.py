@@ -1,0 +1,7 @@
+"""One layer over time, forward and backward, on whichever backend suits the call."""
+
+from rondel.engine.autograd import run, transformed
+from rondel.engine.backends import backend, describe, torch_serves
+from rondel.engine.call import Call
+
+__all__ = ["Call", "backend", "describe", "run", "torch_serves", "transformed"]

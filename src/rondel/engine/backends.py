@@ -1,0 +1,80 @@
+"""Which backend serves a call."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from rondel.engine import cpu, reference
+from rondel.engine.call import Call
+from rondel.isa import current_isa
+
+
+class Backend(Protocol):
+    def forward(self, call: Call, save: bool) -> tuple[list[Tensor], Tensor | None]: ...
+
+    def backward(
+        self, call: Call, saved: Tensor | None, d_outputs: Sequence[Tensor], wanted: Sequence[bool]
+    ) -> list[Tensor | None]: ...
+
+
+BACKENDS: list[Backend] = [reference, cpu]
+_NAMES = ("auto", "reference", "cpu", "cuda")
+_forced = ContextVar("rondel_backend", default="auto")
+
+
+@contextlib.contextmanager
+def backend(name: Literal["auto", "reference", "cpu", "cuda"]) -> Iterator[None]:
+    """Forces the layers called inside onto one backend. One that cannot serve a call raises.
+
+    Second derivatives, forward-mode derivatives and torch.func always run on the reference.
+    """
+    if name not in _NAMES:
+        raise ValueError(f"backend: expected one of {', '.join(_NAMES)}, got {name!r}")
+    token = _forced.set(name)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+def kernels_take(x: Tensor) -> bool:
+    """Whether the CPU kernels can. They take 16-bit floats as float32."""
+    return x.device.type == "cpu" and x.dtype in (torch.float32, torch.float16, torch.bfloat16)
+
+
+def choose(x: Tensor) -> Backend:
+    forced = _forced.get()
+    if forced == "cuda":
+        raise RuntimeError("the cuda backend cannot serve: this build has no CUDA kernels")
+    if forced == "cpu" and not kernels_take(x):
+        raise RuntimeError(
+            f"the cpu backend cannot serve: expected at most float32 on the CPU, "
+            f"got {x.dtype} on {x.device}"
+        )
+    return cpu if forced != "reference" and kernels_take(x) else reference
+
+
+def torch_serves(x: Tensor) -> bool:
+    """Whether a layer without rondel's options does best to call torch's own operator."""
+    if torch.jit.is_tracing():  # a trace is made to run where rondel is not
+        return True
+    if kernels_take(x) or x.is_meta or x.numel() == 0 or torch.compiler.is_compiling():
+        return False
+    return _forced.get() == "auto"
+
+
+def describe(x: Tensor, plain: bool) -> str:
+    """Which kernel would run, and why. `plain` says that torch's operator has the options."""
+    kind = f"{str(x.dtype).removeprefix('torch.')} on {x.device.type}"
+    if plain and torch_serves(x):
+        return f"torch: its own operator, as rondel has no kernel for {kind}"
+    if choose(x) is cpu:
+        threads = f"{cpu.threads()} thread{'s' * (cpu.threads() > 1)}"
+        return f"cpu: the fused SIMD kernel ({current_isa()}, float32, {threads}), for {kind}"
+    if _forced.get() == "reference":
+        return "reference: the equations in plain PyTorch, as rondel.backend forces them"
+    return f"reference: the equations in plain PyTorch, as no kernel has these options for {kind}"

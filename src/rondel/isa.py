@@ -1,0 +1,17 @@
+"""The instruction set that the compiled kernels use."""
+
+import functools
+import os
+
+from rondel import _core
+from rondel.errors import RondelError
+
+
+@functools.cache
+def current_isa() -> str:
+    """The best one that this processor runs, unless RONDEL_ISA names another."""
+    supported = _core.supported_isas()
+    isa = os.environ.get("RONDEL_ISA") or supported[0]
+    if isa not in supported:
+        raise RondelError(f"RONDEL_ISA is {isa!r}, but this machine runs {', '.join(supported)}")
+    return isa

@@ -1,0 +1,7 @@
+"""The layers, and the helpers that go with them."""
+
+from rondel.nn.layers import GRU, LSTM, RNN
+from rondel.nn.swap import accelerate, restore
+from rondel.nn.truncation import detach, windows
+
+__all__ = ["GRU", "LSTM", "RNN", "accelerate", "detach", "restore", "windows"]

@@ -1,0 +1,151 @@
+"""RNN, LSTM and GRU: torch's signatures, with rondel's options after them."""
+
+from typing import Literal
+
+import torch
+
+from rondel.nn.stack import Merge, Skip, Stack
+
+Device = torch.device | str | int | None
+
+
+class LSTM(Stack):
+    """torch.nn.LSTM on fused kernels, with more options.
+
+        i, f, g, o = σ, σ, tanh, σ of x W_ihᵀ + b_ih + h W_hhᵀ + b_hh
+        c = f ⊙ c + i ⊙ g
+        h = o ⊙ tanh c
+
+    Args:
+        skip: From the second layer on, "add" adds a layer's input to its output and "concat"
+            puts it in front. `output_size` is the resulting width.
+        merge: How the two directions' outputs are joined: "concat", "sum" or "mean".
+        recurrent_dropout: Drops units of h where it enters W_hh, with one mask for each row,
+            layer and direction, which lasts the whole call.
+        weight_dropout: Drops entries of W_hh, with one mask a call.
+        layer_norm: Normalises both products, and an LSTM's c where it is shown.
+        recompute: Keeps no gate activations, and computes them again in backward.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        skip: Skip = None,
+        merge: Merge = "concat",
+        recurrent_dropout: float = 0.0,
+        weight_dropout: float = 0.0,
+        layer_norm: bool = False,
+        recompute: bool = False,
+    ) -> None:
+        self._build(
+            "LSTM",
+            *(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional),
+            proj_size,
+            device=device,
+            dtype=dtype,
+            skip=skip,
+            merge=merge,
+            recurrent_dropout=recurrent_dropout,
+            weight_dropout=weight_dropout,
+            layer_norm=layer_norm,
+            recompute=recompute,
+        )
+
+
+class GRU(Stack):
+    """torch.nn.GRU on fused kernels, with the options that `LSTM` describes.
+
+        r, z = σ(x W_ihᵀ + b_ih + h W_hhᵀ + b_hh)
+        n = tanh(x W_inᵀ + b_in + r ⊙ (h W_hnᵀ + b_hn))
+        h = z ⊙ h + (1 − z) ⊙ n
+
+    `reset_after=False` gives the form of Cho et al., n = tanh(x W_inᵀ + b_in + (r ⊙ h) W_hnᵀ +
+    b_hn). Weights do not convert between the two.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        skip: Skip = None,
+        merge: Merge = "concat",
+        recurrent_dropout: float = 0.0,
+        weight_dropout: float = 0.0,
+        layer_norm: bool = False,
+        recompute: bool = False,
+        reset_after: bool = True,
+    ) -> None:
+        self._build(
+            "GRU",
+            *(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional),
+            device=device,
+            dtype=dtype,
+            skip=skip,
+            merge=merge,
+            recurrent_dropout=recurrent_dropout,
+            weight_dropout=weight_dropout,
+            layer_norm=layer_norm,
+            recompute=recompute,
+            reset_after=reset_after,
+        )
+
+
+class RNN(Stack):
+    """torch.nn.RNN on fused kernels, with the options that `LSTM` describes.
+
+    h = tanh(x W_ihᵀ + b_ih + h W_hhᵀ + b_hh), or the same with ReLU.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: Literal["tanh", "relu"] = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        skip: Skip = None,
+        merge: Merge = "concat",
+        recurrent_dropout: float = 0.0,
+        weight_dropout: float = 0.0,
+        layer_norm: bool = False,
+        recompute: bool = False,
+    ) -> None:
+        if nonlinearity not in ("tanh", "relu"):
+            raise ValueError(f"nonlinearity: expected 'tanh' or 'relu', got {nonlinearity!r}")
+        self.nonlinearity = nonlinearity
+        self._build(
+            f"RNN_{nonlinearity.upper()}",
+            *(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional),
+            device=device,
+            dtype=dtype,
+            skip=skip,
+            merge=merge,
+            recurrent_dropout=recurrent_dropout,
+            weight_dropout=weight_dropout,
+            layer_norm=layer_norm,
+            recompute=recompute,
+        )

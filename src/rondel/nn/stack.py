@@ -1,0 +1,228 @@
+"""What the three layers share: parameters, stacking, directions, dropouts and skips."""
+
+import math
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from rondel import engine
+from rondel.nn.arguments import Arguments, Lengths, read_arguments, write_results
+
+Skip = Literal["add", "concat"] | None
+Merge = Literal["concat", "sum", "mean"]
+
+# The options that torch's layers lack, with the values that give torch's behaviour.
+OPTIONS: dict[str, Any] = {
+    "skip": None,
+    "merge": "concat",
+    "recurrent_dropout": 0.0,
+    "weight_dropout": 0.0,
+    "layer_norm": False,
+    "recompute": False,
+    "reset_after": True,
+}
+
+
+class Stack(nn.RNNBase):
+    """Not a subclass of nn.LSTM, nn.GRU or nn.RNN, at which torch.compile splits its graph."""
+
+    skip: Skip
+    merge: Merge
+    recurrent_dropout: float
+    weight_dropout: float
+    layer_norm: bool
+    recompute: bool
+    reset_after: bool
+
+    def _build(self, mode: str, *sizes: Any, device: Any, dtype: Any, **options: Any) -> None:
+        """`sizes` are RNNBase's arguments after `mode`."""
+        _check_options(options)
+        self.__dict__.update(OPTIONS | options)
+        # On the meta device torch checks its arguments and draws no random numbers.
+        nn.RNNBase.__init__(self, mode, *sizes, device="meta")  # type: ignore[misc]
+        self._parameters.clear()
+        self._all_weights = []
+        for layer, width in enumerate(self._widths()[:-1]):
+            for suffix in self._suffixes(layer):
+                shapes = self._shapes(width)
+                self._all_weights.append([name + suffix for name in shapes])
+                for name, shape in shapes.items():
+                    empty = torch.empty(shape, device=device, dtype=dtype)
+                    self.register_parameter(name + suffix, nn.Parameter(empty))
+        self._flat_weights_names = [name for names in self._all_weights for name in names]
+        self._init_flat_weights()
+        self.reset_parameters()
+
+    @property
+    def output_size(self) -> int:
+        """The width of the output."""
+        return self._widths()[-1]
+
+    @property
+    def cell(self) -> str:
+        """The engine's name for the cell."""
+        return self.mode.lower() if self.reset_after else "gru_cho"
+
+    def reset_parameters(self) -> None:
+        """Draws the weights as torch does. Layer norms start as the identity."""
+        bound = 1 / math.sqrt(self.hidden_size)
+        for name, parameter in self.named_parameters():
+            if "norm_" in name:
+                nn.init.constant_(parameter, 0 if "norm_c_bias" in name else 1)
+            else:
+                nn.init.uniform_(parameter, -bound, bound)
+
+    def flatten_parameters(self) -> None:
+        """Lays the weights out for cuDNN where it may run them; elsewhere does nothing."""
+        if not self.options_beyond_torch():
+            super().flatten_parameters()
+
+    def options_beyond_torch(self) -> list[str]:
+        """The names of the options in use that torch's layers lack."""
+        return [name for name, default in OPTIONS.items() if getattr(self, name) != default]
+
+    def extra_repr(self) -> str:
+        own = (f", {name}={getattr(self, name)!r}" for name in self.options_beyond_torch())
+        return super().extra_repr() + "".join(own)
+
+    def explain(
+        self,
+        input: Tensor | PackedSequence,
+        hx: Any = None,
+        *,
+        lengths: Lengths | None = None,
+        resets: Tensor | None = None,
+    ) -> str:
+        """Which kernel a call with these arguments would run, and why."""
+        given = read_arguments(self, self.weight_ih_l0, input, hx, lengths, resets)  # type: ignore[arg-type]
+        return engine.describe(given.x, self._plain(given))
+
+    def forward(
+        self,
+        input: Tensor | PackedSequence,
+        hx: Any = None,
+        *,
+        lengths: Lengths | None = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Any, Any]:
+        """Returns the output and the final state, shaped as torch's layer shapes them.
+
+        `lengths` gives each row's steps, in any order, zeros allowed. Outputs past a row's end
+        are 0, and its final state is the one at its end. `resets` holds a boolean for each frame:
+        True zeroes the row's state, in every layer, between the frame before and this one.
+        """
+        # Read once a call, as an attribute: pruning and parametrisations compute them.
+        weights = [[getattr(self, name) for name in names] for names in self._all_weights]
+        given = read_arguments(self, weights[0][0], input, hx, lengths, resets)
+        if engine.torch_serves(given.x) and self._plain(given) and not engine.transformed():
+            y, *state = self._run_torch(given, weights)
+        else:
+            y, *state = self._run(given, weights)
+        return write_results(self, input, y, state)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        """TorchScript cannot call the kernels, so torch.jit.script gets torch's layer."""
+        from rondel.nn.swap import restore
+
+        return restore(self)
+
+    def _plain(self, given: Arguments) -> bool:
+        return given.lengths is None and given.resets is None and not self.options_beyond_torch()
+
+    def _run_torch(self, given: Arguments, weights: list[list[Tensor]]) -> list[Tensor]:
+        operator = getattr(torch, self.mode.lower())
+        hx = given.state if self.mode == "LSTM" else given.state[0]
+        flat = [weight for own in weights for weight in own]
+        options = (self.bias, self.num_layers, self.dropout, self.training, self.bidirectional)
+        if given.batch_sizes is None:
+            return list(operator(given.x, hx, flat, *options, False))
+        return list(operator(given.x, given.batch_sizes, hx, flat, *options))
+
+    def _run(self, given: Arguments, weights: list[list[Tensor]]) -> list[Tensor]:
+        dtype = weights[0][0].dtype
+        x, finals = given.x, []
+        for layer in range(self.num_layers):
+            dropped = F.dropout(x, self.dropout) if layer and self.training and self.dropout else x
+            y, *final = engine.run(self._call(layer, dropped, given, weights))
+            finals.append(final)
+            if self.bidirectional and self.merge != "concat":
+                ahead, behind = y.chunk(2, -1)
+                y = ahead + behind if self.merge == "sum" else (ahead + behind) / 2
+            if layer and self.skip:
+                y = x + y if self.skip == "add" else torch.cat([x, y], -1)
+            x = y
+        state = finals[0] if len(finals) == 1 else map(torch.cat, zip(*finals, strict=True))
+        return [result if result.dtype == dtype else result.to(dtype) for result in (x, *state)]
+
+    def _call(
+        self, layer: int, x: Tensor, given: Arguments, weights: list[list[Tensor]]
+    ) -> engine.Call:
+        directions = 2 if self.bidirectional else 1
+        own = slice(layer * directions, (layer + 1) * directions)
+        state = given.state if self.num_layers == 1 else [part[own] for part in given.state]
+        inputs = [x, *state]
+        for weight_ih, weight_hh, *others in weights[own]:
+            if self.training and self.weight_dropout:
+                weight_hh = F.dropout(weight_hh, self.weight_dropout)
+            inputs += [weight_ih, weight_hh, *others]
+        dtype = torch.promote_types(weights[0][0].dtype, torch.float32)
+        inputs = [tensor if tensor.dtype == dtype else tensor.to(dtype) for tensor in inputs]
+        masks = None
+        if self.training and self.recurrent_dropout:
+            masks = F.dropout(inputs[0].new_ones(state[0].shape), self.recurrent_dropout)
+        names = " ".join([name.removesuffix("_l0") for name in self._all_weights[0]])
+        return engine.Call(
+            inputs,
+            given.lengths,
+            given.batch_sizes,
+            given.resets,
+            masks,
+            self.cell,
+            names,
+            self.recompute,
+        )
+
+    def _suffixes(self, layer: int) -> list[str]:
+        return [f"_l{layer}", f"_l{layer}_reverse"][: 2 if self.bidirectional else 1]
+
+    def _widths(self) -> list[int]:
+        """Of each layer's input, and of the last one's output."""
+        doubled = self.bidirectional and self.merge == "concat"
+        width = (self.proj_size or self.hidden_size) * (2 if doubled else 1)
+        growth = width if self.skip == "concat" else 0
+        return [self.input_size, *(width + growth * layer for layer in range(self.num_layers))]
+
+    def _shapes(self, width: int) -> dict[str, tuple[int, ...]]:
+        """One direction's parameters: torch's, in its order, and then the norms."""
+        hidden = self.hidden_size
+        gates = {"LSTM": 4, "GRU": 3}.get(self.mode, 1) * hidden
+        shapes: dict[str, tuple[int, ...]] = {
+            "weight_ih": (gates, width),
+            "weight_hh": (gates, self.proj_size or hidden),
+        }
+        if self.bias:
+            shapes |= {"bias_ih": (gates,), "bias_hh": (gates,)}
+        if self.proj_size:
+            shapes |= {"weight_hr": (self.proj_size, hidden)}
+        if self.layer_norm:
+            shapes |= {"norm_ih": (gates,), "norm_hh": (gates,)}
+        if self.layer_norm and self.mode == "LSTM":
+            shapes |= {"norm_c": (hidden,), "norm_c_bias": (hidden,)}
+        return shapes
+
+
+def _check_options(options: dict[str, Any]) -> None:
+    for name, choices in [("skip", (None, "add", "concat")), ("merge", ("concat", "sum", "mean"))]:
+        if options[name] not in choices:
+            raise ValueError(f"{name}: expected one of {choices}, got {options[name]!r}")
+    for name in ("recurrent_dropout", "weight_dropout"):
+        if isinstance(options[name], bool) or not 0 <= options[name] <= 1:
+            raise ValueError(f"{name}: expected a probability from 0 to 1, got {options[name]!r}")
+    if options["layer_norm"] and not options.get("reset_after", True):
+        raise ValueError(
+            "layer_norm=True cannot go with reset_after=False: the norm spans all gates of one "
+            "recurrent product, and Cho's form has two"
+        )
