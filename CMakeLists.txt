@@ -18,7 +18,8 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NOMINSIZE
-  csrc/bindings.cpp csrc/isa.cpp csrc/layer.cpp csrc/plan.cpp csrc/scratch.cpp csrc/threads.cpp)
+  csrc/bindings.cpp csrc/isa.cpp csrc/layer.cpp csrc/plan.cpp csrc/scratch.cpp csrc/stream.cpp
+  csrc/threads.cpp)
 
 # One source, compiled for each instruction set; csrc/isa.cpp chooses at run time.
 function(add_kernels isa)

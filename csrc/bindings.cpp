@@ -7,10 +7,11 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <numeric>
+#include <mutex>
 
 #include "isa.h"
 #include "scratch.h"
+#include "stream.h"
 #include "threads.h"
 
 namespace nb = nanobind;
@@ -84,6 +85,13 @@ Parameters read_parameters(const Layout& l, const Named& arrays, bool gradients)
           get("norm_hh", l.normed, {rows}),
           get("norm_c", normed_c, {l.hidden}),
           get("norm_c_bias", normed_c, {l.hidden})};
+}
+
+State read_state(const Layout& l, const std::vector<Floats>& parts, Index count, Index rows) {
+  const bool lstm = l.cell == Cell::lstm;
+  require(parts.size() == (lstm ? 2u : 1u), "an LSTM's state has two parts, the others' one");
+  return {checked(parts[0], "h", {count, rows, l.output}),
+          lstm ? checked(parts[1], "c", {count, rows, l.hidden}) : nullptr};
 }
 
 // One layer's inputs, checked. It borrows the arrays, and lives only as long as the call.
@@ -184,11 +192,7 @@ class Pass {
   }
 
   State state(const std::vector<Floats>& parts) const {
-    const Layout& l = call_.layout;
-    const bool lstm = l.cell == Cell::lstm;
-    require(parts.size() == (lstm ? 2u : 1u), "an LSTM's state has two parts, the others' one");
-    return {checked(parts[0], "h", {call_.directions, call_.rows, l.output}),
-            lstm ? checked(parts[1], "c", {call_.directions, call_.rows, l.hidden}) : nullptr};
+    return read_state(call_.layout, parts, call_.directions, call_.rows);
   }
 
   const Kernels& kernels_;
@@ -199,6 +203,51 @@ class Pass {
   Strided x_;
   std::optional<Dense<const bool>> resets_;
   std::optional<Floats> masks_, saved_;
+};
+
+// A Stream that any thread may call: calls take turns.
+class SharedStream {
+ public:
+  SharedStream(const std::string& cell, Index input, Index hidden, Index projection, bool normed,
+               const std::string& skip, const std::vector<Named>& layers, Index rows,
+               const std::string& isa) {
+    require(!layers.empty() && rows > 0, "expected at least one layer and one row");
+    require(skip == "" || skip == "add" || skip == "concat", "unknown skip");
+    std::vector<Layout> layouts;
+    std::vector<Parameters> parameters;
+    for (const Named& arrays : layers) {
+      const Layout& l = layouts.emplace_back(make_layout(cell, input, hidden, projection, normed));
+      parameters.push_back(read_parameters(l, arrays, false));
+      input = l.output * (skip == "concat" ? layouts.size() : 1);
+    }
+    stream_.emplace(kernels_for(isa), layouts, parameters,
+                    skip == ""      ? Skip::none
+                    : skip == "add" ? Skip::add
+                                    : Skip::concat,
+                    rows);
+  }
+
+  // Both arrays are taken as flat runs of frames.
+  void run(const Dense<const float>& x, const Floats& y) {
+    const Index frames = x.size() / stream_->input, steps = frames / stream_->rows;
+    require(
+        x.size() == steps * stream_->rows * stream_->input && y.size() == frames * stream_->output,
+        "expected whole steps of input, and room for their output");
+    const nb::gil_scoped_release unlocked;
+    const std::lock_guard turn(mutex_);
+    stream_->run(x.data(), steps, y.data());
+  }
+
+  void copy_state(const std::vector<Floats>& parts, bool in) {
+    const State state = read_state(stream_->layout(), parts, stream_->layers, stream_->rows);
+    const nb::gil_scoped_release unlocked;
+    const std::lock_guard turn(mutex_);
+    in ? stream_->set_state(state) : stream_->get_state(state);
+  }
+
+ private:
+  std::optional<Stream> stream_;
+  std::mutex mutex_;
 };
 
 }  // namespace
@@ -232,4 +281,12 @@ NB_MODULE(_core, m) {
            "final"_a.noconvert())
       .def("backward", &Pass::backward, "dy"_a.noconvert(), "d_final"_a.noconvert(),
            "d_initial"_a.noconvert(), "dx"_a.noconvert(), "d_parameters"_a.noconvert());
+
+  nb::class_<SharedStream>(m, "Stream")
+      .def(nb::init<const std::string&, Index, Index, Index, bool, const std::string&,
+                    const std::vector<Named>&, Index, const std::string&>(),
+           "cell"_a, "input"_a, "hidden"_a, "projection"_a, "normed"_a, "skip"_a,
+           "layers"_a.noconvert(), "rows"_a, "isa"_a)
+      .def("run", &SharedStream::run, "x"_a.noconvert(), "y"_a.noconvert())
+      .def("copy_state", &SharedStream::copy_state, "parts"_a.noconvert(), "inwards"_a);
 }

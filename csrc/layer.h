@@ -108,10 +108,22 @@ struct Gradients {
   Parameters parameters[2];
 };
 
+// One layer of a Stream. `run` reads the call's x; `turn` is the parity of the steps so far.
+struct Stepper {
+  void (*run)(const Stepper&, Index steps, Sequence y, Index turn);
+  void* pass;
+  float *state, *records;
+  Index state_stride, record_stride;
+};
+
+struct Plan;
+class Scratch;
+
 // The entry points of one instruction set.
 struct Kernels {
   void (*forward)(const Call&, State initial, Sequence y, State final);
   void (*backward)(const Call&, const Gradients&);
+  Stepper (*stepper)(const Call&, const Plan&, Scratch&);
 };
 
 }  // namespace rondel

@@ -41,13 +41,15 @@ class Forward {
         z_(matrix(scratch, lane.count, call.layout.products)) {}
 
   // Runs the steps [first, last). record(i, step) is where the lane's row i keeps that step's
-  // record. Outputs go to y, unless its data is null.
+  // record. Outputs go to y, unless its data is null. `turn` carries the alternating order of
+  // the weights on from an earlier run.
   template <class Records>
-  void run(Index first, Index last, Sequence y, const Records& record) {
+  void run(Index first, Index last, Sequence y, const Records& record, Index turn = 0) {
     const Layout& l = call_.layout;
     const Vectors& v = weights_.vectors;
     gather_input(call_, lane_, first, last, input_);
-    weights_.input(team_, input_, lane_.frames(first, last), l.normed ? nullptr : v.bias_x, x_);
+    weights_.input(team_, input_, lane_.frames(first, last), l.normed ? nullptr : v.bias_x, x_,
+                   turn);
 
     for (Index step = first, frame = 0, rows; step < last; ++step, frame += rows) {
       if ((rows = lane_.running(step)) == 0) break;
@@ -61,7 +63,8 @@ class Forward {
       };
 
       for (Index i = 0; i < rows; ++i) enter(i, step, record(i, step));
-      weights_.stage[0](team_, operands_, rows, l.normed ? nullptr : v.bias_z, z_, step % 2);
+      weights_.stage[0](team_, operands_, rows, l.normed ? nullptr : v.bias_z, z_,
+                        (step + turn) % 2);
       for_ranges(team_, rows, rows * l.width * kPointwiseWork, [&](Index begin, Index end) {
         for (Index i = begin; i < end; ++i) {
           if (l.normed) normalise(x_[frame + i], z_[i], record(i, step) + l.normed_at);
@@ -71,7 +74,7 @@ class Forward {
       });
       if (l.stages == 1) continue;
       weights_.stage[1](team_, operands_.from(0, l.R), rows, v.bias_z + l.second,
-                        z_.from(0, l.second), step % 2);
+                        z_.from(0, l.second), (step + turn) % 2);
       for (Index i = 0; i < rows; ++i) {
         C::second(view(i));
         emit(i);
@@ -124,19 +127,24 @@ Forward<C>* forward_lanes(const Call& call, const Plan& plan, Scratch& scratch) 
   });
 }
 
+// Records that nobody keeps are overwritten by the next step or, where a row is done with
+// its record before the next row starts, by that row.
+inline Matrix unkept_records(const Layout& l, const Plan& plan, const Lane& lane,
+                             Scratch& scratch) {
+  const bool shared = l.stages == 1 && plan.within.size == 1;
+  const Matrix rows = matrix(scratch, shared ? 1 : lane.count, l.record);
+  return {rows.data, shared ? 0 : rows.stride};
+}
+
 template <class C>
 void forward(const Call& call, State initial, Sequence y, State final) {
   const Layout& l = call.layout;
   Scratch scratch;
   const Plan plan(call, scratch);
   Forward<C>* passes = forward_lanes<C>(call, plan, scratch);
-  // Records that nobody keeps are overwritten by the next step or, where a row is done with
-  // its record before the next row starts, by that row.
   const bool keep = call.saved && !call.recompute;
-  const Matrix* unkept = build(scratch, plan.count, [&](Index i) {
-    const bool shared = l.stages == 1 && plan.within.size == 1;
-    const Matrix rows = matrix(scratch, keep ? 0 : shared ? 1 : plan.lanes[i].count, l.record);
-    return Matrix{rows.data, shared ? 0 : rows.stride};
+  const Matrix* unkept = build(scratch, keep ? 0 : plan.count, [&](Index i) {
+    return unkept_records(l, plan, plan.lanes[i], scratch);
   });
 
   for_each(plan.across, plan.count, [&](Index index) {
@@ -156,6 +164,18 @@ void forward(const Call& call, State initial, Sequence y, State final) {
     write_state(call, lane, pass.state, final);
     clear_padding(call, lane, out, l.output);
   });
+}
+
+template <class C>
+Stepper stepper(const Call& call, const Plan& plan, Scratch& scratch) {
+  Forward<C>* pass = forward_lanes<C>(call, plan, scratch);
+  const Matrix records = unkept_records(call.layout, plan, plan.lanes[0], scratch);
+  clear(pass->state.data, call.rows * pass->state.stride);
+  const auto run = [](const Stepper& self, Index steps, Sequence y, Index turn) {
+    const auto record = [&](Index i, Index) { return self.records + i * self.record_stride; };
+    static_cast<Forward<C>*>(self.pass)->run(0, steps, y, record, turn);
+  };
+  return {run, pass, pass->state.data, records.data, pass->state.stride, records.stride};
 }
 
 }  // namespace rondel::RONDEL_ISA

@@ -14,6 +14,12 @@ const Kernels kernels = {
         [](const Call& call, const Gradients& gradients) {
           with_cell(call.layout.cell, [&]<class C>(C) { backward<C>(call, gradients); });
         },
+    .stepper =
+        [](const Call& call, const Plan& plan, Scratch& scratch) {
+          Stepper made;
+          with_cell(call.layout.cell, [&]<class C>(C) { made = stepper<C>(call, plan, scratch); });
+          return made;
+        },
 };
 
 }  // namespace rondel::RONDEL_ISA

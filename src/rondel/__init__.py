@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rondel.api import Model, load, train
     from rondel.engine import backend
-    from rondel.errors import RondelError
+    from rondel.errors import RondelError, RondelWarning
     from rondel.nn import GRU, LSTM, RNN, accelerate, detach, restore, windows
 
 __version__ = "0.1.0"
@@ -19,6 +19,7 @@ __all__ = [
     "RNN",
     "Model",
     "RondelError",
+    "RondelWarning",
     "accelerate",
     "backend",
     "detach",
@@ -31,12 +32,14 @@ __all__ = [
 _HOMES = {
     "api": ("Model", "load", "train"),
     "engine": ("backend",),
-    "errors": ("RondelError",),
+    "errors": ("RondelError", "RondelWarning"),
     "nn": ("GRU", "LSTM", "RNN", "accelerate", "detach", "restore", "windows"),
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "runtime":
+        return importlib.import_module("rondel.runtime")
     for home, names in _HOMES.items():
         if name in names:
             globals()[name] = getattr(importlib.import_module(f"rondel.{home}"), name)

@@ -45,3 +45,19 @@ class Pass:
         dx: Sequence[_Array],
         d_parameters: Sequence[Mapping[str, _Array]],
     ) -> None: ...
+
+class Stream:
+    def __init__(
+        self,
+        cell: str,
+        input: int,
+        hidden: int,
+        projection: int,
+        normed: bool,
+        skip: str,
+        layers: Sequence[Mapping[str, _Array]],
+        rows: int,
+        isa: str,
+    ) -> None: ...
+    def run(self, x: _Array, y: _Array) -> None: ...
+    def copy_state(self, parts: Sequence[_Array], inwards: bool) -> None: ...

@@ -82,7 +82,8 @@ def backward(
     """The gradients of `call.inputs`, from those of [y, *final state]."""
     x, state, parameters = call.split(call.inputs)
     dy, *d_final = d_outputs
-    dxs, d_initial, d_parameters = [], [], []
+    dxs, d_initial = [], []
+    d_parameters: list[Tensor] = []
     for direction, own_dy in enumerate(_padded(call, dy).chunk(len(parameters), -1)):
         d_state: State = [part[direction] for part in d_final]
         total = {name: torch.zeros_like(value) for name, value in parameters[direction].items()}

@@ -1,0 +1,119 @@
+"""The commands. Each imports what it needs, so that `--help` and `sample` load no torch."""
+
+import platform
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import rondel
+from rondel.cli.flags import with_config, with_options
+from rondel.errors import RondelError
+from rondel.options import TASKS
+
+app = typer.Typer(
+    help="Train, understand and run recurrent networks.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+TaskName = Annotated[str, Argument(help=", ".join(TASKS), show_default=False)]
+DataPath = Annotated[str, Argument(help="A file or a folder.", show_default=False)]
+ModelPath = Annotated[Path, Argument(help="A model folder.", show_default=False)]
+Device = Annotated[str | None, Option(help="cpu or cuda; by default cuda where there is one.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, Option(help="The model folder to write.")] = Path("rondel-demo"),
+    minutes: Annotated[float, Option(help="Time for training.")] = 1.0,
+) -> None:
+    """Watch a character model learn Python from the standard library's source."""
+    from rondel.cli.demo import run_demo
+
+    run_demo(out, minutes)
+
+
+@app.command()
+@with_options("File", "Columns", "Data", "Network", "Training")
+def train(
+    task: TaskName,
+    data: DataPath,
+    out: Annotated[Path | None, Option(help="The model folder to write. Required.")] = None,
+    valid: Annotated[str | None, Option(help="Data to validate on, in place of a split.")] = None,
+    resume: Annotated[bool | None, Option("--resume", help="Go on with the run in --out.")] = None,
+    overwrite: Annotated[bool | None, Option("--overwrite", help="Replace its model.")] = None,
+    device: Device = None,
+    config: Annotated[Path | None, Option(help="A TOML file of these flags.")] = None,
+    **options: Any,
+) -> None:
+    """Train a model. Flags are needed only where the data is ambiguous."""
+    own = {"out": out, "valid": valid, "resume": resume, "overwrite": overwrite, "device": device}
+    flags = with_config(own | options, config)
+    if not isinstance(flags.get("out"), str | Path):
+        raise RondelError("--out is missing: name the model folder to write")
+    try:
+        rondel.train(task, data, **flags)
+    except KeyboardInterrupt as stop:
+        raise typer.Exit(128 + getattr(stop, "signal", 2)) from None
+
+
+@app.command("eval")
+@with_options("File", "Columns")
+def evaluate(
+    model: ModelPath, data: DataPath, as_json: AsJson = False, device: Device = None, **options: Any
+) -> None:
+    """Score a model on data, beside a trivial baseline."""
+    from rondel.cli.show import show_figures, show_json
+
+    figures = rondel.load(model, device=device).evaluate(data, **options)
+    (show_json if as_json else show_figures)(figures)
+
+
+@app.command()
+def sample(
+    model: ModelPath,
+    prompt: Annotated[str, Option(help="The text to go on from.", show_default=False)] = "",
+    length: Annotated[int, Option(help="Tokens to write.")] = 500,
+    temperature: Annotated[float, Option(help="Lower is safer; 0 takes the likeliest.")] = 0.8,
+    top_k: Annotated[int | None, Option(help="Draw from the K likeliest tokens.")] = None,
+    top_p: Annotated[float | None, Option(help="Draw from the likeliest that sum to P.")] = None,
+    seed: Annotated[int | None, Option(help="Makes the text repeatable.")] = None,
+) -> None:
+    """Write text with a language model."""
+    from rondel.data.folder import Folder, blame
+    from rondel.runtime.sampler import Sampler, generate
+
+    folder, sampler = Folder(model), Sampler(temperature, top_k, top_p, seed)
+    pieces = generate(folder.read_card(), folder.read_weights(), prompt, length, sampler)
+    while True:
+        with blame(model):
+            piece = next(pieces, None)
+        print("\n" if piece is None else piece, end="", flush=True)
+        if piece is None:
+            return
+
+
+@app.command()
+def info(as_json: AsJson = False) -> None:
+    """Show the versions, the instruction set, the threads and the GPU."""
+    import torch
+
+    from rondel.cli.show import show_json
+    from rondel.engine.cpu import threads
+    from rondel.isa import current_isa
+
+    facts = {
+        "rondel": rondel.__version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "platform": f"{sys.platform} {platform.machine()}",
+        "isa": current_isa(),
+        "threads": threads(),
+        "cuda": torch.cuda.is_available(),
+    }
+    show_json(facts) if as_json else print(*(f"{n:9} {v}" for n, v in facts.items()), sep="\n")

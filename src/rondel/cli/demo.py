@@ -1,0 +1,75 @@
+"""`rondel demo`: a character model of the standard library's source."""
+
+import copy
+import statistics
+import sysconfig
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from rondel.data.folder import Folder
+from rondel.errors import RondelError
+from rondel.nn import restore
+from rondel.options import Options
+from rondel.run import Run
+from rondel.runtime.sampler import Sampler, generate
+from rondel.tasks import Task
+from rondel.training.record import to_arrays
+
+_MARK = ".demo"  # in a folder that the demo made, and so may replace
+
+
+def run_demo(out: Path, minutes: float) -> None:
+    folder = Folder(out)
+    run = Run("lm", Options.checked("lm", {"minutes": minutes}), folder, quiet=False)
+    moments = {0.0: "Before training", 0.05: "Early in training", 0.4: "Halfway"}
+
+    def watch(task: Task, progress: float) -> None:
+        if moments and progress >= min(moments):
+            (folder.path / _MARK).touch()
+            _show_sample(task, moments.pop(min(moments)), 200)
+
+    run.watch = watch
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Path(scratch) / "standard-library.py"
+        source.write_bytes(_standard_library())
+        task, _ = run.train(source, None, torch.device("cpu"), False, folder.has(_MARK))
+        _show_sample(task, "After training", 600)
+    _show_speed(task)
+    print(f'\nTry: rondel sample {out} --prompt "class "')
+
+
+def _standard_library() -> bytes:
+    folder = Path(sysconfig.get_path("stdlib"))
+    sources = [path.read_bytes() for path in sorted(folder.glob("*.py"))]
+    if not sources:
+        raise RondelError(f"{folder} has no Python source; try `rondel train lm` on a text")
+    return b"\n".join(source for source in sources if source.isascii())
+
+
+def _show_sample(task: Task, title: str, length: int) -> None:
+    weights, sampler = to_arrays(task.network.state_dict()), Sampler(0.7, None, None, seed=0)
+    text = "".join(generate(task.card, weights, "def ", length, sampler))
+    print(f"\n{title}:\n{textwrap.indent(text.rstrip(), '  | ', lambda line: True)}\n", flush=True)
+
+
+def _show_speed(task: Task) -> None:
+    """Forward and backward of the same network with either layer, in turns."""
+    ours = copy.deepcopy(task.network).train()
+    networks: list[nn.Module] = [ours, restore(copy.deepcopy(ours))]
+    tokens = torch.ones(task.options.bptt, task.options.batch_size, dtype=torch.int64)
+    times: list[list[float]] = [[], []]
+    for _ in range(25):
+        for network, own in zip(networks, times, strict=True):
+            start = time.perf_counter()
+            network((tokens, tokens), None).total.backward()
+            own.append(time.perf_counter() - start)
+    fast, slow = (tokens.numel() / statistics.median(own) for own in times)
+    print(
+        f"Forward and backward, in characters a second: {fast:,.0f} with rondel.LSTM, "
+        f"{slow:,.0f} with torch.nn.LSTM ({fast / slow:.1f}×)."
+    )

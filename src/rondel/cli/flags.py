@@ -1,0 +1,62 @@
+"""Gives a command the flags that rondel.options lists."""
+
+import inspect
+import tomllib
+import typing
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from rondel.data.text import TextFile, existing
+from rondel.errors import RondelError
+from rondel.options import SPECS, TASKS, TYPES, flag
+
+Command = Callable[..., None]
+
+
+def with_options(*groups: str) -> Callable[[Command], Command]:
+    """The command receives the options of these groups in its `**options`."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        own = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+        added = [_parameter(name) for name, spec in SPECS.items() if spec.group in groups]
+        command.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
+        command.__annotations__ = {p.name: p.annotation for p in own + added}
+        return command
+
+    return decorate
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    spec, kind, metavar = SPECS[name], TYPES[name], None
+    if typing.get_origin(kind) is Literal:  # checked with all other values, in one place
+        kind, metavar = str, "|".join(typing.get_args(kind))
+    option = typer.Option(
+        f"{flag(name)}/--no-{flag(name)[2:]}" if kind is bool else flag(name),
+        help=spec.help + ("" if spec.tasks == TASKS else f" ({', '.join(spec.tasks)})"),
+        metavar=metavar,
+        show_default=False,
+        rich_help_panel=spec.group,
+    )
+    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
+
+
+def with_config(flags: dict[str, Any], config: Path | None) -> dict[str, Any]:
+    """The flags of a TOML file, under those of the command line."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    if config is None:
+        return given
+    try:
+        stored = tomllib.loads(TextFile(existing(config), None).read())
+    except tomllib.TOMLDecodeError as error:
+        raise RondelError(f"{config} is not TOML: {error}") from None
+    # Either of a pair on the command line replaces both in the file.
+    pairs = [{"minutes", "epochs"}, {"resume", "overwrite"}]
+    replaced = {name for pair in pairs if pair & given.keys() for name in pair}
+    return {n.replace("-", "_"): v for n, v in stored.items() if n not in replaced} | given

@@ -1,0 +1,1 @@
+"""Files to plain records, vocabularies, and the model folder. Nothing here imports torch."""

@@ -1,0 +1,162 @@
+"""The model folder. docs/formats.md describes its files; none of them holds code."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from rondel.data.text import existing
+from rondel.data.vocabulary import Vocabulary
+from rondel.errors import RondelError
+from rondel.options import Options
+
+FORMAT_VERSION = 1
+CONFIG, VOCABULARY, HISTORY = "config.json", "vocabulary.json", "history.jsonl"
+WEIGHTS, RESUME = "model.safetensors", "resume.safetensors"
+
+Arrays = dict[str, NDArray[Any]]
+
+
+@dataclass
+class Card:
+    """All that describes a model, apart from its weights."""
+
+    task: str
+    options: Options
+    facts: dict[str, Any] = field(default_factory=dict)  # learnt from the data: classes, scales
+    vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
+
+
+@contextlib.contextmanager
+def blame(path: Path) -> Iterator[None]:
+    """Whatever goes wrong while a stored file is taken apart is that file's damage."""
+    try:
+        yield
+    except RondelError:
+        raise
+    except (
+        *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError),
+        *(RuntimeError, OSError, SafetensorError),
+    ) as error:
+        lines = [line.strip() for line in str(error).splitlines()]
+        cause = f"no {error}" if isinstance(error, KeyError) else " ".join(lines[:2])
+        raise RondelError(f"{path} is damaged ({cause[:200]}); copy or make it again") from None
+
+
+def check_version(path: Path, version: Any) -> None:
+    if version != FORMAT_VERSION:
+        raise RondelError(
+            f"{path} has format version {version!r}, and this rondel reads up to "
+            f"{FORMAT_VERSION}; upgrade rondel"
+        )
+
+
+def read_arrays(path: Path) -> tuple[Arrays, Any]:
+    """A safetensors file's arrays, and the JSON that `write_arrays` put beside them."""
+    with blame(path), safe_open(path, "numpy") as file:
+        about = json.loads((file.metadata() or {}).get("rondel", "null"))
+        return {name: file.get_tensor(name) for name in file.keys()}, about  # noqa: SIM118
+
+
+def write_arrays(path: Path, arrays: Arrays, about: Any = None) -> None:
+    metadata = None if about is None else {"rondel": json.dumps(about)}
+    write_whole(path, safetensors.numpy.save(arrays, metadata))
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Replaces a file atomically: after a crash or on a full disk, the old one is still there."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.unlink(missing_ok=True)
+        with partial.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise RondelError(f"cannot write {path}: {error.strerror}") from None
+
+
+class Folder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+
+    def has(self, name: str) -> bool:
+        return (self.path / name).exists()
+
+    def read_card(self) -> Card:
+        if not (existing(self.path) / CONFIG).exists():
+            raise RondelError(f"{self.path} is not a model folder: it has no {CONFIG}")
+        with blame(self.path / CONFIG):
+            config = json.loads(self.file(CONFIG).read_bytes())
+            check_version(self.path, config["format_version"])
+            try:
+                options = Options.checked(config["task"], config["options"])
+            except RondelError as error:
+                raise ValueError(error) from None
+            facts = dict(config["facts"])
+        with blame(self.path / VOCABULARY):
+            stored = json.loads(self.file(VOCABULARY).read_bytes())
+            vocabularies = {name: Vocabulary(**fields) for name, fields in stored.items()}
+        return Card(config["task"], options, facts, vocabularies)
+
+    def read_weights(self) -> Arrays:
+        return read_arrays(self.file(WEIGHTS))[0]
+
+    def read_history(self) -> list[dict[str, Any]]:
+        if not self.has(HISTORY):
+            return []
+        with blame(self.path / HISTORY):
+            return [dict(json.loads(line)) for line in self.file(HISTORY).read_bytes().splitlines()]
+
+    def file(self, name: str) -> Path:
+        """A file to read. A link could lead out of the folder, and a pipe could hang."""
+        path = self.path / name
+        if not path.is_file() or path.resolve().parent != self.path.resolve():
+            problem = "is not a plain file inside it" if path.exists() else "is missing"
+            raise RondelError(f"{self.path} is damaged: {name} {problem}; copy or train it again")
+        return path
+
+    def start(self, card: Card) -> None:
+        """Removes an earlier model, its weights first, and describes the new one."""
+        for name in (WEIGHTS, RESUME, HISTORY):
+            (self.path / name).unlink(missing_ok=True)
+        self.write_card(card)
+
+    def write_card(self, card: Card) -> None:
+        stored = {name: vocabulary.to_json() for name, vocabulary in card.vocabularies.items()}
+        write_whole(self.path / VOCABULARY, _json(stored))
+        config = {"format_version": FORMAT_VERSION, "task": card.task}
+        config |= {"options": card.options.given(), "facts": card.facts}
+        write_whole(self.path / CONFIG, _json(config, indent=2))
+
+    def write_history(self, history: list[dict[str, Any]]) -> None:
+        write_whole(self.path / HISTORY, b"".join(map(_json, history)))
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Makes the folder, and keeps other runs out of it. A killed run's lock dies with it."""
+        import filelock
+
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self.path / ".lock", blocking=False).acquire()
+        except filelock.Timeout:
+            raise RondelError(f"another run is writing {self.path}; choose another --out") from None
+        except OSError as error:
+            raise RondelError(f"--out: cannot write {self.path}: {error.strerror}") from None
+        with lock:
+            yield
+
+
+def _json(value: Mapping[str, Any], indent: int | None = None) -> bytes:
+    return (json.dumps(value, ensure_ascii=False, indent=indent) + "\n").encode()

@@ -1,0 +1,26 @@
+"""How a file was understood: what `preview` shows, and what a model remembers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+_NAMED = 5
+
+
+@dataclass
+class Reading:
+    name: str
+    form: str = ""  # such as "CSV, euc-kr, separator ','"
+    choices: dict[str, Any] = field(default_factory=dict)  # options that the reader settled
+    notes: list[str] = field(default_factory=list)  # what was skipped, repaired or assumed
+
+    def note(self, what: str, places: Iterable[Any], unit: str = "line") -> None:
+        """Counts the places where `what` was met, if there are any, and names the first few."""
+        found = list(places)
+        if found:
+            first = ", ".join(map(str, found[:_NAMED])) + ", …" * (len(found) > _NAMED)
+            self.notes.append(f"{what}: {len(found):,} ({unit}{'s' * (len(found) > 1)} {first})")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")

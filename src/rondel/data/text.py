@@ -1,0 +1,84 @@
+"""Bytes to text."""
+
+import codecs
+import io
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+import chardetng_py
+import webencodings
+
+from rondel.errors import RondelError
+
+_BLOCK = 1 << 20
+
+
+class BinaryFileError(RondelError):
+    pass
+
+
+def existing(path: str | Path) -> Path:
+    path = Path(path).expanduser()
+    if not path.exists():
+        raise RondelError(f"{path}: no such file or folder")
+    return path
+
+
+def files_in(folder: Path) -> list[Path]:
+    """All files below a folder, in the order of their paths, apart from hidden ones."""
+    return sorted(
+        path
+        for path in folder.rglob("*")
+        if path.is_file() and not any(p.startswith(".") for p in path.relative_to(folder).parts)
+    )
+
+
+class TextFile:
+    """Yields a file's text in blocks, with every kind of line end as "\\n"."""
+
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self.path, self.encoding = path, encoding
+
+    def read(self) -> str:
+        return "".join(self)
+
+    def __iter__(self) -> Iterator[str]:
+        lines = 1
+        with self.path.open("rb") as file:
+            head = file.read(_BLOCK) + file.readline(_BLOCK)
+            name = self.encoding or chardetng_py.detect(head, allow_utf8=True)
+            blocks = itertools.chain([head], iter(lambda: file.read(_BLOCK), b""))
+            newlines = io.IncrementalNewlineDecoder(None, translate=True)
+            try:
+                texts, used = webencodings.iter_decode(blocks, _encoding(name), errors="strict")
+                self.encoding = name = used.name
+                for text in texts:
+                    if "\0" in text:
+                        raise self._binary()
+                    yield (text := newlines.decode(text))
+                    lines += text.count("\n")
+            except UnicodeDecodeError as error:
+                if b"\0" in head and not name.lower().startswith("utf-16"):
+                    raise self._binary() from None
+                line = lines + error.object.count(b"\n", 0, error.start)
+                raise RondelError(
+                    f"{self.path}, line {line}: this is not {name} text; "
+                    "name the file's encoding with --encoding"
+                ) from None
+            yield newlines.decode("", final=True)
+
+    def _binary(self) -> BinaryFileError:
+        return BinaryFileError(
+            f"{self.path} is a binary file, not text "
+            "(if it is UTF-16 with no byte-order mark, give --encoding utf-16le)"
+        )
+
+
+def _encoding(name: str) -> webencodings.Encoding:
+    """By the web's name for it, or by Python's."""
+    try:
+        b"0000".decode(name if webencodings.lookup(name) is None else "ascii", "ignore")
+    except LookupError:
+        raise RondelError(f"--encoding: there is no text encoding {name!r}") from None
+    return webencodings.lookup(name) or webencodings.Encoding(name, codecs.lookup(name))

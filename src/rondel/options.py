@@ -1,0 +1,149 @@
+"""Every option of `train`, once: the command's flags, Python's keywords and a model's record."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+import os
+import types
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from rondel.errors import RondelError
+
+TASKS = ("lm",)
+
+
+class Spec(NamedTuple):
+    group: str
+    help: str
+    tasks: tuple[str, ...]
+    low: float
+    high: float
+    why_not: Mapping[str, str]  # for a task that refuses the option, if the reason is not plain
+
+
+def _option(
+    group: str,
+    help: str,
+    tasks: str = " ".join(TASKS),
+    low: float = 1,
+    high: float = math.inf,
+    **why_not: str,
+) -> Any:
+    taking = tuple(task for task in tasks.split() if task not in why_not)
+    spec = Spec(group, help, taking, low, high, why_not)
+    return dataclasses.field(default=None, metadata={"spec": spec})
+
+
+_ANSWERS = "it would show the network the very tokens that it is to predict"
+_TINY = 1e-12
+
+
+@dataclass(frozen=True)
+class Options:
+    """None leaves an option to a rule: the reader's guess, or the task's default."""
+
+    encoding: str | None = _option("File", "The text's encoding, such as utf-8 or cp949.")
+
+    tokens: Literal["char", "word", "byte"] | None = _option("Data", "What a token is.", "lm")
+
+    cell: Literal["rnn", "lstm", "gru"] | None = _option("Network", "The recurrent cell.")
+    hidden: int | None = _option("Network", "Units in a layer.", high=16384)
+    layers: int | None = _option("Network", "Layers in the stack.", high=256)
+    bidirectional: bool | None = _option("Network", "Read in both directions.", lm=_ANSWERS)
+    merge: Literal["concat", "sum", "mean"] | None = _option(
+        "Network", "How the two directions are joined.", lm="it joins two directions"
+    )
+    skip: Literal["add", "concat"] | None = _option("Network", "Skip connections between layers.")
+    layer_norm: bool | None = _option("Network", "Layer norm inside the cell.")
+    embedding: int | None = _option("Network", "The width of a token's vector.", high=16384)
+    dropout: float | None = _option("Network", "Dropout around the layers.", low=0, high=0.99)
+    recurrent_dropout: float | None = _option("Network", "Dropout on the state.", low=0, high=0.99)
+    weight_dropout: float | None = _option("Network", "Dropout on W_hh.", low=0, high=0.99)
+
+    minutes: float | None = _option("Training", "Time for training and validation.", low=_TINY)
+    epochs: int | None = _option("Training", "Passes over the data; repeats exactly.")
+    seed: int | None = _option("Training", "The seed of all randomness.", low=0, high=2**32 - 1)
+    batch_size: int | None = _option("Training", "Rows in a batch.")
+    bptt: int | None = _option("Training", "Steps after which the gradient is cut.")
+    clip: float | None = _option("Training", "The gradient's largest norm; 0 for none.", low=0)
+    optimizer: Literal["adamw", "sgd", "rmsprop", "adagrad"] | None = _option(
+        "Training", "The optimiser."
+    )
+    lr: float | None = _option("Training", "The learning rate at its peak.", low=_TINY)
+    weight_decay: float | None = _option("Training", "AdamW's weight decay.", low=0)
+
+    @classmethod
+    def checked(cls, task: str, values: Mapping[str, Any]) -> "Options":
+        """Refuses unknown names, wrong values and options that make no sense for the task."""
+        if task not in TASKS:
+            raise RondelError(f"there is no task {task!r}; choose one of {', '.join(TASKS)}")
+        given = {name.replace("-", "_"): value for name, value in values.items()}
+        options = cls(**{n: _checked(task, n, v) for n, v in given.items() if v is not None})
+        if options.minutes and options.epochs:
+            raise RondelError("--minutes and --epochs are two budgets; give one of them")
+        return options
+
+    def given(self, *groups: str) -> dict[str, Any]:
+        """The options that are set, of these groups or of all."""
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if value is not None and (not groups or SPECS[name].group in groups)
+        }
+
+    def but(self, **values: Any) -> "Options":
+        return dataclasses.replace(self, **values)
+
+    def otherwise(self, **defaults: Any) -> "Options":
+        """Fills in those of `defaults` that are not set."""
+        return Options(**defaults | self.given())
+
+
+SPECS: dict[str, Spec] = {f.name: f.metadata["spec"] for f in dataclasses.fields(Options)}
+TYPES: dict[str, Any] = {f.name: typing.get_args(f.type)[0] for f in dataclasses.fields(Options)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _checked(task: str, name: str, value: Any) -> Any:
+    if name not in SPECS:
+        near = difflib.get_close_matches(name, SPECS, 1)
+        raise RondelError(f"there is no option {name!r}" + "".join(f"; try {n!r}" for n in near))
+    spec, kind = SPECS[name], TYPES[name]
+    if task not in spec.tasks:
+        if value is False:
+            return None
+        reason = spec.why_not.get(task, f"it is for {', '.join(spec.tasks)}")
+        raise RondelError(f"{flag(name)} makes no sense for {task}: {reason}")
+
+    def wrong(expected: str) -> RondelError:
+        return RondelError(f"{flag(name)}: expected {expected}, got {value!r}")
+
+    if isinstance(kind, types.GenericAlias):
+        items = value if isinstance(value, list | tuple) else [value]
+        return [str(item) for item in items] or None
+    if typing.get_origin(kind) is Literal:
+        if value not in typing.get_args(kind):
+            raise wrong(f"one of {', '.join(typing.get_args(kind))}")
+    elif kind is bool:
+        if not isinstance(value, bool):
+            raise wrong("true or false")
+    elif kind is str:
+        if not isinstance(value, str | int | os.PathLike):
+            raise wrong("text")
+        return str(value)
+    else:
+        number = numbers.Integral if kind is int else numbers.Real
+        if isinstance(value, bool) or not isinstance(value, number):
+            raise wrong("a whole number" if kind is int else "a number")
+        if not spec.low <= kind(value) <= min(spec.high, 1e300):
+            low = "more than 0" if spec.low == _TINY else f"at least {spec.low}"
+            raise wrong(low + (f" and at most {spec.high}" if spec.high < math.inf else ""))
+        return kind(value)
+    return value

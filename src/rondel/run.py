@@ -1,0 +1,151 @@
+"""One run of `train`: from data and options to a trained task and its folder."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rondel.data import folder as files
+from rondel.data.folder import Card, Folder
+from rondel.data.readers import Data, describe, read
+from rondel.errors import RondelError
+from rondel.nn.stack import Stack
+from rondel.options import Options, flag
+from rondel.tasks import Task, task_class
+from rondel.training.loop import Loop
+from rondel.training.progress import Display, clock
+from rondel.training.record import Store
+
+_BUDGET = ("minutes", "epochs")
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError):
+        raise RondelError(f"--device: this machine has no {name!r}; try cpu") from None
+    return device
+
+
+class Run:
+    def __init__(self, task: str, options: Options, out: Folder | None, quiet: bool) -> None:
+        self._task, self._options, self._folder = task, options, out
+        self._display = Display(quiet)
+        # Called before the first step and at each validation, with the share of the budget spent.
+        self.watch: Callable[[Task, float], None] = lambda task, progress: None
+
+    def train(
+        self, source: Any, valid: Any, device: torch.device, resume: bool, overwrite: bool
+    ) -> tuple[Task, list[dict[str, Any]]]:
+        """Returns the task, with the best weights in its network, and the history."""
+        stored = self._stored_card(resume, overwrite)
+        card, train, held_out = self._prepare(source, valid, stored)
+        folder = self._folder
+        with folder.locked() if folder else contextlib.nullcontext(), torch.random.fork_rng():
+            torch.manual_seed(card.options.seed)
+            task = task_class(self._task)(card)
+            task.network.to(device)
+            names = _fingerprints(card, train, held_out)
+            store = Store(folder, card, names) if folder else None
+            loop = Loop(task.job(train, held_out), card.options, store, self._display)
+            loop.on_validation = lambda progress: self.watch(task, progress)
+            if stored and store and not self._take_up(loop, store, names):
+                task.network.load_state_dict(loop.record.best)
+                return task, loop.record.position.history
+            self._display.say(_network_line(task))
+            self.watch(task, 0)
+            loop.run()
+        at = loop.record.position
+        early = "" if at.progress == 1 else ", until validation stalled"
+        self._display.say(
+            f"Trained for {clock(at.seconds)}{early}; "
+            f"kept the weights of step {at.best_step:,} of {at.step:,}"
+            + (f" in {folder.path}." if folder else ".")
+        )
+        return task, at.history
+
+    def _stored_card(self, resume: bool, overwrite: bool) -> Card | None:
+        """The card of the run to go on with, if there is one."""
+        folder = self._folder
+        if resume and (overwrite or folder is None):
+            raise RondelError("--resume needs --out, and cannot go with --overwrite")
+        if folder is None or overwrite:
+            return None
+        if resume and (folder.has(files.RESUME) or folder.has(files.WEIGHTS)):
+            return folder.read_card()
+        if not resume and any(map(folder.has, (files.CONFIG, files.RESUME, files.WEIGHTS))):
+            raise RondelError(
+                f"{folder.path} already holds a model; give --resume to go on with it, "
+                "--overwrite to replace it, or another --out"
+            )
+        return None
+
+    def _prepare(self, source: Any, valid: Any, stored: Card | None) -> tuple[Card, Data, Data]:
+        options, kind = (
+            self._resumed_options(stored) if stored else self._options,
+            task_class(self._task),
+        )
+        data = read(self._task, source, options)
+        options = options.otherwise(**data.reading.choices)
+        train, held_out = (
+            kind.split(data, options) if valid is None else (data, read(self._task, valid, options))
+        )
+        card = kind.design(train, options)
+        card.facts["asked"] = stored.facts.get("asked", {}) if stored else self._options.given()
+        for part in [data] if valid is None else [data, held_out]:
+            for line in [*describe(part), *(f"  note: {note}" for note in part.reading.notes)]:
+                self._display.say(line)
+        return card, train, held_out
+
+    def _resumed_options(self, stored: Card) -> Options:
+        if stored.task != self._task:
+            raise RondelError(f"cannot resume: the stored run is {stored.task}, not {self._task}")
+        given, before = self._options.given(), stored.options
+        budget = {name: given.pop(name, None) for name in _BUDGET}
+        for name, value in given.items():
+            # The same command again is always right, whatever the data made of its flags.
+            if value == stored.facts.get("asked", {}).get(name):
+                continue
+            if value != (was := getattr(before, name)) and (value or was):
+                raise RondelError(
+                    f"cannot resume with {flag(name)} {value}: the run has {was or 'none'}, "
+                    "and only --minutes or --epochs may change"
+                )
+        return before.but(**budget) if any(budget.values()) else before
+
+    def _take_up(self, loop: Loop, store: Store, names: dict[str, str]) -> bool:
+        """Loads the stored run, and says whether any of its budget is left."""
+        stored = store.load(loop.record)
+        if changed := [name for name in names if names[name] != stored.get(name)]:
+            raise RondelError(
+                f"cannot resume: the {' and the '.join(changed)} changed since the run began; "
+                "restore the data, or start again with --overwrite"
+            )
+        if loop.spent():
+            store.publish(loop.record)
+            self._display.say(
+                f"The run in {store.folder.path} has finished; a larger budget would extend it."
+            )
+            return False
+        self._display.say(f"Resuming at step {loop.record.position.step:,}.")
+        return True
+
+
+def _fingerprints(card: Card, train: Data, held_out: Data) -> dict[str, str]:
+    tokens = json.dumps([vocabulary.tokens for vocabulary in card.vocabularies.values()])
+    return {
+        "training data": train.digest(),
+        "validation data": held_out.digest(),
+        "vocabulary": hashlib.sha256(tokens.encode()).hexdigest(),
+    }
+
+
+def _network_line(task: Task) -> str:
+    layer = [module for module in task.network.modules() if isinstance(module, Stack)][-1]
+    weights = sum(parameter.numel() for parameter in task.network.parameters())
+    kernel = layer.explain(next(layer.parameters()).new_zeros(1, layer.input_size))
+    return f"{layer}, {weights:,} weights in all\n  {kernel}"

@@ -1,0 +1,101 @@
+"""Pieces of network that several tasks use."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rondel.nn import GRU, LSTM, RNN
+from rondel.nn.stack import Stack
+
+_LOGITS_AT_ONCE = 1 << 21
+
+
+def recurrent(options: Any, input_size: int, **changes: Any) -> Stack:
+    """The stack that the options describe."""
+    settings = {
+        "hidden_size": options.hidden,
+        "num_layers": options.layers,
+        "bidirectional": bool(options.bidirectional),
+        "merge": options.merge or "concat",
+        "skip": options.skip,
+        "layer_norm": bool(options.layer_norm),
+        "recurrent_dropout": options.recurrent_dropout or 0.0,
+        "weight_dropout": options.weight_dropout or 0.0,
+    } | changes
+    dropout = options.dropout if settings["num_layers"] > 1 else 0.0
+    return {"rnn": RNN, "lstm": LSTM, "gru": GRU}[options.cell](
+        input_size, dropout=dropout, **settings
+    )
+
+
+def locked_dropout(x: Tensor, p: float, training: bool) -> Tensor:
+    """Dropout on [T, N, D] with one mask for all steps, which is also T times cheaper to draw."""
+    return x * F.dropout(x.new_ones(1, *x.shape[1:]), p) if training and p else x
+
+
+class TokenHead(nn.Module):
+    """From a state to a distribution over tokens. If `tied`, the embedding is its matrix."""
+
+    def __init__(self, width: int, embedding: nn.Embedding, tied: bool, counts: list[int]) -> None:
+        super().__init__()
+        tokens, size = embedding.weight.shape
+        self._embedding = [embedding]  # in a list, so that its weight is stored once
+        self.narrow = nn.Linear(width, size, bias=False) if tied and width != size else None
+        self.weight = None if tied else nn.Linear(width, tokens).weight
+        # Starting at the tokens' frequencies saves the steps that would only learn those.
+        frequencies = torch.tensor(counts, dtype=torch.float32) + 1
+        self.bias = nn.Parameter((frequencies / frequencies.sum()).log())
+
+    def forward(self, y: Tensor) -> Tensor:
+        """The logits."""
+        return F.linear(*self._operands(y), self.bias)
+
+    def loss(self, y: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+        """The summed cross-entropy of [M, width] states, never holding all their logits."""
+        y, weight = self._operands(y)
+        return _CrossEntropy.apply(
+            y, weight, self.bias, targets, smoothing, torch.is_grad_enabled()
+        )
+
+    def _operands(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        weight = self._embedding[0].weight if self.weight is None else self.weight
+        return self.narrow(y) if self.narrow else y, weight
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Takes a chunk of rows at a time, and its gradients at once, while its logits are cached."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        y: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        targets: Tensor,
+        smoothing: float,
+        grad: bool,
+    ) -> Tensor:
+        tokens, total = len(bias), y.new_zeros(())
+        dy, d_weight, d_bias = (torch.zeros_like(t) if grad else t for t in (y, weight, bias))
+        rows = max(_LOGITS_AT_ONCE // tokens, 64)
+        for start in range(0, len(y), rows):
+            own, wanted = y[start : start + rows], targets[start : start + rows, None]
+            logs = torch.addmm(bias, own, weight.T).log_softmax(-1)
+            total -= (1 - smoothing) * logs.gather(1, wanted).sum()
+            if smoothing:
+                total -= smoothing / tokens * logs.sum()
+            if grad:
+                d = logs.exp_().sub_(smoothing / tokens) if smoothing else logs.exp_()
+                d.scatter_add_(1, wanted, d.new_full(wanted.shape, smoothing - 1))
+                torch.mm(d, weight, out=dy[start : start + rows])
+                d_weight.addmm_(d.T, own)
+                d_bias += d.sum(0)
+        ctx.save_for_backward(dy, d_weight, d_bias)
+        return total
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
+        return *(d * d_total for d in ctx.saved_tensors), None, None, None

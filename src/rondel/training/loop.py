@@ -1,0 +1,175 @@
+"""The training loop: batches in order, the state carried, validation, and saving."""
+
+import contextlib
+import itertools
+import math
+import signal
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from rondel.errors import RondelError
+from rondel.nn import detach
+from rondel.options import Options
+from rondel.training.budget import Budget
+from rondel.training.job import Job, Loss
+from rondel.training.optimizer import Updater
+from rondel.training.progress import Display
+from rondel.training.record import Record, Store, weights_of
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run, after it was saved."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(signal.Signals(number).name)
+        self.signal = number
+
+
+class Loop:
+    def __init__(self, job: Job, options: Options, store: Store | None, display: Display) -> None:
+        self.record = Record(job.network, Updater(job.network, options, job.average))
+        self.on_validation: Callable[[float], None] = lambda progress: None
+        self._job, self._options, self._store, self._display = job, options, store, display
+        self._budget = Budget(options, job.epochs)
+        self._device = next(job.network.parameters()).device
+        self._since: Counter[str] = Counter()  # sums over the steps since the last validation
+        self._origin = self._rate = 0.0
+
+    def run(self) -> None:
+        """Trains until the budget is spent, and leaves the best weights in the network."""
+        at = self.record.position
+        self._origin = time.perf_counter() - at.seconds
+        at.budget = self._budget.size
+        self._job.network.train()
+        with _deferred_signals() as signals, self._display:
+            for batch, size in self._batches():
+                at.progress = self._budget.progress(at.seconds, at.epoch + at.batch / size)
+                self._step(batch)
+                at.step, at.batch = at.step + 1, (at.batch + 1) % size
+                if at.batch == 0:
+                    at.epoch, self.record.carried = at.epoch + 1, None
+                epochs = at.epoch + at.batch / size
+                at.progress, at.finished = self._budget.progress(at.seconds, epochs), False
+                if at.progress == 1 or self._budget.validation_due(at, at.batch == 0):
+                    self._validate(epochs)
+                if at.finished:
+                    break
+                if signals:
+                    self._stop(signals[0])
+        self._job.network.load_state_dict(self.record.best)
+        self._job.network.eval()
+
+    def spent(self) -> bool:
+        """Whether a stored run has nothing left to do under this budget."""
+        at = self.record.position
+        if not at.finished:
+            return False
+        return self._budget.used_up(at.seconds, at.history[-1]["epoch"], at.budget)
+
+    def _batches(self) -> Iterator[tuple[Any, int]]:
+        """An epoch's order follows from the seed and its number, so resuming finds it again."""
+        at = self.record.position
+        while True:
+            batches, size = self._job.epoch(
+                np.random.default_rng([self._options.seed or 0, at.epoch])
+            )
+            for batch in itertools.islice(batches, at.batch, None):
+                yield batch, size
+
+    def _step(self, batch: Any) -> None:
+        at, since, start = self.record.position, self._since, time.perf_counter()
+        loss: Loss = self._job.network(on_device(batch, self._device), self.record.carried)
+        (loss.total / max(loss.terms, 1)).backward()
+        norm, self._rate = self.record.updater.step(at.step, at.progress)
+        total = loss.total.item()
+        if not math.isfinite(total + norm):
+            raise self._diverged("loss" if not math.isfinite(total) else "gradient")
+        self.record.carried = detach(loss.state)
+        now = time.perf_counter()
+        at.seconds = now - self._origin
+        clipped = 0 < (self._options.clip or 0) < norm
+        sums: Any = {"loss": total, "terms": loss.terms, "tokens": loss.tokens, "steps": 1}
+        since.update(sums | {"norm": norm, "clipped": clipped, "seconds": now - start})
+        mean = since["loss"] / max(since["terms"], 1)
+        self._display.step(at.progress, at.seconds, mean, since["tokens"] / since["seconds"])
+
+    def _validate(self, epochs: float) -> None:
+        at, since, network = self.record.position, self._since, self._job.network
+        start = time.perf_counter()
+        with self.record.updater.averaged(), torch.no_grad():
+            network.eval()
+            figures = self._job.validate()
+            if not all(map(math.isfinite, figures.values())):
+                raise self._diverged("validation loss")
+            error = figures.get("error", figures.get("loss", -at.step))
+            if best := error < at.best:
+                at.best, at.best_step, at.best_progress = error, at.step, at.progress
+                self.record.best = weights_of(network)
+            paused = time.perf_counter()
+            self.on_validation(at.progress)
+            paused = time.perf_counter() - paused
+            network.train()
+        self._origin += paused
+        at.seconds = time.perf_counter() - self._origin
+        at.finished = at.progress == 1 or self._budget.stalled(at)
+        line = {"step": at.step, "epoch": epochs, "seconds": at.seconds, "progress": at.progress}
+        line |= {"train_loss": since["loss"] / max(since["terms"], 1), "lr": self._rate}
+        line |= {f"valid_{name}": value for name, value in figures.items()}
+        line |= {
+            "grad_norm": since["norm"] / since["steps"],
+            "clipped": since["clipped"] / since["steps"],
+        }
+        at.history.append(line | {"tokens_per_second": since["tokens"] / since["seconds"]})
+        since.clear()
+        self._display.validation(at.history[-1], at.progress, best and bool(figures))
+        if self._store:
+            self._store.save(self.record)
+        self._budget.validation_seconds = time.perf_counter() - start - paused
+
+    def _stop(self, number: int) -> None:
+        if self._store:
+            self.record.best = self.record.best or weights_of(self._job.network)
+            self._store.save(self.record)
+            self._display.say(f"Stopped, and saved in {self._store.folder.path}; --resume goes on.")
+        raise Interrupted(number)
+
+    def _diverged(self, what: str) -> RondelError:
+        options, kept = self._options, self._store and self.record.best
+        return RondelError(
+            f"the {what} turned NaN or infinite at step {self.record.position.step + 1}; try a "
+            f"lower --lr than {options.lr:g}"
+            + (" or --clip 1" if not options.clip else "")
+            + ". "
+            + ("The last good model is kept." if kept else "No model had been saved yet.")
+        )
+
+
+def on_device(batch: Any, device: torch.device) -> Any:
+    if device.type == "cpu" or not isinstance(batch, tuple | torch.Tensor):
+        return batch
+    if isinstance(batch, torch.Tensor):
+        return batch.to(device, non_blocking=True)
+    return getattr(batch, "_make", tuple)(on_device(part, device) for part in batch)
+
+
+@contextlib.contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Collects Ctrl-C and SIGTERM, so that a run stops between two steps and never inside one."""
+    caught: list[int] = []
+    numbers = (
+        (signal.SIGINT, signal.SIGTERM)
+        if threading.current_thread() is threading.main_thread()
+        else ()
+    )
+    before = {n: signal.signal(n, lambda number, frame: caught.append(number)) for n in numbers}
+    try:
+        yield caught
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

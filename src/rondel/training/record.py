@@ -1,0 +1,108 @@
+"""Where a run stands, and how that is stored so that it can go on."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rondel.data import folder as files
+from rondel.data.folder import Arrays, Card, Folder
+from rondel.training.optimizer import Updater
+
+
+@dataclass
+class Position:
+    step: int = 0
+    epoch: int = 0
+    batch: int = 0  # of the epoch
+    seconds: float = 0
+    progress: float = 0  # the share of the budget that is spent
+    budget: list[float] = field(default_factory=lambda: [0, 0])  # its seconds and epochs
+    finished: bool = False
+    best: float = math.inf
+    best_step: int = 0
+    best_progress: float = 0
+    history: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass
+class Record:
+    network: nn.Module
+    updater: Updater
+    position: Position = field(default_factory=Position)
+    carried: Any = None  # the recurrent state between two windows
+    best: dict[str, Tensor] = field(default_factory=dict)
+
+
+def weights_of(network: nn.Module) -> dict[str, Tensor]:
+    return {
+        name: value.detach().to("cpu", copy=True) for name, value in network.state_dict().items()
+    }
+
+
+def to_arrays(tensors: dict[str, Tensor]) -> Arrays:
+    return {name: value.detach().cpu().contiguous().numpy() for name, value in tensors.items()}
+
+
+def to_tensors(arrays: Arrays) -> dict[str, Tensor]:
+    return {name: torch.tensor(value) for name, value in arrays.items()}
+
+
+class Store:
+    """A run's folder. `data` names the examples, so that a resumed run knows them again."""
+
+    def __init__(self, folder: Folder, card: Card, data: dict[str, str]) -> None:
+        self.folder, self._card, self._data = folder, card, data
+        self._started, self._written = False, None
+
+    def save(self, record: Record) -> None:
+        """The resume state first, as one file that holds the best weights too; then the model."""
+        (self.folder.write_card if self._started else self.folder.start)(self._card)
+        self._started = True
+        carried = record.carried if isinstance(record.carried, tuple) else [record.carried]
+        groups = {
+            "weights": record.network.state_dict(),
+            "best": record.best,
+            "updater": record.updater.tensors(),
+            "carried": {str(i): part for i, part in enumerate(carried) if part is not None},
+            "random": {"cpu": torch.get_rng_state()},
+        }
+        device = next(record.network.parameters()).device
+        if device.type == "cuda":
+            groups["random"]["cuda"] = torch.cuda.get_rng_state(device)
+        tensors = {f"{group}/{n}": v for group, own in groups.items() for n, v in own.items()}
+        about = {"position": dataclasses.asdict(record.position), "data": self._data}
+        files.write_arrays(self.folder.path / files.RESUME, to_arrays(tensors), about)
+        self.publish(record)
+
+    def publish(self, record: Record) -> None:
+        if record.best is not self._written:
+            files.write_arrays(self.folder.path / files.WEIGHTS, to_arrays(record.best))
+            self._written = record.best  # type: ignore[assignment]
+        self.folder.write_history(record.position.history)
+
+    def load(self, record: Record) -> dict[str, str]:
+        """Takes up a stored run, and returns the names of the examples that it trained on."""
+        path, device = self.folder.file(files.RESUME), next(record.network.parameters()).device
+        arrays, about = files.read_arrays(path)
+        self._started = True
+        with files.blame(path):
+            if about["data"] != self._data:
+                return dict(about["data"])
+            groups: dict[str, dict[str, Tensor]] = {"updater": {}, "carried": {}}
+            for key, value in to_tensors(arrays).items():
+                group, name = key.split("/", 1)
+                groups.setdefault(group, {})[name] = value
+            record.network.load_state_dict(groups["best"])  # which checks them
+            record.network.load_state_dict(groups["weights"])
+            record.updater.load(groups["updater"])
+            record.position, record.best = Position(**about["position"]), groups["best"]
+            carried = tuple(part.to(device) for _, part in sorted(groups["carried"].items()))
+            record.carried = carried[0] if len(carried) == 1 else carried or None
+            torch.set_rng_state(groups["random"]["cpu"])
+            if device.type == "cuda" and "cuda" in groups["random"]:
+                torch.cuda.set_rng_state(groups["random"]["cuda"], device)
+        return self._data
