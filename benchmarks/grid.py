@@ -1,6 +1,5 @@
 """The shapes that the benchmarks time, and one step of training or inference on them."""
 
-import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -66,7 +65,3 @@ def check(ours: Step, peer: Step, tolerance: float = 1e-4) -> None:
         error = ((got - expected).abs().max() / expected.abs().max().clamp(min=1e-30)).item()
         if not error < tolerance:
             raise SystemExit(f"the results differ by {error:.1e} of the largest value")
-
-
-def doubled(layer: nn.Module) -> nn.Module:
-    return copy.deepcopy(layer).double()

@@ -1,7 +1,12 @@
+import json
+import shlex
+from typing import NamedTuple
+
 import pytest
 import torch
 
 from rondel import _core
+from rondel.cli import main
 from rondel.isa import current_isa
 
 
@@ -28,3 +33,34 @@ def isa(request, monkeypatch):
 def threads(request):
     torch.set_num_threads(request.param)
     return request.param
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+    def refusal(self):
+        """The message, which must be short and end the command with status 2."""
+        assert self.status == 2 and self.out == "", self
+        message = self.err[self.err.index("error: ") :]
+        assert len(message.splitlines()) <= 2
+        return message
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command line in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, *more):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([*shlex.split(line), *map(str, more)])
+        return Result(stop.value.code, *capsys.readouterr())
+
+    return run

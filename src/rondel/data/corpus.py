@@ -36,6 +36,18 @@ class Corpus:
     def __getitem__(self, part: slice) -> "Corpus":
         return Corpus(self.reading, self.kind, self.tokens, self.numbers[part])
 
+    def hold_out(self, size: int, pieces: int) -> tuple["Corpus", "Corpus"]:
+        """Cuts `size` tokens from the ends of equal parts of the text, so that they stand for all
+        of it and not for its last chapter. They move to the array's end, in place."""
+        size //= pieces
+        ends = [len(self) * (i + 1) // pieces for i in range(pieces)]
+        held = np.concatenate([self.numbers[end - size : end] for end in ends])
+        for i in range(1, pieces):
+            kept = self.numbers[ends[i - 1] : ends[i] - size]
+            self.numbers[ends[i - 1] - i * size :][: len(kept)] = kept
+        self.numbers[-len(held) :] = held
+        return self[: -len(held)], self[-len(held) :]
+
     def counts(self) -> dict[str, int]:
         total = np.zeros(len(self.tokens), np.int64)
         for start in range(0, len(self), _SLICE):

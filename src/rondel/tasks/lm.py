@@ -60,7 +60,7 @@ class LanguageModel(Task):
     def split(cls, data: Corpus, options: Options) -> tuple[Corpus, Corpus]:
         _check_size(data, _LEAST_TOKENS)
         held = min(len(data) // 10, int(25 * math.sqrt(len(data))), 200_000)
-        return data[:-held], data[-held:]
+        return data.hold_out(held, pieces=min(max(held // 1000, 1), 16))
 
     @classmethod
     def design(cls, data: Corpus, options: Options) -> Card:
