@@ -1,8 +1,10 @@
 """`train`, `load`, and the `Model` that they return."""
 
+import os
 import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -15,6 +17,9 @@ from rondel.run import Run, choose_device
 from rondel.runtime.sampler import Sampler, generate
 from rondel.tasks import Task, task_class
 from rondel.training.record import to_arrays, to_tensors
+
+if TYPE_CHECKING:
+    from rondel.data.output import Predictions
 
 
 class Model:
@@ -51,6 +56,19 @@ class Model:
         with torch.no_grad():
             return self._task.evaluate(self._read(data, options))
 
+    def predict(self, data: Any, *, plot: str | Path | None = None, **options: Any) -> Any:
+        """For a Path or a DataFrame, the table of `rondel predict` as a DataFrame.
+
+        A str is one text, never a path, and gives its answer. A list of texts or of arrays gives
+        a list of answers. For a forecast, `plot` names a PNG or SVG file to draw.
+        """
+        if isinstance(data, os.PathLike) or hasattr(data, "iloc"):
+            return self._predictions(data, options, plot).frame
+        with torch.no_grad():
+            if isinstance(data, str):
+                return self._task.answer([data])[0]
+            return self._task.answer(list(data))
+
     def sample(
         self,
         prompt: str = "",
@@ -68,11 +86,34 @@ class Model:
         )
         return "".join(generate(self._task.card, weights, prompt, length, sampler))
 
-    def _read(self, source: Any, given: dict[str, Any]) -> Data:
+    def _predictions(
+        self, source: Any, options: dict[str, Any], plot: str | Path | None
+    ) -> "Predictions":
+        if plot and self.task != "forecast":
+            raise RondelError(f"--plot draws a forecast, and this is a {self.task} model")
+        with torch.no_grad():
+            found = self._task.predict(self._read(source, options, labelled=False))
+        if plot:
+            from rondel.data.plots import draw_forecast
+
+            draw_forecast(found.panels, Path(plot))
+        return found
+
+    def _replies(self, lines: Iterable[str]) -> Iterator[str]:
+        with torch.no_grad():
+            yield from self._task.reply(lines)
+
+    def _read(self, source: Any, given: dict[str, Any], labelled: bool = True) -> Data:
         changes = Options.checked(self.task, given).given()
         if fixed := [name for name in changes if SPECS[name].group not in ("File", "Columns")]:
             raise RondelError(f"{flag(fixed[0])} belongs to training, and cannot change now")
-        data = read(self.task, source, self._task.card.options.but(**changes))
+        data = read(
+            self.task,
+            source,
+            self._task.card.options.but(**changes, settled=True),
+            labelled,
+            self._task.card.facts,
+        )
         for note in data.reading.notes:
             warnings.warn(f"{data.reading.name}: {note}", RondelWarning, stacklevel=3)
         return data
@@ -105,7 +146,7 @@ def load(folder: str | Path, *, device: str | torch.device | None = None) -> Mod
     with blame(files.path):
         # On the meta device, so that sizes which the weights do not bear out cost nothing.
         with torch.device("meta"):
-            task = task_class(card.task)(card)
+            task = task_class(card.task, card.facts.get("kind"))(card)
         for name, expected in task.network.state_dict().items():
             if name in weights and (
                 weights[name].dtype != expected.dtype or weights[name].isnan().any()

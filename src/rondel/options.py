@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from rondel.errors import RondelError
 
-TASKS = ("lm",)
+TASKS = ("lm", "classify", "regress", "tag", "forecast")
 
 
 class Spec(NamedTuple):
@@ -40,6 +40,10 @@ def _option(
 
 _ANSWERS = "it would show the network the very tokens that it is to predict"
 _TINY = 1e-12
+_WHOLE = "classify regress"
+_LABELLED = f"{_WHOLE} tag"
+_NUMBERS = f"{_LABELLED} forecast"
+_TABLES = _NUMBERS
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,38 @@ class Options:
 
     encoding: str | None = _option("File", "The text's encoding, such as utf-8 or cp949.")
 
-    tokens: Literal["char", "word", "byte"] | None = _option("Data", "What a token is.", "lm")
+    separator: str | None = _option(
+        "File", "Between cells: a character, tab, space or none.", _TABLES
+    )
+    header: bool | None = _option("File", "Whether the first row names the columns.", _TABLES)
+    skip_rows: int | None = _option("File", "Lines to skip at the top.", _TABLES, low=0)
+    sheet: str | None = _option("File", "The sheet of a workbook.", _TABLES)
+    decimal: Literal["point", "comma"] | None = _option("File", "The decimal mark.", _NUMBERS)
+    date_order: Literal["dmy", "mdy", "ymd"] | None = _option(
+        "File", "How 01/02/03 is read.", "forecast"
+    )
+    missing: list[str] | None = _option(
+        "File", "A further mark for missing, such as -200.", _NUMBERS
+    )
+
+    text: str | None = _option("Columns", "The column of texts, or for tag of words.", _LABELLED)
+    label: str | None = _option("Columns", "The column to predict.", _LABELLED)
+    group: str | None = _option("Columns", "The column that names each row's sequence.", _NUMBERS)
+    time: str | None = _option("Columns", "The time column, several as A,B, or none.", "forecast")
+    target: list[str] | None = _option("Columns", "A column to predict; repeatable.", "forecast")
+    features: list[str] | None = _option("Columns", "An input column; repeatable.", _NUMBERS)
+    categorical: list[str] | None = _option(
+        "Columns", "A feature whose numbers are names.", _LABELLED
+    )
+
+    tokens: Literal["char", "word", "subword", "byte"] | None = _option(
+        "Data", "What a token is.", f"lm {_WHOLE}"
+    )
+    horizon: int | None = _option("Data", "Steps to forecast.", "forecast", high=100_000)
+    lookback: int | None = _option("Data", "Steps that a forecast reads.", "forecast", high=100_000)
+    season: int | None = _option("Data", "Steps in a season.", "forecast", high=100_000)
+    max_length: int | None = _option("Data", "Tokens of a text that are read.", _WHOLE)
+    vectors: str | None = _option("Data", "A word2vec or GloVe text file.", _LABELLED)
 
     cell: Literal["rnn", "lstm", "gru"] | None = _option("Network", "The recurrent cell.")
     hidden: int | None = _option("Network", "Units in a layer.", high=16384)
@@ -58,6 +93,9 @@ class Options:
         "Network", "How the two directions are joined.", lm="it joins two directions"
     )
     skip: Literal["add", "concat"] | None = _option("Network", "Skip connections between layers.")
+    pooling: Literal["last", "mean", "max", "both"] | None = _option(
+        "Network", "The read-out: the final state, or a pool over the steps.", _WHOLE
+    )
     layer_norm: bool | None = _option("Network", "Layer norm inside the cell.")
     embedding: int | None = _option("Network", "The width of a token's vector.", high=16384)
     dropout: float | None = _option("Network", "Dropout around the layers.", low=0, high=0.99)
@@ -76,6 +114,13 @@ class Options:
     lr: float | None = _option("Training", "The learning rate at its peak.", low=_TINY)
     weight_decay: float | None = _option("Training", "AdamW's weight decay.", low=0)
 
+    class_weights: bool | None = _option(
+        "Training", "Give rare classes more weight.", "classify tag"
+    )
+
+    # Not an option: whether these are a model's, which other data must be read to fit.
+    settled: bool = False
+
     @classmethod
     def checked(cls, task: str, values: Mapping[str, Any]) -> "Options":
         """Refuses unknown names, wrong values and options that make no sense for the task."""
@@ -85,6 +130,9 @@ class Options:
         options = cls(**{n: _checked(task, n, v) for n, v in given.items() if v is not None})
         if options.minutes and options.epochs:
             raise RondelError("--minutes and --epochs are two budgets; give one of them")
+        if options.tokens == ("subword" if task == "lm" else "byte"):
+            other = "byte" if task == "lm" else "subword"
+            raise RondelError(f"--tokens: {task} takes char, word or {other}")
         return options
 
     def given(self, *groups: str) -> dict[str, Any]:
@@ -92,7 +140,7 @@ class Options:
         return {
             name: value
             for name, value in vars(self).items()
-            if value is not None and (not groups or SPECS[name].group in groups)
+            if name in SPECS and value is not None and (not groups or SPECS[name].group in groups)
         }
 
     def but(self, **values: Any) -> "Options":
@@ -103,8 +151,9 @@ class Options:
         return Options(**defaults | self.given())
 
 
-SPECS: dict[str, Spec] = {f.name: f.metadata["spec"] for f in dataclasses.fields(Options)}
-TYPES: dict[str, Any] = {f.name: typing.get_args(f.type)[0] for f in dataclasses.fields(Options)}
+_FIELDS = [field for field in dataclasses.fields(Options) if field.metadata]
+SPECS: dict[str, Spec] = {f.name: f.metadata["spec"] for f in _FIELDS}
+TYPES: dict[str, Any] = {f.name: typing.get_args(f.type)[0] for f in _FIELDS}
 
 
 def flag(name: str) -> str:
@@ -117,7 +166,7 @@ def _checked(task: str, name: str, value: Any) -> Any:
         raise RondelError(f"there is no option {name!r}" + "".join(f"; try {n!r}" for n in near))
     spec, kind = SPECS[name], TYPES[name]
     if task not in spec.tasks:
-        if value is False:
+        if value is False and kind is bool:
             return None
         reason = spec.why_not.get(task, f"it is for {', '.join(spec.tasks)}")
         raise RondelError(f"{flag(name)} makes no sense for {task}: {reason}")

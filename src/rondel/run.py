@@ -3,9 +3,11 @@
 import contextlib
 import hashlib
 import json
+import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from rondel.data import folder as files
@@ -15,11 +17,13 @@ from rondel.errors import RondelError
 from rondel.nn.stack import Stack
 from rondel.options import Options, flag
 from rondel.tasks import Task, task_class
+from rondel.training.job import Job
 from rondel.training.loop import Loop
 from rondel.training.progress import Display, clock
-from rondel.training.record import Store
+from rondel.training.record import Position, Record, Store, weights_of
 
 _BUDGET = ("minutes", "epochs")
+_REFIT_STEPS = 300
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -47,7 +51,8 @@ class Run:
         folder = self._folder
         with folder.locked() if folder else contextlib.nullcontext(), torch.random.fork_rng():
             torch.manual_seed(card.options.seed)
-            task = task_class(self._task)(card)
+            task = task_class(self._task, card.facts.get("kind"))(card)
+            task.initialise(train)
             task.network.to(device)
             names = _fingerprints(card, train, held_out)
             store = Store(folder, card, names) if folder else None
@@ -55,18 +60,32 @@ class Run:
             loop.on_validation = lambda progress: self.watch(task, progress)
             if stored and store and not self._take_up(loop, store, names):
                 task.network.load_state_dict(loop.record.best)
-                return task, loop.record.position.history
-            self._display.say(_network_line(task))
-            self.watch(task, 0)
-            loop.run()
-        at = loop.record.position
-        early = "" if at.progress == 1 else ", until validation stalled"
-        self._display.say(
-            f"Trained for {clock(at.seconds)}{early}; "
-            f"kept the weights of step {at.best_step:,} of {at.step:,}"
-            + (f" in {folder.path}." if folder else ".")
-        )
-        return task, at.history
+            else:
+                self._display.say(_network_line(task))
+                self.watch(task, 0)
+                loop.run()
+                self._display.say(_outcome(loop.record.position, folder))
+            self._finish(task, loop.record, store)
+        return task, loop.record.position.history
+
+    def _finish(self, task: Task, record: Record, store: Store | None) -> None:
+        """A refit starts from the stored best weights and a fixed seed, so it can be done again."""
+
+        def refit(job: Job) -> None:
+            torch.manual_seed(task.options.seed)
+            steps = min(max(record.position.best_step // 2, 50), _REFIT_STEPS)
+            epochs = math.ceil(steps / job.epoch(np.random.default_rng(0)).size)
+            options = task.card.options.but(minutes=None, epochs=epochs, lr=task.options.lr / 2)
+            with torch.enable_grad():
+                Loop(job, options, None, Display(quiet=True)).run()
+            record.best = weights_of(task.network)
+
+        task.network.eval()
+        with torch.no_grad():
+            for line in task.finish(refit):
+                self._display.say(line)
+        if store:
+            store.publish(record)
 
     def _stored_card(self, resume: bool, overwrite: bool) -> Card | None:
         """The card of the run to go on with, if there is one."""
@@ -85,19 +104,17 @@ class Run:
         return None
 
     def _prepare(self, source: Any, valid: Any, stored: Card | None) -> tuple[Card, Data, Data]:
-        options, kind = (
-            self._resumed_options(stored) if stored else self._options,
-            task_class(self._task),
-        )
+        options = self._resumed_options(stored) if stored else self._options
         data = read(self._task, source, options)
-        options = options.otherwise(**data.reading.choices)
-        train, held_out = (
-            kind.split(data, options) if valid is None else (data, read(self._task, valid, options))
-        )
+        options = options.but(**data.reading.choices)
+        kind = task_class(self._task, getattr(data, "kind", None))
+        train, held_out = kind.split(data, options) if valid is None else (data, data)
         card = kind.design(train, options)
+        if valid is not None:
+            held_out = read(self._task, valid, card.options.but(settled=True), facts=card.facts)
         card.facts["asked"] = stored.facts.get("asked", {}) if stored else self._options.given()
         for part in [data] if valid is None else [data, held_out]:
-            for line in [*describe(part), *(f"  note: {note}" for note in part.reading.notes)]:
+            for line in describe(part):
                 self._display.say(line)
         return card, train, held_out
 
@@ -126,7 +143,6 @@ class Run:
                 "restore the data, or start again with --overwrite"
             )
         if loop.spent():
-            store.publish(loop.record)
             self._display.say(
                 f"The run in {store.folder.path} has finished; a larger budget would extend it."
             )
@@ -142,6 +158,14 @@ def _fingerprints(card: Card, train: Data, held_out: Data) -> dict[str, str]:
         "validation data": held_out.digest(),
         "vocabulary": hashlib.sha256(tokens.encode()).hexdigest(),
     }
+
+
+def _outcome(at: Position, folder: Folder | None) -> str:
+    early = "" if at.progress == 1 else ", until validation stalled"
+    kept = f"kept the weights of step {at.best_step:,} of {at.step:,}"
+    return f"Trained for {clock(at.seconds)}{early}; {kept}" + (
+        f" in {folder.path}." if folder else "."
+    )
 
 
 def _network_line(task: Task) -> str:

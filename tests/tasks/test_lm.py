@@ -100,7 +100,12 @@ def test_a_text_reads_the_same_however_it_was_saved(tmp_path, content):
 
 def test_a_folder_is_its_text_files_in_order(tmp_path):
     (tmp_path / "b").mkdir()
-    files = {"a": b"one two", "b/c": "안녕하세요 여러분\n".encode("cp949"), "d": b"\0\1", ".e": b"hidden"}
+    files = {
+        "a": b"one two",
+        "b/c": "안녕하세요 여러분\n".encode("cp949"),
+        "d": b"\0\1",
+        ".e": b"hidden",
+    }
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
     corpus = read_corpus(tmp_path, Options(tokens="word"))

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs, so that `--help` and `sample` load no torch."""
 
+import contextlib
 import platform
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ from typer import Argument, Option
 import rondel
 from rondel.cli.flags import with_config, with_options
 from rondel.errors import RondelError
-from rondel.options import TASKS
+from rondel.options import TASKS, Options
 
 app = typer.Typer(
     help="Train, understand and run recurrent networks.",
@@ -72,6 +73,45 @@ def evaluate(
 
     figures = rondel.load(model, device=device).evaluate(data, **options)
     (show_json if as_json else show_figures)(figures)
+
+
+@app.command()
+@with_options("File", "Columns")
+def predict(
+    model: ModelPath,
+    data: Annotated[str, Argument(help="A file, a folder, or - to answer each line of stdin.")],
+    out: Annotated[
+        Path | None, Option(help="A .csv, .tsv, .xlsx, .parquet or .jsonl file.")
+    ] = None,
+    plot: Annotated[Path | None, Option(help="A .png or .svg file for a forecast.")] = None,
+    device: Device = None,
+    **options: Any,
+) -> None:
+    """Write the input's rows with a prediction beside each."""
+    from rondel.data.output import write_predictions
+    from rondel.data.text import stdin_lines
+
+    loaded = rondel.load(model, device=device)
+    if out and out.suffix.lower() in (".png", ".svg") and not plot:
+        out, plot = None, out
+    if data != "-":
+        return write_predictions(loaded._predictions(data, options, plot), out)
+    with out.open("w", encoding="utf-8") if out else contextlib.nullcontext(sys.stdout) as file:
+        for reply in loaded._replies(stdin_lines(options["encoding"])):
+            print(reply.replace("\n", " "), file=file, flush=True)
+
+
+@app.command()
+@with_options("File", "Columns", "Data")
+def preview(task: TaskName, data: DataPath, as_json: AsJson = False, **options: Any) -> None:
+    """Show how a file is understood, before any training."""
+    from rondel.cli.show import show_json, show_preview
+    from rondel.data.readers import read
+
+    found = read(task, data, Options.checked(task, options))
+    reading = found.reading
+    about = {"format": reading.form, "columns": reading.choices, "notes": reading.notes}
+    show_json(found.preview() | about) if as_json else show_preview(found)
 
 
 @app.command()

@@ -8,6 +8,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from rondel.data.readers import Data, describe
+
+_WIDEST_MATRIX = 25  # classes; --json has the confusion matrix of any number
+
 
 def show_json(value: Any) -> None:
     print(json.dumps(value, ensure_ascii=False, indent=2))
@@ -27,11 +31,37 @@ def show_figures(figures: dict[str, Any]) -> None:
     baseline = figures["baseline"]
     names = [name for name, value in baseline.items() if isinstance(value, float | None)]
     show_table(["", "model", baseline["method"]], [(n, figures[n], baseline[n]) for n in names])
+    if "coverage" in figures:
+        print(f"\nThe 80% interval covers {figures['coverage']:.1%} of the values.")
     unknown = figures.get("unknown")
     print(
         f"\n{figures['examples']:,} examples"
         + (f", {unknown:,} unseen in training" if unknown else "")
     )
+    if per_class := figures.get("per_class", {}):
+        print()
+        keys = ["precision", "recall", "f1", "support"]
+        show_table(
+            ["class", *keys], [(name, *map(own.get, keys)) for name, own in per_class.items()]
+        )
+    if 0 < len(per_class) <= _WIDEST_MATRIX:
+        print()
+        rows = zip(per_class, figures["confusion"], strict=True)
+        show_table(["true \\ predicted", *per_class], [(name, *row) for name, row in rows])
+
+
+def show_preview(data: Data) -> None:
+    print(*describe(data), sep="\n")
+    first = data.preview()["first"]
+    print()
+    for example in first if first and isinstance(first[0], dict) else [{"first": first}]:
+        print(
+            *(
+                f"{name}: {json.dumps(value, ensure_ascii=False)}"
+                for name, value in example.items()
+            ),
+            sep="  ",
+        )
 
 
 def _cell(value: Any) -> str:

@@ -67,7 +67,7 @@ class Corpus:
         return {"examples": len(self), "distinct": len(self.tokens), "first": first}
 
 
-def read_corpus(source: Any, options: Options) -> Corpus:
+def read_corpus(source: Any, options: Options, labelled: bool = True) -> Corpus:
     if not isinstance(source, str | Path):
         raise RondelError(
             f"lm reads a file or a folder; expected a path, got {type(source).__name__}"

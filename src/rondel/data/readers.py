@@ -6,7 +6,13 @@ from typing import Any, Protocol
 from rondel.data.reading import Reading
 from rondel.options import Options
 
-_READERS = {"lm": "corpus.read_corpus"}
+_READERS = {
+    "lm": "corpus.read_corpus",
+    "classify": "labelled.read_classify",
+    "regress": "labelled.read_regress",
+    "tag": "labelled.read_tag",
+    "forecast": "series.read_series",
+}
 
 
 class Data(Protocol):
@@ -24,10 +30,24 @@ class Data(Protocol):
         """Changes whenever the examples do."""
 
 
-def read(task: str, source: Any, options: Options) -> Data:
+def read(
+    task: str,
+    source: Any,
+    options: Options,
+    labelled: bool = True,
+    facts: dict[str, Any] | None = None,
+) -> Data:
+    """`labelled` is false for data that is only to be predicted. `facts` are its model's."""
+    extra = {"calendar": facts["calendar"]} if facts and "calendar" in facts else {}
     module, function = _READERS[task].split(".")
-    return getattr(importlib.import_module(f"rondel.data.{module}"), function)(source, options)
+    return getattr(importlib.import_module(f"rondel.data.{module}"), function)(
+        source, options, labelled, **extra
+    )
 
 
 def describe(data: Data) -> list[str]:
-    return [f"{data.reading.name}: {data.reading.form}", f"  {data.summary()}"]
+    return [
+        f"{data.reading.name}: {data.reading.form}",
+        f"  {data.summary()}",
+        *(f"  note: {note}" for note in data.reading.notes),
+    ]

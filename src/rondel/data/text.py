@@ -3,6 +3,7 @@
 import codecs
 import io
 import itertools
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -43,6 +44,15 @@ class TextFile:
     def read(self) -> str:
         return "".join(self)
 
+    def lines(self) -> Iterator[str]:
+        """Without their ends. Only "\\n" ends one, not Unicode's other separators."""
+        rest = ""
+        for block in self:
+            *whole, rest = (rest + block).split("\n")
+            yield from whole
+        if rest:
+            yield rest
+
     def __iter__(self) -> Iterator[str]:
         lines = 1
         with self.path.open("rb") as file:
@@ -73,6 +83,16 @@ class TextFile:
             f"{self.path} is a binary file, not text "
             "(if it is UTF-16 with no byte-order mark, give --encoding utf-16le)"
         )
+
+
+def stdin_lines(encoding: str | None) -> Iterator[str]:
+    """Each line as soon as it is there, so there is nothing to detect an encoding from."""
+    codec = _encoding(encoding or "utf-8").codec_info.name
+    try:
+        for line in io.TextIOWrapper(sys.stdin.buffer, codec):
+            yield line.removesuffix("\n").removeprefix("\ufeff")
+    except UnicodeError:
+        raise RondelError(f"stdin is not {codec} text; name its encoding with --encoding") from None
 
 
 def _encoding(name: str) -> webencodings.Encoding:

@@ -24,10 +24,13 @@ def split(text: str, kind: str) -> Sequence[str]:
 class Vocabulary:
     """Tokens by falling frequency. Number 0 stands for every token that is not listed."""
 
-    def __init__(self, kind: str, tokens: Sequence[str], counts: Sequence[int]) -> None:
+    def __init__(
+        self, kind: str, tokens: Sequence[str], counts: Sequence[int], merges: Sequence[Any] = ()
+    ) -> None:
         if len(tokens) != len(counts) or not all(isinstance(token, str) for token in tokens):
             raise ValueError("a vocabulary needs one text and one count for each token")
         self.kind, self.tokens, self.counts = kind, list(tokens), [int(n) for n in counts]
+        self.merges = list(merges)  # of subwords
         self.numbers = {token: number for number, token in enumerate(tokens) if number}
 
     @classmethod
@@ -45,4 +48,9 @@ class Vocabulary:
         return [self.numbers.get(token, UNKNOWN) for token in tokens]
 
     def to_json(self) -> dict[str, Any]:
-        return {"kind": self.kind, "tokens": self.tokens, "counts": self.counts}
+        return {
+            "kind": self.kind,
+            "tokens": self.tokens,
+            "counts": self.counts,
+            "merges": self.merges,
+        }

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from rondel import engine
 from rondel.nn.arguments import Arguments, Lengths, read_arguments, write_results
+from rondel.nn.truncation import run_cut
 
 Skip = Literal["add", "concat"] | None
 Merge = Literal["concat", "sum", "mean"]
@@ -36,6 +37,7 @@ class Stack(nn.RNNBase):
     layer_norm: bool
     recompute: bool
     reset_after: bool
+    _cut: int | None = None  # steps after which the gradient is cut, for a task's --bptt
 
     def _build(self, mode: str, *sizes: Any, device: Any, dtype: Any, **options: Any) -> None:
         """`sizes` are RNNBase's arguments after `mode`."""
@@ -146,7 +148,10 @@ class Stack(nn.RNNBase):
         x, finals = given.x, []
         for layer in range(self.num_layers):
             dropped = F.dropout(x, self.dropout) if layer and self.training and self.dropout else x
-            y, *final = engine.run(self._call(layer, dropped, given, weights))
+            call = self._call(layer, dropped, given, weights)
+            y, *final = (
+                run_cut(call, self._cut) if self._cut and self.training else engine.run(call)
+            )
             finals.append(final)
             if self.bidirectional and self.merge != "concat":
                 ahead, behind = y.chunk(2, -1)

@@ -1,10 +1,12 @@
 """Truncated backpropagation through time: cutting a sequence, and the gradient, into windows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+
+from rondel import engine
 
 State = TypeVar("State")
 
@@ -37,3 +39,29 @@ def detach(state: State) -> State:
     if isinstance(state, tuple | list):
         return cast(State, getattr(state, "_make", type(state))([detach(part) for part in state]))
     raise TypeError(f"state: expected a tensor, a tuple or a list, got {type(state).__name__}")
+
+
+def run_cut(call: engine.Call, length: int) -> Sequence[Tensor]:
+    """Runs a padded layer window by window: the same results, but no gradient crosses a cut."""
+    x, initial = call.x, call.state
+    starts, both = range(0, len(x), length), len(initial[0]) == 2
+
+    def window(start: int, state: Sequence[Tensor]) -> Sequence[Tensor]:
+        own = x[start : start + length]
+        lengths = None if call.lengths is None else (call.lengths - start).clamp(0, len(own))
+        inputs = [own, *state, *call.inputs[1 + len(state) :]]
+        return engine.run(call._replace(inputs=inputs, lengths=lengths))
+
+    # The reverse direction enters a window from the one after it, so that sweep comes first.
+    behind = [initial]
+    with torch.no_grad():
+        for start in reversed(starts[1:] if both else []):
+            behind.append(window(start, behind[-1])[1:])
+    outputs, state = [], initial
+    for start in starts:
+        if both:
+            state = [torch.stack([a[0], b[1]]) for a, b in zip(state, behind.pop(), strict=True)]
+        outputs.append(window(start, state))
+        state = detach(list(outputs[-1][1:]))
+    ends = zip(outputs[-1][1:], outputs[0][1:], strict=True)
+    return [torch.cat([own[0] for own in outputs]), *(torch.cat([a[:1], b[1:]]) for a, b in ends)]

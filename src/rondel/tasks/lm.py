@@ -165,6 +165,6 @@ def _defaults(data: Corpus, tokens: int, options: Options) -> dict[str, Any]:
         "batch_size": 24,
         "bptt": 64,
         "dropout": 0.1,
-        "lr": 0.006,
+        "lr": 0.008,
         "weight_decay": 0.1,
     }

@@ -12,8 +12,8 @@ from rondel.nn.stack import Stack
 _LOGITS_AT_ONCE = 1 << 21
 
 
-def recurrent(options: Any, input_size: int, **changes: Any) -> Stack:
-    """The stack that the options describe."""
+def recurrent(options: Any, input_size: int, cut: int | None = None, **changes: Any) -> Stack:
+    """The stack that the options describe. Its gradient is `cut` every so many steps."""
     settings = {
         "hidden_size": options.hidden,
         "num_layers": options.layers,
@@ -25,9 +25,24 @@ def recurrent(options: Any, input_size: int, **changes: Any) -> Stack:
         "weight_dropout": options.weight_dropout or 0.0,
     } | changes
     dropout = options.dropout if settings["num_layers"] > 1 else 0.0
-    return {"rnn": RNN, "lstm": LSTM, "gru": GRU}[options.cell](
+    layer = {"rnn": RNN, "lstm": LSTM, "gru": GRU}[options.cell](
         input_size, dropout=dropout, **settings
     )
+    layer._cut = cut
+    return layer
+
+
+def last_state(layer: Stack, y: Tensor, lengths: Tensor | None = None) -> Tensor:
+    """[N, output_size]: the output at each direction's last step."""
+    ends = y[-1]
+    if lengths is not None:
+        ends = y.gather(0, (lengths - 1).clamp(min=0)[None, :, None].expand(1, -1, y.shape[-1]))[0]
+    if not layer.bidirectional:
+        return ends
+    if layer.merge != "concat":
+        return (ends + y[0]) / 2
+    forwards = torch.arange(y.shape[-1], device=y.device) // layer.hidden_size % 2 == 0
+    return ends.where(forwards, y[0])
 
 
 def locked_dropout(x: Tensor, p: float, training: bool) -> Tensor:

@@ -1,8 +1,9 @@
 """What every task supplies. Splitting by flag, the loop, saving and the command are shared."""
 
 import abc
-from collections.abc import Iterator
-from typing import Any, ClassVar
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
@@ -15,6 +16,9 @@ from rondel.training.budget import DEFAULT_MINUTES
 from rondel.training.job import Epoch, Job
 from rondel.training.loop import on_device
 from rondel.training.optimizer import RATES
+
+if TYPE_CHECKING:
+    from rondel.data.output import Predictions
 
 # What two cores multiply and add in a minute of training. Default sizes rest on this constant,
 # not on a measurement, so that a command makes the same network on every machine.
@@ -61,15 +65,35 @@ class Task(abc.ABC):
     def evaluate(self, data: Any) -> dict[str, Any]:
         """The keys of `eval --json`."""
 
+    def initialise(self, data: Any) -> None:  # noqa: B027
+        """Sets the parts of a new network that come from the training data."""
+
+    def predict(self, data: Any) -> "Predictions":
+        raise self._no_predictions()
+
+    def answer(self, inputs: list[Any]) -> list[Any]:
+        """The bare prediction for each text or array."""
+        raise self._no_predictions()
+
+    def reply(self, lines: Iterable[str]) -> Iterator[str]:
+        """One line for each line, at once."""
+        return (str(self.answer([line])[0]) for line in lines)
+
+    def _no_predictions(self) -> RondelError:
+        remedy = "use sample" if self.card.task == "lm" else "give it a file, a Path or a DataFrame"
+        return RondelError(f"a model for {self.card.task} cannot predict this way; {remedy}")
+
     def job(self, train: Any, valid: Any) -> Job:
-        examples, held_out = self.encode(train), self.encode(valid)
-        return Job(
-            self.network,
-            lambda random: self.epoch(examples, random),
-            lambda: self.validate(held_out),
-            self.default_epochs(examples),
-            self.average,
-        )
+        held_out = self.encode(valid)
+        return self._job(self.encode(train), lambda: self.validate(held_out))
+
+    def finish(self, refit: Callable[[Job], None]) -> list[str]:
+        """Called with the best weights, which `refit` trains a little more. Returns what to say."""
+        return []
+
+    def _job(self, examples: Any, validate: Callable[[], dict[str, float]]) -> Job:
+        epoch = functools.partial(self.epoch, examples)
+        return Job(self.network, epoch, validate, self.default_epochs(examples), self.average)
 
     def placed(self, batches: Any) -> Iterator[Any]:
         """The batches, on the network's device."""

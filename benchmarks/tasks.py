@@ -1,0 +1,138 @@
+"""Trains each task on public data with data flags only, and prints the test figures."""
+
+import argparse
+import random
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import rondel
+
+
+@dataclass
+class Case:
+    task: str
+    minutes: float
+    train: Path
+    tests: list[Path]
+    keys: list[str]  # a dot leads into a nested figure
+    flags: dict[str, Any] = field(default_factory=dict)
+
+
+def parts(path: Path, ends: list[float], header: int = 0, shuffle: bool = False) -> list[Path]:
+    """Cuts a file's lines at these counts or shares, into the working folder."""
+    lines = [line + b"\n" for line in path.read_bytes().removesuffix(b"\n").split(b"\n")]
+    top, rows = lines[:header], lines[header:]
+    if shuffle:
+        random.Random(0).shuffle(rows)
+    cuts = [0, *(end if isinstance(end, int) else int(end * len(rows)) for end in ends)]
+    found = [Path(SCRATCH.name, f"{path.stem}-{i}{path.suffix}") for i in range(len(ends))]
+    for i, own in enumerate(found):
+        own.write_bytes(b"".join(top + rows[cuts[i] : cuts[i + 1]]))
+    return found
+
+
+def shakespeare(data: Path) -> Case:
+    text = (data / "tinyshakespeare/input.txt").read_bytes()
+    train, test = Path(SCRATCH.name, "train.txt"), Path(SCRATCH.name, "test.txt")
+    train.write_bytes(text[: len(text) * 9 // 10])
+    test.write_bytes(text[len(text) * 9 // 10 :])
+    return Case("lm", 2, train, [test], ["loss"])
+
+
+def nsmc(data: Path) -> Case:
+    train, test = data / "nsmc/train_sample.txt", data / "nsmc/ratings_test_small.txt"
+    return Case("classify", 100 / 60, train, [test], ["accuracy"])
+
+
+def spam(data: Path) -> Case:
+    train, test = parts(data / "sms_spam/SMSSpamCollection", [0.8, 1.0], shuffle=True)
+    return Case("classify", 0.25, train, [test], ["per_class.spam.f1"])
+
+
+def uea(folder: str, name: str) -> Callable[[Path], Case]:
+    def case(data: Path) -> Case:
+        train, test = (data / folder / f"{name}_{part}.ts" for part in ("TRAIN", "TEST"))
+        return Case("classify", 10 / 60, train, [test], ["accuracy"])
+
+    return case
+
+
+def tagged(folder: str, names: str, minutes: float, key: str) -> Callable[[Path], Case]:
+    def case(data: Path) -> Case:
+        train, valid, test = (data / folder / name for name in names.split())
+        return Case("tag", minutes, train, [test], [key], {"valid": valid})
+
+    return case
+
+
+def occupancy(data: Path) -> Case:
+    train, *tests = (data / f"occupancy/data{n}.txt" for n in ("training", "test", "test2"))
+    return Case("tag", 0.25, train, tests, ["accuracy"])
+
+
+def etth1(data: Path) -> Case:
+    train, valid, test = parts(data / "etth1/ETTh1.csv", [8640, 11520, 14400], header=1)
+    return Case("forecast", 1, train, [test], ["scaled_mse", "coverage"], {"valid": valid, "horizon": 96})
+
+
+def classic(name: str, end: float, horizon: int) -> Callable[[Path], Case]:
+    def case(data: Path) -> Case:
+        train, test = parts(data / f"classic_series/{name}.csv", [end, 1.0], header=1)
+        return Case("forecast", 0, train, [test], ["mae", "coverage"], {"horizon": horizon})
+
+    return case
+
+
+SCRATCH = tempfile.TemporaryDirectory()
+CASES: dict[str, Callable[[Path], Case]] = {
+    "shakespeare": shakespeare,
+    "nsmc": nsmc,
+    "spam": spam,
+    "vowels": uea("japanese_vowels", "JapaneseVowels"),
+    "motions": uea("basic_motions", "BasicMotions"),
+    "ewt": tagged("ud_english_ewt", "en_ewt-ud-train.upos.tsv en_ewt-ud-dev.conllu en_ewt-ud-test.conllu", 2, "accuracy"),
+    "gsd": tagged("ud_korean_gsd", "ko_gsd-ud-train.conllu ko_gsd-ud-dev.conllu ko_gsd-ud-test.conllu", 1, "accuracy"),
+    "wnut": tagged("wnut17", "wnut17train.conll emerging.dev.conll emerging.test.annotated", 0.5, "span_f1"),
+    "occupancy": occupancy,
+    "etth1": etth1,
+    "airline": classic("airline-passengers", 120, 24),
+    "temperatures": classic("daily-min-temperatures", 0.8, 30),
+    "sunspots": classic("monthly-sunspots", 0.8, 12),
+}
+
+
+def figure(figures: Any, key: str) -> str:
+    for part in key.split("."):
+        figures = figures.get(part, {})
+    return "–" if figures == {} else f"{figures:.4g}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of data sets; see docs/results.md")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--minutes", type=float, help="in place of each case's own budget")
+    parser.add_argument("--keep", type=Path, help="a folder for the models")
+    flags = parser.parse_args()
+    warnings.simplefilter("ignore", rondel.RondelWarning)
+    print("| Case | Seconds | Figure | rondel | Baseline |\n" + "| --- " * 5 + "|")
+    for name in flags.cases:
+        case, start = CASES[name](flags.data), time.perf_counter()
+        out = flags.keep / name if flags.keep else None
+        minutes = flags.minutes or case.minutes or None
+        model = rondel.train(case.task, case.train, minutes=minutes, out=out, overwrite=True, quiet=True, **case.flags)
+        seconds = time.perf_counter() - start
+        for test in case.tests:
+            figures = model.evaluate(test)
+            for key in case.keys:
+                cells = [name, f"{seconds:.0f}", key, figure(figures, key), figure(figures["baseline"], key)]
+                print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""Column names that say what a column is for. They are compared by `key`."""
+
+import re
+import unicodedata
+
+
+def key(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+LABEL = _names(
+    "label labels class target y tag tags category sentiment 라벨 레이블 정답 분류 감정 태그"
+)
+QUANTITY = _names("label target y rating score stars rul 라벨 레이블 정답 평점 점수 별점")
+TEXT = _names(
+    "text document sentence review message comment content body tweet caption "
+    "텍스트 문장 문서 리뷰 내용 댓글 본문"
+)
+WORD = _names("word words token tokens form 단어 토큰 어절")
+SOURCE = _names("source src q question input prompt 원문 질문")
+TARGET = _names("target tgt trg a answer output response reply translation 번역문 답변 대답")
+KNOWN = LABEL | QUANTITY | TEXT | WORD | SOURCE | TARGET
+
+_ID = re.compile(
+    r"(.*[ _.-])?id|index|idx|no\.?|#|row|unnamed: \d+|번호|순번|연번|아이디|file|sentence #"
+)
+_TIME = re.compile(
+    r"\b(date|datetime|time|timestamp|ts|ds|dt|day|week|month|quarter|year|period|epoch|"
+    r"yyyymm(dd)?|datum|zeit|fecha)\b|날짜|일자|일시|시각|시점|연도|년도|연월|년월|기준일|기간|^시간$"
+)
+
+
+def names_an_id(name: str) -> bool:
+    return bool(_ID.fullmatch(key(name)) or re.search("[a-z]I[Dd]$", name))
+
+
+def names_a_time(name: str) -> bool:
+    return bool(_TIME.search(key(name).replace("_", " ")))

@@ -1,0 +1,107 @@
+"""Predictions as a table, and a table as a file."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from rondel.data.sources import as_text
+from rondel.data.table import Column, Table
+from rondel.errors import RondelError
+
+_FORMATS = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".jsonl", ".json")
+_SHEET_ROWS, _CELL_CHARACTERS = 1_048_576, 32_767  # Excel's limits
+
+
+class Predictions(NamedTuple):
+    frame: Any
+    text: str | None = None  # a file that goes back out as it came
+    panels: Any = None  # what a plot draws
+
+
+def beside(table: Table, added: Mapping[str, Any]) -> Any:
+    """The table with more columns. An input column of the same name gives way to "…_input"."""
+    if table.frame is not None:
+        frame = table.frame.copy()
+    else:
+        frame = pd.DataFrame({i: _typed(column) for i, column in enumerate(table.columns)})
+        frame.columns = [column.name for column in table.columns]
+    frame = frame.rename(columns={name: f"{name}_input" for name in added})
+    return frame.assign(**{name: pd.Series(values).to_numpy() for name, values in added.items()})
+
+
+def _typed(column: Column) -> Any:
+    """Numbers, if writing them back gives the very same cells: 007 and 1.50 stay text."""
+    if column.kind == "number":
+        for kind, spell in ((int, str), (float, repr)):
+            try:
+                values = list(map(kind, column.cells))
+            except ValueError:
+                continue
+            if list(map(spell, values)) == column.cells and max(map(abs, values)) < 1e15:
+                return values
+    return pd.Series(column.cells, dtype=object)
+
+
+def write_predictions(predictions: Predictions, out: Path | None) -> None:
+    frame, suffix = predictions.frame, out.suffix.lower() if out else ""
+    if predictions.text is not None and suffix not in set(_FORMATS) - {".tsv", ".txt"}:
+        out.write_text(predictions.text, "utf-8") if out else sys.stdout.write(predictions.text)
+    elif out is None or suffix in (".csv", ".tsv", ".txt"):
+        frame.to_csv(
+            out or sys.stdout,
+            sep="," if suffix in ("", ".csv") else "\t",
+            index=False,
+            lineterminator="\n",
+        )
+    elif suffix == ".xlsx":
+        _write_workbook(frame, out)
+    elif suffix == ".parquet":
+        _write_parquet(frame, out)
+    elif suffix in (".jsonl", ".json"):
+        if frame.columns.has_duplicates:
+            raise RondelError("--out: JSON cannot hold two columns of one name; write .csv")
+        frame.to_json(
+            out,
+            orient="records",
+            lines=suffix == ".jsonl",
+            force_ascii=False,
+            date_format="iso",
+            double_precision=15,
+        )
+    else:
+        raise RondelError(f"--out: expected a suffix among {', '.join(_FORMATS)}, got {out.name!r}")
+
+
+def _write_workbook(frame: Any, out: Path) -> None:
+    longest = max(
+        (len(cell) for cell in frame.to_numpy(object).flat if isinstance(cell, str)), default=0
+    )
+    if len(frame) >= _SHEET_ROWS or longest > _CELL_CHARACTERS:
+        raise RondelError(
+            f"--out: a workbook holds {_SHEET_ROWS:,} rows and {_CELL_CHARACTERS:,} characters in a "
+            "cell, which is too little here; write .csv or .parquet"
+        )
+    zoned = {name: frame[name].astype(str) for name in frame.select_dtypes("datetimetz")}
+    with pd.ExcelWriter(out, engine="xlsxwriter") as writer:
+        sheet = writer.book.add_worksheet("predictions")
+        # Whatever a text looks like, it is written as a string: never as a formula or a link.
+        sheet.add_write_handler(
+            str,
+            lambda own, row, column, text, *style: (
+                own.write_string(row, column, text, *style) if text else 0
+            ),
+        )
+        frame.assign(**zoned).to_excel(writer, sheet_name="predictions", index=False)
+
+
+def _write_parquet(frame: Any, out: Path) -> None:
+    import duckdb
+
+    try:
+        with duckdb.connect() as connection:
+            connection.from_df(frame).write_parquet(str(out.resolve()))
+    except duckdb.Error as error:
+        raise RondelError(f"cannot write {out}: {as_text(error).splitlines()[0]}") from None
