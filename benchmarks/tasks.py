@@ -77,7 +77,9 @@ def occupancy(data: Path) -> Case:
 
 def etth1(data: Path) -> Case:
     train, valid, test = parts(data / "etth1/ETTh1.csv", [8640, 11520, 14400], header=1)
-    return Case("forecast", 1, train, [test], ["scaled_mse", "coverage"], {"valid": valid, "horizon": 96})
+    return Case(
+        "forecast", 1, train, [test], ["scaled_mse", "coverage"], {"valid": valid, "horizon": 96}
+    )
 
 
 def classic(name: str, end: float, horizon: int) -> Callable[[Path], Case]:
@@ -88,16 +90,34 @@ def classic(name: str, end: float, horizon: int) -> Callable[[Path], Case]:
     return case
 
 
+def ptb(data: Path) -> Case:
+    train, valid, test = (data / f"ptb/ptb.{part}.txt" for part in ("train", "valid", "test"))
+    return Case("lm", 20, train, [test], ["perplexity"], {"valid": valid, "tokens": "word"})
+
+
 SCRATCH = tempfile.TemporaryDirectory()
 CASES: dict[str, Callable[[Path], Case]] = {
     "shakespeare": shakespeare,
+    "ptb": ptb,
     "nsmc": nsmc,
     "spam": spam,
     "vowels": uea("japanese_vowels", "JapaneseVowels"),
     "motions": uea("basic_motions", "BasicMotions"),
-    "ewt": tagged("ud_english_ewt", "en_ewt-ud-train.upos.tsv en_ewt-ud-dev.conllu en_ewt-ud-test.conllu", 2, "accuracy"),
-    "gsd": tagged("ud_korean_gsd", "ko_gsd-ud-train.conllu ko_gsd-ud-dev.conllu ko_gsd-ud-test.conllu", 1, "accuracy"),
-    "wnut": tagged("wnut17", "wnut17train.conll emerging.dev.conll emerging.test.annotated", 0.5, "span_f1"),
+    "ewt": tagged(
+        "ud_english_ewt",
+        "en_ewt-ud-train.upos.tsv en_ewt-ud-dev.conllu en_ewt-ud-test.conllu",
+        2,
+        "accuracy",
+    ),
+    "gsd": tagged(
+        "ud_korean_gsd",
+        "ko_gsd-ud-train.conllu ko_gsd-ud-dev.conllu ko_gsd-ud-test.conllu",
+        1,
+        "accuracy",
+    ),
+    "wnut": tagged(
+        "wnut17", "wnut17train.conll emerging.dev.conll emerging.test.annotated", 0.5, "span_f1"
+    ),
     "occupancy": occupancy,
     "etth1": etth1,
     "airline": classic("airline-passengers", 120, 24),
@@ -117,6 +137,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder of data sets; see docs/results.md")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--minutes", type=float, help="in place of each case's own budget")
+    parser.add_argument("--stretch", type=float, default=1, help="budgets, on a slower machine")
     parser.add_argument("--keep", type=Path, help="a folder for the models")
     flags = parser.parse_args()
     warnings.simplefilter("ignore", rondel.RondelWarning)
@@ -124,13 +145,27 @@ def main() -> None:
     for name in flags.cases:
         case, start = CASES[name](flags.data), time.perf_counter()
         out = flags.keep / name if flags.keep else None
-        minutes = flags.minutes or case.minutes or None
-        model = rondel.train(case.task, case.train, minutes=minutes, out=out, overwrite=True, quiet=True, **case.flags)
+        minutes = flags.stretch * (flags.minutes or case.minutes) or None
+        model = rondel.train(
+            case.task,
+            case.train,
+            minutes=minutes,
+            out=out,
+            overwrite=True,
+            quiet=True,
+            **case.flags,
+        )
         seconds = time.perf_counter() - start
         for test in case.tests:
             figures = model.evaluate(test)
             for key in case.keys:
-                cells = [name, f"{seconds:.0f}", key, figure(figures, key), figure(figures["baseline"], key)]
+                cells = [
+                    name,
+                    f"{seconds:.0f}",
+                    key,
+                    figure(figures, key),
+                    figure(figures["baseline"], key),
+                ]
                 print(f"| {' | '.join(cells)} |", flush=True)
 
 

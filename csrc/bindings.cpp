@@ -52,6 +52,11 @@ const Kernels& kernels_for(const std::string& name) {
   throw nb::value_error(("this processor does not run " + name).c_str());
 }
 
+Team make_team(Index threads, std::uintptr_t parallel_for) {
+  if (threads <= 1 || !parallel_for) return {};
+  return {reinterpret_cast<ParallelFor>(parallel_for), threads};
+}
+
 Layout make_layout(const std::string& cell, Index input, Index hidden, Index projection,
                    bool normed) {
   static const std::map<std::string, Cell> cells = {{"rnn_tanh", Cell::rnn_tanh},
@@ -135,8 +140,7 @@ class Pass {
       c.saved = checked(*saved, "saved", {c.directions, c.saved_size});
       c.recompute = recompute;
     }
-    if (threads > 1 && parallel_for)
-      c.team = {reinterpret_cast<ParallelFor>(parallel_for), threads};
+    c.team = make_team(threads, parallel_for);
   }
 
   void forward(const std::vector<Floats>& initial, const Floats& y,
@@ -205,6 +209,32 @@ class Pass {
   std::optional<Floats> masks_, saved_;
 };
 
+double cross_entropy(const Floats& y, const Floats& weight, const Floats& bias,
+                     const Dense<const Index>& targets, float smoothing,
+                     const std::vector<Floats>& gradients, const std::string& isa, Index threads,
+                     std::uintptr_t parallel_for) {
+  const Index rows = targets.size(), tokens = bias.size(), depth = weight.size() / most(tokens, 1);
+  require(depth > 0 && (gradients.empty() || gradients.size() == 3), "expected an output layer");
+  Entropy e{checked(y, "y", {rows, depth}),
+            checked(bias, "bias", {tokens}),
+            {checked(weight, "weight", {tokens, depth}), 1, tokens, depth},
+            checked(targets, "targets", {rows}),
+            rows,
+            smoothing};
+  for (Index i = 0; i < rows; ++i)
+    require(0 <= e.targets[i] && e.targets[i] < tokens, "a target is out of range");
+  if (!gradients.empty()) {
+    e.dy = checked(gradients[0], "dy", {rows, depth});
+    e.d_weight = checked(gradients[1], "d_weight", {tokens, depth});
+    e.d_bias = checked(gradients[2], "d_bias", {tokens});
+  }
+  e.team = make_team(threads, parallel_for);
+  const Kernels& kernels = kernels_for(isa);
+  const nb::gil_scoped_release unlocked;
+  const FlushDenormals flush;
+  return kernels.cross_entropy(e);
+}
+
 // A Stream that any thread may call: calls take turns.
 class SharedStream {
  public:
@@ -262,6 +292,10 @@ NB_MODULE(_core, m) {
     for (const Isa& isa : supported_isas()) names.push_back(isa.name);
     return names;
   });
+
+  m.def("cross_entropy", &cross_entropy, "y"_a.noconvert(), "weight"_a.noconvert(),
+        "bias"_a.noconvert(), "targets"_a.noconvert(), "smoothing"_a, "gradients"_a.noconvert(),
+        "isa"_a, "threads"_a, "parallel_for"_a);
 
   nb::class_<Layout>(m, "Layout")
       .def(nb::new_(&make_layout), "cell"_a, "input"_a, "hidden"_a, "projection"_a, "normed"_a)

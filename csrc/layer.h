@@ -108,6 +108,17 @@ struct Gradients {
   Parameters parameters[2];
 };
 
+// The summed cross-entropy of the logits y W' + bias, and its gradients unless `d_bias` is null.
+struct Entropy {
+  const float *y, *bias;
+  Weight weight;
+  const Index* targets;
+  Index rows;
+  float smoothing;
+  float *dy, *d_weight, *d_bias;
+  Team team;
+};
+
 // One layer of a Stream. `run` reads the call's x; `turn` is the parity of the steps so far.
 struct Stepper {
   void (*run)(const Stepper&, Index steps, Sequence y, Index turn);
@@ -124,6 +135,7 @@ struct Kernels {
   void (*forward)(const Call&, State initial, Sequence y, State final);
   void (*backward)(const Call&, const Gradients&);
   Stepper (*stepper)(const Call&, const Plan&, Scratch&);
+  double (*cross_entropy)(const Entropy&);
 };
 
 }  // namespace rondel

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with RONDEL_ISA naming its namespace.
 #include "backward.h"
+#include "softmax.h"
 
 namespace rondel::RONDEL_ISA {
 
@@ -20,6 +21,7 @@ const Kernels kernels = {
           with_cell(call.layout.cell, [&]<class C>(C) { made = stepper<C>(call, plan, scratch); });
           return made;
         },
+    .cross_entropy = cross_entropy,
 };
 
 }  // namespace rondel::RONDEL_ISA

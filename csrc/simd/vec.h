@@ -118,9 +118,10 @@ RONDEL_INLINE Vec sums(const Vec (&v)[4]) {
   return total;
 }
 
-// exp(x) - 1 to a few units in the last place, saturating for |x| > 87. NaN stays NaN.
+// exp(x) - 1 + addend, to a few units in the last place, saturating for |x| > 87. NaN stays.
 // With x = n ln 2 + r and |r| <= ln 2 / 2 it is 2^n (exp(r) - 1) + (2^n - 1); the polynomial
 // is the minimax fit of exp(r) - 1 in relative error.
+template <int kAddend = 0>
 RONDEL_INLINE Vec expm1(Vec x) {
 #if defined(__AVX512F__)  // these return their second operand if either is NaN
   x = _mm512_min_ps(splat(87.0f), _mm512_max_ps(splat(-87.0f), x));
@@ -135,10 +136,12 @@ RONDEL_INLINE Vec expm1(Vec x) {
   const Vec power = reinterpret_cast<Vec>(reinterpret_cast<Bits>(shifted) << 23);
   const Vec r2 = r * r;
   const Vec tail = (0.499999982f + 0.166665435f * r) + r2 * ((0.0416672004f + 0.0083665384f * r) + r2 * 0.00138825183f);
-  return power * (r + r2 * tail) + (power - 1.0f);
+  return power * (r + r2 * tail) + (power - (1.0f - kAddend));
 }
 
-RONDEL_INLINE Vec sigmoid(Vec x) { return 1.0f / (2.0f + expm1(-x)); }
+RONDEL_INLINE Vec exp(Vec x) { return expm1<1>(x); }
+
+RONDEL_INLINE Vec sigmoid(Vec x) { return 1.0f / expm1<2>(-x); }
 
 RONDEL_INLINE Vec tanh(Vec x) {
   const Vec e = expm1(x + x);

@@ -9,6 +9,17 @@ CHECKPOINT_STEPS: int
 
 def poison_scratch(on: bool) -> None: ...
 def supported_isas() -> list[str]: ...
+def cross_entropy(
+    y: _Array,
+    weight: _Array,
+    bias: _Array,
+    targets: _Array,
+    smoothing: float,
+    gradients: Sequence[_Array],
+    isa: str,
+    threads: int,
+    parallel_for: int,
+) -> float: ...
 
 class Layout:
     def __init__(

@@ -73,7 +73,7 @@ class Run:
 
         def refit(job: Job) -> None:
             torch.manual_seed(task.options.seed)
-            steps = min(max(record.position.best_step // 2, 50), _REFIT_STEPS)
+            steps = min(max(record.position.best_step // 2, _REFIT_STEPS // 2), _REFIT_STEPS)
             epochs = math.ceil(steps / job.epoch(np.random.default_rng(0)).size)
             options = task.card.options.but(minutes=None, epochs=epochs, lr=task.options.lr / 2)
             with torch.enable_grad():

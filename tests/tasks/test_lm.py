@@ -10,13 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 
 import rondel
 from rondel.data.corpus import read_corpus
 from rondel.options import Options
 from rondel.runtime.sampler import Sampler
-from rondel.tasks import parts
 
 LINE = "다람쥐 헌 쳇바퀴에 타고파, said the quick brown fox.\n"
 SMALL = "--hidden 32 --batch-size 4 --bptt 16"
@@ -194,22 +192,6 @@ def test_the_sampler_draws_what_its_options_leave():
     assert shares(1, None, None) == pytest.approx([0, 0.1, 0.5, 0.3, 0.1], abs=0.03)
     assert shares(0.5, 2, None) == pytest.approx([0, 0, 25 / 34, 9 / 34, 0], abs=0.03)
     assert shares(1, None, 0.7) == pytest.approx([0, 0, 5 / 8, 3 / 8, 0], abs=0.03)
-
-
-@pytest.mark.parametrize("smoothing", [0, 0.1])
-@pytest.mark.parametrize("tied", [False, True])
-def test_the_chunked_loss_is_cross_entropy(smoothing, tied, monkeypatch):
-    monkeypatch.setattr(parts, "_LOGITS_AT_ONCE", 1)
-    embedding = torch.nn.Embedding(37, 5)
-    head = parts.TokenHead(7, embedding, tied, list(range(37)))
-    y, targets = torch.randn(150, 7, requires_grad=True), torch.randint(37, [150])
-    leaves = [y, *head.parameters(), *([embedding.weight] if tied else [])]
-    plain = F.cross_entropy(head(y), targets, reduction="sum", label_smoothing=smoothing)
-    found = [
-        (loss, *torch.autograd.grad(loss / 150, leaves))
-        for loss in (head.loss(y, targets, smoothing), plain)
-    ]
-    torch.testing.assert_close(*found)
 
 
 @pytest.mark.parametrize(

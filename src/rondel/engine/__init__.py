@@ -3,5 +3,6 @@
 from rondel.engine.autograd import run, transformed
 from rondel.engine.backends import backend, describe, torch_serves
 from rondel.engine.call import Call
+from rondel.engine.entropy import cross_entropy
 
-__all__ = ["Call", "backend", "describe", "run", "torch_serves", "transformed"]
+__all__ = ["Call", "backend", "cross_entropy", "describe", "run", "torch_serves", "transformed"]

@@ -83,6 +83,15 @@ def backward(
     return [grad if want else None for grad, want in zip(grads, wanted, strict=True)]
 
 
+def cross_entropy(
+    y: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, smoothing: float, grads: list[Tensor]
+) -> Tensor:
+    """Returns the summed loss, and fills `grads` if there are any."""
+    arrays = _dense(y), _dense(weight), _dense(bias), _dense(targets)
+    machine = current_isa(), torch.get_num_threads(), _parallel_for()
+    return y.new_tensor(_core.cross_entropy(*arrays, smoothing, _all_dense(grads), *machine))
+
+
 def _pass(call: Call, saved: Tensor | None) -> _core.Pass:
     x, state, parameters = call.split(call.inputs)
     return _core.Pass(

@@ -72,11 +72,11 @@ class Forecast(Task):
         )
         small = sum(own.size for own in series) < 5000
         sizes = (
-            {"hidden": 64, "embedding": 32, "batch_size": 32}
+            {"hidden": 64, "embedding": 32, "batch_size": 32, "lr": 0.004}
             if small
             else {"hidden": 192, "embedding": 96, "batch_size": 128}
         )
-        defaults = {"cell": "gru", "dropout": 0.2, "lr": 0.002, "weight_decay": 0.1, **sizes}
+        defaults = {"cell": "gru", "dropout": 0.4, "lr": 0.001, "weight_decay": 1.0, **sizes}
         facts = {
             "calendar": dataclasses.asdict(data.calendar),
             "segment": segment,

@@ -153,18 +153,29 @@ def _check_size(data: Corpus, least: int) -> None:
 
 
 def _defaults(data: Corpus, tokens: int, options: Options) -> dict[str, Any]:
-    """The largest layer that the text can fill, and that the budget can train."""
-    words, hidden = data.kind == "word", 32
+    """The largest layer that the text can fill and that the budget can train, and more dropout
+    the more often the budget will pass over the text."""
+    words = data.kind == "word"
+
+    def work(size: int) -> int:
+        """For one token, forward and backward."""
+        return 3 * (
+            6 * size**2 + tokens * size // 2 if words else 4 * size * (size + 64) + tokens * size
+        )
+
+    hidden = 32
     for size in (64, 96, 128, 192, 256, 384, 512, 768, 1024):
-        weights = 8 * size**2 + tokens * size if words else 4 * size * (size + 64) + tokens * size
-        if 4 * size**2 <= 2 * len(data) and 3 * weights * 25 * 4 * size**2 <= work_budget(options):
+        needed = (60 if words else 100) * size**2  # tokens to learn from
+        if 2 * size**2 <= len(data) and work(size) * needed <= work_budget(options):
             hidden = size
+    hidden = options.hidden or hidden
+    passes = options.epochs or work_budget(options) / work(hidden) / len(data)
     return {
         "hidden": hidden,
-        "embedding": (options.hidden or hidden) if words else 64,
+        "embedding": max(hidden // 2, 32) if words else 64,
         "batch_size": 24,
-        "bptt": 64,
-        "dropout": 0.1,
-        "lr": 0.008,
+        "bptt": 35 if words else 64,
+        "dropout": round(min(max(0.1 * math.log2(passes / (1.3 if words else 4)), 0), 0.4), 2),
+        "lr": round(0.008 * min(256 / hidden, 1) ** 0.5 * (0.7 if words else 1), 4),
         "weight_decay": 0.1,
     }

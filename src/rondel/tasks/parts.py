@@ -6,10 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rondel.engine import cross_entropy
 from rondel.nn import GRU, LSTM, RNN
 from rondel.nn.stack import Stack
-
-_LOGITS_AT_ONCE = 1 << 21
 
 
 def recurrent(options: Any, input_size: int, cut: int | None = None, **changes: Any) -> Stack:
@@ -69,48 +68,8 @@ class TokenHead(nn.Module):
 
     def loss(self, y: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
         """The summed cross-entropy of [M, width] states, never holding all their logits."""
-        y, weight = self._operands(y)
-        return _CrossEntropy.apply(
-            y, weight, self.bias, targets, smoothing, torch.is_grad_enabled()
-        )
+        return cross_entropy(*self._operands(y), self.bias, targets, smoothing)
 
     def _operands(self, y: Tensor) -> tuple[Tensor, Tensor]:
         weight = self._embedding[0].weight if self.weight is None else self.weight
         return self.narrow(y) if self.narrow else y, weight
-
-
-class _CrossEntropy(torch.autograd.Function):
-    """Takes a chunk of rows at a time, and its gradients at once, while its logits are cached."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        y: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        targets: Tensor,
-        smoothing: float,
-        grad: bool,
-    ) -> Tensor:
-        tokens, total = len(bias), y.new_zeros(())
-        dy, d_weight, d_bias = (torch.zeros_like(t) if grad else t for t in (y, weight, bias))
-        rows = max(_LOGITS_AT_ONCE // tokens, 64)
-        for start in range(0, len(y), rows):
-            own, wanted = y[start : start + rows], targets[start : start + rows, None]
-            logs = torch.addmm(bias, own, weight.T).log_softmax(-1)
-            total -= (1 - smoothing) * logs.gather(1, wanted).sum()
-            if smoothing:
-                total -= smoothing / tokens * logs.sum()
-            if grad:
-                d = logs.exp_().sub_(smoothing / tokens) if smoothing else logs.exp_()
-                d.scatter_add_(1, wanted, d.new_full(wanted.shape, smoothing - 1))
-                torch.mm(d, weight, out=dy[start : start + rows])
-                d_weight.addmm_(d.T, own)
-                d_bias += d.sum(0)
-        ctx.save_for_backward(dy, d_weight, d_bias)
-        return total
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
-        return *(d * d_total for d in ctx.saved_tensors), None, None, None
