@@ -95,6 +95,34 @@ def ptb(data: Path) -> Case:
     return Case("lm", 20, train, [test], ["perplexity"], {"valid": valid, "tokens": "word"})
 
 
+def multi30k(data: Path) -> Case:
+    train, valid, test = (data / "multi30k" / stem for stem in ("train", "val", "test_2016_flickr"))
+    flags = {"valid": valid, "source": "de", "target": "en"}
+    return Case("translate", 5, train, [test], ["bleu", "chrf"], flags)
+
+
+def chatbot(data: Path) -> Case:
+    train, test = parts(data / "korean_chatbot/ChatbotData.csv", [0.95, 1.0], 1, shuffle=True)
+    return Case("translate", 2, train, [test], ["chrf"])
+
+
+def flickr(data: Path) -> Case:
+    """The second test file gives each image another one's captions."""
+    folder = data / "flickr8k_mini"
+    rows = [line.split("#", 1) for line in (folder / "Flickr8k.token.txt").read_text().splitlines()]
+
+    def part(name: str, shift: int = 0) -> Path:
+        images = (folder / f"Flickr_8k.{name}Images.txt").read_text().split()
+        random.Random(0).shuffle(images)
+        shown = dict(zip(images, images[shift:] + images[:shift], strict=True))
+        path = Path(SCRATCH.name, f"flickr-{name}-{shift}.txt")
+        path.write_text("".join(f"{shown[a]}#{b}\n" for a, b in rows if a in shown))
+        return path
+
+    flags = {"valid": part("dev"), "images": folder / "images"}
+    return Case("caption", 0.75, part("train"), [part("test"), part("test", 1)], ["bleu"], flags)
+
+
 SCRATCH = tempfile.TemporaryDirectory()
 CASES: dict[str, Callable[[Path], Case]] = {
     "shakespeare": shakespeare,
@@ -123,6 +151,9 @@ CASES: dict[str, Callable[[Path], Case]] = {
     "airline": classic("airline-passengers", 120, 24),
     "temperatures": classic("daily-min-temperatures", 0.8, 30),
     "sunspots": classic("monthly-sunspots", 0.8, 12),
+    "multi30k": multi30k,
+    "chatbot": chatbot,
+    "flickr": flickr,
 }
 
 

@@ -1,6 +1,8 @@
 """`train`, `load`, and the `Model` that they return."""
 
+import contextlib
 import os
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,10 +18,13 @@ from rondel.options import SPECS, Options, flag
 from rondel.run import Run, choose_device
 from rondel.runtime.sampler import Sampler, generate
 from rondel.tasks import Task, task_class
+from rondel.training import team
 from rondel.training.record import to_arrays, to_tensors
 
 if TYPE_CHECKING:
     from rondel.data.output import Predictions
+
+_CHANGEABLE = ("File", "Columns", "Search")
 
 
 class Model:
@@ -31,6 +36,7 @@ class Model:
 
     def __init__(self, task: Task, history: list[dict[str, Any]]) -> None:
         self._task, self.history = task, history
+        self._turn = threading.RLock()
         task.network.eval()
 
     def __repr__(self) -> str:
@@ -52,9 +58,9 @@ class Model:
         return self._task.network
 
     def evaluate(self, data: Any, **options: Any) -> dict[str, Any]:
-        """The figures of `rondel eval --json`. `options` say how to read the file."""
-        with torch.no_grad():
-            return self._task.evaluate(self._read(data, options))
+        """The figures of `rondel eval --json`. `options` say how to read the file or to search."""
+        with self._using(options) as task:
+            return task.evaluate(self._read(data))
 
     def predict(self, data: Any, *, plot: str | Path | None = None, **options: Any) -> Any:
         """For a Path or a DataFrame, the table of `rondel predict` as a DataFrame.
@@ -64,10 +70,8 @@ class Model:
         """
         if isinstance(data, os.PathLike) or hasattr(data, "iloc"):
             return self._predictions(data, options, plot).frame
-        with torch.no_grad():
-            if isinstance(data, str):
-                return self._task.answer([data])[0]
-            return self._task.answer(list(data))
+        with self._using(options) as task:
+            return task.answer([data])[0] if isinstance(data, str) else task.answer(list(data))
 
     def sample(
         self,
@@ -91,29 +95,34 @@ class Model:
     ) -> "Predictions":
         if plot and self.task != "forecast":
             raise RondelError(f"--plot draws a forecast, and this is a {self.task} model")
-        with torch.no_grad():
-            found = self._task.predict(self._read(source, options, labelled=False))
+        with self._using(options) as task:
+            found = task.predict(self._read(source, labelled=False))
         if plot:
             from rondel.data.plots import draw_forecast
 
             draw_forecast(found.panels, Path(plot))
         return found
 
-    def _replies(self, lines: Iterable[str]) -> Iterator[str]:
-        with torch.no_grad():
-            yield from self._task.reply(lines)
+    def _replies(self, lines: Iterable[str], options: dict[str, Any]) -> Iterator[str]:
+        with self._using(options) as task:
+            yield from task.reply(lines)
 
-    def _read(self, source: Any, given: dict[str, Any], labelled: bool = True) -> Data:
-        changes = Options.checked(self.task, given).given()
-        if fixed := [name for name in changes if SPECS[name].group not in ("File", "Columns")]:
+    @contextlib.contextmanager
+    def _using(self, given: dict[str, Any]) -> Iterator[Task]:
+        """The task, with these options in place of those that it remembers."""
+        task, changes = self._task, Options.checked(self.task, given).given()
+        if fixed := [name for name in changes if SPECS[name].group not in _CHANGEABLE]:
             raise RondelError(f"{flag(fixed[0])} belongs to training, and cannot change now")
-        data = read(
-            self.task,
-            source,
-            self._task.card.options.but(**changes, settled=True),
-            labelled,
-            self._task.card.facts,
-        )
+        with self._turn, torch.no_grad():
+            task.options = task.card.options.but(**changes)
+            try:
+                yield task
+            finally:
+                task.options = task.card.options
+
+    def _read(self, source: Any, labelled: bool = True) -> Data:
+        options = self._task.options.but(settled=True)
+        data = read(self.task, source, options, labelled, self._task.card.facts)
         for note in data.reading.notes:
             warnings.warn(f"{data.reading.name}: {note}", RondelWarning, stacklevel=3)
         return data
@@ -135,8 +144,9 @@ def train(
 
     Without `out` nothing is written. `quiet` silences the progress on stderr.
     """
-    run = Run(task, Options.checked(task, options), None if out is None else Folder(out), quiet)
-    return Model(*run.train(data, valid, choose_device(device), resume, overwrite))
+    checked, folder = Options.checked(task, options), None if out is None else Folder(out)
+    with team.joined(choose_device(device)) as own:
+        return Model(*Run(task, checked, folder, quiet).train(data, valid, own, resume, overwrite))
 
 
 def load(folder: str | Path, *, device: str | torch.device | None = None) -> Model:

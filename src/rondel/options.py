@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from rondel.errors import RondelError
 
-TASKS = ("lm", "classify", "regress", "tag", "forecast")
+TASKS = ("lm", "classify", "regress", "tag", "forecast", "translate", "caption")
 
 
 class Spec(NamedTuple):
@@ -39,11 +39,13 @@ def _option(
 
 
 _ANSWERS = "it would show the network the very tokens that it is to predict"
+_ONE_WAY = "it joins two directions"
 _TINY = 1e-12
 _WHOLE = "classify regress"
 _LABELLED = f"{_WHOLE} tag"
 _NUMBERS = f"{_LABELLED} forecast"
-_TABLES = _NUMBERS
+_WRITING = "translate caption"
+_TABLES = f"{_NUMBERS} {_WRITING}"
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,14 @@ class Options:
     label: str | None = _option("Columns", "The column to predict.", _LABELLED)
     group: str | None = _option("Columns", "The column that names each row's sequence.", _NUMBERS)
     time: str | None = _option("Columns", "The time column, several as A,B, or none.", "forecast")
-    target: list[str] | None = _option("Columns", "A column to predict; repeatable.", "forecast")
-    features: list[str] | None = _option("Columns", "An input column; repeatable.", _NUMBERS)
+    source: str | None = _option("Columns", "The column, or file suffix, of inputs.", _WRITING)
+    target: list[str] | None = _option(
+        "Columns", "The column or suffix to predict; forecast takes many.", f"forecast {_WRITING}"
+    )
+    features: list[str] | None = _option(
+        "Columns", "An input column, repeatable; or a file of features.", f"{_NUMBERS} caption"
+    )
+    images: str | None = _option("Columns", "The folder of images.", "caption")
     categorical: list[str] | None = _option(
         "Columns", "A feature whose numbers are names.", _LABELLED
     )
@@ -82,20 +90,27 @@ class Options:
     horizon: int | None = _option("Data", "Steps to forecast.", "forecast", high=100_000)
     lookback: int | None = _option("Data", "Steps that a forecast reads.", "forecast", high=100_000)
     season: int | None = _option("Data", "Steps in a season.", "forecast", high=100_000)
-    max_length: int | None = _option("Data", "Tokens of a text that are read.", _WHOLE)
+    max_length: int | None = _option(
+        "Data", "Tokens of a text that are read.", f"{_WHOLE} {_WRITING}"
+    )
     vectors: str | None = _option("Data", "A word2vec or GloVe text file.", _LABELLED)
 
     cell: Literal["rnn", "lstm", "gru"] | None = _option("Network", "The recurrent cell.")
     hidden: int | None = _option("Network", "Units in a layer.", high=16384)
     layers: int | None = _option("Network", "Layers in the stack.", high=256)
-    bidirectional: bool | None = _option("Network", "Read in both directions.", lm=_ANSWERS)
+    bidirectional: bool | None = _option(
+        "Network", "Read in both directions.", lm=_ANSWERS, caption=_ANSWERS
+    )
     merge: Literal["concat", "sum", "mean"] | None = _option(
-        "Network", "How the two directions are joined.", lm="it joins two directions"
+        "Network", "How the two directions are joined.", lm=_ONE_WAY, caption=_ONE_WAY
     )
     skip: Literal["add", "concat"] | None = _option("Network", "Skip connections between layers.")
     pooling: Literal["last", "mean", "max", "both"] | None = _option(
         "Network", "The read-out: the final state, or a pool over the steps.", _WHOLE
     )
+    attention: bool | None = _option("Network", "Look back at the source.", "translate")
+    feedback: bool | None = _option("Network", "Feed the last word back, not zeros.", "caption")
+    encoder: str | None = _option("Network", "An image encoder's folder or hub name.", "caption")
     layer_norm: bool | None = _option("Network", "Layer norm inside the cell.")
     embedding: int | None = _option("Network", "The width of a token's vector.", high=16384)
     dropout: float | None = _option("Network", "Dropout around the layers.", low=0, high=0.99)
@@ -117,6 +132,18 @@ class Options:
     class_weights: bool | None = _option(
         "Training", "Give rare classes more weight.", "classify tag"
     )
+
+    label_smoothing: float | None = _option(
+        "Training", "The share of a target spread over all tokens.", _WRITING, low=0, high=0.9
+    )
+
+    beam: int | None = _option(
+        "Search", "Outputs kept at each step; 1 is greedy.", _WRITING, high=256
+    )
+    length_penalty: float | None = _option(
+        "Search", "Scores are divided by the length to this power.", _WRITING, low=0, high=10
+    )
+    max_output: int | None = _option("Search", "Tokens in an output.", _WRITING, high=100_000)
 
     # Not an option: whether these are a model's, which other data must be read to fit.
     settled: bool = False

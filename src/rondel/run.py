@@ -17,6 +17,7 @@ from rondel.errors import RondelError
 from rondel.nn.stack import Stack
 from rondel.options import Options, flag
 from rondel.tasks import Task, task_class
+from rondel.training import team
 from rondel.training.job import Job
 from rondel.training.loop import Loop
 from rondel.training.progress import Display, clock
@@ -38,7 +39,7 @@ def choose_device(name: str | torch.device | None) -> torch.device:
 class Run:
     def __init__(self, task: str, options: Options, out: Folder | None, quiet: bool) -> None:
         self._task, self._options, self._folder = task, options, out
-        self._display = Display(quiet)
+        self._display = Display(quiet or team.rank() > 0)
         # Called before the first step and at each validation, with the share of the budget spent.
         self.watch: Callable[[Task, float], None] = lambda task, progress: None
 
@@ -47,13 +48,18 @@ class Run:
     ) -> tuple[Task, list[dict[str, Any]]]:
         """Returns the task, with the best weights in its network, and the history."""
         stored = self._stored_card(resume, overwrite)
+        if any(own != bool(stored) for own in team.gathered(bool(stored))):
+            raise RondelError("cannot resume: --out must be a folder that all machines share")
         card, train, held_out = self._prepare(source, valid, stored)
         folder = self._folder
-        with folder.locked() if folder else contextlib.nullcontext(), torch.random.fork_rng():
+        lock = folder.locked() if folder and not team.rank() else contextlib.nullcontext()
+        with lock, torch.random.fork_rng():
             torch.manual_seed(card.options.seed)
             task = task_class(self._task, card.facts.get("kind"))(card)
             task.initialise(train)
             task.network.to(device)
+            if team.rank():  # so that each process draws dropout masks of its own
+                torch.manual_seed(card.options.seed + team.rank())
             names = _fingerprints(card, train, held_out)
             store = Store(folder, card, names) if folder else None
             loop = Loop(task.job(train, held_out), card.options, store, self._display)
@@ -72,7 +78,7 @@ class Run:
         """A refit starts from the stored best weights and a fixed seed, so it can be done again."""
 
         def refit(job: Job) -> None:
-            torch.manual_seed(task.options.seed)
+            torch.manual_seed(task.options.seed + team.rank())
             steps = min(max(record.position.best_step // 2, _REFIT_STEPS // 2), _REFIT_STEPS)
             epochs = math.ceil(steps / job.epoch(np.random.default_rng(0)).size)
             options = task.card.options.but(minutes=None, epochs=epochs, lr=task.options.lr / 2)
@@ -140,7 +146,7 @@ class Run:
         if changed := [name for name in names if names[name] != stored.get(name)]:
             raise RondelError(
                 f"cannot resume: the {' and the '.join(changed)} changed since the run began; "
-                "restore the data, or start again with --overwrite"
+                "restore that, or start again with --overwrite"
             )
         if loop.spent():
             self._display.say(
@@ -157,6 +163,7 @@ def _fingerprints(card: Card, train: Data, held_out: Data) -> dict[str, str]:
         "training data": train.digest(),
         "validation data": held_out.digest(),
         "vocabulary": hashlib.sha256(tokens.encode()).hexdigest(),
+        "number of processes": str(team.size()),
     }
 
 

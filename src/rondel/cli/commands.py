@@ -40,7 +40,7 @@ def demo(
 
 
 @app.command()
-@with_options("File", "Columns", "Data", "Network", "Training")
+@with_options("File", "Columns", "Data", "Network", "Training", "Search")
 def train(
     task: TaskName,
     data: DataPath,
@@ -64,7 +64,7 @@ def train(
 
 
 @app.command("eval")
-@with_options("File", "Columns")
+@with_options("File", "Columns", "Search")
 def evaluate(
     model: ModelPath, data: DataPath, as_json: AsJson = False, device: Device = None, **options: Any
 ) -> None:
@@ -76,7 +76,7 @@ def evaluate(
 
 
 @app.command()
-@with_options("File", "Columns")
+@with_options("File", "Columns", "Search")
 def predict(
     model: ModelPath,
     data: Annotated[str, Argument(help="A file, a folder, or - to answer each line of stdin.")],
@@ -97,7 +97,7 @@ def predict(
     if data != "-":
         return write_predictions(loaded._predictions(data, options, plot), out)
     with out.open("w", encoding="utf-8") if out else contextlib.nullcontext(sys.stdout) as file:
-        for reply in loaded._replies(stdin_lines(options["encoding"])):
+        for reply in loaded._replies(stdin_lines(options["encoding"]), options):
             print(reply.replace("\n", " "), file=file, flush=True)
 
 

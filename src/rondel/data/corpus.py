@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from rondel.data.reading import Reading, counted
 from rondel.data.text import BinaryFileError, TextFile, existing, files_in
 from rondel.data.vocabulary import END, split
+from rondel.data.waiting import watched
 from rondel.errors import RondelError
 from rondel.options import Options
 
@@ -88,7 +89,7 @@ def _texts(path: Path, encoding: str | None, kind: str, reading: Reading) -> Ite
     """Blocks that no token crosses. A folder's files follow each other, each on a new line."""
     paths = files_in(path) if path.is_dir() else [path]
     binaries, encodings = [], set()
-    for own in paths:
+    for _, own in watched(enumerate(paths), f"Reading {path}", lambda at: at[0] / len(paths)):
         file, started = TextFile(own, encoding), False
         try:
             for text in _whole_words(file, close=kind == "word" or own != paths[-1]):

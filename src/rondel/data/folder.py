@@ -20,6 +20,7 @@ from rondel.options import Options
 FORMAT_VERSION = 1
 CONFIG, VOCABULARY, HISTORY = "config.json", "vocabulary.json", "history.jsonl"
 WEIGHTS, RESUME = "model.safetensors", "resume.safetensors"
+ENCODER, ENCODER_FILES = "encoder", ("config.json", "model.safetensors", "preprocessor_config.json")
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -32,6 +33,7 @@ class Card:
     options: Options
     facts: dict[str, Any] = field(default_factory=dict)  # learnt from the data: classes, scales
     vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
+    encoder: Path | None = None  # the folder of a frozen image encoder, which is copied in
 
 
 @contextlib.contextmanager
@@ -107,7 +109,13 @@ class Folder:
         with blame(self.path / VOCABULARY):
             stored = json.loads(self.file(VOCABULARY).read_bytes())
             vocabularies = {name: Vocabulary(**fields) for name, fields in stored.items()}
-        return Card(config["task"], options, facts, vocabularies)
+        encoder = None
+        if options.encoder:
+            for name in {*ENCODER_FILES[:2], *(p.name for p in self.path.glob(f"{ENCODER}/*"))}:
+                encoder = self.file(f"{ENCODER}/{name}").parent
+                if name not in ENCODER_FILES and not name.startswith("."):
+                    raise RondelError(f"{encoder} is damaged: {name} does not belong there")
+        return Card(config["task"], options, facts, vocabularies, encoder)
 
     def read_weights(self) -> Arrays:
         return read_arrays(self.file(WEIGHTS))[0]
@@ -121,7 +129,7 @@ class Folder:
     def file(self, name: str) -> Path:
         """A file to read. A link could lead out of the folder, and a pipe could hang."""
         path = self.path / name
-        if not path.is_file() or path.resolve().parent != self.path.resolve():
+        if not path.is_file() or not path.resolve().is_relative_to(self.path.resolve()):
             problem = "is not a plain file inside it" if path.exists() else "is missing"
             raise RondelError(f"{self.path} is damaged: {name} {problem}; copy or train it again")
         return path
@@ -130,6 +138,13 @@ class Folder:
         """Removes an earlier model, its weights first, and describes the new one."""
         for name in (WEIGHTS, RESUME, HISTORY):
             (self.path / name).unlink(missing_ok=True)
+        for name in ENCODER_FILES:
+            own = self.path / ENCODER / name
+            if card.encoder and (card.encoder / name).exists():
+                own.parent.mkdir(exist_ok=True)
+                write_whole(own, (card.encoder / name).read_bytes())
+            else:
+                own.unlink(missing_ok=True)
         self.write_card(card)
 
     def write_card(self, card: Card) -> None:

@@ -23,7 +23,8 @@ TEXT = _names(
 WORD = _names("word words token tokens form 단어 토큰 어절")
 SOURCE = _names("source src q question input prompt 원문 질문")
 TARGET = _names("target tgt trg a answer output response reply translation 번역문 답변 대답")
-KNOWN = LABEL | QUANTITY | TEXT | WORD | SOURCE | TARGET
+IMAGE = _names("image image_name image_id file file_name filename photo 이미지 사진 파일")
+KNOWN = LABEL | QUANTITY | TEXT | WORD | SOURCE | TARGET | IMAGE
 
 _ID = re.compile(
     r"(.*[ _.-])?id|index|idx|no\.?|#|row|unnamed: \d+|번호|순번|연번|아이디|file|sentence #"

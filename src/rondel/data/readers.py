@@ -12,6 +12,8 @@ _READERS = {
     "regress": "labelled.read_regress",
     "tag": "labelled.read_tag",
     "forecast": "series.read_series",
+    "translate": "pairs.read_pairs",
+    "caption": "captions.read_captions",
 }
 
 

@@ -20,7 +20,7 @@ from rondel.options import Options
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 _JSON = (".jsonl", ".ndjson", ".json")
 TYPED = (*WORKBOOKS, *_JSON, ".parquet")
-_TABLES = (*TYPED, ".csv", ".tsv")
+TABLES = (*TYPED, ".csv", ".tsv")
 
 
 def read_table(source: Any, options: Options) -> Table:
@@ -149,7 +149,7 @@ def _from_json(text: str, reading: Reading, options: Options) -> Table:
 def _from_folder(folder: Path, reading: Reading, options: Options) -> Table:
     """Tables one under another, or a row for each text file. A subfolder's name is a label."""
     paths = files_in(folder)
-    tables = [path for path in paths if path.suffix.lower() in _TABLES]
+    tables = [path for path in paths if path.suffix.lower() in TABLES]
     if 2 * len(tables) < len(paths):
         tables, nested = [], [path for path in paths if path.parent != folder]
     records: dict[str, list[str]] = {}

@@ -10,6 +10,7 @@ from pathlib import Path
 import chardetng_py
 import webencodings
 
+from rondel.data.waiting import watched
 from rondel.errors import RondelError
 
 _BLOCK = 1 << 20
@@ -59,9 +60,11 @@ class TextFile:
             head = file.read(_BLOCK) + file.readline(_BLOCK)
             name = self.encoding or chardetng_py.detect(head, allow_utf8=True)
             blocks = itertools.chain([head], iter(lambda: file.read(_BLOCK), b""))
+            size = max(self.path.stat().st_size, 1)
+            shown = watched(blocks, f"Reading {self.path.name}", lambda _: file.tell() / size)
             newlines = io.IncrementalNewlineDecoder(None, translate=True)
             try:
-                texts, used = webencodings.iter_decode(blocks, _encoding(name), errors="strict")
+                texts, used = webencodings.iter_decode(shown, _encoding(name), errors="strict")
                 self.encoding = name = used.name
                 for text in texts:
                     if "\0" in text:

@@ -18,7 +18,9 @@ def cross_entropy(
     y: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, smoothing: float
 ) -> Tensor:
     """Summed over the rows of y [M, D], for the logits y Wᵀ + b."""
-    return _CrossEntropy.apply(y, weight, bias, targets, smoothing, torch.is_grad_enabled())
+    return _CrossEntropy.apply(
+        y.to(weight.dtype), weight, bias, targets, smoothing, torch.is_grad_enabled()
+    )
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -52,12 +54,12 @@ def _in_torch(
         grad.zero_()
     for start in range(0, len(y), rows):
         own, wanted = y[start : start + rows], targets[start : start + rows, None]
-        logs = torch.addmm(bias, own, weight.T).log_softmax(-1)
+        logs = torch.addmm(bias, own, weight.T).log_softmax(-1, dtype=y.dtype)
         total -= (1 - smoothing) * logs.gather(1, wanted).sum() + smoothing * logs.mean(1).sum()
         if grads:
             d = logs.exp_().sub_(smoothing / len(bias))
             d.scatter_add_(1, wanted, d.new_full(wanted.shape, smoothing - 1))
             grads[0][start : start + rows] = d @ weight
-            grads[1].addmm_(d.T, own)
+            grads[1].add_(d.T @ own)
             grads[2].add_(d.sum(0))
     return total

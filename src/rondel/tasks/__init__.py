@@ -11,6 +11,8 @@ _CLASSES = {
     "classify": "classify.Classify",
     "regress": "classify.Regress",
     "forecast": "forecast.Forecast",
+    "translate": "translate.Translate",
+    "caption": "caption.Caption",
     "tag words": "tag_words.TagWords",
     "tag frames": "tag_frames.TagFrames",
 }

@@ -61,10 +61,10 @@ def live_steps(lengths: Tensor, steps: int) -> Tensor:
 
 
 def random_split(
-    count: int, seed: int | None, strata: Sequence[Any] | None = None
+    count: int, seed: int | None, strata: Sequence[Any] | None = None, most: float = np.inf
 ) -> tuple[list[int], list[int]]:
     """About a tenth is held out, of each stratum; one of a single example stays in training."""
-    share = min(0.1, 25 / count**0.5 / 2)
+    share = min(0.1, 25 / count**0.5 / 2, most / count)
     groups: dict[Any, list[int]] = {}
     for i in np.random.default_rng(seed or 0).permutation(count).tolist():
         groups.setdefault(strata[i] if strata else None, []).append(i)

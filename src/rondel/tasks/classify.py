@@ -173,9 +173,7 @@ class ManyToOne(Task):
 
     def epoch(self, examples: Encoded, random: np.random.Generator) -> Epoch:
         found = buckets(examples.inputs.lengths, self.options.batch_size, random)
-        return Epoch(
-            ((*examples.inputs.pad(rows), examples.targets[rows]) for rows in found), len(found)
-        )
+        return Epoch.of(lambda rows: (*examples.inputs.pad(rows), examples.targets[rows]), found)
 
     def default_epochs(self, examples: Encoded) -> float:
         """At least 1,500 steps."""

@@ -138,7 +138,7 @@ class Forecast(Task):
         found = np.array_split(
             random.permutation(len(examples)), math.ceil(len(examples) / self.options.batch_size)
         )
-        return Epoch((examples.cut(chosen).batch() for chosen in found), len(found))
+        return Epoch.of(lambda chosen: examples.cut(chosen).batch(), found)
 
     def default_epochs(self, examples: Windows) -> float:
         return max(8, min(150, 2000 * self.options.batch_size // len(examples)))

@@ -11,7 +11,6 @@ from rondel.data.corpus import NOUNS, Corpus
 from rondel.data.folder import Card
 from rondel.data.vocabulary import END, UNKNOWN, Vocabulary
 from rondel.errors import RondelError
-from rondel.nn import windows
 from rondel.options import Options
 from rondel.tasks.parts import TokenHead, locked_dropout, recurrent
 from rondel.tasks.task import Task, integers, with_defaults, work_budget
@@ -98,11 +97,12 @@ class LanguageModel(Task):
         table = table.masked_fill(
             once & torch.from_numpy(random.random(len(table)) < 0.25), UNKNOWN
         )
-        pairs = zip(
-            windows(numbers[:-1], rows, length), windows(numbers[1:], rows, length), strict=True
+        return Epoch.along(
+            lambda x, y: (table[x.long()], table[y.long()]),
+            [numbers[:-1], numbers[1:]],
+            rows,
+            length,
         )
-        batches = ((table[x.long()], table[y.long()]) for x, y in pairs)
-        return Epoch(batches, math.ceil((len(numbers) - 1) // rows / length))
 
     def default_epochs(self, examples: Text) -> float:
         return 30

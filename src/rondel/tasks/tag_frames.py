@@ -13,7 +13,6 @@ from rondel.data.examples import Examples
 from rondel.data.folder import Card
 from rondel.data.scaling import Scaling
 from rondel.errors import RondelError
-from rondel.nn import windows
 from rondel.options import Options, flag
 from rondel.tasks.batches import Ragged, buckets, random_split
 from rondel.tasks.classes import IGNORED, ClassHead, count_classes
@@ -125,11 +124,8 @@ class TagFrames(Tag):
         firsts = np.zeros(len(frames.values), bool)
         firsts[frames.starts] = True
         parts = [torch.from_numpy(own) for own in (frames.values, firsts, examples.targets.values)]
-        places = windows(np.roll(ring, random.integers(len(ring))), rows, length)
-        return Epoch(
-            (tuple(part[own] for part in parts) for own in places),
-            math.ceil(len(ring) // rows / length),
-        )
+        ring = np.roll(ring, random.integers(len(ring)))
+        return Epoch.along(lambda own: tuple(part[own] for part in parts), [ring], rows, length)
 
     def default_epochs(self, examples: Recordings) -> float:
         steps = len(examples.frames.values) / (self.options.batch_size * self.options.bptt)

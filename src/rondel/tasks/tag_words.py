@@ -165,7 +165,7 @@ class TagWords(Tag):
             return examples.batch(rows), targets.where(live_steps(lengths, len(targets)), IGNORED)
 
         found = buckets(examples.words.lengths, self.options.batch_size, random)
-        return Epoch(map(batch, found), len(found))
+        return Epoch.of(batch, found)
 
     def default_epochs(self, examples: Sentences) -> float:
         return 30

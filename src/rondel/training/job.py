@@ -1,11 +1,16 @@
 """What the loop needs to know of a task."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
+
+from rondel.errors import RondelError
+from rondel.nn import windows
+from rondel.training import team
 
 
 class Loss(NamedTuple):
@@ -18,6 +23,25 @@ class Loss(NamedTuple):
 class Epoch(NamedTuple):
     batches: Iterable[Any]  # tuples of tensors; the state starts from zero at the first
     size: int
+
+    @classmethod
+    def of(cls, make: Callable[[Any], Any], chunks: Sequence[Any]) -> "Epoch":
+        """This process's share of independent batches. The last round may repeat the first."""
+        size = math.ceil(len(chunks) / team.size())
+        places = range(team.rank(), size * team.size(), team.size())
+        return cls((make(chunks[i % len(chunks)]) for i in places), size)
+
+    @classmethod
+    def along(
+        cls, make: Callable[..., Any], parts: Sequence[Any], rows: int, length: int
+    ) -> "Epoch":
+        """Windows of equally long sequences, in which each process has `rows` rows of its own."""
+        rows = max(min(rows, len(parts[0]) // team.size()), 1)
+        steps = len(parts[0]) // (rows * team.size())
+        if not steps:
+            raise RondelError(f"the data is too short for {team.size()} processes")
+        own = (part[team.rank() * rows * steps :][: rows * steps] for part in parts)
+        return cls(map(make, *(windows(part, rows, length) for part in own)), -(-steps // length))
 
 
 @dataclass

@@ -16,6 +16,7 @@ import torch
 from rondel.errors import RondelError
 from rondel.nn import detach
 from rondel.options import Options
+from rondel.training import team
 from rondel.training.budget import Budget
 from rondel.training.job import Job, Loss
 from rondel.training.optimizer import Updater
@@ -40,6 +41,8 @@ class Loop:
         self._device = next(job.network.parameters()).device
         self._since: Counter[str] = Counter()  # sums over the steps since the last validation
         self._origin = self._rate = 0.0
+        self._network, self._stopping = team.shared(job.network), False
+        self._signals: list[int] = []
 
     def run(self) -> None:
         """Trains until the budget is spent, and leaves the best weights in the network."""
@@ -47,7 +50,7 @@ class Loop:
         self._origin = time.perf_counter() - at.seconds
         at.budget = self._budget.size
         self._job.network.train()
-        with _deferred_signals() as signals, self._display:
+        with _deferred_signals(self._signals), self._display:
             for batch, size in self._batches():
                 at.progress = self._budget.progress(at.seconds, at.epoch + at.batch / size)
                 self._step(batch)
@@ -60,8 +63,8 @@ class Loop:
                     self._validate(epochs)
                 if at.finished:
                     break
-                if signals:
-                    self._stop(signals[0])
+                if self._stopping:
+                    self._stop(max(team.gathered(self._signals))[0])
         self._job.network.load_state_dict(self.record.best)
         self._job.network.eval()
 
@@ -84,17 +87,24 @@ class Loop:
 
     def _step(self, batch: Any) -> None:
         at, since, start = self.record.position, self._since, time.perf_counter()
-        loss: Loss = self._job.network(on_device(batch, self._device), self.record.carried)
-        (loss.total / max(loss.terms, 1)).backward()
+        with mixed_precision(self._device):
+            loss: Loss = self._network(on_device(batch, self._device), self.record.carried)
+        # The team's gradient is that of one batch of all their rows, however unequal their parts.
+        (terms,) = team.sums(loss.terms)
+        (loss.total * (team.size() / max(terms, 1))).backward()
         norm, self._rate = self.record.updater.step(at.step, at.progress)
-        total = loss.total.item()
-        if not math.isfinite(total + norm):
-            raise self._diverged("loss" if not math.isfinite(total) else "gradient")
         self.record.carried = detach(loss.state)
         now = time.perf_counter()
-        at.seconds = now - self._origin
+        # All go by the first process's clock, so that they agree on the rate and on when to stop.
+        seconds = (now - self._origin) * (team.rank() == 0)
+        total, tokens, at.seconds, signals = team.sums(
+            loss.total.item(), loss.tokens, seconds, len(self._signals)
+        )
+        if not math.isfinite(total + norm):
+            raise self._diverged("loss" if not math.isfinite(total) else "gradient")
+        self._stopping = bool(signals)
         clipped = 0 < (self._options.clip or 0) < norm
-        sums: Any = {"loss": total, "terms": loss.terms, "tokens": loss.tokens, "steps": 1}
+        sums: Any = {"loss": total, "terms": terms, "tokens": tokens, "steps": 1}
         since.update(sums | {"norm": norm, "clipped": clipped, "seconds": now - start})
         mean = since["loss"] / max(since["terms"], 1)
         self._display.step(at.progress, at.seconds, mean, since["tokens"] / since["seconds"])
@@ -104,7 +114,7 @@ class Loop:
         start = time.perf_counter()
         with self.record.updater.averaged(), torch.no_grad():
             network.eval()
-            figures = self._job.validate()
+            figures = team.agreed(self._job.validate())
             if not all(map(math.isfinite, figures.values())):
                 raise self._diverged("validation loss")
             error = figures.get("error", figures.get("loss", -at.step))
@@ -116,7 +126,7 @@ class Loop:
             paused = time.perf_counter() - paused
             network.train()
         self._origin += paused
-        at.seconds = time.perf_counter() - self._origin
+        at.seconds = team.agreed(time.perf_counter() - self._origin)
         at.finished = at.progress == 1 or self._budget.stalled(at)
         line = {"step": at.step, "epoch": epochs, "seconds": at.seconds, "progress": at.progress}
         line |= {"train_loss": since["loss"] / max(since["terms"], 1), "lr": self._rate}
@@ -130,7 +140,7 @@ class Loop:
         self._display.validation(at.history[-1], at.progress, best and bool(figures))
         if self._store:
             self._store.save(self.record)
-        self._budget.validation_seconds = time.perf_counter() - start - paused
+        self._budget.validation_seconds = team.agreed(time.perf_counter() - start - paused)
 
     def _stop(self, number: int) -> None:
         if self._store:
@@ -150,6 +160,13 @@ class Loop:
         )
 
 
+def mixed_precision(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """bfloat16 on a GPU that has it: it has float32's range, so the loss needs no scaling."""
+    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.autocast("cuda", torch.bfloat16)
+    return contextlib.nullcontext()
+
+
 def on_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu" or not isinstance(batch, tuple | torch.Tensor):
         return batch
@@ -159,9 +176,8 @@ def on_device(batch: Any, device: torch.device) -> Any:
 
 
 @contextlib.contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
+def _deferred_signals(caught: list[int]) -> Iterator[None]:
     """Collects Ctrl-C and SIGTERM, so that a run stops between two steps and never inside one."""
-    caught: list[int] = []
     numbers = (
         (signal.SIGINT, signal.SIGTERM)
         if threading.current_thread() is threading.main_thread()
@@ -169,7 +185,7 @@ def _deferred_signals() -> Iterator[list[int]]:
     )
     before = {n: signal.signal(n, lambda number, frame: caught.append(number)) for n in numbers}
     try:
-        yield caught
+        yield
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rondel.data import folder as files
 from rondel.data.folder import Arrays, Card, Folder
+from rondel.training import team
 from rondel.training.optimizer import Updater
 
 
@@ -52,7 +53,10 @@ def to_tensors(arrays: Arrays) -> dict[str, Tensor]:
 
 
 class Store:
-    """A run's folder. `data` names the examples, so that a resumed run knows them again."""
+    """A run's folder. `data` names the examples, so that a resumed run knows them again.
+
+    Of several processes all call its methods, and the first one writes.
+    """
 
     def __init__(self, folder: Folder, card: Card, data: dict[str, str]) -> None:
         self.folder, self._card, self._data = folder, card, data
@@ -60,25 +64,29 @@ class Store:
 
     def save(self, record: Record) -> None:
         """The resume state first, as one file that holds the best weights too; then the model."""
-        (self.folder.write_card if self._started else self.folder.start)(self._card)
-        self._started = True
         carried = record.carried if isinstance(record.carried, tuple) else [record.carried]
-        groups = {
-            "weights": record.network.state_dict(),
-            "best": record.best,
-            "updater": record.updater.tensors(),
-            "carried": {str(i): part for i, part in enumerate(carried) if part is not None},
-            "random": {"cpu": torch.get_rng_state()},
+        mine = {"random.cpu": torch.get_rng_state()}
+        mine |= {
+            f"carried.{i}": part.float().cpu() for i, part in enumerate(carried) if part is not None
         }
         device = next(record.network.parameters()).device
         if device.type == "cuda":
-            groups["random"]["cuda"] = torch.cuda.get_rng_state(device)
+            mine["random.cuda"] = torch.cuda.get_rng_state(device)
+        groups = {f"rank {rank}": own for rank, own in enumerate(team.gathered(mine))}
+        if team.rank():
+            return
+        (self.folder.write_card if self._started else self.folder.start)(self._card)
+        self._started = True
+        groups |= {"weights": record.network.state_dict(), "best": record.best}
+        groups["updater"] = record.updater.tensors()
         tensors = {f"{group}/{n}": v for group, own in groups.items() for n, v in own.items()}
         about = {"position": dataclasses.asdict(record.position), "data": self._data}
         files.write_arrays(self.folder.path / files.RESUME, to_arrays(tensors), about)
         self.publish(record)
 
     def publish(self, record: Record) -> None:
+        if team.rank():
+            return
         if record.best is not self._written:
             files.write_arrays(self.folder.path / files.WEIGHTS, to_arrays(record.best))
             self._written = record.best  # type: ignore[assignment]
@@ -92,7 +100,7 @@ class Store:
         with files.blame(path):
             if about["data"] != self._data:
                 return dict(about["data"])
-            groups: dict[str, dict[str, Tensor]] = {"updater": {}, "carried": {}}
+            groups: dict[str, dict[str, Tensor]] = {"updater": {}}
             for key, value in to_tensors(arrays).items():
                 group, name = key.split("/", 1)
                 groups.setdefault(group, {})[name] = value
@@ -100,9 +108,10 @@ class Store:
             record.network.load_state_dict(groups["weights"])
             record.updater.load(groups["updater"])
             record.position, record.best = Position(**about["position"]), groups["best"]
-            carried = tuple(part.to(device) for _, part in sorted(groups["carried"].items()))
+            mine = groups[f"rank {team.rank()}"]
+            carried = tuple(mine[n].to(device) for n in sorted(mine) if n.startswith("carried"))
             record.carried = carried[0] if len(carried) == 1 else carried or None
-            torch.set_rng_state(groups["random"]["cpu"])
-            if device.type == "cuda" and "cuda" in groups["random"]:
-                torch.cuda.set_rng_state(groups["random"]["cuda"], device)
+            torch.set_rng_state(mine["random.cpu"])
+            if device.type == "cuda" and "random.cuda" in mine:
+                torch.cuda.set_rng_state(mine["random.cuda"], device)
         return self._data

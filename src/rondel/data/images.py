@@ -1,0 +1,77 @@
+"""Photographs, and features that were computed from them elsewhere."""
+
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from rondel.data.folder import read_arrays
+from rondel.data.sources import read_table
+from rondel.data.text import existing
+from rondel.errors import RondelError
+from rondel.options import Options
+
+IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif")
+ARRAYS = (".npz", ".npy", ".safetensors")
+
+
+def read_image(path: Path, size: int) -> NDArray[np.uint8]:
+    """[size, size, 3]: upright, in colour, and on white where it is transparent."""
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as stored:
+            stored.draft("RGB", (size, size))
+            image = ImageOps.exif_transpose(stored)
+            if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
+                image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+            return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC))
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise RondelError(f"{path} cannot be read as an image ({error})") from None
+
+
+def read_features(source: str | Path, wanted: list[str] | None) -> dict[str, NDArray[np.float32]]:
+    """By image. Rows without names belong to the `wanted` images in their order."""
+    path = existing(source)
+    if path.suffix.lower() not in ARRAYS:
+        table = read_table(path, Options())
+        if len(table.columns) < 2:
+            raise RondelError(f"--features: {path} needs a column of images, and then numbers")
+        rows = np.stack([table.numbers(column) for column in table.columns[1:]], 1)
+        return _checked(path, dict(zip(table.columns[0].cells, rows, strict=True)))
+    arrays = _arrays(path)
+    titles = [own for own in arrays.values() if own.dtype.kind in "US"]
+    numbers = [own for own in arrays.values() if own.dtype.kind not in "US"]
+    if len(numbers) != 1 or numbers[0].ndim < 2:
+        return _checked(path, arrays)
+    names = titles[0].astype(str).ravel().tolist() if titles else wanted
+    names = list(map(str, range(len(numbers[0])))) if names is None else names
+    if len(names) != len(numbers[0]):
+        raise RondelError(
+            f"--features: {path} has {len(numbers[0]):,} rows for {len(names):,} images; "
+            "store each image's features under its name"
+        )
+    return _checked(path, dict(zip(names, numbers[0], strict=True)))
+
+
+def _arrays(path: Path) -> dict[str, NDArray[Any]]:
+    if path.suffix.lower() == ".safetensors":
+        return read_arrays(path)[0]
+    try:
+        with path.open("rb") as file:
+            stored = np.load(file, allow_pickle=False)
+            return {"": stored} if isinstance(stored, np.ndarray) else dict(stored)
+    except (ValueError, OSError, EOFError, zipfile.BadZipFile) as error:
+        raise RondelError(f"--features: {path} holds no plain arrays ({error})") from None
+
+
+def _checked(path: Path, arrays: dict[str, NDArray[Any]]) -> dict[str, NDArray[np.float32]]:
+    size = next((own.size for own in arrays.values()), 0)
+    for name, own in arrays.items():
+        if own.dtype.kind not in "fiub" or not 0 < own.size == size or not np.isfinite(own).all():
+            raise RondelError(f"--features: in {path}, {name!r} is not {size} finite numbers")
+    return {name.strip(): own.astype(np.float32).ravel() for name, own in arrays.items()}

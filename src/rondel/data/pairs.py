@@ -1,0 +1,157 @@
+"""Inputs with the texts that answer them, and the reader of translate."""
+
+import dataclasses
+import glob
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rondel.data import names
+from rondel.data.reading import Reading, counted
+from rondel.data.sources import TABLES, read_table
+from rondel.data.table import Column, Table
+from rondel.data.text import TextFile
+from rondel.errors import RondelError
+from rondel.options import Options
+
+
+@dataclass
+class Pairs:
+    reading: Reading
+    inputs: list[Any]  # texts, or for caption the paths of images or their features
+    references: list[list[str]]
+    table: Table  # the input's own rows, which predictions go beside
+    owners: list[int | None]  # each row's input, if it has one
+    images: list[str] = field(default_factory=list)  # the inputs' names, for caption
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def take(self, chosen: Sequence[int]) -> "Pairs":
+        inputs, references, images = (
+            own and [own[i] for i in chosen] for own in (self.inputs, self.references, self.images)
+        )
+        return dataclasses.replace(self, inputs=inputs, references=references, images=images)
+
+    @property
+    def texts(self) -> list[str]:
+        return [text for own in self.references for text in own]
+
+    def digest(self) -> str:
+        digest = hashlib.sha256(repr(self.references).encode())
+        for own in self.inputs:
+            content = own.read_bytes() if isinstance(own, Path) else np.asarray(own).tobytes()
+            digest.update(content + b"\n")
+        return digest.hexdigest()
+
+    def summary(self) -> str:
+        choices = self.reading.choices
+        found = counted(len(self), "pair")
+        if self.images:
+            found = f"{counted(len(self), 'image')} with {counted(len(self.texts), 'caption')}"
+        if "target" in choices:
+            found += f"; source {choices['source']!r}; target {choices['target'][0]!r}"
+        return found
+
+    def preview(self) -> dict[str, Any]:
+        shown = zip((self.images or self.inputs)[:5], self.references, strict=False)
+        if self.images:
+            first = [{"image": name, "captions": own} for name, own in shown]
+            return {"examples": len(self.texts), "images": len(self), "first": first}
+        first = [{"source": text[:200], "target": own[0][:200]} for text, own in shown]
+        return {"examples": len(self), "first": first}
+
+
+def read_pairs(source: Any, options: Options, labelled: bool) -> Pairs:
+    if len(options.target or []) > 1:
+        raise RondelError("--target: translate takes one")
+    table = _aligned(source, options, labelled) or read_table(source, options)
+    if not labelled:
+        column = table.columns[0]
+        if len(table.columns) > 1:
+            column = table.find("source", options.source or "1")
+        texts = [cell.strip() for cell in column.cells]
+        return Pairs(table.reading, texts, [], table, list(range(len(texts))))
+    sides = [[cell.strip() for cell in column.cells] for column in _columns(table)]
+    whole = [bool(a and b) for a, b in zip(*sides, strict=True)]
+    table.note("pairs with an empty side skipped", np.flatnonzero(np.logical_not(whole)))
+    if not any(whole):
+        raise RondelError(f"{table.reading.name} has no pair with text on both sides")
+    pairs = Pairs(table.reading, sides[0], [[text] for text in sides[1]], table, [])
+    return pairs.take(np.flatnonzero(whole).tolist())
+
+
+def remember(table: Table, source: Column, target: Column) -> tuple[Column, Column]:
+    if source is target:
+        raise RondelError(f"--source and --target are both {source.name!r}")
+    table.reading.choices |= {"source": table.reference(source)}
+    table.reading.choices |= {"target": [table.reference(target)]}
+    unused = [c for c in table.columns if c not in (source, target) and c.kind != "empty"]
+    table.reading.note("columns not used", (repr(c.name) for c in unused), "column")
+    return source, target
+
+
+def _columns(table: Table) -> tuple[Column, Column]:
+    """Of two columns of text whose names say nothing, the first is the source."""
+    options = table.options
+    source = table.find("source", options.source) if options.source else None
+    target = table.find("target", options.target[0]) if options.target else None
+    free = [c for c in table.columns if c.kind != "empty" and c not in (source, target)]
+    free = [c for c in free if c.kind == "text" and not table.is_id(c)] or free
+    if not source:
+        inputs = [c for c in free if not c.called(names.TARGET)]
+        plain = len(free) == 2 and not target and not free[1].called(names.SOURCE)
+        source = table.only("source", inputs[:1] if plain else inputs, names.SOURCE, "inputs")
+    others = [c for c in free if c is not source]
+    return remember(table, source, target or table.only("target", others, names.TARGET, "answers"))
+
+
+def _aligned(source: Any, options: Options, labelled: bool) -> Table | None:
+    """Files with a text on each line, named by their stem or by the first of them."""
+    if not isinstance(source, str | Path):
+        return None
+    path = Path(source).expanduser()
+    suffixes = [own.lstrip(".") for own in (options.source, *(options.target or [])) if own]
+    if path.is_dir() or (path.exists() and path.suffix.lower() in TABLES):
+        return None
+    if path.exists() and not labelled:
+        table = _from_lines([path], ["source"], options)
+        rows = [line for line in table.columns[0].cells if line.strip()]
+        return None if rows and all("\t" in line for line in rows) else table
+    if path.exists() and path.suffix[1:] not in suffixes[:1]:
+        return None
+    stem = path.with_suffix("") if path.exists() else path
+    found = sorted(own.name[len(stem.name) + 1 :] for own in _siblings(stem))
+    if not found:
+        return None
+    if len(suffixes) == 1 and options.source and len(found) == 2:
+        suffixes += [suffix for suffix in found if suffix not in suffixes]
+    suffixes = suffixes[: 1 + labelled]
+    if len(suffixes) <= labelled or not set(suffixes) <= set(found):
+        raise RondelError(
+            f"{stem}: name the two files' suffixes with --source and --target; "
+            f"there are {', '.join(found[:12])}"
+        )
+    return _from_lines([Path(f"{stem}.{suffix}") for suffix in suffixes], suffixes, options)
+
+
+def _siblings(stem: Path) -> list[Path]:
+    return [own for own in stem.parent.glob(f"{glob.escape(stem.name)}.*") if own.is_file()]
+
+
+def _from_lines(paths: list[Path], titles: list[str], options: Options) -> Table:
+    files = [TextFile(path, options.encoding) for path in paths]
+    sides = [list(file.lines()) for file in files]
+    count = min(map(len, sides))
+    if any(line.strip() for side in sides for line in side[count:]):
+        sizes = " and ".join(f"{p} has {len(s):,}" for p, s in zip(paths, sides, strict=True))
+        raise RondelError(f"aligned files need the same number of lines, but {sizes}")
+    form = ", ".join(["a text a line", *sorted({str(file.encoding) for file in files})])
+    columns = [Column(title, side[:count]) for title, side in zip(titles, sides, strict=True)]
+    reading = Reading(" and ".join(map(str, paths)), form)
+    source, *target = titles
+    return Table(reading, columns, range(1, count + 1), options.but(source=source, target=target))
