@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from rondel.api import Model, load, train
     from rondel.engine import backend
     from rondel.errors import RondelError, RondelWarning
+    from rondel.export import save, to_onnx
     from rondel.nn import GRU, LSTM, RNN, accelerate, detach, restore, windows
 
 __version__ = "0.1.0"
@@ -25,6 +26,8 @@ __all__ = [
     "detach",
     "load",
     "restore",
+    "save",
+    "to_onnx",
     "train",
     "windows",
 ]
@@ -33,13 +36,14 @@ _HOMES = {
     "api": ("Model", "load", "train"),
     "engine": ("backend",),
     "errors": ("RondelError", "RondelWarning"),
+    "export": ("save", "to_onnx"),
     "nn": ("GRU", "LSTM", "RNN", "accelerate", "detach", "restore", "windows"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "runtime":
-        return importlib.import_module("rondel.runtime")
+    if name in ("diagnostics", "runtime"):
+        return importlib.import_module(f"rondel.{name}")
     for home, names in _HOMES.items():
         if name in names:
             globals()[name] = getattr(importlib.import_module(f"rondel.{home}"), name)

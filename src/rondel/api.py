@@ -23,6 +23,8 @@ from rondel.training.record import to_arrays, to_tensors
 
 if TYPE_CHECKING:
     from rondel.data.output import Predictions
+    from rondel.diagnostics import Probe
+    from rondel.diagnostics.report import Report
 
 _CHANGEABLE = ("File", "Columns", "Search")
 
@@ -89,6 +91,39 @@ class Model:
             Sampler(temperature, top_k, top_p, seed),
         )
         return "".join(generate(self._task.card, weights, prompt, length, sampler))
+
+    def inspect(
+        self,
+        data: Any,
+        *,
+        out: str | Path | None = None,
+        pattern: str | None = None,
+        **options: Any,
+    ) -> "Report":
+        """The report of `rondel inspect`, written to `out` if given. A notebook displays it.
+
+        `pattern` is a regular expression: the report names the units that track its matches.
+        """
+        from rondel.diagnostics.report import make_report
+
+        with self._using(options) as task:
+            report = make_report(task, self._read(data), self.history, pattern)
+        if out:
+            report.save(out)
+        return report
+
+    def probe(self, data: Any, **options: Any) -> "Probe":
+        """The diagnostics of `network.rnn`, with the task's own loss on a sample of the data."""
+        from rondel.diagnostics.specimens import probe_of, specimen
+
+        with self._using(options) as task:
+            return probe_of(task, specimen(task, self._read(data), wide=False))
+
+    def onnx_inputs(self, texts: list[Any]) -> dict[str, Any]:
+        """The arrays that stand for these texts in the graph that `rondel.to_onnx` writes."""
+        from rondel.export.graphs import text_inputs
+
+        return text_inputs(self._task, list(texts))
 
     def _predictions(
         self, source: Any, options: dict[str, Any], plot: str | Path | None

@@ -176,7 +176,8 @@ def _outcome(at: Position, folder: Folder | None) -> str:
 
 
 def _network_line(task: Task) -> str:
-    layer = [module for module in task.network.modules() if isinstance(module, Stack)][-1]
+    layer = task.network.rnn
+    assert isinstance(layer, Stack)
     weights = sum(parameter.numel() for parameter in task.network.parameters())
     kernel = layer.explain(next(layer.parameters()).new_zeros(1, layer.input_size))
     return f"{layer}, {weights:,} weights in all\n  {kernel}"

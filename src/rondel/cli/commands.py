@@ -139,6 +139,36 @@ def sample(
 
 
 @app.command()
+@with_options("File", "Columns")
+def inspect(
+    model: ModelPath,
+    data: DataPath,
+    out: Annotated[Path | None, Option(help="The HTML file; report.html unless --json.")] = None,
+    pattern: Annotated[str | None, Option(help="Find units that track this regex.")] = None,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Report on a model's gradients, gates and units, and on what to change."""
+    from rondel.cli.show import show_findings, show_json
+
+    out = out or (None if as_json else Path("report.html"))
+    report = rondel.load(model, device="cpu").inspect(data, out=out, pattern=pattern, **options)
+    show_json(report.figures) if as_json else show_findings(report.figures, out)
+
+
+@app.command()
+def export(
+    model: Annotated[Path, Argument(help="A model folder or a layer file.", show_default=False)],
+    onnx: Annotated[Path, Option(help="The ONNX file to write.", show_default=False)],
+) -> None:
+    """Write a network as an ONNX graph, with dynamic batch and time."""
+    from rondel.export import load_layer
+
+    rondel.to_onnx(load_layer(model) if model.is_file() else rondel.load(model, device="cpu"), onnx)
+    print(f"Wrote {onnx}.", file=sys.stderr)
+
+
+@app.command()
 def info(as_json: AsJson = False) -> None:
     """Show the versions, the instruction set, the threads and the GPU."""
     import torch

@@ -11,6 +11,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from rondel.api import Model
+from rondel.cli.show import show_findings
 from rondel.data.folder import Folder
 from rondel.errors import RondelError
 from rondel.nn import restore
@@ -37,9 +39,12 @@ def run_demo(out: Path, minutes: float) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch) / "standard-library.py"
         source.write_bytes(_standard_library())
-        task, _ = run.train(source, None, torch.device("cpu"), False, folder.has(_MARK))
+        task, history = run.train(source, None, torch.device("cpu"), False, folder.has(_MARK))
         _show_sample(task, "After training", 600)
-    _show_speed(task)
+        _show_speed(task)
+        report = Model(task, history).inspect(source, out=folder.path / "report.html")
+    print()
+    show_findings(report.figures, folder.path / "report.html")
     print(f'\nTry: rondel sample {out} --prompt "class "')
 
 

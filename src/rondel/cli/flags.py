@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from rondel.data.text import TextFile, existing
+from rondel.data.paths import existing
+from rondel.data.text import TextFile
 from rondel.errors import RondelError
 from rondel.options import SPECS, TASKS, TYPES, flag
 

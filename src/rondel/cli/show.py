@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -62,6 +63,12 @@ def show_preview(data: Data) -> None:
             ),
             sep="  ",
         )
+
+
+def show_findings(figures: dict[str, Any], report: Path | None) -> None:
+    for finding in figures["findings"]:
+        print(f"- {finding['text']} Try {finding['flag']}.")
+    print(*figures["summary"], f"The report is in {report}.", sep="\n")
 
 
 def _cell(value: Any) -> str:

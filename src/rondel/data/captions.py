@@ -8,10 +8,11 @@ from typing import Any
 from rondel.data import names
 from rondel.data.images import ARRAYS, IMAGES, read_features, read_image
 from rondel.data.pairs import Pairs, remember
+from rondel.data.paths import existing, files_in
 from rondel.data.reading import Reading
 from rondel.data.sources import read_table
 from rondel.data.table import Column, Table
-from rondel.data.text import TextFile, existing, files_in
+from rondel.data.text import TextFile
 from rondel.data.vocabulary import normal
 from rondel.data.waiting import watched
 from rondel.errors import RondelError

@@ -13,10 +13,11 @@ from conllu.parser import DEFAULT_FIELDS, parse_id_value
 from rondel.data import names
 from rondel.data.examples import Examples
 from rondel.data.numbers import is_number
+from rondel.data.paths import existing, files_in
 from rondel.data.reading import Reading
 from rondel.data.sources import TYPED
 from rondel.data.table import Column, Table
-from rondel.data.text import TextFile, existing, files_in
+from rondel.data.text import TextFile
 from rondel.errors import RondelError
 from rondel.options import Options
 

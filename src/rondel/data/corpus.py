@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rondel.data.paths import existing, files_in
 from rondel.data.reading import Reading, counted
-from rondel.data.text import BinaryFileError, TextFile, existing, files_in
+from rondel.data.text import BinaryFileError, TextFile
 from rondel.data.vocabulary import END, split
 from rondel.data.waiting import watched
 from rondel.errors import RondelError

@@ -12,7 +12,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from rondel.data.text import existing
+from rondel.data.paths import existing
 from rondel.data.vocabulary import Vocabulary
 from rondel.errors import RondelError
 from rondel.options import Options

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from rondel.data.folder import read_arrays
+from rondel.data.paths import existing
 from rondel.data.sources import read_table
-from rondel.data.text import existing
 from rondel.errors import RondelError
 from rondel.options import Options
 

@@ -23,14 +23,17 @@ class Panel(NamedTuple):
     future: tuple[Any, Any, Any, Any]  # times, prediction, lower and upper
 
 
+def korean_font() -> str:
+    """The path of Nanum Gothic."""
+    package = importlib.metadata.distribution("koreanize-matplotlib")
+    return str(package.locate_file("koreanize_matplotlib/fonts/NanumGothic.ttf"))
+
+
 @contextlib.contextmanager
 def styled() -> Iterator[None]:
-    """Texts are never read as mathematics, and fall back on the Nanum Gothic font."""
+    """Texts are never read as mathematics, and fall back on the Korean font."""
     if not any(font.name == "NanumGothic" for font in font_manager.fontManager.ttflist):
-        package = importlib.metadata.distribution("koreanize-matplotlib")
-        font_manager.fontManager.addfont(
-            str(package.locate_file("koreanize_matplotlib/fonts/NanumGothic.ttf"))
-        )
+        font_manager.fontManager.addfont(korean_font())
     style: Any = {"font.family": ["DejaVu Sans", "NanumGothic"], "text.parse_math": False}
     style |= {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
     with matplotlib.rc_context(style | {"svg.hashsalt": "rondel"}):

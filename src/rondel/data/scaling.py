@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rondel.data.numbers import to_numbers
 from rondel.errors import RondelError
 
 LIMIT = 20.0  # standard deviations, past which a value says no more
@@ -56,8 +55,8 @@ class Scaling:
             )
             if lacking or not self.optional:
                 raise RondelError(
-                    f"the model reads {len(self.features)} features ({', '.join(self.features[:8])}), "
-                    f"and the data has {len(features)} ({', '.join(features[:8])})"
+                    f"the model reads {_listed(self.features)}, "
+                    f"and the data has {_listed(features)}"
                 )
             values = np.pad(values, [(0, 0), (0, 1)])[
                 :, [places.get(name, -1) for name in self.features]
@@ -68,12 +67,16 @@ class Scaling:
 
     def parse(self, line: str) -> NDArray[np.float64]:
         """One frame, typed as numbers with commas or spaces between them."""
+        from rondel.data.numbers import to_numbers
+
         values, strays = to_numbers(line.split(",") if "," in line else line.split(), "point")
         if strays or len(values) != len(self.features):
-            raise RondelError(
-                f"expected {len(self.features)} numbers ({', '.join(self.features[:8])}), got {line[:60]!r}"
-            )
+            raise RondelError(f"expected {_listed(self.features)}, got {line[:60]!r}")
         return values
+
+
+def _listed(features: Sequence[str]) -> str:
+    return f"{len(features)} features ({', '.join(features[:8])})"
 
 
 def moments(values: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

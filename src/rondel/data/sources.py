@@ -11,9 +11,10 @@ import numpy as np
 from rondel.data import delimited
 from rondel.data.delimited import Row
 from rondel.data.layout import Layout
+from rondel.data.paths import existing, files_in
 from rondel.data.reading import Reading, counted
 from rondel.data.table import Column, Table
-from rondel.data.text import BinaryFileError, TextFile, existing, files_in
+from rondel.data.text import BinaryFileError, TextFile
 from rondel.errors import RondelError
 from rondel.options import Options
 

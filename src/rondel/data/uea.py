@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rondel.data.numbers import to_numbers
+from rondel.data.paths import existing
 from rondel.data.reading import Reading
 from rondel.data.table import Column, Table
-from rondel.data.text import TextFile, existing
+from rondel.data.text import TextFile
 from rondel.errors import RondelError
 from rondel.options import Options
 

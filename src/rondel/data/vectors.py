@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from rondel.data.text import TextFile, existing
+from rondel.data.paths import existing
+from rondel.data.text import TextFile
 from rondel.data.vocabulary import normal
 from rondel.errors import RondelError
 

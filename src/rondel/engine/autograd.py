@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from rondel.engine import cpu, reference
+from rondel.engine import cpu, onnx, reference
 from rondel.engine.backends import BACKENDS, Backend, choose, kernels_take
 from rondel.engine.call import Call
 
@@ -27,6 +27,8 @@ def run(call: Call) -> Sequence[Tensor]:
         return reference.forward(call)[0]
     save = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.inputs)
     if _traced(call):
+        if torch.onnx.is_in_onnx_export():
+            return onnx.forward(call)
         # An exported program mostly infers; if it is trained, its backward runs forward again.
         return torch.ops.rondel.forward(*call, save and not torch.compiler.is_exporting())[2:]
     if save:

@@ -4,7 +4,7 @@ It is the oracle for the fast backends. No Python branch here depends on a tenso
 autograd and torch.func can differentiate and vectorise both of its passes.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -61,13 +61,15 @@ def roll_back(moments: Sequence[Moment], dy: Tensor, d_state: State) -> Iterator
         yield MomentBack(t, d_after, d_state, dx, grads)
 
 
-def forward(call: Call, save: bool = False) -> tuple[list[Tensor], Tensor | None]:
+def forward(
+    call: Call, save: bool = False, steps: Callable[[Call, int], Iterable[Moment]] = unroll
+) -> tuple[list[Tensor], Tensor | None]:
     """Returns [y, *final state]. Nothing is saved: backward runs the steps again."""
     outputs, finals = [], []
     for direction, h in enumerate(call.state[0]):
         state: State = [part[direction] for part in call.state]
         frames = {}
-        for moment in unroll(call, direction):
+        for moment in steps(call, direction):
             state = moment.state
             frames[moment.t] = state[0].where(moment.live, 0)
         outputs.append(_in_time_order(frames, h))

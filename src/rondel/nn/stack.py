@@ -1,6 +1,8 @@
 """What the three layers share: parameters, stacking, directions, dropouts and skips."""
 
+import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -14,6 +16,7 @@ from rondel.nn.truncation import run_cut
 
 Skip = Literal["add", "concat"] | None
 Merge = Literal["concat", "sum", "mean"]
+Run = Callable[[engine.Call], Sequence[Tensor]]
 
 # The options that torch's layers lack, with the values that give torch's behaviour.
 OPTIONS: dict[str, Any] = {
@@ -116,13 +119,14 @@ class Stack(nn.RNNBase):
         are 0, and its final state is the one at its end. `resets` holds a boolean for each frame:
         True zeroes the row's state, in every layer, between the frame before and this one.
         """
-        # Read once a call, as an attribute: pruning and parametrisations compute them.
-        weights = [[getattr(self, name) for name in names] for names in self._all_weights]
+        weights = self._weights()
         given = read_arguments(self, weights[0][0], input, hx, lengths, resets)
         if engine.torch_serves(given.x) and self._plain(given) and not engine.transformed():
             y, *state = self._run_torch(given, weights)
         else:
-            y, *state = self._run(given, weights)
+            cut = self.training and self._cut
+            run = functools.partial(run_cut, length=cut) if cut else engine.run
+            y, *state = self._run(given, weights, run)
         return write_results(self, input, y, state)
 
     def __prepare_scriptable__(self) -> nn.Module:
@@ -130,6 +134,10 @@ class Stack(nn.RNNBase):
         from rondel.nn.swap import restore
 
         return restore(self)
+
+    def _weights(self) -> list[list[Tensor]]:
+        """Read once a call, as attributes: pruning and parametrisations compute them."""
+        return [[getattr(self, name) for name in names] for names in self._all_weights]
 
     def _plain(self, given: Arguments) -> bool:
         return given.lengths is None and given.resets is None and not self.options_beyond_torch()
@@ -143,15 +151,12 @@ class Stack(nn.RNNBase):
             return list(operator(given.x, hx, flat, *options, False))
         return list(operator(given.x, given.batch_sizes, hx, flat, *options))
 
-    def _run(self, given: Arguments, weights: list[list[Tensor]]) -> list[Tensor]:
+    def _run(self, given: Arguments, weights: list[list[Tensor]], run: Run) -> list[Tensor]:
         dtype = weights[0][0].dtype
         x, finals = given.x, []
         for layer in range(self.num_layers):
             dropped = F.dropout(x, self.dropout) if layer and self.training and self.dropout else x
-            call = self._call(layer, dropped, given, weights)
-            y, *final = (
-                run_cut(call, self._cut) if self._cut and self.training else engine.run(call)
-            )
+            y, *final = run(self._call(layer, dropped, given, weights))
             finals.append(final)
             if self.bidirectional and self.merge != "concat":
                 ahead, behind = y.chunk(2, -1)

@@ -1,11 +1,20 @@
-"""A stack of layers as the native stream runs it."""
+"""A stack of layers, as a layer file stores it and the native stream runs it."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rondel import _core
-from rondel.data.folder import Arrays
+from rondel.data.folder import (
+    FORMAT_VERSION,
+    Arrays,
+    blame,
+    check_version,
+    read_arrays,
+    write_arrays,
+)
+from rondel.errors import RondelError
 from rondel.isa import current_isa
 
 _NAMES = (
@@ -21,6 +30,7 @@ class Design(NamedTuple):
     layers: int
     skip: str | None
     bidirectional: bool
+    merge: str = "concat"
 
     @classmethod
     def of_model(cls, options: Any) -> "Design":
@@ -28,30 +38,48 @@ class Design(NamedTuple):
         return cls(cell, options.layers, options.skip, bool(options.bidirectional))
 
 
+def write_layer(path: Path, design: Design, weights: Arrays) -> None:
+    write_arrays(path, weights, {"format_version": FORMAT_VERSION, "layer": design._asdict()})
+
+
+def read_layer(path: Path) -> tuple[Design, Arrays]:
+    weights, about = read_arrays(path)
+    if about is None or (isinstance(about, dict) and "layer" not in about):
+        raise RondelError(f"{path} is not a layer file; write one with rondel.save")
+    with blame(path):
+        check_version(path, about["format_version"])
+        design = Design(**about["layer"])
+        if not 1 <= design.layers <= len(weights):
+            raise ValueError(f"{design.layers} layers cannot have {len(weights)} tensors")
+        if wrong := [name for name, own in weights.items() if own.dtype != np.float32]:
+            raise ValueError(f"{wrong[0]} does not hold float32 numbers")
+        return design, weights
+
+
+def layer_sizes(weights: Arrays) -> tuple[int, int, int, bool]:
+    """The input, hidden and projected widths, and whether there are layer norms."""
+    projection, hidden = weights.get("weight_hr_l0", weights["weight_hh_l0"]).shape
+    projected = "weight_hr_l0" in weights
+    return weights["weight_ih_l0"].shape[1], hidden, projection * projected, "norm_ih_l0" in weights
+
+
 class NativeStack:
     def __init__(self, design: Design, weights: Arrays, rows: int) -> None:
         """`weights` have the names of a layer's state_dict."""
-        if not 1 <= design.layers <= len(weights):
-            raise ValueError(f"{design.layers} layers cannot have {len(weights)} tensors")
         layers = [
             {
-                n: np.array(weights[f"{n}_l{k}"], np.float32, order="C")
+                n: np.array(weights[key], order="C")
                 for n in _NAMES
-                if f"{n}_l{k}" in weights
+                if (key := f"{n}_l{k}") in weights
             }
             for k in range(design.layers)
         ]
-        first = layers[0]
-        if any(own.keys() != first.keys() for own in layers) or len(first) * len(layers) != len(
-            weights
-        ):
+        if len({tuple(own) for own in layers}) > 1 or sum(map(len, layers)) != len(weights):
             raise ValueError(f"its tensors are not those of {design.layers} layers")
-        self.input_size, width = first["weight_ih"].shape[1], first["weight_hh"].shape[1]
-        projection, hidden = first["weight_hr"].shape if "weight_hr" in first else (0, width)
+        self.input_size, hidden, projection, _ = sizes = layer_sizes(weights)
+        width = projection or hidden
         self.output_size = width * (design.layers if design.skip == "concat" else 1)
         widths = [width, hidden] if design.cell == "lstm" else [width]
         self.state_shapes = [(design.layers, rows, units) for units in widths]
-        sizes = (self.input_size, hidden, projection, "norm_ih" in first)
-        self.core = _core.Stream(
-            design.cell, *sizes, design.skip or "", layers, rows, current_isa()
-        )
+        skip = design.skip or ""
+        self.core = _core.Stream(design.cell, *sizes, skip, layers, rows, current_isa())

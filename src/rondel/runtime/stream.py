@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from rondel.data.folder import Arrays, Card, Folder, blame, check_version, read_arrays
-from rondel.data.text import existing
+from rondel.data.folder import Arrays, Card, Folder, blame
+from rondel.data.paths import existing
 from rondel.errors import RondelError
-from rondel.runtime.ends import Floats, LanguageEnds
-from rondel.runtime.stack import Design, NativeStack
+from rondel.runtime.ends import Ends, Floats, FrameEnds, LanguageEnds
+from rondel.runtime.stack import Design, NativeStack, read_layer
 
-_ENDS = {"lm": LanguageEnds}
 _MOST_ROWS = 1 << 20
 
 
@@ -25,7 +24,7 @@ class Stream:
     """
 
     def __init__(
-        self, design: Design, weights: Arrays, batch: int | None, ends: Any = None
+        self, design: Design, weights: Arrays, batch: int | None, ends: Ends | None = None
     ) -> None:
         if design.bidirectional:
             raise RondelError(
@@ -37,11 +36,16 @@ class Stream:
         ):
             raise RondelError(f"batch: expected None or 1 to {_MOST_ROWS:,}, got {batch!r}")
         self.batch, self._ends = batch, ends
-        self.labels: list[str] | None = ends and ends.labels
+        self.labels = ends.labels if ends else None
         self._stack = stack = NativeStack(design, weights, batch or 1)
         self._run, self._lock = stack.core.run, threading.RLock()
         rows = () if batch is None else (batch,)
-        self._in, self._out = (*rows, stack.input_size), (*rows, stack.output_size)
+        self._in = (*rows, *(ends.frame_shape if ends else [stack.input_size]))
+        self._out = (*rows, stack.output_size)
+        if ends:  # so that ends which do not fit the stack are found now
+            ends.after(np.zeros(stack.output_size, np.float32))
+            if ends.before(np.zeros(ends.frame_shape, int)).shape != (stack.input_size,):
+                raise ValueError("the input does not fit the first layer")
 
     @classmethod
     def load(cls, path: str | Path, batch: int | None = None) -> "Stream":
@@ -51,34 +55,30 @@ class Stream:
             card, weights = Folder(path).read_card(), Folder(path).read_weights()
             with blame(path):
                 return model_stream(card, weights, batch)
-        weights, about = read_arrays(path)
-        if about is None:
-            raise RondelError(f"{path} is not a layer file; write one with rondel.save")
+        design, weights = read_layer(path)
         with blame(path):
-            check_version(path, about["format_version"])
-            return cls(Design(**about["layer"]), weights, batch)
+            return cls(design, weights, batch)
 
     def step(self, x: Any) -> Floats:
         """Takes one frame, [D] or [batch, D], and returns a fresh array."""
-        if self._ends is not None:
-            x = self._ends.before(x, False)
-        x = np.asarray(x, np.float32, "C")
+        ends = self._ends
+        x = ends.read(x, False) if ends else np.asarray(x, np.float32, "C")
         if x.shape != self._in:
-            raise self._wrong_shape(x, "a frame")
+            raise ValueError(f"expected a frame of shape {list(self._in)}, got {list(x.shape)}")
         y = np.empty(self._out, np.float32)
-        self._run(x, y)
-        return y if self._ends is None else self._ends.after(y)
+        self._run(np.ascontiguousarray(ends.before(x)) if ends else x, y)
+        return ends.after(y) if ends else y
 
     def run(self, xs: Any) -> Floats:
         """Takes many frames, [T, D] or [T, batch, D], as if `step` were called on each."""
-        if self._ends is not None:
-            xs = self._ends.before(xs, True)
-        xs = np.asarray(xs, np.float32, "C")
-        if xs.shape[1:] != self._in:
-            raise self._wrong_shape(xs, "frames", "T")
+        ends = self._ends
+        xs = ends.read(xs, True) if ends else np.asarray(xs, np.float32, "C")
+        if xs.shape[1:] != self._in or not xs.ndim:
+            expected = ", ".join(map(str, ("T", *self._in)))
+            raise ValueError(f"expected frames of shape [{expected}], got {list(xs.shape)}")
         ys = np.empty((len(xs), *self._out), np.float32)
-        self._run(xs, ys)
-        return ys if self._ends is None else self._ends.after(ys)
+        self._run(np.ascontiguousarray(ends.before(xs)) if ends else xs, ys)
+        return ends.after(ys) if ends else ys
 
     @property
     def state(self) -> Any:
@@ -115,18 +115,13 @@ class Stream:
         self._stack.core.copy_state(parts, False)
         return parts
 
-    def _wrong_shape(self, x: Floats, what: str, *leading: str) -> ValueError:
-        tokens = isinstance(self._ends, LanguageEnds)  # whose last axis is the embedding's
-        expected, got = (
-            shape[: -1 if tokens else None] for shape in ((*leading, *self._in), x.shape)
-        )
-        return ValueError(
-            f"expected {what} of shape [{', '.join(map(str, expected))}], got {list(got)}"
-        )
-
 
 def model_stream(card: Card, weights: Arrays, batch: int | None = None) -> Stream:
-    if card.task not in _ENDS:
-        raise RondelError(f"a {card.task} model does not run as a stream; a language model does")
+    if card.task != "lm" and card.facts.get("kind") != "frames":
+        raise RondelError(
+            f"this {card.task} model does not run as a stream; a language model does, and so "
+            "does a tagger of numeric frames"
+        )
+    ends = (LanguageEnds if card.task == "lm" else FrameEnds)(card, weights)
     own = {name.removeprefix("rnn."): w for name, w in weights.items() if name.startswith("rnn.")}
-    return Stream(Design.of_model(card.options), own, batch, _ENDS[card.task](card, weights))
+    return Stream(Design.of_model(card.options), own, batch, ends)

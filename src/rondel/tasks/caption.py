@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from rondel.data.folder import Card
 from rondel.data.images import read_features
 from rondel.data.pairs import Pairs
+from rondel.data.paths import existing
 from rondel.data.scaling import moments
-from rondel.data.text import existing
 from rondel.errors import RondelError
 from rondel.options import Options
 from rondel.tasks import vision

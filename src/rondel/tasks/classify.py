@@ -139,7 +139,7 @@ class ManyToOne(Task):
         )
 
     def build(self) -> Network:
-        self._texts = inputs.TextEncoder(self.card) if self.card.vocabularies else None
+        self.texts = inputs.TextEncoder(self.card) if self.card.vocabularies else None
         return Network(self.card)
 
     def initialise(self, data: Examples) -> None:
@@ -156,13 +156,13 @@ class ManyToOne(Task):
         )
 
     def inputs(self, given: list[Any], features: list[str] | None = None) -> Ragged:
-        if any(isinstance(own, str) != bool(self._texts) for own in given):
+        if any(isinstance(own, str) != bool(self.texts) for own in given):
             raise RondelError(
-                f"this model reads {'texts, not numbers' if self._texts else 'numbers, not texts'}"
+                f"this model reads {'texts, not numbers' if self.texts else 'numbers, not texts'}"
             )
-        if not self._texts:
+        if not self.texts:
             return inputs.encode_frames(Scaling(**self.card.facts["scaling"]), given, features)
-        found, cut = self._texts(given)
+        found, cut = self.texts(given)
         if cut:
             most = self.options.max_length
             message = (
@@ -178,7 +178,7 @@ class ManyToOne(Task):
     def default_epochs(self, examples: Encoded) -> float:
         """At least 1,500 steps."""
         return max(
-            8 if self._texts else 40,
+            8 if self.texts else 40,
             min(300, 1500 * self.options.batch_size // len(examples.inputs)),
         )
 
@@ -202,7 +202,7 @@ class ManyToOne(Task):
 
     def reply(self, lines: Iterable[str]) -> Iterator[str]:
         """A line is a text, or frames of numbers with semicolons between them."""
-        if not self._texts:
+        if not self.texts:
             scaling = Scaling(**self.card.facts["scaling"])
             return (str(self.answer([[*map(scaling.parse, line.split(";"))]])[0]) for line in lines)
         return super().reply(lines)

@@ -36,6 +36,7 @@ class Forecast(Task):
     def __init__(self, card: Card) -> None:
         super().__init__(card)
         self.season = int(self.options.season)
+        self.floors = np.where(card.facts["floored"], 0, -np.inf)
 
     @classmethod
     def split(cls, data: SeriesSet, options: Options) -> tuple[SeriesSet, SeriesSet]:
@@ -97,7 +98,7 @@ class Forecast(Task):
 
     def job(self, train: SeriesSet, valid: SeriesSet) -> Job:
         train, valid = self._inputs(train), self._inputs(valid)
-        held_out = self._scored(valid, train.series, full=False)
+        held_out = self.scored(valid, train.series, full=False)
         later = {
             name: self._with_context(own, train.series.get(name))[0]
             for name, own in valid.series.items()
@@ -155,7 +156,7 @@ class Forecast(Task):
         return {"loss": float(np.nanmean(errors / unit))}
 
     def evaluate(self, data: SeriesSet) -> dict[str, Any]:
-        windows = self._scored(data, self._tails(), full=True)
+        windows = self.scored(data, self.tails(), full=True)
         figures = self._figures(windows, np.arange(len(windows)))
         if figures["mae"] > figures["baseline"]["mae"]:
             warnings.warn(_verdict(figures, data.reading.name), RondelWarning, stacklevel=3)
@@ -164,7 +165,7 @@ class Forecast(Task):
     def predict(self, data: SeriesSet) -> Predictions:
         from rondel.data.plots import Panel
 
-        tails, horizon = self._tails(), self.options.horizon
+        tails, horizon = self.tails(), self.options.horizon
         series = {
             name: self._with_context(own, tails.get(name))[0] for name, own in data.series.items()
         }
@@ -186,10 +187,9 @@ class Forecast(Task):
             places = windows.series_of(slice(None)), windows.columns
             middle[places], scale = map(np.concatenate, zip(*found, strict=True))
             half[places] = scale * self.network.widths.cpu().numpy()[windows.columns]
-        floors = np.where(self.card.facts["floored"], 0, -np.inf)[:, None]
         bands = {
             "prediction": middle,
-            "lower": np.maximum(middle - half, floors),
+            "lower": np.maximum(middle - half, self.floors[:, None]),
             "upper": middle + half,
         }
 
@@ -235,7 +235,7 @@ class Forecast(Task):
             {name: Series(own.start, own.values[:, kept]) for name, own in data.series.items()}
         )
 
-    def _tails(self) -> dict[str, Series]:
+    def tails(self) -> dict[str, Series]:
         return {
             name: Series(int(start), np.array(rows, float))
             for name, (start, rows) in self.card.facts["tails"].items()
@@ -250,7 +250,7 @@ class Forecast(Task):
             before.start, np.concatenate([before.values, gap, series.values])
         ), series.start - before.start
 
-    def _scored(self, data: SeriesSet, context: dict[str, Series], full: bool) -> Windows:
+    def scored(self, data: SeriesSet, context: dict[str, Series], full: bool) -> Windows:
         """The origins in `data`: only those with a `full` horizon, or all."""
         horizon, series, origins = self.options.horizon, [], []
         for name, own in data.series.items():
@@ -272,10 +272,7 @@ class Forecast(Task):
         self, windows: Windows, chosen: NDArray[np.int64]
     ) -> Iterator[tuple[Cut, Floats, Floats]]:
         """Batches of windows, with their forecasts and scales in the data's units."""
-        floors, scales = (
-            np.where(self.card.facts["floored"], 0, -np.inf),
-            np.array(self.card.facts["scales"]),
-        )
+        scales = np.array(self.card.facts["scales"])
         for start in range(0, len(chosen), 512):
             cut = windows.cut(chosen[start : start + 512])
             # By the window's own range, so that nothing after its origin reaches even the rounding.
@@ -285,7 +282,7 @@ class Forecast(Task):
             middle, scale = (
                 own.cpu().double().numpy() * unit for own in self.network.outputs(*batch)
             )
-            middle = np.maximum(middle + cut.centre()[..., 0], floors[cut.column, None])
+            middle = np.maximum(middle + cut.centre()[..., 0], self.floors[cut.column, None])
             yield cut, middle, np.where(spread > 0, scale, 0.1 * unit)
 
     def _figures(self, windows: Windows, chosen: NDArray[np.int64]) -> dict[str, Any]:

@@ -74,14 +74,13 @@ class Network(nn.Module):
         return level, shape[:, torch.arange(self.horizon, device=x.device) % self.period]
 
     def forward(self, batch: tuple[Tensor, Tensor, Tensor], state: None) -> Loss:
-        """The absolute error, over the truths that are known. Some windows get gaps to learn from."""
+        """The absolute error, over the truths that are known."""
         past, column, future = batch
-        gaps = (torch.rand(len(past), 1, 1) < 0.1) & (torch.rand(*past.shape[:2], 1) < 0.15)
-        gaps[:, -1] &= past.shape[1] > 8
-        forecast, known = (
-            self.outputs(past.masked_fill(gaps.to(past.device), torch.nan), column)[0],
-            ~future.isnan(),
-        )
+        if self.training:  # some windows get gaps to learn from
+            gaps = (torch.rand(len(past), 1, 1) < 0.1) & (torch.rand(*past.shape[:2], 1) < 0.15)
+            gaps[:, -1] &= past.shape[1] > 8
+            past = past.masked_fill(gaps.to(past.device), torch.nan)
+        forecast, known = self.outputs(past, column)[0], ~future.isnan()
         errors = (forecast - future.nan_to_num()).abs() * known
         return Loss(errors.sum(), int(known.sum()), past.shape[0] * past.shape[1])
 

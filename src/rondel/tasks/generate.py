@@ -26,7 +26,7 @@ from rondel.training.job import Epoch
 
 DEFAULTS = {"cell": "gru", "beam": 4, "length_penalty": 1.0, "label_smoothing": 0.1}
 DEFAULTS |= {"max_length": 400, "weight_decay": 0.1}
-_SEARCHED = 300  # inputs, in a validation
+_SEARCHED = 200  # inputs, in a validation
 _SEARCH_ROWS = 256
 
 

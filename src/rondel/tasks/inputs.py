@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rondel.data.folder import Card
 from rondel.data.lexicon import TRAITS_OF, Tokens, encode_traits, fit_traits, split_text
 from rondel.data.scaling import Scaling
+from rondel.data.subwords import SPACE, Subwords, fit_subwords
 from rondel.data.vectors import read_vectors, vector_size
 from rondel.data.vocabulary import UNKNOWN, Vocabulary
 from rondel.errors import RondelError
@@ -87,8 +88,6 @@ def _split(texts: Sequence[str], options: Any) -> list[Tokens]:
 
 def fit_texts(texts: Sequence[str], options: Options) -> dict[str, Vocabulary]:
     if options.tokens == "subword":
-        from rondel.data.subwords import fit_subwords
-
         return {"subword": fit_subwords([text[:100_000].lower() for text in texts], _SUBWORDS)}
     vocabularies = fit_traits(_split(texts, options), TRAITS_OF[options.tokens or ""], least=2)
     add_vector_words(options, vocabularies)
@@ -99,9 +98,15 @@ class TextEncoder:
     def __init__(self, card: Card) -> None:
         self._card, self._subwords = card, None
         if card.options.tokens == "subword":
-            from rondel.data.subwords import Subwords
-
             self._subwords = Subwords(card.vocabularies["subword"])
+
+    def tokens(self, text: str) -> list[str]:
+        """What the network reads of a text, for display: each with the space before it."""
+        options: Any = self._card.options
+        if not self._subwords:
+            return [" " * (options.tokens == "word") + own for own in _split([text], options)[0]]
+        known, numbers = self._card.vocabularies["subword"].tokens, self([text])[0].values[:-1, 0]
+        return [known[number].replace(SPACE, " ") or "�" for number in numbers]
 
     def __call__(self, texts: Sequence[str]) -> tuple[Ragged, list[int]]:
         """Also returns which texts were cut to --max-length."""

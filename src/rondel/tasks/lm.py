@@ -54,6 +54,7 @@ class Text(NamedTuple):
 
 class LanguageModel(Task):
     average = False
+    network: Network
 
     @classmethod
     def split(cls, data: Corpus, options: Options) -> tuple[Corpus, Corpus]:

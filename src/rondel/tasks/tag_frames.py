@@ -41,7 +41,8 @@ class Network(nn.Module):
     def forward(self, batch: tuple[Tensor, Tensor, Tensor], state: Any) -> Loss:
         """Sensors drift, so each window is shifted a little. A reverse direction has no past."""
         x, resets, targets = batch
-        logits, state = self.outputs(jitter(x, 0, _DRIFT), state, resets=resets)
+        x = jitter(x, 0, _DRIFT) if self.training else x
+        logits, state = self.outputs(x, state, resets=resets)
         terms = int((targets != IGNORED).sum())
         return Loss(
             self.head.loss(logits, targets),

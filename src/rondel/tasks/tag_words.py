@@ -84,6 +84,10 @@ class Sentences(NamedTuple):
         distinct, words = words.unique(return_inverse=True)
         return Batch(self.traits[distinct], *self.letters.pad(distinct.numpy()), words, lengths)
 
+    def labelled(self, rows: Rows) -> tuple[Batch, Tensor]:
+        targets, lengths = self.targets.pad(rows)
+        return self.batch(rows), targets.where(live_steps(lengths, len(targets)), IGNORED)
+
 
 def _letters(word: str) -> str:
     return word if len(word) <= _LETTERS else word[: _LETTERS // 2] + word[-_LETTERS // 2 :]
@@ -160,12 +164,8 @@ class TagWords(Tag):
         return Sentences(labels, words, traits, letters, self.targets(labels))
 
     def epoch(self, examples: Sentences, random: np.random.Generator) -> Epoch:
-        def batch(rows: Rows) -> tuple[Batch, Tensor]:
-            targets, lengths = examples.targets.pad(rows)
-            return examples.batch(rows), targets.where(live_steps(lengths, len(targets)), IGNORED)
-
         found = buckets(examples.words.lengths, self.options.batch_size, random)
-        return Epoch.of(batch, found)
+        return Epoch.of(examples.labelled, found)
 
     def default_epochs(self, examples: Sentences) -> float:
         return 30

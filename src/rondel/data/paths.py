@@ -1,0 +1,21 @@
+"""Finding the files that a user names."""
+
+from pathlib import Path
+
+from rondel.errors import RondelError
+
+
+def existing(path: str | Path) -> Path:
+    path = Path(path).expanduser()
+    if not path.exists():
+        raise RondelError(f"{path}: no such file or folder")
+    return path
+
+
+def files_in(folder: Path) -> list[Path]:
+    """All files below a folder, in the order of their paths, apart from hidden ones."""
+    return sorted(
+        path
+        for path in folder.rglob("*")
+        if path.is_file() and not any(p.startswith(".") for p in path.relative_to(folder).parts)
+    )

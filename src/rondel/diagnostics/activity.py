@@ -1,0 +1,50 @@
+"""States and gates at every step, and what they say about each unit."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+SIGMOIDS = ("input", "forget", "output", "reset", "update")
+_STILL = 1e-3  # the standard deviation under which a unit is dead
+
+
+@dataclass(frozen=True)
+class Activity:
+    """A "layer" is one direction of one layer, in the order of torch's states.
+
+    Attributes:
+        values: [layers, T, N, units] for "hidden", an LSTM's "cell" and each gate, by name.
+        live: [T, N], true where a row has a step. Values are 0 elsewhere.
+        saturation: [layers, units] for each gate and a bounded "hidden": the share of steps that
+            lie within 0.1 of an end of its range.
+        dead: [layers, units], true for a unit whose output hardly ever changes.
+        memory: [layers, units], the steps in which a unit's mean forget or update gate shrinks
+            its content to 1/e. None for a vanilla RNN, which has no such gate.
+    """
+
+    values: dict[str, Array]
+    live: Array
+    saturation: dict[str, Array]
+    dead: Array
+    memory: Array | None
+
+
+def summarise(values: dict[str, Array], live: Array, bounded: bool) -> Activity:
+    """`bounded` says that the hidden state lies between -1 and 1."""
+
+    def mean(own: Array) -> Array:
+        return own.sum((1, 2), np.float64, where=live[..., None]) / max(live.sum(), 1)
+
+    saturation = {
+        name: mean(abs(own - 0.5) > 0.4 if name in SIGMOIDS else abs(own) > 0.9)
+        for name, own in values.items()
+        if name != "cell" and (name != "hidden" or bounded)
+    }
+    hidden, kept = values["hidden"], values.get("forget", values.get("update"))
+    variance = mean(np.square(hidden - mean(hidden).astype(np.float32)[:, None, None]))
+    memory = None if kept is None else -1 / np.log(mean(kept).clip(1e-30, 1 - 1e-7))
+    return Activity(values, live, saturation, variance < _STILL**2, memory)

@@ -1,0 +1,116 @@
+"""From a model's figures to plain words: what is wrong, by how much, and which flag to try."""
+
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+from rondel.options import Options
+
+TRACKED = {
+    "quotes": "being inside quotation marks",
+    "if": "being inside the condition of an if",
+    "comment": "being inside a comment",
+    "depth": "the depth of brackets",
+    "position": "the position in the line",
+    "pattern": "your pattern",
+}
+_SHORT = 16  # steps of gradient, too few to learn a phrase or a cycle from
+_GROWTH = 100
+_CUT_OFF = 0.5
+_RISE = 1.05
+
+
+def findings(
+    figures: dict[str, Any], options: Options, history: list[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    found = [*_gradients(figures, options), *_training(history, options), *_units(figures, options)]
+    return [dict(zip(("name", "figure", "text", "flag"), own, strict=True)) for own in found]
+
+
+def summary(figures: dict[str, Any]) -> list[str]:
+    """What is worth knowing of a healthy model too."""
+    lines = [] if figures["findings"] else ["No fault stands out."]
+    horizon, step = _horizon(figures), figures["step"]
+    if horizon is None:
+        lines.append(f"Gradients stay above 1% over all {_reach(figures):,} {step}s examined.")
+    elif not any(own["name"] == "vanishing" for own in figures["findings"]):
+        lines.append(f"Gradients reach back {horizon:,} {step}s before they fall to 1%.")
+    return lines + [
+        f"Unit {own['unit']} of {own['layer']} ({own['state']}) is the best at tracking "
+        f"{TRACKED[name]}: correlation {own['held_out']:.2f} on held-out text."
+        for name, own in figures["units"].items()
+    ]
+
+
+def _horizon(figures: dict[str, Any]) -> int | None:
+    horizons = [layer["horizon"] for layer in figures["layers"]]
+    return None if None in horizons else max(horizons)
+
+
+def _reach(figures: dict[str, Any]) -> int:
+    return max(len(layer["gradient_norms"]) for layer in figures["layers"])
+
+
+def _gradients(figures: dict[str, Any], options: Options) -> Iterator[tuple[Any, ...]]:
+    horizon, step = _horizon(figures), figures["step"]
+    if horizon is not None and horizon <= min(_SHORT, _reach(figures) / 4):
+        text = (
+            f"Gradients die after {horizon} {step}s: there they have fallen to 1%. If the answer "
+            "rests on anything further back, the model is not learning it."
+        )
+        other = "--minutes, with more" if options.layer_norm else "--layer-norm"
+        yield "vanishing", horizon, text, "--cell lstm" if options.cell == "rnn" else other
+    curves = [layer["gradient_norms"] for layer in figures["layers"]]
+    growth = max((max(own) / own[0] for own in curves if own and own[0]), default=0)
+    if growth > _GROWTH:
+        text = f"Gradients explode: going back in time they grow {growth:.3g} times."
+        yield "exploding", growth, text, _slower(options) if options.clip else "--clip 1"
+    error = figures["truncation"].get(str(options.bptt), 0)
+    if options.bptt and error > _CUT_OFF:
+        text = (
+            f"The window of {options.bptt} {step}s cuts off gradient that matters: the truncated "
+            f"gradient is {error:.0%} off the full one."
+        )
+        enough = [int(k) for k, own in figures["truncation"].items() if own < _CUT_OFF / 2]
+        yield "truncation", error, text, f"--bptt {max(min(enough, default=0), 2 * options.bptt)}"
+
+
+def _training(history: list[dict[str, Any]], options: Options) -> Iterator[tuple[Any, ...]]:
+    if not history:
+        return
+    steps = [line["step"] for line in history]
+    weights = [max(after - before, 1) for before, after in zip([0, *steps], steps, strict=False)]
+    clipped = statistics.fmean([line["clipped"] for line in history], weights)
+    if clipped > 0.5:
+        norm = statistics.median(line["grad_norm"] for line in history)
+        text = (
+            f"Clipping acts on {clipped:.0%} of the steps: the gradient's usual norm is {norm:.2g}, "
+            f"and the limit {options.clip:g}. It rescales every step instead of catching rare ones."
+        )
+        yield "clipping", clipped, text, f"--clip {float(f'{2 * norm:.1g}'):g}"
+    best, last = min(history, key=lambda line: line["valid_loss"]), history[-1]
+    rise = last["valid_loss"] - best["valid_loss"]
+    if rise > max((_RISE - 1) * best["valid_loss"], 0.01):
+        learning = last["train_loss"] < best["train_loss"]
+        text = (
+            f"Validation loss is rising, from {best['valid_loss']:.3g} at step {best['step']:,} to "
+            f"{last['valid_loss']:.3g}, "
+        ) + ("while training loss falls: the model overfits." if learning else "and training too.")
+        dropout = f"--dropout {min((options.dropout or 0) + 0.2, 0.7):.2g}"
+        yield "rising", rise, text, dropout if learning else _slower(options)
+
+
+def _units(figures: dict[str, Any], options: Options) -> Iterator[tuple[Any, ...]]:
+    layers = figures["layers"]
+    dead = max(layers, key=lambda layer: layer["dead"])
+    if dead["dead"] > 0.25:
+        text = f"{dead['dead']:.0%} of the units of {dead['name']} are dead: they never change."
+        yield "dead", dead["dead"], text, _slower(options)
+    stuck = max(layers, key=lambda layer: layer["saturation"].get("hidden", 0))
+    if (share := stuck["saturation"].get("hidden", 0)) > 0.7:
+        text = f"The state of {stuck['name']} is saturated {share:.0%} of the time, near -1 or 1."
+        yield "saturated", share, text, _slower(options) if options.layer_norm else "--layer-norm"
+
+
+def _slower(options: Options) -> str:
+    return f"--lr {(options.lr or 0) / 3:.1g}"

@@ -1,0 +1,111 @@
+"""Finding the units that track something in a text."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rondel.diagnostics.activity import Array
+from rondel.errors import RondelError
+
+# One pass, so that a # in a string starts no comment, and a quote in a comment no string.
+_LEXER = re.compile(
+    r"""(?P<quotes> \"{3}.*?\"{3} | '{3}.*?'{3} | "(?:\\.|[^"\\\n])*" | “[^”\n]*” | ‘[^’\n]*’
+            | 「[^」\n]*」 | (?:(?<!\w)|(?<=\b[bfru]))'(?:\\.|[^'\\\n])*'(?!\w) )
+      | (?P<comment> (?<!\S)\#[^\n]* | (?<=[;{}])\ *//[^\n]* | ^[\ \t]*//[^\n]* | /\*.*?\*/ )""",
+    re.VERBOSE | re.DOTALL | re.MULTILINE,
+)
+_CONDITION = re.compile(
+    r"^[ \t}]*(?:else |el)?if\b ?(\([^\n]*\)(?!.*:)|[^\n]+(?=:[ \0]*$))", re.MULTILINE
+)
+_BRACKET = re.compile(r"[][(){}]|\n\n")
+
+
+class Ranking(NamedTuple):
+    """Units, best first. A score is a correlation with the mask, from -1 to 1.
+
+    Attributes:
+        layer, unit: Which unit each entry is.
+        chosen: Its score on the first half of the steps, whose size sets the order.
+        held_out: Its score on the second half, with the sign that it had on the first taken
+            as positive. This is the one to quote.
+    """
+
+    layer: Array
+    unit: Array
+    chosen: Array
+    held_out: Array
+
+
+def find_units(values: Array, mask: Array, live: Array | None = None) -> Ranking:
+    """Ranks the units of `values` [layers, T, N, units] by how they track `mask` [T, N].
+
+    The mask holds booleans or numbers. Rows are laid end to end, and then cut in half.
+    """
+    steps = values.shape[1:3]
+    mask = np.asarray(mask, np.float64)
+    if mask.shape != steps and (steps[1] > 1 or mask.shape != steps[:1]):
+        raise ValueError(f"mask: expected shape {list(steps)}, got {list(mask.shape)}")
+    places = (np.ones(steps, bool) if live is None else live).T.nonzero()
+    scores = []
+    for rows, times in zip(*(np.array_split(own, 2) for own in places), strict=True):
+        wanted = mask.reshape(steps)[times, rows]
+        if not len(wanted) or not np.ptp(wanted):
+            raise ValueError("mask: it must vary within each half of the steps")
+        wanted = ((wanted - wanted.mean()) / wanted.std()).astype(values.dtype)
+        own = values[:, times, rows]
+        own -= own.mean(1, keepdims=True)
+        spreads = np.sqrt(np.einsum("ltu,ltu->lu", own, own) / len(wanted))
+        scores.append((wanted @ own / len(wanted) / np.maximum(spreads, 1e-6)).ravel())
+    order = np.argsort(-abs(scores[0]), kind="stable")
+    chosen, held_out = scores[0][order], scores[1][order]
+    return Ranking(*np.divmod(order, values.shape[-1]), chosen, held_out * np.sign(chosen))
+
+
+def text_masks(tokens: Sequence[str], pattern: str | None = None) -> dict[str, Array]:
+    """For each character of a text, or each token of a list, what a unit might track:
+
+    "quotes", "if" (its condition), "comment", "depth" (of brackets), "position" (in the line) and,
+    for the matches of a regular expression or of its first group, "pattern".
+    """
+    text = "".join(tokens)
+    spans: dict[str, list[tuple[int, int]]] = {"quotes": [], "comment": []}
+    code = list(text)
+    for match in _LEXER.finditer(text):
+        (start, end), quoted = match.span(), match.lastgroup == "quotes"
+        # The state after the opening mark is inside, and that after the closing one is not.
+        spans[str(match.lastgroup)].append((start, end - quoted))
+        code[start:end] = ("_" if quoted else "\0") * (end - start)
+    bare = "".join(code)
+    spans["if"] = [match.span(1) for match in _CONDITION.finditer(bare)]
+    if pattern is not None:
+        try:
+            own = re.compile(pattern, re.MULTILINE)
+        except re.error as error:
+            raise RondelError(f"--pattern is no regular expression: {error}") from None
+        spans["pattern"] = [match.span(min(own.groups, 1)) for match in own.finditer(text)]
+    masks = {name: _covered(own, len(text)) for name, own in spans.items()}
+    places = np.arange(len(text))
+    ends = np.frombuffer(text.encode("utf-32-le", "replace"), np.uint32) == ord("\n")
+    masks |= {"depth": _depths(bare), "position": places - np.maximum.accumulate(places * ends)}
+    if isinstance(tokens, str):
+        return masks
+    lasts = np.cumsum([len(token) for token in tokens], dtype=int) - 1
+    return {name: mask[lasts] for name, mask in masks.items()}
+
+
+def _covered(spans: Iterable[tuple[int, int]], size: int) -> Array:
+    mask = np.zeros(size, bool)
+    for start, end in spans:
+        mask[start:end] = True
+    return mask
+
+
+def _depths(code: str) -> Array:
+    """An empty line closes all, as prose leaves brackets open."""
+    changes, depth = np.zeros(len(code), np.int32), 0
+    for match in _BRACKET.finditer(code):
+        change = 1 if match[0] in "([{" else -depth if match[0] == "\n\n" else -min(depth, 1)
+        changes[match.start()], depth = change, depth + change
+    return changes.cumsum()

@@ -1,0 +1,38 @@
+"""A layer as the file that `rondel.runtime.Stream` opens, and back."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from rondel.data.folder import blame
+from rondel.nn.snapshot import assemble, snapshot
+from rondel.nn.stack import Stack
+from rondel.runtime.stack import Design, layer_sizes, read_layer, write_layer
+
+
+def save(layer: nn.Module, path: str | Path) -> None:
+    """Writes a rondel or torch.nn layer, in float32 and as it computes in eval mode."""
+    own = snapshot(layer, torch.float32)
+    design = Design(own.cell, own.num_layers, own.skip, bool(own.bidirectional), own.merge)
+    weights = {name: value.contiguous().numpy() for name, value in own.state_dict().items()}
+    write_layer(Path(path).expanduser(), design, weights)
+
+
+def load_layer(path: Path) -> Stack:
+    design, weights = read_layer(path)
+    with blame(path):
+        width, hidden, projection, normed = layer_sizes(weights)
+        return assemble(
+            design.cell,
+            {name: torch.tensor(value) for name, value in weights.items()},
+            input_size=width,
+            hidden_size=hidden,
+            num_layers=design.layers,
+            bias="bias_ih_l0" in weights,
+            bidirectional=design.bidirectional,
+            skip=design.skip,
+            merge=design.merge,
+            layer_norm=normed,
+            **{"proj_size": projection} if projection else {},
+        )
