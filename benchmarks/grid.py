@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
@@ -13,6 +14,18 @@ class Shape(NamedTuple):
     rows: int
     width: int
     hidden: int
+    layers: int = 1
+    directions: int = 1
+
+    def layer(self, kind: Any) -> Any:
+        return kind(self.width, self.hidden, self.layers, bidirectional=self.directions == 2)
+
+    def arithmetic(self, cell: str, train: bool) -> int:
+        """The multiply-adds of its products. Backward has two for each of forward's."""
+        inputs = self.width + (self.layers - 1) * self.directions * self.hidden
+        gates = {"RNN": 1, "GRU": 3, "LSTM": 4}[cell] * self.hidden * self.directions
+        frames = self.steps * self.rows
+        return frames * gates * (inputs + self.layers * self.hidden) * (3 if train else 1)
 
     def input(self) -> Tensor:
         return torch.randn(self.steps, self.rows, self.width)
@@ -32,7 +45,16 @@ GRID = {
     "wide": Shape(35, 20, 512, 512),
     "single": Shape(1000, 1, 64, 128),
 }
-Step = Callable[[], list[Tensor]]
+STACKS = {
+    "tagger 2×2": Shape(40, 32, 128, 128, 2, 2),
+    "speech 2×2": Shape(300, 1, 80, 256, 2, 2),
+}
+SHORT = {"step": Shape(1, 1, 256, 256), "batched step": Shape(1, 16, 512, 512)}
+Step = Callable[[], list[Any]]
+
+
+def output_gradient(shape: Any) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
 def training(layer: nn.Module, x: Any, **options: Any) -> Step:
@@ -40,8 +62,7 @@ def training(layer: nn.Module, x: Any, **options: Any) -> Step:
     leaf = x.data.requires_grad_()
     x = x._replace(data=leaf) if isinstance(x, PackedSequence) else leaf
     leaves = [leaf, *layer.parameters()]
-    shape = layer(x, **options)[0].data.shape
-    dy = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(leaf.dtype)
+    dy = output_gradient(layer(x, **options)[0].data.shape).to(leaf)
 
     def step() -> list[Tensor]:
         y = layer(x, **options)[0]
@@ -61,7 +82,8 @@ def inference(layer: nn.Module, x: Any, **options: Any) -> Step:
 
 def check(ours: Step, peer: Step, tolerance: float = 1e-4) -> None:
     """A fast wrong answer is worth nothing, so nothing is timed before it agrees."""
-    for got, expected in zip(ours(), peer(), strict=True):
+    for got, theirs in zip(ours(), peer(), strict=True):
+        expected = theirs if isinstance(theirs, Tensor) else torch.tensor(np.array(theirs))
         error = ((got - expected).abs().max() / expected.abs().max().clamp(min=1e-30)).item()
         if not error < tolerance:
             raise SystemExit(f"the results differ by {error:.1e} of the largest value")

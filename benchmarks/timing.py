@@ -5,8 +5,14 @@ import time
 from collections.abc import Callable, Mapping
 
 
-def race(contenders: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, list[float]]:
-    """Each contender's milliseconds a call, for each of at least five turns."""
+def race(
+    contenders: Mapping[str, Callable[[], object]], seconds: float, pools: bool = False
+) -> dict[str, list[float]]:
+    """Each contender's milliseconds a call, for each of at least five turns.
+
+    If they have thread `pools` of their own, each waits until the idle workers of the one before
+    have stopped spinning, and then wakes its own with untimed calls.
+    """
     repeats = {}
     for name, run in contenders.items():
         run()
@@ -15,6 +21,9 @@ def race(contenders: Mapping[str, Callable[[], object]], seconds: float) -> dict
     end, turns = time.perf_counter() + seconds, 0
     while turns < 5 or time.perf_counter() < end:
         for name, run in contenders.items():
+            if pools:
+                _settle()
+                _time(run, repeats[name])
             times[name].append(1000 * _time(run, repeats[name]))
         turns += 1
     return times
@@ -22,6 +31,14 @@ def race(contenders: Mapping[str, Callable[[], object]], seconds: float) -> dict
 
 def ratio(slow: list[float], fast: list[float]) -> float:
     return statistics.median(a / b for a, b in zip(slow, fast, strict=True))
+
+
+def _settle() -> None:
+    for _ in range(100):
+        start = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - start < 0.001:
+            return
 
 
 def _time(run: Callable[[], object], repeats: int) -> float:

@@ -1,13 +1,15 @@
 // The Python module. Every array's shape is checked here before a kernel sees its pointer.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <map>
 #include <mutex>
+#include <span>
+#include <string_view>
 
 #include "isa.h"
 #include "scratch.h"
@@ -24,25 +26,26 @@ template <class T>
 using Dense = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 using Floats = Dense<float>;
 using Strided = nb::ndarray<float, nb::device::cpu>;
-using Named = std::map<std::string, Floats>;  // one direction's parameters
-using Shape = std::vector<Index>;
+using Arrays = std::vector<std::optional<Floats>>;
+using Shape = std::span<const Index>;
 
 void require(bool condition, const char* message) {
   if (!condition) throw nb::value_error(message);
 }
 
-std::string to_text(const Shape& shape) {
+std::string to_text(Shape shape) {
   std::string text;
   for (Index size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
   return "[" + text + "]";
 }
 
 template <class Array>
-auto* checked(const Array& array, const std::string& name, const Shape& expected) {
-  const Shape got(array.shape_ptr(), array.shape_ptr() + array.ndim());
-  if (got != expected)
+auto* checked(const Array& array, const char* name, std::initializer_list<Index> expected) {
+  const Shape got(array.shape_ptr(), array.ndim());
+  if (!std::ranges::equal(got, expected))
     require(false,
-            (name + ": expected shape " + to_text(expected) + ", got " + to_text(got)).c_str());
+            (name + std::string(": expected shape ") + to_text(expected) + ", got " + to_text(got))
+                .c_str());
   return array.data();
 }
 
@@ -71,12 +74,24 @@ Layout make_layout(const std::string& cell, Index input, Index hidden, Index pro
   return Layout(cells.at(cell), input, hidden, projection, normed);
 }
 
+// `arrays` are sets of parameters, each in the order of `names`, which spaces separate.
+Index count_names(std::string_view names) { return 1 + std::ranges::count(names, ' '); }
+
+Index sets(std::string_view names, const Arrays& arrays) {
+  require(arrays.size() % count_names(names) == 0, "expected whole sets of parameters");
+  return arrays.size() / count_names(names);
+}
+
 // Gradients may leave out any parameter; the parameters themselves only the biases.
-Parameters read_parameters(const Layout& l, const Named& arrays, bool gradients) {
-  const auto get = [&](const std::string& name, bool needed, const Shape& shape) -> float* {
-    const auto found = arrays.find(name);
-    if (found != arrays.end()) return checked(found->second, name, shape);
-    if (needed && !gradients) require(false, (name + " is missing").c_str());
+Parameters read_parameters(const Layout& l, std::string_view names, const Arrays& arrays, Index set,
+                           bool gradients) {
+  const auto get = [&](const char* name, bool needed,
+                       std::initializer_list<Index> shape) -> float* {
+    if (const auto at = names.find(name); at != names.npos) {
+      const Index place = set * count_names(names) + count_names(names.substr(0, at)) - 1;
+      if (arrays[place]) return checked(*arrays[place], name, shape);
+    }
+    if (needed && !gradients) require(false, (name + std::string(" is missing")).c_str());
     return nullptr;
   };
   const Index rows = l.gates * l.hidden;
@@ -102,20 +117,21 @@ State read_state(const Layout& l, const std::vector<Floats>& parts, Index count,
 // One layer's inputs, checked. It borrows the arrays, and lives only as long as the call.
 class Pass {
  public:
-  Pass(const Layout& layout, std::vector<Named> parameters, Strided x, Index rows,
+  Pass(const Layout& layout, std::string names, Arrays parameters, Strided x, Index rows,
        std::optional<Dense<const Index>> lengths, std::optional<Dense<const Index>> batch_sizes,
        std::optional<Dense<const bool>> resets, std::optional<Floats> masks,
        std::optional<Floats> saved, bool recompute, const std::string& isa, Index threads,
        std::uintptr_t parallel_for)
       : kernels_(kernels_for(isa)),
         call_{.layout = layout},
+        names_(std::move(names)),
         parameters_(std::move(parameters)),
         x_(x),
         resets_(resets),
         masks_(masks),
         saved_(saved) {
     Call& c = call_;
-    c.directions = parameters_.size();
+    c.directions = sets(names_, parameters_);
     require(c.directions == 1 || c.directions == 2, "expected one or two directions");
     require(rows >= 0 && x.ndim() > 0, "expected a sequence");
     require(!batch_sizes || !(lengths || resets), "a packed sequence takes no lengths or resets");
@@ -130,7 +146,7 @@ class Pass {
     c.lengths = lengths_.empty() ? nullptr : lengths_.data();
     c.x = sequence(x, "input", layout.input);
     for (Index d = 0; d < c.directions; ++d)
-      c.parameters[d] = read_parameters(layout, parameters_[d], false);
+      c.parameters[d] = read_parameters(layout, names_, parameters_, d, false);
     if (resets) c.resets = checked(*resets, "resets", {c.steps, rows});
     if (masks) c.masks = checked(*masks, "masks", {c.directions, rows, layout.output});
     if (saved) {
@@ -156,16 +172,16 @@ class Pass {
 
   void backward(const Strided& dy, const std::vector<Floats>& d_final,
                 const std::vector<Floats>& d_initial, const std::vector<Floats>& dx,
-                const std::vector<Named>& d_parameters) const {
+                const Arrays& d_parameters) const {
     const Layout& l = call_.layout;
     require(saved_.has_value(), "backward needs what forward saved");
     require(d_parameters.size() == parameters_.size(), "expected gradients for each direction");
-    require(dx.empty() || dx.size() == parameters_.size(), "expected one dx for each direction");
+    require(dx.empty() || std::ssize(dx) == call_.directions, "expected one dx for each direction");
     Gradients g{sequence(dy, "output gradient", call_.directions * l.output), state(d_final),
                 state(d_initial)};
     for (Index d = 0; d < call_.directions; ++d) {
       if (!dx.empty()) g.x[d] = sequence(dx[d], "input gradient", l.input);
-      g.parameters[d] = read_parameters(l, d_parameters[d], true);
+      g.parameters[d] = read_parameters(l, names_, d_parameters, d, true);
     }
     const nb::gil_scoped_release unlocked;
     const FlushDenormals flush;
@@ -201,9 +217,10 @@ class Pass {
 
   const Kernels& kernels_;
   Call call_;
-  Shape lengths_, starts_;
+  std::vector<Index> lengths_, starts_;
   // Held so that the pointers in call_ stay valid.
-  std::vector<Named> parameters_;
+  std::string names_;
+  Arrays parameters_;
   Strided x_;
   std::optional<Dense<const bool>> resets_;
   std::optional<Floats> masks_, saved_;
@@ -239,15 +256,15 @@ double cross_entropy(const Floats& y, const Floats& weight, const Floats& bias,
 class SharedStream {
  public:
   SharedStream(const std::string& cell, Index input, Index hidden, Index projection, bool normed,
-               const std::string& skip, const std::vector<Named>& layers, Index rows,
+               const std::string& skip, const std::string& names, const Arrays& arrays, Index rows,
                const std::string& isa) {
-    require(!layers.empty() && rows > 0, "expected at least one layer and one row");
+    require(!arrays.empty() && rows > 0, "expected at least one layer and one row");
     require(skip == "" || skip == "add" || skip == "concat", "unknown skip");
     std::vector<Layout> layouts;
     std::vector<Parameters> parameters;
-    for (const Named& arrays : layers) {
+    for (Index i = 0; i < sets(names, arrays); ++i) {
       const Layout& l = layouts.emplace_back(make_layout(cell, input, hidden, projection, normed));
-      parameters.push_back(read_parameters(l, arrays, false));
+      parameters.push_back(read_parameters(l, names, arrays, i, false));
       input = l.output * (skip == "concat" ? layouts.size() : 1);
     }
     stream_.emplace(kernels_for(isa), layouts, parameters,
@@ -303,11 +320,11 @@ NB_MODULE(_core, m) {
       .def_ro("record", &Layout::record);
 
   nb::class_<Pass>(m, "Pass")
-      .def(nb::init<const Layout&, std::vector<Named>, Strided, Index,
+      .def(nb::init<const Layout&, std::string, Arrays, Strided, Index,
                     std::optional<Dense<const Index>>, std::optional<Dense<const Index>>,
                     std::optional<Dense<const bool>>, std::optional<Floats>, std::optional<Floats>,
                     bool, const std::string&, Index, std::uintptr_t>(),
-           "layout"_a, "parameters"_a.noconvert(), "x"_a.noconvert(), "rows"_a,
+           "layout"_a, "names"_a, "parameters"_a.noconvert(), "x"_a.noconvert(), "rows"_a,
            "lengths"_a.noconvert().none(), "batch_sizes"_a.noconvert().none(),
            "resets"_a.noconvert().none(), "masks"_a.noconvert().none(),
            "saved"_a.noconvert().none(), "recompute"_a, "isa"_a, "threads"_a, "parallel_for"_a)
@@ -318,9 +335,9 @@ NB_MODULE(_core, m) {
 
   nb::class_<SharedStream>(m, "Stream")
       .def(nb::init<const std::string&, Index, Index, Index, bool, const std::string&,
-                    const std::vector<Named>&, Index, const std::string&>(),
-           "cell"_a, "input"_a, "hidden"_a, "projection"_a, "normed"_a, "skip"_a,
-           "layers"_a.noconvert(), "rows"_a, "isa"_a)
+                    const std::string&, const Arrays&, Index, const std::string&>(),
+           "cell"_a, "input"_a, "hidden"_a, "projection"_a, "normed"_a, "skip"_a, "names"_a,
+           "parameters"_a.noconvert(), "rows"_a, "isa"_a)
       .def("run", &SharedStream::run, "x"_a.noconvert(), "y"_a.noconvert())
       .def("copy_state", &SharedStream::copy_state, "parts"_a.noconvert(), "inwards"_a);
 }

@@ -91,6 +91,7 @@ Plan::Plan(const Call& call, Scratch& scratch) {
     within = call.team;
   } else if (threads > 1) {
     across = call.team;
+    apart = groups == 1 || recurrent + input <= cache_floats() / 2;
   }
 
   count = groups * call.directions;

@@ -46,6 +46,8 @@ struct Plan {
   Index steps;   // of the longest row
   Index chunk;   // steps whose input products, and weight gradients, are computed at once
   bool pack;     // whether there are enough frames for packing the weights to pay
+  // Whether each lane sums weight gradients of its own, so that threads meet only at the end.
+  bool apart = false;
   // Threads either take a lane each (`across`) or share each step of a lane (`within`).
   // The other team is the calling thread alone.
   Team across, within;

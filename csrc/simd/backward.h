@@ -107,6 +107,7 @@ class Backward {
       }
       for (Index i = 0; i < rows; ++i) {
         if (l.stages == 1) enter(i, step, record(i, step), now.operands[i]);
+        if (step > first) prefetch(record(i, step - 1), l.record);
         C::first_back(view(i));
         through_vectors(now.d_x[i], now.d_z[i], record(i, step) + l.normed_at);
       }
@@ -136,6 +137,8 @@ class Backward {
     const float* mask = masks_[i];
     float *dh = d_state[i], *above = d_operands_[i];
     copy_in(above, dy, n, unit);
+    if (step > 0 && unit == 1)
+      prefetch(gradients_.y.at(lane_.time(row, step - 1), row.index) + lane_.direction * n, n);
     for (Index j = 0; j < R; j += kLanes) {
       add_to(dh + j, load(above + j));
       store(operand + j, load(h + j) * load(mask + j));
@@ -198,13 +201,25 @@ void collect_sums(const Layout& l, Matrix sums, const Parameters& to, bool fresh
   clear(sums.data, (l.normed ? kSums : kGainX) * sums.stride);
 }
 
-// Computes one of `parts` of a chunk's contribution to a direction's weight gradients.
-inline void weight_gradients(const Layout& l, const Chunk& chunk, Index frames,
-                             const Parameters& to, bool fresh, Index part, Index parts) {
-  weight_gradient(l.input_weight(to), chunk.d_x, chunk.input, frames, fresh, part, parts);
+// A chunk's contribution to a direction's weight gradients.
+inline void weight_gradients(Team team, const Layout& l, const Chunk& chunk, Index frames,
+                             const Parameters& to, bool fresh) {
+  weight_gradient(team, l.input_weight(to), chunk.d_x, chunk.input, frames, fresh);
   for (int s = 0; s < l.stages; ++s)
-    weight_gradient(l.stage_weight(to, s), chunk.d_z.from(0, s * l.second),
-                    chunk.operands.from(0, s * l.R), frames, fresh, part, parts);
+    weight_gradient(team, l.stage_weight(to, s), chunk.d_z.from(0, s * l.second),
+                    chunk.operands.from(0, s * l.R), frames, fresh);
+}
+
+// Calls visit(member, size) for each parameter.
+template <class Visit>
+void for_parameters(const Layout& l, const Visit& visit) {
+  using P = Parameters;
+  const Index rows = l.gates * l.hidden;
+  visit(&P::weight_ih, rows * l.input);
+  visit(&P::weight_hh, rows * l.output);
+  visit(&P::weight_hr, l.output * l.hidden);
+  for (auto own : {&P::bias_ih, &P::bias_hh, &P::norm_ih, &P::norm_hh}) visit(own, rows);
+  for (auto own : {&P::norm_c, &P::norm_c_bias}) visit(own, l.hidden);
 }
 
 template <class C>
@@ -220,37 +235,67 @@ void backward(const Call& call, const Gradients& g) {
     return Backward<C>(call, plan, g, lane, directions[lane.direction],
                        replays ? replays + i : nullptr, scratch);
   });
-  Index* starts = scratch.array<Index>(plan.groups + 1);
-  starts[0] = 0;
 
   // A call without frames still makes one round, which passes the state's gradient through.
   const Index last_chunk = most(ceil_div(plan.steps, plan.chunk) - 1, 0);
-  for (Index index = last_chunk; index >= 0; --index) {
-    const Index first = index * plan.chunk, last = least(first + plan.chunk, plan.steps);
-    const bool fresh = index == last_chunk;
-    for (Index i = 0; i < plan.groups; ++i)
-      starts[i + 1] = starts[i] + plan.lanes[i].frames(first, last);
+  // The frames of a chunk in the lanes [begin, end).
+  const auto frames = [&](Index index, Index begin, Index end) {
+    Index total = 0;
+    for (Index i = begin; i < end; ++i)
+      total += plan.lanes[i].frames(index * plan.chunk, (index + 1) * plan.chunk);
+    return total;
+  };
+  const auto run = [&](Index i, Index index, const Chunk& chunk) {
+    const Lane& lane = plan.lanes[i];
+    if (index == last_chunk) read_state(call, lane, g.final, passes[i].d_state);
+    passes[i].run(index * plan.chunk, least((index + 1) * plan.chunk, plan.steps), chunk);
+    if (index > 0) return;
+    write_state(call, lane, passes[i].d_state, g.initial);
+    clear_padding(call, lane, g.x[lane.direction], l.input);
+  };
+  const auto share = [&](Index i, Index index) {
+    return directions[i / plan.groups].chunk.from(frames(index, 0, i % plan.groups));
+  };
 
-    for_each(plan.across, plan.count, [&](Index i) {
-      const Lane& lane = plan.lanes[i];
-      if (fresh) read_state(call, lane, g.final, passes[i].d_state);
-      passes[i].run(first, last, directions[lane.direction].chunk.from(starts[i % plan.groups]));
-      if (index > 0) return;
-      write_state(call, lane, passes[i].d_state, g.initial);
-      clear_padding(call, lane, g.x[lane.direction], l.input);
-    });
-
-    const Index frames = starts[plan.groups];
-    const Index work = most(frames, kRowsPerLoad) * l.width * (l.input + l.output);
-    const Index parts = most(1, least(call.team.size, work / kWorkPerThread));
-    for_each(parts > 1 ? call.team : Team{}, call.directions * parts, [&](Index i) {
-      const Index d = i / parts;
-      weight_gradients(l, directions[d].chunk, frames, g.parameters[d], fresh, i % parts, parts);
-    });
-    for (Index i = 0; i < plan.count; ++i)
-      collect_sums<C>(l, passes[i].sums, g.parameters[i / plan.groups],
-                      fresh && i % plan.groups == 0);
+  if (!plan.apart) {
+    for (Index index = last_chunk; index >= 0; --index) {
+      const bool fresh = index == last_chunk;
+      for_each(plan.across, plan.count, [&](Index i) { run(i, index, share(i, index)); });
+      for (Index d = 0; d < call.directions; ++d)
+        weight_gradients(call.team, l, directions[d].chunk, frames(index, 0, plan.groups),
+                         g.parameters[d], fresh);
+      for (Index i = 0; i < plan.count; ++i)
+        collect_sums<C>(l, passes[i].sums, g.parameters[i / plan.groups],
+                        fresh && i % plan.groups == 0);
+    }
+    return;
   }
+
+  const Parameters* sums = build(scratch, plan.count, [&](Index i) {
+    Parameters own = g.parameters[i / plan.groups];
+    for_parameters(l, [&](auto member, Index size) {
+      if (i % plan.groups && own.*member) own.*member = scratch.floats(size);
+    });
+    return own;
+  });
+  for_each(plan.across, plan.count, [&](Index i) {
+    const Chunk chunk = share(i, 0);
+    for (Index index = last_chunk; index >= 0; --index) {
+      run(i, index, chunk);
+      weight_gradients(Team{}, l, chunk, frames(index, i, i + 1), sums[i], index == last_chunk);
+      collect_sums<C>(l, passes[i].sums, sums[i], index == last_chunk);
+    }
+  });
+  for_parameters(l, [&](auto member, Index size) {
+    if (plan.groups == 1) return;
+    for_ranges(call.team, size, 32 * size * plan.count, [&](Index begin, Index end) {
+      for (Index i = 0; i < plan.count; ++i) {
+        float *to = g.parameters[i / plan.groups].*member, *from = sums[i].*member;
+        if (to == from) continue;
+        for (Index j = begin; j < end; ++j) to[j] += from[j];
+      }
+    });
+  });
 }
 
 }  // namespace rondel::RONDEL_ISA

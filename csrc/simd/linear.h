@@ -22,14 +22,6 @@ inline Matrix matrix(Scratch& scratch, Index rows, Index columns) {
   return {scratch.floats(rows * skewed(columns)), skewed(columns)};
 }
 
-// A product of few rows is bound by loading the weights, and takes as long as one of this many.
-constexpr Index kRowsPerLoad = 4;
-
-inline void multiply(Team team, const Product& p, bool backwards) {
-  for_ranges(team, ceil_div(p.columns, kPanel), most(p.rows, kRowsPerLoad) * p.columns * p.depth,
-             [&](Index begin, Index end) { multiply(p, begin, end, backwards); });
-}
-
 // out = in W' + bias.
 class Linear {
  public:
@@ -149,21 +141,20 @@ class LinearBack {
   Index b_depth_ = 0, b_panel_ = 0, columns_ = 0, depth_ = 0;
 };
 
-// dW = d_out' in over `frames` rows, added to dW unless `fresh`. Computes one of `parts`
-// ranges of dW's rows.
-inline void weight_gradient(Weight dw, Matrix d_out, Matrix in, Index frames, bool fresh,
-                            Index part, Index parts) {
+// dW = d_out' in over `frames` rows, added to dW unless `fresh`.
+inline void weight_gradient(Team team, Weight dw, Matrix d_out, Matrix in, Index frames,
+                            bool fresh) {
   if (!dw.data) return;
-  const Index rows = dw.gates * dw.units, end = rows * (part + 1) / parts;
-  const Index run = dw.units == padded(dw.units) ? rows : dw.units;  // rows between paddings
-  for (Index row = rows * part / parts; row < end;) {
-    const Index count = least(end - row, run - row % run);
-    float* c = dw.data + row * dw.depth;
-    multiply({d_out.data + row / run * padded(run) + row % run, 1, d_out.stride, in.data, in.stride,
-              kPanel, c, dw.depth, fresh ? nullptr : c, dw.depth, count, dw.depth, frames},
-             0, ceil_div(dw.depth, kPanel));
-    row += count;
-  }
+  constexpr Index kRows = 8 * kTileRows;
+  const Index runs = dw.units == padded(dw.units) ? 1 : dw.gates;  // of rows between paddings
+  const Index run = dw.gates * dw.units / runs, blocks = ceil_div(run, kRows);
+  const Index work = most(frames, kRowsPerLoad) * runs * run * dw.depth;
+  for_items(team, runs * blocks, work, false, [&](Index item) {
+    const Index gate = item / blocks, row = item % blocks * kRows;
+    float* c = dw.data + (gate * run + row) * dw.depth;
+    multiply(Team{}, {d_out.data + gate * padded(run) + row, 1, d_out.stride, in.data, in.stride,
+                      kPanel, c, dw.depth, fresh ? nullptr : c, dw.depth, least(kRows, run - row), dw.depth, frames});
+  });
 }
 
 }  // namespace rondel::RONDEL_ISA

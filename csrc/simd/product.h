@@ -1,6 +1,7 @@
 // The matrix product under everything: C = A B + addend, in tiles held in registers.
 #pragma once
 
+#include "../threads.h"
 #include "vec.h"
 
 namespace rondel::RONDEL_ISA {
@@ -20,12 +21,13 @@ struct Product {
   const float* addend;  // null, a bias with stride 0, or C itself
   Index addend_row;
   Index rows, columns, depth;
+  const float* ahead = nullptr;  // for a tile: `depth` cache lines that later ones will need
 };
 
 // A tile of kRows x kVectors, which may span several panels. Only its last vector may be partial.
 template <int kRows, int kVectors>
 void tile(const Product& p) {
-  const float *a = p.a, *b = p.b;
+  const float *a = p.a, *b = p.b, *ahead = p.ahead;
   const Index a_row = p.a_row, a_depth = p.a_depth, b_depth = p.b_depth, b_panel = p.b_panel;
   Vec total[kRows][kVectors];
   RONDEL_UNROLL for (int i = 0; i < kRows; ++i) {
@@ -35,6 +37,7 @@ void tile(const Product& p) {
     }
   }
   for (Index k = p.depth; k > 0; --k, a += a_depth, b += b_depth) {
+    if (kRows > 2) __builtin_prefetch(ahead += kPad, 0, 2);
     Vec weights[kVectors];
     RONDEL_UNROLL for (int j = 0; j < kVectors; ++j)
       weights[j] = load(b + j / kPanelVectors * b_panel + j % kPanelVectors * kLanes);
@@ -65,8 +68,9 @@ RONDEL_INLINE void any_tile(const Product& p) {
 // A single row takes this many vectors at once: fewer sums would wait on each other.
 constexpr int kRowVectors = 8;
 
-// One panel, or kRowVectors of a single row, of the rows [first, last).
-RONDEL_INLINE void strip(const Product& p, Index first, Index last, Index column, Index columns) {
+// One panel, or kRowVectors of a single row, of the rows [first, last). While its tiles work on one
+// block of a packed B, they fetch the next, which may lie in the panel `onward` of this one.
+inline void strip(const Product& p, Index first, Index last, Index column, Index columns, Index onward) {
   const Index tiles = ceil_div(last - first, kTileRows);
   const Index height = tiles == 1 ? last - first : (last - first) / tiles;
   const Index taller = last - first - height * tiles;
@@ -77,9 +81,11 @@ RONDEL_INLINE void strip(const Product& p, Index first, Index last, Index column
     t.b = p.b + column / kPanel * p.b_panel + k * p.b_depth;
     const float* addend = k ? p.c : p.addend;
     t.addend_row = k ? p.c_row : p.addend_row;
+    const Index next = k + kDepthBlock < p.depth ? kDepthBlock * kPanel : onward * p.b_panel - k * kPanel;
     for (Index i = 0, row = first; i < tiles; ++i, row += t.rows) {
       t.rows = height + (i < taller);
       t.a = p.a + row * p.a_row + k * p.a_depth;
+      t.ahead = p.b_depth == kPanel && i < kPanel / kPad ? t.b + next + i * t.depth * kPad : t.b;
       t.c = p.c + row * p.c_row + column;
       t.addend = addend ? addend + row * t.addend_row + column : nullptr;
       columns > kPanel ? tile<1, kRowVectors>(t) : any_tile(t);
@@ -87,20 +93,24 @@ RONDEL_INLINE void strip(const Product& p, Index first, Index last, Index column
   }
 }
 
-// Computes the panels [begin, end) of a product. Going `backwards` on every
-// other step starts with the panels that the step before left in the cache.
-inline void multiply(const Product& p, Index begin, Index end, bool backwards = false) {
+// A product of few rows is bound by loading the weights, and takes as long as one of this many.
+constexpr Index kRowsPerLoad = 4;
+
+// Going `backwards` on every other step starts with the panels that the step before left in the
+// cache.
+inline void multiply(Team team, const Product& p, bool backwards = false) {
   constexpr Index kSpan = kRowVectors / kPanelVectors;
-  const Index wide = p.rows == 1 ? (least(end, p.columns / kPanel) - begin) / kSpan : 0;
-  const Index strips = end - begin - wide * (kSpan - 1);
-  for (Index row = 0; row < p.rows; row += kRowBlock) {
-    for (Index i = 0; i < strips; ++i) {
-      const Index s = backwards ? strips - 1 - i : i;
-      const Index column = (begin + s + least(s, wide) * (kSpan - 1)) * kPanel;
-      const Index columns = s < wide ? kSpan * kPanel : least(kPanel, p.columns - column);
-      strip(p, row, least(row + kRowBlock, p.rows), column, columns);
-    }
-  }
+  const Index wide = p.rows == 1 ? p.columns / kPanel / kSpan : 0;
+  const Index strips = ceil_div(p.columns, kPanel) - wide * (kSpan - 1);
+  const Index blocks = ceil_div(p.rows, kRowBlock);
+  const Index work = most(p.rows, kRowsPerLoad) * p.columns * p.depth;
+  for_items(team, blocks * strips, work, backwards, [&](Index item) {
+    const Index block = blocks > 1 ? item / strips : 0, s = item - block * strips;
+    const Index column = (s + least(s, wide) * (kSpan - 1)) * kPanel;
+    const Index columns = s < wide ? kSpan * kPanel : least(kPanel, p.columns - column);
+    const Index first = block * kRowBlock;
+    strip(p, first, least(first + kRowBlock, p.rows), column, columns, backwards ? -1 : 1);
+  });
 }
 
 }  // namespace rondel::RONDEL_ISA

@@ -61,13 +61,10 @@ inline double cross_entropy(const Entropy& e) {
     });
     for (Index i = 0; i < rows; ++i) total += losses[i];
     if (!e.d_bias) continue;
-    const Index parts = most(1, least(e.team.size, work / kWorkPerThread));
-    for_each(e.team, parts, [&](Index part) {
-      weight_gradient({e.d_weight, 1, tokens, depth}, logits, y, rows, first == 0, part, parts);
-      const Index blocks = padded(tokens) / kPad;
+    weight_gradient(e.team, {e.d_weight, 1, tokens, depth}, logits, y, rows, first == 0);
+    for_ranges(e.team, padded(tokens) / kPad, 16 * rows * tokens, [&](Index begin, Index end) {
       for (Index i = 0; i < rows; ++i)
-        for (Index j = blocks * part / parts * kPad; j < blocks * (part + 1) / parts * kPad;
-             j += kLanes)
+        for (Index j = begin * kPad; j < end * kPad; j += kLanes)
           add_to(d_bias + j, load(logits[i] + j));
     });
   }

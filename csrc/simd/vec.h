@@ -74,6 +74,10 @@ RONDEL_INLINE void copy_out(float* to, const float* row, Index n) {
   for (Index j = 0; j < n; j += kLanes) store_up_to(to + j, load(row + j), n - j);
 }
 
+RONDEL_INLINE void prefetch(const float* p, Index n) {
+  for (Index j = 0; j < n; j += kPad) __builtin_prefetch(p + j);
+}
+
 RONDEL_INLINE void clear(float* to, Index n) { __builtin_memset(to, 0, n * sizeof(float)); }
 
 template <int kFrom, int... kLane>

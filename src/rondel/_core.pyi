@@ -1,6 +1,6 @@
 """The compiled kernels; csrc/bindings.cpp documents and checks the shapes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 _Array: TypeAlias = Any  # a NumPy array or a DLPack capsule
@@ -34,7 +34,8 @@ class Pass:
     def __init__(
         self,
         layout: Layout,
-        parameters: Sequence[Mapping[str, _Array]],
+        names: str,
+        parameters: Sequence[_Array],
         x: _Array,
         rows: int,
         lengths: _Array | None,
@@ -54,7 +55,7 @@ class Pass:
         d_final: Sequence[_Array],
         d_initial: Sequence[_Array],
         dx: Sequence[_Array],
-        d_parameters: Sequence[Mapping[str, _Array]],
+        d_parameters: Sequence[_Array | None],
     ) -> None: ...
 
 class Stream:
@@ -66,7 +67,8 @@ class Stream:
         projection: int,
         normed: bool,
         skip: str,
-        layers: Sequence[Mapping[str, _Array]],
+        names: str,
+        parameters: Sequence[_Array],
         rows: int,
         isa: str,
     ) -> None: ...

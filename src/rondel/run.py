@@ -59,7 +59,7 @@ class Run:
             task.initialise(train)
             task.network.to(device)
             if team.rank():  # so that each process draws dropout masks of its own
-                torch.manual_seed(card.options.seed + team.rank())
+                torch.manual_seed(task.options.seed + team.rank())
             names = _fingerprints(card, train, held_out)
             store = Store(folder, card, names) if folder else None
             loop = Loop(task.job(train, held_out), card.options, store, self._display)

@@ -135,7 +135,8 @@ def _sentences(
             continue
         elif len(fields) != width:
             raise RondelError(
-                f"{reading.name}, line {row + 1}: {len(fields)} fields where other lines have {width}"
+                f"{reading.name}, line {row + 1}: "
+                f"{len(fields)} fields where other lines have {width}"
             )
         elif not universal or _is_word(fields[0], f"{reading.name}, line {row + 1}"):
             places[-1].append(len(rows))

@@ -217,8 +217,10 @@ class Layout:
             if (extra := _reach(cells) - width) > 0:
                 if text is None:
                     raise RondelError(
-                        f"{self._reading.name}, line {line}: {width + extra} cells where other rows "
-                        f"have {width}; quote the cell that holds a {separator!r}, or give --separator"
+                        f"{self._reading.name}, line {line}: "
+                        f"{width + extra} cells where other rows "
+                        f"have {width}; quote the cell that holds a {separator!r}, or give "
+                        "--separator"
                     )
                 cells[text : text + extra + 1] = [separator.join(cells[text : text + extra + 1])]
                 long.append(line)

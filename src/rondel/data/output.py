@@ -81,7 +81,8 @@ def _write_workbook(frame: Any, out: Path) -> None:
     )
     if len(frame) >= _SHEET_ROWS or longest > _CELL_CHARACTERS:
         raise RondelError(
-            f"--out: a workbook holds {_SHEET_ROWS:,} rows and {_CELL_CHARACTERS:,} characters in a "
+            f"--out: a workbook holds {_SHEET_ROWS:,} rows and {_CELL_CHARACTERS:,} characters in "
+            "a "
             "cell, which is too little here; write .csv or .parquet"
         )
     zoned = {name: frame[name].astype(str) for name in frame.select_dtypes("datetimetz")}

@@ -32,10 +32,9 @@ class Pairs:
         return len(self.inputs)
 
     def take(self, chosen: Sequence[int]) -> "Pairs":
-        inputs, references, images = (
-            own and [own[i] for i in chosen] for own in (self.inputs, self.references, self.images)
-        )
-        return dataclasses.replace(self, inputs=inputs, references=references, images=images)
+        parts = {name: getattr(self, name) for name in ("inputs", "references", "images")}
+        taken = {name: own and [own[i] for i in chosen] for name, own in parts.items()}
+        return dataclasses.replace(self, **taken)
 
     @property
     def texts(self) -> list[str]:

@@ -72,7 +72,8 @@ class SeriesSet:
         about = self.preview()
         groups = f" in {about['series']:,} series" if self.reading.choices.get("group") else ""
         return (
-            f"{counted(self.rows, 'row')}{groups}, one every {about['frequency']} from {about['start']} to "
+            f"{counted(self.rows, 'row')}{groups}, one every {about['frequency']} from "
+            f"{about['start']} to "
             f"{about['end']}; predicting {', '.join(map(repr, self.targets[:8]))}"
             + ", …"
             * (len(self.targets) > 8)
@@ -155,7 +156,8 @@ def _value_columns(
         if column in taken or column.kind not in ("number", "empty"):
             example = f", such as {column.sample[0][:30]!r}" if column.sample else ""
             raise RondelError(
-                f"column {column.name!r} holds no values to forecast from{example}; check --target and --time"
+                f"column {column.name!r} holds no values to forecast from{example}; "
+                "check --target and --time"
             )
     others = [c for c in (features if features or options.settled else numeric) if c not in targets]
     if not options.settled:
@@ -181,7 +183,8 @@ def _agreed(table: Table, inferred: Calendar, wanted: Calendar | None, rows: int
         inferred.name != wanted.name and rows > 4 and not daily
     ):
         raise RondelError(
-            f"{table.reading.name} has a row every {inferred.name}, and the model one every {wanted.name}"
+            f"{table.reading.name} has a row every {inferred.name}, and the model one every "
+            f"{wanted.name}"
         )
     # Another phase of the same grid is fine: weeks may start on another day.
     return (
@@ -206,7 +209,8 @@ def _step_numbers(
         )
         raise RondelError(
             f"{name}, line {table.lines[row]}: {iso(timing.times[row])} does not fit a row every "
-            f"{calendar.name}; correct or resample the times, or take rows as steps with --time none"
+            f"{calendar.name}; correct or resample the times, or take rows as steps with --time "
+            "none"
         )
     table.note(f"times moved to the nearest {calendar.name}", moved)
     repeats = np.concatenate([own[1:][np.diff(numbers[own]) == 0] for own in parts])

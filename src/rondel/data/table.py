@@ -147,7 +147,8 @@ class Table:
         if strays:
             example = column.cells[strays[0]][:30]
             self.note(
-                f"cells of {column.name!r} that are no number, such as {example!r}, read as missing",
+                f"cells of {column.name!r} that are no number, such as {example!r}, read as "
+                "missing",
                 strays,
             )
         self.note(
@@ -171,11 +172,14 @@ class Table:
         style = self.options.decimal or ("comma" if self._styles == {"comma"} else "point")
         if "," in doubtful and not self._styles and self.separator == ";":
             raise RondelError(
-                f"{self.reading.name}, line {self.lines[column.cells.index(doubtful)]}: {doubtful!r} "
-                "has a decimal comma or a thousands separator; say which with --decimal comma or point"
+                f"{self.reading.name}, line {self.lines[column.cells.index(doubtful)]}: "
+                f"{doubtful!r} "
+                "has a decimal comma or a thousands separator; "
+                "say which with --decimal comma or point"
             )
         if "," in doubtful or self.separator == ";":
             self.reading.notes.append(
-                f"{doubtful!r} in {column.name!r} is read as {to_number(doubtful, style):g}; --decimal changes that"
+                f"{doubtful!r} in {column.name!r} is read as {to_number(doubtful, style):g}; "
+                "--decimal changes that"
             )
         return style

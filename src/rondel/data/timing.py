@@ -50,7 +50,8 @@ def read_timing(
     if known.mean() < 0.6:
         row = int(known.argmin())
         raise RondelError(
-            f"{table.reading.name}, line {table.lines[row]}: {cells[row][:40]!r} is not a time that "
+            f"{table.reading.name}, line {table.lines[row]}: "
+            f"{cells[row][:40]!r} is not a time that "
             "rondel reads; write it like 2024-01-31, or name another column with --time"
         )
     zoned, gaps = ~np.isnan(offsets) & known, np.diff(np.unique(times[known]))
@@ -59,7 +60,8 @@ def read_timing(
     if (known & ~zoned).any():
         line = table.lines[int((known & ~zoned).argmax())]
         raise RondelError(
-            f"{table.reading.name}, line {line}: this time names no zone and others do; give all one"
+            f"{table.reading.name}, line {line}: this time names no zone and others do; "
+            "give all one"
         )
     times = times - np.nan_to_num(offsets).astype("timedelta64[s]")
     return Timing(columns, times, known, float(offsets[known][times[known].argmax()]))
@@ -145,7 +147,8 @@ def _counted(table: Table, column: Column) -> Timing:
             return Timing([column], (np.nan_to_num(values) * scale).astype("datetime64[us]"), known)
     if (values[known] % 1).any() or np.nanmax(abs(values)) > 2**53:
         raise RondelError(
-            f"--time: {column.name!r} holds neither dates nor whole numbers; --time none takes rows as steps"
+            f"--time: {column.name!r} holds neither dates nor whole numbers; "
+            "--time none takes rows as steps"
         )
     return Timing([column], np.nan_to_num(values).astype(np.int64), known)
 

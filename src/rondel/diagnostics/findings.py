@@ -84,7 +84,8 @@ def _training(history: list[dict[str, Any]], options: Options) -> Iterator[tuple
     if clipped > 0.5:
         norm = statistics.median(line["grad_norm"] for line in history)
         text = (
-            f"Clipping acts on {clipped:.0%} of the steps: the gradient's usual norm is {norm:.2g}, "
+            f"Clipping acts on {clipped:.0%} of the steps: "
+            f"the gradient's usual norm is {norm:.2g}, "
             f"and the limit {options.clip:g}. It rescales every step instead of catching rare ones."
         )
         yield "clipping", clipped, text, f"--clip {float(f'{2 * norm:.1g}'):g}"

@@ -159,7 +159,7 @@ class Probe:
     @functools.cached_property
     @torch.enable_grad()
     def _recorded(self) -> tuple[list[list[reference.Moment]], list[Tensor], Sequence[Tensor]]:
-        """Each layer's steps in time order, [y, *final state], and the loss's gradients of those."""
+        """Each layer's steps in time order, [y, *final state], and the loss's gradients."""
         if self._loss is None:
             raise ValueError("gradients need a loss: give Probe a function of (output, state)")
         moments: list[list[reference.Moment]] = [[] for _ in self._layer._all_weights]

@@ -16,7 +16,7 @@ from rondel.engine import cpu, onnx, reference
 from rondel.engine.backends import BACKENDS, Backend, choose, kernels_take
 from rondel.engine.call import Call
 
-_ORDINARY = (Tensor, torch.nn.Parameter)
+_ORDINARY = {Tensor, torch.nn.Parameter}
 
 
 def run(call: Call) -> Sequence[Tensor]:
@@ -47,7 +47,7 @@ def _traced(call: Call) -> bool:
         or torch.jit.is_tracing()
         or torch._C._len_torch_dispatch_stack() > 0
         or call.x.is_meta
-        or any(type(tensor) not in _ORDINARY for tensor in call.inputs)
+        or not _ORDINARY.issuperset(map(type, call.inputs))
     )
 
 
@@ -74,9 +74,8 @@ def _keep(ctx: Any, call: Call, *kept: Tensor | None) -> None:
 
 def _recall(ctx: Any) -> tuple[Call, Sequence[Any]]:
     lengths, batch_sizes, resets, masks, *rest = ctx.saved_tensors
-    return Call(rest[ctx.kept :], lengths, batch_sizes, resets, masks, *ctx.options), rest[
-        : ctx.kept
-    ]
+    kept, inputs = rest[: ctx.kept], rest[ctx.kept :]
+    return Call(inputs, lengths, batch_sizes, resets, masks, *ctx.options), kept
 
 
 class _Layer(torch.autograd.Function):

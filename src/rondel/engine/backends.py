@@ -23,6 +23,7 @@ class Backend(Protocol):
 
 BACKENDS: list[Backend] = [reference, cpu]
 _NAMES = ("auto", "reference", "cpu", "cuda")
+_KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _forced = ContextVar("rondel_backend", default="auto")
 
 
@@ -43,7 +44,7 @@ def backend(name: Literal["auto", "reference", "cpu", "cuda"]) -> Iterator[None]
 
 def kernels_take(x: Tensor) -> bool:
     """Whether the CPU kernels can. They take 16-bit floats as float32."""
-    return x.device.type == "cpu" and x.dtype in (torch.float32, torch.float16, torch.bfloat16)
+    return x.is_cpu and x.dtype in _KERNEL_DTYPES
 
 
 def choose(x: Tensor) -> Backend:

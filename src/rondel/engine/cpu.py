@@ -51,12 +51,12 @@ def saved_shape(call: Call) -> tuple[int, int]:
 
 def forward(call: Call, save: bool) -> tuple[list[Tensor], Tensor | None]:
     """Returns [y, *final state], and what backward needs if `save`."""
-    x, state = call.x, call.state
+    x, state = call.x, [part.contiguous() for part in call.state]
     directions, _, width = state[0].shape
-    y = x.new_empty((*x.shape[:-1], directions * width))
-    final = [x.new_empty(part.shape) for part in state]
-    saved = x.new_empty(saved_shape(call)) if save else None
-    _pass(call, saved).forward(_all_dense(state), to_dlpack(y), _all_dense(final))
+    y = x.new_empty(*x.shape[:-1], directions * width)
+    final = list(map(torch.empty_like, state))
+    saved = x.new_empty(*saved_shape(call)) if save else None
+    _pass(call, saved).forward(_dense(state), to_dlpack(y), _dense(final))
     return [y, *final], saved
 
 
@@ -64,19 +64,19 @@ def backward(
     call: Call, saved: Tensor | None, d_outputs: Sequence[Tensor], wanted: Sequence[bool]
 ) -> list[Tensor | None]:
     """The gradients of `call.inputs`, from those of [y, *final state]."""
-    x = call.x
+    x, first = call.x, 1 + len(call.state)
     grads = [
-        x.new_empty(tensor.shape) if want or 0 < i <= len(call.state) else None
+        x.new_empty(*tensor.shape) if want or 0 < i < first else None
         for i, (tensor, want) in enumerate(zip(call.inputs, wanted, strict=True))
     ]
-    dx, d_initial, d_parameters = call.split(grads)
-    dxs = [] if dx is None else [dx, *(torch.empty_like(dx) for _ in d_parameters[1:])]
+    dx = grads[0]  # each direction writes its own
+    dxs = [] if dx is None else [dx, torch.empty_like(dx)] if len(d_outputs[1]) == 2 else [dx]
     _pass(call, saved).backward(
         to_dlpack(d_outputs[0].resolve_neg()),
-        _all_dense(d_outputs[1:]),
-        _all_dense(d_initial),
-        _all_dense(dxs),
-        [{name: _dense(d) for name, d in own.items() if d is not None} for own in d_parameters],
+        _dense(d_outputs[1:]),
+        _dense(grads[1:first]),
+        _dense(dxs),
+        _dense(grads[first:]),
     )
     if len(dxs) == 2:
         dxs[0].add_(dxs[1])
@@ -87,23 +87,28 @@ def cross_entropy(
     y: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, smoothing: float, grads: list[Tensor]
 ) -> Tensor:
     """Returns the summed loss, and fills `grads` if there are any."""
-    arrays = _dense(y), _dense(weight), _dense(bias), _dense(targets)
     machine = current_isa(), torch.get_num_threads(), _parallel_for()
-    return y.new_tensor(_core.cross_entropy(*arrays, smoothing, _all_dense(grads), *machine))
+    rows, matrix, shift, wanted = _dense([y, weight, bias, targets])
+    total = _core.cross_entropy(rows, matrix, shift, wanted, smoothing, _dense(grads), *machine)
+    return y.new_tensor(total)
 
 
 def _pass(call: Call, saved: Tensor | None) -> _core.Pass:
-    x, state, parameters = call.split(call.inputs)
+    state, lengths = call.state, None if call.lengths is None else call.lengths.cpu()
+    lengths, sizes, resets, masks, saved, *parameters = _dense(
+        [lengths, call.batch_sizes, call.resets, call.masks, saved, *call.inputs[1 + len(state) :]]
+    )
     return _core.Pass(
         layout(call),
-        [{name: _dense(value) for name, value in own.items()} for own in parameters],
-        to_dlpack(x.resolve_neg()),
+        call.names,
+        parameters,
+        to_dlpack(call.x.resolve_neg()),
         state[0].shape[1],
-        None if call.lengths is None else _dense(call.lengths.cpu()),
-        _dense(call.batch_sizes),
-        _dense(call.resets),
-        _dense(call.masks),
-        _dense(saved),
+        lengths,
+        sizes,
+        resets,
+        masks,
+        saved,
         call.recompute,
         current_isa(),
         torch.get_num_threads(),
@@ -111,10 +116,6 @@ def _pass(call: Call, saved: Tensor | None) -> _core.Pass:
     )
 
 
-def _dense(tensor: Tensor | None) -> Any:
+def _dense(tensors: Sequence[Tensor | None]) -> list[Any]:
     # Not through NumPy: a storage that NumPy has seen can never be resized again.
-    return None if tensor is None else to_dlpack(tensor.contiguous())
-
-
-def _all_dense(tensors: Sequence[Tensor | None]) -> list[Any]:
-    return [_dense(tensor) for tensor in tensors]
+    return [None if tensor is None else to_dlpack(tensor.contiguous()) for tensor in tensors]

@@ -44,10 +44,8 @@ def forward(call: Call) -> list[Tensor]:
     directions, hidden = len(parameters), int(state[0].shape[-1])
 
     def joined(*names: str) -> Tensor:
-        gates = [
-            [p[name].chunk(len(order))[i] for name in names for i in order] for p in parameters
-        ]
-        return torch.stack([torch.cat(parts) for parts in gates])
+        spans = [slice(i * hidden, (i + 1) * hidden) for i in order]
+        return torch.stack([torch.cat([p[n][s] for n in names for s in spans]) for p in parameters])
 
     bias = joined("bias_ih", "bias_hh") if "bias_ih" in call.names else None
     lengths = None if call.lengths is None else call.lengths.int()

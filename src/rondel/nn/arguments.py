@@ -80,7 +80,7 @@ def _time_first(layer: nn.RNNBase, tensor: Tensor, batched: bool) -> Tensor:
 
 
 def _check_kind(name: str, tensor: Tensor, weight: Tensor, error: type[Exception]) -> None:
-    if tensor.device != weight.device:
+    if not (tensor.is_cpu and weight.is_cpu) and tensor.device != weight.device:
         raise RuntimeError(f"{name}: expected device {weight.device}, got {tensor.device}")
     if tensor.dtype != weight.dtype and not (
         tensor.is_floating_point() and torch._C._is_any_autocast_enabled()
@@ -96,7 +96,7 @@ def _read_state(
     if layer.mode == "LSTM":
         shapes.append([count, *rows, layer.hidden_size])
     if hx is None:
-        return [torch.zeros(shape, dtype=weight.dtype, device=x.device) for shape in shapes]
+        return [x.new_zeros(*shape, dtype=weight.dtype) for shape in shapes]
     pair = layer.mode == "LSTM"
     # torch's LSTM also takes h and c stacked in one tensor.
     listed = isinstance(hx, tuple | list) or (isinstance(hx, Tensor) and hx.dim() == 4)

@@ -137,7 +137,8 @@ class Stack(nn.RNNBase):
 
     def _weights(self) -> list[list[Tensor]]:
         """Read once a call, as attributes: pruning and parametrisations compute them."""
-        return [[getattr(self, name) for name in names] for names in self._all_weights]
+        own: Any = self._parameters  # ten times quicker to ask than a module's attributes
+        return [[own[n] if n in own else getattr(self, n) for n in ns] for ns in self._all_weights]
 
     def _plain(self, given: Arguments) -> bool:
         return given.lengths is None and given.resets is None and not self.options_beyond_torch()
@@ -178,12 +179,12 @@ class Stack(nn.RNNBase):
             if self.training and self.weight_dropout:
                 weight_hh = F.dropout(weight_hh, self.weight_dropout)
             inputs += [weight_ih, weight_hh, *others]
-        dtype = torch.promote_types(weights[0][0].dtype, torch.float32)
+        dtype = torch.float64 if inputs[-1].dtype == torch.float64 else torch.float32
         inputs = [tensor if tensor.dtype == dtype else tensor.to(dtype) for tensor in inputs]
         masks = None
         if self.training and self.recurrent_dropout:
             masks = F.dropout(inputs[0].new_ones(state[0].shape), self.recurrent_dropout)
-        names = " ".join([name.removesuffix("_l0") for name in self._all_weights[0]])
+        names = " ".join(self._all_weights[0]).replace("_l0", "")
         return engine.Call(
             inputs,
             given.lengths,

@@ -66,20 +66,16 @@ def layer_sizes(weights: Arrays) -> tuple[int, int, int, bool]:
 class NativeStack:
     def __init__(self, design: Design, weights: Arrays, rows: int) -> None:
         """`weights` have the names of a layer's state_dict."""
-        layers = [
-            {
-                n: np.array(weights[key], order="C")
-                for n in _NAMES
-                if (key := f"{n}_l{k}") in weights
-            }
-            for k in range(design.layers)
-        ]
-        if len({tuple(own) for own in layers}) > 1 or sum(map(len, layers)) != len(weights):
+        names = [name for name in _NAMES if f"{name}_l0" in weights]
+        keys = [f"{name}_l{k}" for k in range(design.layers) for name in names]
+        if set(keys) != weights.keys():
             raise ValueError(f"its tensors are not those of {design.layers} layers")
         self.input_size, hidden, projection, _ = sizes = layer_sizes(weights)
         width = projection or hidden
         self.output_size = width * (design.layers if design.skip == "concat" else 1)
         widths = [width, hidden] if design.cell == "lstm" else [width]
         self.state_shapes = [(design.layers, rows, units) for units in widths]
-        skip = design.skip or ""
-        self.core = _core.Stream(design.cell, *sizes, skip, layers, rows, current_isa())
+        skip, arrays = design.skip or "", [np.array(weights[key], order="C") for key in keys]
+        self.core = _core.Stream(
+            design.cell, *sizes, skip, " ".join(names), arrays, rows, current_isa()
+        )

@@ -97,7 +97,8 @@ class ManyToOne(Task):
         train, held = random_split(len(data), options.seed, strata)
         if not held:
             raise RondelError(
-                f"{data.reading.name} has too few examples to hold any out; add some, or give --valid"
+                f"{data.reading.name} has too few examples to hold any out; "
+                "add some, or give --valid"
             )
         return data.take(train), data.take(held)
 

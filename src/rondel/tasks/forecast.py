@@ -361,7 +361,8 @@ def _verdict(figures: dict[str, Any], where: str) -> str:
     ours, naive = figures["mae"], figures["baseline"]["mae"]
     outcome = "loses to" if ours > naive else "beats" if ours < naive else "ties with"
     return (
-        f"On {where} the network {outcome} seasonal naive (season {figures['baseline']['season']}): "
+        f"On {where} the network {outcome} seasonal naive (season "
+        f"{figures['baseline']['season']}): "
         f"MAE {ours:.4g} against {naive:.4g}."
         + " Repeating the last season forecasts better."
         * (ours > naive)

@@ -121,7 +121,7 @@ class Windows:
         options: Any,
         ahead: bool = False,
     ) -> None:
-        """Windows with no known past are left out; unless they look `ahead`, also with no known future."""
+        """A window needs a known past and, unless it looks `ahead`, a known future."""
         self._past, self._ahead, self._targets = (
             options.lookback,
             options.horizon,

@@ -15,7 +15,7 @@ _PROBE_STEPS, _PROBE_WINDOWS = 12, 4000
 
 
 def lag_errors(series: Sequence[Values], lag: int) -> Values:
-    """Each column's mean error when a value is predicted by the one `lag` steps before; 0 if unknown."""
+    """Each column's mean change over `lag` steps; 0 if unknown."""
     return moments(np.concatenate([abs(own[lag:] - own[:-lag]) for own in series]))[0]
 
 

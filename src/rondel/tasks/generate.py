@@ -8,7 +8,8 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
-from sacrebleu.metrics import BLEU, CHRF
+from sacrebleu.metrics.bleu import BLEU
+from sacrebleu.metrics.chrf import CHRF
 from torch import Tensor
 
 from rondel.data.folder import Card

@@ -42,7 +42,8 @@ class Tag(Task):
     def encode(self, data: Examples) -> Any:
         if data.kind != self.card.facts["kind"]:
             raise RondelError(
-                f"this model tags {self.card.facts['kind']}, and {data.reading.name} holds {data.kind}"
+                f"this model tags {self.card.facts['kind']}, and {data.reading.name} holds "
+                f"{data.kind}"
             )
         return self.examples(data.inputs, data.labels, data.features)
 
