@@ -2,6 +2,7 @@
 
 import argparse
 import statistics
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -121,6 +122,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1.0, help="for each figure")
     flags = parser.parse_args()
     torch.set_num_threads(flags.threads)
+    warnings.filterwarnings("ignore", "LSTM with projections")
     print(
         f"| Training time | {' | '.join(GRID)} | geometric mean |\n"
         + "| --- " * (len(GRID) + 2)

@@ -165,7 +165,6 @@ class Pass {
     const Sequence out = sequence(y, "output", call_.directions * call_.layout.output);
     const nb::gil_scoped_release unlocked;
     const FlushDenormals flush;
-    advise_huge_pages(call_.saved, call_.directions * call_.saved_size * sizeof(float));
     advise_huge_pages(y.data(), y.nbytes());
     kernels_.forward(call_, before, out, after);
   }
@@ -180,8 +179,10 @@ class Pass {
     Gradients g{sequence(dy, "output gradient", call_.directions * l.output), state(d_final),
                 state(d_initial)};
     for (Index d = 0; d < call_.directions; ++d) {
-      if (!dx.empty()) g.x[d] = sequence(dx[d], "input gradient", l.input);
       g.parameters[d] = read_parameters(l, names_, d_parameters, d, true);
+      if (dx.empty()) continue;
+      g.x[d] = sequence(dx[d], "input gradient", l.input);
+      advise_huge_pages(dx[d].data(), dx[d].nbytes());
     }
     const nb::gil_scoped_release unlocked;
     const FlushDenormals flush;
@@ -304,6 +305,11 @@ NB_MODULE(_core, m) {
   using namespace rondel;
   m.attr("CHECKPOINT_STEPS") = kCheckpointSteps;
   m.def("poison_scratch", &poison_scratch, "on"_a);
+  m.def("lend", [](std::size_t rows, std::size_t floats) {
+    require(rows <= 2 && floats < std::size_t{1} << 56, "expected the size of a layer's records");
+    void* data = lend(rows * floats * sizeof(float));
+    return nb::ndarray<float>(data, {rows, floats}, nb::capsule(data, take_back));
+  });
   m.def("supported_isas", [] {
     std::vector<std::string> names;
     for (const Isa& isa : supported_isas()) names.push_back(isa.name);

@@ -13,8 +13,8 @@ namespace rondel {
 namespace {
 
 constexpr Index kFramesWorthPacking = 48;
-constexpr Index kChunkFrames = 128;      // at least, so that streaming the weights is amortised
-constexpr Index kRowsHidingMemory = 12;  // a weight used this often hides its own loading
+constexpr Index kChunkFrames = 128;     // at least, so that streaming the weights is amortised
+constexpr Index kRowsHidingMemory = 8;  // a weight used this often hides its own loading
 
 // The floats that fit a core's own cache.
 Index cache_floats() {

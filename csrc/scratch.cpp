@@ -47,6 +47,8 @@ struct Spare {
 
 thread_local Spare spare;
 
+std::atomic<Block*> returned[4];  // enough for a stack of a few layers
+
 }  // namespace
 
 Scratch::~Scratch() {
@@ -77,6 +79,22 @@ float* Scratch::zeros(Index count) {
   float* data = array<float>(count);
   std::fill_n(data, count, 0.0f);
   return data;
+}
+
+void* lend(Index bytes) {
+  for (auto& slot : returned) {
+    Block* block = slot.exchange(nullptr);
+    if (block && bytes <= block->size) return block + 1;
+    release(block);
+  }
+  return allocate(bytes, nullptr) + 1;
+}
+
+void take_back(void* data) noexcept {
+  Block* block = static_cast<Block*>(data) - 1;
+  for (auto& slot : returned)
+    if (block && block->size <= 2 * kLargestKept) block = slot.exchange(block);
+  release(block);
 }
 
 void poison_scratch(bool on) { poisoned = on; }

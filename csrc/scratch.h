@@ -31,6 +31,11 @@ class Scratch {
   Index used_ = 0, total_ = 0;
 };
 
+// Memory for what forward keeps for backward, where that is so large that the allocator would hand
+// it back to the system after every step. Any thread may return it.
+void* lend(Index bytes);
+void take_back(void* data) noexcept;
+
 // For tests: fill fresh scratch floats with NaN, so that reading an unwritten one shows.
 void poison_scratch(bool on);
 

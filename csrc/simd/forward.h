@@ -41,15 +41,18 @@ class Forward {
         z_(matrix(scratch, lane.count, call.layout.products)) {}
 
   // Runs the steps [first, last). record(i, step) is where the lane's row i keeps that step's
-  // record. Outputs go to y, unless its data is null. `turn` carries the alternating order of
-  // the weights on from an earlier run.
+  // record. Outputs go to y, unless its data is null. `turn` reverses the order in which the
+  // weights are read, so that a stream's step starts with those that the last one left cached.
   template <class Records>
   void run(Index first, Index last, Sequence y, const Records& record, Index turn = 0) {
     const Layout& l = call_.layout;
     const Vectors& v = weights_.vectors;
-    gather_input(call_, lane_, first, last, input_);
-    weights_.input(team_, input_, lane_.frames(first, last), l.normed ? nullptr : v.bias_x, x_,
-                   turn);
+    const auto input_product = [&] {
+      gather_input(call_, lane_, first, last, input_);
+      weights_.input(team_, input_, lane_.frames(first, last), l.normed ? nullptr : v.bias_x, x_,
+                     turn);
+    };
+    if (!turn) input_product();
 
     for (Index step = first, frame = 0, rows; step < last; ++step, frame += rows) {
       if ((rows = lane_.running(step)) == 0) break;
@@ -65,6 +68,7 @@ class Forward {
       for (Index i = 0; i < rows; ++i) enter(i, step, record(i, step));
       weights_.stage[0](team_, operands_, rows, l.normed ? nullptr : v.bias_z, z_,
                         (step + turn) % 2);
+      if (turn && step == first) input_product();
       for_ranges(team_, rows, rows * l.width * kPointwiseWork, [&](Index begin, Index end) {
         for (Index i = begin; i < end; ++i) {
           if (l.normed) normalise(x_[frame + i], z_[i], record(i, step) + l.normed_at);

@@ -33,7 +33,7 @@ class Pairs:
 
     def take(self, chosen: Sequence[int]) -> "Pairs":
         parts = {name: getattr(self, name) for name in ("inputs", "references", "images")}
-        taken = {name: own and [own[i] for i in chosen] for name, own in parts.items()}
+        taken: Any = {name: own and [own[i] for i in chosen] for name, own in parts.items()}
         return dataclasses.replace(self, **taken)
 
     @property

@@ -14,6 +14,7 @@ from rondel import _core
 from rondel.engine.call import Call
 from rondel.isa import current_isa
 
+_LARGE = 1 << 20  # floats
 _layout = functools.cache(_core.Layout)
 
 
@@ -55,7 +56,7 @@ def forward(call: Call, save: bool) -> tuple[list[Tensor], Tensor | None]:
     directions, _, width = state[0].shape
     y = x.new_empty(*x.shape[:-1], directions * width)
     final = list(map(torch.empty_like, state))
-    saved = x.new_empty(*saved_shape(call)) if save else None
+    saved = _room(x, *saved_shape(call)) if save else None
     _pass(call, saved).forward(_dense(state), to_dlpack(y), _dense(final))
     return [y, *final], saved
 
@@ -91,6 +92,13 @@ def cross_entropy(
     rows, matrix, shift, wanted = _dense([y, weight, bias, targets])
     total = _core.cross_entropy(rows, matrix, shift, wanted, smoothing, _dense(grads), *machine)
     return y.new_tensor(total)
+
+
+def _room(x: Tensor, rows: int, floats: int) -> Tensor:
+    """Faulting in a large fresh buffer can take as long as the forward pass that fills it."""
+    if rows * floats < _LARGE:
+        return x.new_empty(rows, floats)
+    return torch.from_dlpack(_core.lend(rows, floats))
 
 
 def _pass(call: Call, saved: Tensor | None) -> _core.Pass:

@@ -1,0 +1,62 @@
+"""Peak memory of a training step beside torch's, and how time and memory grow with the input.
+
+Each figure comes from a process of its own. Linux only, as it reads /proc.
+"""
+
+import argparse
+import multiprocessing
+import re
+import statistics
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+from grid import GRID, Shape, output_gradient, training
+from timing import race
+
+import rondel
+
+
+def megabytes(field: str) -> float:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def measure(library: str, cell: str, shape: Shape) -> tuple[float, float]:
+    """The megabytes that three steps add at their peak, and a step's milliseconds."""
+    kind = getattr(rondel if library == "rondel" else torch.nn, cell)
+    training(kind(2, 2), torch.ones(2, 2, 2))()  # so that loading the code is not counted
+    layer, x = shape.layer(kind), shape.input().requires_grad_()
+    dy, leaves = output_gradient((*x.shape[:2], shape.hidden)), [x, *layer.parameters()]
+
+    def step() -> None:
+        torch.autograd.grad(layer(x)[0], leaves, dy)
+
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    before = megabytes("VmRSS")
+    for _ in range(3):
+        step()
+    return megabytes("VmHWM") - before, statistics.median(race({"": step}, 0.3)[""])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cells", nargs="+", default=["LSTM", "GRU", "RNN"])
+    header = ["Cell", "Shape", "Peak MB", "torch", "10 T: time, memory", "10 N: time, memory"]
+    print(f"| {' | '.join(header)} |\n" + "| --- " * len(header) + "|")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "rondel.nn"])
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+        for cell in parser.parse_args().cells:
+            for name, shape in GRID.items():
+                larger = (
+                    shape._replace(steps=10 * shape.steps),
+                    shape._replace(rows=10 * shape.rows),
+                )
+                cases = [("rondel", shape), ("torch", shape), *(("rondel", own) for own in larger)]
+                ours, theirs, *grown = (pool.submit(measure, a, cell, b).result() for a, b in cases)
+                growth = "".join(f" {t / ours[1]:.1f}×, {m / ours[0]:.1f}× |" for m, t in grown)
+                print(f"| {cell} | {name} | {ours[0]:.1f} | {theirs[0]:.1f} |{growth}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
