@@ -14,8 +14,15 @@ endif()
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
+
+option(RONDEL_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+if(RONDEL_SANITIZE)
+  add_compile_definitions(RONDEL_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
 
 nanobind_add_module(_core NOMINSIZE
   csrc/bindings.cpp csrc/isa.cpp csrc/layer.cpp csrc/plan.cpp csrc/scratch.cpp csrc/stream.cpp

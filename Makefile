@@ -3,13 +3,39 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 NATIVE := $(wildcard csrc/*.cpp csrc/*.h csrc/simd/*)
 
-.PHONY: demo test lint format install
+KERNEL_TESTS ?= tests/layers/test_against_torch.py tests/layers/test_bad_calls.py \
+  tests/layers/test_entropy.py tests/layers/test_options.py tests/layers/test_time.py \
+  tests/runtime/test_stream.py
+
+.PHONY: demo test test-triton test-gpu sanitize fuzz lint format install
 
 demo: $(INSTALLED)
 	$(BIN)/rondel demo
 
 test: $(INSTALLED)
 	$(BIN)/pytest
+
+test-triton: $(INSTALLED)
+	$(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/pip install --quiet --constraint constraints.txt triton
+	TRITON_INTERPRET=1 $(BIN)/pytest tests/gpu/test_kernels.py
+	RONDEL_COMPILE=1 $(BIN)/pytest tests/gpu/test_compilation.py
+
+# With the torch, Triton, pytest, scikit-build-core and nanobind that $(PYTHON) already has.
+test-gpu:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU.')"
+	$(PYTHON) -m pip install --quiet --no-deps --no-build-isolation --upgrade --target build/gpu .
+	PYTHONPATH=build/gpu $(PYTHON) -m pytest --noconftest tests/gpu/test_kernels.py
+
+# Linux and GCC. `python -S` leaves out the editable install, which would hide this build.
+sanitize: $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/sanitized/site . \
+	  -C build-dir=build/sanitized/objects -C cmake.define.RONDEL_SANITIZE=ON -C install.strip=false
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitized/site:$$(echo .venv/lib/*/site-packages) \
+	  $(BIN)/python -S -m pytest --capture=sys $(KERNEL_TESTS)
+
+fuzz: $(INSTALLED)
+	$(BIN)/python tests/fuzz.py --minutes $(or $(MINUTES),20)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

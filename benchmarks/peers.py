@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from grid import Step, output_gradient
+from grid import Shape, Step, inference, output_gradient
 from timing import race
 from torch import Tensor, nn
 
@@ -110,10 +110,13 @@ def onnx_sessions(layer: nn.Module) -> Callable[[int], Any]:
 
 
 def matrix_rate() -> float:
-    """The multiply-adds a millisecond of a large float32 product, by NumPy or torch at best."""
-    a = torch.randn(1536, 1536)
-    out, rates = torch.empty_like(a), []
-    for library, operand, result in [(np, a.numpy(), out.numpy()), (torch, a, out)]:
-        product = functools.partial(library.matmul, operand, operand, out=result)
-        rates.append(len(a) ** 3 / min(race({"": product}, 0.5)[""]))
-    return max(rates)
+    """The multiply-adds a millisecond of a large float32 product, by whoever is fastest at it."""
+    a, large = torch.randn(1536, 1536), Shape(1, 1536, 768, 768)
+    out = torch.empty_like(a)
+    products = {
+        "NumPy": functools.partial(np.matmul, a.numpy(), a.numpy(), out=out.numpy()),
+        "torch": functools.partial(torch.matmul, a, a, out=out),
+        "rondel": inference(large.layer(rondel.RNN), large.input()),
+    }
+    work = dict.fromkeys(products, len(a) ** 3) | {"rondel": large.arithmetic("RNN", False)}
+    return max(work[name] / min(own) for name, own in race(products, 2, pools=True).items())

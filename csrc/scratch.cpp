@@ -10,6 +10,16 @@
 #include <sys/mman.h>
 #endif
 
+// AddressSanitizer is told which bytes of a block are handed out, with a gap after each array.
+#ifdef RONDEL_SANITIZE
+#include <sanitizer/asan_interface.h>
+constexpr rondel::Index kGap = 64;
+#else
+#define ASAN_POISON_MEMORY_REGION(data, size)
+#define ASAN_UNPOISON_MEMORY_REGION(data, size)
+constexpr rondel::Index kGap = 0;
+#endif
+
 namespace rondel {
 
 struct alignas(64) Scratch::Block {
@@ -59,14 +69,17 @@ Scratch::~Scratch() {
 }
 
 void* Scratch::bytes(Index size) {
-  size = ceil_div(size, alignof(Block)) * alignof(Block);
+  size = ceil_div(size, alignof(Block)) * alignof(Block) + kGap;
   if (!block_) block_ = std::exchange(spare.block, nullptr);
   if (!block_ || used_ + size > block_->size) {
     block_ = allocate(block_ ? size : most(size, spare.wanted), block_);
     used_ = 0;
   }
   total_ += size;
-  return reinterpret_cast<char*>(block_ + 1) + std::exchange(used_, used_ + size);
+  ASAN_POISON_MEMORY_REGION(block_ + 1, used_ ? 0 : block_->size);
+  char* data = reinterpret_cast<char*>(block_ + 1) + std::exchange(used_, used_ + size);
+  ASAN_UNPOISON_MEMORY_REGION(data, size - kGap);
+  return data;
 }
 
 float* Scratch::floats(Index count) {

@@ -35,9 +35,7 @@ def results(layer, x, state=None, call=None):
     y, final = call(layer, x, hx) if call else layer(x, hx)
     outputs = [y.data if isinstance(y, PackedSequence) else y, *parts(final)]
     generator = torch.Generator().manual_seed(1)
-    loss = sum(
-        (out * torch.randn(out.shape, generator=generator).to(dtype)).sum() for out in outputs
-    )
+    loss = sum((out * torch.randn(out.shape, generator=generator).to(out)).sum() for out in outputs)
     leaves = {
         "x": x,
         **dict(zip(["h0", "c0"], state, strict=False)),

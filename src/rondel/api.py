@@ -71,7 +71,9 @@ class Model:
         a list of answers. For a forecast, `plot` names a PNG or SVG file to draw.
         """
         if isinstance(data, os.PathLike) or hasattr(data, "iloc"):
-            return self._predictions(data, options, plot).frame
+            from rondel.data.output import joined
+
+            return joined(self._predictions(data, options, plot))
         with self._using(options) as task:
             return task.answer([data])[0] if isinstance(data, str) else task.answer(list(data))
 
@@ -127,16 +129,20 @@ class Model:
 
     def _predictions(
         self, source: Any, options: dict[str, Any], plot: str | Path | None
-    ) -> "Predictions":
+    ) -> Iterator["Predictions"]:
+        from rondel.data.pieces import in_pieces
+
         if plot and self.task != "forecast":
             raise RondelError(f"--plot draws a forecast, and this is a {self.task} model")
         with self._using(options) as task:
-            found = task.predict(self._read(source, labelled=False))
-        if plot:
-            from rondel.data.plots import draw_forecast
+            rowwise = task.rowwise and not task.options.group
+            for piece in in_pieces(source, task.options) if rowwise else [source]:
+                found = task.predict(self._read(piece, labelled=False))
+                if plot:
+                    from rondel.data.plots import draw_forecast
 
-            draw_forecast(found.panels, Path(plot))
-        return found
+                    draw_forecast(found.panels, Path(plot))
+                yield found
 
     def _replies(self, lines: Iterable[str], options: dict[str, Any]) -> Iterator[str]:
         with self._using(options) as task:

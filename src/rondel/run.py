@@ -25,6 +25,7 @@ from rondel.training.record import Position, Record, Store, weights_of
 
 _BUDGET = ("minutes", "epochs")
 _REFIT_STEPS = 300
+_MOST_WEIGHTS = 10**9  # training holds five floats for each
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -116,6 +117,13 @@ class Run:
         kind = task_class(self._task, getattr(data, "kind", None))
         train, held_out = kind.split(data, options) if valid is None else (data, data)
         card = kind.design(train, options)
+        with torch.device("meta"):
+            weights = _weight_count(kind(card))
+        if weights > _MOST_WEIGHTS:
+            raise RondelError(
+                f"the network would have {weights:,} weights, and the limit is {_MOST_WEIGHTS:,}; "
+                "lower --hidden, --layers or --embedding"
+            )
         if valid is not None:
             held_out = read(self._task, valid, card.options.but(settled=True), facts=card.facts)
         card.facts["asked"] = stored.facts.get("asked", {}) if stored else self._options.given()
@@ -175,9 +183,12 @@ def _outcome(at: Position, folder: Folder | None) -> str:
     )
 
 
+def _weight_count(task: Task) -> int:
+    return sum(parameter.numel() for parameter in task.network.parameters())
+
+
 def _network_line(task: Task) -> str:
     layer = task.network.rnn
     assert isinstance(layer, Stack)
-    weights = sum(parameter.numel() for parameter in task.network.parameters())
     kernel = layer.explain(next(layer.parameters()).new_zeros(1, layer.input_size))
-    return f"{layer}, {weights:,} weights in all\n  {kernel}"
+    return f"{layer}, {_weight_count(task):,} weights in all\n  {kernel}"

@@ -122,7 +122,7 @@ def _inputs(wanted: list[str], reading: Reading, options: Options) -> dict[str, 
             f"{reading.name}: none of its images, such as {wanted[0]!r}, can be read from {place}"
         )
     reading.note(f"images skipped, as {place.name} does not have them", missing, "image")
-    reading.note("corrupt images skipped", corrupt, "image")
+    reading.note("corrupt or oversized images skipped", corrupt, "image")
     return found
 
 

@@ -24,43 +24,50 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def parse(text: str, given: str | None, name: str) -> tuple[list[Row], str]:
-    """Returns the rows and the separator, which is NUL for a file of one column."""
+def separator_of(text: str, given: str | None, name: str) -> str:
+    """NUL for a file of one column."""
     separator = _NAMES.get(given.lower(), given) if given else _guess_separator(text, name)
     if len(separator) != 1 or separator in '"\n\\':
         raise RondelError(f"--separator: expected one character, tab, space or none, got {given!r}")
-    plain = _rows(text, separator, _PLAIN)
+    return separator
+
+
+def parse(text: str, separator: str, name: str, first: int) -> list[Row]:
+    """`first` is the number of the text's first line."""
+    plain = _rows(text, separator, _PLAIN, first=first)
     if '"' not in text or (separator == "\0" and not name.lower().endswith(".csv")):
-        return plain, separator
+        return plain
     readings, failure = [], None
     for dialect in _DIALECTS:
         try:
-            readings.append(_rows(text, separator, dialect))
+            readings.append(_rows(text, separator, dialect, first=first))
         except RondelError as error:
             failure = failure or error
     if not readings and separator != "\t":  # a quote inside a quoted cell does no harm
-        lenient = _rows(text, separator, _LENIENT)
+        lenient = _rows(text, separator, _LENIENT, first=first)
         readings += [lenient] * (len(lenient) == len(plain))
     # If every line is a whole row, a cell that spans lines comes from stray quotes.
     if separator != "\0" and _evenness(plain) == 1 and all(len(r) < len(plain) for r in readings):
-        return plain, separator
+        return plain
     if not readings and separator not in "\t\0":
         raise RondelError(f"{name}, {failure}")
-    return max(readings or [plain], key=_evenness), separator
+    return max(readings or [plain], key=_evenness)
 
 
-def _rows(text: str, separator: str, dialect: dict[str, Any], most: int | None = None) -> list[Row]:
+def _rows(
+    text: str, separator: str, dialect: dict[str, Any], most: int | None = None, first: int = 1
+) -> list[Row]:
     lines: Any = io.StringIO(text)
     if separator == " ":
         lines, dialect = (
             (s.strip(" \n") + "\n" for s in lines),
             dialect | {"skipinitialspace": True},
         )
-    reader, rows, line = csv.reader(lines, delimiter=separator, **dialect), [], 1
+    reader, rows, line = csv.reader(lines, delimiter=separator, **dialect), [], first
     try:
         for cells in itertools.islice(reader, most):
             rows.append(Row(line, cells))
-            line = reader.line_num + 1
+            line = reader.line_num + first
     except csv.Error:
         raise RondelError(f"line {line}: a quote opens a cell and does not close it") from None
     return rows

@@ -36,7 +36,8 @@ def read_image(path: Path, size: int) -> NDArray[np.uint8]:
 
 def read_features(source: str | Path, wanted: list[str] | None) -> dict[str, NDArray[np.float32]]:
     """By image. Rows without names belong to the `wanted` images in their order."""
-    path = existing(source)
+    if not (path := existing(source)).is_file():
+        raise RondelError(f"--features: {path} is not a plain file")
     if path.suffix.lower() not in ARRAYS:
         table = read_table(path, Options())
         if len(table.columns) < 2:

@@ -39,10 +39,12 @@ class Layout:
         separator: str,
         header: bool | None,
         known: Collection[str],
+        last: bool,
     ) -> None:
-        self._reading, self._known = reading, {names.key(name) for name in known}
-        self.blanks = [row.line for row in rows if not "".join(row.cells).strip()]
-        self._rows = rows = [row for row in rows if "".join(row.cells).strip()]
+        """`last` says that no more rows follow, so that these may end in a footer."""
+        self.separator = separator
+        self.reading, self._known = reading, {names.key(name) for name in known}
+        self._rows = rows = self._without_blanks(rows)
         if not rows:
             raise RondelError(f"{reading.name} is empty: it has no rows")
         sample = rows[len(rows) > 1 :: max(1, len(rows) // 200)]
@@ -56,20 +58,31 @@ class Layout:
         reading.note(
             "title rows skipped", (row.line for i, row in enumerate(rows[:start]) if i != place)
         )
-        top = None if place is None else rows[place].cells
-        body = self._without_footer(rows[start:])
-        reading.note(
-            "repeats of the header skipped", (row.line for row in body if row.cells == top)
-        )
-        body = [row for row in body if row.cells != top]
-        if not body:
+        self._names = top = None if place is None else rows[place].cells
+        self.body = self._body(rows[start:], last)
+        if not self.body:
             raise RondelError(
                 f"{reading.name} has a header and no rows; if that is a row, give --no-header"
             )
-        reading.note(
-            "empty rows skipped", (n for n in self.blanks if body[0].line < n < body[-1].line)
-        )
-        self.header, self.body = self._evened(top, body, separator)
+        self.header, self._cells, self._text = self._shape(top, self.body)
+        self._even()
+
+    def go_on(self, rows: list[Row], reading: Reading, last: bool) -> None:
+        """The next rows of the same table become the `body`."""
+        self.reading = reading
+        self.body = self._body(self._without_blanks(rows), last)
+        self._even()
+
+    def _without_blanks(self, rows: list[Row]) -> list[Row]:
+        self.blanks = [row.line for row in rows if not "".join(row.cells).strip()]
+        return [row for row in rows if "".join(row.cells).strip()]
+
+    def _body(self, rows: list[Row], last: bool) -> list[Row]:
+        rows, note = self._without_footer(rows) if last else rows, self.reading.note
+        note("repeats of the header skipped", (r.line for r in rows if r.cells == self._names))
+        if rows := [row for row in rows if row.cells != self._names]:
+            note("empty rows skipped", (n for n in self.blanks if rows[0].line < n < rows[-1].line))
+        return rows
 
     @staticmethod
     def _holds_values(column: int, rows: list[Row]) -> bool:
@@ -180,12 +193,13 @@ class Layout:
         gap = end < len(body) and body[end].line - 1 in self.blanks
         if not gap and 0 not in self._typed:  # then they may as well be texts with no label
             return body
-        self._reading.note("footer rows skipped", (row.line for row in body[end:]))
+        self.reading.note("footer rows skipped", (row.line for row in body[end:]))
         return body[:end]
 
-    def _evened(
-        self, top: list[str] | None, body: list[Row], separator: str
-    ) -> tuple[list[str] | None, list[Row]]:
+    def _shape(
+        self, top: list[str] | None, body: list[Row]
+    ) -> tuple[list[str] | None, int, int | None]:
+        """The header, the cells in a row, and the column of texts that may hold separators."""
         reaches = Counter(_reach(row.cells) for row in body)
         share = 0.05 if top is None or len(top) >= self._width else 0.9
         used = max(
@@ -206,18 +220,22 @@ class Layout:
         )
         if (
             text is None
-            or not separator
+            or not self.separator
             or not any(" " in row.cells[text].strip() for row in self._sample)
         ):
             text, width = None, max(width, min(max(reaches), max(self._width, len(top or []))))
+        return top and (top + [""] * width)[:width], width, text
+
+    def _even(self) -> None:
+        width, text, separator = self._cells, self._text, self.separator
         short, long = [], []
-        for line, cells in body:
+        for line, cells in self.body:
             if len(cells) == width:
                 continue
             if (extra := _reach(cells) - width) > 0:
                 if text is None:
                     raise RondelError(
-                        f"{self._reading.name}, line {line}: "
+                        f"{self.reading.name}, line {line}: "
                         f"{width + extra} cells where other rows "
                         f"have {width}; quote the cell that holds a {separator!r}, or give "
                         "--separator"
@@ -227,9 +245,8 @@ class Layout:
             elif len(cells) < width:
                 short.append(line)
             cells[:] = cells[:width] + [""] * (width - len(cells))
-        self._reading.note("rows with too many cells, which were joined into the text", long)
-        self._reading.note("rows with too few cells, which were read as empty", short)
-        return top and (top + [""] * width)[:width], body
+        self.reading.note("rows with too many cells, which were joined into the text", long)
+        self.reading.note("rows with too few cells, which were read as empty", short)
 
 
 def _distinct_names(row: Row) -> int:

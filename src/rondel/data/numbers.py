@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -81,3 +81,9 @@ def to_numbers(cells: Sequence[str], decimal: str) -> Numbers:
     known = {cell: np.nan if is_missing(cell) else to_number(cell, decimal) for cell in set(cells)}
     values = [known[cell] for cell in cells]
     return Numbers(np.array(values, float), [i for i, value in enumerate(values) if value is None])
+
+
+def rounded(values: NDArray[np.float64], scale: Any) -> NDArray[np.float64]:
+    """Without the digits below a millionth of `scale`, which a float32 network makes up."""
+    factor = 10.0 ** np.clip(6 - np.floor(np.log10(scale)), 0, 290)
+    return (values * factor).round() / factor

@@ -1,12 +1,14 @@
 """Predictions as a table, and a table as a file."""
 
+import itertools
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
 
+from rondel.data.folder import write_whole
 from rondel.data.sources import as_text
 from rondel.data.table import Column, Table
 from rondel.errors import RondelError
@@ -15,10 +17,16 @@ _FORMATS = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".jsonl", ".json")
 _SHEET_ROWS, _CELL_CHARACTERS = 1_048_576, 32_767  # Excel's limits
 
 
+class Panel(NamedTuple):
+    title: str
+    past: tuple[Any, Any]  # times and values
+    future: tuple[Any, ...]  # times, prediction, lower and upper
+
+
 class Predictions(NamedTuple):
     frame: Any
     text: str | None = None  # a file that goes back out as it came
-    panels: Any = None  # what a plot draws
+    panels: Sequence[Panel] = ()  # what a plot draws
 
 
 def beside(table: Table, added: Mapping[str, Any]) -> Any:
@@ -45,18 +53,31 @@ def _typed(column: Column) -> Any:
     return pd.Series(column.cells, dtype=object)
 
 
-def write_predictions(predictions: Predictions, out: Path | None) -> None:
-    frame, suffix = predictions.frame, out.suffix.lower() if out else ""
-    if predictions.text is not None and suffix not in set(_FORMATS) - {".tsv", ".txt"}:
-        out.write_text(predictions.text, "utf-8") if out else sys.stdout.write(predictions.text)
-    elif out is None or suffix in (".csv", ".tsv", ".txt"):
-        frame.to_csv(
-            out or sys.stdout,
-            sep="," if suffix in ("", ".csv") else "\t",
-            index=False,
-            lineterminator="\n",
-        )
-    elif suffix == ".xlsx":
+def joined(parts: Iterable[Predictions]) -> Any:
+    frames = [part.frame for part in parts]
+    return frames[0] if len(frames) == 1 else pd.concat(frames, ignore_index=True)
+
+
+def write_predictions(parts: Iterator[Predictions], out: Path | None) -> None:
+    """Delimited text is written part by part, and replaces `out` when it is whole."""
+    first, suffix = next(parts), out.suffix.lower() if out else ""
+    parts = itertools.chain([first], parts)
+    verbatim = first.text is not None and suffix not in set(_FORMATS) - {".tsv", ".txt"}
+    if not verbatim and out and suffix not in (".csv", ".tsv", ".txt"):
+        return _write_typed(joined(parts), out)
+    separator = "," if suffix in ("", ".csv") else "\t"
+    texts = (
+        part.text
+        if verbatim
+        else part.frame.to_csv(sep=separator, index=False, header=not i, lineterminator="\n")
+        for i, part in enumerate(parts)
+    )
+    write_whole(out, map(str.encode, texts)) if out else sys.stdout.writelines(texts)
+
+
+def _write_typed(frame: Any, out: Path) -> None:
+    suffix = out.suffix.lower()
+    if suffix == ".xlsx":
         _write_workbook(frame, out)
     elif suffix == ".parquet":
         _write_parquet(frame, out)
@@ -82,8 +103,7 @@ def _write_workbook(frame: Any, out: Path) -> None:
     if len(frame) >= _SHEET_ROWS or longest > _CELL_CHARACTERS:
         raise RondelError(
             f"--out: a workbook holds {_SHEET_ROWS:,} rows and {_CELL_CHARACTERS:,} characters in "
-            "a "
-            "cell, which is too little here; write .csv or .parquet"
+            "a cell, which is too little here; write .csv or .parquet"
         )
     zoned = {name: frame[name].astype(str) for name in frame.select_dtypes("datetimetz")}
     with pd.ExcelWriter(out, engine="xlsxwriter") as writer:

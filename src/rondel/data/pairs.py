@@ -14,7 +14,7 @@ from rondel.data import names
 from rondel.data.reading import Reading, counted
 from rondel.data.sources import TABLES, read_table
 from rondel.data.table import Column, Table
-from rondel.data.text import TextFile
+from rondel.data.text import Piece, TextFile
 from rondel.errors import RondelError
 from rondel.options import Options
 
@@ -111,14 +111,17 @@ def _columns(table: Table) -> tuple[Column, Column]:
 
 def _aligned(source: Any, options: Options, labelled: bool) -> Table | None:
     """Files with a text on each line, named by their stem or by the first of them."""
-    if not isinstance(source, str | Path):
+    if not isinstance(source, str | Path | Piece):
         return None
-    path = Path(source).expanduser()
+    path = source.path if isinstance(source, Piece) else Path(source).expanduser()
     suffixes = [own.lstrip(".") for own in (options.source, *(options.target or [])) if own]
     if path.is_dir() or (path.exists() and path.suffix.lower() in TABLES):
         return None
     if path.exists() and not labelled:
-        table = _from_lines([path], ["source"], options)
+        file = source if isinstance(source, Piece) else TextFile(path, options.encoding)
+        if isinstance(source, Piece) and source.start:  # as the first piece was read
+            return None if source.layouts else _from_lines([file], ["source"], options)
+        table = _from_lines([file], ["source"], options)
         rows = [line for line in table.columns[0].cells if line.strip()]
         return None if rows and all("\t" in line for line in rows) else table
     if path.exists() and path.suffix[1:] not in suffixes[:1]:
@@ -135,15 +138,16 @@ def _aligned(source: Any, options: Options, labelled: bool) -> Table | None:
             f"{stem}: name the two files' suffixes with --source and --target; "
             f"there are {', '.join(found[:12])}"
         )
-    return _from_lines([Path(f"{stem}.{suffix}") for suffix in suffixes], suffixes, options)
+    files = [TextFile(Path(f"{stem}.{suffix}"), options.encoding) for suffix in suffixes]
+    return _from_lines(files, suffixes, options)
 
 
 def _siblings(stem: Path) -> list[Path]:
     return [own for own in stem.parent.glob(f"{glob.escape(stem.name)}.*") if own.is_file()]
 
 
-def _from_lines(paths: list[Path], titles: list[str], options: Options) -> Table:
-    files = [TextFile(path, options.encoding) for path in paths]
+def _from_lines(files: list[TextFile], titles: list[str], options: Options) -> Table:
+    paths = [file.path for file in files]
     sides = [list(file.lines()) for file in files]
     count = min(map(len, sides))
     if any(line.strip() for side in sides for line in side[count:]):

@@ -5,22 +5,17 @@ import importlib.metadata
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib
 from matplotlib import dates, font_manager
 from matplotlib.figure import Figure
 
+from rondel.data.output import Panel
 from rondel.errors import RondelError, RondelWarning
 
 PICTURES = (".png", ".svg")
 _MOST_PANELS = 12
-
-
-class Panel(NamedTuple):
-    title: str
-    past: tuple[Any, Any]  # times and values
-    future: tuple[Any, Any, Any, Any]  # times, prediction, lower and upper
 
 
 def korean_font() -> str:

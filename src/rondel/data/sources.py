@@ -14,7 +14,7 @@ from rondel.data.layout import Layout
 from rondel.data.paths import existing, files_in
 from rondel.data.reading import Reading, counted
 from rondel.data.table import Column, Table
-from rondel.data.text import BinaryFileError, TextFile
+from rondel.data.text import BinaryFileError, Piece, TextFile
 from rondel.errors import RondelError
 from rondel.options import Options
 
@@ -29,6 +29,8 @@ def read_table(source: Any, options: Options) -> Table:
         source = source.to_frame()
     if hasattr(source, "columns") and hasattr(source, "iloc"):
         return _from_frame(source, Reading("the DataFrame", "DataFrame"), options)
+    if isinstance(source, Piece):
+        return _from_piece(source, Reading(str(source.path)), options)
     if not isinstance(source, str | Path):
         raise RondelError(f"expected a path or a pandas DataFrame, got {type(source).__name__}")
     path = existing(source)
@@ -36,7 +38,7 @@ def read_table(source: Any, options: Options) -> Table:
     if path.is_dir():
         return _from_folder(path, reading, options)
     if suffix in WORKBOOKS:
-        return _from_rows(_sheet(path, reading, options), reading, options, "")
+        return _from_layout(_layout(_sheet(path, reading, options), reading, options), options)
     if suffix == ".parquet":
         return _from_frame(_parquet(path, reading), reading, options)
     file = TextFile(path, options.encoding)
@@ -44,11 +46,7 @@ def read_table(source: Any, options: Options) -> Table:
     if suffix in _JSON or text.startswith('{"'):
         reading.form = f"JSON, {file.encoding}"
         return _from_json(text, reading, options)
-    rows, separator = delimited.parse(text, options.separator, reading.name)
-    reading.form = f"{file.encoding}, " + (
-        "one column" if separator == "\0" else f"separator {separator!r}"
-    )
-    return _from_rows(rows, reading, options, separator)
+    return _from_piece(Piece(path, file.encoding, text, 0, True, {}), reading, options)
 
 
 def as_text(value: Any) -> str:
@@ -64,23 +62,42 @@ def as_text(value: Any) -> str:
     return "" if value is None or type(value).__name__ == "NAType" else str(value)
 
 
-def _from_rows(rows: list[Row], reading: Reading, options: Options, separator: str) -> Table:
-    skipped = options.skip_rows or 0
+def _from_piece(piece: Piece, reading: Reading, options: Options) -> Table:
+    """Delimited text. A file's first piece settles the separator and the layout for the rest."""
+    layout, name = piece.layouts.get(options.separator), reading.name
+    mark = (
+        layout.separator if layout else delimited.separator_of(piece.text, options.separator, name)
+    )
+    reading.form = f"{piece.encoding}, " + ("one column" if mark == "\0" else f"separator {mark!r}")
+    rows = delimited.parse(piece.text, mark, name, piece.start + 1)
+    if layout:
+        layout.go_on(rows, reading, piece.last)
+    else:
+        layout = piece.layouts[options.separator] = _layout(
+            rows, reading, options, mark, piece.last
+        )
+    return _from_layout(layout, options)
+
+
+def _layout(
+    rows: list[Row], reading: Reading, options: Options, separator: str = "", last: bool = True
+) -> Layout:
     given = options.given("Columns", "Data").values()
     known = [n for v in given for n in (v if isinstance(v, list) else [v]) if isinstance(n, str)]
-    layout = Layout(
-        [row for row in rows if row.line > skipped], reading, separator, options.header, known
-    )
-    reading.form += ", a header" if layout.header else ", no header"
+    rows = [row for row in rows if row.line > (options.skip_rows or 0)]
+    return Layout(rows, reading, separator, options.header, known, last)
+
+
+def _from_layout(layout: Layout, options: Options) -> Table:
+    layout.reading.form += ", a header" if layout.header else ", no header"
     columns = [
         Column(
             name.strip() or str(i + 1), [row.cells[i] for row in layout.body], bool(name.strip())
         )
         for i, name in enumerate(layout.header or [""] * len(layout.body[0].cells))
     ]
-    return Table(
-        reading, columns, [row.line for row in layout.body], options, separator, layout.blanks
-    )
+    lines = [row.line for row in layout.body]
+    return Table(layout.reading, columns, lines, options, layout.separator, layout.blanks)
 
 
 def _from_frame(frame: Any, reading: Reading, options: Options) -> Table:

@@ -5,7 +5,9 @@ import io
 import itertools
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import chardetng_py
 import webencodings
@@ -20,11 +22,12 @@ class BinaryFileError(RondelError):
     pass
 
 
+@dataclass
 class TextFile:
     """Yields a file's text in blocks, with every kind of line end as "\\n"."""
 
-    def __init__(self, path: Path, encoding: str | None) -> None:
-        self.path, self.encoding = path, encoding
+    path: Path
+    encoding: str | None
 
     def read(self) -> str:
         return "".join(self)
@@ -70,6 +73,19 @@ class TextFile:
             f"{self.path} is a binary file, not text "
             "(if it is UTF-16 with no byte-order mark, give --encoding utf-16le)"
         )
+
+
+@dataclass
+class Piece(TextFile):
+    """Some whole rows of a file."""
+
+    text: str
+    start: int  # the lines before it
+    last: bool
+    layouts: dict[str | None, Any]  # what the first piece showed, for each --separator tried
+
+    def __iter__(self) -> Iterator[str]:
+        yield self.text
 
 
 def stdin_lines(encoding: str | None) -> Iterator[str]:

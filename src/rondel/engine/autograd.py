@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 
 from rondel.engine import cpu, onnx, reference
 from rondel.engine.backends import BACKENDS, Backend, choose, kernels_take
-from rondel.engine.call import Call
+from rondel.engine.call import Call, check_lengths
 
 _ORDINARY = {Tensor, torch.nn.Parameter}
 
@@ -23,7 +23,7 @@ def run(call: Call) -> Sequence[Tensor]:
     """Runs one layer, and returns [y, *final state]."""
     if transformed():
         if call.lengths is not None and not torch.compiler.is_compiling():
-            call._replace(lengths=torch.func.debug_unwrap(call.lengths)).check_lengths()
+            check_lengths(torch.func.debug_unwrap(call.lengths), call.x.shape[0])
         return reference.forward(call)[0]
     save = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.inputs)
     if _traced(call):
@@ -52,8 +52,8 @@ def _traced(call: Call) -> bool:
 
 
 def _forward(backend: Backend, call: Call, save: bool) -> tuple[list[Tensor], Tensor | None]:
-    call.check_lengths()
-    if backend is not reference:
+    check_lengths(call.lengths, call.x.shape[0])
+    if backend is cpu:
         return backend.forward(call, save)
     with torch.autocast(call.x.device.type, enabled=False):
         return backend.forward(call, save)
@@ -69,7 +69,7 @@ def _keep(ctx: Any, call: Call, *kept: Tensor | None) -> None:
     ctx.save_for_backward(
         call.lengths, call.batch_sizes, call.resets, call.masks, *kept, *call.inputs
     )
-    ctx.options, ctx.kept = (call.cell, call.names, call.recompute), len(kept)
+    ctx.options, ctx.kept = (call.cell, call.names, call.recompute, call.precision), len(kept)
 
 
 def _recall(ctx: Any) -> tuple[Call, Sequence[Any]]:
@@ -95,7 +95,7 @@ class _Layer(torch.autograd.Function):
 
 _CALL = (
     "Tensor[] inputs, Tensor? lengths, Tensor? batch_sizes, Tensor? resets, Tensor? masks, "
-    "str cell, str names, bool recompute"
+    "str cell, str names, bool recompute, ScalarType precision"
 )
 # Returns [the backend's number, what it saved, y, *final state].
 torch.library.define("rondel::forward", f"({_CALL}, bool save) -> Tensor[]")
@@ -114,7 +114,7 @@ def _room_to_save(call: Call, save: bool) -> Tensor:
 def _forward_operator(*arguments: Any) -> list[Tensor]:
     call, save = Call(*arguments[:-1]), arguments[-1]
     backend = choose(call.x)
-    outputs, saved = _forward(backend, call, save)
+    outputs, saved = _forward(backend, call, save and backend is cpu)
     number = torch.tensor(BACKENDS.index(backend), dtype=torch.float32, device="cpu")
     return [number, _room_to_save(call, save) if saved is None else saved, *outputs]
 

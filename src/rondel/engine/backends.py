@@ -8,8 +8,9 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-from rondel.engine import cpu, reference
+from rondel.engine import cpu, cuda, reference
 from rondel.engine.call import Call
+from rondel.engine.cuda.tiling import tiling
 from rondel.isa import current_isa
 
 
@@ -21,7 +22,7 @@ class Backend(Protocol):
     ) -> list[Tensor | None]: ...
 
 
-BACKENDS: list[Backend] = [reference, cpu]
+BACKENDS: list[Backend] = [reference, cpu, cuda]
 _NAMES = ("auto", "reference", "cpu", "cuda")
 _KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _forced = ContextVar("rondel_backend", default="auto")
@@ -50,7 +51,7 @@ def kernels_take(x: Tensor) -> bool:
 def choose(x: Tensor) -> Backend:
     forced = _forced.get()
     if forced == "cuda":
-        raise RuntimeError("the cuda backend cannot serve: this build has no CUDA kernels")
+        return cuda
     if forced == "cpu" and not kernels_take(x):
         raise RuntimeError(
             f"the cpu backend cannot serve: expected at most float32 on the CPU, "
@@ -68,14 +69,17 @@ def torch_serves(x: Tensor) -> bool:
     return _forced.get() == "auto"
 
 
-def describe(x: Tensor, plain: bool) -> str:
+def describe(x: Tensor, call: Call, plain: bool) -> str:
     """Which kernel would run, and why. `plain` says that torch's operator has the options."""
     kind = f"{str(x.dtype).removeprefix('torch.')} on {x.device.type}"
+    if choose(x) is cuda:
+        blocks = tiling(call).blocks
+        return f"cuda: Triton kernels of {blocks} block(s) a tile, as rondel.backend forces them"
     if plain and torch_serves(x):
-        return f"torch: its own operator, as rondel has no kernel for {kind}"
+        return f"torch: its own operator, as rondel has no proven kernel for {kind}"
     if choose(x) is cpu:
         threads = f"{cpu.threads()} thread{'s' * (cpu.threads() > 1)}"
         return f"cpu: the fused SIMD kernel ({current_isa()}, float32, {threads}), for {kind}"
     if _forced.get() == "reference":
         return "reference: the equations in plain PyTorch, as rondel.backend forces them"
-    return f"reference: the equations in plain PyTorch, as no kernel has these options for {kind}"
+    return f"reference: the equations in plain PyTorch, as torch lacks these options for {kind}"

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 Item = TypeVar("Item")
@@ -21,6 +22,7 @@ class Call(NamedTuple):
     cell: str  # a key of cells.CELLS
     names: str  # of one direction's parameters, separated by spaces
     recompute: bool
+    precision: torch.dtype  # to which a GPU may round the operands of products
 
     @property
     def x(self) -> Tensor:
@@ -40,11 +42,12 @@ class Call(NamedTuple):
         ]
         return items[0], items[1:first], parameters
 
-    def check_lengths(self) -> None:
-        """Lengths on an accelerator are clamped there instead, as reading them would wait."""
-        if self.lengths is None or not self.lengths.is_cpu:
-            return
-        values, steps = self.lengths.flatten().tolist(), self.x.shape[0]
-        if values and not 0 <= min(values) <= max(values) <= steps:
-            wrong = min(values) if min(values) < 0 else max(values)
-            raise ValueError(f"lengths: expected values from 0 to {steps}, got {wrong}")
+
+def check_lengths(lengths: Tensor | None, steps: int) -> None:
+    """Lengths on an accelerator are clamped there instead, as reading them would wait."""
+    if lengths is None or not lengths.is_cpu:
+        return
+    values = lengths.flatten().tolist()
+    if values and not 0 <= min(values) <= max(values) <= steps:
+        wrong = min(values) if min(values) < 0 else max(values)
+        raise ValueError(f"lengths: expected values from 0 to {steps}, got {wrong}")

@@ -35,8 +35,8 @@ class MomentBack(NamedTuple):
 def unroll(call: Call, direction: int) -> Iterator[Moment]:
     """Runs one direction through time."""
     x, initial, parameters = call.split(call.inputs)
-    live = _live(call)
-    x = _padded(call, x).where(live, 0)
+    live = live_steps(call)
+    x = padded(call, x).where(live, 0)
     cuts = torch.zeros_like(live) if call.resets is None else call.resets[..., None] & live
     if direction:  # a reset at t cuts between t - 1 and t, which in reverse is before t - 1
         cuts = torch.cat([cuts[1:], torch.zeros_like(cuts[:1])])
@@ -74,7 +74,7 @@ def forward(
             frames[moment.t] = state[0].where(moment.live, 0)
         outputs.append(_in_time_order(frames, h))
         finals.append(state)
-    y = _like_input(call, torch.cat(outputs, -1))
+    y = like_input(call, torch.cat(outputs, -1))
     return [y, *(torch.stack(parts) for parts in zip(*finals, strict=True))], None
 
 
@@ -86,7 +86,7 @@ def backward(
     dy, *d_final = d_outputs
     dxs, d_initial = [], []
     d_parameters: list[Tensor] = []
-    for direction, own_dy in enumerate(_padded(call, dy).chunk(len(parameters), -1)):
+    for direction, own_dy in enumerate(padded(call, dy).chunk(len(parameters), -1)):
         d_state: State = [part[direction] for part in d_final]
         total = {name: torch.zeros_like(value) for name, value in parameters[direction].items()}
         frames = {}
@@ -96,12 +96,12 @@ def backward(
         dxs.append(_in_time_order(frames, x.new_empty(state[0].shape[1], x.shape[-1])))
         d_initial.append(d_state)
         d_parameters += total.values()
-    dx = _like_input(call, sum(dxs[1:], dxs[0]))
+    dx = like_input(call, sum(dxs[1:], dxs[0]))
     grads = [dx, *(torch.stack(parts) for parts in zip(*d_initial, strict=True)), *d_parameters]
     return [grad if want else None for grad, want in zip(grads, wanted, strict=True)]
 
 
-def _live(call: Call) -> Tensor:
+def live_steps(call: Call) -> Tensor:
     """[T, N, 1]: whether a row has a step."""
     device, rows = call.x.device, call.state[0].shape[1]
     if call.batch_sizes is not None:
@@ -110,16 +110,17 @@ def _live(call: Call) -> Tensor:
     return steps >= 0 if call.lengths is None else steps < call.lengths.to(device)[:, None]
 
 
-def _padded(call: Call, frames: Tensor) -> Tensor:
+def padded(call: Call, frames: Tensor) -> Tensor:
     """Packed frames as [T, N, ...]. The padding repeats other frames."""
     if call.batch_sizes is None:
         return frames
-    live = _live(call)[..., 0]
+    live = live_steps(call)[..., 0]
     return frames[live.flatten().cumsum(0).view_as(live) - 1]
 
 
-def _like_input(call: Call, padded: Tensor) -> Tensor:
-    return padded if call.batch_sizes is None else padded[_live(call)[..., 0]]
+def like_input(call: Call, frames: Tensor) -> Tensor:
+    """[T, N, ...], packed again if the input is."""
+    return frames if call.batch_sizes is None else frames[live_steps(call)[..., 0]]
 
 
 def _in_time_order(frames: dict[int, Tensor], like: Tensor) -> Tensor:

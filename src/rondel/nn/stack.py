@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from rondel import engine
 from rondel.nn.arguments import Arguments, Lengths, read_arguments, write_results
+from rondel.nn.fallback import run_torch
 from rondel.nn.truncation import run_cut
 
 Skip = Literal["add", "concat"] | None
@@ -102,8 +103,10 @@ class Stack(nn.RNNBase):
         resets: Tensor | None = None,
     ) -> str:
         """Which kernel a call with these arguments would run, and why."""
-        given = read_arguments(self, self.weight_ih_l0, input, hx, lengths, resets)  # type: ignore[arg-type]
-        return engine.describe(given.x, self._plain(given))
+        weights = self._weights()
+        given = read_arguments(self, weights[0][0], input, hx, lengths, resets)
+        call = self._call(0, given.x, given, weights, False)
+        return engine.describe(given.x, call, self._plain(given))
 
     def forward(
         self,
@@ -122,7 +125,7 @@ class Stack(nn.RNNBase):
         weights = self._weights()
         given = read_arguments(self, weights[0][0], input, hx, lengths, resets)
         if engine.torch_serves(given.x) and self._plain(given) and not engine.transformed():
-            y, *state = self._run_torch(given, weights)
+            y, *state = run_torch(self, given, weights)
         else:
             cut = self.training and self._cut
             run = functools.partial(run_cut, length=cut) if cut else engine.run
@@ -141,23 +144,18 @@ class Stack(nn.RNNBase):
         return [[own[n] if n in own else getattr(self, n) for n in ns] for ns in self._all_weights]
 
     def _plain(self, given: Arguments) -> bool:
-        return given.lengths is None and given.resets is None and not self.options_beyond_torch()
-
-    def _run_torch(self, given: Arguments, weights: list[list[Tensor]]) -> list[Tensor]:
-        operator = getattr(torch, self.mode.lower())
-        hx = given.state if self.mode == "LSTM" else given.state[0]
-        flat = [weight for own in weights for weight in own]
-        options = (self.bias, self.num_layers, self.dropout, self.training, self.bidirectional)
-        if given.batch_sizes is None:
-            return list(operator(given.x, hx, flat, *options, False))
-        return list(operator(given.x, given.batch_sizes, hx, flat, *options))
+        """Whether torch's operator can do the same. It packs lengths that are known to the host."""
+        lengths = given.lengths
+        packable = lengths is None or (lengths.is_cpu and not torch.jit.is_tracing())
+        cut = self.training and self._cut
+        return packable and given.resets is None and not cut and not self.options_beyond_torch()
 
     def _run(self, given: Arguments, weights: list[list[Tensor]], run: Run) -> list[Tensor]:
         dtype = weights[0][0].dtype
         x, finals = given.x, []
         for layer in range(self.num_layers):
             dropped = F.dropout(x, self.dropout) if layer and self.training and self.dropout else x
-            y, *final = run(self._call(layer, dropped, given, weights))
+            y, *final = run(self._call(layer, dropped, given, weights, self.training))
             finals.append(final)
             if self.bidirectional and self.merge != "concat":
                 ahead, behind = y.chunk(2, -1)
@@ -169,20 +167,23 @@ class Stack(nn.RNNBase):
         return [result if result.dtype == dtype else result.to(dtype) for result in (x, *state)]
 
     def _call(
-        self, layer: int, x: Tensor, given: Arguments, weights: list[list[Tensor]]
+        self, layer: int, x: Tensor, given: Arguments, weights: list[list[Tensor]], training: bool
     ) -> engine.Call:
         directions = 2 if self.bidirectional else 1
         own = slice(layer * directions, (layer + 1) * directions)
         state = given.state if self.num_layers == 1 else [part[own] for part in given.state]
         inputs = [x, *state]
         for weight_ih, weight_hh, *others in weights[own]:
-            if self.training and self.weight_dropout:
+            if training and self.weight_dropout:
                 weight_hh = F.dropout(weight_hh, self.weight_dropout)
             inputs += [weight_ih, weight_hh, *others]
-        dtype = torch.float64 if inputs[-1].dtype == torch.float64 else torch.float32
+        precision = inputs[-1].dtype
+        dtype = torch.float64 if precision == torch.float64 else torch.float32
+        if x.is_cuda and dtype == torch.float32 and torch.is_autocast_enabled("cuda"):
+            precision = torch.get_autocast_dtype("cuda")
         inputs = [tensor if tensor.dtype == dtype else tensor.to(dtype) for tensor in inputs]
         masks = None
-        if self.training and self.recurrent_dropout:
+        if training and self.recurrent_dropout:
             masks = F.dropout(inputs[0].new_ones(state[0].shape), self.recurrent_dropout)
         names = " ".join(self._all_weights[0]).replace("_l0", "")
         return engine.Call(
@@ -194,6 +195,7 @@ class Stack(nn.RNNBase):
             self.cell,
             names,
             self.recompute,
+            precision,
         )
 
     def _suffixes(self, layer: int) -> list[str]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from rondel.data.examples import Examples
 from rondel.data.folder import Card
 from rondel.data.lexicon import default_tokens
+from rondel.data.numbers import rounded
 from rondel.data.output import Predictions, beside
 from rondel.data.scaling import Scaling, moments
 from rondel.errors import RondelError, RondelWarning
@@ -78,6 +79,7 @@ class Encoded(NamedTuple):
 
 class ManyToOne(Task):
     name: ClassVar[str]
+    rowwise = True
     network: Network
 
     @classmethod
@@ -273,7 +275,8 @@ class Regress(ManyToOne):
         return torch.from_numpy((np.array(labels) - self._mean) / self._scale).float()
 
     def columns(self, outputs: Tensor) -> dict[str, Any]:
-        return {"prediction": (outputs[:, 0].double() * self._scale + self._mean).tolist()}
+        values = outputs[:, 0].double().numpy() * self._scale + self._mean
+        return {"prediction": rounded(values, self._scale).tolist()}
 
     def validate(self, examples: Encoded) -> dict[str, float]:
         errors = self.outputs(examples.inputs)[:, 0] - examples.targets

@@ -1,18 +1,18 @@
 """Forecasting: the next `horizon` values of each target, with an 80% interval."""
 
 import dataclasses
-import datetime
 import math
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from numpy.typing import NDArray
 
 from rondel.data.folder import Card
+from rondel.data.future import dated
+from rondel.data.numbers import rounded
 from rondel.data.output import Predictions
 from rondel.data.scaling import moments
 from rondel.data.series import Series, SeriesSet
@@ -163,8 +163,6 @@ class Forecast(Task):
         return figures
 
     def predict(self, data: SeriesSet) -> Predictions:
-        from rondel.data.plots import Panel
-
         tails, horizon = self.tails(), self.options.horizon
         series = {
             name: self._with_context(own, tails.get(name))[0] for name, own in data.series.items()
@@ -187,38 +185,9 @@ class Forecast(Task):
             places = windows.series_of(slice(None)), windows.columns
             middle[places], scale = map(np.concatenate, zip(*found, strict=True))
             half[places] = scale * self.network.widths.cpu().numpy()[windows.columns]
-        bands = {
-            "prediction": middle,
-            "lower": np.maximum(middle - half, self.floors[:, None]),
-            "upper": middle + half,
-        }
-
-        times = np.stack(
-            [data.local_times(own.end + np.arange(horizon)) for own in series.values()]
-        )
-        group, step, target = np.indices((shape[0], horizon, shape[1])).reshape(3, -1)
-        frame = pd.DataFrame({"time": times[group, step]})
-        if data.offset is not None:
-            frame["time"] = frame["time"].dt.tz_localize(
-                datetime.timezone(datetime.timedelta(seconds=data.offset))
-            )
-        if self.options.group:
-            frame["group"] = np.array(list(series), object)[group]
-        frame = frame.assign(
-            target=np.array(data.targets, object)[target],
-            **{n: band[group, target, step] for n, band in bands.items()},
-        )
-        shown = max(5 * horizon, 3 * min(self.season, 60), 40)
-        panels = [
-            Panel(
-                f"{name}: {title}" if name else title,
-                (data.local_times(np.arange(own.start, own.end)[-shown:]), own.values[-shown:, c]),
-                (times[i], *(band[i, c] for band in bands.values())),
-            )
-            for i, (name, own) in enumerate(series.items())
-            for c, title in enumerate(data.targets)
-        ]
-        return Predictions(frame, panels=panels)
+        lower = np.maximum(middle - half, self.floors[:, None])
+        bands = rounded(np.stack([middle, lower, middle + half]), np.fmax(half[..., :1], 1e-290))
+        return dated(data.with_series(series), bands, bool(self.options.group), self.season)
 
     def _inputs(self, data: SeriesSet) -> SeriesSet:
         """Without the columns that the model does not read."""

@@ -28,7 +28,16 @@ def recurrent(options: Any, input_size: int, cut: int | None = None, **changes: 
         input_size, dropout=dropout, **settings
     )
     layer._cut = cut
+    layer.register_forward_pre_hook(_lengths_to_host, with_kwargs=True)
     return layer
+
+
+def _lengths_to_host(layer: Stack, given: Any, named: dict[str, Any]) -> Any:
+    """On a GPU that costs a wait, and lets cuDNN run the batch."""
+    lengths = named.get("lengths")
+    return (
+        None if lengths is None or lengths.is_cpu else (given, named | {"lengths": lengths.cpu()})
+    )
 
 
 def last_state(layer: Stack, y: Tensor, lengths: Tensor | None = None) -> Tensor:

@@ -28,7 +28,8 @@ _WORK_A_MINUTE = 4e12
 class Task(abc.ABC):
     """`data` is what the task's reader gives; `examples` are the same as numbers."""
 
-    average: ClassVar[bool] = True
+    average: ClassVar[bool] = True  # whether a moving average of the weights is what is kept
+    rowwise: ClassVar[bool] = False  # whether a row's prediction rests on that row alone
 
     def __init__(self, card: Card) -> None:
         self.card = card

@@ -52,6 +52,8 @@ class Network(Decoder):
 
 
 class Translate(Generate):
+    rowwise = True
+
     @classmethod
     def design(cls, data: Pairs, options: Options) -> Card:
         known = {"source": fit_side(data.inputs, 10), "target": fit_side(data.texts, 6)}
