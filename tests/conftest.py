@@ -1,8 +1,10 @@
+import functools
 import json
 import shlex
 from typing import NamedTuple
 
 import pytest
+import samples
 import torch
 
 from rondel import _core
@@ -64,3 +66,15 @@ def cli(capsys, tmp_path, monkeypatch):
         return Result(stop.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """The folder of a model of `samples.CASES`, trained once. Tests must leave it as it is."""
+
+    @functools.cache
+    def folder(name):
+        samples.train(name, out=(out := tmp_path_factory.mktemp(name)))
+        return out
+
+    return folder

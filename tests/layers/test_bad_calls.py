@@ -81,7 +81,8 @@ def test_explain(isa):
     assert f"cpu: the fused SIMD kernel ({isa}" in rondel.GRU(3, 5).explain(X)
     wide = rondel.GRU(3, 5).double()
     assert wide.explain(X.double()).startswith("torch:")
-    assert wide.explain(X.double(), lengths=[1, 2]).startswith("reference:")
+    assert wide.explain(X.double(), lengths=[1, 2]).startswith("torch:")
+    assert wide.explain(X.double(), resets=X[..., 0] > 0).startswith("reference:")
     with rondel.backend("reference"):
         assert "forces" in rondel.GRU(3, 5).explain(X)
 

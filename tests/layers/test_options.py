@@ -5,39 +5,10 @@ import random
 import equations
 import pytest
 import torch
-from compare import CELLS, assert_close, doubled, random_state, results
+from compare import assert_close, doubled, draw, random_state, results, within_float32
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import rondel
-
-
-def draw(rng, steps, rows, sizes):
-    """A layer with random options, an input, a state and the call's own options."""
-    torch.manual_seed(rng.getrandbits(32))
-    cell, hidden, layers = rng.choice(CELLS), rng.choice(sizes), rng.choice([1, 2, 3])
-    options = {name: rng.random() < 0.5 for name in ("bias", "bidirectional", "recompute")}
-    options |= {name: rng.choice([0, 0.3]) for name in ("recurrent_dropout", "weight_dropout")}
-    options["dropout"] = rng.choice([0, 0.3]) if layers > 1 else 0
-    options["skip"] = rng.choice([None, "add", "concat"])
-    options["merge"] = rng.choice(["concat", "sum", "mean"])
-    options["layer_norm"] = rng.random() < 0.4
-    if cell == "RNN":
-        options["nonlinearity"] = rng.choice(["tanh", "relu"])
-    if cell == "GRU" and not options["layer_norm"]:
-        options["reset_after"] = rng.random() < 0.4
-    if cell == "LSTM" and hidden > 1 and rng.random() < 0.5:
-        options["proj_size"] = rng.randrange(1, hidden)
-    layer = getattr(rondel, cell)(rng.choice(sizes), hidden, layers, **options)
-    for name, parameter in layer.named_parameters():
-        if name.startswith("norm"):
-            parameter.data.uniform_(0.1, 0.6)
-    x, given = torch.randn(steps, rows, layer.input_size), {}
-    if rng.random() < 0.6:
-        given["lengths"] = [rng.randint(0, steps) for _ in range(rows)]
-        x[torch.arange(steps)[:, None] >= torch.tensor(given["lengths"])] = torch.nan
-    if rng.random() < 0.5:
-        given["resets"] = torch.rand(steps, rows) < 0.2
-    return layer, x, random_state(layer, rows), given
 
 
 def seeded(function, given):
@@ -54,17 +25,6 @@ def run(layer, x, hx, **given):
 
 def run_packed(layer, x, hx, lengths):
     return layer(pack_padded_sequence(x, lengths, enforce_sorted=False), hx)
-
-
-def within_float32(got, exact, rounded, terms):
-    """Layer norms magnify rounding errors by a factor that depends on the data. The reference's
-    own error in float32, `rounded` against `exact`, measures that factor."""
-    unit = torch.finfo(torch.float32).eps
-    own = max(
-        ((rounded[name] - value).abs().max() / value.abs().max().clamp(min=1)).item() / unit
-        for name, value in exact.items()
-    )
-    assert_close(got, exact, max(terms, own**2))
 
 
 @pytest.mark.parametrize("seed", range(60))

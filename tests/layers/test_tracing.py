@@ -80,7 +80,8 @@ def test_the_operator_is_well_formed():
     layer = rondel.GRU(3, 5)
     inputs = [torch.randn(4, 2, 3, requires_grad=True), torch.randn(1, 2, 5), *layer.parameters()]
     names = "weight_ih weight_hh bias_ih bias_hh"
-    arguments = (inputs, torch.tensor([4, 1]), None, None, None, "gru", names, False, False)
+    tensors = (inputs, torch.tensor([4, 1]), None, None, None)
+    arguments = (*tensors, "gru", names, False, torch.float32, False)
     assert set(torch.library.opcheck(torch.ops.rondel.forward, arguments).values()) == {"SUCCESS"}
 
 

@@ -67,7 +67,7 @@ def write_predictions(parts: Iterator[Predictions], out: Path | None) -> None:
         return _write_typed(joined(parts), out)
     separator = "," if suffix in ("", ".csv") else "\t"
     texts = (
-        part.text
+        str(part.text)
         if verbatim
         else part.frame.to_csv(sep=separator, index=False, header=not i, lineterminator="\n")
         for i, part in enumerate(parts)

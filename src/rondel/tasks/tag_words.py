@@ -47,9 +47,10 @@ class Network(nn.Module):
         self.embedding = inputs.TraitEmbedding(
             {t: known[t] for t in _WORD}, options.embedding, options.dropout / 3
         )
-        self.letters = inputs.TraitEmbedding({t: known[t] for t in _LETTER}, 48, 0.02)
-        plain = Options(cell=options.cell, hidden=64, layers=1, bidirectional=True)
-        self.speller = recurrent(plain, 48)
+        width, units = min(options.embedding, 48), min(options.hidden, 64)
+        self.letters = inputs.TraitEmbedding({t: known[t] for t in _LETTER}, width, 0.02)
+        plain = Options(cell=options.cell, hidden=units, layers=1, bidirectional=True)
+        self.speller = recurrent(plain, width)
         self.rnn = recurrent(
             options, options.embedding + self.speller.output_size, cut=options.bptt
         )

@@ -1,0 +1,107 @@
+import json
+import shutil
+import textwrap
+from pathlib import Path
+
+import pytest
+import samples
+import torch
+from playwright.sync_api import sync_playwright
+
+import rondel
+
+pytestmark = pytest.mark.filterwarnings("ignore::rondel.RondelWarning")
+STORY = samples.data_of("lm")
+
+
+def findings(model):
+    return {own["name"]: own for own in model.inspect(STORY).figures["findings"]}
+
+
+@pytest.mark.parametrize("name", samples.CASES)
+def test_every_task_has_a_report(cli, trained, name):
+    figures = cli("inspect --json --out r.html", trained(name), samples.data_of(name)).json()
+    assert json.dumps(figures, allow_nan=False) and figures["summary"] + figures["findings"]
+    assert all(layer["gradient_norms"][0] > 0 for layer in figures["layers"])
+    with open("r.html", encoding="utf-8") as file:
+        assert ("<h2>Attention</h2>" in file.read()) == (name == "translate")
+
+
+def test_a_healthy_model_has_no_finding():
+    source = Path(textwrap.__file__)
+    model = rondel.train("lm", source, hidden=64, epochs=6, quiet=True)
+    assert model.inspect(source).figures["findings"] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "flag", "gain", "bias"),
+    [
+        ("vanishing", "--cell lstm", 0.3, 0),
+        ("exploding", "--lr", 1.2, 0),
+        ("truncation", "--bptt", 1, 0),
+        ("dead", "--lr", 0, 0),
+        ("saturated", "--layer-norm", 0.5, 5),
+    ],
+)
+def test_faults_of_the_weights(name, flag, gain, bias):
+    model = samples.train("lm", cell="rnn", layers=1, epochs=1, bptt=2 if gain == 1 else 16)
+    rnn = model.network.rnn.requires_grad_(False)
+    rnn.weight_hh_l0.copy_(gain * torch.eye(8))
+    rnn.weight_ih_l0.mul_(gain < 1 and gain > 0)
+    rnn.bias_ih_l0.fill_(bias)
+    rnn.bias_hh_l0.zero_()
+    assert findings(model)[name]["flag"].startswith(flag)
+
+
+def test_clipping_on_most_steps():
+    assert findings(samples.train("lm", clip=0.001))["clipping"]["figure"] == 1
+
+
+def test_overfitting(tmp_path):
+    (tmp_path / "valid.txt").write_text(STORY.read_text("utf-8")[::-1], "utf-8")
+    rising = findings(samples.train("lm", valid=tmp_path / "valid.txt", epochs=10))["rising"]
+    assert "overfits" in rising["text"] and rising["flag"].startswith("--dropout")
+
+
+def test_a_pattern_and_a_sample_of_large_data(cli, trained, tmp_path):
+    (tmp_path / "long.txt").write_bytes(STORY.read_bytes() * 40)
+    figures = cli("inspect --json --pattern said", trained("lm"), "long.txt").json()
+    assert (
+        figures["sample"].startswith("a sample of") and figures["units"]["pattern"]["held_out"] > 0
+    )
+    assert "regular expression" in cli("inspect --pattern (", trained("lm"), STORY).refusal()
+
+
+def test_the_page_in_a_browser(trained, tmp_path):
+    if not (browser := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium")
+    hostile = '좋은 "영화" </script><img src=x onerror=alert(1)><!--\n'
+    (tmp_path / "a.txt").write_text(hostile * 60, "utf-8")
+    rondel.load(trained("lm")).inspect(tmp_path / "a.txt", out=tmp_path / "r.html")
+    errors, requests = [], []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=browser).new_page()
+        page.on("console", errors.append)
+        page.on("pageerror", errors.append)
+        page.on("request", lambda request: requests.append(request.url))
+        page.set_viewport_size({"width": 360, "height": 700})
+        page.goto((tmp_path / "r.html").as_uri())
+
+        def colours():
+            read = "all => all.map(own => getComputedStyle(own).backgroundColor).join()"
+            return page.eval_on_selector_all("#rows span", read)
+
+        seen = {colours()}
+        page.select_option("#signal", "forget")
+        seen.add(colours())
+        page.select_option("#unit", str((int(page.input_value("#unit")) + 1) % 8))
+        assert len(seen | {colours()}) == 3
+        assert hostile.strip() in page.text_content("#rows") and not page.query_selector(
+            "#rows img"
+        )
+        assert page.evaluate("document.fonts.ready.then(f => [...f][0].status)") == "loaded"
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert not errors
+    assert [url for url in requests if not url.startswith("data:")] == [
+        (tmp_path / "r.html").as_uri()
+    ]

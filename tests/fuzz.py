@@ -1,0 +1,147 @@
+"""Feeds damaged files to the readers and loaders. Only a result or a RondelError may come of it."""
+
+import argparse
+import faulthandler
+import json
+import random
+import shutil
+import tempfile
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+import numpy as np
+import samples
+
+import rondel
+from rondel.data.folder import read_arrays, write_arrays
+from rondel.data.readers import describe, read
+from rondel.data.vectors import read_vectors
+from rondel.export import load_layer
+from rondel.options import Options
+from rondel.runtime import Stream
+
+HOME, INPUTS = samples.STORED / "v1", Path(__file__).parent / "inputs"
+CONLLU = "# text = a b\n1-2\tab" + "\t_" * 8 + "\n" + "1\ta\ta\tX\t_\t_\t0\troot\t_\t_\n" * 2 + "\n"
+PIECES = [
+    *(bytes([own]) for own in b"\0\n\r\t\"',;:#@ -.%?\xff"),
+    *(b"\n\n", b"\xef\xbb\xbf", b"NaN", b"1e999", b"9" * 30, b"0000-00-00", b"9999-12-31"),
+    *(b"24:00", b"+25:00", "２①٣\u2028년".encode(), b"B-", b"@data\n", b"{", b"[" * 50),
+]
+VALUES = [None, True, -1, 0, 1, 3, 10**6, 10**30, 0.5, float("nan"), "", "x", "../x", [], [[]], {}]
+
+
+def damaged_bytes(rng, content):
+    for _ in range(rng.choice([1, 1, 2, 8])):
+        at, other = (rng.randint(0, len(content)) for _ in range(2))
+        at = min(at, rng.choice([at, 80]))
+        new = rng.choice([b"", rng.choice(PIECES), rng.choice(PIECES), content[other:][:40]])
+        content = content[:at] + new + content[at + rng.choice([0, 1, 1, 9, 10**6]) :]
+    return content
+
+
+def damaged_json(rng, value):
+    if not value or not isinstance(value, dict | list) or rng.random() < 0.1:
+        return rng.choice(VALUES)
+    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    if rng.random() < 0.1:
+        del value[key]
+    else:
+        value[key] = damaged_json(rng, value[key])
+    return value
+
+
+def damage(rng, path):
+    if rng.random() < 0.2 or path.suffix == ".jsonl":
+        path.write_bytes(damaged_bytes(rng, path.read_bytes()))
+    elif path.suffix == ".json":
+        path.write_text(json.dumps(damaged_json(rng, json.loads(path.read_bytes()))))
+    else:
+        arrays, about = read_arrays(path)
+        if about and rng.random() < 0.5:
+            return write_arrays(path, arrays, damaged_json(rng, about))
+        own = np.atleast_1d(arrays[name := rng.choice(list(arrays))])
+        changes = [own[:0], own[1:], own[None], own.ravel(), own.astype(np.int8), own * np.nan]
+        write_arrays(path, arrays | {name: np.ascontiguousarray(rng.choice(changes))}, about)
+
+
+def reader(rng, folder):
+    source = rng.choice(
+        [*sorted(INPUTS.iterdir()), *sorted(samples.DATA.iterdir()), Path("a.conllu")]
+    )
+    content = source.read_bytes() if source.exists() else CONLLU.encode() * 3
+    (path := folder / source.name).write_bytes(damaged_bytes(rng, content))
+    task = rng.choice(
+        ["lm", "classify", "regress", "tag", "forecast", "forecast", "translate", "caption"]
+    )
+    options = {"features": samples.DATA / "features.csv"} if task == "caption" else {}
+    data = read(task, path, Options.checked(task, options))
+    json.dumps([data.preview(), describe(data)], allow_nan=False)
+
+
+def vectors(rng, folder):
+    (folder / "v.txt").write_bytes(damaged_bytes(rng, b"3 2\nwarm 1 2\ndull .5 -1\nx 0 1e-3\n"))
+    read_vectors(folder / "v.txt", None)
+
+
+def layer_file(rng, folder):
+    damage(rng, path := Path(shutil.copy(HOME / "layer.safetensors", folder)))
+    if rng.random() < 0.3:
+        return load_layer(path)
+    stream = Stream.load(path)
+    stream.step(np.ones(stream._in))
+
+
+def model_folder(rng, folder):
+    name = rng.choice(list(samples.CASES))
+    folder, data = shutil.copytree(HOME / name, folder / "m"), samples.data_of(name)
+    damage(rng, path := rng.choice([*sorted(folder.iterdir()), *[folder / "config.json"] * 3]))
+    options = {"features": samples.DATA / "features.csv"} if name == "caption" else {}
+    if path.name == "resume.safetensors":
+        rondel.train(samples.CASES[name][0], data, out=folder, resume=True, epochs=5, quiet=True)
+    elif name in ("lm", "frames") and rng.random() < 0.5:
+        Stream.load(folder).step("a" if name == "lm" else [1, 2])
+    elif (model := rondel.load(folder)).task == "lm":
+        model.sample("a", length=3)
+    else:
+        rng.choice([model.evaluate, model.predict])(data, **options)
+
+
+def attempt(seed):
+    rng = random.Random(seed)
+    target = rng.choice([reader, reader, reader, vectors, layer_file, model_folder, model_folder])
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        try:
+            target(rng, Path(folder))
+        except rondel.RondelError:
+            return "refused"
+    return "read"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--seed", type=int, default=0, help="the first; a failure names its own")
+    flags = parser.parse_args()
+    seed, end, failures = flags.seed, time.perf_counter() + 60 * flags.minutes, set()
+    faulthandler.enable()
+    while time.perf_counter() < end:
+        faulthandler.dump_traceback_later(120, exit=True)
+        try:
+            attempt(seed)
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            place = [
+                own for own in frames if "rondel" in Path(own.filename).parts or own is frames[0]
+            ][-1]
+            if (place.filename, place.lineno) not in failures:
+                print(f"seed {seed}: {place.filename}:{place.lineno}: {error!r:.150}", flush=True)
+            failures.add((place.filename, place.lineno))
+        seed += 1
+    print(f"{seed - flags.seed:,} cases, {len(failures)} kinds of failure")
+    raise SystemExit(bool(failures))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""A tiny invented data set for each kind of model, and the flags to train it in a moment."""
+
+from pathlib import Path
+
+import torch
+
+import rondel
+
+STORED = Path(__file__).parent / "stored"
+DATA = STORED / "data"
+SMALL = {"hidden": 8, "epochs": 4, "batch_size": 8, "lr": 0.02}
+CASES = {
+    "lm": ("lm", "story.txt", {"embedding": 6, "bptt": 16}),
+    "words": ("lm", "story.txt", {"tokens": "word", "embedding": 6, "bptt": 8, "cell": "gru"}),
+    "classify": ("classify", "reviews.csv", {"embedding": 6}),
+    "sequences": ("classify", "strokes.ts", {"cell": "rnn"}),
+    "regress": ("regress", "rooms.csv", {"label": "price"}),
+    "tag": ("tag", "names.conll", {"embedding": 6}),
+    "frames": ("tag", "sensors.csv", {"label": "busy", "bptt": 8}),
+    "forecast": ("forecast", "sales.csv", {"horizon": 3, "embedding": 6}),
+    "translate": ("translate", "numbers.tsv", {"embedding": 6}),
+    "caption": ("caption", "captions.csv", {"features": DATA / "features.csv", "embedding": 6}),
+}
+
+
+def data_of(name):
+    return DATA / CASES[name][1]
+
+
+def train(name, **more):
+    task, _, options = CASES[name]
+    return rondel.train(task, data_of(name), quiet=True, **SMALL | options | more)
+
+
+def arguments(name, **more):
+    """Those of the command `rondel`."""
+    task, _, options = CASES[name]
+    flags = [
+        f"--{key.replace('_', '-')}={value}" for key, value in (SMALL | options | more).items()
+    ]
+    return ["train", task, str(data_of(name)), *flags]
+
+
+def assert_same_weights(one, other):
+    torch.testing.assert_close(one.network.state_dict(), other.network.state_dict(), rtol=0, atol=0)

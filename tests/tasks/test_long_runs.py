@@ -1,0 +1,119 @@
+"""Runs that are stopped, killed, or spread over several processes."""
+
+import contextlib
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import samples
+import torch
+
+import rondel
+from rondel.training.loop import Interrupted, Loop
+from rondel.training.progress import Display
+from rondel.training.team import joined
+
+KILLS = int(os.environ.get("RONDEL_KILLS", 3))
+
+
+@contextlib.contextmanager
+def stopped_at(step):
+    original = Loop._step
+
+    def watched(self, batch):
+        if self.record.position.step == step:
+            os.kill(os.getpid(), signal.SIGTERM)
+        original(self, batch)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(Loop, "_step", watched)
+        yield
+
+
+@pytest.mark.parametrize("name", samples.CASES)
+def test_every_task_resumes_to_the_unbroken_run(trained, name, tmp_path):
+    with stopped_at(8):
+        samples.train(name, out=tmp_path)
+    samples.train(name, out=tmp_path, resume=True)
+    samples.assert_same_weights(rondel.load(tmp_path), rondel.load(trained(name)))
+
+
+@pytest.mark.parametrize("seed", range(KILLS))
+def test_a_killed_run_loads_and_resumes(seed, tmp_path):
+    rng, out = random.Random(seed), tmp_path / "m"
+    name = rng.choice(list(samples.CASES))
+    whole = samples.train(name, epochs=20)
+    command = [sys.executable, "-m", "rondel", *samples.arguments(name, epochs=20, out=out)]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as run:
+        while not out.exists() and run.poll() is None:
+            time.sleep(0.002)
+        while rng.random() < 0.8 and not (out / "config.json").exists() and run.poll() is None:
+            time.sleep(0.3)
+        time.sleep(rng.uniform(0, whole.history[-1]["seconds"]))
+        run.kill()
+    if (out / "model.safetensors").exists():
+        rondel.load(out)
+    samples.train(name, epochs=20, out=out, resume=True)
+    samples.assert_same_weights(rondel.load(out), whole)
+
+
+@pytest.fixture(scope="module")
+def team(tmp_path_factory):
+    """Runs this file in two processes."""
+    out = tmp_path_factory.mktemp("team")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    flags = ["--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    paths = os.pathsep.join([str(Path(samples.__file__).parent), *sys.path])
+    environment = os.environ | {"PYTHONPATH": paths}
+    subprocess.run([*torchrun, *flags, __file__, out], env=environment, check=True, timeout=300)
+    return out
+
+
+def one_step(rows):
+    """The gradient that the loop hands to the optimiser, for these rows of a tagger's data."""
+    model, found = rondel.load(samples.STORED / "v1/tag"), []
+    task, data = model._task, model._read(samples.data_of("tag"))
+    loop = Loop(task.job(data, data), task.options, None, Display(True))
+    loop.record.updater.step = lambda *at: (
+        found.extend(own.grad for own in task.network.parameters()) or (1.0, 0.0)
+    )
+    loop._step(task.encode(data).labelled(torch.tensor(rows).numpy()))
+    return found
+
+
+def test_two_processes_give_the_gradient_of_the_joined_batch(team):
+    for rank in range(2):
+        torch.testing.assert_close(torch.load(team / f"gradient{rank}"), one_step(range(12)))
+
+
+@pytest.mark.parametrize("name", samples.CASES)
+def test_every_task_trains_and_resumes_in_two_processes(team, name):
+    whole = rondel.load(team / name)
+    assert whole.history[-1]["epoch"] == 4
+    samples.assert_same_weights(rondel.load(team / f"{name}-resumed"), whole)
+
+
+def test_processes_agree_on_when_to_stop(team):
+    assert (team / "steps0").read_text() == (team / "steps1").read_text()
+
+
+def work(out, rank):
+    torch.save(one_step(range(3, 12) if rank else range(3)), out / f"gradient{rank}")
+    timed = samples.train("classify", epochs=None, minutes=0.01)
+    (out / f"steps{rank}").write_text(str(timed.history[-1]["step"]))
+    for name in samples.CASES:
+        samples.train(name, out=out / name)
+        with stopped_at(4 if rank else -1):  # the signal reaches one process alone
+            samples.train(name, out=out / f"{name}-resumed")
+        torch.distributed.barrier()
+        samples.train(name, out=out / f"{name}-resumed", resume=True)
+
+
+if __name__ == "__main__":
+    with joined(torch.device("cpu")):
+        work(Path(sys.argv[1]), torch.distributed.get_rank())

@@ -1,0 +1,61 @@
+"""Names, arguments, flags and JSON keys. Lines may be added to stored/surface.txt, never removed."""
+
+import inspect
+
+import samples
+import typer
+
+import rondel
+from rondel.cli.commands import app
+from rondel.diagnostics.report import Report
+
+
+def signature(name, own):
+    parameters = inspect.signature(own).parameters.values()
+    bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    return f"{name}{inspect.Signature(bare)}"
+
+
+def python_names():
+    modules = rondel, rondel.runtime, rondel.diagnostics
+    found = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
+    for name, own in (found | {"Report": Report}).items():
+        made_by_users = not name.endswith(("Model", "Stream", "Error", "Warning", "Report"))
+        yield signature(name, own) if made_by_users else name
+        for base in getattr(own, "__mro__", []):
+            for member, value in vars(base).items() if "rondel" in base.__module__ else []:
+                if not member.startswith("_"):
+                    method = inspect.isfunction(value) or isinstance(value, classmethod)
+                    full = f"{name}.{member}"
+                    yield signature(full, getattr(own, member)) if method else full
+
+
+def flags():
+    for name, command in typer.main.get_command(app).commands.items():
+        for parameter in command.params:
+            yield from (f"rondel {name} {own}" for own in parameter.opts + parameter.secondary_opts)
+
+
+def json_keys(cli, trained):
+    yield from (f"info: {key}" for key in cli("info --json").json())
+    for name, (task, _, options) in samples.CASES.items():
+        data, own = samples.data_of(name), [k for k in options if k in ("label", "features")]
+        figures = cli("eval --json", trained(name), data).json()
+        found = {"eval": figures, "baseline": figures["baseline"]}
+        found["preview"] = cli(
+            f"preview {task} --json", data, *(f"--{k}={options[k]}" for k in own)
+        ).json()
+        found["history"] = rondel.load(trained(name)).history[0]
+        yield from (f"{name} {what}: {' '.join(sorted(keys))}" for what, keys in found.items())
+    report = cli("inspect --json", trained("lm"), samples.data_of("lm")).json()
+    for what, keys in {
+        "": report,
+        " layers": report["layers"][0],
+        " units": report["units"]["quotes"],
+    }.items():
+        yield f"inspect{what}: {' '.join(sorted(keys))}"
+
+
+def test_the_public_surface_is_the_recorded_one(cli, trained):
+    found = {*python_names(), *flags(), *json_keys(cli, trained)}
+    assert sorted(found) == (samples.STORED / "surface.txt").read_text("utf-8").splitlines()
