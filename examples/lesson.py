@@ -49,9 +49,9 @@ class Network(nn.Module):
         self.rnn = getattr(rondel, cell)(SYMBOLS, HIDDEN, **options)
         self.head = nn.Linear(HIDDEN, SYMBOLS)
         if cell != "RNN":  # the second gate, forget or update, starts open
-            self.rnn.bias_hh_l0.data[HIDDEN : 2 * HIDDEN] = 3
+            self.rnn.bias_hh_l0.data[HIDDEN : 2 * HIDDEN] = 5
         if cell == "LSTM":  # and the input gate nearly shut, so that noise does not flood the cell
-            self.rnn.bias_hh_l0.data[:HIDDEN] = -3
+            self.rnn.bias_hh_l0.data[:HIDDEN] = -2
 
     def loss(self, output: Tensor, targets: Tensor) -> Tensor:
         """Summed over the targets."""
@@ -93,11 +93,11 @@ def flow(network: Network, batch: Batch) -> Tensor:
 def long_dependency(left: Axes, right: Axes, updates: int) -> None:
     for cell in ("RNN", "LSTM", "GRU"):
         network = Network(cell)
-        norms = flow(network, recall(100))[0]
+        norms = flow(network, recall(60))[0]
         left.semilogy(norms / norms[0], label=cell)
-        right.plot(train(network, lambda: recall(100), updates)[0], label=cell)
+        right.plot(train(network, lambda: recall(60), updates)[0], label=cell)
     left.set(title="Gradient before training", xlabel="steps back", ylim=(1e-12, 10))
-    right.set(title="Loss: recall after 100 steps", xlabel="update")
+    right.set(title="Loss: recall after 60 steps", xlabel="update")
 
 
 def exploding(left: Axes, right: Axes, updates: int) -> None:
@@ -106,7 +106,7 @@ def exploding(left: Axes, right: Axes, updates: int) -> None:
         optimizer = torch.optim.SGD(network.parameters(), 1.0)
         losses, norms = train(network, lambda: echo(60, 5), updates, optimizer, clip)
         left.semilogy(norms, label=label)
-        right.semilogy(losses, label=label)
+        right.plot(losses, label=label)
     left.set(title="The gradient's norm, before clipping", xlabel="update")
     right.set(title="Loss: echo after 5 steps", xlabel="update")
 

@@ -1,4 +1,4 @@
-"""Names, arguments, flags and JSON keys. Lines may be added to stored/surface.txt, never removed."""
+"""Names, arguments, flags and JSON keys. stored/surface.txt may gain, and never lose."""
 
 import inspect
 

@@ -20,7 +20,10 @@ def home(request):
 
 def expected(home, name):
     stored = json.loads((home / "expected.json").read_bytes())[name]
-    return pytest.approx(stored, rel=1e-4, abs=1e-4)
+    return {
+        key: own if isinstance(own, str) else pytest.approx(own, rel=1e-4, abs=1e-4)
+        for key, own in stored.items()
+    }
 
 
 @pytest.mark.parametrize("name", samples.CASES)

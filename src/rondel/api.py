@@ -18,6 +18,7 @@ from rondel.options import SPECS, Options, flag
 from rondel.run import Run, choose_device
 from rondel.runtime.sampler import Sampler, generate
 from rondel.tasks import Task, task_class
+from rondel.tasks.schema import check_card
 from rondel.training import team
 from rondel.training.record import to_arrays, to_tensors
 
@@ -195,6 +196,7 @@ def load(folder: str | Path, *, device: str | torch.device | None = None) -> Mod
     files = Folder(folder)
     card, weights = files.read_card(), to_tensors(files.read_weights())
     with blame(files.path):
+        check_card(card)
         # On the meta device, so that sizes which the weights do not bear out cost nothing.
         with torch.device("meta"):
             task = task_class(card.task, card.facts.get("kind"))(card)

@@ -1,6 +1,6 @@
+import argparse
 import json
 import shutil
-import textwrap
 from pathlib import Path
 
 import pytest
@@ -23,13 +23,12 @@ def test_every_task_has_a_report(cli, trained, name):
     figures = cli("inspect --json --out r.html", trained(name), samples.data_of(name)).json()
     assert json.dumps(figures, allow_nan=False) and figures["summary"] + figures["findings"]
     assert all(layer["gradient_norms"][0] > 0 for layer in figures["layers"])
-    with open("r.html", encoding="utf-8") as file:
-        assert ("<h2>Attention</h2>" in file.read()) == (name == "translate")
+    assert ("<h2>Attention</h2>" in Path("r.html").read_text("utf-8")) == (name == "translate")
 
 
 def test_a_healthy_model_has_no_finding():
-    source = Path(textwrap.__file__)
-    model = rondel.train("lm", source, hidden=64, epochs=6, quiet=True)
+    source = Path(argparse.__file__)
+    model = rondel.train("lm", source, hidden=64, epochs=8, quiet=True)
     assert model.inspect(source).figures["findings"] == []
 
 

@@ -24,7 +24,7 @@ def answers(folder, name):
 
 def layer_answers(path):
     x = torch.linspace(-2, 2, 12).view(4, 3).numpy()
-    return rondel.runtime.Stream.load(path).run(x).ravel().tolist()
+    return {"output": rondel.runtime.Stream.load(path).run(x).ravel().tolist()}
 
 
 def main():

@@ -1,5 +1,6 @@
 import io
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -62,8 +63,7 @@ def test_groups_dates_and_a_korean_plot(cli, sales):
     ).all()
     with warnings.catch_warnings(action="error"):  # matplotlib warns of each glyph that it lacks
         rondel.load("m").predict(pd.read_csv("s.csv"), plot="f.svg")
-    with open("f.png", "rb") as file:
-        assert file.read(4) == b"\x89PNG"
+    assert Path("f.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(("scale", "level"), [(1e-9, 0), (1, 1e12), (1e10, 0)])

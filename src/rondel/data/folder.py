@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -21,6 +23,7 @@ FORMAT_VERSION = 1
 CONFIG, VOCABULARY, HISTORY = "config.json", "vocabulary.json", "history.jsonl"
 WEIGHTS, RESUME = "model.safetensors", "resume.safetensors"
 ENCODER, ENCODER_FILES = "encoder", ("config.json", "model.safetensors", "preprocessor_config.json")
+_HISTORY_KEYS = ("step", "epoch", "train_loss", "valid_loss", "grad_norm", "clipped")
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -58,6 +61,14 @@ def check_version(path: Path, version: Any) -> None:
             f"{path} has format version {version!r}, and this rondel reads up to "
             f"{FORMAT_VERSION}; upgrade rondel"
         )
+
+
+def check_history(history: list[dict[str, Any]], needed: bool = False) -> None:
+    if needed and not history:
+        raise ValueError("its history is empty")
+    for line in history:
+        if not all(math.isfinite(line[key]) for key in {*line, *_HISTORY_KEYS}):
+            raise ValueError("its history holds other things than numbers")
 
 
 def read_arrays(path: Path) -> tuple[Arrays, Any]:
@@ -100,7 +111,9 @@ class Folder:
         if not (existing(self.path) / CONFIG).exists():
             raise RondelError(f"{self.path} is not a model folder: it has no {CONFIG}")
         with blame(self.path / CONFIG):
-            config = json.loads(self.file(CONFIG).read_bytes())
+            config = json.loads(
+                self.file(CONFIG).read_bytes(), parse_int=lambda n: int(np.int64(n))
+            )
             check_version(self.path, config["format_version"])
             try:
                 options = Options.checked(config["task"], config["options"])
@@ -125,7 +138,9 @@ class Folder:
         if not self.has(HISTORY):
             return []
         with blame(self.path / HISTORY):
-            return [dict(json.loads(line)) for line in self.file(HISTORY).read_bytes().splitlines()]
+            history = list(map(json.loads, self.file(HISTORY).read_bytes().splitlines()))
+            check_history(history)
+            return history
 
     def file(self, name: str) -> Path:
         """A file to read. A link could lead out of the folder, and a pipe could hang."""

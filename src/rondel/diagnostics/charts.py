@@ -32,7 +32,7 @@ def charts(
             if norms.size and norms[0]:
                 axes.semilogy((norms / norms[0]).clip(1e-9), label=layer["name"])
         axes.axhline(0.01, color="grey", linestyle=":", label="1%")
-        axes.set(xlabel=f"{steps} back in time", ylabel="gradient, relative to the start")
+        axes.set(xlabel=f"{steps} back in time", ylabel="relative norm")
 
     def truncation(axes: Axes) -> None:
         errors = figures["truncation"]

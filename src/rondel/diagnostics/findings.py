@@ -14,7 +14,9 @@ TRACKED = {
     "position": "the position in the line",
     "pattern": "your pattern",
 }
-_SHORT = 16  # steps of gradient, too few to learn a phrase or a cycle from
+# Steps of gradient that are too few. A vanilla RNN has a ready remedy; gates that have learnt to
+# keep nothing, and stay at 1/2, reach 1% after 7 steps.
+_SHORT = {"rnn": 16, "lstm": 8, "gru": 8}
 _GROWTH = 100
 _CUT_OFF = 0.5
 _RISE = 1.05
@@ -53,7 +55,7 @@ def _reach(figures: dict[str, Any]) -> int:
 
 def _gradients(figures: dict[str, Any], options: Options) -> Iterator[tuple[Any, ...]]:
     horizon, step = _horizon(figures), figures["step"]
-    if horizon is not None and horizon <= min(_SHORT, _reach(figures) / 4):
+    if horizon is not None and horizon <= min(_SHORT[str(options.cell)], _reach(figures) / 4):
         text = (
             f"Gradients die after {horizon} {step}s: there they have fallen to 1%. If the answer "
             "rests on anything further back, the model is not learning it."

@@ -89,7 +89,7 @@ def _telling_rows(found: Specimen, lengths: Array, steps: int) -> list[int]:
     """From the half that did not choose the units, those with the most to track first."""
     rows = np.arange(len(lengths) // 2, len(lengths))
     marks = [mask[:, rows] for mask in found.masks.values() if mask.dtype == bool]
-    changes = sum((np.sqrt(np.diff(own, axis=0).sum(0)) for own in marks), np.zeros(len(rows)))
+    changes = sum((np.diff(own, axis=0).sum(0).clip(max=4) for own in marks), np.zeros(len(rows)))
     rows = rows[np.argsort(-changes, kind="stable")][:_MOST_ROWS]
     return rows[: max(lengths[rows].cumsum().searchsorted(steps, "right"), 1)].tolist()
 

@@ -70,7 +70,7 @@ def generate(
         token = vocabulary.tokens[number]
         if vocabulary.kind == "byte":
             token = utf8.decode(token.encode("latin-1"))
-        elif vocabulary.kind == "word" and token != END and not last[-1].isspace():
+        elif vocabulary.kind == "word" and token != END and not last[-1:].isspace():
             token = " " + token
         yield (last := token)
         probabilities = stream.step(number)

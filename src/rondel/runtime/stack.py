@@ -51,9 +51,13 @@ def read_layer(path: Path) -> tuple[Design, Arrays]:
         design = Design(**about["layer"])
         if not 1 <= design.layers <= len(weights):
             raise ValueError(f"{design.layers} layers cannot have {len(weights)} tensors")
-        if wrong := [name for name, own in weights.items() if own.dtype != np.float32]:
-            raise ValueError(f"{wrong[0]} does not hold float32 numbers")
+        check_floats(weights)
         return design, weights
+
+
+def check_floats(weights: Arrays) -> None:
+    if wrong := [name for name, own in weights.items() if own.dtype != np.float32]:
+        raise ValueError(f"{wrong[0]} does not hold float32 numbers")
 
 
 def layer_sizes(weights: Arrays) -> tuple[int, int, int, bool]:

@@ -10,7 +10,7 @@ from rondel.data.folder import Arrays, Card, Folder, blame
 from rondel.data.paths import existing
 from rondel.errors import RondelError
 from rondel.runtime.ends import Ends, Floats, FrameEnds, LanguageEnds
-from rondel.runtime.stack import Design, NativeStack, read_layer
+from rondel.runtime.stack import Design, NativeStack, check_floats, read_layer
 
 _MOST_ROWS = 1 << 20
 
@@ -122,6 +122,7 @@ def model_stream(card: Card, weights: Arrays, batch: int | None = None) -> Strea
             f"this {card.task} model does not run as a stream; a language model does, and so "
             "does a tagger of numeric frames"
         )
+    check_floats(weights)
     ends = (LanguageEnds if card.task == "lm" else FrameEnds)(card, weights)
     own = {name.removeprefix("rnn."): w for name, w in weights.items() if name.startswith("rnn.")}
     return Stream(Design.of_model(card.options), own, batch, ends)

@@ -82,6 +82,8 @@ class Loop:
             batches, size = self._job.epoch(
                 np.random.default_rng([self._options.seed or 0, at.epoch])
             )
+            if at.batch >= size:
+                raise RondelError("cannot resume: the stored position lies past the epoch's end")
             for batch in itertools.islice(batches, at.batch, None):
                 yield batch, size
 

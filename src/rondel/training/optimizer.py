@@ -64,7 +64,7 @@ class Updater:
         state: dict[int, dict[str, Tensor]] = {}
         for key, value in tensors.items():
             index, name = key.split(".")
-            if name != "step" and value.shape != self._parameters[int(index)].shape:
+            if value.shape != (() if name == "step" else self._parameters[int(index)].shape):
                 raise ValueError(f"the optimiser's {key} has the wrong shape")
             if name == "average":
                 self._averages[int(index)].copy_(value)

@@ -3,8 +3,9 @@
 import dataclasses
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import torch
 from torch import Tensor, nn
 
@@ -13,20 +14,23 @@ from rondel.data.folder import Arrays, Card, Folder
 from rondel.training import team
 from rondel.training.optimizer import Updater
 
+Count = Annotated[int, msgspec.Meta(ge=0, le=10**15)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e300)]
+
 
 @dataclass
 class Position:
-    step: int = 0
-    epoch: int = 0
-    batch: int = 0  # of the epoch
-    seconds: float = 0
-    progress: float = 0  # the share of the budget that is spent
-    budget: list[float] = field(default_factory=lambda: [0, 0])  # its seconds and epochs
+    step: Count = 0
+    epoch: Count = 0
+    batch: Count = 0  # of the epoch
+    seconds: Amount = 0
+    progress: Amount = 0  # the share of the budget that is spent
+    budget: list[Amount] = field(default_factory=lambda: [0, 0])  # its seconds and epochs
     finished: bool = False
     best: float = math.inf
-    best_step: int = 0
-    best_progress: float = 0
-    history: list[dict[str, Any]] = field(default_factory=list)
+    best_step: Count = 0
+    best_progress: Amount = 0
+    history: list[dict[str, float]] = field(default_factory=list)
 
 
 @dataclass
@@ -107,7 +111,9 @@ class Store:
             record.network.load_state_dict(groups["best"])  # which checks them
             record.network.load_state_dict(groups["weights"])
             record.updater.load(groups["updater"])
+            msgspec.convert(about["position"], Position)
             record.position, record.best = Position(**about["position"]), groups["best"]
+            files.check_history(record.position.history, record.position.finished)
             mine = groups[f"rank {team.rank()}"]
             carried = tuple(mine[n].to(device) for n in sorted(mine) if n.startswith("carried"))
             record.carried = carried[0] if len(carried) == 1 else carried or None
