@@ -3,6 +3,9 @@
 import csv
 import io
 import itertools
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import duckdb
@@ -12,8 +15,10 @@ import pandas as pd
 import pytest
 
 from rondel import RondelError
+from rondel.data.examples import class_names
 from rondel.data.numbers import to_number
 from rondel.data.readers import read
+from rondel.data.reading import Reading
 from rondel.options import Options
 
 INPUTS = Path(__file__).parent.parent / "inputs"
@@ -230,3 +235,17 @@ def test_numbers(cell, decimal, value):
 def test_what_cannot_be_read_says_why(reading, content, options, message):
     with pytest.raises(RondelError, match=message):
         reading("classify", content, **options)
+
+
+def test_spellings_of_a_label_are_joined_and_marks_are_not():
+    reading = Reading("a.csv", "CSV")
+    cells = [">50K", ">50K", ">50k.", "＞５０Ｋ", ".", "$.", "$"]
+    assert class_names(cells, reading) == [">50K"] * 4 + [".", "$.", "$"]
+    assert "joined" in reading.notes[0]
+
+
+def test_results_are_utf8_in_any_locale(tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\n좋은 영화,a\n나쁜 영화,b\n", "utf-8")
+    command = [sys.executable, "-m", "rondel", "preview", "classify", tmp_path / "a.csv"]
+    printed = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert "좋은 영화" in printed.decode()

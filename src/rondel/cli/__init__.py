@@ -1,5 +1,6 @@
 """The `rondel` command: parse flags, call the Python API, print."""
 
+import io
 import os
 import sys
 import warnings
@@ -14,6 +15,8 @@ from rondel.errors import RondelError, RondelWarning
 def main(arguments: list[str] | None = None) -> NoReturn:
     """A user's mistake ends in a line or two on stderr, and exit status 2."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     with warnings.catch_warnings():
         warnings.simplefilter("always", RondelWarning)
         warnings.showwarning = _show_warning

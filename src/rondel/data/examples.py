@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -104,7 +105,9 @@ def class_names(cells: Sequence[str], reading: Reading) -> list[str | None]:
 
 def class_key(label: str) -> str:
     """Single letters keep their case: a and A are classes in handwriting."""
-    label = _tidy(label)
+    label = unicodedata.normalize("NFKC", _tidy(label))
+    if any(map(str.isalpha, label)):
+        label = label.removesuffix(".")
     return label.casefold() if len(label) > 1 else label
 
 

@@ -71,9 +71,8 @@ class Table:
 
     @property
     def listing(self) -> str:
-        return ", ".join(repr(c.name[:30]) for c in self.columns[:30]) + ", …" * (
-            len(self.columns) > 30
-        )
+        shown = [repr(c.name[:30]) + " (empty)" * (c.kind == "empty") for c in self.columns[:30]]
+        return ", ".join(shown) + ", …" * (len(self.columns) > 30)
 
     def lookup(self, wanted: str) -> Column | None:
         """By its name, in any letter case, or else by its position."""

@@ -83,15 +83,15 @@ class Stack(nn.RNNBase):
 
     def flatten_parameters(self) -> None:
         """Lays the weights out for cuDNN where it may run them; elsewhere does nothing."""
-        if not self.options_beyond_torch():
+        if not self._options_beyond_torch():
             super().flatten_parameters()
 
-    def options_beyond_torch(self) -> list[str]:
+    def _options_beyond_torch(self) -> list[str]:
         """The names of the options in use that torch's layers lack."""
         return [name for name, default in OPTIONS.items() if getattr(self, name) != default]
 
     def extra_repr(self) -> str:
-        own = (f", {name}={getattr(self, name)!r}" for name in self.options_beyond_torch())
+        own = (f", {name}={getattr(self, name)!r}" for name in self._options_beyond_torch())
         return super().extra_repr() + "".join(own)
 
     def explain(
@@ -148,7 +148,7 @@ class Stack(nn.RNNBase):
         lengths = given.lengths
         packable = lengths is None or (lengths.is_cpu and not torch.jit.is_tracing())
         cut = self.training and self._cut
-        return packable and given.resets is None and not cut and not self.options_beyond_torch()
+        return packable and given.resets is None and not cut and not self._options_beyond_torch()
 
     def _run(self, given: Arguments, weights: list[list[Tensor]], run: Run) -> list[Tensor]:
         dtype = weights[0][0].dtype

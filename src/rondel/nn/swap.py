@@ -56,7 +56,7 @@ def restore(model: Model) -> Model:
     """
     layers = {name: module for name, module in _modules(model) if isinstance(module, Stack)}
     for name, layer in layers.items():
-        lacking = [option for option in layer.options_beyond_torch() if option != "recompute"]
+        lacking = [option for option in layer._options_beyond_torch() if option != "recompute"]
         if lacking:
             raise ValueError(f"cannot restore {name}: torch's layers have no {', '.join(lacking)}")
         if _original(_class_of(layer)) is None:

@@ -100,9 +100,10 @@ class TagFrames(Tag):
             "bptt": 64,
             "batch_size": 32 if large else 16,
             "dropout": 0.1,
+            "weight_decay": 0.1 if large else 1.0,  # a short recording is soon learnt by heart
         }
         defaults["class_weights"] = max(facts["counts"]) > 10 * min(facts["counts"])
-        options = with_defaults(options, **defaults, lr=0.005, weight_decay=0.1)
+        options = with_defaults(options, **defaults, lr=0.005)
         rows = max(1, min(options.batch_size or 1, data.size // (options.bptt or 1)))
         return Card("tag", options.but(batch_size=rows), facts)
 
