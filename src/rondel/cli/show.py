@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rondel.data.readers import Data, describe
+from rondel.data.reading import counted
 
 _WIDEST_MATRIX = 25  # classes; --json has the confusion matrix of any number
 
@@ -36,7 +37,7 @@ def show_figures(figures: dict[str, Any]) -> None:
         print(f"\nThe 80% interval covers {figures['coverage']:.1%} of the values.")
     unknown = figures.get("unknown")
     print(
-        f"\n{figures['examples']:,} examples"
+        f"\n{counted(figures['examples'], 'example')}"
         + (f", {unknown:,} unseen in training" if unknown else "")
     )
     if per_class := figures.get("per_class", {}):

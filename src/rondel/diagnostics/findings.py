@@ -98,7 +98,11 @@ def _training(history: list[dict[str, Any]], options: Options) -> Iterator[tuple
         text = (
             f"Validation loss is rising, from {best['valid_loss']:.3g} at step {best['step']:,} to "
             f"{last['valid_loss']:.3g}, "
-        ) + ("while training loss falls: the model overfits." if learning else "and training too.")
+        ) + (
+            "while training loss falls: the model overfits, and the best weights were kept."
+            if learning
+            else "and training too."
+        )
         dropout = f"--dropout {min((options.dropout or 0) + 0.2, 0.7):.2g}"
         yield "rising", rise, text, dropout if learning else _slower(options)
 
