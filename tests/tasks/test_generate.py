@@ -41,7 +41,7 @@ def test_it_learns_to_reverse(reverser):
     assert np.mean([a == b[::-1] for a, b in zip(outputs, sources, strict=True)]) > 0.95
 
 
-@pytest.mark.filterwarnings("ignore:sources over twice")
+@pytest.mark.filterwarnings("ignore:sources (over twice|mostly of)")
 @pytest.mark.parametrize("beam", [1, 4])
 def test_an_output_does_not_depend_on_its_batch(reverser, beam):
     sources = [*sentences(20, 2), "", "a b c d e f " * 9, "unknown 낱말"]

@@ -196,7 +196,7 @@ def entities(count, seed):
 def test_tagging_words(cli, monkeypatch):
     Path("a.conll").write_text(entities(150, 0), "utf-8")
     Path("b.conll").write_text(text := entities(30, 1), "utf-8")
-    cli("train tag a.conll --out m --epochs 4 --hidden 16")
+    cli("train tag a.conll --out m --epochs 8 --hidden 16")
     figures, found = cli("eval m b.conll --json").json(), cli("predict m b.conll").out
     assert (
         figures["span_f1"] == 1

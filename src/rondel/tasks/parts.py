@@ -34,10 +34,9 @@ def recurrent(options: Any, input_size: int, cut: int | None = None, **changes: 
 
 def _lengths_to_host(layer: Stack, given: Any, named: dict[str, Any]) -> Any:
     """On a GPU that costs a wait, and lets cuDNN run the batch."""
-    lengths = named.get("lengths")
-    return (
-        None if lengths is None or lengths.is_cpu else (given, named | {"lengths": lengths.cpu()})
-    )
+    if isinstance(lengths := named.get("lengths"), Tensor) and not lengths.is_cpu:
+        return given, named | {"lengths": lengths.cpu()}
+    return None
 
 
 def last_state(layer: Stack, y: Tensor, lengths: Tensor | None = None) -> Tensor:
