@@ -110,3 +110,28 @@ def test_marks_for_missing(written):
 def test_a_column_without_values(written):
     with pytest.raises(RondelError, match="holds no"):
         written(pd.date_range("2020", periods=9).date, ["NA"] * 9, target="value")
+
+
+@pytest.mark.parametrize("between", [";", " "])
+def test_a_time_of_day_with_dots(tmp_path, between):
+    times = pd.date_range("2004-03-10 18:00", periods=90, freq="h")
+    rows = [f"{t:%d/%m/%Y}{between}{t:%H.%M.%S};{i},5;;\n" for i, t in enumerate(times)]
+    (tmp_path / "s.csv").write_text(f"Date{between}Time;CO;;\n" + "".join(rows))
+    data = series(tmp_path / "s.csv")
+    assert data.preview()["start"] == "2004-03-10T18:00:00" and values(data)[-1] == 89.5
+    assert len(values(data)) == 90
+
+
+def test_hours_from_1_to_24(written):
+    data = written([f"202101{day:02}{hour:02}" for day in (1, 2) for hour in range(1, 25)])
+    assert data.preview()["start"] == "2021-01-01T01:00:00" and len(values(data)) == 48
+
+
+@pytest.mark.parametrize("top", ["2020/01,2020/02,2020/03,2020/04", "2017,2018,2019,2020"])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_times_across_the_columns(tmp_path, top, rows):
+    (tmp_path / "s.csv").write_text(
+        f"item,{top}\n" + "".join(f"n{i},1.5,2,3,4\n" for i in range(rows))
+    )
+    with pytest.raises(RondelError, match="transpose"):
+        series(tmp_path / "s.csv")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,9 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rondel.data.calendar import Calendar, iso
+from rondel.data.numbers import is_number
 from rondel.data.reading import Reading, counted
 from rondel.data.sources import read_table
 from rondel.data.table import Column, Table
+from rondel.data.times import is_date
 from rondel.data.timing import Timing, read_timing
 from rondel.errors import RondelError
 from rondel.options import Options
@@ -94,6 +97,8 @@ def read_series(
     cells = [cell.strip() for cell in group.cells] if group else [""] * len(table)
     names, groups = np.unique(np.array(cells, object), return_inverse=True)
     timing = read_timing(table, options, groups, [*named, *filter(None, [group])])
+    if timing is None and not options.time:
+        _refuse_sideways(table)
     targets, others = _value_columns(
         table, options, [*(timing.columns if timing else []), *filter(None, [group])]
     )
@@ -137,6 +142,18 @@ def read_series(
     if group:
         table.reading.choices["group"] = table.reference(group)
     return found
+
+
+def _refuse_sideways(table: Table) -> None:
+    tops = [(c.name if c.named else c.cells[0]).strip() for c in table.columns]
+    years = [top for top in tops if re.fullmatch(r"(19|20)\d\d", top)]
+    dates = [top for top in tops if is_date(top) and not is_number(top)]
+    dates += years if set(np.diff(list(map(int, years)))) in ({1}, {-1}) else []
+    if len(dates) > max(len(table.columns) / 2, 2):
+        raise RondelError(
+            f"{table.reading.name} has its times across the columns, such as {dates[0]!r}; "
+            "transpose it, so that each row is one time"
+        )
 
 
 def _value_columns(

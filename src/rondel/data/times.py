@@ -16,6 +16,7 @@ _CLOCK = re.compile(
     r"\s*(?:z|utc|gmt|kst)?(?P<zone>[-+]\d{2}(?::?\d{2})?)?$",
     re.IGNORECASE,
 )
+_DOTTED = re.compile(r"^(\d+[-/.]\d+[-/.]\d+[ T]+)(\d{1,2}(?:\.\d\d){1,2})$")  # … 18.00.00
 _WEEKDAY = re.compile(r"\(.{1,3}\)|[월화수목금토일]요일|\b(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\b")
 _MONTH = re.compile(r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*")
 _QUARTER = re.compile(r"(\d{4})\W*(?:q([1-4])|년?\s*([1-4])(?:q|분기|/4))|q([1-4])\W*(\d{4})")
@@ -45,6 +46,8 @@ class Clocked(NamedTuple):
 
 def take_apart(cell: str) -> Clocked:
     text = unicodedata.normalize("NFKC", cell).strip().lstrip("'")
+    text = _DOTTED.sub(lambda match: match[1] + match[2].replace(".", ":"), text)
+    text = re.sub(r"^(\d{8})24(?:00){0,2}$", r"\1 24:00", text)  # the end of that day
     seconds = offset = None
     if clock := _CLOCK.search(text):
         text, half = text[: clock.start()], (clock["early"] or clock["late"] or "").lower()

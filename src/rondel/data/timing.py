@@ -1,5 +1,6 @@
 """Finds a table's time, in one column or several, and reads it."""
 
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,7 +80,8 @@ def _columns(table: Table, options: Options, free: list[Column]) -> list[Column]
         dates = [
             c
             for c in free
-            if c.kind == "date" or (c.kind == "number" and _spells_dates(c) and _leads(table, c))
+            if (c.kind == "date" and not _is_clock(c))
+            or (c.kind == "number" and _spells_dates(c) and _leads(table, c))
         ]
         parts = [
             next((c for c in free if c.called(part) and c.kind == "number"), None)
@@ -95,10 +97,18 @@ def _columns(table: Table, options: Options, free: list[Column]) -> list[Column]
     clocks = [
         c
         for c in free
-        if c.kind == "clock" or (c.called(_PARTS[3]) and c.kind == "number" and c.distinct <= 25)
+        if _is_clock(c) or (c.called(_PARTS[3]) and c.kind == "number" and c.distinct <= 25)
     ]
     timed = any(":" in cell for cell in columns[0].sample)
     return columns + ([] if timed else [c for c in clocks if c not in columns][:1])
+
+
+def _is_clock(column: Column) -> bool:
+    """18.00.00 is spelt like a date, but no day or month is 00."""
+    dotted = [re.fullmatch(r"([012]?\d)\.([0-5]\d)\.[0-5]\d", c.strip()) for c in column.sample]
+    return column.kind == "clock" or (
+        all(dotted) and any(match and "00" in match.groups() for match in dotted)
+    )
 
 
 def _spells_dates(column: Column) -> bool:
