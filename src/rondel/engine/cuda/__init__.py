@@ -13,6 +13,7 @@ from torch import Tensor
 from rondel.engine import reference
 from rondel.engine.call import Call
 from rondel.engine.cells import CELLS, Named, affine
+from rondel.engine.cuda.launch import launch
 
 _GATES_AT_ONCE = 1 << 26  # values, in the products outside the time loop
 
@@ -26,8 +27,6 @@ def backward(
     call: Call, saved: Tensor | None, d_outputs: Sequence[Tensor], wanted: Sequence[bool]
 ) -> list[Tensor | None]:
     """The gradients of `call.inputs`, from those of [y, *final state]."""
-    from rondel.engine.cuda.launch import launch
-
     before = _forward(call, True)[1] if saved is None else saved
     assert before is not None
     x, lengths = _frames(call)
@@ -53,8 +52,6 @@ def backward(
 
 
 def _forward(call: Call, save: bool) -> tuple[list[Tensor], Tensor | None]:
-    from rondel.engine.cuda.launch import launch
-
     (x, lengths), state = _frames(call), torch.cat(list(call.state), -1)
     widths = [part.shape[-1] for part in call.state]
     y = x.new_zeros(*x.shape[:2], len(state) * widths[0])

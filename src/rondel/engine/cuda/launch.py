@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from rondel.engine.call import Call
-from rondel.engine.cuda import kernels
 from rondel.engine.cuda.tiling import ROWS, tiling
 
 
@@ -59,6 +58,8 @@ def launch(
         "BLOCKS": plan.blocks,
         "MATH": "tf32" if tf32 else "ieee",
     }
+    from rondel.engine.cuda import kernels  # needs Triton, which `tiling` has found
+
     kernel: Any = kernels.forward if d_after is None else kernels.backward
     with torch.cuda.device_of(state):
         for first in range(0, tiles, plan.tiles):
