@@ -76,7 +76,8 @@ def test_state_goes_on_in_another_process_without_torch(path):
         "assert not {'torch', 'pandas', 'typer'} & set(sys.modules)"
     )
     sent = pickle.dumps((stream.state, x[3:]))
-    got = subprocess.check_output([sys.executable, "-c", code, path], input=sent)
+    python = [sys.executable, *["-S"] * sys.flags.no_site]  # the same build, under `make sanitize`
+    got = subprocess.check_output([*python, "-c", code, path], input=sent)
     assert np.array_equal(pickle.loads(got), stream.run(x[3:]))
 
 
