@@ -1,10 +1,12 @@
 import json
 import math
+import re
 import shutil
 import subprocess
 import sys
 import unicodedata
 from collections import Counter
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -207,6 +209,15 @@ def test_what_is_not_imported(here, code, absent):
     check = f"import atexit, sys; atexit.register(lambda: print({absent!r} in sys.modules)); {code}"
     done = subprocess.run([sys.executable, "-c", check], capture_output=True, check=True)
     assert done.stdout.endswith(b"False\n")
+
+
+def test_sample_needs_only_numpy_safetensors_and_typer(here):
+    names = {re.match(r"[\w-]+", own)[0].replace("-", "_") for own in metadata.requires("rondel")}
+    names -= {"rondel", "numpy", "safetensors", "typer", "rich"}  # typer brings rich
+    absent = [m for m, own in metadata.packages_distributions().items() if {m, *own} & names]
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import rondel.__main__"
+    text = subprocess.check_output([sys.executable, "-c", code, "sample", "model"], text=True)
+    assert "torch" in absent and len(text) >= 500
 
 
 def test_info(cli):

@@ -10,7 +10,6 @@ from typing import Annotated, Any, Literal
 import typer
 
 from rondel.data.paths import existing
-from rondel.data.text import TextFile
 from rondel.errors import RondelError
 from rondel.options import SPECS, TASKS, TYPES, flag
 
@@ -53,6 +52,8 @@ def with_config(flags: dict[str, Any], config: Path | None) -> dict[str, Any]:
     given = {name: value for name, value in flags.items() if value is not None}
     if config is None:
         return given
+    from rondel.data.text import TextFile  # `sample` must run without its dependencies
+
     try:
         stored = tomllib.loads(TextFile(existing(config), None).read())
     except tomllib.TOMLDecodeError as error:
