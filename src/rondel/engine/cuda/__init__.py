@@ -20,19 +20,22 @@ _GATES_AT_ONCE = 1 << 26  # values, in the products outside the time loop
 
 def forward(call: Call, save: bool) -> tuple[list[Tensor], Tensor | None]:
     """Returns [y, *final state], and the state before each step if backward is to have it."""
-    return _forward(call, save and not call.recompute)
+    x, lengths = _frames(call)
+    return _forward(call, _input_products(call, x), lengths, save and not call.recompute)
 
 
 def backward(
     call: Call, saved: Tensor | None, d_outputs: Sequence[Tensor], wanted: Sequence[bool]
 ) -> list[Tensor | None]:
     """The gradients of `call.inputs`, from those of [y, *final state]."""
-    before = _forward(call, True)[1] if saved is None else saved
-    assert before is not None
     x, lengths = _frames(call)
+    products = _input_products(call, x)
+    before = _forward(call, products, lengths, True)[1] if saved is None else saved
+    assert before is not None
     dy = reference.padded(call, d_outputs[0]).contiguous()
     d_state, d_after = torch.cat(list(d_outputs[1:]), -1), torch.zeros_like(before)
-    launch(call, _input_products(call, x), lengths, d_state, dy, before, d_after)
+    launch(call, products, lengths, d_state, dy, before, d_after)
+    del products  # as large as all gates, which the spans below avoid holding
 
     widths, dx = [part.shape[-1] for part in call.state], torch.zeros_like(x)
     d_parameters: list[Tensor] = []
@@ -51,12 +54,14 @@ def backward(
     return [grad if want else None for grad, want in zip(found, wanted, strict=True)]
 
 
-def _forward(call: Call, save: bool) -> tuple[list[Tensor], Tensor | None]:
-    (x, lengths), state = _frames(call), torch.cat(list(call.state), -1)
+def _forward(
+    call: Call, products: Tensor, lengths: Tensor, save: bool
+) -> tuple[list[Tensor], Tensor | None]:
+    state, frames = torch.cat(list(call.state), -1), products.shape[:2]
     widths = [part.shape[-1] for part in call.state]
-    y = x.new_zeros(*x.shape[:2], len(state) * widths[0])
-    before = x.new_zeros(*x.shape[:2], len(state), sum(widths)) if save else None
-    launch(call, _input_products(call, x), lengths, state, y, before, None)
+    y = call.x.new_zeros(*frames, len(state) * widths[0])
+    before = call.x.new_zeros(*frames, len(state), sum(widths)) if save else None
+    launch(call, products, lengths, state, y, before, None)
     final = [part.clone(memory_format=torch.contiguous_format) for part in state.split(widths, -1)]
     return [reference.like_input(call, y), *final], before
 
