@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rondel.data.delimited import separator_of
-from rondel.data.sources import TYPED
+from rondel.data.sources import JSON_START, TYPED
 from rondel.data.text import Piece, TextFile
 from rondel.options import Options
 
@@ -24,7 +24,7 @@ def in_pieces(source: Any, options: Options) -> Iterator[Any]:
     file = TextFile(path, options.encoding)
     lines = file.lines()
     head = list(itertools.islice(lines, 300))
-    if head[0].startswith('{"'):
+    if head[0].startswith(JSON_START):
         yield source
         return
     separator = separator_of("\n".join(head), options.separator, str(path))

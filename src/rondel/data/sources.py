@@ -20,6 +20,7 @@ from rondel.options import Options
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 _JSON = (".jsonl", ".ndjson", ".json")
+JSON_START = '{"'  # shows JSON lines under any suffix
 TYPED = (*WORKBOOKS, *_JSON, ".parquet")
 TABLES = (*TYPED, ".csv", ".tsv")
 
@@ -43,7 +44,7 @@ def read_table(source: Any, options: Options) -> Table:
         return _from_frame(_parquet(path, reading), reading, options)
     file = TextFile(path, options.encoding)
     text = file.read()
-    if suffix in _JSON or text.startswith('{"'):
+    if suffix in _JSON or text.startswith(JSON_START):
         reading.form = f"JSON, {file.encoding}"
         return _from_json(text, reading, options)
     return _from_piece(Piece(path, file.encoding, text, 0, True, {}), reading, options)
