@@ -1,7 +1,11 @@
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+import typer
+
+from rondel.cli.commands import app
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,3 +28,12 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
         assert (page.parent / target).exists(), target
+
+
+def test_commands_have_the_arguments_and_flags_that_they_need():
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    blocks = "".join(re.findall(r"^```(?:sh|console)\n(.*?)^```", text, re.S | re.M))
+    lines = re.findall(r"^(?:\$ )?rondel ([^[\n]+)", blocks, re.M)
+    assert lines
+    for name, *arguments in (shlex.split(line, comments=True) for line in lines):
+        typer.main.get_command(app).commands[name].make_context(name, arguments)
