@@ -25,7 +25,8 @@ if(RONDEL_SANITIZE)
 endif()
 
 nanobind_add_module(_core NOMINSIZE
-  csrc/bindings.cpp csrc/isa.cpp csrc/layer.cpp csrc/plan.cpp csrc/scratch.cpp csrc/stream.cpp
+  csrc/bindings/layouts.cpp csrc/bindings/module.cpp csrc/bindings/pass.cpp csrc/bindings/stream.cpp
+  csrc/code.cpp csrc/isa.cpp csrc/layer.cpp csrc/plan.cpp csrc/scratch.cpp csrc/stream.cpp
   csrc/threads.cpp)
 
 # One source, compiled for each instruction set; csrc/isa.cpp chooses at run time.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 // Code in shared headers is always inlined: of several out-of-line copies the linker keeps
 // one, and it could be the one compiled for an instruction set that the machine lacks.
@@ -26,40 +27,75 @@ RONDEL_INLINE Index skewed(Index n) {
   return padded(n) | kPad;
 }
 
-enum class Cell { rnn_tanh, rnn_relu, lstm, gru, gru_cho };
+enum class Cell { rnn_tanh, rnn_relu, lstm, gru, gru_cho, program };
 
-// A matrix as torch stores it: [gates * units, depth], row-major.
+// A matrix as torch stores it: [gates * units, depth], with rows `stride` floats apart.
 struct Weight {
   float* data;
   Index gates, units, depth;
+  Index stride = depth;
 };
 
-// One direction's parameters, or their gradients. Those absent or unwanted are null.
+// Some floats of a lane's row.
+struct Part {
+  Index at, width;
+};
+
+// What the time loop knows of a cell, be it hand-written (CellLayout) or a program (Code).
+// Sizes count floats.
+struct Layout {
+  Cell cell;
+  std::vector<Index> inputs, outputs;  // the widths of the sequences
+  std::vector<Index> parameters;       // their sizes
+  // What forward and backward carry through time for a row. The state, or its gradient, is first.
+  std::vector<Part> carried, carried_back;
+  Index state = 0;
+  // Where the rows hold the state that a reset restores, and its gradient. 0 stands for zeros.
+  Index restart = 0, restart_back = 0;
+  Index record = 0;                  // what backward needs of one row at one step
+  Index recurrent = 0, hoisted = 0;  // the weights that are read at each step, and once a chunk
+  Index pointwise = 0;               // further work on a frame, in multiply-adds
+  Index frame = 0;                   // what a chunk holds of one row at one step
+};
+
+// A list of arrays, in the order of one of a Layout's. Those absent or unwanted are null.
+using Arrays = float* const*;
+
+// One direction's parameters of a hand-written cell, or their gradients.
 struct Parameters {
+  RONDEL_INLINE Parameters(Arrays a)
+      : weight_ih(a[0]),
+        weight_hh(a[1]),
+        bias_ih(a[2]),
+        bias_hh(a[3]),
+        weight_hr(a[4]),
+        norm_ih(a[5]),
+        norm_hh(a[6]),
+        norm_c(a[7]),
+        norm_c_bias(a[8]) {}
+
   float *weight_ih, *weight_hh, *bias_ih, *bias_hh, *weight_hr;
   float *norm_ih, *norm_hh, *norm_c, *norm_c_bias;
 };
 
-// The sizes of a layer and of the padded rows that the kernels work on, in floats.
-struct Layout {
-  Layout(Cell cell, Index input, Index hidden, Index projection, bool normed);
+// The sizes of a hand-written cell and of the padded rows that its kernels work on.
+// Its state is [h: R][c: H, LSTM only], and its record
+// [state before the step][the cell's activations][both normalised products and their scales].
+struct CellLayout : Layout {
+  CellLayout(Cell cell, Index input, Index hidden, Index projection, bool normed);
 
   Weight input_weight(const Parameters& p) const;
   Weight stage_weight(const Parameters& p, int stage) const;
 
-  Cell cell;
   bool projected, normed;
   int stages;
   Index input, hidden, output, gates;
   Index H, R;      // `hidden` and `output`, padded
   Index width;     // all gates: gates * H
-  Index state;     // [h: R][c: H, LSTM only]
   Index operands;  // what the stages multiply: [first: R][second: H, if any]
   Index products;  // what they yield: [gates: width][projection: R, if any]
   Index second;    // where the second stage's share of `products` starts
-  // A record is what backward needs of one row at one step:
-  // [state before the step][the cell's activations][both normalised products and their scales]
-  Index normed_at, record;
+  Index normed_at;
 };
 
 // Frames over time and rows. Strides count floats.
@@ -73,11 +109,6 @@ struct Sequence {
   }
 };
 
-// [directions, rows, output] and, for an LSTM, [directions, rows, hidden].
-struct State {
-  float *h, *c;
-};
-
 // The signature of torch_parallel_for.
 using ParallelFor = std::int32_t (*)(Index, Index, Index, void (*)(Index, Index, void*), void*);
 
@@ -88,24 +119,31 @@ struct Team {
 };
 
 struct Call {
-  Layout layout;
+  const Layout& layout;
   Index directions, steps, rows;
-  Parameters parameters[2];
-  Sequence x;
+  Arrays parameters[2];
+  const Sequence* x;
   const Index* lengths;  // [rows]; null means `steps` for all
   const bool* resets;    // [steps, rows] or null
   const float* masks;    // recurrent dropout, [directions, rows, output] or null
   float* saved;          // [directions, saved_size]; null in inference
   Index saved_size;
   bool recompute;
+  bool reverse;  // whether the first direction runs backwards
   Team team;
 };
 
+// What is carried through time comes and goes as arrays [directions, rows, width].
+struct Results {
+  Arrays initial, final;
+  const Sequence* y;  // the directions' outputs lie side by side
+};
+
 struct Gradients {
-  Sequence y;
-  State final, initial;
-  Sequence x[2];  // one for each direction; `data` is null if unwanted
-  Parameters parameters[2];
+  const Sequence* y;
+  Arrays final, initial;
+  const Sequence* x[2];  // for each direction; `data` is null if unwanted
+  Arrays parameters[2];
 };
 
 // The summed cross-entropy of the logits y W' + bias, and its gradients unless `d_bias` is null.
@@ -121,10 +159,10 @@ struct Entropy {
 
 // One layer of a Stream. `run` reads the call's x; `turn` is the parity of the steps so far.
 struct Stepper {
-  void (*run)(const Stepper&, Index steps, Sequence y, Index turn);
+  void (*run)(void* pass, Index steps, Sequence y, Index turn);
   void* pass;
-  float *state, *records;
-  Index state_stride, record_stride;
+  float* state;
+  Index state_stride;
 };
 
 struct Plan;
@@ -132,7 +170,7 @@ class Scratch;
 
 // The entry points of one instruction set.
 struct Kernels {
-  void (*forward)(const Call&, State initial, Sequence y, State final);
+  void (*forward)(const Call&, const Results&);
   void (*backward)(const Call&, const Gradients&);
   Stepper (*stepper)(const Call&, const Plan&, Scratch&);
   double (*cross_entropy)(const Entropy&);

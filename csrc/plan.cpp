@@ -69,6 +69,12 @@ Index Lane::frames(Index first_step, Index last_step) const {
   return total;
 }
 
+Index Plan::frames(Index first, Index last, Index count) const {
+  Index total = 0;
+  for (Index i = 0; i < count; ++i) total += lanes[i].frames(first, last);
+  return total;
+}
+
 Plan::Plan(const Call& call, Scratch& scratch) {
   const Layout& layout = call.layout;
   const Row* rows = sorted_rows(call, scratch);
@@ -76,8 +82,8 @@ Plan::Plan(const Call& call, Scratch& scratch) {
   const Index frames = Lane{0, call.rows, rows}.frames(0, steps);
   pack = frames >= kFramesWorthPacking;
 
-  const Index recurrent = layout.width * layout.output, input = layout.width * layout.input;
-  const Index work = call.directions * most(frames, 8) * (recurrent + input);
+  const Index recurrent = layout.recurrent, input = layout.hoisted;
+  const Index work = call.directions * most(frames, 8) * (recurrent + input + layout.pointwise);
   const Index threads = std::clamp(work / kWorkPerThread, Index{1}, call.team.size);
   groups = std::clamp(call.rows, Index{1}, threads / std::gcd(threads, call.directions));
 
@@ -99,9 +105,10 @@ Plan::Plan(const Call& call, Scratch& scratch) {
   for (Index i = 0; i < count; ++i) {
     lanes[i] = i < groups ? deal(rows, call.rows, i, groups, scratch) : lanes[i - groups];
     lanes[i].direction = i / groups;
+    lanes[i].reverse = call.reverse || lanes[i].direction;
   }
 
-  const Index chunk_frames = most(kChunkFrames, cache_floats() / 4 / (layout.width + layout.input));
+  const Index chunk_frames = most(kChunkFrames, cache_floats() / 4 / layout.frame);
   chunk = ceil_div(chunk_frames, most(1, ceil_div(call.rows, groups)));
   if (call.recompute) chunk = ceil_div(chunk, kCheckpointSteps) * kCheckpointSteps;
   chunk = std::clamp(steps, Index{1}, chunk);

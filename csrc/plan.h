@@ -17,18 +17,19 @@ struct Row {
 struct Lane {
   Index direction, count;
   const Row* rows;
+  bool reverse = false;
 
   Index running(Index step) const;
   Index frames(Index first_step, Index last_step) const;
 
   RONDEL_INLINE Index time(const Row& row, Index step) const {
-    return direction ? row.length - 1 - step : step;
+    return reverse ? row.length - 1 - step : step;
   }
 
-  // Whether the row's state is zeroed before `step`. A reset at time t cuts between t - 1 and t.
+  // Whether the row's state is reset before `step`. A reset at time t cuts between t - 1 and t.
   RONDEL_INLINE bool resets(const Call& call, const Row& row, Index step) const {
-    if (!call.resets || (direction && step == 0)) return false;
-    return call.resets[(time(row, step) + direction) * call.rows + row.index];
+    if (!call.resets || (reverse && step == 0)) return false;
+    return call.resets[(time(row, step) + reverse) * call.rows + row.index];
   }
 
   // Where the row stands in a [directions, rows, ...] array.
@@ -39,6 +40,9 @@ struct Lane {
 
 struct Plan {
   Plan(const Call& call, Scratch& scratch);
+
+  // Of the steps [first, last), in the first `count` lanes of a direction.
+  Index frames(Index first, Index last, Index count) const;
 
   Lane* lanes;   // direction-major
   Index groups;  // lanes of one direction

@@ -1,6 +1,7 @@
 #include "stream.h"
 
 #include <algorithm>
+#include <stdexcept>
 
 #include "threads.h"
 
@@ -8,23 +9,33 @@ namespace rondel {
 
 constexpr Index kStreamFrames = 96;  // whose input products are computed at once
 
-Stream::Stream(const Kernels& kernels, const std::vector<Layout>& layouts,
-               const std::vector<Parameters>& parameters, Skip skip, Index rows)
+Stream::Stream(const Kernels& kernels, const std::vector<const Layout*>& layouts,
+               const std::vector<Arrays>& parameters, Skip skip, Index rows)
     : rows(rows),
       layers(layouts.size()),
-      input(layouts[0].input),
-      output(layouts[0].output * (skip == Skip::concat ? layers : 1)),
+      input(layouts[0]->inputs.at(0)),
+      state_widths(layouts[0]->carried.size()),
       skip_(skip),
       chunk_(ceil_div(kStreamFrames, rows)) {
   calls_.reserve(layers);
+  Index widest = 0;
   for (Index i = 0; i < layers; ++i) {
-    calls_.push_back({layouts[i], 1, chunk_, rows, {parameters[i]}});
+    const Layout& l = *layouts[i];
+    const bool fits = l.inputs == std::vector{i ? output : input} && l.outputs.size() == 1 &&
+                      l.carried.size() == state_widths.size() &&
+                      (!i || skip != Skip::add || l.outputs[0] == output);
+    if (!fits) throw std::invalid_argument("the layers do not fit each other");
+    output = l.outputs[0] + (skip == Skip::concat ? output : 0);
+    widest = most(widest, output);
+    for (std::size_t k = 0; k < state_widths.size(); ++k)
+      state_widths[k] = most(state_widths[k], l.carried[k].width);
+    calls_.push_back({l, 1, chunk_, rows, {parameters[i]}, &x_});
     Plan* plan = new (scratch_.array<Plan>(1)) Plan(calls_[i], scratch_);
     plan->pack = true;
     plan->chunk = chunk_;
     steppers_.push_back(kernels.stepper(calls_[i], *plan, scratch_));
   }
-  for (float*& buffer : buffers_) buffer = scratch_.floats(chunk_ * rows * output);
+  for (float*& buffer : buffers_) buffer = scratch_.floats(chunk_ * rows * widest);
 }
 
 void Stream::run(const float* x, Index steps, float* y) {
@@ -33,11 +44,12 @@ void Stream::run(const float* x, Index steps, float* y) {
     const Index count = least(chunk_, steps - first);
     float* in = const_cast<float*>(x) + first * rows * input;
     for (Index i = 0; i < layers; ++i) {
-      const Layout& l = calls_[i].layout;
-      const Index kept = i && skip_ == Skip::concat ? l.input : 0, width = kept + l.output;
+      const Index read = calls_[i].layout.inputs[0], kept = i && skip_ == Skip::concat ? read : 0;
+      const Index width = kept + calls_[i].layout.outputs[0];
       float* out = i + 1 == layers ? y + first * rows * output : buffers_[i % 2];
-      calls_[i].x = {in, rows * l.input, l.input, 1, nullptr};
-      steppers_[i].run(steppers_[i], count, {out + kept, rows * width, width, 1, nullptr}, turn_);
+      x_ = {in, rows * read, read, 1, nullptr};
+      steppers_[i].run(steppers_[i].pass, count, {out + kept, rows * width, width, 1, nullptr},
+                       turn_);
       for (Index frame = 0; kept && frame < count * rows; ++frame)
         std::copy_n(in + frame * kept, kept, out + frame * width);
       if (i && skip_ == Skip::add)
@@ -50,21 +62,21 @@ void Stream::run(const float* x, Index steps, float* y) {
 
 // Calls visit(the caller's floats, the stream's own, how many) for each part of the state.
 template <class Visit>
-void Stream::for_states(State state, const Visit& visit) const {
-  const Layout& l = layout();
+void Stream::for_states(Arrays state, const Visit& visit) const {
   for (Index slot = 0; slot < layers * rows; ++slot) {
     const Stepper& stepper = steppers_[slot / rows];
     float* own = stepper.state + slot % rows * stepper.state_stride;
-    visit(state.h + slot * l.output, own, l.output);
-    if (l.cell == Cell::lstm) visit(state.c + slot * l.hidden, own + l.R, l.hidden);
+    const std::vector<Part>& parts = calls_[slot / rows].layout.carried;
+    for (std::size_t k = 0; k < parts.size(); ++k)
+      visit(state[k] + slot * state_widths[k], own + parts[k].at, parts[k].width);
   }
 }
 
-void Stream::get_state(State to) const {
+void Stream::get_state(Arrays to) const {
   for_states(to, [](float* theirs, float* own, Index n) { std::copy_n(own, n, theirs); });
 }
 
-void Stream::set_state(State from) {
+void Stream::set_state(Arrays from) {
   // The padding too, where a NaN in an earlier frame may have left its mark.
   for (const Stepper& stepper : steppers_)
     std::fill_n(stepper.state, rows * stepper.state_stride, 0.0f);

@@ -12,27 +12,30 @@ enum class Skip { none, add, concat };
 // Packs the weights and claims all its memory when it is made; running allocates nothing.
 class Stream {
  public:
-  Stream(const Kernels& kernels, const std::vector<Layout>& layouts,
-         const std::vector<Parameters>& parameters, Skip skip, Index rows);
+  // Each layer has one input and one output. The layouts must outlive the stream.
+  Stream(const Kernels& kernels, const std::vector<const Layout*>& layouts,
+         const std::vector<Arrays>& parameters, Skip skip, Index rows);
 
   // x is [steps, rows, input], and y [steps, rows, output].
   void run(const float* x, Index steps, float* y);
-  // The state is [layers, rows, ...].
-  void get_state(State to) const;
-  void set_state(State from);
+  // Each part of the state is [layers, rows, its width]. A layer whose own is narrower has the
+  // first floats of a row.
+  void get_state(Arrays to) const;
+  void set_state(Arrays from);
 
   const Index rows, layers, input;
-  Index output;
-  const Layout& layout() const { return calls_[0].layout; }
+  Index output = 0;
+  std::vector<Index> state_widths;
 
  private:
   template <class Visit>
-  void for_states(State state, const Visit& visit) const;
+  void for_states(Arrays state, const Visit& visit) const;
 
   const Skip skip_;
   Scratch scratch_;
   Index chunk_;
   Index turn_ = 0;
+  Sequence x_;  // of the layer that is running
   std::vector<Call> calls_;
   std::vector<Stepper> steppers_;
   float* buffers_[2];  // the outputs of one layer and of the next

@@ -208,6 +208,7 @@ void with_cell(Cell cell, const Function& function) {
     case Cell::lstm: return function(Lstm{});
     case Cell::gru: return function(Gru{});
     case Cell::gru_cho: return function(ChoGru{});
+    case Cell::program: return;
   }
 }
 

@@ -1,24 +1,37 @@
 // Compiled once for each instruction set, with RONDEL_ISA naming its namespace.
 #include "backward.h"
+#include "program.h"
 #include "softmax.h"
 
 namespace rondel::RONDEL_ISA {
+namespace {
+
+// Calls function<its forward pass, its backward pass>() for the call's cell.
+template <class Function>
+void with_passes(const Call& call, const Function& function) {
+  if (call.layout.cell == Cell::program)
+    return function.template operator()<ProgramForward, ProgramBackward>();
+  with_cell(call.layout.cell,
+            [&]<class C>(C) { function.template operator()<Forward<C>, Backward<C>>(); });
+}
+
+}  // namespace
 
 extern const Kernels kernels;
 
 const Kernels kernels = {
     .forward =
-        [](const Call& call, State initial, Sequence y, State final) {
-          with_cell(call.layout.cell, [&]<class C>(C) { forward<C>(call, initial, y, final); });
+        [](const Call& call, const Results& results) {
+          with_passes(call, [&]<class F, class B> { forward<F>(call, results); });
         },
     .backward =
         [](const Call& call, const Gradients& gradients) {
-          with_cell(call.layout.cell, [&]<class C>(C) { backward<C>(call, gradients); });
+          with_passes(call, [&]<class F, class B> { backward<B>(call, gradients); });
         },
     .stepper =
         [](const Call& call, const Plan& plan, Scratch& scratch) {
           Stepper made;
-          with_cell(call.layout.cell, [&]<class C>(C) { made = stepper<C>(call, plan, scratch); });
+          with_passes(call, [&]<class F, class B> { made = stepper<F>(call, plan, scratch); });
           return made;
         },
     .cross_entropy = cross_entropy,

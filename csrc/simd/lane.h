@@ -1,9 +1,8 @@
-// Moving a lane's frames, states and masks between the caller's arrays and padded rows.
+// Moving a lane's frames and states between the caller's arrays and padded rows.
 #pragma once
 
 #include "../plan.h"
 #include "linear.h"
-#include "norm.h"
 
 namespace rondel::RONDEL_ISA {
 
@@ -15,13 +14,6 @@ RONDEL_INLINE void for_frames(const Lane& lane, Index first, Index last, const V
       visit(frame++, lane.time(lane.rows[i], step), lane.rows[i].index);
 }
 
-inline void gather_input(const Call& call, const Lane& lane, Index first, Index last, Matrix to) {
-  const Sequence x = call.x;
-  const Index n = call.layout.input;
-  for_frames(lane, first, last,
-             [&](Index frame, Index t, Index row) { copy_in(to[frame], x.at(t, row), n, x.unit); });
-}
-
 // Zeroes `n` floats of each frame past the end of the lane's rows.
 inline void clear_padding(const Call& call, const Lane& lane, Sequence sequence, Index n) {
   if (!sequence.data || sequence.starts) return;
@@ -30,71 +22,43 @@ inline void clear_padding(const Call& call, const Lane& lane, Sequence sequence,
       clear(sequence.at(t, lane.rows[i].index), n);
 }
 
-inline void read_state(const Call& call, const Lane& lane, State from, Matrix to) {
+// Absent arrays read as zeros, and are not written.
+inline void read_carried(const Call& call, const Lane& lane, const std::vector<Part>& parts,
+                         Arrays from, Matrix to) {
+  for (std::size_t k = 0; k < parts.size(); ++k) {
+    const auto [at, width] = parts[k];
+    for (Index i = 0; i < lane.count; ++i) {
+      if (from[k])
+        copy_in(to[i] + at, from[k] + lane.slot(call, lane.rows[i]) * width, width);
+      else
+        clear(to[i] + at, padded(width));
+    }
+  }
+}
+
+inline void write_carried(const Call& call, const Lane& lane, const std::vector<Part>& parts,
+                          Matrix from, Arrays to) {
+  for (std::size_t k = 0; k < parts.size(); ++k) {
+    const auto [at, width] = parts[k];
+    for (Index i = 0; to[k] && i < lane.count; ++i)
+      copy_out(to[k] + lane.slot(call, lane.rows[i]) * width, from[i] + at, width);
+  }
+}
+
+// Resets the state of the lane's row i, if that is asked for before `step`.
+RONDEL_INLINE void reset_state(const Call& call, const Lane& lane, Index i, Index step, float* row) {
+  if (!lane.resets(call, lane.rows[i], step)) return;
   const Layout& l = call.layout;
-  for (Index i = 0; i < lane.count; ++i) {
-    const Index slot = lane.slot(call, lane.rows[i]);
-    copy_in(to[i], from.h + slot * l.output, l.output);
-    if (l.cell == Cell::lstm) copy_in(to[i] + l.R, from.c + slot * l.hidden, l.hidden);
-  }
+  l.restart ? copy_out(row, row + l.restart, l.state) : clear(row, l.state);
 }
 
-inline void write_state(const Call& call, const Lane& lane, Matrix from, State to) {
+// No gradient crosses a reset: it goes to the state that the reset restored.
+RONDEL_INLINE void reset_gradient(const Call& call, const Lane& lane, Index i, Index step, float* row) {
+  if (!lane.resets(call, lane.rows[i], step)) return;
   const Layout& l = call.layout;
-  for (Index i = 0; i < lane.count; ++i) {
-    const Index slot = lane.slot(call, lane.rows[i]);
-    copy_out(to.h + slot * l.output, from[i], l.output);
-    if (l.cell == Cell::lstm) copy_out(to.c + slot * l.hidden, from[i] + l.R, l.hidden);
-  }
+  for (Index j = 0; l.restart_back && j < l.state; j += kLanes)
+    add_to(row + l.restart_back + j, load(row + j));
+  clear(row, l.state);
 }
-
-// The lane's recurrent dropout masks; without dropout, one row of ones for all.
-inline Matrix read_masks(const Call& call, const Lane& lane, Scratch& scratch) {
-  const Layout& l = call.layout;
-  if (!call.masks) {
-    float* ones = scratch.floats(l.R);
-    for (Index j = 0; j < l.R; j += kLanes) store(ones + j, splat(1));
-    return {ones, 0};
-  }
-  const Matrix masks = matrix(scratch, lane.count, l.R);
-  for (Index i = 0; i < lane.count; ++i)
-    copy_in(masks[i], call.masks + lane.slot(call, lane.rows[i]) * l.output, l.output);
-  return masks;
-}
-
-// Where forward keeps a row's record of a step: each row's records lie together, in an order
-// that does not depend on the threads.
-RONDEL_INLINE float* saved_record(const Call& call, const Lane& lane, const Row& row, Index step) {
-  return call.saved + lane.direction * call.saved_size + (row.start + step) * call.layout.record;
-}
-
-// Where it keeps the state before a step instead, with `recompute`.
-RONDEL_INLINE float* checkpoint(const Call& call, const Lane& lane, const Row& row, Index step) {
-  const Index place = step / kCheckpointSteps * call.rows + row.index;
-  return call.saved + lane.direction * call.saved_size + place * call.layout.state;
-}
-
-// One direction's biases and layer norms, padded.
-struct Vectors {
-  Vectors(const Layout& l, const Parameters& p, Scratch& scratch) {
-    const auto pad = [&](const float* from, Index gates) {
-      float* to = scratch.zeros(l.products);
-      for (Index g = 0; from && g < gates; ++g)
-        copy_in(to + g * l.H, from + g * l.hidden, l.hidden);
-      return to;
-    };
-    bias_x = pad(p.bias_ih, l.gates);
-    bias_z = pad(p.bias_hh, l.gates);
-    if (!l.normed) return;
-    float* real = scratch.floats(l.width);
-    for (Index j = 0; j < l.width; ++j) real[j] = j % l.H < l.hidden;
-    x = {real, pad(p.norm_ih, l.gates), bias_x, l.width, 1.0f / (l.gates * l.hidden)};
-    z = {real, pad(p.norm_hh, l.gates), bias_z, l.width, x.share};
-    c = {real, pad(p.norm_c, 1), pad(p.norm_c_bias, 1), l.H, 1.0f / l.hidden};
-  }
-
-  const float *bias_x, *bias_z;
-  Norm x{}, z{}, c{};
-};
 
 }  // namespace rondel::RONDEL_ISA

@@ -22,6 +22,23 @@ inline Matrix matrix(Scratch& scratch, Index rows, Index columns) {
   return {scratch.floats(rows * skewed(columns)), skewed(columns)};
 }
 
+// Where a column starts in a packed matrix of `depth` rows.
+RONDEL_INLINE float* panel_column(float* packed, Index column, Index depth) {
+  return packed + column / kPanel * kPanel * depth + column % kPanel;
+}
+
+// Transposes up to kLanes rows of `depth` weights into a vector of a panel's columns.
+RONDEL_INLINE void pack_transposed(const float* from, Index stride, Index rows, Index depth, float* to) {
+  for (Index k = 0; k < depth; k += kLanes) {
+    Vec v[kLanes];
+  RONDEL_UNROLL for (int i = 0; i < kLanes; ++i)
+      v[i] = i < rows ? load_up_to(from + i * stride + k, depth - k) : Vec{};
+    transpose(v);
+    RONDEL_UNROLL for (int i = 0; i < kLanes; ++i)
+      if (k + i < depth) store(to + (k + i) * kPanel, v[i]);
+  }
+}
+
 // out = in W' + bias.
 class Linear {
  public:
@@ -54,17 +71,9 @@ class Linear {
 
   // Transposes the weights of kLanes output columns into their panel.
   void pack_vector(Index column) const {
-    const Index unit = column % gate_, depth = w_.depth;
-    const float* from = w_.data + (column / gate_ * w_.units + unit) * depth;
-    float* to = packed_ + column / kPanel * kPanel * depth + column % kPanel;
-    for (Index k = 0; k < depth; k += kLanes) {
-      Vec v[kLanes];
-    RONDEL_UNROLL for (int i = 0; i < kLanes; ++i)
-        v[i] = unit + i < w_.units ? load_up_to(from + i * depth + k, depth - k) : Vec{};
-      transpose(v);
-      RONDEL_UNROLL for (int i = 0; i < kLanes; ++i)
-        if (k + i < depth) store(to + (k + i) * kPanel, v[i]);
-    }
+    const Index unit = column % gate_;
+    const float* from = w_.data + (column / gate_ * w_.units + unit) * w_.stride;
+    pack_transposed(from, w_.stride, w_.units - unit, w_.depth, panel_column(packed_, column, w_.depth));
   }
 
   // Four output columns as dot products with the weights as they lie.
@@ -74,7 +83,7 @@ class Linear {
     const float* w[4];
     Vec real{};  // columns of padding read the gate's last unit, and are then zeroed
     for (int j = 0; j < 4; ++j) {
-      w[j] = w_.data + (column / gate_ * w_.units + least(unit + j, w_.units - 1)) * depth;
+      w[j] = w_.data + (column / gate_ * w_.units + least(unit + j, w_.units - 1)) * w_.stride;
       real[j] = unit + j < w_.units;
     }
     const Vec addend = bias ? load_first(bias + column, 4) : Vec{};
@@ -151,9 +160,9 @@ inline void weight_gradient(Team team, Weight dw, Matrix d_out, Matrix in, Index
   const Index work = most(frames, kRowsPerLoad) * runs * run * dw.depth;
   for_items(team, runs * blocks, work, false, [&](Index item) {
     const Index gate = item / blocks, row = item % blocks * kRows;
-    float* c = dw.data + (gate * run + row) * dw.depth;
+    float* c = dw.data + (gate * run + row) * dw.stride;
     multiply(Team{}, {d_out.data + gate * padded(run) + row, 1, d_out.stride, in.data, in.stride,
-                      kPanel, c, dw.depth, fresh ? nullptr : c, dw.depth, least(kRows, run - row), dw.depth, frames});
+                      kPanel, c, dw.stride, fresh ? nullptr : c, dw.stride, least(kRows, run - row), dw.depth, frames});
   });
 }
 

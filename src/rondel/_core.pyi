@@ -1,7 +1,9 @@
-"""The compiled kernels; csrc/bindings.cpp documents and checks the shapes."""
+"""The compiled kernels; csrc/bindings/ documents and checks the shapes."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
+
+from rondel.program import code as program_code
 
 _Array: TypeAlias = Any  # a NumPy array or a DLPack capsule
 
@@ -23,13 +25,18 @@ def cross_entropy(
 ) -> float: ...
 
 class Layout:
-    def __init__(
-        self, cell: str, input: int, hidden: int, projection: int, normed: bool
-    ) -> None: ...
     @property
     def state(self) -> int: ...
     @property
     def record(self) -> int: ...
+
+class CellLayout(Layout):
+    def __init__(
+        self, cell: str, input: int, hidden: int, projection: int, normed: bool
+    ) -> None: ...
+
+class Code(Layout):
+    def __init__(self, code: program_code.Code) -> None: ...
 
 class Pass:
     def __init__(
@@ -37,7 +44,7 @@ class Pass:
         layout: Layout,
         names: str,
         parameters: Sequence[_Array],
-        x: _Array,
+        x: Sequence[_Array],
         rows: int,
         lengths: _Array | None,
         batch_sizes: _Array | None,
@@ -45,33 +52,36 @@ class Pass:
         masks: _Array | None,
         saved: _Array | None,
         recompute: bool,
+        reverse: bool,
         isa: str,
         threads: int,
         parallel_for: int,
     ) -> None: ...
-    def forward(self, initial: Sequence[_Array], y: _Array, final: Sequence[_Array]) -> None: ...
+    def forward(
+        self, initial: Sequence[_Array | None], y: Sequence[_Array], final: Sequence[_Array | None]
+    ) -> None: ...
     def backward(
         self,
-        dy: _Array,
-        d_final: Sequence[_Array],
-        d_initial: Sequence[_Array],
-        dx: Sequence[_Array],
+        dy: Sequence[_Array],
+        d_final: Sequence[_Array | None],
+        d_initial: Sequence[_Array | None],
+        dx: Sequence[_Array | None],
         d_parameters: Sequence[_Array | None],
     ) -> None: ...
 
 class Stream:
     def __init__(
         self,
-        cell: str,
-        input: int,
-        hidden: int,
-        projection: int,
-        normed: bool,
+        layers: Sequence[Layout],
         skip: str,
         names: str,
         parameters: Sequence[_Array],
         rows: int,
         isa: str,
     ) -> None: ...
+    @property
+    def output_size(self) -> int: ...
+    @property
+    def state_widths(self) -> list[int]: ...
     def run(self, x: _Array, y: _Array) -> None: ...
     def copy_state(self, parts: Sequence[_Array], inwards: bool) -> None: ...

@@ -61,11 +61,14 @@ def test_a_replaced_weight_of_the_wrong_shape_never_reaches_a_kernel():
 
 
 def test_the_binding_converts_nothing():
-    layer = _core.Layout("rnn_tanh", 1, 1, 0, False), "weight_ih weight_hh"
-    weights, rest = [np.zeros((1, 1), np.float32)] * 2, (1, *[None] * 5, False, "baseline", 1, 0)
-    _core.Pass(*layer, weights, np.zeros((1, 1, 1), np.float32), *rest)
+    layer = _core.CellLayout("rnn_tanh", 1, 1, 0, False), "weight_ih weight_hh"
+    weights, rest = (
+        [np.zeros((1, 1), np.float32)] * 2,
+        (1, *[None] * 5, False, False, "baseline", 1, 0),
+    )
+    _core.Pass(*layer, weights, [np.zeros((1, 1, 1), np.float32)], *rest)
     with pytest.raises(TypeError):
-        _core.Pass(*layer, weights, np.zeros((1, 1, 1), np.float64), *rest)
+        _core.Pass(*layer, weights, [np.zeros((1, 1, 1), np.float64)], *rest)
 
 
 def test_a_forced_backend_that_cannot_serve_raises():

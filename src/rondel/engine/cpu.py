@@ -15,11 +15,11 @@ from rondel.engine.call import Call
 from rondel.isa import current_isa
 
 _LARGE = 1 << 20  # floats
-_layout = functools.cache(_core.Layout)
+_layout = functools.cache(_core.CellLayout)
 
 
 @functools.cache
-def _parallel_for() -> int:
+def parallel_for() -> int:
     """The address of the function that runs tasks on torch's own threads."""
     folder = Path(torch.__file__).parent / "lib"
     for name in ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll"):
@@ -30,7 +30,11 @@ def _parallel_for() -> int:
 
 
 def threads() -> int:
-    return torch.get_num_threads() if _parallel_for() else 1
+    return torch.get_num_threads() if parallel_for() else 1
+
+
+def description() -> str:
+    return f"{current_isa()}, float32, {threads()} thread{'s' * (threads() > 1)}"
 
 
 def layout(call: Call) -> _core.Layout:
@@ -56,8 +60,8 @@ def forward(call: Call, save: bool) -> tuple[list[Tensor], Tensor | None]:
     directions, _, width = state[0].shape
     y = x.new_empty(*x.shape[:-1], directions * width)
     final = list(map(torch.empty_like, state))
-    saved = _room(x, *saved_shape(call)) if save else None
-    _pass(call, saved).forward(_dense(state), to_dlpack(y), _dense(final))
+    saved = room(x, *saved_shape(call)) if save else None
+    _pass(call, saved).forward(dense(state), [to_dlpack(y)], dense(final))
     return [y, *final], saved
 
 
@@ -70,17 +74,18 @@ def backward(
         x.new_empty(*tensor.shape) if want or 0 < i < first else None
         for i, (tensor, want) in enumerate(zip(call.inputs, wanted, strict=True))
     ]
-    dx = grads[0]  # each direction writes its own
-    dxs = [] if dx is None else [dx, torch.empty_like(dx)] if len(d_outputs[1]) == 2 else [dx]
+    dx = grads[0]
+    # Each direction writes its own.
+    behind = torch.empty_like(dx) if dx is not None and len(d_outputs[1]) == 2 else None
     _pass(call, saved).backward(
-        to_dlpack(d_outputs[0].resolve_neg()),
-        _dense(d_outputs[1:]),
-        _dense(grads[1:first]),
-        _dense(dxs),
-        _dense(grads[first:]),
+        [to_dlpack(d_outputs[0].resolve_neg())],
+        dense(d_outputs[1:]),
+        dense(grads[1:first]),
+        dense([dx, behind][: len(d_outputs[1])]),
+        dense(grads[first:]),
     )
-    if len(dxs) == 2:
-        dxs[0].add_(dxs[1])
+    if dx is not None and behind is not None:
+        dx.add_(behind)
     return [grad if want else None for grad, want in zip(grads, wanted, strict=True)]
 
 
@@ -88,13 +93,13 @@ def cross_entropy(
     y: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, smoothing: float, grads: list[Tensor]
 ) -> Tensor:
     """Returns the summed loss, and fills `grads` if there are any."""
-    machine = current_isa(), torch.get_num_threads(), _parallel_for()
-    rows, matrix, shift, wanted = _dense([y, weight, bias, targets])
-    total = _core.cross_entropy(rows, matrix, shift, wanted, smoothing, _dense(grads), *machine)
+    machine = current_isa(), torch.get_num_threads(), parallel_for()
+    rows, matrix, shift, wanted = dense([y, weight, bias, targets])
+    total = _core.cross_entropy(rows, matrix, shift, wanted, smoothing, dense(grads), *machine)
     return y.new_tensor(total)
 
 
-def _room(x: Tensor, rows: int, floats: int) -> Tensor:
+def room(x: Tensor, rows: int, floats: int) -> Tensor:
     """Faulting in a large fresh buffer can take as long as the forward pass that fills it."""
     if rows * floats < _LARGE:
         return x.new_empty(rows, floats)
@@ -103,14 +108,14 @@ def _room(x: Tensor, rows: int, floats: int) -> Tensor:
 
 def _pass(call: Call, saved: Tensor | None) -> _core.Pass:
     state, lengths = call.state, None if call.lengths is None else call.lengths.cpu()
-    lengths, sizes, resets, masks, saved, *parameters = _dense(
+    lengths, sizes, resets, masks, saved, *parameters = dense(
         [lengths, call.batch_sizes, call.resets, call.masks, saved, *call.inputs[1 + len(state) :]]
     )
     return _core.Pass(
         layout(call),
         call.names,
         parameters,
-        to_dlpack(call.x.resolve_neg()),
+        [to_dlpack(call.x.resolve_neg())],
         state[0].shape[1],
         lengths,
         sizes,
@@ -118,12 +123,13 @@ def _pass(call: Call, saved: Tensor | None) -> _core.Pass:
         masks,
         saved,
         call.recompute,
+        False,
         current_isa(),
         torch.get_num_threads(),
-        _parallel_for(),
+        parallel_for(),
     )
 
 
-def _dense(tensors: Sequence[Tensor | None]) -> list[Any]:
+def dense(tensors: Sequence[Tensor | None]) -> list[Any]:
     # Not through NumPy: a storage that NumPy has seen can never be resized again.
     return [None if tensor is None else to_dlpack(tensor.contiguous()) for tensor in tensors]

@@ -74,12 +74,14 @@ class NativeStack:
         keys = [f"{name}_l{k}" for k in range(design.layers) for name in names]
         if set(keys) != weights.keys():
             raise ValueError(f"its tensors are not those of {design.layers} layers")
-        self.input_size, hidden, projection, _ = sizes = layer_sizes(weights)
-        width = projection or hidden
-        self.output_size = width * (design.layers if design.skip == "concat" else 1)
-        widths = [width, hidden] if design.cell == "lstm" else [width]
-        self.state_shapes = [(design.layers, rows, units) for units in widths]
+        self.input_size, hidden, projection, normed = layer_sizes(weights)
+        width, growing = projection or hidden, design.skip == "concat"
+        inputs = [
+            self.input_size,
+            *(width * (k if growing else 1) for k in range(1, design.layers)),
+        ]
+        layers = [_core.CellLayout(design.cell, n, hidden, projection, normed) for n in inputs]
         skip, arrays = design.skip or "", [np.array(weights[key], order="C") for key in keys]
-        self.core = _core.Stream(
-            design.cell, *sizes, skip, " ".join(names), arrays, rows, current_isa()
-        )
+        self.core = _core.Stream(layers, skip, " ".join(names), arrays, rows, current_isa())
+        self.output_size = self.core.output_size
+        self.state_shapes = [(design.layers, rows, units) for units in self.core.state_widths]

@@ -1,0 +1,115 @@
+// The functions that programs need beyond those of the hand-written cells. Each is right to a few
+// units in the last place of 1, or of its value, and treats infinities and NaN as torch does.
+#pragma once
+
+#include "vec.h"
+
+namespace rondel::RONDEL_ISA {
+
+using Mask = decltype(Vec{} < Vec{});
+constexpr float kInfinity = __builtin_inff();
+
+RONDEL_INLINE Bits bits(Vec x) { return reinterpret_cast<Bits>(x); }
+RONDEL_INLINE Vec from_bits(Bits x) { return reinterpret_cast<Vec>(x); }
+RONDEL_INLINE Vec truth(Mask mask) { return mask ? splat(1) : Vec{}; }
+RONDEL_INLINE Vec magnitude(Vec x) { return from_bits(bits(x) & 0x7fffffff); }
+RONDEL_INLINE Vec with_sign(Vec x, Vec of) { return from_bits(bits(x) | (bits(of) & 0x80000000)); }
+RONDEL_INLINE Vec maximum(Vec a, Vec b) { return (a > b) | (a != a) ? a : b; }
+RONDEL_INLINE Vec minimum(Vec a, Vec b) { return (a < b) | (a != a) ? a : b; }
+
+template <class Function>
+RONDEL_INLINE Vec each_lane(const Function& function) {
+  Vec result;
+  for (int i = 0; i < kLanes; ++i) result[i] = function(i);
+  return result;
+}
+
+RONDEL_INLINE Vec sqrt(Vec x) {
+#if defined(__AVX512F__)
+  return _mm512_sqrt_ps(x);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(x);
+#else
+  return each_lane([&](int i) { return __builtin_sqrtf(x[i]); });
+#endif
+}
+
+// To the nearest whole number, and ties to the even one.
+RONDEL_INLINE Vec round(Vec x) {
+  const Vec size = magnitude(x);
+  return size < 0x1p23f ? with_sign(size + 0x1p23f - 0x1p23f, x) : x;
+}
+
+RONDEL_INLINE Vec floor(Vec x) {
+  const Vec nearest = round(x);
+  return nearest - truth(nearest > x);
+}
+
+// exp, which does not saturate: it reaches 0 and infinity.
+RONDEL_INLINE Vec exp_anywhere(Vec x) {
+  const Mask large = x > 80;
+  const Vec power = exp(large ? x - 2.0f : x);
+  return x < -87 ? Vec{} : large ? power * 7.38905610f : power;
+}
+
+// With x = m 2^n, m near 1, and s = (m - 1) / (m + 1), it is n ln 2 + 2 atanh s.
+RONDEL_INLINE Vec log(Vec x) {
+  const Mask n = reinterpret_cast<Mask>(bits(x) - 0x3f3504f3) >> 23;
+  const Vec m = from_bits(bits(x) - (reinterpret_cast<Bits>(n) << 23));
+  const Vec s = (m - 1.0f) / (m + 1.0f), s2 = s * s;
+  const Vec series = 2.0f + s2 * (2.0f / 3 + s2 * (2.0f / 5 + s2 * (2.0f / 7 + s2 * (2.0f / 9))));
+  const Vec value = __builtin_convertvector(n, Vec) * 0.693147181f + s * series;
+  const Vec outside = x == 0 ? splat(-kInfinity) : x < 0 ? splat(__builtin_nanf("")) : x;
+  return (x > 0) & (x < kInfinity) ? value : outside;
+}
+
+// The second term is what rounding 1 + x lost.
+RONDEL_INLINE Vec log1p(Vec x) {
+  const Vec u = 1.0f + x;
+  return log(u) + ((u > 0) & (u < 4) ? (x - (u - 1.0f)) / u : Vec{});
+}
+
+RONDEL_INLINE Vec softplus(Vec x) { return (x < 0 ? Vec{} : x) + log1p(exp_anywhere(-magnitude(x))); }
+
+RONDEL_INLINE Vec power(Vec x, Vec y) {
+  return each_lane([&](int i) { return __builtin_powf(x[i], y[i]); });
+}
+
+// Taylor's series, after taking off a multiple of pi, which is held in three parts.
+template <bool kCosine>
+RONDEL_INLINE Vec sine(Vec x) {
+  if (sum(truth(magnitude(x) > 8192)) > 0)
+    return each_lane([&](int i) { return kCosine ? __builtin_cosf(x[i]) : __builtin_sinf(x[i]); });
+  const Vec shifted = (x * 0.318309886f + (kCosine ? 0.5f : 0)) + 0x1.8p23f;
+  const Vec n = (shifted - 0x1.8p23f) - (kCosine ? 0.5f : 0);
+  const Vec r = x - n * 3.140625f - n * 9.67502594e-4f - n * 1.50995799e-7f, r2 = r * r;
+  Vec series = splat(1.0f / 6227020800);
+  for (float factorial : {-39916800.0f, 362880.0f, -5040.0f, 120.0f, -6.0f})
+    series = series * r2 + 1 / factorial;
+  return from_bits(bits(r + r * r2 * series) ^ bits(shifted) << 31);
+}
+
+// Taylor's series, after turning the angle by 45 or 90 degrees to within 22.5 of 0.
+RONDEL_INLINE Vec atan(Vec x) {
+  const Vec size = magnitude(x);
+  const Mask steep = size > 2.41421356f, middle = size > 0.414213562f;
+  const Vec t = steep ? -1.0f / size : middle ? (size - 1.0f) / (size + 1.0f) : size, t2 = t * t;
+  Vec series = splat(1.0f / 17);
+  for (float odd : {-15.0f, 13.0f, -11.0f, 9.0f, -7.0f, 5.0f, -3.0f})
+    series = series * t2 + 1 / odd;
+  const Vec turn = steep ? splat(1.57079633f) : middle ? splat(0.785398163f) : Vec{};
+  return with_sign(turn + (t + t * t2 * series), x);
+}
+
+// Taylor's series near 0, and formula 7.1.26 of Abramowitz and Stegun elsewhere.
+RONDEL_INLINE Vec erf(Vec x) {
+  const Vec size = magnitude(x), x2 = x * x, t = 1.0f / (1.0f + 0.3275911f * size);
+  Vec near = splat(1.0f / 9360), far = splat(1.061405429f);
+  for (float divisor : {-1320.0f, 216.0f, -42.0f, 10.0f, -3.0f, 1.0f})
+    near = near * x2 + 1 / divisor;
+  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f})
+    far = far * t + term;
+  return size < 0.6f ? 1.12837917f * x * near : with_sign(1.0f - far * t * exp(-x2), x);
+}
+
+}  // namespace rondel::RONDEL_ISA
