@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.util
-import os
 import statistics
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from typing import NamedTuple
 import peers
 import torch
 from grid import GRID, SHORT, STACKS, Shape, check, inference, training
-from timing import race, ratio
+from timing import race, ratio, use_cores
 
 import rondel
 
@@ -108,9 +107,7 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="a picture of the grid's means")
     flags = parser.parse_args()
     flags.peers = {"torch", *flags.peers}
-    if hasattr(os, "sched_setaffinity"):  # JAX takes every core that it may use
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: flags.threads])
-    torch.set_num_threads(flags.threads)
+    use_cores(flags.threads)
     rate = peers.matrix_rate()
     print(rondel.LSTM(1, 1).explain(torch.zeros(1, 1)))
     print(f"torch {torch.__version__}; a large product runs at {2 * rate / 1e6:.0f} GFLOP/s")

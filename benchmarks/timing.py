@@ -1,8 +1,17 @@
 """Timing on a noisy machine: contenders take turns, and ratios are taken within a turn."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
+
+import torch
+
+
+def use_cores(count: int) -> None:
+    if hasattr(os, "sched_setaffinity"):  # JAX takes every core that it may use
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
+    torch.set_num_threads(count)
 
 
 def race(

@@ -7,11 +7,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rondel import cells as cells
     from rondel.api import Model, load, train
     from rondel.engine import backend
     from rondel.errors import RondelError, RondelWarning
     from rondel.export import save, to_onnx
-    from rondel.nn import GRU, LSTM, RNN, accelerate, detach, restore, windows
+    from rondel.nn import GRU, LSTM, RNN, Recurrent, Stacked, accelerate, detach, restore, windows
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,8 +20,10 @@ __all__ = [
     "LSTM",
     "RNN",
     "Model",
+    "Recurrent",
     "RondelError",
     "RondelWarning",
+    "Stacked",
     "accelerate",
     "backend",
     "detach",
@@ -37,12 +40,22 @@ _HOMES = {
     "engine": ("backend",),
     "errors": ("RondelError", "RondelWarning"),
     "export": ("save", "to_onnx"),
-    "nn": ("GRU", "LSTM", "RNN", "accelerate", "detach", "restore", "windows"),
+    "nn": (
+        "GRU",
+        "LSTM",
+        "RNN",
+        "Recurrent",
+        "Stacked",
+        "accelerate",
+        "detach",
+        "restore",
+        "windows",
+    ),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("diagnostics", "runtime"):
+    if name in ("cells", "diagnostics", "runtime"):
         return importlib.import_module(f"rondel.{name}")
     for home, names in _HOMES.items():
         if name in names:

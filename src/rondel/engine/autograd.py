@@ -26,7 +26,7 @@ def run(call: Call) -> Sequence[Tensor]:
             check_lengths(torch.func.debug_unwrap(call.lengths), call.x.shape[0])
         return reference.forward(call)[0]
     save = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.inputs)
-    if _traced(call):
+    if traced(call.inputs):
         if torch.onnx.is_in_onnx_export():
             return onnx.forward(call)
         # An exported program mostly infers; if it is trained, its backward runs forward again.
@@ -41,13 +41,14 @@ def transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def _traced(call: Call) -> bool:
+def traced(inputs: Sequence[Tensor]) -> bool:
+    """Whether something records the operators that run on these tensors."""
     return (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
         or torch._C._len_torch_dispatch_stack() > 0
-        or call.x.is_meta
-        or not _ORDINARY.issuperset(map(type, call.inputs))
+        or inputs[0].is_meta
+        or not _ORDINARY.issuperset(map(type, inputs))
     )
 
 
@@ -59,7 +60,7 @@ def _forward(backend: Backend, call: Call, save: bool) -> tuple[list[Tensor], Te
         return backend.forward(call, save)
 
 
-def _needs_reference(d_outputs: Sequence[Tensor]) -> bool:
+def needs_reference(d_outputs: Sequence[Tensor]) -> bool:
     """Whether backward is itself differentiated or vectorised, which the kernels cannot be."""
     batched = torch._C._functorch.is_legacy_batchedtensor
     return torch.is_grad_enabled() or transformed() or any(map(batched, d_outputs))
@@ -89,7 +90,7 @@ class _Layer(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
         call, (saved,) = _recall(ctx)
-        backend = reference if _needs_reference(d_outputs) else ctx.backend
+        backend = reference if needs_reference(d_outputs) else ctx.backend
         return None, *backend.backward(call, saved, d_outputs, ctx.needs_input_grad[1:])
 
 
@@ -161,7 +162,7 @@ def _operator_gradients(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]
         call.x.new_zeros(shape) if grad is None else grad
         for grad, shape in zip(grads[2:], ctx.shapes, strict=True)
     ]
-    if _needs_reference(d_outputs):
+    if needs_reference(d_outputs):
         result = reference.backward(call, None, d_outputs, wanted)
     else:
         found = iter(torch.ops.rondel.backward(*call, number, saved, d_outputs, wanted))

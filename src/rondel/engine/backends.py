@@ -11,7 +11,6 @@ from torch import Tensor
 from rondel.engine import cpu, cuda, reference
 from rondel.engine.call import Call
 from rondel.engine.cuda.tiling import tiling
-from rondel.isa import current_isa
 
 
 class Backend(Protocol):
@@ -43,21 +42,25 @@ def backend(name: Literal["auto", "reference", "cpu", "cuda"]) -> Iterator[None]
         _forced.reset(token)
 
 
+def forced() -> str:
+    return _forced.get()
+
+
 def kernels_take(x: Tensor) -> bool:
     """Whether the CPU kernels can. They take 16-bit floats as float32."""
     return x.is_cpu and x.dtype in _KERNEL_DTYPES
 
 
 def choose(x: Tensor) -> Backend:
-    forced = _forced.get()
-    if forced == "cuda":
+    name = forced()
+    if name == "cuda":
         return cuda
-    if forced == "cpu" and not kernels_take(x):
+    if name == "cpu" and not kernels_take(x):
         raise RuntimeError(
             f"the cpu backend cannot serve: expected at most float32 on the CPU, "
             f"got {x.dtype} on {x.device}"
         )
-    return cpu if forced != "reference" and kernels_take(x) else reference
+    return cpu if name != "reference" and kernels_take(x) else reference
 
 
 def torch_serves(x: Tensor) -> bool:
@@ -78,8 +81,7 @@ def describe(x: Tensor, call: Call, plain: bool) -> str:
     if plain and torch_serves(x):
         return f"torch: its own operator, as rondel has no proven kernel for {kind}"
     if choose(x) is cpu:
-        threads = f"{cpu.threads()} thread{'s' * (cpu.threads() > 1)}"
-        return f"cpu: the fused SIMD kernel ({current_isa()}, float32, {threads}), for {kind}"
+        return f"cpu: the fused SIMD kernel ({cpu.description()}), for {kind}"
     if _forced.get() == "reference":
         return "reference: the equations in plain PyTorch, as rondel.backend forces them"
     return f"reference: the equations in plain PyTorch, as torch lacks these options for {kind}"

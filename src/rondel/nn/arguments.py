@@ -49,13 +49,13 @@ def read_arguments(
 
     batched = x.dim() == 3
     if resets is not None:
-        resets = _time_first(layer, _read_resets(resets, x), batched)
+        resets = _time_first(layer, read_resets(resets, x.shape[:-1], x.device), batched)
     x = _time_first(layer, x, batched)
     state = _read_state(layer, weight, x, hx, [x.shape[1]] if batched else [])
     if not batched:
         state = [part.unsqueeze(1) for part in state]
     if lengths is not None:
-        lengths = _read_lengths(lengths, x.shape[1], batched)
+        lengths = read_lengths(lengths, x.shape[1], batched)
     return Arguments(x, state, lengths, None, resets)
 
 
@@ -113,7 +113,7 @@ def _read_state(
     return parts
 
 
-def _read_lengths(given: Lengths, rows: int, batched: bool) -> Tensor:
+def read_lengths(given: Lengths, rows: int, batched: bool) -> Tensor:
     """The engine checks the values, as a test of them here would split a compiled graph."""
     lengths = given if isinstance(given, Tensor) else torch.tensor(given, device="cpu")
     if not batched and lengths.dim() == 0:
@@ -125,10 +125,10 @@ def _read_lengths(given: Lengths, rows: int, batched: bool) -> Tensor:
     return lengths.long()
 
 
-def _read_resets(given: Any, x: Tensor) -> Tensor:
-    resets = torch.as_tensor(given, device=x.device)
+def read_resets(given: Tensor, shape: torch.Size, device: torch.device) -> Tensor:
+    resets = torch.as_tensor(given, device=device)
     if resets.dtype != torch.bool:
         raise ValueError(f"resets: expected torch.bool, got {resets.dtype}")
-    if resets.shape != x.shape[:-1]:
-        raise ValueError(f"resets: expected shape {list(x.shape[:-1])}, got {list(resets.shape)}")
+    if resets.shape != shape:
+        raise ValueError(f"resets: expected shape {list(shape)}, got {list(resets.shape)}")
     return resets

@@ -4,7 +4,8 @@ from typing import Literal
 
 import torch
 
-from rondel.nn.stack import Merge, Skip, Stack
+from rondel.nn.depth import Merge, Skip
+from rondel.nn.stack import Stack
 
 Device = torch.device | str | int | None
 

@@ -1,9 +1,9 @@
-"""What the three layers share: parameters, stacking, directions, dropouts and skips."""
+"""What the three layers share: parameters, directions and the choice of a backend."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,11 +12,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from rondel import engine
 from rondel.nn.arguments import Arguments, Lengths, read_arguments, write_results
+from rondel.nn.depth import Depth, check_probability, check_wiring
 from rondel.nn.fallback import run_torch
 from rondel.nn.truncation import run_cut
 
-Skip = Literal["add", "concat"] | None
-Merge = Literal["concat", "sum", "mean"]
 Run = Callable[[engine.Call], Sequence[Tensor]]
 
 # The options that torch's layers lack, with the values that give torch's behaviour.
@@ -31,17 +30,14 @@ OPTIONS: dict[str, Any] = {
 }
 
 
-class Stack(nn.RNNBase):
+class Stack(Depth, nn.RNNBase):
     """Not a subclass of nn.LSTM, nn.GRU or nn.RNN, at which torch.compile splits its graph."""
 
-    skip: Skip
-    merge: Merge
     recurrent_dropout: float
     weight_dropout: float
     layer_norm: bool
     recompute: bool
     reset_after: bool
-    _cut: int | None = None  # steps after which the gradient is cut, for a task's --bptt
 
     def _build(self, mode: str, *sizes: Any, device: Any, dtype: Any, **options: Any) -> None:
         """`sizes` are RNNBase's arguments after `mode`."""
@@ -152,17 +148,12 @@ class Stack(nn.RNNBase):
 
     def _run(self, given: Arguments, weights: list[list[Tensor]], run: Run) -> list[Tensor]:
         dtype = weights[0][0].dtype
-        x, finals = given.x, []
-        for layer in range(self.num_layers):
-            dropped = F.dropout(x, self.dropout) if layer and self.training and self.dropout else x
-            y, *final = run(self._call(layer, dropped, given, weights, self.training))
-            finals.append(final)
-            if self.bidirectional and self.merge != "concat":
-                ahead, behind = y.chunk(2, -1)
-                y = ahead + behind if self.merge == "sum" else (ahead + behind) / 2
-            if layer and self.skip:
-                y = x + y if self.skip == "add" else torch.cat([x, y], -1)
-            x = y
+
+        def run_layer(layer: int, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+            y, *final = run(self._call(layer, x, given, weights, self.training))
+            return y, final
+
+        x, finals = self._through_layers(given.x, run_layer)
         state = finals[0] if len(finals) == 1 else map(torch.cat, zip(*finals, strict=True))
         return [result if result.dtype == dtype else result.to(dtype) for result in (x, *state)]
 
@@ -203,10 +194,10 @@ class Stack(nn.RNNBase):
 
     def _widths(self) -> list[int]:
         """Of each layer's input, and of the last one's output."""
-        doubled = self.bidirectional and self.merge == "concat"
-        width = (self.proj_size or self.hidden_size) * (2 if doubled else 1)
-        growth = width if self.skip == "concat" else 0
-        return [self.input_size, *(width + growth * layer for layer in range(self.num_layers))]
+        widths = [self.input_size]
+        for layer in range(self.num_layers):
+            widths.append(self._next_width(layer, widths[-1], self.proj_size or self.hidden_size))
+        return widths
 
     def _shapes(self, width: int) -> dict[str, tuple[int, ...]]:
         """One direction's parameters: torch's, in its order, and then the norms."""
@@ -228,12 +219,9 @@ class Stack(nn.RNNBase):
 
 
 def _check_options(options: dict[str, Any]) -> None:
-    for name, choices in [("skip", (None, "add", "concat")), ("merge", ("concat", "sum", "mean"))]:
-        if options[name] not in choices:
-            raise ValueError(f"{name}: expected one of {choices}, got {options[name]!r}")
+    check_wiring(options["skip"], options["merge"])
     for name in ("recurrent_dropout", "weight_dropout"):
-        if isinstance(options[name], bool) or not 0 <= options[name] <= 1:
-            raise ValueError(f"{name}: expected a probability from 0 to 1, got {options[name]!r}")
+        check_probability(name, options[name])
     if options["layer_norm"] and not options.get("reset_after", True):
         raise ValueError(
             "layer_norm=True cannot go with reset_after=False: the norm spans all gates of one "

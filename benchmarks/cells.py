@@ -1,0 +1,188 @@
+"""Cells written in plain PyTorch: checks `rondel.Recurrent` against its peers, then times them.
+
+`plain` sets an LSTM and a GRU written as modules against the built-in layers. `catalogue` sets
+`rondel.cells` against the Python loop, that loop under TorchScript, and jax.lax.scan.
+"""
+
+import argparse
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import scans
+import torch
+from grid import GRID, Shape, Step, check, inference, training
+from timing import race, ratio, use_cores
+from torch import Tensor, nn
+
+import rondel
+
+PEERS = ["loop", "TorchScript", "JAX"]
+
+
+class PlainLSTM(nn.Module):
+    def __init__(self, layer: nn.RNNBase) -> None:
+        super().__init__()
+        self.hidden_size = layer.hidden_size
+        self.w_x, self.w_h, self.b_x, self.b_h = layer.parameters()
+
+    def initial_state(self, rows: int) -> tuple[Tensor, Tensor]:
+        return torch.zeros(rows, self.hidden_size), torch.zeros(rows, self.hidden_size)
+
+    def forward(self, x: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        h, c = state
+        i, f, g, o = (x @ self.w_x.T + self.b_x + h @ self.w_h.T + self.b_h).chunk(4, 1)
+        c = torch.sigmoid(f) * c + torch.sigmoid(i) * torch.tanh(g)
+        return torch.sigmoid(o) * torch.tanh(c), c
+
+
+class PlainGRU(nn.Module):
+    def __init__(self, layer: nn.RNNBase) -> None:
+        super().__init__()
+        self.hidden_size = layer.hidden_size
+        self.w_x, self.w_h, self.b_x, self.b_h = layer.parameters()
+
+    def forward(self, x: Tensor, h: Tensor) -> Tensor:
+        x_r, x_z, x_n = (x @ self.w_x.T + self.b_x).chunk(3, 1)
+        h_r, h_z, h_n = (h @ self.w_h.T + self.b_h).chunk(3, 1)
+        r, z = torch.sigmoid(x_r + h_r), torch.sigmoid(x_z + h_z)
+        return (1 - z) * torch.tanh(x_n + r * h_n) + z * h
+
+
+class Loop(nn.Module):
+    """As its user would write it."""
+
+    def __init__(self, cell: nn.Module, step: Callable[..., Any] | None = None) -> None:
+        super().__init__()
+        self.cell, self.steps = cell, [step or cell]
+
+    def first_state(self, rows: int) -> Any:
+        cell: Any = self.cell
+        own = hasattr(cell, "initial_state")
+        return cell.initial_state(rows) if own else torch.zeros(rows, cell.hidden_size)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Any]:
+        state, outputs = self.first_state(x.shape[1]), []
+        for frame in x.unbind():
+            state = self.steps[0](frame, state)
+            outputs.append(state[0] if isinstance(state, tuple) else state)
+        return torch.stack(outputs), state
+
+
+def scripted(cell: nn.Module) -> Loop | None:
+    """torch.compile is left out: it would unroll the loop, which takes minutes for each length."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return Loop(cell, torch.jit.script(cell))
+    except (RuntimeError, torch.jit.frontend.FrontendError):
+        return None
+
+
+def row(*cells: object) -> None:
+    print(
+        f"| {' | '.join(f'{c:.2f}' if isinstance(c, float) else str(c) for c in cells)} |",
+        flush=True,
+    )
+
+
+def header(title: str, shapes: list[str]) -> None:
+    print()
+    row(title, *shapes, "Mean")
+    row(*["---"] * (len(shapes) + 2))
+
+
+def plain(flags: argparse.Namespace) -> None:
+    header("Time over the built-in layer's", flags.shapes)
+    for kind, written in [(rondel.LSTM, PlainLSTM), (rondel.GRU, PlainGRU)]:
+        for run in (training, inference):
+            found = []
+            for shape in map(GRID.get, flags.shapes):
+                layer, x = shape.layer(kind), shape.input()
+                steps = {
+                    "built-in": run(layer, x),
+                    "own": run(rondel.Recurrent(written(layer), strict=True), x),
+                }
+                check(*steps.values())
+                times = race(steps, flags.seconds)
+                found.append(ratio(times["own"], times["built-in"]))
+            row(f"{kind.__name__}, {run.__name__}", *found, statistics.geometric_mean(found))
+
+
+def contenders(name: str, shape: Shape, peers: list[str]) -> dict[str, Step]:
+    torch.manual_seed(0)
+    cell = getattr(rondel.cells, name)(shape.width, shape.hidden)
+
+    def steps(x: Tensor) -> dict[str, Step]:
+        found = {"rondel": training(rondel.Recurrent(cell, strict=True), x)}
+        if "loop" in peers:
+            found["loop"] = training(Loop(cell), x)
+        if "TorchScript" in peers and (script := scripted(cell)):
+            found["TorchScript"] = training(script, x)
+        if "JAX" in peers and name in scans.STEPS:
+            found["JAX"] = scans.training(cell, Loop(cell).first_state(shape.rows), x)
+        return found
+
+    # Over a few steps: where rounding moves a spike or a ReLU across its edge, the runs part.
+    ours, *others = steps(shape.input()[:8]).values()
+    for peer in others:
+        check(ours, peer)
+    return steps(shape.input())
+
+
+def catalogue(flags: argparse.Namespace) -> None:
+    ratios: dict[str, dict[str, list[float]]] = {peer: {} for peer in flags.peers}
+    for name in flags.cells:
+        for shape in flags.shapes:
+            steps = contenders(name, GRID[shape], flags.peers)
+            times = race(steps, flags.seconds, pools="JAX" in steps)
+            for peer in list(steps)[1:]:
+                ratios[peer].setdefault(name, []).append(ratio(times[peer], times["rondel"]))
+    for peer, cells in ratios.items():
+        header(f"Training, times as fast as {peer}", flags.shapes)
+        for name, found in cells.items():
+            row(name, *found, statistics.geometric_mean(found))
+        columns = list(map(statistics.geometric_mean, zip(*cells.values(), strict=True)))
+        row("**all**", *columns, statistics.geometric_mean(columns))
+
+
+def overhead(flags: argparse.Namespace) -> None:
+    """What a call costs besides its steps. Run it alone, for a first call that is the process's."""
+    print()
+    row("Milliseconds more than rondel.LSTM", "First call", "Later: training", "inference")
+    row(*["---"] * 4)
+    shape = Shape(1, 2, 16, 16)
+    built_in, x = shape.layer(rondel.LSTM), shape.input()
+    training(built_in, x)()
+    for name in flags.cells:
+        layer = rondel.Recurrent(getattr(rondel.cells, name)(shape.width, shape.hidden))
+        start = time.perf_counter()
+        training(layer, x)()
+        found = [1000 * (time.perf_counter() - start)]
+        for run in (training, inference):
+            times = race({"own": run(layer, x), "built-in": run(built_in, x)}, flags.seconds)
+            found.append(statistics.median(times["own"]) - statistics.median(times["built-in"]))
+        row(name, *found)
+
+
+def main() -> None:
+    tables = {table.__name__: table for table in (overhead, plain, catalogue)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
+    parser.add_argument(
+        "--cells", nargs="+", choices=rondel.cells.__all__, default=rondel.cells.__all__
+    )
+    parser.add_argument("--shapes", nargs="+", choices=GRID, default=list(GRID))
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each figure")
+    flags = parser.parse_args()
+    use_cores(flags.threads)
+    print(rondel.LSTM(1, 1).explain(torch.zeros(1, 1)))
+    for name in flags.tables:
+        tables[name](flags)
+
+
+if __name__ == "__main__":
+    main()

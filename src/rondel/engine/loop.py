@@ -1,0 +1,77 @@
+"""The Python loop over any step: what lengths, resets and directions mean for a cell of one's own."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# From the time, the frame and the state, to the outputs and the next state.
+Step = Callable[
+    [int, Sequence[Tensor], Sequence[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]
+]
+
+
+class Timing(NamedTuple):
+    """Which steps each row takes, and in which order."""
+
+    lengths: Tensor | None  # [N]
+    resets: Tensor | None  # [T, N]
+    reverse: bool
+
+    def live(self, x: Tensor) -> Tensor | None:
+        """[T, N]: whether a row has a step. None if all have all."""
+        if self.lengths is None:
+            return None
+        return torch.arange(x.shape[0], device=x.device)[:, None] < self.lengths.to(x.device)
+
+    def times(self, steps: int) -> range:
+        return range(steps)[:: -1 if self.reverse else 1]
+
+
+def run_loop(
+    step: Step,
+    inputs: Sequence[Tensor],
+    state: Sequence[Tensor],
+    restart: Sequence[Tensor],
+    timing: Timing,
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Returns the outputs and the final state. A reset restores `restart`, or else zeros."""
+    steps, live, cuts = inputs[0].shape[0], timing.live(inputs[0]), timing.resets
+    if steps == 0:  # one step shows what the outputs look like
+        shown, _ = step(0, [x.new_zeros(x.shape[1:]) for x in inputs], state)
+        return [y[None][:0] for y in shown], list(state)
+    if live is not None:
+        inputs = [_without_padding(x, live) for x in inputs]
+    if cuts is not None:
+        cuts = cuts if live is None else cuts & live
+        if timing.reverse:  # a reset at t cuts between t - 1 and t, which is then before t - 1
+            cuts = torch.cat([cuts[1:], torch.zeros_like(cuts[:1])])
+        restart = restart or [torch.zeros_like(part) for part in state]
+
+    frames, outputs = list(zip(*(x.unbind() for x in inputs), strict=True)), []
+    for t in timing.times(steps):
+        if cuts is not None:
+            state = _choose(cuts[t], restart, state)
+        shown, new = step(t, frames[t], state)
+        state = new if live is None else _choose(live[t], new, state)
+        outputs.append(shown)
+    ys = [torch.stack(own) for own in zip(*outputs[:: -1 if timing.reverse else 1], strict=True)]
+    if live is not None:
+        ys = _choose(live, ys, [y.new_zeros(()) for y in ys])
+    return ys, list(state)
+
+
+def _choose(mask: Tensor, chosen: Sequence[Tensor], otherwise: Sequence[Tensor]) -> list[Tensor]:
+    return [
+        a.where(mask.view(*mask.shape, *[1] * (a.dim() - mask.dim())), b)
+        for a, b in zip(chosen, otherwise, strict=True)
+    ]
+
+
+def _without_padding(x: Tensor, live: Tensor) -> Tensor:
+    """A real frame stands in: a cell could turn padding, even zeros, into NaN gradients."""
+    if not live.numel():
+        return x
+    first = x[0].index_select(0, live[0].int().argmax()[None]).detach()
+    return _choose(live, [x], [first.where(live.any(), x.new_ones(()))])[0]

@@ -1,0 +1,210 @@
+"""A program over time on the CPU kernels, as a differentiable torch function."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from rondel import _core
+from rondel.engine import cpu
+from rondel.engine.autograd import needs_reference
+from rondel.engine.evaluate import evaluate, named
+from rondel.engine.loop import Timing, run_loop
+from rondel.isa import current_isa
+from rondel.program.compiler import compile_program
+from rondel.program.values import Program, source
+
+Item = TypeVar("Item")
+
+
+class Kernel:
+    """A program, and its code for each set of gradients that has been asked for."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._codes: dict[tuple[tuple[bool, ...] | None, bool], _core.Code] = {}
+
+    def __call__(
+        self,
+        inputs: Sequence[Tensor],
+        state: Sequence[Tensor],
+        constants: Sequence[Tensor],
+        restart: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        timing: Timing,
+    ) -> Sequence[Tensor]:
+        """Returns [*outputs, *final state]. All is float32; sequences are [T, N, width], and the
+        state and the constants [N, width]. A reset restores `restart`, or else zeros."""
+        tensors = [*inputs, *state, *constants, *restart, *weights]
+        run = _Run(self, timing, bool(restart), torch.get_num_threads())
+        if torch.is_grad_enabled() and any(own.requires_grad for own in tensors):
+            return _Loop.apply(run, *tensors)
+        return run.forward(self.code(None, run.restarts), tensors, None)
+
+    def code(self, wanted: tuple[bool, ...] | None, restarts: bool) -> _core.Code:
+        """`wanted` has a flag for each input, constant and weight; None is for inference."""
+        if (wanted, restarts) not in self._codes:
+            program = self.program
+            kinds = {
+                "input": program.inputs,
+                "constant": program.constants,
+                "weight": program.weights,
+            }
+            sources = [source(kind, k, n) for kind in kinds for k, n in enumerate(kinds[kind])]
+            asked = (
+                {own for own, want in zip(sources, wanted, strict=True) if want} if wanted else None
+            )
+            self._codes[wanted, restarts] = _core.Code(compile_program(program, asked, restarts))
+        return self._codes[wanted, restarts]
+
+
+class _Run(NamedTuple):
+    kernel: Kernel
+    timing: Timing
+    restarts: bool
+    threads: int  # backward must divide the rows as forward did, to find its records
+
+    def split(self, items: Sequence[Item]) -> list[Sequence[Item]]:
+        """Into the inputs, the state, the constants, the restart and the weights."""
+        program, found = self.kernel.program, []
+        states = len(program.states)
+        for count in (len(program.inputs), states, len(program.constants), states * self.restarts):
+            found.append(items[:count])
+            items = items[count:]
+        return [*found, items]
+
+    def forward(
+        self, code: _core.Code, tensors: Sequence[Tensor], saved: Tensor | None
+    ) -> list[Tensor]:
+        inputs, state, constants, restart, weights = self.split(tensors)
+        steps, rows, _ = inputs[0].shape
+        ys = [inputs[0].new_empty(steps, rows, y.width) for y in self.kernel.program.outputs]
+        final = [part.new_empty(part.shape) for part in state]
+        self._pass(code, inputs, weights, saved).forward(
+            _carried([*state, *constants, *restart]),
+            cpu.dense(ys),
+            _carried([*final, *[None] * (len(constants) + len(restart))]),
+        )
+        return ys + final
+
+    def backward(
+        self,
+        code: _core.Code,
+        tensors: Sequence[Tensor],
+        saved: Tensor,
+        d_results: Sequence[Tensor | None],
+        wanted: Sequence[bool],
+    ) -> list[Tensor | None]:
+        inputs, _, constants, restart, weights = self.split(tensors)
+        grads = [
+            x.new_empty(x.shape) if want else None for x, want in zip(tensors, wanted, strict=True)
+        ]
+        d_inputs, d_state, d_constants, d_restart, d_weights = self.split(grads)
+        outputs, (steps, rows, _) = self.kernel.program.outputs, inputs[0].shape
+        dys = [
+            saved.new_zeros(y.width).expand(steps, rows, -1) if dy is None else dy.resolve_neg()
+            for y, dy in zip(outputs, d_results, strict=False)
+        ]
+        zeros = [None] * (len(constants) + len(restart))
+        self._pass(code, inputs, weights, saved).backward(
+            list(map(to_dlpack, dys)),
+            _carried([*d_results[len(outputs) :], *zeros, *constants]),
+            _carried([*d_state, *d_constants, *d_restart, *[None] * len(constants)]),
+            cpu.dense(d_inputs),
+            cpu.dense(d_weights),
+        )
+        return grads
+
+    def backward_in_torch(
+        self, tensors: Sequence[Tensor], d_results: Sequence[Tensor | None], wanted: Sequence[bool]
+    ) -> list[Tensor | None]:
+        """Runs the steps again under autograd, so that the gradients have gradients."""
+        again = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Views, as one tensor may be given twice, or be computed from another.
+            own = [x.view_as(x) for x in tensors]
+            results = self._loop(own)
+        pairs = [
+            (y, dy)
+            for y, dy in zip(results, d_results, strict=True)
+            if dy is not None and y.requires_grad
+        ]
+        leaves = [x for x, want in zip(own, wanted, strict=True) if want]
+        ys, dys = [y for y, _ in pairs], [dy for _, dy in pairs]
+        found = iter(
+            torch.autograd.grad(ys, leaves, dys, create_graph=again, materialize_grads=True)
+        )
+        return [next(found) if want else None for want in wanted]
+
+    def _loop(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        program = self.kernel.program
+        inputs, state, constants, restart, weights = self.split(tensors)
+        fixed = named("constant", constants, program.constants)
+        fixed |= named("weight", weights, program.weights)
+        rows, count = inputs[0].shape[1], len(program.outputs)
+
+        def step(
+            t: int, frame: Sequence[Tensor], state: Sequence[Tensor]
+        ) -> tuple[list[Tensor], list[Tensor]]:
+            sources = fixed | named("input", frame, program.inputs)
+            sources |= named("state", state, [own.width for own in program.states])
+            found = zip(evaluate(program.results, sources, frame[0]), program.results, strict=True)
+            results = [x.reshape(-1, value.width).expand(rows, -1) for x, value in found]
+            return results[:count], results[count:]
+
+        ys, final = run_loop(step, inputs, state, restart, self.timing)
+        return ys + final
+
+    def _pass(
+        self,
+        code: _core.Code,
+        inputs: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        saved: Tensor | None,
+    ) -> _core.Pass:
+        lengths, resets, saved_array, *parameters = cpu.dense(
+            [self.timing.lengths, self.timing.resets, saved, *weights]
+        )
+        return _core.Pass(
+            code,
+            "",
+            parameters,
+            [to_dlpack(x.resolve_neg()) for x in inputs],
+            inputs[0].shape[1],
+            lengths,
+            None,
+            resets,
+            None,
+            saved_array,
+            False,
+            self.timing.reverse,
+            current_isa(),
+            self.threads,
+            cpu.parallel_for(),
+        )
+
+
+def _carried(parts: Sequence[Tensor | None]) -> list[Any]:
+    return cpu.dense([None if part is None else part[None] for part in parts])
+
+
+class _Loop(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: _Run, *tensors: Tensor) -> tuple[Tensor, ...]:
+        inputs, _, constants, _, weights = run.split(ctx.needs_input_grad[1:])
+        ctx.run, ctx.code = run, run.kernel.code((*inputs, *constants, *weights), run.restarts)
+        steps, rows, _ = tensors[0].shape
+        saved = cpu.room(tensors[0], 1, steps * rows * ctx.code.record)
+        # The lengths and the resets too, so that torch notices if they change before backward.
+        ctx.save_for_backward(saved, run.timing.lengths, run.timing.resets, *tensors)
+        ctx.set_materialize_grads(False)
+        return tuple(run.forward(ctx.code, tensors, saved))
+
+    @staticmethod
+    def backward(ctx: Any, *d_results: Tensor | None) -> tuple[Tensor | None, ...]:
+        (saved, _, _, *tensors), wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        if needs_reference([d for d in d_results if d is not None]):
+            return None, *ctx.run.backward_in_torch(tensors, d_results, wanted)
+        return None, *ctx.run.backward(ctx.code, tensors, saved, d_results, wanted)

@@ -1,0 +1,121 @@
+"""Checks the call of a layer over a cell of one's own, and brings it into one form: flat lists of
+padded tensors, time first."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
+
+from rondel.engine.call import check_lengths
+from rondel.engine.loop import Timing
+from rondel.errors import RondelError
+from rondel.nn.arguments import Lengths, read_lengths, read_resets
+from rondel.tracing.example import Example, RowSpec
+from rondel.tracing.structure import LEAF, Structure, Tree, flatten
+
+
+class Sequences(NamedTuple):
+    inputs: list[Tensor]  # [T, N, ...], with the rows in the caller's order
+    structure: Structure
+    lengths: Tensor | None
+    resets: Tensor | None  # [T, N]
+    packed: PackedSequence | None  # as it was given
+    batch_first: bool
+
+    @property
+    def rows(self) -> int:
+        return self.inputs[0].shape[1]
+
+    def like_input(self, y: Tensor) -> Tensor | PackedSequence:
+        if self.packed is None:
+            return y.transpose(0, 1) if self.batch_first else y
+        _, batch_sizes, order, _ = self.packed
+        live = (torch.arange(self.rows) < batch_sizes[:, None]).to(y.device)
+        return self.packed._replace(data=(y if order is None else y[:, order])[live])
+
+
+class CellCall(NamedTuple):
+    inputs: list[Tensor]  # [T, N, ...]
+    state: list[Tensor]
+    constants: list[object]
+    structure: Structure  # of (frame, state, *constants)
+    restart: list[Tensor]  # what a reset restores; empty for zeros
+    timing: Timing
+    guessed: bool  # whether the state is zeros of the cell's hidden_size
+
+    def example(self, cell: nn.Module) -> Example:
+        inputs = tuple(RowSpec(x.shape[2:], x.dtype) for x in self.inputs)
+        state = tuple(RowSpec(part.shape[1:], part.dtype) for part in self.state)
+        return Example(cell, self.structure, inputs, state, self.constants, ())
+
+
+def read_sequences(
+    input: Tree, lengths: Lengths | None, resets: Tensor | None, batch_first: bool
+) -> Sequences:
+    several = isinstance(input, tuple | list) and not isinstance(input, PackedSequence)
+    packs = list(input) if several else [input]
+    if packs and all(isinstance(own, PackedSequence) for own in packs):
+        if lengths is not None or resets is not None:
+            raise ValueError("a PackedSequence takes no lengths or resets; pass a padded tensor")
+        return _unpacked(packs, Structure(type(input), (LEAF,) * len(packs)) if several else LEAF)
+    inputs, structure = flatten(input)
+    if (
+        not inputs
+        or not all(isinstance(x, Tensor) for x in inputs)
+        or any(isinstance(own, PackedSequence) for own in packs)
+    ):
+        raise TypeError("input: expected a tensor, a PackedSequence, or a tuple of either kind")
+    if any(x.dim() < 2 or x.shape[:2] != inputs[0].shape[:2] for x in inputs):
+        axes = "rows and steps" if batch_first else "steps and rows"
+        shapes = " and ".join(str(list(x.shape)) for x in inputs)
+        raise ValueError(f"input: expected the same {axes} on the first two axes, got {shapes}")
+    if resets is not None:
+        resets = read_resets(resets, inputs[0].shape[:2], inputs[0].device)
+        resets = resets.T if batch_first else resets
+    if batch_first:
+        inputs = [x.transpose(0, 1) for x in inputs]
+    counts = None if lengths is None else read_lengths(lengths, inputs[0].shape[1], True)
+    if not torch.compiler.is_compiling() and counts is not None:
+        check_lengths(torch.func.debug_unwrap(counts), inputs[0].shape[0])
+    return Sequences(inputs, structure, counts, resets, None, batch_first)
+
+
+def _unpacked(packs: Sequence[PackedSequence], structure: Structure) -> Sequences:
+    inputs, lengths = zip(*map(pad_packed_sequence, packs), strict=True)
+    if not all(own.equal(lengths[0]) for own in lengths):
+        raise ValueError("input: the packed sequences differ in their lengths")
+    return Sequences(list(inputs), structure, lengths[0], None, packs[0], False)
+
+
+def default_state(cell: nn.Module, rows: int, like: Tensor) -> Tree:
+    """The cell's own, or zeros of its hidden_size. None if it has neither."""
+    if callable(initial_state := getattr(cell, "initial_state", None)):
+        return initial_state(rows)
+    if not isinstance(hidden := getattr(cell, "hidden_size", None), int):
+        return None
+    like = like if like.is_floating_point() else next(cell.parameters(), torch.empty(0))
+    zeros = like.new_zeros(rows, hidden)
+    return (zeros, torch.zeros_like(zeros)) if isinstance(cell, nn.LSTMCell) else zeros
+
+
+def read_state(state: Tree, rows: int) -> tuple[list[Tensor], Structure]:
+    parts, structure = flatten(state)
+    for part in parts or [state]:
+        if not isinstance(part, Tensor):
+            raise TypeError(
+                f"state: expected a tensor or a tuple of them, got {type(part).__name__}"
+            )
+        if part.shape[:1] != (rows,):
+            raise ValueError(
+                f"state: expected {rows} rows on the first axis, got shape {list(part.shape)}"
+            )
+    return parts, structure
+
+
+def needs_a_state(cell: nn.Module, cause: str) -> RondelError:
+    return RondelError(
+        f"{type(cell).__name__} {cause}; pass a state, or give the cell a method "
+        "initial_state(rows) that returns one"
+    )

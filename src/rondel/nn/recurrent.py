@@ -1,0 +1,225 @@
+"""A cell of one's own, over time."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from rondel import engine
+from rondel.engine import backends, cpu
+from rondel.engine.loop import Timing, run_loop
+from rondel.errors import RondelError, RondelWarning
+from rondel.nn.arguments import Lengths
+from rondel.nn.cell_arguments import (
+    CellCall,
+    Sequences,
+    default_state,
+    needs_a_state,
+    read_sequences,
+    read_state,
+)
+from rondel.tracing.explanation import explanation
+from rondel.tracing.purity import keeping_the_seed
+from rondel.tracing.refusal import CellFailed, Unfusable
+from rondel.tracing.structure import StepResult, Structure, Tree, flatten, read_result
+from rondel.tracing.tracer import Found, Tracer, record_tape
+
+
+class Recurrent(nn.Module):
+    """The Python loop over `cell(frame, state, *constants)`, on fused kernels.
+
+    The cell is any module. It returns its new state, whose first tensor is then the output, or
+    (output, state). Its default state is `cell.initial_state(rows)`, or zeros of
+    `cell.hidden_size`.
+
+    Args:
+        batch_first: Whether the input and the output have the rows before the steps.
+        reverse: Takes each row from its last step to its first.
+        strict: Raises where a cell cannot be fused. Otherwise it runs as the loop, with a warning.
+    """
+
+    def __init__(
+        self,
+        cell: nn.Module,
+        *,
+        batch_first: bool = False,
+        reverse: bool = False,
+        strict: bool = False,
+    ) -> None:
+        super().__init__()
+        if not isinstance(cell, nn.Module):
+            raise TypeError(f"cell: expected an instance of torch.nn.Module, got {cell!r}")
+        self.cell, self.batch_first, self.reverse, self.strict = cell, batch_first, reverse, strict
+        self._tracer = Tracer()
+        self._warned: set[str] = set()
+
+    def extra_repr(self) -> str:
+        return ", ".join(
+            f"{name}=True" for name in ("batch_first", "reverse", "strict") if getattr(self, name)
+        )
+
+    def forward(
+        self,
+        input: Tree,
+        state: Tree = None,
+        *constants: object,
+        lengths: Lengths | None = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Tree, Tree]:
+        """Returns the output of every step, and the final state.
+
+        `input` is a tensor, a PackedSequence or a tuple of them. `constants` go to the cell at
+        every step. `lengths` and `resets` mean what they mean for `rondel.LSTM`; a reset restores
+        the default state.
+        """
+        given = read_sequences(input, lengths, resets, self.batch_first)
+        result = self._run(self._call(given, state, constants))
+        outputs = list(map(given.like_input, result.outputs))
+        return result.output_structure.build(outputs), result.state_structure.build(result.state)
+
+    def explain(self, input: Tree, state: Tree = None, *constants: object) -> str:
+        """What a call with these arguments would fuse and hoist, or why it would not."""
+        call = self._call(read_sequences(input, None, None, self.batch_first), state, constants)
+        if reason := _reason_for_loop(call):
+            return f"loop: the cell is called at every step, as {reason}"
+        try:
+            fused = self._find(call).fused
+        except Unfusable as refusal:
+            return f"loop: {self._cannot_fuse(refusal)}"
+        return "\n  ".join(
+            [f"cpu: fused into a SIMD kernel ({cpu.description()})", *explanation(fused)]
+        )
+
+    def _call(self, given: Sequences, state: Tree, constants: Sequence[object]) -> CellCall:
+        needed = state is None or given.resets is not None
+        default = default_state(self.cell, given.rows, given.inputs[0]) if needed else None
+        if state is None and default is None:
+            raise needs_a_state(self.cell, "has no hidden_size")
+        parts, structure = read_state(default if state is None else state, given.rows)
+        own_default, restart = callable(getattr(self.cell, "initial_state", None)), []
+        if given.resets is not None and own_default:
+            restart = read_state(default, given.rows)[0]
+            if [own.shape for own in restart] != [own.shape for own in parts]:
+                raise ValueError(
+                    "state: a reset restores the cell's initial_state, which has other shapes"
+                )
+        leaves, rest = flatten(tuple(constants))
+        whole = Structure(tuple, (given.structure, structure, *rest.children))
+        timing = Timing(given.lengths, given.resets, self.reverse)
+        return CellCall(
+            given.inputs, parts, leaves, whole, restart, timing, state is None and not own_default
+        )
+
+    def _run(self, call: CellCall) -> StepResult:
+        if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+            return torch.compiler.disable(Recurrent._run_eagerly)(self, call)
+        return self._run_eagerly(call)
+
+    def _run_eagerly(self, call: CellCall) -> StepResult:
+        if torch.is_autocast_enabled("cpu") and call.inputs[0].is_cpu:
+            with torch.autocast("cpu", enabled=False):  # as the built-in layers
+                return self._run_eagerly(_in_dtype_of(self.cell, call))
+        if _reason_for_loop(call):
+            return self._loop(call)
+        try:
+            fused, leaves, with_rows = self._find(call)
+        except Unfusable as refusal:
+            return self._refused(call, refusal)
+        constants = [own for k in with_rows if isinstance(own := call.constants[k], Tensor)]
+        outputs, state = fused(
+            leaves, call.inputs, call.state, constants, call.restart, call.timing
+        )
+        return StepResult(outputs, state, fused.output_structure, fused.state_structure)
+
+    def _find(self, call: CellCall) -> Found:
+        if wrong := [part.dtype for part in call.state if part.dtype != torch.float32]:
+            raise Unfusable(f"a part of its state is {wrong[0]}", "carry it as float32")
+        return self._tracer.find(call.example(self.cell), call.inputs[0].shape[1])
+
+    def _refused(self, call: CellCall, refusal: Unfusable) -> StepResult:
+        message = self._cannot_fuse(refusal)
+        must_fuse = self.strict or backends.forced() == "cpu"
+        if must_fuse and not isinstance(refusal, CellFailed):
+            self._check_guess(call)
+            raise RondelError(message) from None
+        result = self._loop(call)  # first, as an error of the cell's own is the one to show
+        if must_fuse:
+            raise RondelError(message) from None
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(f"{message}. It runs as a Python loop.", RondelWarning, stacklevel=7)
+        return result
+
+    def _cannot_fuse(self, refusal: Unfusable) -> str:
+        return f"{self.cell._get_name()} cannot be fused: {refusal}"
+
+    def _check_guess(self, call: CellCall) -> None:
+        """A cell that wants (h, c) would take the first two rows of one tensor for them."""
+        if not call.guessed or torch.compiler.is_compiling() or not call.inputs[0].is_cpu:
+            return
+        try:
+            with keeping_the_seed():
+                record_tape(call.example(self.cell), 1)
+        except Unfusable as refusal:
+            error = refusal.__cause__
+            if isinstance(error, IndexError) or (
+                isinstance(error, ValueError) and "unpack" in str(error)
+            ):
+                raise needs_a_state(
+                    self.cell, "takes its state apart, so zeros of its hidden_size do not serve"
+                ) from error
+
+    def _loop(self, call: CellCall) -> StepResult:
+        self._check_guess(call)
+        last: list[StepResult] = []
+
+        def step(
+            t: int, frame: Sequence[Tensor], state: Sequence[Tensor]
+        ) -> tuple[list[Tensor], list[Tensor]]:
+            last[:] = [self._step(call, frame, state)]
+            return last[0].outputs, last[0].state
+
+        outputs, state = run_loop(step, call.inputs, call.state, call.restart, call.timing)
+        return last[0]._replace(outputs=outputs, state=state)
+
+    def _step(self, call: CellCall, frame: Sequence[Tensor], state: Sequence[Tensor]) -> StepResult:
+        try:
+            result = self.cell(*call.structure.build([*frame, *state, *call.constants]))
+            return read_result(result, call.structure.children[1])
+        except Exception as error:
+            if not call.guessed:
+                raise
+            cause = f"failed on a state of zeros of its hidden_size ({error})"
+            raise needs_a_state(self.cell, cause) from error
+
+
+def _reason_for_loop(call: CellCall) -> str | None:
+    """Why the kernels do not serve, whatever the cell."""
+    x, floats = (
+        call.inputs[0],
+        [own.dtype for own in (*call.inputs, *call.state) if own.is_floating_point()],
+    )
+    if backends.forced() == "reference":
+        return "rondel.backend forces that"
+    if engine.traced([*call.inputs, *call.state]) or engine.transformed():
+        return "torch is tracing or transforming the model"
+    if not x.is_cpu or torch.float32 not in floats:
+        reason = f"the kernels take float32 on the CPU, not {(floats or [x.dtype])[-1]} on {x.device.type}"
+        if backends.forced() != "auto":
+            raise RuntimeError(f"the {backends.forced()} backend cannot serve: {reason}")
+        return reason
+    return None if all(own.numel() for own in (*call.inputs, *call.state)) else "the input is empty"
+
+
+def _in_dtype_of(cell: nn.Module, call: CellCall) -> CellCall:
+    dtype = next(cell.parameters(), torch.empty(0)).dtype
+
+    def cast(own: Tree) -> Tree:
+        return own.to(dtype) if isinstance(own, Tensor) and own.is_floating_point() else own
+
+    lists = {
+        name: list(map(cast, getattr(call, name)))
+        for name in ("inputs", "state", "constants", "restart")
+    }
+    return call._replace(**lists)

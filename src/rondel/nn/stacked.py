@@ -1,0 +1,166 @@
+"""Layers of a cell of one's own, stacked and in both directions."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rondel.nn.arguments import Lengths
+from rondel.nn.cell_arguments import CellCall, Sequences, default_state, read_sequences
+from rondel.nn.depth import Depth, Merge, Skip, check_probability, check_wiring
+from rondel.nn.recurrent import Recurrent
+from rondel.nn.truncation import run_in_windows
+from rondel.tracing.structure import StepResult, Tree, flatten
+
+RunLayer = Callable[[Recurrent, CellCall], StepResult]
+
+
+class Stacked(Depth, nn.Module):
+    """A `Recurrent` over `Cell(width, hidden_size, **cell_options)` for each layer and direction.
+
+    The other arguments mean what they mean for `rondel.LSTM`. A cell's output is one tensor of
+    `hidden_size`, or of the cell's `output_size` if it has one. Each part of the state is
+    [layers * directions, N, ...]; one that is narrower in some layers is padded with zeros.
+
+    Attributes:
+        layers: The `Recurrent` of each layer and direction, in the order of the state.
+        output_size: The width of the output.
+    """
+
+    def __init__(
+        self,
+        Cell: Callable[..., nn.Module],
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        *,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        merge: Merge = "concat",
+        skip: Skip = None,
+        **cell_options: object,
+    ) -> None:
+        nn.Module.__init__(self)
+        if isinstance(Cell, nn.Module):
+            raise TypeError("Cell: expected a class, as each layer needs weights of its own")
+        if num_layers < 1:
+            raise ValueError(f"num_layers: expected at least 1, got {num_layers}")
+        check_wiring(skip, merge)
+        check_probability("dropout", dropout)
+        self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
+        self.batch_first, self.dropout, self.bidirectional = batch_first, dropout, bidirectional
+        self.merge, self.skip = merge, skip
+        self.layers, width = nn.ModuleList(), input_size
+        for layer in range(num_layers):
+            for reverse in (False, True)[: 1 + bidirectional]:
+                cell = Cell(width, hidden_size, **cell_options)
+                self.layers.append(Recurrent(cell, reverse=reverse))
+            width = self._next_width(layer, width, getattr(cell, "output_size", hidden_size))
+        self.output_size = width
+
+    def __repr__(self) -> str:
+        defaults = {
+            "num_layers": 1,
+            "batch_first": False,
+            "dropout": 0,
+            "bidirectional": False,
+            "merge": "concat",
+            "skip": None,
+        }
+        own = (f", {n}={getattr(self, n)!r}" for n in defaults if getattr(self, n) != defaults[n])
+        name = self.recurrents[0].cell._get_name()
+        return f"Stacked({name}, {self.input_size}, {self.hidden_size}{''.join(own)})"
+
+    @property
+    def recurrents(self) -> list[Recurrent]:
+        return [layer for layer in self.layers if isinstance(layer, Recurrent)]
+
+    def forward(
+        self,
+        input: Tree,
+        state: Tree = None,
+        *constants: object,
+        lengths: Lengths | None = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Tree, Tree]:
+        """As `Recurrent`. Of several inputs the first is the one that goes up through the layers;
+        every layer gets the others, and the constants."""
+        given = read_sequences(input, lengths, resets, self.batch_first)
+        window = self._cut if self.training else None
+
+        def run(layer: Recurrent, call: CellCall) -> StepResult:
+            return run_in_windows(layer._run, call, window) if window else layer._run(call)
+
+        y, final = self._run(given, state, constants, run)
+        return given.like_input(y), final
+
+    def explain(self, input: Tree, state: Tree = None, *constants: object) -> str:
+        """What the first layer would fuse and hoist, or why it would not."""
+        given = read_sequences(input, None, None, self.batch_first)
+        own = self._own_states(state, given)[0]
+        return self.recurrents[0].explain(given.structure.build(given.inputs), own, *constants)
+
+    def _run(
+        self, given: Sequences, state: Tree, constants: Sequence[object], run: RunLayer
+    ) -> tuple[Tensor, Tree]:
+        states, layers, directions = (
+            self._own_states(state, given),
+            self.recurrents,
+            1 + self.bidirectional,
+        )
+
+        def run_layer(depth: int, x: Tensor) -> tuple[Tensor, list[StepResult]]:
+            own = given._replace(inputs=[x, *given.inputs[1:]])
+            places = range(depth * directions, (depth + 1) * directions)
+            results = [run(layers[k], layers[k]._call(own, states[k], constants)) for k in places]
+            ys = [
+                self._output(layers[k].cell, result)
+                for k, result in zip(places, results, strict=True)
+            ]
+            return torch.cat(ys, -1) if self.bidirectional else ys[0], results
+
+        y, finals = self._through_layers(given.inputs[0], run_layer)
+        results = [result for own in finals for result in own]
+        parts = zip(*(result.state for result in results), strict=True)
+        return y, results[0].state_structure.build(list(map(stack_padded, parts)))
+
+    def _output(self, cell: nn.Module, result: StepResult) -> Tensor:
+        width = getattr(cell, "output_size", self.hidden_size)
+        if [y.shape[2:] for y in result.outputs] != [(width,)]:
+            got = " and ".join(str(["N", *y.shape[2:]]) for y in result.outputs).replace("'", "")
+            raise ValueError(
+                f"expected {cell._get_name()} to give one output [N, {width}], got {got}; a cell may name another width as its output_size"
+            )
+        return result.outputs[0]
+
+    def _own_states(self, state: Tree, given: Sequences) -> list[Tree]:
+        """Each layer's, out of the stacked one."""
+        layers = self.recurrents
+        if state is None:
+            return [None] * len(layers)
+        parts, structure = flatten(state)
+        if not all(
+            isinstance(part, Tensor) and part.shape[:2] == (len(layers), given.rows)
+            for part in parts
+        ):
+            raise ValueError(f"state: expected tensors of shape [{len(layers)}, {given.rows}, ...]")
+        states = []
+        for k, layer in enumerate(layers):
+            own, shown = [part[k] for part in parts], structure
+            if len(layers) > 1 and hasattr(layer.cell, "initial_state"):
+                defaults, shown = flatten(default_state(layer.cell, 1, given.inputs[0]))
+                own = [
+                    part[..., : like.shape[-1]] if like.dim() > 1 else part
+                    for part, like in zip(own, defaults, strict=True)
+                ]
+            states.append(shown.build(own))
+        return states
+
+
+def stack_padded(parts: Sequence[Tensor]) -> Tensor:
+    widest = max(part.shape[-1] for part in parts)
+    return torch.stack(
+        [p if p.shape[-1] == widest else F.pad(p, (0, widest - p.shape[-1])) for p in parts]
+    )

@@ -1,0 +1,281 @@
+"""torch's operators that work along axes, on the ids of traced tensors: sums, norms, products."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from rondel.engine.evaluate import RowAxis
+from rondel.program import values
+from rondel.program.values import Block, Value, detach, make, pointwise, where
+from rondel.tracing.formulas import equal, exp, log, magnitude, power, sqrt
+from rondel.tracing.memory import Floats, Ids, Memory, Strided, dense_strides, is_constant
+from rondel.tracing.refusal import mixes_rows
+
+Axes = int | Sequence[int] | None
+_MOST_PRODUCTS = 16  # of one matrix by vectors of one row; more are one `contract`
+
+
+class Composites:
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self.operator = ""  # the one being lowered, for messages
+        self.may_sum_rows = False  # in a backward, where a weight's gradient is such a sum
+
+    def map(self, formula: Callable[..., Value | None], *tensors: Ids) -> Ids:
+        """A pointwise formula. What only repeats along an axis is computed once."""
+        memory = self._memory
+        floats, rows = memory.one_row(np.broadcast_arrays(*tensors), self.operator)
+        shape = floats[0].shape
+        for axis in range(len(shape)):
+            if all(is_constant(own, axis) for own in floats):
+                floats = [own.take([0], axis) for own in floats]
+        result = formula(*map(memory.value, floats))
+        if result is None:
+            raise NotImplementedError
+        return memory.ids(np.broadcast_to(memory.floats(result, floats[0].shape), shape), rows)
+
+    def reduce(self, op: str, x: Ids, axes: Axes, keepdim: bool = True) -> Ids:
+        memory, chosen = self._memory, _axes(axes, x.ndim)
+        (floats,), rows = memory.one_row([x], self.operator)
+        over_rows = rows is not None and rows.axis in chosen
+        if over_rows and not (self.may_sum_rows and op == "sum"):
+            raise mixes_rows(self.operator)
+        shape = [1 if axis in chosen else n for axis, n in enumerate(floats.shape)]
+        inner = math.prod(floats.shape[max(chosen, default=0) + 1 :])
+        if chosen and chosen[-1] - chosen[0] >= len(chosen):  # other axes lie between them
+            floats, inner = np.moveaxis(floats, chosen, range(-len(chosen), 0)), 1
+        result = values.reduce(op, memory.value(floats), floats.size // math.prod(shape), inner)
+        if over_rows:
+            result, rows = make("row_sum", result.width, [result]), None
+        found = memory.ids(memory.floats(result, shape), rows)
+        return found if keepdim else found.squeeze(tuple(chosen))
+
+    def sum(self, x: Ids, dim: Axes = None, keepdim: bool = False, dtype: object = None) -> Ids:
+        return self.reduce("sum", x, dim, keepdim)
+
+    def mean(self, x: Ids, dim: Axes = None, keepdim: bool = False, dtype: object = None) -> Ids:
+        total = self.reduce("sum", x, dim, keepdim)
+        return self.map(lambda own: own * (total.size / x.size), total)
+
+    def amax(self, x: Ids, dim: Axes = None, keepdim: bool = False) -> Ids:
+        return self.reduce("max", x, dim, keepdim)
+
+    def amin(self, x: Ids, dim: Axes = None, keepdim: bool = False) -> Ids:
+        return self.map(Value.__neg__, self.amax(self.map(Value.__neg__, x), dim, keepdim))
+
+    def max(self, x: Ids, dim: int | None = None, keepdim: bool = False) -> Ids:
+        """Unlike amax, it gives the gradient to the first of equals."""
+        if dim is None:
+            raise mixes_rows(self.operator)
+        counting = values.join(values.number(-i, 1) for i in range(x.shape[dim]))
+        shape = [-1 if axis == dim % x.ndim else 1 for axis in range(x.ndim)]
+        ranks = self._memory.ids(self._memory.floats(counting, shape), None)
+        winners = self.map(
+            lambda a, top, rank: where(a < top, -math.inf, rank), x, self.amax(x, dim, True), ranks
+        )
+        first = self.amax(winners, dim, True)
+        return self.sum(
+            self.map(lambda a, rank, top: where(equal(rank, top), a, 0.0), x, ranks, first),
+            dim,
+            keepdim,
+        )
+
+    def min(self, x: Ids, dim: int | None = None, keepdim: bool = False) -> Ids:
+        return self.map(Value.__neg__, self.max(self.map(Value.__neg__, x), dim, keepdim))
+
+    def any(self, x: Ids, dim: Axes = None, keepdim: bool = False) -> Ids:
+        return self.amax(self.map(lambda own: 1.0 - equal(own, 0.0), x), dim, keepdim)
+
+    def all(self, x: Ids, dim: Axes = None, keepdim: bool = False) -> Ids:
+        return self.amin(self.map(lambda own: 1.0 - equal(own, 0.0), x), dim, keepdim)
+
+    def cumsum(self, x: Ids, dim: int, dtype: object = None) -> Ids:
+        """In rounds that each add what lies twice as far back."""
+        x, reach = np.moveaxis(x, dim, -1), 1
+        while reach < x.shape[-1]:
+            zeros = np.broadcast_to(self._memory.number(0), (*x.shape[:-1], reach))
+            x = self.map(Value.__add__, x, np.concatenate([zeros, x[..., :-reach]], -1))
+            reach *= 2
+        return np.moveaxis(x, -1, dim)
+
+    def var(
+        self, x: Ids, dim: Axes = None, correction: float | None = None, keepdim: bool = False
+    ) -> Ids:
+        centred = self.map(Value.__sub__, x, self.mean(x, dim, True))
+        total = self.sum(self.map(lambda own: own * own, centred), dim, keepdim)
+        count = x.size // total.size - (1 if correction is None else correction)
+        return self.map(lambda own: own / count, total)
+
+    def std(
+        self, x: Ids, dim: Axes = None, correction: float | None = None, keepdim: bool = False
+    ) -> Ids:
+        return self.map(lambda own: _root(own, 2), self.var(x, dim, correction, keepdim))
+
+    def var_mean(
+        self, x: Ids, dim: Axes = None, correction: float | None = None, keepdim: bool = False
+    ) -> list[Ids]:
+        return [self.var(x, dim, correction, keepdim), self.mean(x, dim, keepdim)]
+
+    def std_mean(
+        self, x: Ids, dim: Axes = None, correction: float | None = None, keepdim: bool = False
+    ) -> list[Ids]:
+        return [self.std(x, dim, correction, keepdim), self.mean(x, dim, keepdim)]
+
+    def linalg_vector_norm(
+        self,
+        x: Ids,
+        order: float = 2,
+        dim: Axes = None,
+        keepdim: bool = False,
+        dtype: object = None,
+    ) -> Ids:
+        if order == math.inf:
+            return self.amax(self.map(magnitude, x), dim, keepdim)
+        if order < 1:
+            raise NotImplementedError
+        powers = self.map(lambda own: power(own if order == 2 else magnitude(own), order), x)
+        return self.map(lambda own: _root(own, order), self.sum(powers, dim, keepdim))
+
+    def _shifted(self, x: Ids, dim: Axes) -> tuple[Ids, Ids]:
+        """x less its maximum, and that maximum, which no result depends on."""
+        top = self.amax(self.map(detach, x), dim, True)
+        top = self.map(lambda own: where(magnitude(own) < math.inf, own, 0.0), top)
+        return self.map(Value.__sub__, x, top), top
+
+    def softmax(self, x: Ids, dim: int, half_to_float: bool = False) -> Ids:
+        powers = self.map(exp, self._shifted(x, dim)[0])
+        return self.map(
+            Value.__mul__, powers, self.map(lambda own: 1.0 / own, self.sum(powers, dim, True))
+        )
+
+    def log_softmax(self, x: Ids, dim: int, half_to_float: bool = False) -> Ids:
+        shifted, _ = self._shifted(x, dim)
+        return self.map(
+            Value.__sub__, shifted, self.map(log, self.sum(self.map(exp, shifted), dim, True))
+        )
+
+    def logsumexp(self, x: Ids, dim: Axes, keepdim: bool = False) -> Ids:
+        shifted, top = self._shifted(x, dim)
+        total = self.sum(self.map(exp, shifted), dim, keepdim)
+        return self.map(lambda own, most: log(own) + most, total, top.reshape(total.shape))
+
+    def glu(self, x: Ids, dim: int = -1) -> Ids:
+        return self.map(lambda a, gate: a * pointwise("sigmoid", gate), *np.split(x, 2, dim))
+
+    def _standardised(self, x: Ids, axes: Axes, eps: float) -> Ids:
+        centred = self.map(Value.__sub__, x, self.mean(x, axes, True))
+        variance = self.mean(self.map(lambda own: own * own, centred), axes, True)
+        return self.map(
+            Value.__mul__, centred, self.map(lambda own: 1.0 / sqrt(own + eps), variance)
+        )
+
+    def _affine(self, x: Ids, gain: Ids | None, bias: Ids | None, after: int = 0) -> Ids:
+        """`after` axes of x follow those of the gain and the bias."""
+        for own, formula in ((gain, Value.__mul__), (bias, Value.__add__)):
+            x = x if own is None else self.map(formula, x, own.reshape(*own.shape, *[1] * after))
+        return x
+
+    def native_layer_norm(
+        self, x: Ids, shape: Sequence[int], gain: Ids | None, bias: Ids | None, eps: float
+    ) -> Ids:
+        return self._affine(self._standardised(x, range(-len(shape), 0), eps), gain, bias)
+
+    def native_group_norm(self, x: Ids, gain: Ids | None, bias: Ids | None, *numbers: float) -> Ids:
+        *_, groups, eps = numbers
+        units = self._standardised(x.reshape(len(x), int(groups), -1), -1, eps)
+        return self._affine(units.reshape(x.shape), gain, bias, x.ndim - 2)
+
+    def native_batch_norm(
+        self, x: Ids, gain: Ids | None, bias: Ids | None, mean: Ids, variance: Ids, *numbers: float
+    ) -> Ids:
+        """In eval mode; the tape refuses the other."""
+        scale = self.map(lambda own: 1.0 / sqrt(own + numbers[-1]), variance)
+        centred = self._affine(x, None, self.map(Value.__neg__, mean), x.ndim - 2)
+        return self._affine(self._affine(centred, scale, None, x.ndim - 2), gain, bias, x.ndim - 2)
+
+    def times_matrices(self, x: Ids, matrices: Strided, columns: int) -> Ids:
+        """[B, M, K] by [B, K, columns] of weights, or of noise that all rows share."""
+        memory = self._memory
+        (floats,), rows = memory.one_row([x], self.operator)
+        if rows and rows.axis == 2:
+            raise mixes_rows(self.operator)
+        groups, vectors, depth = floats.shape
+        shape, (value, offset, strides) = (groups, depth, columns), matrices
+        plain = _is_plain_matrix(shape[1:], strides[1:]) and vectors <= _MOST_PRODUCTS
+        if not (plain and value.shared):
+            steps = (np.arange(n) * stride for n, stride in zip(shape, strides, strict=True))
+            chosen = memory.floats(value, [-1])[offset + sum(np.ix_(*steps))]
+            if vectors > _MOST_PRODUCTS or not value.shared:
+                return self._contract(floats, chosen, rows)
+            value, offset, strides = memory.value(chosen), 0, dense_strides(shape)
+        # An axis of one has no stride to speak of.
+        down, across = (
+            stride if n > 1 else 1 for n, stride in zip(shape[1:], strides[1:], strict=True)
+        )
+        results = [
+            values.product(
+                memory.value(vector),
+                [value],
+                [Block(0, 0, depth, columns, offset + g * strides[0], down, across)],
+            )
+            for g in range(groups)
+            for vector in floats[g]
+        ]
+        return memory.ids(
+            np.stack([memory.floats(own, [-1]) for own in results]).reshape(
+                groups, vectors, columns
+            ),
+            rows,
+        )
+
+    def bmm(self, a: Ids, b: Ids) -> Ids:
+        """Where both may have rows, which must then lie along the first axis."""
+        memory = self._memory
+        (left,), rows = memory.one_row([a], self.operator)
+        if rows is None or rows.axis != 0:
+            raise mixes_rows(self.operator)
+        (right,), _ = memory.one_row([b], self.operator, rows)
+        if (b & 3 == 3).all():
+            return self.times_matrices(a, memory.strided(right), b.shape[2])
+        return self._contract(left, right, rows)
+
+    def _contract(self, a: Floats, b: Floats, rows: RowAxis | None) -> Ids:
+        memory, sizes = self._memory, (a.shape[0], a.shape[1], a.shape[2], b.shape[2])
+        flipped = [
+            own.shape[1] > 1 and own[0, 1, 0] == own[0, 0, 0] + 1 and own.shape[2] > 1
+            for own in (a, b)
+        ]
+        left, right = (
+            memory.value(own.swapaxes(1, 2) if flip else own)
+            for own, flip in zip((a, b), flipped, strict=True)
+        )
+        result = values.contract(left, right, sizes, (bool(flipped[0]), bool(flipped[1])))
+        return memory.ids(memory.floats(result, (sizes[0], sizes[1], sizes[3])), rows)
+
+
+def _axes(axes: Axes, count: int) -> list[int]:
+    chosen = [axes] if isinstance(axes, int) else axes or range(count)
+    return sorted(axis % count for axis in chosen) if count else []
+
+
+def _root(x: Value, order: float) -> Value:
+    """As torch's norms, it has the gradient 0 at 0."""
+    return where(x, power(where(x, x, 1.0), 1 / order), 0.0) if order != 1 else x
+
+
+def _is_plain_matrix(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether its rows or its columns are runs of floats that do not overlap."""
+    (rows, columns), (down, across) = shape, strides
+    if rows == 1 or columns == 1:
+        return (rows == 1 or down > 0) and (columns == 1 or across > 0)
+    return (across == 1 and down >= columns) or (down == 1 and across >= rows)
+
+
+# By the name of torch's operator. One that has more results gives its first.
+COMPOSITES = {
+    name: getattr(Composites, name.removeprefix("_"))
+    for name in """sum mean amax amin max min any all cumsum var std var_mean std_mean
+        linalg_vector_norm _softmax _log_softmax logsumexp glu native_layer_norm native_group_norm
+        native_batch_norm""".split()
+}

@@ -1,0 +1,101 @@
+"""A traced step, cut into what the kernels run and what torch runs before and after them."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from rondel.program.passes import optimise
+from rondel.program.values import Depends, Program, Value, order, rewrite, source, with_args
+from rondel.tracing.refusal import Unfusable
+
+# On weights and constants, these cost the kernels less than a call of torch.
+_KEPT_ON_WEIGHTS = ("number", "slice", "repeat", "add", "join")
+_KEPT_ON_CONSTANTS = ("slice", "repeat")
+
+
+class Cut(NamedTuple):
+    """`weights`, `constants` and `inputs` are the kernel's, as values of the whole step. So are
+    `outputs`, but for them the kernel's outputs are further inputs, after the step's own."""
+
+    kernel: Program
+    weights: list[Value]
+    constants: list[Value]
+    inputs: list[Value]
+    outputs: list[Value]
+
+
+def cut(step: Program, origins: Mapping[Value, tuple[str, str]]) -> Cut:
+    for value in order(step.states):
+        if value.op == "torch" and value.depends & Depends.STATE:
+            name, line = origins[value]
+            raise Unfusable(
+                f"the next state needs {name}, which the loop lacks",
+                "apply it to the input or the output alone, or write it with other operations",
+                line,
+            )
+    step = step.with_results(optimise(step.results))
+    outputs, shown = _cut_after(step)
+    given: dict[str, dict[Value, Value]] = {"weight": {}, "constant": {}, "input": {}}
+
+    def hosted(kind: str, value: Value) -> Value:
+        return given[kind].setdefault(value, source(kind, len(given[kind]), value.width))
+
+    results = [*shown, *step.states]
+    native, new = _native_values(results), dict[Value, Value]()
+    for value in order(results):
+        if value not in native:
+            continue
+        if kind := _hosted_kind(value):
+            new[value] = hosted(kind, value)
+        else:
+            matrices = (
+                [hosted("weight", own) for own in value.args[2:]] if value.op == "product" else []
+            )
+            new[value] = with_args(value, [*(new[arg] for arg in _operands(value)), *matrices])
+    if not given["input"]:  # the kernel counts steps by one
+        hosted("input", source("input", 0, step.inputs[0]))
+    widths = (tuple(own.width for own in given[kind]) for kind in ("input", "constant", "weight"))
+    kernel = Program(
+        *widths, tuple(new[own] for own in shown), tuple(new[own] for own in step.states)
+    )
+    return Cut(kernel, *map(list, given.values()), outputs)
+
+
+def _cut_after(step: Program) -> tuple[list[Value], list[Value]]:
+    """The outputs, and what the kernel must show for them."""
+    late: set[Value] = set()
+    for value in order(step.outputs):
+        if value.depends & Depends.STATE and (
+            value.op == "torch" or not late.isdisjoint(value.args)
+        ):
+            late.add(value)
+    read = [
+        arg
+        for value in order(step.outputs)
+        if value in late
+        for arg in value.args
+        if arg.depends & Depends.STATE
+    ]
+    shown = [own for own in dict.fromkeys([*step.outputs, *read]) if own not in late]
+    named = {own: source("input", len(step.inputs) + k, own.width) for k, own in enumerate(shown)}
+    return rewrite(step.outputs, lambda own, args: named.get(own) or with_args(own, args)), shown
+
+
+def _operands(value: Value) -> Sequence[Value]:
+    return value.args[:2] if value.op == "product" else value.args
+
+
+def _hosted_kind(value: Value) -> str | None:
+    """The kind of source as which the kernel gets the value from torch, if it does."""
+    if value.shared:
+        return None if value.op in _KEPT_ON_WEIGHTS else "weight"
+    if value.depends < Depends.INPUT:
+        return None if value.op in _KEPT_ON_CONSTANTS else "constant"
+    return "input" if value.op in ("input", "torch") else None
+
+
+def _native_values(results: Sequence[Value]) -> set[Value]:
+    native = set(results)
+    for value in reversed(order(results)):
+        if value in native and not _hosted_kind(value):
+            native.update(_operands(value))
+    return native

@@ -1,0 +1,120 @@
+"""Running a traced step over time: torch's parts, and the kernel between them."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rondel.engine.evaluate import evaluate, named
+from rondel.engine.loop import Timing
+from rondel.engine.programs import Kernel
+from rondel.program.values import Value, order
+from rondel.tracing.cut import Cut
+from rondel.tracing.lowering import Lowered
+from rondel.tracing.noise import draw
+from rondel.tracing.structure import Structure
+
+
+class Fused:
+    def __init__(self, step: Lowered, parts: Cut, outputs: Structure, state: Structure) -> None:
+        self.step, self.parts, self.kernel = step, parts, Kernel(parts.kernel)
+        self.output_structure, self.state_structure = outputs, state
+        hosted = [*parts.weights, *parts.constants, *parts.inputs, *parts.outputs]
+        self._needs_torch = any(value.args or value.op == "torch" for value in hosted)
+        self._prepared = [value for value in order(hosted) if value.shared and value.width]
+
+    def prepare(self, leaves: Sequence[Tensor]) -> list[Tensor]:
+        """The kernel's weights."""
+        found = evaluate(
+            self.parts.weights, named("weight", leaves, self.step.program.weights), _FLOAT
+        )
+        return list(map(_floats, found))
+
+    def __call__(
+        self,
+        leaves: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        state: Sequence[Tensor],
+        constants: Sequence[Tensor],
+        restart: Sequence[Tensor],
+        timing: Timing,
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Returns the outputs and the final state."""
+        parts, program, (steps, rows) = self.parts, self.step.program, inputs[0].shape[:2]
+        inputs = [_flat(x, 2) for x in inputs]
+        if self.step.noises:
+            inputs += draw(self.step.noises, timing.times(steps), rows)
+        constants = [_flat(x, 1) for x in constants]
+        shared = named("weight", leaves, program.weights)
+        if self._needs_torch:
+            shared |= zip(self._prepared, evaluate(self._prepared, shared, _FLOAT), strict=True)
+        frames = _Frames(inputs, constants, shared, timing)
+
+        sources = shared | named("constant", constants, program.constants) if constants else shared
+        results = self.kernel(
+            list(map(_floats, frames.compute(parts.inputs))),
+            [_flat(part, 1) for part in state],
+            [_floats(x).reshape(rows, -1) for x in evaluate(parts.constants, sources, _FLOAT)],
+            [_flat(part, 1) for part in restart],
+            [_floats(shared[value]) for value in parts.weights],
+            timing,
+        )
+        count = len(parts.kernel.outputs)
+        frames.inputs += results[:count]
+        ys = [
+            _shaped(y if y.dtype == spec.dtype else y.to(spec.dtype), (steps, rows, *spec.shape))
+            for y, spec in zip(frames.compute(parts.outputs), self.step.outputs, strict=True)
+        ]
+        return ys, [
+            _shaped(new, old.shape) for new, old in zip(results[count:], state, strict=True)
+        ]
+
+
+class _Frames:
+    """Computes values for all steps at once. Padding is left out, as it could hold anything."""
+
+    def __init__(
+        self,
+        inputs: list[Tensor],
+        constants: list[Tensor],
+        shared: dict[Value, Tensor],
+        timing: Timing,
+    ) -> None:
+        self.inputs, self._constants, self._shared, self._timing = inputs, constants, shared, timing
+
+    def compute(self, values: Sequence[Value]) -> list[Tensor]:
+        """[T, N, width] of each."""
+        if all(value.op == "input" for value in values):
+            return [self.inputs[value.attrs[0]] for value in values]
+        steps, rows, _ = self.inputs[0].shape
+        live, sources = self._timing.live(self.inputs[0]), dict(self._shared)
+        for value in order(values):
+            if value.op in ("input", "constant"):
+                given = self.inputs if value.op == "input" else self._constants
+                x = given[value.attrs[0]].expand(steps, rows, -1)
+                sources[value] = x.flatten(0, 1) if live is None else x[live]
+        found = evaluate(values, sources, _FLOAT)
+        if live is None:
+            return [
+                x.reshape(steps, rows, value.width) for x, value in zip(found, values, strict=True)
+            ]
+        return [
+            x.new_zeros(steps, rows, value.width).index_put((live,), x.reshape(-1, value.width))
+            for x, value in zip(found, values, strict=True)
+        ]
+
+
+_FLOAT = torch.empty(0, dtype=torch.float32, device="cpu")
+
+
+def _floats(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.float32 else x.float()
+
+
+def _flat(x: Tensor, axes: int) -> Tensor:
+    return x if x.dim() == axes + 1 else x.reshape(*x.shape[:axes], math.prod(x.shape[axes:]))
+
+
+def _shaped(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return x if x.shape == shape else x.view(shape)

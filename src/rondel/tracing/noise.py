@@ -1,0 +1,83 @@
+"""Random numbers in a step. They become inputs, which are drawn before the loop."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rondel.engine.evaluate import RowAxis
+from rondel.program.values import Value, detach
+from rondel.tracing.tape import Entry, Window
+
+
+class Noise(NamedTuple):
+    method: str  # of Tensor, which fills one in place
+    numbers: tuple[float, ...]
+    shape: tuple[int, ...]  # for one row
+    rows: RowAxis | None  # None if all rows share it
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape)
+
+
+def draw(noises: Sequence[Noise], times: range, rows: int) -> list[Tensor]:
+    """[T, N, width] of each. They are drawn in the loop's order and shapes, so that a seed gives
+    the very numbers that it gives the loop."""
+    drawn, fills = [], []
+    for noise in noises:
+        shape = [
+            n * rows if noise.rows and axis == noise.rows.axis else n
+            for axis, n in enumerate(noise.shape)
+        ]
+        drawn.append(torch.empty(len(times), *shape, dtype=torch.float32, device="cpu"))
+        fills.append((getattr(Tensor, noise.method), drawn[-1].unbind(), noise.numbers))
+    for t in times if noises else ():
+        for fill, frames, numbers in fills:
+            fill(frames[t], *numbers)
+
+    def by_rows(x: Tensor, noise: Noise) -> Tensor:
+        if noise.rows is None:
+            return x.view(len(times), 1, noise.width).expand(-1, rows, -1)
+        each = RowAxis(noise.rows.axis + 1).collect(x, rows)
+        return each.view(rows, len(times), noise.width).transpose(0, 1)
+
+    return list(map(by_rows, drawn, noises))
+
+
+class Recipe(NamedTuple):
+    """An operator as plain noise, and a pointwise formula of that and of some operands."""
+
+    method: str
+    numbers: tuple[float, ...] = ()
+    formula: Callable[..., Value] = lambda noise: noise
+    operands: Sequence[Window | float] = ()
+
+
+def _in_place(entry: Entry) -> Recipe:
+    return Recipe(f"{entry.name}_", entry.args[1:])
+
+
+def _bernoulli(entry: Entry) -> Recipe:
+    chance = entry.args[-1] if entry.args[1:] or not entry.mutates else 0.5
+    if isinstance(chance, Window):
+        return Recipe("uniform_", (), Value.__lt__, [chance])
+    return Recipe("bernoulli_", (chance,))
+
+
+def _normal(entry: Entry) -> Recipe:
+    if entry.mutates or not entry.windows:
+        return Recipe("normal_", entry.args[1:] if entry.mutates else entry.args[:2])
+    mean, spread = (*entry.args, 1.0)[:2]
+    return Recipe("normal_", (), lambda z, a, b: detach(z * b + a), [mean, spread])
+
+
+NOISES: dict[str, Callable[[Entry], Recipe]] = {
+    "bernoulli": _bernoulli,
+    "normal": _normal,
+    **dict.fromkeys(["uniform", "exponential", "cauchy", "log_normal"], _in_place),
+    **dict.fromkeys(["rand", "rand_like"], lambda entry: Recipe("uniform_")),
+    **dict.fromkeys(["randn", "randn_like"], lambda entry: Recipe("normal_")),
+}

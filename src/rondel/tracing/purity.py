@@ -1,0 +1,100 @@
+"""A fused step is not called at every step, so it may do nothing but compute."""
+
+import collections
+import contextlib
+import operator
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from rondel.tracing.refusal import Unfusable
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_CONTAINERS = {dict, list, set, collections.deque, collections.defaultdict}
+_Container = Any  # one of those
+
+
+class Contents:
+    """What a cell's modules hold now. On leaving, it puts back what changed, and then refuses."""
+
+    def __init__(self, cell: nn.Module) -> None:
+        self._cell = cell
+        self._copies: list[tuple[nn.Module, _Container, _Container]] = []
+        if any(getattr(torch_module, f"_global{name}") for name in _HOOKS):
+            raise Unfusable("all modules have a hook", "remove it, as it must run at every step")
+        modules = [cell]
+        for module in modules:
+            held = vars(module)
+            if any(map(held.get, _HOOKS)):
+                raise Unfusable(
+                    f"{self._name(module) or 'it'} has a hook",
+                    "remove it, or compute a weight with torch.nn.utils.parametrize",
+                )
+            modules += (
+                own for own in module._modules.values() if own is not None and own not in modules
+            )
+            self._copies.append((module, held, held.copy()))
+            self._copies += [
+                (module, own, own.copy()) for own in held.values() if type(own) in _CONTAINERS
+            ]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        changed = [own for own in self._copies if not _same(own[1], own[2])]
+        if not changed:
+            return
+        name = self._changed_name(*changed[0])
+        for _, now, before in changed:
+            now.clear()
+            (now.update if hasattr(now, "update") else now.extend)(before)
+        if kind is None:
+            raise Unfusable(f"it changes its own {name}", "carry that in the state, or return it")
+
+    def _name(self, module: nn.Module) -> str:
+        return next(name for name, own in self._cell.named_modules() if own is module)
+
+    def _changed_name(self, module: nn.Module, now: _Container, before: _Container) -> str:
+        if now is vars(module) or now is module._buffers or now is module._parameters:
+            names = (
+                key for key in {**now, **before} if now.get(key, now) is not before.get(key, before)
+            )
+        else:
+            names = (key for key, own in vars(module).items() if own is now)
+        return f"{self._name(module)}.{next(names, 'attributes')}".lstrip(".")
+
+
+def _same(now: _Container, before: _Container) -> bool:
+    if len(now) != len(before):
+        return False
+    if isinstance(now, dict):
+        return all(map(operator.is_, now.values(), before.values()))
+    return now == before if isinstance(now, set) else all(map(operator.is_, now, before))
+
+
+@contextlib.contextmanager
+def keeping_the_seed() -> Iterator[None]:
+    """Looking at a step must not use up the user's random numbers."""
+    state = torch.get_rng_state()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(state)
+
+
+@contextlib.contextmanager
+def only_torch_draws() -> Iterator[None]:
+    def states() -> tuple[object, ...]:
+        _, keys, *rest = np.random.get_state()
+        return random.getstate(), np.asarray(keys).tobytes(), *rest
+
+    before = states()
+    yield
+    if states() != before:
+        raise Unfusable("it draws random numbers from Python or NumPy", "draw them from torch")

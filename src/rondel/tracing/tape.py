@@ -1,0 +1,368 @@
+"""A step as the list of torch's operators that it ran, on windows into numbered buffers.
+
+Views leave no entry, as they only make other windows. An operator that works in place has the
+window that it writes as its result.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.autograd.function import BackwardCFunction
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from rondel.engine.evaluate import Known
+from rondel.tracing.example import Example
+from rondel.tracing.refusal import Unfusable, current_line
+from rondel.tracing.watch import Function, Recording
+
+aten = torch.ops.aten
+
+_READS_VALUES = frozenset(
+    "item tolist numpy data_ptr __array__ __dlpack__ __repr__ __format__ __deepcopy__".split()
+)
+_STEERS_AUTOGRAD = frozenset("register_hook retain_grad backward grad requires_grad_".split())
+_INDEXING = frozenset("index index_select gather index_put index_put_ index_copy".split())
+_ORDINARY = (Tensor, torch.nn.Parameter)
+
+
+class Window(NamedTuple):
+    buffer: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    tracked: bool  # whether a gradient would flow into it
+
+
+class Entry(NamedTuple):
+    operator: OpOverload
+    args: tuple[Any, ...]  # the operator's, with a Window or a Known for each tensor
+    kwargs: dict[str, Any]
+    results: tuple[Window | None, ...]
+    several: bool  # whether it returns a tuple or a list
+
+    @property
+    def name(self) -> str:
+        return self.operator.overloadpacket.__name__.removesuffix("_")
+
+    @property
+    def mutates(self) -> bool:
+        return self.operator._schema.is_mutable
+
+    @property
+    def windows(self) -> list[Window]:
+        """Those among its arguments."""
+        nested = (
+            own if isinstance(own, list) else [own] for own in (*self.args, *self.kwargs.values())
+        )
+        return [item for own in nested for item in own if isinstance(item, Window)]
+
+
+class CustomFunction(NamedTuple):
+    """Follows the entries of an autograd.Function's forward. Its results get new buffers."""
+
+    name: str
+    computed: list[Window]
+    results: list[Window]
+    inputs: list[Window]
+    # Its backward: from seeds, one for each result, to a gradient for each input.
+    seeds: list[Window]
+    backward: list[Entry]
+    gradients: list[Window | None]
+
+
+class _Functions(Recording):
+    def __init__(self, given: Sequence[Tensor], tape: "Tape") -> None:
+        super().__init__(given)
+        self.running, self._tape = False, tape
+
+    def execute(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+        name = getattr(function, "__name__", "")
+        if name in _STEERS_AUTOGRAD:
+            raise Unfusable(f"it calls {name}", "do that outside the cell", current_line())
+        if name in _READS_VALUES:
+            self._tape.note_values_read(name, args[:1])
+        self.running = True
+        try:
+            if function is F.one_hot:  # which would read its input's values, only to check them
+                with _disable_current_modes():
+                    return self._tape.__torch_dispatch__(
+                        aten.one_hot.default, (), tuple(args), kwargs
+                    )
+            return function(*args, **kwargs)
+        finally:
+            self.running = False
+
+
+class Tape(TorchDispatchMode):
+    """Attributes:
+    watchable: Whether all that decides the entries shows in the calls of torch's functions. It
+        does not if the step reads a weight's values, or runs TorchScript or an autograd.Function.
+    """
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it, which takes seconds
+
+    def __init__(self, example: Example, rows: int, lines: bool) -> None:
+        super().__init__()
+        self.rows, self.watchable = rows, True
+        self.entries: list[Entry | CustomFunction] = []
+        self.lines: dict[int, str] = {}  # by an entry's id
+        self.leaves: list[Tensor] = []
+        self.leaf_windows: list[Window] = []
+        self._wants_lines, self._in_backward = lines, False
+        self._tensors: list[Tensor] = []  # which also keeps their ids taken
+        self._buffers: dict[int, tuple[int, int]] = {}  # by id: its number, and its first offset
+        self._foreign: set[int] = set()  # the buffers that the step was given
+        self._varying: set[int] = set()  # those that hold more than weights
+        self._functions: dict[BackwardCFunction, tuple[CustomFunction, list[Tensor]]] = {}
+
+        given = example.tensors(rows)
+        self.given = [self._new_buffer(tensor, True) for tensor in given]
+        self._foreign.update(window.buffer for window in self.given)
+        self.recording = _Functions(given, self)
+        with self, _without_onednn():
+            self.result = self.recording.run(example)
+            self.results = [self._window(x) for x in self.result.outputs + self.result.state]
+            for function in self._functions:
+                self._record_backward(function)
+        watched = set(map(id, self.recording.leaves))
+        self.watchable &= watched.issuperset(map(id, self.leaves))
+
+    @property
+    def signature(self) -> tuple[object, ...]:
+        """Equal for tapes that give the same program."""
+        calls = self.recording.tokens
+        return self.entries, self.given, self.leaf_windows, self.results, self.watchable, calls
+
+    def __torch_dispatch__(
+        self,
+        operator: OpOverload,
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
+        with torch._C.DisableTorchFunction():
+            try:
+                return self._record(operator, args, kwargs or {})
+            except Unfusable as refusal:
+                raise refusal.at(current_line()) from None
+
+    def note_values_read(self, name: str, tensors: Sequence[Tensor]) -> None:
+        if any(self._window(x).buffer in self._varying for x in tensors):
+            raise Unfusable(
+                f"it reads a tensor's values with {name}, as a branch on them does",
+                "choose with torch.where, and keep numbers in tensors",
+                current_line(),
+            )
+        self.watchable = False
+
+    def _record(
+        self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> object:
+        self.watchable &= self.recording.running
+        name, tensors = operator.overloadpacket.__name__, _tensors_in([*args, *kwargs.values()])
+        if operator is aten.lift_fresh.default:
+            return self._literal(args[0])
+        own_args = tuple(
+            self._argument(own, i > 0 and name in _INDEXING) for i, own in enumerate(args)
+        )
+        own_kwargs = {key: self._argument(own, False) for key, own in kwargs.items()}
+        mutates = operator._schema.is_mutable and torch.Tag.inplace_view not in operator.tags
+        if mutates:
+            self._check_mutation(name, args, kwargs)
+        self._check_operator(operator, name, args, kwargs)
+
+        answer = operator(*args, **kwargs)
+        several = isinstance(answer, tuple | list)
+        made = list(answer) if several else [answer]
+        if not _tensors_in(made):
+            if tensors and answer is not None and not several:
+                self.note_values_read("item" if name == "_local_scalar_dense" else name, tensors)
+            return answer
+        if not mutates and self._are_views(made, tensors):
+            return answer
+        varying = torch.Tag.nondeterministic_seeded in operator.tags or any(
+            self._buffers[id(x)][0] in self._varying for x in tensors
+        )
+        if mutates and varying:
+            self._varying.add(own_args[0].buffer)
+        results = (
+            own_args[:1]
+            if mutates
+            else [x if x is None else self._new_buffer(x, varying) for x in made]
+        )
+        self._append(Entry(operator, own_args, own_kwargs, tuple(results), several))
+        return answer
+
+    def _append(self, entry: Entry | CustomFunction) -> None:
+        self.entries.append(entry)
+        if self._wants_lines:
+            self.lines[id(entry)] = current_line()
+
+    def _literal(self, x: Tensor) -> Tensor:
+        known = Known(x.tolist(), x.dtype)
+        self._append(
+            Entry(aten.lift_fresh.default, (known,), {}, (self._new_buffer(x, False),), False)
+        )
+        return x
+
+    def _check_operator(
+        self, operator: OpOverload, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        if "batch_norm" in name and any(own is True for own in args):
+            raise Unfusable("batch norm mixes rows in training", "use layer norm, or eval mode")
+        if kwargs.get("generator") is not None:
+            raise Unfusable(f"{name} has a generator of its own", "use torch's default one")
+        if torch.Tag.dynamic_output_shape in operator.tags and name != "one_hot":
+            masks = [x for x in _tensors_in(args[1:]) if x.dtype == torch.bool]
+            if deciding := masks if name == "index" else _tensors_in(args):
+                self.note_values_read("a mask as an index" if name == "index" else name, deciding)
+
+    def _check_mutation(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if (
+            _tensors_in(list(kwargs.values()))
+            or not name.endswith("_")
+            or not isinstance(args[0], Tensor)
+        ):
+            raise Unfusable(f"{name} writes into a tensor that it is given", "take its result")
+        if self._window(args[0]).buffer in self._foreign:
+            raise Unfusable(
+                f"{name} changes an argument, a weight or a buffer in place",
+                "make a new tensor, and carry what must last in the state (batch norm cannot be "
+                "fused in training; layer norm can)"
+                if args[0].dtype == torch.int64
+                else "make a new tensor",
+            )
+
+    def _argument(self, item: object, indexes: bool) -> object:
+        if isinstance(item, tuple | list):
+            return [self._argument(own, indexes) for own in item]
+        if not isinstance(item, Tensor):
+            return item
+        window = self._window(item)
+        if indexes and not item.is_floating_point() and window.buffer not in self._varying:
+            self.watchable &= window.buffer in self._literals()
+            return Known(item.tolist(), item.dtype)
+        return window
+
+    def _literals(self) -> set[int]:
+        entries = (entry for entry in self.entries if isinstance(entry, Entry))
+        return {
+            w.buffer for entry in entries if entry.name == "lift_fresh" for w in entry.results if w
+        }
+
+    def _are_views(self, made: Sequence[Tensor], tensors: Sequence[Tensor]) -> bool:
+        if not tensors or not all(
+            x is not None and torch._C._is_alias_of(x, tensors[0]) for x in made
+        ):
+            return False
+        if made[0].dtype != tensors[0].dtype:
+            raise Unfusable("it views a tensor as another dtype", "convert it with .to")
+        self._tensors += made
+        self._buffers |= dict.fromkeys(map(id, made), self._buffers[id(tensors[0])])
+        return True
+
+    def _new_buffer(self, x: Tensor, varying: bool) -> Window:
+        if type(x) not in _ORDINARY or x.layout != torch.strided or not x.is_cpu or x.is_complex():
+            kind = f"{type(x).__name__} of {x.dtype} ({x.layout}, on {x.device})"
+            raise Unfusable(f"it uses a {kind}", "use dense, real tensors on the CPU")
+        buffer = len(self._tensors)
+        self._tensors.append(x)
+        self._buffers[id(x)] = buffer, x.storage_offset()
+        if varying:
+            self._varying.add(buffer)
+        return self._geometry(x)
+
+    def _geometry(self, x: Tensor, tracked: bool | None = None) -> Window:
+        buffer, start = self._buffers[id(x)]
+        tracked = x.requires_grad and torch.is_grad_enabled() if tracked is None else tracked
+        return Window(
+            buffer, int(x.storage_offset() - start), tuple(x.shape), x.stride(), x.dtype, tracked
+        )
+
+    def _window(self, x: Tensor) -> Window:
+        if id(x) not in self._buffers:
+            self._adopt(x)
+        function = x.grad_fn
+        if isinstance(function, BackwardCFunction) and not self._in_backward:
+            # A leaf's history lies before the step.
+            if function not in self._functions and not any(x is leaf for leaf in self.leaves):
+                self._record_function(function)
+        return self._geometry(x)
+
+    def _adopt(self, x: Tensor) -> None:
+        """A tensor that no operator made: a leaf, or another name for memory that one did make."""
+        for own in self._tensors:
+            if self._buffers[id(own)][0] not in self._foreign and torch._C._is_alias_of(own, x):
+                self._are_views([x], [own])
+                return
+        self._new_buffer(x, False)
+        self.leaves.append(x)
+        self.leaf_windows.append(self._geometry(x, x.requires_grad))
+        self._foreign.add(self.leaf_windows[-1].buffer)
+
+    def _record_function(self, function: BackwardCFunction) -> None:
+        self.watchable = False
+        results = list({x.output_nr: x for x in self._tensors if x.grad_fn is function}.values())
+        entry = CustomFunction(
+            type(function).__name__.removesuffix("Backward"), [], [], [], [], [], []
+        )
+        self._functions[function] = entry, results
+        for node, output in function.next_functions:
+            if node is not None:
+                entry.inputs.append(
+                    self._window(self._tensor_of(node, output))._replace(tracked=True)
+                )
+        for x in results:
+            entry.computed.append(self._geometry(x, False))
+            entry.results.append(self._new_buffer(x, entry.computed[-1].buffer in self._varying))
+        self._append(entry)
+
+    def _tensor_of(self, node: torch.autograd.graph.Node, output: int) -> Tensor:
+        if hasattr(node, "variable"):
+            return node.variable
+        for x in self._tensors:
+            if x.grad_fn is node and x.output_nr == output:
+                return x
+        raise Unfusable("an autograd.Function ignores one of its inputs", "leave that input out")
+
+    def _record_backward(self, function: BackwardCFunction) -> None:
+        (entry, results), forward = self._functions[function], self.entries
+        seeds: list[Tensor | None] = [None] * len(function._input_metadata)
+        for x in results:
+            with _disable_current_modes():
+                seeds[x.output_nr] = seed = (
+                    torch.ones(x.shape, dtype=x.dtype, device="cpu").requires_grad_().clone()
+                )
+            entry.seeds.append(self._new_buffer(seed, True))
+        self.entries, self._in_backward = [], True
+        with _Functions([], self):
+            found = function.apply(*seeds)
+        found = found if isinstance(found, tuple) else (found,)
+        wanted = (g for g, need in zip(found, function.needs_input_grad, strict=False) if need)
+        entry.gradients.extend(None if g is None else self._window(g) for g in wanted)
+        entry.backward.extend(own for own in self.entries if isinstance(own, Entry))
+        self.entries, self._in_backward = forward, False
+
+
+def _tensors_in(items: Sequence[object]) -> list[Tensor]:
+    nested = (item if isinstance(item, tuple | list) else [item] for item in items)
+    return [x for own in nested for x in own if isinstance(x, Tensor)]
+
+
+@contextlib.contextmanager
+def _without_onednn() -> Iterator[None]:
+    """With it, an nn.LSTM inside a cell would be one opaque operator."""
+    enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(enabled)

@@ -1,0 +1,163 @@
+"""Finding the trace that holds for a call. The step is looked at in every call, so none is stale."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rondel.tracing.cut import cut
+from rondel.tracing.example import Example
+from rondel.tracing.fused import Fused
+from rondel.tracing.lowering import Lowering, depends_on_rows
+from rondel.tracing.purity import Contents, keeping_the_seed, only_torch_draws
+from rondel.tracing.refusal import CellFailed, Unfusable
+from rondel.tracing.tape import Tape
+from rondel.tracing.watch import Recording, Script, Token, follows_rows
+
+_MOST_TRACES = 16
+_MOST_CALLS = 256
+_MOST_OPERATORS = 5000  # in one step
+_MOST_GUESSES = 16  # at which constants have rows
+
+
+class Found(NamedTuple):
+    fused: Fused
+    leaves: list[Tensor]
+    with_rows: tuple[int, ...]  # the constants that have rows
+
+
+class _Trace(NamedTuple):
+    signature: tuple[object, ...]
+    outcome: Fused | Unfusable
+    tokens: tuple[list[Token], list[Token]]  # of the step on two rows and on three
+
+
+class _Call(NamedTuple):
+    """What was learnt of calls with certain shapes."""
+
+    trace: _Trace
+    with_rows: tuple[int, ...]
+    script: Script | None  # if a replay can tell that the trace still holds
+    leaves: list[int]  # the trace's, among the replay's
+
+
+class Tracer:
+    """The traces of one cell. A copy or a pickle starts empty."""
+
+    def __init__(self) -> None:
+        self._traces: list[_Trace] = []
+        self._calls: dict[object, _Call] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Tracer, ()
+
+    def find(self, example: Example, rows: int) -> Found:
+        """Raises Unfusable. Decides itself which of the example's constants have rows."""
+        constants = [
+            (c.shape, c.dtype) if isinstance(c, Tensor) else None for c in example.constants
+        ]
+        modes = example.cell.training, torch.is_grad_enabled()
+        key = (example.arguments, example.inputs, example.states, rows, *modes, *constants)
+        call = self._calls.get(key)
+        if call and call.script and isinstance(call.trace.outcome, Fused):
+            with Contents(example.cell):
+                leaves = call.script.replay(example._replace(with_rows=call.with_rows))
+            if leaves is not None:
+                return Found(call.trace.outcome, [leaves[k] for k in call.leaves], call.with_rows)
+
+        refusals = []
+        with torch.inference_mode(False), torch.set_grad_enabled(modes[1]), keeping_the_seed():
+            for with_rows in [call.with_rows] if call else _guesses(example, rows):
+                try:
+                    return self._look_again(example._replace(with_rows=with_rows), rows, key)
+                except Unfusable as refusal:
+                    refusals.append(refusal)
+        raise min(refusals, key=lambda own: isinstance(own, CellFailed))
+
+    def _look_again(self, example: Example, rows: int, key: object) -> Found:
+        tape = record_tape(example, 2)
+        signature = tape.signature
+        trace = next((own for own in self._traces if own.signature == signature), None)
+        if trace is None:
+            trace = _trace(example)
+            self._traces = [trace, *self._traces][:_MOST_TRACES]
+        if isinstance(trace.outcome, Unfusable):
+            raise trace.outcome.with_traceback(None)
+        if signature != trace.signature:
+            raise Unfusable(
+                "it does something else each time that it is called",
+                "carry what changes in the state",
+            )
+        call = self._calls.get(key)
+        if not call or call.trace is not trace or tape.watchable:
+            if len(self._calls) >= _MOST_CALLS:
+                self._calls.clear()
+            self._calls[key] = _check_rows(example, rows, trace, tape)
+        return Found(trace.outcome, tape.leaves, example.with_rows)
+
+
+def _guesses(example: Example, rows: int) -> Iterator[tuple[int, ...]]:
+    """A first axis may be as long as the rows by chance. A wrong guess fails on other rows."""
+    likely = [
+        k
+        for k, c in enumerate(example.constants)
+        if isinstance(c, Tensor) and c.shape[:1] == (rows,)
+    ]
+    subsets = (itertools.combinations(likely, n) for n in range(len(likely), -1, -1))
+    return itertools.islice(itertools.chain.from_iterable(subsets), _MOST_GUESSES)
+
+
+def record_tape(example: Example, rows: int, lines: bool = False) -> Tape:
+    try:
+        with Contents(example.cell):
+            return Tape(example, rows, lines)
+    except Exception as error:
+        raise _failed(rows, error) from error
+
+
+def _failed(rows: int, error: Exception) -> CellFailed:
+    cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    remedy = "pass a tensor that has rows as a constant, and do not keep it in the cell"
+    return CellFailed(f"a trial step on {rows} rows failed with {cause}", remedy)
+
+
+def _trace(example: Example) -> _Trace:
+    with only_torch_draws():
+        two, three = record_tape(example, 2, lines=True), record_tape(example, 3)
+    tokens = two.recording.tokens, three.recording.tokens
+    try:
+        if len(two.entries) > _MOST_OPERATORS:
+            raise Unfusable(
+                f"a step has more than {_MOST_OPERATORS:,} operations",
+                "work on whole tensors, not on their elements",
+            )
+        lowering = Lowering(example, two, three)
+        step = lowering.run()
+        if step != Lowering(example, three, two).run():
+            raise depends_on_rows()
+        structures = two.result.output_structure, two.result.state_structure
+        return _Trace(
+            two.signature, Fused(step, cut(step.program, lowering.origins), *structures), tokens
+        )
+    except Unfusable as refusal:
+        return _Trace(two.signature, refusal, tokens)
+
+
+def _check_rows(example: Example, rows: int, trace: _Trace, tape: Tape) -> _Call:
+    """Runs a step on the call's own number of rows, which the cell could treat differently."""
+    recording = Recording(example.tensors(rows))
+    try:
+        with Contents(example.cell):
+            recording.run(example)
+    except Exception as error:
+        raise _failed(rows, error) from error
+    if not follows_rows(*trace.tokens, recording.tokens, rows):
+        raise depends_on_rows()
+    if not tape.watchable:
+        return _Call(trace, example.with_rows, None, [])
+    watched = list(map(id, tape.recording.leaves))
+    return _Call(
+        trace, example.with_rows, Script(recording), [watched.index(id(x)) for x in tape.leaves]
+    )
