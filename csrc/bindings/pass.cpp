@@ -132,12 +132,17 @@ class Pass {
     return found;
   }
 
+  // A program has one direction, and its arrays no axis for it.
   std::vector<float*> carried(const std::vector<Part>& parts, const Given& arrays) const {
     require(arrays.size() == parts.size(), "expected an array for each part of the state");
     std::vector<float*> found(parts.size());
-    for (std::size_t k = 0; k < parts.size(); ++k)
-      if (arrays[k])
-        found[k] = checked(*arrays[k], "state", {call_.directions, call_.rows, parts[k].width});
+    for (std::size_t k = 0; k < parts.size(); ++k) {
+      if (!arrays[k]) continue;
+      const Index rows = call_.rows, width = parts[k].width;
+      found[k] = call_.layout.cell == Cell::program
+                     ? checked(*arrays[k], "state", {rows, width})
+                     : checked(*arrays[k], "state", {call_.directions, rows, width});
+    }
     return found;
   }
 

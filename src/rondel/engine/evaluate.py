@@ -4,7 +4,6 @@ A value is a tensor that reshapes to [rows, width], or to [1, width] if all rows
 """
 
 import itertools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -106,16 +105,23 @@ def evaluate(
 ) -> list[Tensor]:
     """Computes in the dtype and on the device of `like`."""
     found = dict(sources)
-    for value in order(results):
+    compute_into(found, order(results), like)
+    return [found[value] for value in results]
+
+
+def compute_into(found: dict[Value, Tensor], ordered: Sequence[Value], like: Tensor) -> None:
+    """Adds the values that `found` lacks. Each stands after its arguments."""
+    for value in ordered:
         if value not in found:
             found[value] = _compute(value, [found[arg] for arg in value.args], like)
-    return [found[value] for value in results]
 
 
 def _compute(value: Value, given: list[Tensor], like: Tensor) -> Tensor:
     if value.op == "torch":
+        if value.shared:
+            return value.attrs[0](given, 1)
         counts = (x.numel() // arg.width for x, arg in zip(given, value.args, strict=True))
-        return value.attrs[0](given, max(counts, default=1))
+        return value.attrs[0](given, max(counts))
     if value.op == "number":
         return like.new_tensor(value.attrs[0]).expand(1, value.width)
     if value.op == "detach":
@@ -186,8 +192,3 @@ class _Custom(torch.autograd.Function):
 def named(kind: str, tensors: Sequence[Tensor], widths: Sequence[int]) -> dict[Value, Tensor]:
     """The tensors as the sources of a kind."""
     return {source(kind, k, n): x for k, (x, n) in enumerate(zip(tensors, widths, strict=True))}
-
-
-def row_width(x: Tensor, axes: int = 1) -> int:
-    """The floats of a tensor after its first axes."""
-    return math.prod(x.shape[axes:])

@@ -83,9 +83,9 @@ class _Run(NamedTuple):
         ys = [inputs[0].new_empty(steps, rows, y.width) for y in self.kernel.program.outputs]
         final = [part.new_empty(part.shape) for part in state]
         self._pass(code, inputs, weights, saved).forward(
-            _carried([*state, *constants, *restart]),
+            cpu.dense([*state, *constants, *restart]),
             cpu.dense(ys),
-            _carried([*final, *[None] * (len(constants) + len(restart))]),
+            cpu.dense([*final, *[None] * (len(constants) + len(restart))]),
         )
         return ys + final
 
@@ -110,8 +110,8 @@ class _Run(NamedTuple):
         zeros = [None] * (len(constants) + len(restart))
         self._pass(code, inputs, weights, saved).backward(
             list(map(to_dlpack, dys)),
-            _carried([*d_results[len(outputs) :], *zeros, *constants]),
-            _carried([*d_state, *d_constants, *d_restart, *[None] * len(constants)]),
+            cpu.dense([*d_results[len(outputs) :], *zeros, *constants]),
+            cpu.dense([*d_state, *d_constants, *d_restart, *[None] * len(constants)]),
             cpu.dense(d_inputs),
             cpu.dense(d_weights),
         )
@@ -184,10 +184,6 @@ class _Run(NamedTuple):
             self.threads,
             cpu.parallel_for(),
         )
-
-
-def _carried(parts: Sequence[Tensor | None]) -> list[Any]:
-    return cpu.dense([None if part is None else part[None] for part in parts])
 
 
 class _Loop(torch.autograd.Function):

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rondel.engine.evaluate import evaluate, named
+from rondel.engine.evaluate import compute_into, evaluate, named
 from rondel.engine.loop import Timing
 from rondel.engine.programs import Kernel
-from rondel.program.values import Value, order
+from rondel.program.values import Value, order, source
 from rondel.tracing.cut import Cut
 from rondel.tracing.lowering import Lowered
 from rondel.tracing.noise import draw
@@ -21,15 +21,14 @@ class Fused:
         self.step, self.parts, self.kernel = step, parts, Kernel(parts.kernel)
         self.output_structure, self.state_structure = outputs, state
         hosted = [*parts.weights, *parts.constants, *parts.inputs, *parts.outputs]
-        self._needs_torch = any(value.args or value.op == "torch" for value in hosted)
-        self._prepared = [value for value in order(hosted) if value.shared and value.width]
+        self._prepared = [value for value in order(hosted) if value.shared]
+        self._leaves = [source("weight", k, width) for k, width in enumerate(step.program.weights)]
 
-    def prepare(self, leaves: Sequence[Tensor]) -> list[Tensor]:
-        """The kernel's weights."""
-        found = evaluate(
-            self.parts.weights, named("weight", leaves, self.step.program.weights), _FLOAT
-        )
-        return list(map(_floats, found))
+    def prepare(self, leaves: Sequence[Tensor]) -> dict[Value, Tensor]:
+        """The values that depend on weights alone."""
+        shared = dict(zip(self._leaves, leaves, strict=True))
+        compute_into(shared, self._prepared, _FLOAT)
+        return shared
 
     def __call__(
         self,
@@ -46,16 +45,15 @@ class Fused:
         if self.step.noises:
             inputs += draw(self.step.noises, timing.times(steps), rows)
         constants = [_flat(x, 1) for x in constants]
-        shared = named("weight", leaves, program.weights)
-        if self._needs_torch:
-            shared |= zip(self._prepared, evaluate(self._prepared, shared, _FLOAT), strict=True)
+        shared = self.prepare(leaves)
         frames = _Frames(inputs, constants, shared, timing)
-
-        sources = shared | named("constant", constants, program.constants) if constants else shared
+        if parts.constants:
+            sources = shared | named("constant", constants, program.constants)
+            constants = evaluate(parts.constants, sources, _FLOAT)
         results = self.kernel(
             list(map(_floats, frames.compute(parts.inputs))),
             [_flat(part, 1) for part in state],
-            [_floats(x).reshape(rows, -1) for x in evaluate(parts.constants, sources, _FLOAT)],
+            [_floats(x).reshape(rows, -1) for x in constants[: len(parts.constants)]],
             [_flat(part, 1) for part in restart],
             [_floats(shared[value]) for value in parts.weights],
             timing,

@@ -16,7 +16,10 @@ from rondel.tracing.refusal import Unfusable
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _CONTAINERS = {dict, list, set, collections.deque, collections.defaultdict}
+_TORCH_KEEPS = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
 _Container = Any  # one of those
+_hooks_of = operator.itemgetter(*_HOOKS)
+_global_hooks = operator.attrgetter(*(f"_global{name}" for name in _HOOKS))
 
 
 class Contents:
@@ -25,29 +28,29 @@ class Contents:
     def __init__(self, cell: nn.Module) -> None:
         self._cell = cell
         self._copies: list[tuple[nn.Module, _Container, _Container]] = []
-        if any(getattr(torch_module, f"_global{name}") for name in _HOOKS):
+        if any(_global_hooks(torch_module)):
             raise Unfusable("all modules have a hook", "remove it, as it must run at every step")
         modules = [cell]
         for module in modules:
             held = vars(module)
-            if any(map(held.get, _HOOKS)):
+            if any(_hooks_of(held)):
                 raise Unfusable(
                     f"{self._name(module) or 'it'} has a hook",
                     "remove it, or compute a weight with torch.nn.utils.parametrize",
                 )
-            modules += (
-                own for own in module._modules.values() if own is not None and own not in modules
-            )
+            for child in held["_modules"].values():
+                if child is not None and child not in modules:
+                    modules.append(child)
             self._copies.append((module, held, held.copy()))
-            self._copies += [
-                (module, own, own.copy()) for own in held.values() if type(own) in _CONTAINERS
-            ]
+            for name in held.keys() - _TORCH_KEEPS:
+                if type(own := held[name]) in _CONTAINERS:
+                    self._copies.append((module, own, own.copy()))
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
-        changed = [own for own in self._copies if not _same(own[1], own[2])]
+        changed = [own for own in self._copies if (own[1] or own[2]) and not _same(own[1], own[2])]
         if not changed:
             return
         name = self._changed_name(*changed[0])

@@ -5,7 +5,7 @@ window that it writes as its result.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from rondel.engine.evaluate import Known
 from rondel.tracing.example import Example
 from rondel.tracing.refusal import Unfusable, current_line
-from rondel.tracing.watch import Function, Recording
+from rondel.tracing.structure import StepResult
+from rondel.tracing.watch import Function, Recording, run_backward, seed_for
 
 aten = torch.ops.aten
 
@@ -81,6 +82,14 @@ class _Functions(Recording):
         super().__init__(given)
         self.running, self._tape = False, tape
 
+    def finish(self, result: StepResult) -> None:
+        super().finish(result)
+        self._tape.finish(result)
+
+    def backward(self, function: BackwardCFunction, seeds: dict[int, Tensor]) -> object:
+        self._tape.record_backward(function, seeds, super().backward)
+        return None
+
     def execute(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         name = getattr(function, "__name__", "")
         if name in _STEERS_AUTOGRAD:
@@ -102,7 +111,7 @@ class _Functions(Recording):
 class Tape(TorchDispatchMode):
     """Attributes:
     watchable: Whether all that decides the entries shows in the calls of torch's functions. It
-        does not if the step reads a weight's values, or runs TorchScript or an autograd.Function.
+        does not if the step reads a weight's values, or runs TorchScript.
     """
 
     @classmethod
@@ -114,6 +123,7 @@ class Tape(TorchDispatchMode):
         self.rows, self.watchable = rows, True
         self.entries: list[Entry | CustomFunction] = []
         self.lines: dict[int, str] = {}  # by an entry's id
+        self.results: list[Window] = []
         self.leaves: list[Tensor] = []
         self.leaf_windows: list[Window] = []
         self._wants_lines, self._in_backward = lines, False
@@ -129,9 +139,11 @@ class Tape(TorchDispatchMode):
         self.recording = _Functions(given, self)
         with self, _without_onednn():
             self.result = self.recording.run(example)
-            self.results = [self._window(x) for x in self.result.outputs + self.result.state]
-            for function in self._functions:
-                self._record_backward(function)
+            for function, (entry, results) in self._functions.items():
+                if not entry.seeds:  # no torch function made its results, so no watch finds it
+                    self.watchable = False
+                    seeds = {x.output_nr: seed_for(x) for x in results}
+                    self.record_backward(function, seeds, run_backward)
         watched = set(map(id, self.recording.leaves))
         self.watchable &= watched.issuperset(map(id, self.leaves))
 
@@ -154,6 +166,9 @@ class Tape(TorchDispatchMode):
             except Unfusable as refusal:
                 raise refusal.at(current_line()) from None
 
+    def finish(self, result: StepResult) -> None:
+        self.results = [self._window(x) for x in result.outputs + result.state]
+
     def note_values_read(self, name: str, tensors: Sequence[Tensor]) -> None:
         if any(self._window(x).buffer in self._varying for x in tensors):
             raise Unfusable(
@@ -166,7 +181,7 @@ class Tape(TorchDispatchMode):
     def _record(
         self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> object:
-        self.watchable &= self.recording.running
+        self.watchable &= self.recording.running or operator is aten.detach.default
         name, tensors = operator.overloadpacket.__name__, _tensors_in([*args, *kwargs.values()])
         if operator is aten.lift_fresh.default:
             return self._literal(args[0])
@@ -309,7 +324,6 @@ class Tape(TorchDispatchMode):
         self._foreign.add(self.leaf_windows[-1].buffer)
 
     def _record_function(self, function: BackwardCFunction) -> None:
-        self.watchable = False
         results = list({x.output_nr: x for x in self._tensors if x.grad_fn is function}.values())
         entry = CustomFunction(
             type(function).__name__.removesuffix("Backward"), [], [], [], [], [], []
@@ -333,22 +347,25 @@ class Tape(TorchDispatchMode):
                 return x
         raise Unfusable("an autograd.Function ignores one of its inputs", "leave that input out")
 
-    def _record_backward(self, function: BackwardCFunction) -> None:
-        (entry, results), forward = self._functions[function], self.entries
-        seeds: list[Tensor | None] = [None] * len(function._input_metadata)
-        for x in results:
-            with _disable_current_modes():
-                seeds[x.output_nr] = seed = (
-                    torch.ones(x.shape, dtype=x.dtype, device="cpu").requires_grad_().clone()
-                )
-            entry.seeds.append(self._new_buffer(seed, True))
-        self.entries, self._in_backward = [], True
-        with _Functions([], self):
-            found = function.apply(*seeds)
-        found = found if isinstance(found, tuple) else (found,)
-        wanted = (g for g, need in zip(found, function.needs_input_grad, strict=False) if need)
-        entry.gradients.extend(None if g is None else self._window(g) for g in wanted)
-        entry.backward.extend(own for own in self.entries if isinstance(own, Entry))
+    def record_backward(
+        self,
+        function: BackwardCFunction,
+        seeds: dict[int, Tensor],
+        run: Callable[[BackwardCFunction, dict[int, Tensor]], object],
+    ) -> None:
+        windows = {k: self._new_buffer(seed, True) for k, seed in seeds.items()}
+        forward, self.entries, self._in_backward = self.entries, [], True
+        found = run(function, seeds)
+        if function in self._functions:  # or else nothing reads its results
+            entry, results = self._functions[function]
+            entry.seeds.extend(windows[x.output_nr] for x in results)
+            each = zip(
+                found if isinstance(found, tuple) else [found],
+                function.needs_input_grad,
+                strict=False,
+            )
+            entry.gradients.extend(g if g is None else self._window(g) for g, need in each if need)
+            entry.backward.extend(own for own in self.entries if isinstance(own, Entry))
         self.entries, self._in_backward = forward, False
 
 

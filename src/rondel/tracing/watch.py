@@ -4,19 +4,24 @@ A `Recording` runs a step. A `Replay` runs only the cell's Python: it checks eac
 recording and answers it from there, so it costs the same whatever the sizes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from rondel.tracing.example import Example
 from rondel.tracing.structure import StepResult
 
 Token = object
 Function = Callable[..., Any]  # any of torch's
+
+_PLAIN = {int, float, bool, str, type(None)}
+_SET_GRAD_MODE = torch._C._set_grad_enabled
 
 
 class _Mismatch(BaseException):
@@ -30,7 +35,7 @@ class _Watch(TorchFunctionMode):
     def __init__(self, numbers: dict[int, int]) -> None:
         super().__init__()
         self.leaves: list[Tensor] = []
-        self._numbers = numbers
+        self.numbers = numbers
 
     def _call(
         self, function: Function, args: Sequence[object], kwargs: dict[str, object] | None
@@ -39,17 +44,19 @@ class _Watch(TorchFunctionMode):
         self._describe(args, tokens)
         if kwargs:
             tokens += kwargs
-            self._describe(list(kwargs.values()), tokens)
+            self._describe(kwargs.values(), tokens)
         return tokens
 
-    def _describe(self, items: Sequence[object], tokens: list[Token]) -> None:
+    def _describe(self, items: Iterable[Any], tokens: list[Token]) -> None:
         for item in items:
-            if isinstance(item, Tensor):
-                number = self._numbers.get(id(item))
-                if number is None:
-                    self.leaves.append(item)
-                    number = self._numbers[id(item)] = -len(self.leaves)
-                    tokens += (type(item), item.shape, item.dtype, item.is_cpu, item.requires_grad)
+            if (number := self.numbers.get(id(item))) is not None:
+                tokens += (Tensor, number)
+            elif type(item) in _PLAIN:
+                tokens.append(item)
+            elif isinstance(item, Tensor):
+                self.leaves.append(item)
+                number = self.numbers[id(item)] = -len(self.leaves)
+                tokens += (type(item), item.shape, item.dtype, item.is_cpu, item.requires_grad)
                 tokens += (Tensor, number)
             elif isinstance(item, tuple | list):
                 tokens += (isinstance(item, list), len(item))
@@ -68,25 +75,50 @@ class _Watch(TorchFunctionMode):
         return tokens
 
 
+def run_backward(function: BackwardCFunction, seeds: dict[int, Tensor]) -> object:
+    """`seeds` are the gradients of an autograd.Function's results, by their places."""
+    return function.apply(*map(seeds.get, range(len(function._input_metadata))))
+
+
 class Recording(_Watch):
+    """It takes in the backward of each autograd.Function, which may read settings of its own."""
+
     def __init__(self, given: Sequence[Tensor]) -> None:
         super().__init__({id(tensor): k for k, tensor in enumerate(given)})
         self.calls: list[list[Token]] = []
-        self.shapes: list[int] = []  # of the results
-        self._tensors, self._given = list(given), len(given)  # which also keeps their ids taken
-        self._answers: list[object] = []
+        self.answers: list[object] = []
+        self.tensors, self.given = list(given), list(given)
+        # For each autograd.Function its results, and the seeds of its backward.
+        self.functions: list[tuple[list[Tensor], dict[int, Tensor]]] = []
+        self.tokens: list[Token] = []
 
     def run(self, example: Example) -> StepResult:
-        step = example.step(self._tensors[: self._given])
+        step = example.step(self.given)
         with self:
             result = step()
-        self.calls.append(self._ending(result))
-        self.shapes = [n for x in result.outputs + result.state for n in (x.dim(), *x.shape)]
+        self.finish(result)
+        made: dict[BackwardCFunction, list[Tensor]] = {}
+        for tensor in self.tensors:
+            if isinstance(tensor.grad_fn, BackwardCFunction):
+                made.setdefault(tensor.grad_fn, []).append(tensor)
+        for function, results in made.items():
+            seeds = {x.output_nr: self._number(seed_for(x)) for x in results}
+            self.functions.append((results, seeds))
+            self.backward(function, seeds)
+        self.tokens = [token for call in self.calls for token in call]
+        self.tokens += (n for x in result.outputs + result.state for n in (x.dim(), *x.shape))
         return result
 
-    @property
-    def tokens(self) -> list[Token]:
-        return [token for call in (*self.calls, self.shapes) for token in call]
+    def finish(self, result: StepResult) -> None:
+        self.calls.append(self._ending(result))
+        self.answers.append(None)
+
+    def backward(self, function: BackwardCFunction, seeds: dict[int, Tensor]) -> object:
+        with self:
+            gradients = run_backward(function, seeds)
+        self.calls.append(self._call(run_backward, [gradients], None))
+        self.answers.append(None)
+        return gradients
 
     def execute(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         return function(*args, **kwargs)
@@ -103,47 +135,78 @@ class Recording(_Watch):
         if function is Tensor.contiguous and answer is args[0]:  # as it may be for one row only
             answer = args[0].view_as(args[0])
         for item in answer if isinstance(answer, tuple | list) else [answer]:
-            if isinstance(item, Tensor) and id(item) not in self._numbers:
-                self._numbers[id(item)] = len(self._tensors)
-                self._tensors.append(item)
-        self._answers.append(answer)
+            if isinstance(item, Tensor) and id(item) not in self.numbers:
+                self._number(item)
+        self.answers.append(answer)
         return answer
+
+    def _number(self, tensor: Tensor) -> Tensor:
+        self.numbers[id(tensor)] = len(self.tensors)
+        self.tensors.append(tensor)  # which also keeps its id taken
+        return tensor
+
+
+def seed_for(result: Tensor) -> Tensor:
+    with _disable_current_modes():
+        return torch.ones_like(result).requires_grad_().clone()
 
 
 class Script:
     """A recording without its data: each tensor has a stand-in that takes no memory."""
 
     def __init__(self, recording: Recording) -> None:
-        stand_ins = {
-            id(x): torch.empty((), dtype=x.dtype, device="cpu").expand(x.shape)
-            for x in (*recording._tensors, *recording.leaves)
+        self._stand_ins = {id(x): _stand_in(x) for x in (*recording.tensors, *recording.leaves)}
+        self.calls, self.answers = recording.calls, self._replaced(recording.answers)
+        self.numbers = {id(self._stand_ins[key]): n for key, n in recording.numbers.items()}
+        self._given = self._replaced(recording.given)
+        self._functions = [
+            (id(self._stand_ins[id(results[0])]), {k: self._replaced(seeds[k]) for k in seeds})
+            for results, seeds in recording.functions
+        ]
+        # Autograd attaches a Function to its results, so those must be new in every replay.
+        self.fresh = {
+            id(self._stand_ins[id(x)]) for results, _ in recording.functions for x in results
         }
 
-        def replaced(answer: object) -> object:
-            if isinstance(answer, tuple | list) and not isinstance(answer, torch.Size):
-                return type(answer)([replaced(item) for item in answer])
-            return stand_ins[id(answer)] if isinstance(answer, Tensor) else answer
-
-        self.calls, self.answers = recording.calls, list(map(replaced, recording._answers))
-        self.given = [stand_ins[id(x)] for x in recording._tensors[: recording._given]]
-        self.numbers = {id(stand_ins[key]): n for key, n in recording._numbers.items()}
-        self._stand_ins = stand_ins  # which keeps their ids taken
+    def _replaced(self, item: Any) -> Any:
+        if isinstance(item, tuple | list) and not isinstance(item, torch.Size):
+            return type(item)([self._replaced(own) for own in item])
+        return self._stand_ins[id(item)] if isinstance(item, Tensor) else item
 
     def replay(self, example: Example) -> list[Tensor] | None:
         """The step's leaves, if it does just what was recorded."""
-        watch, step = _Replay(self), example.step(self.given)
+        watch, step = _Replay(self), example.step(self._given)
         try:
             with watch:
                 result = step()
-            return watch.leaves if [watch._ending(result)] == self.calls[watch.position :] else None
+            watch.expect(watch._ending(result))
+            for made, seeds in self._functions:
+                function = watch.made[made].grad_fn
+                assert isinstance(function, BackwardCFunction)
+                with watch:
+                    gradients = run_backward(function, seeds)
+                watch.expect(watch._call(run_backward, [gradients], None))
         except (_Mismatch, Exception):
             return None
+        return watch.leaves
+
+
+def _stand_in(x: Tensor) -> Tensor:
+    empty = torch.empty_strided(x.shape, [0] * x.dim(), dtype=x.dtype, device="cpu")
+    return empty.requires_grad_(x.requires_grad)
 
 
 class _Replay(_Watch):
     def __init__(self, script: Script) -> None:
         super().__init__(script.numbers.copy())
-        self._script, self.position = script, 0
+        self.made: dict[int, Tensor] = {}  # by the id of a stand-in, its copy for this replay
+        self._fresh, self._script = script.fresh, zip(script.calls, script.answers, strict=True)
+
+    def expect(self, tokens: list[Token]) -> object:
+        expected, answer = next(self._script, (None, None))
+        if tokens != expected:
+            raise _Mismatch
+        return answer
 
     def __torch_function__(
         self,
@@ -152,12 +215,16 @@ class _Replay(_Watch):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> object:
-        if function is torch._C._set_grad_enabled:  # even after a mismatch, to restore the mode
+        if function is _SET_GRAD_MODE:  # even after a mismatch, to restore the mode
+            tokens = self._call(function, args, kwargs)
             function(*args)
-        if self._call(function, args, kwargs) != self._script.calls[self.position]:
-            raise _Mismatch
-        answer = self._script.answers[self.position]
-        self.position += 1
+            return self.expect(tokens)
+        answer = self.expect(self._call(function, args, kwargs))
+        if self._fresh and id(answer) in self._fresh and isinstance(answer, Tensor):
+            if id(answer) not in self.made:
+                self.made[id(answer)] = copy = answer.detach()
+                self.numbers[id(copy)] = self.numbers[id(answer)]
+            return self.made[id(answer)]
         return list(answer) if type(answer) is list else answer
 
 
