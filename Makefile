@@ -5,15 +5,20 @@ NATIVE := $(wildcard csrc/*.cpp csrc/*.h csrc/bindings/* csrc/simd/*)
 
 KERNEL_TESTS ?= tests/layers/test_against_torch.py tests/layers/test_bad_calls.py \
   tests/layers/test_entropy.py tests/layers/test_options.py tests/layers/test_time.py \
-  tests/runtime/test_stream.py
+  tests/runtime/test_stream.py tests/cells
 
-.PHONY: demo test test-triton test-gpu sanitize fuzz lint format install
+.PHONY: demo test test-triton test-gpu test-programs sanitize fuzz lint format install
 
 demo: $(INSTALLED)
 	$(BIN)/rondel demo
 
+# Idle threads must sleep: spinning ones would take the cores from the other workers.
 test: $(INSTALLED)
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto
+
+test-programs: $(INSTALLED)
+	RONDEL_PROGRAMS=$(or $(COUNT),1000) OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto \
+	  tests/cells/test_random_programs.py
 
 test-triton: $(INSTALLED)
 	$(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/pip install --quiet --constraint constraints.txt triton

@@ -14,6 +14,7 @@
   X(mul, 2, (a * b))                                  \
   X(div, 2, a / b)                                    \
   X(pow, 2, power(a, b))                              \
+  X(fmod, 2, fmod(a, b))                              \
   X(maximum, 2, maximum(a, b))                        \
   X(minimum, 2, minimum(a, b))                        \
   X(less, 2, truth(a < b))                            \

@@ -59,7 +59,7 @@ def assert_close(got, expected, terms, dtype=torch.float32):
         assert got[name].shape == value.shape, name
         if value.numel():
             error = (got[name].double() - value.double()).abs().max().item()
-            assert error <= bound * max(value.abs().max().item(), 1), name
+            assert error <= bound * max(value.double().abs().max().item(), 1), name
 
 
 def draw(rng, steps, rows, sizes):

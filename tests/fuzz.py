@@ -94,23 +94,43 @@ def layer_file(rng, folder):
 
 
 def model_folder(rng, folder):
-    name = rng.choice(list(samples.CASES))
-    folder, data = shutil.copytree(HOME / name, folder / "m"), samples.data_of(name)
+    name = (stored := rng.choice(samples.stored())).name
+    folder, data = shutil.copytree(stored, folder / "m"), samples.data_of(name)
     damage(rng, path := rng.choice([*sorted(folder.iterdir()), *[folder / "config.json"] * 3]))
     options = {"features": samples.DATA / "features.csv"} if name == "caption" else {}
     if path.name == "resume.safetensors":
-        rondel.train(samples.CASES[name][0], data, out=folder, resume=True, epochs=5, quiet=True)
-    elif name in ("lm", "frames") and rng.random() < 0.5:
-        Stream.load(folder).step("a" if name == "lm" else [1, 2])
+        samples.resume(name, folder)
+    elif name in ("lm", "own_lm", "frames") and rng.random() < 0.5:
+        Stream.load(folder).step([1, 2] if name == "frames" else "a")
     elif (model := rondel.load(folder)).task == "lm":
         model.sample("a", length=3)
     else:
         rng.choice([model.evaluate, model.predict])(data, **options)
 
 
+def program(rng, folder):
+    """Small changes to its numbers, which are the ones that could get past a check."""
+    folder = shutil.copytree(samples.STORED / "v2/own_lm", folder / "m")
+    arrays, about = read_arrays(path := folder / "model.safetensors")
+    holder = rng.choice(list(about["programs"].values()))
+    values = holder["values"]
+    key = rng.choice(["values"] * 9 + list(holder))
+    while isinstance(holder[key], list) and holder[key] and rng.random() < 0.95:
+        holder, key = holder[key], rng.randrange(len(holder[key]))
+    if isinstance(old := holder[key], int):
+        holder[key] = rng.choice([old + 1, old - 1, 2 * old, 0, rng.randrange(len(values))])
+    else:
+        holder[key] = rng.choice([rng.choice(values)[0], *VALUES[:3]])
+    write_arrays(path, arrays, about)
+    if rng.random() < 0.7:
+        Stream.load(folder).run("abc")
+    else:
+        rondel.load(folder).evaluate(samples.data_of("lm"))
+
+
 def attempt(seed):
     rng = random.Random(seed)
-    target = rng.choice([reader, reader, reader, vectors, layer_file, model_folder, model_folder])
+    target = rng.choice([*[reader] * 3, vectors, layer_file, *[model_folder] * 2, program])
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         try:
             target(rng, Path(folder))

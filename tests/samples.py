@@ -22,19 +22,41 @@ CASES = {
     "caption": ("caption", "captions.csv", {"features": DATA / "features.csv", "embedding": 6}),
 }
 
+# These are only stored and fuzzed.
+OWN_CELLS = {
+    "own_lm": (
+        "lm",
+        "story.txt",
+        CASES["lm"][2] | {"cell": f"{STORED}/cell.py:Mixed", "layers": 2},
+    ),
+    "own_tag": ("tag", "names.conll", {"embedding": 6, "cell": "SLSTM"}),
+}
+ALL = CASES | OWN_CELLS
+
 
 def data_of(name):
-    return DATA / CASES[name][1]
+    return DATA / ALL[name][1]
+
+
+def stored():
+    """Each stored model's folder, by its version and its name."""
+    return sorted(path.parent for path in STORED.glob("v*/*/config.json"))
+
+
+def resume(name, out):
+    task, _, options = ALL[name]
+    cell = {"cell": options["cell"]} if name == "own_lm" else {}
+    return rondel.train(task, data_of(name), out=out, resume=True, epochs=5, quiet=True, **cell)
 
 
 def train(name, **more):
-    task, _, options = CASES[name]
+    task, _, options = ALL[name]
     return rondel.train(task, data_of(name), quiet=True, **SMALL | options | more)
 
 
 def arguments(name, **more):
     """Those of the command `rondel`."""
-    task, _, options = CASES[name]
+    task, _, options = ALL[name]
     flags = [
         f"--{key.replace('_', '-')}={value}" for key, value in (SMALL | options | more).items()
     ]

@@ -1,6 +1,7 @@
 """Names, arguments, flags and JSON keys. stored/surface.txt may gain, and never lose."""
 
 import inspect
+import re
 
 import samples
 import typer
@@ -17,7 +18,7 @@ def signature(name, own):
 
 
 def python_names():
-    modules = rondel, rondel.runtime, rondel.diagnostics
+    modules = rondel, rondel.cells, rondel.runtime, rondel.diagnostics
     found = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
     for name, own in (found | {"Report": Report}).items():
         made_by_users = not name.endswith(("Model", "Stream", "Error", "Warning", "Report"))
@@ -56,6 +57,18 @@ def json_keys(cli, trained):
         yield f"inspect{what}: {' '.join(sorted(keys))}"
 
 
-def test_the_public_surface_is_the_recorded_one(cli, trained):
+def serves(now, before):
+    """Whether a line has all that an earlier one had: it may have gained keys, or arguments that
+    have defaults, at its end."""
+    if ": " in before and "(" not in before:
+        (name, keys), (own_name, own_keys) = before.split(": "), (*now.split(": "), "")[:2]
+        return name == own_name and {*keys.split()} <= {*own_keys.split()}
+    added = re.escape(before.removesuffix(")")) + r"((, )?(\*|\w+=[^,]+))*\)"
+    return now == before or (before.endswith(")") and bool(re.fullmatch(added, now)))
+
+
+def test_the_public_surface_is_recorded_and_has_lost_nothing(cli, trained):
     found = {*python_names(), *flags(), *json_keys(cli, trained)}
-    assert sorted(found) == (samples.STORED / "surface.txt").read_text("utf-8").splitlines()
+    recorded = set((samples.STORED / "surface.txt").read_text("utf-8").splitlines())
+    assert sorted(found - recorded) == []
+    assert [old for old in recorded - found if not any(serves(new, old) for new in found)] == []

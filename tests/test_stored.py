@@ -26,32 +26,35 @@ def expected(home, name):
     }
 
 
-@pytest.mark.parametrize("name", samples.CASES)
-def test_a_model_predicts_as_it_did(home, name):
-    assert answers(home / name, name) == expected(home, name)
+@pytest.fixture(params=samples.stored(), ids=lambda path: f"{path.parent.name} {path.name}")
+def folder(request):
+    return request.param
+
+
+def test_a_model_predicts_as_it_did(folder):
+    assert answers(folder, folder.name) == expected(folder.parent, folder.name)
 
 
 def test_a_layer_file_computes_as_it_did(home):
     assert layer_answers(home / "layer.safetensors") == expected(home, "layer")
 
 
-@pytest.mark.parametrize("name", samples.CASES)
-def test_a_stored_run_goes_on(home, name, tmp_path, monkeypatch):
+def test_a_stored_run_goes_on(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(samples.DATA)
-    out = shutil.copytree(home / name, tmp_path / "m")
-    task, before = samples.CASES[name][0], rondel.load(out).history
-    after = rondel.train(task, samples.data_of(name), out=out, resume=True, epochs=5, quiet=True)
+    out = shutil.copytree(folder, tmp_path / "m")
+    before, after = rondel.load(out).history, samples.resume(folder.name, out)
     assert after.history[: len(before)] == before and after.history[-1]["epoch"] == 5
 
 
-def test_a_newer_version_is_refused(home, cli):
-    config = shutil.copytree(home / "lm", Path("m")) / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_bytes()) | {"format_version": 99}))
+@pytest.mark.parametrize("change", [{"format_version": 99}, {"options": {"from_the_future": 1}}])
+def test_what_a_newer_version_wrote_is_refused(change, cli):
+    config = shutil.copytree(samples.STORED / "v1/lm", Path("m")) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_bytes()) | change))
     assert "upgrade rondel" in cli("sample m").refusal()
 
 
-def test_a_link_out_of_the_folder_is_not_followed(home, cli):
-    weights = shutil.copytree(home / "lm", Path("m")) / "model.safetensors"
+def test_a_link_out_of_the_folder_is_not_followed(cli):
+    weights = shutil.copytree(samples.STORED / "v1/lm", Path("m")) / "model.safetensors"
     weights.unlink()
-    weights.symlink_to(home / "lm/model.safetensors")
+    weights.symlink_to(samples.STORED / "v1/lm/model.safetensors")
     assert "not a plain file inside" in cli("sample m").refusal()

@@ -75,6 +75,10 @@ RONDEL_INLINE Vec power(Vec x, Vec y) {
   return each_lane([&](int i) { return __builtin_powf(x[i], y[i]); });
 }
 
+RONDEL_INLINE Vec fmod(Vec x, Vec y) {
+  return each_lane([&](int i) { return __builtin_fmodf(x[i], y[i]); });
+}
+
 // Taylor's series, after taking off a multiple of pi, which is held in three parts.
 template <bool kCosine>
 RONDEL_INLINE Vec sine(Vec x) {

@@ -18,9 +18,10 @@ from rondel.options import SPECS, Options, flag
 from rondel.run import Run, choose_device
 from rondel.runtime.sampler import Sampler, generate
 from rondel.tasks import Task, task_class
+from rondel.tasks.own_cell import put_programs, stored_weights
 from rondel.tasks.schema import check_card
 from rondel.training import team
-from rondel.training.record import to_arrays, to_tensors
+from rondel.training.record import to_tensors
 
 if TYPE_CHECKING:
     from rondel.data.output import Predictions
@@ -89,10 +90,7 @@ class Model:
         seed: int | None = None,
     ) -> str:
         """The prompt, and the `length` tokens that a language model writes after it."""
-        weights, sampler = (
-            to_arrays(self.network.state_dict()),
-            Sampler(temperature, top_k, top_p, seed),
-        )
+        weights, sampler = stored_weights(self.network), Sampler(temperature, top_k, top_p, seed)
         return "".join(generate(self._task.card, weights, prompt, length, sampler))
 
     def inspect(
@@ -194,12 +192,14 @@ def train(
 def load(folder: str | Path, *, device: str | torch.device | None = None) -> Model:
     """Opens a model folder."""
     files = Folder(folder)
-    card, weights = files.read_card(), to_tensors(files.read_weights())
+    card, stored = files.read_card(), files.read_weights()
+    weights = to_tensors(stored.arrays)
     with blame(files.path):
         check_card(card)
         # On the meta device, so that sizes which the weights do not bear out cost nothing.
         with torch.device("meta"):
             task = task_class(card.task, card.facts.get("kind"))(card)
+        put_programs(task.network, stored)
         for name, expected in task.network.state_dict().items():
             if name in weights and (
                 weights[name].dtype != expected.dtype or weights[name].isnan().any()

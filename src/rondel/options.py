@@ -7,13 +7,19 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from rondel.errors import RondelError
 
 TASKS = ("lm", "classify", "regress", "tag", "forecast", "translate", "caption")
+BUILT_IN_CELLS = ("rnn", "lstm", "gru")
+# The names in rondel.cells, which this module must not import.
+CATALOGUE = (
+    *("PeepholeLSTM", "CoupledLSTM", "SLSTM", "MultiplicativeLSTM", "MGU"),
+    *("LiGRU", "IndRNN", "MinGRU", "CfC", "LIF"),
+)
 
 
 class Spec(NamedTuple):
@@ -95,7 +101,9 @@ class Options:
     )
     vectors: str | None = _option("Data", "A word2vec or GloVe text file.", _LABELLED)
 
-    cell: Literal["rnn", "lstm", "gru"] | None = _option("Network", "The recurrent cell.")
+    cell: str | None = _option(
+        "Network", f"{', '.join(BUILT_IN_CELLS + CATALOGUE)}, or file.py:Class for your own."
+    )
     hidden: int | None = _option("Network", "Units in a layer.", high=16384)
     layers: int | None = _option("Network", "Layers in the stack.", high=256)
     bidirectional: bool | None = _option(
@@ -147,6 +155,12 @@ class Options:
 
     # Not an option: whether these are a model's, which other data must be read to fit.
     settled: bool = False
+    # Nor this: what builds an own cell in the run that trains it. A stored model has programs.
+    cell_class: Callable[[int, int], Any] | None = None
+
+    @property
+    def own_cell(self) -> bool:
+        return self.cell is not None and self.cell not in BUILT_IN_CELLS
 
     @classmethod
     def checked(cls, task: str, values: Mapping[str, Any]) -> "Options":
@@ -160,6 +174,11 @@ class Options:
         if options.tokens == ("subword" if task == "lm" else "byte"):
             other = "byte" if task == "lm" else "subword"
             raise RondelError(f"--tokens: {task} takes char, word or {other}")
+        for name in ("layer_norm", "recurrent_dropout", "weight_dropout"):
+            if options.own_cell and getattr(options, name):
+                raise RondelError(
+                    f"{flag(name)} is for rnn, lstm and gru; another cell has that in its own code"
+                )
         return options
 
     def given(self, *groups: str) -> dict[str, Any]:
@@ -185,6 +204,24 @@ TYPES: dict[str, Any] = {f.name: typing.get_args(f.type)[0] for f in _FIELDS}
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def cell_file(name: str) -> tuple[str, str] | None:
+    """The path and the class of `file.py:Class`."""
+    path, _, attribute = name.rpartition(":")
+    return (path, attribute) if path.endswith(".py") and attribute.isidentifier() else None
+
+
+def _cell_name(given: str) -> str:
+    """Case, hyphens and underscores do not matter in a name of ours."""
+    ours = BUILT_IN_CELLS + CATALOGUE
+    plain = given.lower().replace("-", "").replace("_", "")
+    found = given if cell_file(given) else next((own for own in ours if own.lower() == plain), None)
+    if found is None:
+        raise RondelError(
+            f"--cell: expected one of {', '.join(ours)}, or file.py:Class, got {given!r}"
+        )
+    return found
 
 
 def _checked(task: str, name: str, value: Any) -> Any:
@@ -213,7 +250,7 @@ def _checked(task: str, name: str, value: Any) -> Any:
     elif kind is str:
         if not isinstance(value, str | int | os.PathLike):
             raise wrong("text")
-        return str(value)
+        return _cell_name(str(value)) if name == "cell" else str(value)
     else:
         number = numbers.Integral if kind is int else numbers.Real
         if isinstance(value, bool) or not isinstance(value, number):

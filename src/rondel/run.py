@@ -1,9 +1,11 @@
 """One run of `train`: from data and options to a trained task and its folder."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import math
+import shlex
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +16,10 @@ from rondel.data import folder as files
 from rondel.data.folder import Card, Folder
 from rondel.data.readers import Data, describe, read
 from rondel.errors import RondelError
-from rondel.nn.stack import Stack
-from rondel.options import Options, flag
+from rondel.options import Options, cell_file, flag
 from rondel.tasks import Task, task_class
+from rondel.tasks.own_cell import check_cells, find_cell, fingerprint, stored_weights
+from rondel.tasks.parts import Layer
 from rondel.training import team
 from rondel.training.job import Job
 from rondel.training.loop import Loop
@@ -58,11 +61,14 @@ class Run:
             torch.manual_seed(card.options.seed)
             task = task_class(self._task, card.facts.get("kind"))(card)
             task.initialise(train)
+            if card.options.own_cell:
+                check_cells(task.network, task.options.cell)
             task.network.to(device)
             if team.rank():  # so that each process draws dropout masks of its own
                 torch.manual_seed(task.options.seed + team.rank())
             names = _fingerprints(card, train, held_out)
-            store = Store(folder, card, names) if folder else None
+            stored_form = functools.partial(stored_weights, task.network)
+            store = Store(folder, card, names, stored_form) if folder else None
             loop = Loop(task.job(train, held_out), card.options, store, self._display)
             loop.on_validation = lambda progress: self.watch(task, progress)
             if stored and store and not self._take_up(loop, store, names):
@@ -112,11 +118,13 @@ class Run:
 
     def _prepare(self, source: Any, valid: Any, stored: Card | None) -> tuple[Card, Data, Data]:
         options = self._resumed_options(stored) if stored else self._options
+        cell_class = find_cell(str(options.cell)) if options.own_cell else None
         data = read(self._task, source, options)
         options = options.but(**data.reading.choices)
         kind = task_class(self._task, getattr(data, "kind", None))
         train, held_out = kind.split(data, options) if valid is None else (data, data)
         card = kind.design(train, options)
+        card.options = card.options.but(cell_class=cell_class)
         with torch.device("meta"):
             weights = _weight_count(kind(card))
         if weights > _MOST_WEIGHTS:
@@ -137,6 +145,14 @@ class Run:
             raise RondelError(f"cannot resume: the stored run is {stored.task}, not {self._task}")
         given, before = self._options.given(), stored.options
         budget = {name: given.pop(name, None) for name in _BUDGET}
+        if file := cell_file(before.cell or ""):
+            # A path in a folder is never imported. The file may have moved; its text is checked.
+            if (cell_file(given.get("cell", "")) or ["", ""])[1] != file[1]:
+                raise RondelError(
+                    "cannot resume without the cell's code, which a model folder never holds; "
+                    f"give --cell {shlex.quote(str(before.cell))} again"
+                )
+            before = before.but(cell=given["cell"])
         for name, value in given.items():
             # The same command again is always right, whatever the data made of its flags.
             if value == stored.facts.get("asked", {}).get(name):
@@ -167,7 +183,8 @@ class Run:
 
 def _fingerprints(card: Card, train: Data, held_out: Data) -> dict[str, str]:
     tokens = json.dumps([vocabulary.tokens for vocabulary in card.vocabularies.values()])
-    return {
+    cell = {"cell": fingerprint(str(card.options.cell))} if card.options.own_cell else {}
+    return cell | {
         "training data": train.digest(),
         "validation data": held_out.digest(),
         "vocabulary": hashlib.sha256(tokens.encode()).hexdigest(),
@@ -189,6 +206,7 @@ def _weight_count(task: Task) -> int:
 
 def _network_line(task: Task) -> str:
     layer = task.network.rnn
-    assert isinstance(layer, Stack)
-    kernel = layer.explain(next(layer.parameters()).new_zeros(1, layer.input_size))
+    assert isinstance(layer, Layer)
+    kernel = layer.explain(next(task.network.parameters()).new_zeros(1, 1, layer.input_size))
+    kernel = kernel.replace("\n", "\n  ")
     return f"{layer}, {_weight_count(task):,} weights in all\n  {kernel}"

@@ -113,7 +113,7 @@ def test_wrong_shapes(path):
         (lambda w, about: about["layer"].update(layers=3), "damaged"),
         (lambda w, about: about["layer"].update(layers=10**12), "damaged"),
         (lambda w, about: about["layer"].update(skip="over"), "damaged"),
-        (lambda w, about: about.update(format_version=2), "upgrade rondel"),
+        (lambda w, about: about.update(format_version=99), "upgrade rondel"),
         (lambda w, about: about.clear(), "not a layer file"),
         (lambda w, about: w.pop("bias_hh_l1"), "damaged"),
         (lambda w, about: w.update(weight_ih_l1=frames(20, 4)), "damaged"),

@@ -1,6 +1,7 @@
-"""Writes the fixtures of the current format version, which are then never written again."""
+"""Adds the named samples to the current format version. They are then never written again."""
 
 import json
+import sys
 import warnings
 
 import samples
@@ -29,17 +30,21 @@ def layer_answers(path):
 
 def main():
     warnings.simplefilter("ignore", rondel.RondelWarning)
-    (home := samples.STORED / f"v{FORMAT_VERSION}").mkdir()
-    layer = rondel.LSTM(3, 5, 2, proj_size=2, skip="concat", layer_norm=True)
-    rondel.save(layer, home / "layer.safetensors")
-    expected = {"layer": layer_answers(home / "layer.safetensors")}
-    for name in samples.CASES:
+    (home := samples.STORED / f"v{FORMAT_VERSION}").mkdir(exist_ok=True)
+    record = home / "expected.json"
+    expected = json.loads(record.read_bytes()) if record.exists() else {}
+    if "layer" not in expected:
+        layer = rondel.LSTM(3, 5, 2, proj_size=2, skip="concat", layer_norm=True)
+        rondel.save(layer, home / "layer.safetensors")
+        expected["layer"] = layer_answers(home / "layer.safetensors")
+    for name in sys.argv[1:]:
         samples.train(name, out=home / name)
         (home / name / ".lock").unlink(missing_ok=True)
         config = home / name / "config.json"
-        config.write_text(config.read_text("utf-8").replace(f"{samples.DATA}/", ""), "utf-8")
+        text = config.read_text("utf-8").replace(f"{samples.DATA}/", "")
+        config.write_text(text.replace(f"{samples.STORED}/", ""), "utf-8")
         expected[name] = answers(home / name, name)
-    (home / "expected.json").write_text(json.dumps(expected, indent=1, ensure_ascii=False), "utf-8")
+    record.write_text(json.dumps(expected, indent=1, ensure_ascii=False), "utf-8")
 
 
 if __name__ == "__main__":

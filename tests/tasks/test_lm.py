@@ -135,7 +135,7 @@ def test_no_word_is_cut_between_blocks_and_holding_out_loses_none(tmp_path):
         (None, "", "no such file"),
         (b"a\nb\xff" * 30, "--encoding utf-8", "line 2: this is not utf-8"),
         (b"a" * 99, "--encoding rot13", "no text encoding 'rot13'"),
-        (b"a" * 99, "--cell lsmt", "--cell: expected one of rnn, lstm, gru, got 'lsmt'"),
+        (b"a" * 99, "--cell lsmt", "or file.py:Class, got 'lsmt'"),
         (b"a" * 99, "--hidden 0", "--hidden: expected at least 1"),
         (b"a" * 99, "--hidden many", "--hidden"),
         (b"a" * 99, "--minutes nan", "--minutes: expected more than 0"),
@@ -180,7 +180,7 @@ def test_a_config_that_disagrees_with_the_weights(here):
     Path("model/config.json").write_text(json.dumps(config))
     assert "damaged" in here("eval model text.txt").refusal()
     assert "damaged" in here("sample model").refusal()
-    Path("model/config.json").write_text(json.dumps(config | {"format_version": 2}))
+    Path("model/config.json").write_text(json.dumps(config | {"format_version": 99}))
     assert "upgrade rondel" in here("sample model").refusal()
 
 
@@ -230,6 +230,7 @@ def test_demo(cli):
     result = cli("demo --minutes 0.03")
     assert result.status == 0, result.err
     assert all(
-        part in result.out for part in ("Before training", "After training", "torch.nn.LSTM")
+        part in result.out
+        for part in ("Before training", "After training", "GRU over nn.GRU", "own cell")
     )
     assert rondel.load("rondel-demo").task == "lm"

@@ -9,8 +9,8 @@ Quadruple = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 class PeepholeLSTM(nn.Module):
-    """The gates see the cell state. Gers and Schmidhuber, "Recurrent nets that time and count"
-    (2000).
+    """The gates see the cell state. Gers et al., "Learning precise timing with
+    LSTM recurrent networks" (2002).
 
         i, f = σ(W x + U h + p ⊙ c)
         c = f ⊙ c + i ⊙ tanh(W x + U h)
@@ -31,7 +31,7 @@ class PeepholeLSTM(nn.Module):
     def forward(self, x: Tensor, state: Pair) -> Pair:
         h, c = state
         i, f, g, o = (self.input(x) + self.recurrent(h)).chunk(4, -1)
-        p_i, p_f, p_o = self.peepholes
+        p_i, p_f, p_o = self.peepholes.unbind()
         c = (f + p_f * c).sigmoid() * c + (i + p_i * c).sigmoid() * g.tanh()
         return (o + p_o * c).sigmoid() * c.tanh(), c
 

@@ -1,26 +1,22 @@
 """`rondel demo`: a character model of the standard library's source."""
 
-import copy
-import statistics
 import sysconfig
 import tempfile
 import textwrap
-import time
 from pathlib import Path
 
 import torch
-from torch import nn
 
 from rondel.api import Model
+from rondel.cli.gains import show_gains
 from rondel.cli.show import show_findings
 from rondel.data.folder import Folder
 from rondel.errors import RondelError
-from rondel.nn import restore
 from rondel.options import Options
 from rondel.run import Run
 from rondel.runtime.sampler import Sampler, generate
 from rondel.tasks import Task
-from rondel.training.record import to_arrays
+from rondel.tasks.own_cell import stored_weights
 
 _MARK = ".demo"  # in a folder that the demo made, and so may replace
 
@@ -41,7 +37,7 @@ def run_demo(out: Path, minutes: float) -> None:
         source.write_bytes(_standard_library())
         task, history = run.train(source, None, torch.device("cpu"), False, folder.has(_MARK))
         _show_sample(task, "After training", 600)
-        _show_speed(task)
+        show_gains()
         report = Model(task, history).inspect(source, out=folder.path / "report.html")
     print()
     show_findings(report.figures, folder.path / "report.html")
@@ -57,24 +53,6 @@ def _standard_library() -> bytes:
 
 
 def _show_sample(task: Task, title: str, length: int) -> None:
-    weights, sampler = to_arrays(task.network.state_dict()), Sampler(0.7, None, None, seed=0)
+    weights, sampler = stored_weights(task.network), Sampler(0.7, None, None, seed=0)
     text = "".join(generate(task.card, weights, "def ", length, sampler))
     print(f"\n{title}:\n{textwrap.indent(text.rstrip(), '  | ', lambda line: True)}\n", flush=True)
-
-
-def _show_speed(task: Task) -> None:
-    """Forward and backward of the same network with either layer, in turns."""
-    ours = copy.deepcopy(task.network).train()
-    networks: list[nn.Module] = [ours, restore(copy.deepcopy(ours))]
-    tokens = torch.ones(task.options.bptt, task.options.batch_size, dtype=torch.int64)
-    times: list[list[float]] = [[], []]
-    for _ in range(25):
-        for network, own in zip(networks, times, strict=True):
-            start = time.perf_counter()
-            network((tokens, tokens), None).total.backward()
-            own.append(time.perf_counter() - start)
-    fast, slow = (tokens.numel() / statistics.median(own) for own in times)
-    print(
-        f"Forward and backward, in characters a second: {fast:,.0f} with rondel.LSTM, "
-        f"{slow:,.0f} with torch.nn.LSTM ({fast / slow:.1f}×)."
-    )

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -17,9 +17,9 @@ from safetensors import SafetensorError, safe_open
 from rondel.data.paths import existing
 from rondel.data.vocabulary import Vocabulary
 from rondel.errors import RondelError
-from rondel.options import Options
+from rondel.options import SPECS, Options
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG, VOCABULARY, HISTORY = "config.json", "vocabulary.json", "history.jsonl"
 WEIGHTS, RESUME = "model.safetensors", "resume.safetensors"
 ENCODER, ENCODER_FILES = "encoder", ("config.json", "model.safetensors", "preprocessor_config.json")
@@ -39,6 +39,11 @@ class Card:
     encoder: Path | None = None  # the folder of a frozen image encoder, which is copied in
 
 
+class Weights(NamedTuple):
+    arrays: Arrays
+    programs: Mapping[str, object] = {}  # the JSON of each own cell, by its name in the network
+
+
 @contextlib.contextmanager
 def blame(path: Path) -> Iterator[None]:
     """Whatever goes wrong while a stored file is taken apart is that file's damage."""
@@ -56,7 +61,10 @@ def blame(path: Path) -> Iterator[None]:
 
 
 def check_version(path: Path, version: Any) -> None:
-    if version != FORMAT_VERSION:
+    """Every earlier version opens as it is."""
+    if type(version) is not int or version < 1:
+        raise ValueError(f"{version!r:.40} is no format version")
+    if version > FORMAT_VERSION:
         raise RondelError(
             f"{path} has format version {version!r}, and this rondel reads up to "
             f"{FORMAT_VERSION}; upgrade rondel"
@@ -115,6 +123,11 @@ class Folder:
                 self.file(CONFIG).read_bytes(), parse_int=lambda n: int(np.int64(n))
             )
             check_version(self.path, config["format_version"])
+            if unknown := sorted(config["options"].keys() - SPECS.keys()):
+                raise RondelError(
+                    f"{self.path} was trained with the option {unknown[0]!r:.60}, which this "
+                    "rondel does not know; upgrade rondel"
+                )
             try:
                 options = Options.checked(config["task"], config["options"])
             except RondelError as error:
@@ -131,8 +144,15 @@ class Folder:
                     raise RondelError(f"{encoder} is damaged: {name} does not belong there")
         return Card(config["task"], options, facts, vocabularies, encoder)
 
-    def read_weights(self) -> Arrays:
-        return read_arrays(self.file(WEIGHTS))[0]
+    def read_weights(self) -> Weights:
+        arrays, about = read_arrays(self.file(WEIGHTS))
+        with blame(self.path / WEIGHTS):
+            return Weights(arrays, dict(about["programs"]) if about else {})
+
+    def write_weights(self, weights: Weights) -> None:
+        """In one file, so that programs and weights always belong together."""
+        about = {"programs": weights.programs} if weights.programs else None
+        write_arrays(self.path / WEIGHTS, weights.arrays, about)
 
     def read_history(self) -> list[dict[str, Any]]:
         if not self.has(HISTORY):

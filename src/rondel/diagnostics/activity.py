@@ -8,8 +8,12 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-SIGMOIDS = ("input", "forget", "output", "reset", "update")
+_SIGMOIDS = ("input", "forget", "output", "reset", "update")
 _STILL = 1e-3  # the standard deviation under which a unit is dead
+
+
+def is_sigmoid(name: str) -> bool:
+    return name in _SIGMOIDS or name.startswith("gate ")
 
 
 @dataclass(frozen=True)
@@ -17,13 +21,15 @@ class Activity:
     """A "layer" is one direction of one layer, in the order of torch's states.
 
     Attributes:
-        values: [layers, T, N, units] for "hidden", an LSTM's "cell" and each gate, by name.
+        values: [layers, T, N, units] for "hidden", an LSTM's "cell" and each gate, by name. An
+            own cell has its output as "hidden", the other parts of its state that are as wide as
+            "cell", "state 3" and so on, and its sigmoids as "gate 1" and so on.
         live: [T, N], true where a row has a step. Values are 0 elsewhere.
         saturation: [layers, units] for each gate and a bounded "hidden": the share of steps that
             lie within 0.1 of an end of its range.
         dead: [layers, units], true for a unit whose output hardly ever changes.
         memory: [layers, units], the steps in which a unit's mean forget or update gate shrinks
-            its content to 1/e. None for a vanilla RNN, which has no such gate.
+            its content to 1/e. None for a vanilla RNN and for an own cell.
     """
 
     values: dict[str, Array]
@@ -40,9 +46,9 @@ def summarise(values: dict[str, Array], live: Array, bounded: bool) -> Activity:
         return own.sum((1, 2), np.float64, where=live[..., None]) / max(live.sum(), 1)
 
     saturation = {
-        name: mean(abs(own - 0.5) > 0.4 if name in SIGMOIDS else abs(own) > 0.9)
+        name: mean(abs(own - 0.5) > 0.4 if is_sigmoid(name) else abs(own) > 0.9)
         for name, own in values.items()
-        if name != "cell" and (name != "hidden" or bounded)
+        if not name.startswith(("cell", "state")) and (name != "hidden" or bounded)
     }
     hidden, kept = values["hidden"], values.get("forget", values.get("update"))
     variance = mean(np.square(hidden - mean(hidden).astype(np.float32)[:, None, None]))

@@ -16,7 +16,7 @@ TRACKED = {
 }
 # Steps of gradient that are too few. A vanilla RNN has a ready remedy; gates that have learnt to
 # keep nothing, and stay at 1/2, reach 1% after 7 steps.
-_SHORT = {"rnn": 16, "lstm": 8, "gru": 8}
+_SHORT_VANILLA, _SHORT = 16, 8
 _GROWTH = 100
 _CUT_OFF = 0.5
 _RISE = 1.05
@@ -55,12 +55,13 @@ def _reach(figures: dict[str, Any]) -> int:
 
 def _gradients(figures: dict[str, Any], options: Options) -> Iterator[tuple[Any, ...]]:
     horizon, step = _horizon(figures), figures["step"]
-    if horizon is not None and horizon <= min(_SHORT[str(options.cell)], _reach(figures) / 4):
+    short = _SHORT_VANILLA if options.cell == "rnn" else _SHORT
+    if horizon is not None and horizon <= min(short, _reach(figures) / 4):
         text = (
             f"Gradients die after {horizon} {step}s: there they have fallen to 1%. If the answer "
             "rests on anything further back, the model is not learning it."
         )
-        other = "--minutes, with more" if options.layer_norm else "--layer-norm"
+        other = "--layer-norm" if _lacks_norm(options) else "--minutes, with more"
         yield "vanishing", horizon, text, "--cell lstm" if options.cell == "rnn" else other
     curves = [layer["gradient_norms"] for layer in figures["layers"]]
     growth = max((max(own) / own[0] for own in curves if own and own[0]), default=0)
@@ -116,7 +117,11 @@ def _units(figures: dict[str, Any], options: Options) -> Iterator[tuple[Any, ...
     stuck = max(layers, key=lambda layer: layer["saturation"].get("hidden", 0))
     if (share := stuck["saturation"].get("hidden", 0)) > 0.7:
         text = f"The state of {stuck['name']} is saturated {share:.0%} of the time, near -1 or 1."
-        yield "saturated", share, text, _slower(options) if options.layer_norm else "--layer-norm"
+        yield "saturated", share, text, "--layer-norm" if _lacks_norm(options) else _slower(options)
+
+
+def _lacks_norm(options: Options) -> bool:
+    return not (options.layer_norm or options.own_cell)
 
 
 def _slower(options: Options) -> str:

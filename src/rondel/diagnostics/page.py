@@ -11,7 +11,7 @@ from fontTools import subset
 
 from rondel.data.plots import korean_font
 from rondel.data.subwords import SPACE
-from rondel.diagnostics.activity import SIGMOIDS, Activity, Array
+from rondel.diagnostics.activity import Activity, Array, is_sigmoid
 from rondel.diagnostics.findings import TRACKED
 from rondel.diagnostics.specimens import Specimen
 from rondel.tasks import Task
@@ -97,7 +97,7 @@ def _telling_rows(found: Specimen, lengths: Array, steps: int) -> list[int]:
 def _quantised(signal: str, values: Array) -> dict[str, Any]:
     """[units, steps] as signed bytes, each unit's in units of its own `scale` / 127."""
     values = np.nan_to_num(values).astype(float)
-    scales = np.ones(len(values)) if signal in SIGMOIDS else abs(values).max(1).clip(1e-6)
+    scales = np.ones(len(values)) if is_sigmoid(signal) else abs(values).max(1).clip(1e-6)
     codes = (127 * values / scales[:, None]).round().astype(np.int8)
     return {"codes": _base64(codes.tobytes()), "scales": [float(f"{s:.3g}") for s in scales]}
 

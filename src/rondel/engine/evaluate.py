@@ -40,10 +40,10 @@ class Argument(NamedTuple):
     rows: RowAxis | None
     window: tuple[int, tuple[int, ...]] | None  # its offset and strides in a shared value
 
-    def tensor(self, x: Tensor) -> Tensor:
+    def tensor(self, x: Tensor, rows: int) -> Tensor:
         x = x if x.dtype == self.dtype else x.to(self.dtype)
         if self.rows:
-            return self.rows.spread(x.reshape(-1, *self.shape))
+            return self.rows.spread(x.reshape(-1, *self.shape).expand(rows, *self.shape))
         if self.window:
             return _window(x, self.shape, *self.window)
         return x if x.shape == self.shape else x.reshape(self.shape)
@@ -74,7 +74,7 @@ class TorchCall(NamedTuple):
     def __call__(self, values: Sequence[Tensor], rows: int) -> Tensor:
         def given(own: object) -> Any:
             if isinstance(own, Argument):
-                return own.tensor(values[own.position])
+                return own.tensor(values[own.position], rows)
             if isinstance(own, list):
                 return list(map(given, own))
             return own.tensor() if isinstance(own, Known) else own

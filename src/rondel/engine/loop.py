@@ -1,4 +1,4 @@
-"""The Python loop over any step: what lengths, resets and directions mean for a cell of one's own."""
+"""The Python loop over any step: what lengths, resets and directions mean for an own cell."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -35,14 +35,18 @@ def run_loop(
     state: Sequence[Tensor],
     restart: Sequence[Tensor],
     timing: Timing,
+    padding_counts: bool = False,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Returns the outputs and the final state. A reset restores `restart`, or else zeros."""
+    """Returns the outputs and the final state. A reset restores `restart`, or else zeros.
+
+    `padding_counts` is for a step that mixes rows: it sees padding as it is, where that is finite.
+    """
     steps, live, cuts = inputs[0].shape[0], timing.live(inputs[0]), timing.resets
     if steps == 0:  # one step shows what the outputs look like
         shown, _ = step(0, [x.new_zeros(x.shape[1:]) for x in inputs], state)
         return [y[None][:0] for y in shown], list(state)
     if live is not None:
-        inputs = [_without_padding(x, live) for x in inputs]
+        inputs = [_without_padding(x, live, padding_counts) for x in inputs]
     if cuts is not None:
         cuts = cuts if live is None else cuts & live
         if timing.reverse:  # a reset at t cuts between t - 1 and t, which is then before t - 1
@@ -69,9 +73,10 @@ def _choose(mask: Tensor, chosen: Sequence[Tensor], otherwise: Sequence[Tensor])
     ]
 
 
-def _without_padding(x: Tensor, live: Tensor) -> Tensor:
+def _without_padding(x: Tensor, live: Tensor, keep: bool) -> Tensor:
     """A real frame stands in: a cell could turn padding, even zeros, into NaN gradients."""
     if not live.numel():
         return x
     first = x[0].index_select(0, live[0].int().argmax()[None]).detach()
-    return _choose(live, [x], [first.where(live.any(), x.new_ones(()))])[0]
+    first = first.where(live.any(), x.new_ones(()))
+    return _choose(live, [x], [x.where(x.isfinite(), first) if keep else first])[0]

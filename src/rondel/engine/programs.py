@@ -14,7 +14,7 @@ from rondel.engine.evaluate import evaluate, named
 from rondel.engine.loop import Timing, run_loop
 from rondel.isa import current_isa
 from rondel.program.compiler import compile_program
-from rondel.program.values import Program, source
+from rondel.program.values import Program, order, source
 
 Item = TypeVar("Item")
 
@@ -117,6 +117,17 @@ class _Run(NamedTuple):
         )
         return grads
 
+    def reached(self, d_results: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[bool]:
+        """A weight that only unused outputs read gets None, as in the loop: an optimiser would
+        decay it for zeros."""
+        program = self.kernel.program
+        used = [y for y, dy in zip(program.outputs, d_results, strict=False) if dy is not None]
+        if len(used) == len(program.outputs):
+            return wanted
+        read = {own.attrs[0] for own in order([*used, *program.states]) if own.op == "weight"}
+        first = len(wanted) - len(program.weights)
+        return [want and (k < first or k - first in read) for k, want in enumerate(wanted)]
+
     def backward_in_torch(
         self, tensors: Sequence[Tensor], d_results: Sequence[Tensor | None], wanted: Sequence[bool]
     ) -> list[Tensor | None]:
@@ -201,6 +212,7 @@ class _Loop(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *d_results: Tensor | None) -> tuple[Tensor | None, ...]:
         (saved, _, _, *tensors), wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        wanted = ctx.run.reached(d_results, wanted)
         if needs_reference([d for d in d_results if d is not None]):
             return None, *ctx.run.backward_in_torch(tensors, d_results, wanted)
         return None, *ctx.run.backward(ctx.code, tensors, saved, d_results, wanted)

@@ -11,12 +11,14 @@ from torch import Tensor
 from rondel.data.scaling import LIMIT, Scaling
 from rondel.errors import RondelError
 from rondel.export.onnx_file import ROWS, STEPS, Graph, stepwise
+from rondel.nn import Stacked
 from rondel.tasks import Task
 from rondel.tasks.classify import ManyToOne
 from rondel.tasks.forecast import Forecast
 from rondel.tasks.lm import LanguageModel
 from rondel.tasks.tag_frames import TagFrames
 from rondel.tasks.tag_words import TagWords
+from rondel.tracing.structure import flatten
 
 _WORDS = {
     "traits": "words _",
@@ -55,6 +57,10 @@ def about_task(task: Task) -> dict[str, Any]:
         "targets": card.options.target,
         "vocabularies": {name: own.tokens for name, own in card.vocabularies.items()},
     }
+    if isinstance(layer := task.network.rnn, Stacked):
+        about["initial_state"] = [
+            part[:, 0].tolist() for part in flatten(layer.initial_state(1))[0]
+        ]
     return {name: value for name, value in about.items() if value}
 
 

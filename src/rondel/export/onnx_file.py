@@ -18,6 +18,8 @@ from rondel.engine.onnx import check
 from rondel.errors import RondelError
 from rondel.nn.snapshot import snapshot
 from rondel.nn.stack import Stack
+from rondel.nn.stacked import Stacked
+from rondel.tracing.structure import flatten
 
 Inputs = dict[str, tuple[Tensor, str]]  # an example of each, and its axes: a name, or _ if fixed
 STEPS, ROWS = 5, 3  # of the examples
@@ -33,12 +35,16 @@ def to_onnx(source: Any, path: str | Path) -> None:
     """Writes a rondel or torch.nn layer, or a trained `Model`, with dynamic batch and time."""
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
         raise RondelError('ONNX export needs an extra: pip install "rondel[onnx]"')
+    from rondel.export.onnx_scan import fill_placeholders, put_placeholders
+
     network: nn.Module
     if hasattr(source, "_task"):
         from rondel.export.graphs import about_task, task_graph
 
-        graph, about = task_graph(source._task), about_task(source._task)
-        network = copy.deepcopy(source.network).cpu()
+        task = copy.copy(source._task)
+        task.network = network = copy.deepcopy(source.network).cpu()
+        put_placeholders(network)
+        graph, about = task_graph(task), about_task(task)
     else:
         network = layer = snapshot(source, torch.float32)
         graph, about = _layer_graph(layer), {}
@@ -63,26 +69,31 @@ def to_onnx(source: Any, path: str | Path) -> None:
     program.model.metadata_props.update({name: json.dumps(own) for name, own in about.items()})
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # tracebacks, with this machine's paths
-    write_whole(Path(path).expanduser(), program.model_proto.SerializeToString())
+    fill_placeholders(model := program.model_proto)
+    write_whole(Path(path).expanduser(), model.SerializeToString())
 
 
 def stepwise(
-    layer: Stack, compute: Callable[..., tuple[Tensor, Any]], inputs: Inputs, output: str
+    layer: Stack | Stacked, compute: Callable[..., tuple[Tensor, Any]], inputs: Inputs, output: str
 ) -> Graph:
     """`compute(network, x, state, lengths=)` with the state in and out; or, as a reverse direction
     can carry no state, with the rows' lengths."""
     if layer.bidirectional:
         inputs = inputs | {"lengths": (torch.full([ROWS], STEPS), "batch")}
         return Graph(lambda own, x, n: compute(own, x, None, lengths=n)[:1], inputs, [output])
-    names = ["h", "c"] if layer.mode == "LSTM" else ["h"]
-    shape = layer.num_layers, ROWS, layer.hidden_size
+    if isinstance(layer, Stacked):
+        parts = flatten(layer.initial_state(ROWS))[0]
+        states = {f"state{k}": part.contiguous() for k, part in enumerate(parts)}
+    else:
+        shape = layer.num_layers, ROWS, layer.hidden_size
+        states = {name: torch.zeros(shape) for name in ("hc" if layer.mode == "LSTM" else "h")}
 
     def carrying(network: nn.Module, x: Tensor, *state: Tensor) -> list[Tensor]:
-        y, final = compute(network, x, state if len(state) == 2 else state[0])
-        return [y, *final] if len(state) == 2 else [y, final]
+        y, final = compute(network, x, state if len(state) > 1 else state[0])
+        return [y, *flatten(final)[0]]
 
-    inputs = inputs | {name: (torch.zeros(shape), "_ batch _") for name in names}
-    return Graph(carrying, inputs, [output, *(f"{name}_n" for name in names)])
+    inputs = inputs | {name: (example, "_ batch _") for name, example in states.items()}
+    return Graph(carrying, inputs, [output, *(f"{name}_n" for name in states)])
 
 
 def _layer_graph(layer: Stack) -> Graph:

@@ -1,7 +1,8 @@
 """A cell of one's own, over time."""
 
+import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -21,9 +22,12 @@ from rondel.nn.cell_arguments import (
 )
 from rondel.tracing.explanation import explanation
 from rondel.tracing.purity import keeping_the_seed
-from rondel.tracing.refusal import CellFailed, Unfusable
+from rondel.tracing.refusal import CellFailed, MixesRows, Unfusable, callers_level
 from rondel.tracing.structure import StepResult, Structure, Tree, flatten, read_result
 from rondel.tracing.tracer import Found, Tracer, record_tape
+
+# Takes a step of the loop, given the time and what runs that step with a cell.
+Around = Callable[[int, Callable[..., StepResult]], StepResult]
 
 
 class Recurrent(nn.Module):
@@ -73,6 +77,9 @@ class Recurrent(nn.Module):
         every step. `lengths` and `resets` mean what they mean for `rondel.LSTM`; a reset restores
         the default state.
         """
+        if under_torch_compile():
+            eager = torch.compiler.disable(Recurrent.forward)
+            return eager(self, input, state, *constants, lengths=lengths, resets=resets)
         given = read_sequences(input, lengths, resets, self.batch_first)
         result = self._run(self._call(given, state, constants))
         outputs = list(map(given.like_input, result.outputs))
@@ -112,21 +119,20 @@ class Recurrent(nn.Module):
         )
 
     def _run(self, call: CellCall) -> StepResult:
-        if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
-            return torch.compiler.disable(Recurrent._run_eagerly)(self, call)
-        return self._run_eagerly(call)
-
-    def _run_eagerly(self, call: CellCall) -> StepResult:
         if torch.is_autocast_enabled("cpu") and call.inputs[0].is_cpu:
             with torch.autocast("cpu", enabled=False):  # as the built-in layers
-                return self._run_eagerly(_in_dtype_of(self.cell, call))
+                return self._run(_in_dtype_of(self.cell, call))
         if _reason_for_loop(call):
             return self._loop(call)
         try:
             fused, leaves, with_rows = self._find(call)
         except Unfusable as refusal:
             return self._refused(call, refusal)
-        constants = [own for k in with_rows if isinstance(own := call.constants[k], Tensor)]
+        constants = [
+            own.movedim(axis, 0) if axis else own
+            for k, axis in with_rows
+            if isinstance(own := call.constants[k], Tensor)
+        ]
         outputs, state = fused(
             leaves, call.inputs, call.state, constants, call.restart, call.timing
         )
@@ -143,12 +149,13 @@ class Recurrent(nn.Module):
         if must_fuse and not isinstance(refusal, CellFailed):
             self._check_guess(call)
             raise RondelError(message) from None
-        result = self._loop(call)  # first, as an error of the cell's own is the one to show
+        # First, as an error of the cell's own is the one to show.
+        result = self._loop(call, mixing=isinstance(refusal, MixesRows))
         if must_fuse:
             raise RondelError(message) from None
         if message not in self._warned:
             self._warned.add(message)
-            warnings.warn(f"{message}. It runs as a Python loop.", RondelWarning, stacklevel=7)
+            warnings.warn(f"{message}. It runs as a Python loop.", RondelWarning, callers_level())
         return result
 
     def _cannot_fuse(self, refusal: Unfusable) -> str:
@@ -162,36 +169,56 @@ class Recurrent(nn.Module):
             with keeping_the_seed():
                 record_tape(call.example(self.cell), 1)
         except Unfusable as refusal:
-            error = refusal.__cause__
-            if isinstance(error, IndexError) or (
-                isinstance(error, ValueError) and "unpack" in str(error)
-            ):
-                raise needs_a_state(
-                    self.cell, "takes its state apart, so zeros of its hidden_size do not serve"
-                ) from error
+            if _takes_apart(refusal.__cause__):
+                raise needs_a_state(self.cell, _TAKES_APART) from refusal.__cause__
 
-    def _loop(self, call: CellCall) -> StepResult:
+    def _loop(
+        self, call: CellCall, around: Around | None = None, mixing: bool = False
+    ) -> StepResult:
         self._check_guess(call)
         last: list[StepResult] = []
 
         def step(
             t: int, frame: Sequence[Tensor], state: Sequence[Tensor]
         ) -> tuple[list[Tensor], list[Tensor]]:
-            last[:] = [self._step(call, frame, state)]
+            run = functools.partial(self._step, call, [*frame, *state])
+            last[:] = [around(t, run) if around else run(self.cell)]
             return last[0].outputs, last[0].state
 
-        outputs, state = run_loop(step, call.inputs, call.state, call.restart, call.timing)
+        outputs, state = run_loop(step, call.inputs, call.state, call.restart, call.timing, mixing)
         return last[0]._replace(outputs=outputs, state=state)
 
-    def _step(self, call: CellCall, frame: Sequence[Tensor], state: Sequence[Tensor]) -> StepResult:
+    def _step(self, call: CellCall, tensors: list[Tensor], cell: Callable[..., Tree]) -> StepResult:
         try:
-            result = self.cell(*call.structure.build([*frame, *state, *call.constants]))
+            result = cell(*call.structure.build([*tensors, *call.constants]))
             return read_result(result, call.structure.children[1])
         except Exception as error:
-            if not call.guessed:
+            if not call.guessed or isinstance(self.cell, nn.RNNCellBase):
                 raise
-            cause = f"failed on a state of zeros of its hidden_size ({error})"
-            raise needs_a_state(self.cell, cause) from error
+            if _takes_apart(error):
+                raise needs_a_state(self.cell, _TAKES_APART) from error
+            error.add_note(
+                str(
+                    needs_a_state(
+                        self.cell, "had zeros of its hidden_size for a state, and may need another"
+                    )
+                )
+            )
+            raise
+
+
+_TAKES_APART = "takes its state apart, so zeros of its hidden_size do not serve"
+
+
+def _takes_apart(error: BaseException | None) -> bool:
+    return isinstance(error, IndexError) or (
+        isinstance(error, ValueError) and "unpack" in str(error)
+    )
+
+
+def under_torch_compile() -> bool:
+    """It would unroll the loop, so the layer runs between two of its graphs."""
+    return torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
 
 
 def _reason_for_loop(call: CellCall) -> str | None:
@@ -205,7 +232,8 @@ def _reason_for_loop(call: CellCall) -> str | None:
     if engine.traced([*call.inputs, *call.state]) or engine.transformed():
         return "torch is tracing or transforming the model"
     if not x.is_cpu or torch.float32 not in floats:
-        reason = f"the kernels take float32 on the CPU, not {(floats or [x.dtype])[-1]} on {x.device.type}"
+        dtype = (floats or [x.dtype])[-1]
+        reason = f"the kernels take float32 on the CPU, not {dtype} on {x.device.type}"
         if backends.forced() != "auto":
             raise RuntimeError(f"the {backends.forced()} backend cannot serve: {reason}")
         return reason
@@ -215,11 +243,14 @@ def _reason_for_loop(call: CellCall) -> str | None:
 def _in_dtype_of(cell: nn.Module, call: CellCall) -> CellCall:
     dtype = next(cell.parameters(), torch.empty(0)).dtype
 
-    def cast(own: Tree) -> Tree:
-        return own.to(dtype) if isinstance(own, Tensor) and own.is_floating_point() else own
+    def cast(items: Sequence[Tree]) -> list[Tree]:
+        return [
+            x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x for x in items
+        ]
 
-    lists = {
-        name: list(map(cast, getattr(call, name)))
-        for name in ("inputs", "state", "constants", "restart")
-    }
-    return call._replace(**lists)
+    return call._replace(
+        inputs=cast(call.inputs),
+        state=cast(call.state),
+        constants=cast(call.constants),
+        restart=cast(call.restart),
+    )

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rondel.nn.arguments import Lengths
 from rondel.nn.cell_arguments import CellCall, Sequences, default_state, read_sequences
 from rondel.nn.depth import Depth, Merge, Skip, check_probability, check_wiring
-from rondel.nn.recurrent import Recurrent
+from rondel.nn.recurrent import Recurrent, under_torch_compile
 from rondel.nn.truncation import run_in_windows
 from rondel.tracing.structure import StepResult, Tree, flatten
 
@@ -25,6 +25,7 @@ class Stacked(Depth, nn.Module):
 
     Attributes:
         layers: The `Recurrent` of each layer and direction, in the order of the state.
+        input_sizes: The width that each of them reads.
         output_size: The width of the output.
     """
 
@@ -53,10 +54,12 @@ class Stacked(Depth, nn.Module):
         self.batch_first, self.dropout, self.bidirectional = batch_first, dropout, bidirectional
         self.merge, self.skip = merge, skip
         self.layers, width = nn.ModuleList(), input_size
+        self.input_sizes: list[int] = []
         for layer in range(num_layers):
             for reverse in (False, True)[: 1 + bidirectional]:
                 cell = Cell(width, hidden_size, **cell_options)
                 self.layers.append(Recurrent(cell, reverse=reverse))
+                self.input_sizes.append(width)
             width = self._next_width(layer, width, getattr(cell, "output_size", hidden_size))
         self.output_size = width
 
@@ -87,6 +90,9 @@ class Stacked(Depth, nn.Module):
     ) -> tuple[Tree, Tree]:
         """As `Recurrent`. Of several inputs the first is the one that goes up through the layers;
         every layer gets the others, and the constants."""
+        if under_torch_compile():
+            eager = torch.compiler.disable(Stacked.forward)
+            return eager(self, input, state, *constants, lengths=lengths, resets=resets)
         given = read_sequences(input, lengths, resets, self.batch_first)
         window = self._cut if self.training else None
 
@@ -95,6 +101,13 @@ class Stacked(Depth, nn.Module):
 
         y, final = self._run(given, state, constants, run)
         return given.like_input(y), final
+
+    def initial_state(self, rows: int) -> Tree:
+        """The default state of all layers."""
+        like = next(self.parameters(), torch.empty(0))
+        each = [flatten(default_state(layer.cell, rows, like)) for layer in self.recurrents]
+        parts = zip(*(leaves for leaves, _ in each), strict=True)
+        return each[0][1].build(list(map(stack_padded, parts)))
 
     def explain(self, input: Tree, state: Tree = None, *constants: object) -> str:
         """What the first layer would fuse and hoist, or why it would not."""
@@ -131,7 +144,8 @@ class Stacked(Depth, nn.Module):
         if [y.shape[2:] for y in result.outputs] != [(width,)]:
             got = " and ".join(str(["N", *y.shape[2:]]) for y in result.outputs).replace("'", "")
             raise ValueError(
-                f"expected {cell._get_name()} to give one output [N, {width}], got {got}; a cell may name another width as its output_size"
+                f"expected {cell._get_name()} to give one output [N, {width}], got {got}; "
+                "a cell may name another width as its output_size"
             )
         return result.outputs[0]
 
@@ -149,7 +163,7 @@ class Stacked(Depth, nn.Module):
         states = []
         for k, layer in enumerate(layers):
             own, shown = [part[k] for part in parts], structure
-            if len(layers) > 1 and hasattr(layer.cell, "initial_state"):
+            if hasattr(layer.cell, "initial_state"):
                 defaults, shown = flatten(default_state(layer.cell, 1, given.inputs[0]))
                 own = [
                     part[..., : like.shape[-1]] if like.dim() > 1 else part

@@ -1,14 +1,14 @@
 """Truncated backpropagation through time: cutting a sequence, and the gradient, into windows."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from rondel import engine
 from rondel.nn.cell_arguments import CellCall
-from rondel.tracing.structure import StepResult
+from rondel.tracing.structure import StepResult, flatten
 
 State = TypeVar("State")
 
@@ -34,13 +34,12 @@ def windows(sequence: Any, batch_size: int, length: int) -> Iterator[Tensor]:
 
 def detach(state: State) -> State:
     """The same state, cut off from its history: a tensor, None, or tuples and lists of them."""
-    if state is None:
-        return state
-    if isinstance(state, Tensor):
-        return cast(State, state.detach())
-    if isinstance(state, tuple | list):
-        return cast(State, getattr(state, "_make", type(state))([detach(part) for part in state]))
-    raise TypeError(f"state: expected a tensor, a tuple or a list, got {type(state).__name__}")
+    parts, structure = flatten(state)
+    if wrong := [own for own in parts if own is not None and not isinstance(own, Tensor)]:
+        raise TypeError(
+            f"state: expected a tensor, a tuple or a list, got {type(wrong[0]).__name__}"
+        )
+    return structure.build([own if own is None else own.detach() for own in parts])
 
 
 def run_cut(call: engine.Call, length: int) -> Sequence[Tensor]:

@@ -75,6 +75,7 @@ _POINTWISE: dict[str, Formula] = {
     "mul": lambda g, y, a, b: [g * b, g * a],
     "div": lambda g, y, a, b: [g / b, -(g / b * y)],
     "pow": _power,
+    "fmod": lambda g, y, a, b: [g, g * pointwise("round", (y - a) / b)],
     "maximum": lambda g, y, a, b: _tied(g, a > b, a, b),
     "minimum": lambda g, y, a, b: _tied(g, a < b, a, b),
     "where": lambda g, y, c, a, b: [None, where(c, g, 0.0), where(c, 0.0, g)],

@@ -70,16 +70,17 @@ def _add_term(total: Value, term: tuple[Value, bool]) -> Value:
 
 def join_products(results: Sequence[Value]) -> list[Value]:
     """Products of one vector become one product, unless one of them waits for another."""
-    depth: dict[Value, int] = {}
+    depth: dict[Value, int] = {}  # the products of its own stage that a value waits for
     groups: dict[tuple[Value, int, int], list[Value]] = {}
     for value in order(results):
-        depth[value] = max(map(depth.__getitem__, value.args), default=0) + (value.op == "product")
+        own = (depth[arg] for arg in value.args if stage(arg) == stage(value))
+        depth[value] = max(own, default=0) + (value.op == "product")
         if value.op == "product":
             groups.setdefault((value.args[0], depth[value], stage(value)), []).append(value)
     group_of = {member: group for group in groups.values() for member in group}
 
     new: dict[Value, Value] = {}
-    for value in sorted(depth, key=lambda own: (depth[own], own.op != "product")):
+    for value in sorted(depth, key=lambda own: (stage(own), depth[own], own.op != "product")):
         group = group_of.get(value, [value])
         if len(group) == 1:
             new[value] = with_args(value, [new[arg] for arg in value.args])

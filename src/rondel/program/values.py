@@ -35,7 +35,8 @@ _UNARY = "abs floor round sqrt exp expm1 log log1p sin cos atan erf relu softplu
 # The number of operands of each.
 POINTWISE = (
     dict.fromkeys(_UNARY.split(), 1)
-    | dict.fromkeys(("add", "sub", "mul", "div", "pow", "maximum", "minimum", *COMPARISONS), 2)
+    | dict.fromkeys(("add", "sub", "mul", "div", "pow", "fmod", "maximum", "minimum"), 2)
+    | dict.fromkeys(COMPARISONS, 2)
     | {"where": 3}
 )
 _WITHOUT_GRADIENT = {"detach", "floor", "round", *COMPARISONS}
@@ -111,6 +112,14 @@ class Block(NamedTuple):
     offset: int
     row_stride: int
     column_stride: int
+
+    def runs_across(self) -> bool:
+        """Whether its rows are runs of floats that do not overlap."""
+        return self.column_stride == 1 and self.row_stride >= (self.columns if self.rows > 1 else 1)
+
+    def is_plain(self) -> bool:
+        """Whether a product can take it."""
+        return self.runs_across() or self.transposed().runs_across()
 
     def transposed(self) -> "Block":
         row, column, rows, columns, offset, row_stride, column_stride = self

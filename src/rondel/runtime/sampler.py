@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rondel.data.folder import Arrays, Card
+from rondel.data.folder import Card, Weights
 from rondel.data.vocabulary import END, UNKNOWN, split
 from rondel.errors import RondelError, RondelWarning
 from rondel.runtime.ends import Floats
@@ -44,7 +44,7 @@ class Sampler:
 
 
 def generate(
-    card: Card, weights: Arrays, prompt: str, length: int, sampler: Sampler
+    card: Card, weights: Weights, prompt: str, length: int, sampler: Sampler
 ) -> Iterator[str]:
     """Yields the prompt, then `length` tokens one by one. The text starts as if on a new line."""
     if card.task != "lm":

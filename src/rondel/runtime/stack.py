@@ -1,14 +1,17 @@
 """A stack of layers, as a layer file stores it and the native stream runs it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rondel import _core
 from rondel.data.folder import (
     FORMAT_VERSION,
     Arrays,
+    Weights,
     blame,
     check_version,
     read_arrays,
@@ -16,6 +19,8 @@ from rondel.data.folder import (
 )
 from rondel.errors import RondelError
 from rondel.isa import current_isa
+from rondel.program.compiler import compile_program
+from rondel.program.stored import StoredCell
 
 _NAMES = (
     *("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"),
@@ -67,21 +72,52 @@ def layer_sizes(weights: Arrays) -> tuple[int, int, int, bool]:
     return weights["weight_ih_l0"].shape[1], hidden, projection * projected, "norm_ih_l0" in weights
 
 
-class NativeStack:
-    def __init__(self, design: Design, weights: Arrays, rows: int) -> None:
-        """`weights` have the names of a layer's state_dict."""
-        names = [name for name in _NAMES if f"{name}_l0" in weights]
-        keys = [f"{name}_l{k}" for k in range(design.layers) for name in names]
-        if set(keys) != weights.keys():
-            raise ValueError(f"its tensors are not those of {design.layers} layers")
-        self.input_size, hidden, projection, normed = layer_sizes(weights)
-        width, growing = projection or hidden, design.skip == "concat"
-        inputs = [
-            self.input_size,
-            *(width * (k if growing else 1) for k in range(1, design.layers)),
-        ]
-        layers = [_core.CellLayout(design.cell, n, hidden, projection, normed) for n in inputs]
-        skip, arrays = design.skip or "", [np.array(weights[key], order="C") for key in keys]
-        self.core = _core.Stream(layers, skip, " ".join(names), arrays, rows, current_isa())
-        self.output_size = self.core.output_size
-        self.state_shapes = [(design.layers, rows, units) for units in self.core.state_widths]
+class NativeStack(NamedTuple):
+    core: _core.Stream
+    input_size: int
+    initial: list[NDArray[np.float32]]  # each part of the first state, as [layers, 1, width]
+
+
+def _native(
+    layers: Sequence[_core.Layout],
+    design: Design,
+    names: str,
+    arrays: list[NDArray[Any]],
+    rows: int,
+) -> _core.Stream:
+    dense = [np.array(own, order="C") for own in arrays]
+    return _core.Stream(layers, design.skip or "", names, dense, rows, current_isa())
+
+
+def _zeros(core: _core.Stream, layers: int) -> list[NDArray[np.float32]]:
+    return [np.zeros((layers, 1, width), np.float32) for width in core.state_widths]
+
+
+def built_in_stack(design: Design, weights: Arrays, rows: int) -> NativeStack:
+    """`weights` have the names of a layer's state_dict."""
+    names = [name for name in _NAMES if f"{name}_l0" in weights]
+    keys = [f"{name}_l{k}" for k in range(design.layers) for name in names]
+    if set(keys) != weights.keys():
+        raise ValueError(f"its tensors are not those of {design.layers} layers")
+    input_size, hidden, projection, normed = layer_sizes(weights)
+    width, growing = projection or hidden, design.skip == "concat"
+    inputs = [input_size, *(width * (k if growing else 1) for k in range(1, design.layers))]
+    layers = [_core.CellLayout(design.cell, n, hidden, projection, normed) for n in inputs]
+    core = _native(layers, design, " ".join(names), [weights[key] for key in keys], rows)
+    return NativeStack(core, input_size, _zeros(core, design.layers))
+
+
+def program_stack(design: Design, weights: Weights, rows: int) -> NativeStack:
+    """The same for own cells."""
+    names = [f"layers.{k}.cell" for k in range(design.layers)]
+    programs = {name: StoredCell.from_json(weights.programs[name]).program for name in names}
+    layers = [_core.Code(compile_program(own, None)) for own in programs.values()]
+    keys = [f"{name}.weights.{k}" for name in names for k in range(len(programs[name].weights))]
+    core = _native(layers, design, "", [weights.arrays[key] for key in keys], rows)
+    initial = _zeros(core, design.layers)
+    for layer, name in enumerate(names):
+        for k, state in enumerate(programs[name].states):
+            initial[k][layer, 0, : state.width] = weights.arrays[f"{name}.initial.{k}"].reshape(
+                state.width
+            )
+    return NativeStack(core, programs[names[0]].inputs[0], initial)

@@ -1,18 +1,20 @@
 """A layer or a model that takes one frame at a time and carries its state."""
 
 import threading
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from rondel.data.folder import Arrays, Card, Folder, blame
+from rondel.data.folder import Card, Folder, Weights, blame
 from rondel.data.paths import existing
 from rondel.errors import RondelError
 from rondel.runtime.ends import Ends, Floats, FrameEnds, LanguageEnds
-from rondel.runtime.stack import Design, NativeStack, check_floats, read_layer
+from rondel.runtime.stack import Design, built_in_stack, check_floats, program_stack, read_layer
 
 _MOST_ROWS = 1 << 20
+Item = TypeVar("Item")
 
 
 class Stream:
@@ -24,7 +26,7 @@ class Stream:
     """
 
     def __init__(
-        self, design: Design, weights: Arrays, batch: int | None, ends: Ends | None = None
+        self, design: Design, weights: Weights, batch: int | None, ends: Ends | None = None
     ) -> None:
         if design.bidirectional:
             raise RondelError(
@@ -37,13 +39,19 @@ class Stream:
             raise RondelError(f"batch: expected None or 1 to {_MOST_ROWS:,}, got {batch!r}")
         self.batch, self._ends = batch, ends
         self.labels = ends.labels if ends else None
-        self._stack = stack = NativeStack(design, weights, batch or 1)
+        if weights.programs:
+            stack = program_stack(design, weights, batch or 1)
+        else:
+            stack = built_in_stack(design, weights.arrays, batch or 1)
+        self._stack = stack
+        self._shapes = [(design.layers, batch or 1, part.shape[-1]) for part in stack.initial]
         self._run, self._lock = stack.core.run, threading.RLock()
         rows = () if batch is None else (batch,)
         self._in = (*rows, *(ends.frame_shape if ends else [stack.input_size]))
-        self._out = (*rows, stack.output_size)
+        self._out = (*rows, stack.core.output_size)
+        self.reset()
         if ends:  # so that ends which do not fit the stack are found now
-            ends.after(np.zeros(stack.output_size, np.float32))
+            ends.after(np.zeros(stack.core.output_size, np.float32))
             if ends.before(np.zeros(ends.frame_shape, int)).shape != (stack.input_size,):
                 raise ValueError("the input does not fit the first layer")
 
@@ -55,9 +63,9 @@ class Stream:
             card, weights = Folder(path).read_card(), Folder(path).read_weights()
             with blame(path):
                 return model_stream(card, weights, batch)
-        design, weights = read_layer(path)
+        design, arrays = read_layer(path)
         with blame(path):
-            return cls(design, weights, batch)
+            return cls(design, Weights(arrays), batch)
 
     def step(self, x: Any) -> Floats:
         """Takes one frame, [D] or [batch, D], and returns a fresh array."""
@@ -82,17 +90,17 @@ class Stream:
 
     @property
     def state(self) -> Any:
-        """A copy of the state, shaped as torch shapes it: h, or (h, c) for an LSTM."""
+        """A copy of the state, shaped as torch shapes it: h, or a tuple such as (h, c)."""
         parts = [part if self.batch else part[:, 0] for part in self._parts()]
-        return tuple(parts) if len(parts) == 2 else parts[0]
+        return tuple(parts) if len(parts) > 1 else parts[0]
 
     @state.setter
     def state(self, state: Any) -> None:
-        shapes = self._stack.state_shapes
+        shapes = self._shapes
         expected = [shape if self.batch else (shape[0], shape[2]) for shape in shapes]
         parts = [
             np.array(part, np.float32, order="C")
-            for part in (state if len(shapes) == 2 else [state])
+            for part in (state if len(shapes) > 1 else [state])
         ]
         if [part.shape for part in parts] != expected:
             got = " and ".join(str(list(part.shape)) for part in parts[:3])
@@ -103,26 +111,34 @@ class Stream:
             self._stack.core.copy_state(list(map(np.reshape, parts, shapes)), True)
 
     def reset(self, rows: Any = None) -> None:
-        """Zeroes the state: of all rows, or of those that an index, a list or a mask picks."""
+        """Restores the first state: of all rows, or of those in an index, a list or a mask."""
         with self._lock:
             parts = self._parts()
-            for part in parts:
-                part[:, slice(None) if rows is None else rows] = 0
+            chosen = np.zeros(self.batch or 1, bool)
+            chosen[slice(None) if rows is None else rows] = True
+            for part, initial in zip(parts, self._stack.initial, strict=True):
+                part[:, chosen] = initial
             self._stack.core.copy_state(parts, True)
 
     def _parts(self) -> list[Floats]:
-        parts = [np.empty(shape, np.float32) for shape in self._stack.state_shapes]
+        parts = [np.empty(shape, np.float32) for shape in self._shapes]
         self._stack.core.copy_state(parts, False)
         return parts
 
 
-def model_stream(card: Card, weights: Arrays, batch: int | None = None) -> Stream:
+def model_stream(card: Card, weights: Weights, batch: int | None = None) -> Stream:
     if card.task != "lm" and card.facts.get("kind") != "frames":
         raise RondelError(
             f"this {card.task} model does not run as a stream; a language model does, and so "
             "does a tagger of numeric frames"
         )
-    check_floats(weights)
-    ends = (LanguageEnds if card.task == "lm" else FrameEnds)(card, weights)
-    own = {name.removeprefix("rnn."): w for name, w in weights.items() if name.startswith("rnn.")}
+    check_floats(weights.arrays)
+    ends = (LanguageEnds if card.task == "lm" else FrameEnds)(card, weights.arrays)
+    own = Weights(_of_stack(weights.arrays), _of_stack(weights.programs))
     return Stream(Design.of_model(card.options), own, batch, ends)
+
+
+def _of_stack(named: Mapping[str, Item]) -> dict[str, Item]:
+    return {
+        name.removeprefix("rnn."): own for name, own in named.items() if name.startswith("rnn.")
+    }

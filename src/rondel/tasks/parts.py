@@ -7,11 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rondel.engine import cross_entropy
-from rondel.nn import GRU, LSTM, RNN
+from rondel.nn import GRU, LSTM, RNN, Stacked
 from rondel.nn.stack import Stack
+from rondel.tasks.own_cell import Absent
+
+Layer = Stack | Stacked
 
 
-def recurrent(options: Any, input_size: int, cut: int | None = None, **changes: Any) -> Stack:
+def recurrent(options: Any, input_size: int, cut: int | None = None, **changes: Any) -> Layer:
     """The stack that the options describe. Its gradient is `cut` every so many steps."""
     settings = {
         "hidden_size": options.hidden,
@@ -19,27 +22,32 @@ def recurrent(options: Any, input_size: int, cut: int | None = None, **changes: 
         "bidirectional": bool(options.bidirectional),
         "merge": options.merge or "concat",
         "skip": options.skip,
-        "layer_norm": bool(options.layer_norm),
-        "recurrent_dropout": options.recurrent_dropout or 0.0,
-        "weight_dropout": options.weight_dropout or 0.0,
     } | changes
-    dropout = options.dropout if settings["num_layers"] > 1 else 0.0
-    layer = {"rnn": RNN, "lstm": LSTM, "gru": GRU}[options.cell](
-        input_size, dropout=dropout, **settings
-    )
+    settings["dropout"] = options.dropout if settings["num_layers"] > 1 else 0.0
+    layer: Layer
+    if options.own_cell:
+        layer = Stacked(options.cell_class or Absent, input_size, **settings)
+    else:
+        layer = {"rnn": RNN, "lstm": LSTM, "gru": GRU}[options.cell](
+            input_size,
+            layer_norm=bool(options.layer_norm),
+            recurrent_dropout=options.recurrent_dropout or 0.0,
+            weight_dropout=options.weight_dropout or 0.0,
+            **settings,
+        )
     layer._cut = cut
     layer.register_forward_pre_hook(_lengths_to_host, with_kwargs=True)
     return layer
 
 
-def _lengths_to_host(layer: Stack, given: Any, named: dict[str, Any]) -> Any:
+def _lengths_to_host(layer: Layer, given: Any, named: dict[str, Any]) -> Any:
     """On a GPU that costs a wait, and lets cuDNN run the batch."""
     if isinstance(lengths := named.get("lengths"), Tensor) and not lengths.is_cpu:
         return given, named | {"lengths": lengths.cpu()}
     return None
 
 
-def last_state(layer: Stack, y: Tensor, lengths: Tensor | None = None) -> Tensor:
+def last_state(layer: Layer, y: Tensor, lengths: Tensor | None = None) -> Tensor:
     """[N, output_size]: the output at each direction's last step."""
     ends = y[-1]
     if lengths is not None:

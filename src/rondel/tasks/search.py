@@ -1,16 +1,15 @@
 """Beam search, for a batch of inputs at once. A beam of one is greedy search."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from rondel.data.vocabulary import UNKNOWN
 from rondel.tasks.decoder import STOP, Context, Decoder
+from rondel.tracing.structure import Tree, flatten
 
 
 def search(
-    network: Decoder, context: Context, initial: Any, limits: Tensor, beam: int, penalty: float
+    network: Decoder, context: Context, initial: Tree, limits: Tensor, beam: int, penalty: float
 ) -> list[list[int]]:
     """For each input the output with the highest log-probability / length^penalty, of at most
     its limit of tokens. An output that has ended keeps its place in the beam while it is among
@@ -53,7 +52,6 @@ def search(
     return [found.get(i, []) for i in range(len(spread) // beam)]
 
 
-def _rows(state: Any, rows: Tensor) -> Any:
-    if state is None or isinstance(state, Tensor):
-        return state if state is None else state[:, rows]
-    return [_rows(part, rows) for part in state]
+def _rows(state: Tree, rows: Tensor) -> Tree:
+    parts, structure = flatten(state)
+    return structure.build([part if part is None else part[:, rows] for part in parts])

@@ -49,7 +49,13 @@ class Network(nn.Module):
         )
         width, units = min(options.embedding, 48), min(options.hidden, 64)
         self.letters = inputs.TraitEmbedding({t: known[t] for t in _LETTER}, width, 0.02)
-        plain = Options(cell=options.cell, hidden=units, layers=1, bidirectional=True)
+        plain = Options(
+            cell=options.cell,
+            cell_class=options.cell_class,
+            hidden=units,
+            layers=1,
+            bidirectional=True,
+        )
         self.speller = recurrent(plain, width)
         self.rnn = recurrent(
             options, options.embedding + self.speller.output_size, cut=options.bptt

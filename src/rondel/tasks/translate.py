@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rondel.data.folder import Card
@@ -12,12 +13,14 @@ from rondel.data.pairs import Pairs
 from rondel.data.subwords import Subwords
 from rondel.data.vocabulary import UNKNOWN
 from rondel.errors import RondelError, RondelWarning
+from rondel.nn import Stacked
 from rondel.options import Options
 from rondel.tasks.batches import Ragged, live_steps
 from rondel.tasks.decoder import STOP, Context, Decoder, token_embedding
 from rondel.tasks.generate import DEFAULTS, Generate, fit_side, output_facts
 from rondel.tasks.parts import last_state, recurrent
 from rondel.tasks.task import with_defaults, work_budget
+from rondel.tracing.structure import Tree, flatten
 
 
 class Network(Decoder):
@@ -48,7 +51,17 @@ class Network(Decoder):
                 values=(values + self.drop(x)).transpose(0, 1),
                 padding=~live_steps(lengths, len(tokens)).T[:, None],
             )
+        if isinstance(self.rnn, Stacked):
+            return context, _started_from(self.rnn.initial_state(len(lengths)), state[0])
         return context, tuple(state) if self.parts == 2 else state[0]
+
+
+def _started_from(default: Tree, summary: Tensor) -> Tree:
+    """Only the first part of an own cell's state takes the summary: the others may have to stay
+    in a range of their own."""
+    (first, *others), structure = flatten(default)
+    fitted = F.pad(summary, (0, first[0, 0].numel() - summary.shape[-1]))
+    return structure.build([first + fitted.reshape(first.shape), *others])
 
 
 class Translate(Generate):

@@ -64,25 +64,62 @@ class Composites:
     def amin(self, x: Ids, dim: Axes = None, keepdim: bool = False) -> Ids:
         return self.map(Value.__neg__, self.amax(self.map(Value.__neg__, x), dim, keepdim))
 
-    def max(self, x: Ids, dim: int | None = None, keepdim: bool = False) -> Ids:
-        """Unlike amax, it gives the gradient to the first of equals."""
+    def _counting(self, size: int, axis: int, axes: int) -> Ids:
+        """0, 1, 2 and so on, along an axis."""
+        numbers = values.join(values.number(i, 1) for i in range(size))
+        shape = [-1 if own == axis % axes else 1 for own in range(axes)]
+        return self._memory.ids(self._memory.floats(numbers, shape), None)
+
+    def argmax(self, x: Ids, dim: int | None = None, keepdim: bool = False) -> Ids:
+        """The first of equals."""
         if dim is None:
             raise mixes_rows(self.operator)
-        counting = values.join(values.number(-i, 1) for i in range(x.shape[dim]))
-        shape = [-1 if axis == dim % x.ndim else 1 for axis in range(x.ndim)]
-        ranks = self._memory.ids(self._memory.floats(counting, shape), None)
-        winners = self.map(
-            lambda a, top, rank: where(a < top, -math.inf, rank), x, self.amax(x, dim, True), ranks
-        )
-        first = self.amax(winners, dim, True)
-        return self.sum(
-            self.map(lambda a, rank, top: where(equal(rank, top), a, 0.0), x, ranks, first),
+        places, top = self._counting(x.shape[dim], dim, x.ndim), self.amax(x, dim, True)
+        return self.amin(
+            self.map(lambda a, b, place: where(a < b, math.inf, place), x, top, places),
             dim,
             keepdim,
         )
 
-    def min(self, x: Ids, dim: int | None = None, keepdim: bool = False) -> Ids:
-        return self.map(Value.__neg__, self.max(self.map(Value.__neg__, x), dim, keepdim))
+    def argmin(self, x: Ids, dim: int | None = None, keepdim: bool = False) -> Ids:
+        return self.argmax(self.map(Value.__neg__, x), dim, keepdim)
+
+    def max(self, x: Ids, dim: int | None = None, keepdim: bool = False) -> list[Ids]:
+        """Unlike amax, it gives the gradient to one element."""
+        first = self.argmax(x, dim, True)
+        assert dim is not None
+        places = self._counting(x.shape[dim], dim, x.ndim)
+        top = self.sum(
+            self.map(lambda a, place, b: where(equal(place, b), a, 0.0), x, places, first),
+            dim,
+            keepdim,
+        )
+        return [top, first.reshape(top.shape)]
+
+    def min(self, x: Ids, dim: int | None = None, keepdim: bool = False) -> list[Ids]:
+        top, place = self.max(self.map(Value.__neg__, x), dim, keepdim)
+        return [self.map(Value.__neg__, top), place]
+
+    def one_hot(self, x: Ids, num_classes: int = -1) -> Ids:
+        if num_classes < 0:
+            raise NotImplementedError
+        return self.map(equal, x[..., None], self._counting(num_classes, 0, 1))
+
+    def scatter(
+        self, x: Ids, dim: int, index: Ids, value: Ids | float, reduce: object = None
+    ) -> Ids:
+        """Into one place of each line."""
+        one_place = [1 if axis == dim % x.ndim else n for axis, n in enumerate(x.shape)]
+        new = value if isinstance(value, np.ndarray) else self._memory.number(value)
+        if (
+            reduce
+            or not isinstance(index, np.ndarray)
+            or list(index.shape) != one_place
+            or new.shape not in ((), index.shape)
+        ):
+            raise NotImplementedError
+        chosen = self.map(equal, index, self._counting(x.shape[dim], dim, x.ndim))
+        return self.map(where, chosen, new, x)
 
     def any(self, x: Ids, dim: Axes = None, keepdim: bool = False) -> Ids:
         return self.amax(self.map(lambda own: 1.0 - equal(own, 0.0), x), dim, keepdim)
@@ -149,6 +186,13 @@ class Composites:
             Value.__mul__, powers, self.map(lambda own: 1.0 / own, self.sum(powers, dim, True))
         )
 
+    def safe_softmax(self, x: Ids, dim: int, dtype: object = None) -> Ids:
+        """Zeros for a line that is all masked."""
+        powers = self.map(exp, self._shifted(x, dim)[0])
+        return self.map(
+            lambda own, total: own / where(total, total, 1.0), powers, self.sum(powers, dim, True)
+        )
+
     def log_softmax(self, x: Ids, dim: int, half_to_float: bool = False) -> Ids:
         shifted, _ = self._shifted(x, dim)
         return self.map(
@@ -202,25 +246,18 @@ class Composites:
             raise mixes_rows(self.operator)
         groups, vectors, depth = floats.shape
         shape, (value, offset, strides) = (groups, depth, columns), matrices
-        plain = _is_plain_matrix(shape[1:], strides[1:]) and vectors <= _MOST_PRODUCTS
+        plain = _block(shape[1:], offset, strides[1:]).is_plain() and vectors <= _MOST_PRODUCTS
         if not (plain and value.shared):
             steps = (np.arange(n) * stride for n, stride in zip(shape, strides, strict=True))
             chosen = memory.floats(value, [-1])[offset + sum(np.ix_(*steps))]
             if vectors > _MOST_PRODUCTS or not value.shared:
                 return self._contract(floats, chosen, rows)
             value, offset, strides = memory.value(chosen), 0, dense_strides(shape)
-        # An axis of one has no stride to speak of.
-        down, across = (
-            stride if n > 1 else 1 for n, stride in zip(shape[1:], strides[1:], strict=True)
-        )
+        blocks = [_block(shape[1:], offset + g * strides[0], strides[1:]) for g in range(groups)]
         results = [
-            values.product(
-                memory.value(vector),
-                [value],
-                [Block(0, 0, depth, columns, offset + g * strides[0], down, across)],
-            )
-            for g in range(groups)
-            for vector in floats[g]
+            values.product(memory.value(vector), [value], [block])
+            for block, own in zip(blocks, floats, strict=True)
+            for vector in own
         ]
         return memory.ids(
             np.stack([memory.floats(own, [-1]) for own in results]).reshape(
@@ -264,18 +301,19 @@ def _root(x: Value, order: float) -> Value:
     return where(x, power(where(x, x, 1.0), 1 / order), 0.0) if order != 1 else x
 
 
-def _is_plain_matrix(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Whether its rows or its columns are runs of floats that do not overlap."""
-    (rows, columns), (down, across) = shape, strides
-    if rows == 1 or columns == 1:
-        return (rows == 1 or down > 0) and (columns == 1 or across > 0)
-    return (across == 1 and down >= columns) or (down == 1 and across >= rows)
+def _block(shape: Sequence[int], offset: int, strides: Sequence[int]) -> Block:
+    """An axis of one has no stride to speak of."""
+    down, across = (stride if n > 1 else 1 for n, stride in zip(shape, strides, strict=True))
+    return Block(0, 0, shape[0], shape[1], offset, down, across)
 
 
 # By the name of torch's operator. One that has more results gives its first.
 COMPOSITES = {
     name: getattr(Composites, name.removeprefix("_"))
-    for name in """sum mean amax amin max min any all cumsum var std var_mean std_mean
-        linalg_vector_norm _softmax _log_softmax logsumexp glu native_layer_norm native_group_norm
-        native_batch_norm""".split()
+    for name in (
+        *("sum", "mean", "amax", "amin", "max", "min", "any", "all", "cumsum", "logsumexp"),
+        *("var", "std", "var_mean", "std_mean", "linalg_vector_norm", "_softmax", "_log_softmax"),
+        *("argmax", "argmin", "one_hot", "scatter", "_safe_softmax"),
+        *("glu", "native_layer_norm", "native_group_norm", "native_batch_norm"),
+    )
 }

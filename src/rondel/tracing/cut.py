@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from rondel.engine.evaluate import Argument
 from rondel.program.passes import optimise
 from rondel.program.values import Depends, Program, Value, order, rewrite, source, with_args
 from rondel.tracing.refusal import Unfusable
@@ -27,6 +28,10 @@ def cut(step: Program, origins: Mapping[Value, tuple[str, str]]) -> Cut:
     for value in order(step.states):
         if value.op == "torch" and value.depends & Depends.STATE:
             name, line = origins[value]
+            if kinds := {
+                str(own.dtype) for own in value.attrs[0].args if isinstance(own, Argument)
+            } - {"torch.float32"}:
+                name += f" on {' and '.join(sorted(kinds))}"
             raise Unfusable(
                 f"the next state needs {name}, which the loop lacks",
                 "apply it to the input or the output alone, or write it with other operations",
@@ -53,11 +58,15 @@ def cut(step: Program, origins: Mapping[Value, tuple[str, str]]) -> Cut:
             new[value] = with_args(value, [*(new[arg] for arg in _operands(value)), *matrices])
     if not given["input"]:  # the kernel counts steps by one
         hosted("input", source("input", 0, step.inputs[0]))
-    widths = (tuple(own.width for own in given[kind]) for kind in ("input", "constant", "weight"))
+    weights, constants, inputs = map(list, given.values())
     kernel = Program(
-        *widths, tuple(new[own] for own in shown), tuple(new[own] for own in step.states)
+        inputs=tuple(own.width for own in inputs),
+        constants=tuple(own.width for own in constants),
+        weights=tuple(own.width for own in weights),
+        outputs=tuple(new[own] for own in shown),
+        states=tuple(new[own] for own in step.states),
     )
-    return Cut(kernel, *map(list, given.values()), outputs)
+    return Cut(kernel, weights, constants, inputs, outputs)
 
 
 def _cut_after(step: Program) -> tuple[list[Value], list[Value]]:

@@ -22,16 +22,28 @@ def varying_axis(window: Window, other: Window, rows: int, what: str) -> RowAxis
     return RowAxis(axes[0]) if axes else None
 
 
-def foreign_values(
+def one_rows_shape(window: Window, axis: RowAxis | None, rows: int) -> tuple[int, ...]:
+    return tuple(n // rows if axis and k == axis.axis else n for k, n in enumerate(window.shape))
+
+
+def has_gradient(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def foreign_results(
     entry: Entry, other: Entry, memory: Memory, first: int
-) -> list[tuple[Value, Ids | Value]]:
-    """For each result from `first` on its value, and what its buffer holds."""
+) -> tuple[list[Value], list[Ids | Value | Unfusable]]:
+    """The values of its results from `first` on, and what their buffers hold."""
     name = entry.name.strip("_")
     if torch.Tag.nondeterministic_seeded in entry.operator.tags:
         raise Unfusable(
             f"{name} draws random numbers in a way that rondel lacks",
             "build it from rand, randn or bernoulli",
         )
+    if name == "one_hot" and (*entry.args, entry.kwargs.get("num_classes", -1))[1] < 0:
+        raise mixes_rows("one_hot without num_classes")
+    if name == "embedding" and any(entry.args[3:4]):
+        raise Unfusable("scale_grad_by_freq mixes rows", "embed the input outside the cell")
     operands: list[Value] = []
     arguments: list[Argument] = []
 
@@ -40,7 +52,7 @@ def foreign_values(
             return list(map(argument, own))
         if not isinstance(own, Window):
             return own
-        value, found = _argument(own, len(operands), memory, name)
+        value, found = _argument(own, other.windows[len(operands)], len(operands), memory, name)
         operands.append(value)
         arguments.append(found)
         return found
@@ -48,41 +60,40 @@ def foreign_values(
     args = tuple(map(argument, entry.args))
     kwargs = {key: argument(own) for key, own in entry.kwargs.items()}
     has_rows = any(own.rows for own in arguments)
-    found: list[tuple[Value, Ids | Value]] = []
-    for k, (window, twin) in enumerate(zip(entry.results, other.results, strict=True)):
-        if k < first:
-            continue
-        if window is None or twin is None or not math.prod(window.shape):
-            found.append((make("torch", 0), make("torch", 0)))  # nothing can read it
-            continue
-        rows = varying_axis(window, twin, memory.rows, name)
+    values: list[Value] = []
+    contents: list[Ids | Value | Unfusable] = []
+    for k, (window, twin) in list(enumerate(zip(entry.results, other.results, strict=True)))[
+        first:
+    ]:
+        rows = window and twin and varying_axis(window, twin, memory.rows, name)
         call = TorchCall(
-            entry.operator, args, kwargs, k if entry.several else None, rows, entry.mutates
+            entry.operator, args, kwargs, k if entry.several else None, rows or None, entry.mutates
         )
-        if bool(rows) != has_rows or (
-            rows and not first and not _keeps_rows_apart(call, operands, arguments)
+        if (
+            window is None
+            or bool(rows) != has_rows
+            or (rows and not first and not _keeps_rows_apart(call, operands, arguments))
         ):
-            raise mixes_rows(name)
-        value = make(
-            "torch", math.prod(window.shape) // (memory.rows if rows else 1), operands, (call,)
-        )
-        content = value if window.dtype.is_floating_point else detach(value)
-        shape = [
-            n // memory.rows if rows and axis == rows.axis else n
-            for axis, n in enumerate(window.shape)
-        ]
-        found.append((value, memory.ids(memory.floats(content, shape), rows) if rows else content))
-    return found
+            contents.append(mixes_rows(name))  # which matters only if something reads it
+            continue
+        shape = one_rows_shape(window, call.rows, memory.rows)
+        values.append(make("torch", math.prod(shape), operands, (call,)))
+        content = values[-1] if has_gradient(window.dtype) else detach(values[-1])
+        contents.append(memory.ids(memory.floats(content, shape), call.rows) if rows else content)
+    return values, contents
 
 
-def _argument(window: Window, position: int, memory: Memory, name: str) -> tuple[Value, Argument]:
-    if memory.is_shared(window):
+def _argument(
+    window: Window, twin: Window, position: int, memory: Memory, name: str
+) -> tuple[Value, Argument]:
+    shared, rows = memory.is_shared(window), varying_axis(window, twin, memory.rows, name)
+    if shared and not rows:
         value, offset, strides = memory.shared(window)
         whole = value.width == math.prod(window.shape) and is_dense(window.shape, strides)
         return value, Argument(
             position, window.dtype, window.shape, None, None if whole else (offset, strides)
         )
-    (floats,), rows = memory.one_row([memory.read(window)], name)
+    (floats,), rows = memory.one_row([memory.read(window)], name, rows if shared else None)
     if rows is None:
         raise Unfusable(f"{name} reads noise that all rows share", "draw noise for each row")
     return memory.value(floats), Argument(position, window.dtype, floats.shape, rows, None)
@@ -96,12 +107,12 @@ def _keeps_rows_apart(call: TorchCall, operands: list[Value], arguments: list[Ar
         x = torch.rand(
             _TRIAL_ROWS if argument.rows else 1, value.width, generator=generator, device="cpu"
         )
-        return 0.1 + 0.8 * x if argument.dtype.is_floating_point else x.round()
+        return 0.1 + 0.8 * x if has_gradient(argument.dtype) else x.round()
 
     given = list(map(random, operands, arguments))
     try:
         together = call(given, _TRIAL_ROWS)
         alone = [call([x[row % len(x)][None] for x in given], 1) for row in range(_TRIAL_ROWS)]
-        return torch.allclose(together.double(), torch.cat(alone).double(), 1e-4, 1e-4, True)
+        return torch.allclose(together + 0.0, torch.cat(alone) + 0.0, 1e-4, 1e-4, True)
     except (RuntimeError, ValueError, IndexError):
         return False

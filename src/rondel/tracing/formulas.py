@@ -65,9 +65,20 @@ def power(x: Operand, exponent: Operand) -> Value:
     return sqrt(x) if exponent == 0.5 else pointwise("pow", x, exponent)
 
 
+def _remainder(a: Operand, b: Operand) -> Value:
+    """It has the sign of b, where fmod has that of a."""
+    rest = pointwise("fmod", a, b)
+    return where(_sign(rest) * b < 0.0, rest + b, rest)
+
+
+def _floor_divide(a: Value, b: Operand) -> Value:
+    return pointwise("round", (a - _remainder(a, b)) / b)
+
+
 def _divide(a: Value, b: Operand, rounding_mode: str | None = None) -> Value:
-    quotient = a / b
-    return {None: quotient, "floor": floor(quotient), "trunc": _trunc(quotient)}[rounding_mode]
+    if rounding_mode == "floor":
+        return _floor_divide(a, b)
+    return _trunc(a / b) if rounding_mode else a / b
 
 
 def _elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
@@ -120,9 +131,8 @@ FORMULAS: dict[str, Formula] = {name: _function(name) for name in POINTWISE} | {
     "sub": lambda a, b, alpha=1: a - b * alpha,
     "rsub": lambda a, b, alpha=1: b - a * alpha,
     "div": _divide,
-    "floor_divide": lambda a, b: floor(a / b),
-    "remainder": lambda a, b: a - floor(a / b) * b,
-    "fmod": lambda a, b: a - _trunc(a / b) * b,
+    "floor_divide": _floor_divide,
+    "remainder": _remainder,
     "neg": lambda x: -x,
     "reciprocal": lambda x: 1.0 / x,
     "rsqrt": lambda x: 1.0 / sqrt(x),

@@ -1,36 +1,27 @@
 """From a tape to a program, an entry at a time."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
-from rondel.engine.evaluate import Known, RowAxis
-from rondel.program.values import Program, Value, detach, source, where
-from rondel.tracing.composites import COMPOSITES, Composites
+from rondel.engine.evaluate import RowAxis
+from rondel.program.values import Program, Rule, Value, custom, detach, source
+from rondel.tracing.composites import Composites
 from rondel.tracing.example import Example, RowSpec
-from rondel.tracing.foreign import foreign_values, varying_axis
-from rondel.tracing.formulas import FORMULAS
+from rondel.tracing.foreign import foreign_results, has_gradient, one_rows_shape, varying_axis
 from rondel.tracing.memory import Ids, Memory
 from rondel.tracing.noise import NOISES, Noise
-from rondel.tracing.refusal import Unfusable, mixes_rows
-from rondel.tracing.rules import lower_function
+from rondel.tracing.operators import Operators
+from rondel.tracing.refusal import Unfusable, depends_on_rows
+from rondel.tracing.rules import Rules
 from rondel.tracing.tape import CustomFunction, Entry, Tape, Window
 
-_FILLS = {"zeros": 0, "ones": 1, "empty": 0, "empty_strided": 0, "zero": 0}
-# They only move elements, so running them on ids says where each went.
-_MOVES = frozenset(
-    """cat stack clone flip roll repeat index index_select gather index_put index_copy
-    slice_scatter select_scatter""".split()
-)
-_MATRIX_PRODUCTS = frozenset("mm bmm mv addmm baddbmm addmv".split())
-_TRUTHS = frozenset(
-    "lt le gt ge eq ne isnan isinf where masked_fill mul maximum minimum any all".split()
-)
-
-Result = Ids | Value | None
+# The backward of the first three reads nothing, and that of the others not their results.
+_SAVE_NOTHING = ("clone", "add", "sub")
+_SAVE_NO_RESULT = (*_SAVE_NOTHING, "mul", "div", "neg", "sum", "cat", "mm", "bmm", "addmm")
 
 
 class Lowered(NamedTuple):
@@ -45,27 +36,32 @@ class Lowering:
     """`other` is the same step on another number of rows, which shows what depends on that."""
 
     def __init__(self, example: Example, tape: Tape, other: Tape) -> None:
-        self.memory = Memory(tape.rows, torch.is_grad_enabled())
-        self.composites = Composites(self.memory)
         self.origins: dict[Value, tuple[str, str]] = {}  # the operator and line of foreign values
         self._example, self._tape, self._other = example, tape, other
+        self._memory = Memory(tape.rows, torch.is_grad_enabled())
+        self._composites = Composites(self._memory)
+        self._operators = Operators(self._memory, self._composites)
+        self._rules = Rules(self._memory, self._composites)
         self._noises: list[Noise] = []
+        self._saved: set[int] = set()  # the buffers that autograd may have kept for backward
 
     def run(self) -> Lowered:
-        tape, memory = self._tape, self.memory
+        tape, memory = self._tape, self._memory
         widths: dict[str, list[int]] = {"input": [], "state": [], "constant": []}
         for (kind, k, spec), window in zip(self._example.specs(), tape.given, strict=True):
             widths[kind].append(math.prod(spec.shape))
             value = source(kind, k, widths[kind][-1])
-            value = value if spec.dtype.is_floating_point else detach(value)
-            memory.define(window, memory.ids(memory.floats(value, (1, *spec.shape)), RowAxis(0)))
+            floats = memory.floats(
+                value if has_gradient(spec.dtype) else detach(value), spec.with_rows(1)
+            )
+            memory.define(window, memory.ids(floats, RowAxis(spec.axis)))
         weights = tuple(math.prod(window.shape) for window in tape.leaf_windows)
         for k, window in enumerate(tape.leaf_windows):
             value = source("weight", k, weights[k])
             memory.define(
                 window, value if window.tracked or not torch.is_grad_enabled() else detach(value)
             )
-        self.lower_all(tape.entries, self._other.entries)
+        self._lower_all(tape.entries, self._other.entries)
 
         count = len(tape.result.outputs)
         specs = tuple(RowSpec(window.shape[1:], window.dtype) for window in tape.results)
@@ -85,243 +81,95 @@ class Lowering:
         )
         return Lowered(program, tuple(self._noises), specs[:count])
 
-    def lower_all(
+    def _lower_all(
         self, entries: Sequence[Entry | CustomFunction], others: Sequence[Entry | CustomFunction]
     ) -> None:
         if [own.name for own in entries] != [own.name for own in others]:
             raise depends_on_rows()
         for entry, other in zip(entries, others, strict=True):
-            self.composites.operator, line = (
-                entry.name.strip("_"),
-                self._tape.lines.get(id(entry), ""),
-            )
+            self._composites.operator = name = entry.name.strip("_")
+            line = self._tape.lines.get(id(entry), "")
             try:
                 if isinstance(entry, Entry) and isinstance(other, Entry):
                     self._store(entry, self._lower(entry, other, line))
                 elif isinstance(entry, CustomFunction) and isinstance(other, CustomFunction):
-                    lower_function(
-                        entry,
-                        self.memory,
-                        self.composites,
-                        lambda a=entry, b=other: self.lower_all(a.backward, b.backward),
-                    )
+                    self._saved.update(w.buffer for w in (*entry.inputs, *entry.results))
+                    backward = functools.partial(self._lower_all, entry.backward, other.backward)
+                    self._rules.lower(entry, backward)
             except Unfusable as refusal:
                 raise refusal.at(line) from None
+            except (TypeError, ValueError, IndexError, ZeroDivisionError) as error:
+                problem = f"{name} has arguments that rondel does not know"
+                raise Unfusable(problem, "write it with other operations", line) from error
 
     def _result(self, window: Window) -> Value:
-        if window.shape[:1] != (self.memory.rows,):
+        memory = self._memory
+        if window.shape[:1] != (memory.rows,):
             raise Unfusable(
                 "it returns a tensor whose first axis is not the rows", "put the rows first"
             )
-        (floats,), _ = self.memory.one_row([self.memory.read(window)], "its result", RowAxis(0))
-        return self.memory.value(floats)
+        (floats,), _ = memory.one_row([memory.read(window)], "its result", RowAxis(0))
+        return memory.value(floats)
 
-    def _store(self, entry: Entry, results: Sequence[Result]) -> None:
-        for window, result in zip(entry.results, results, strict=False):
-            if window is None or result is None:
+    def _store(self, entry: Entry, results: Sequence[Ids | Value | Unfusable]) -> None:
+        for window, result in zip(entry.results, results, strict=True):
+            if window is None:
                 continue
             if not entry.mutates:
-                self.memory.define(window, result)
-            elif self.memory.loses_gradient(window):
-                raise Unfusable(
-                    f"{entry.name}_ changes a tensor behind autograd's back",
-                    "write x + (changed - x).detach()",
-                )
+                self._memory.define(window, result)
+            elif isinstance(result, Unfusable):
+                raise result
+            elif self._memory.loses_gradient(window):
+                self._write_behind_autograd(entry, window, result)
             else:
-                self.memory.write(window, result)
+                self._memory.write(window, result)
+        if any(window.tracked for window in entry.windows):
+            saved = [] if entry.name in _SAVE_NOTHING else entry.windows
+            saved += [] if entry.name in _SAVE_NO_RESULT else [w for w in entry.results if w]
+            self._saved.update(window.buffer for window in saved)
 
-    def _lower(self, entry: Entry, other: Entry, line: str) -> Sequence[Result]:
-        if (constant := self._constant(entry)) is not None:
+    def _write_behind_autograd(self, entry: Entry, window: Window, result: Ids | Value) -> None:
+        """As `x.data.clamp_()`. The gradient passes straight through to the old values."""
+        if window.buffer in self._saved or isinstance(result, Value):
+            raise Unfusable(
+                f"{entry.name}_ changes a tensor behind autograd's back",
+                "write x + (changed - x).detach()",
+            )
+
+        def straight_through(new: Value, old: Value) -> Value:
+            return custom(new, [old], [], Rule((source("argument", 0, new.width),)))
+
+        old = self._memory.read(window._replace(tracked=True))
+        self._memory.write(window, self._composites.map(straight_through, result, old))
+
+    def _lower(self, entry: Entry, other: Entry, line: str) -> Sequence[Ids | Value | Unfusable]:
+        if (constant := self._operators.constant(entry)) is not None:
             return [constant]
         if torch.Tag.nondeterministic_seeded in entry.operator.tags and entry.name in NOISES:
             return [self._noise(entry, other)]
-        shared = all(map(self.memory.is_shared, entry.windows))
+        shared = all(map(self._memory.is_shared, entry.windows))
         fixed = [w and w.shape for w in entry.results] == [w and w.shape for w in other.results]
-        found: list[Result] = []
-        if not (shared and fixed):
-            found = self._natively(entry)
-        if len(found) < len(entry.results):
-            # What the program has no operation for is left to torch, outside the loop.
-            rest = foreign_values(entry, other, self.memory, len(found))
-            self.origins |= {value: (self.composites.operator, line) for value, _ in rest}
-            found += [ids for _, ids in rest]
-        return found
-
-    def _constant(self, entry: Entry) -> Ids | None:
-        name = entry.name.removeprefix("new_").removesuffix("_like")
-        if name == "lift_fresh" and not isinstance(entry.args[0].values, list):
-            value = entry.args[0].values
-        elif name in ("full", "fill", "scalar_tensor") and not isinstance(entry.args[-1], Window):
-            value = entry.args[-1]
-        elif name in _FILLS:
-            value = _FILLS[name]
-        else:
-            return None
-        window = entry.results[0]
-        assert window is not None
-        if window.dtype.is_floating_point:
-            return self.memory.number(value)
-        whole = bool(value) if window.dtype == torch.bool else int(value)
-        return self.memory.number(whole) if abs(whole) < 2**24 else None
+        found = [] if shared and fixed else self._operators.lower(entry)
+        if len(found) == len(entry.results):
+            return found
+        # What a program cannot compute is left to torch, outside the loop.
+        values, contents = foreign_results(entry, other, self._memory, len(found))
+        self.origins |= dict.fromkeys(values, (self._composites.operator, line))
+        return [*found, *contents]
 
     def _noise(self, entry: Entry, other: Entry) -> Ids:
-        window, memory = entry.results[0], self.memory
-        assert window is not None and other.results[0] is not None
-        rows = varying_axis(window, other.results[0], memory.rows, entry.name)
-        shape = tuple(
-            n // memory.rows if rows and axis == rows.axis else n
-            for axis, n in enumerate(window.shape)
-        )
-        method, numbers, formula, operands = NOISES[entry.name](entry)
+        window, twin, memory = entry.results[0], other.results[0], self._memory
+        assert window is not None and twin is not None
         if window.dtype not in (torch.float32, torch.bool):
             raise Unfusable(f"{entry.name} draws {window.dtype} numbers", "draw float32 ones")
-        noise = Noise(method, numbers, shape, rows)
+        rows = varying_axis(window, twin, memory.rows, entry.name)
+        method, numbers, formula, operands = NOISES[entry.name](entry)
+        strides = [stride * (n > 1) for n, stride in zip(window.shape, window.strides, strict=True)]
+        layout = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+        noise = Noise(
+            method, numbers, one_rows_shape(window, rows, memory.rows), rows, tuple(layout)
+        )
         value = detach(source("input", len(self._example.inputs) + len(self._noises), noise.width))
         self._noises.append(noise)
-        return self.composites.map(
-            formula, memory.ids(memory.floats(value, shape), rows), *map(self._ids, operands)
-        )
-
-    def _natively(self, entry: Entry) -> list[Result]:
-        """As many of its first results as a program can compute."""
-        name, windows = entry.name, entry.windows
-        assert entry.results[0] is not None
-        dtype, kinds = (
-            entry.results[0].dtype,
-            {w.dtype for w in windows if not self.memory.is_shared(w)},
-        )
-        if (
-            name in _MOVES
-            and {w.dtype for w in windows} <= {dtype}
-            and not entry.args[3:4] == (True,)
-        ):
-            return [self._move(entry)]
-        if name in ("_to_copy", "copy", "fill") and windows[-1].dtype == dtype:
-            return [self._ids(windows[-1])]
-        if not kinds | {dtype} <= {torch.float32, torch.bool}:
-            return []
-        try:
-            return self._arithmetic(entry, dtype)
-        except NotImplementedError:
-            return []
-
-    def _arithmetic(self, entry: Entry, dtype: torch.dtype) -> list[Result]:
-        name, args, composites = entry.name, entry.args, self.composites
-        if name in ("_to_copy", "copy", "fill"):
-            x = self._ids(entry.windows[-1])
-            return [composites.map(FORMULAS["to_bool"], x) if dtype == torch.bool else x]
-        if (
-            dtype == torch.bool
-            and name not in _TRUTHS
-            and not name.startswith(("logical", "bitwise"))
-        ):
-            return []
-        if name == "constant_pad_nd":
-            padded = torch.constant_pad_nd(torch.tensor(self._ids(args[0])), args[1], -1).numpy()
-            return [np.where(padded < 0, self.memory.number(args[2] if args[2:] else 0), padded)]
-        if name == "index_put" and _fills_by_mask(entry):
-            x, (mask,), value = self._ids(args[0]), args[1], self._ids(args[2]).reshape(())
-            return [
-                composites.map(
-                    where,
-                    self._ids(mask).reshape(*mask.shape, *[1] * (x.ndim - len(mask.shape))),
-                    value,
-                    x,
-                )
-            ]
-        if name in _MATRIX_PRODUCTS:
-            return [self._matrix_product(entry)]
-        if name == "_trilinear" and args[3:7] == ([1, 3], [0], [1, 2], [2, 3]):
-            return [self._bilinear(*args[:3])]
-        if name in FORMULAS:
-            return [self._pointwise(FORMULAS[name], entry)]
-        if name in COMPOSITES:
-            given = [self._ids(own) if isinstance(own, Window) else own for own in args]
-            found = COMPOSITES[name](composites, *given, **entry.kwargs)
-            return list(found) if isinstance(found, list) else [found]
-        return []
-
-    def _ids(self, own: Window | float) -> Ids:
-        return self.memory.read(own) if isinstance(own, Window) else self.memory.number(own)
-
-    def _pointwise(self, formula: Callable[..., Value | None], entry: Entry) -> Ids:
-        def apply(*operands: Value) -> Value | None:
-            found = iter(operands)
-            return formula(
-                *(next(found) if isinstance(own, Window) else own for own in entry.args),
-                **entry.kwargs,
-            )
-
-        return self.composites.map(apply, *map(self._ids, entry.windows))
-
-    def _move(self, entry: Entry) -> Ids:
-        def tensor(own: object) -> object:
-            if isinstance(own, list):
-                return list(map(tensor, own))
-            if isinstance(own, Window):
-                return torch.from_numpy(self.memory.read(own))
-            return own.tensor() if isinstance(own, Known) else own
-
-        return entry.operator(*map(tensor, entry.args), **entry.kwargs).numpy()
-
-    def _matrix_product(self, entry: Entry) -> Ids:
-        *addend, a, b = entry.args
-        assert entry.results[0] is not None
-        if entry.name.endswith("mv"):
-            b = b._replace(shape=(*b.shape, 1), strides=(*b.strides, 1))
-        result = self._bmm(*(own if len(own.shape) == 3 else _with_batch(own) for own in (a, b)))
-        result = result.reshape(entry.results[0].shape)
-        alpha, beta = entry.kwargs.get("alpha", 1), entry.kwargs.get("beta", 1)
-        if not addend or beta == 0:
-            return self.composites.map(lambda own: own * alpha, result)
-        return self.composites.map(
-            lambda own, more: own * alpha + more * beta, result, self._ids(addend[0])
-        )
-
-    def _bmm(self, a: Window, b: Window) -> Ids:
-        memory = self.memory
-        if memory.is_shared(a) and not memory.is_shared(b):
-            return self._bmm(_transposed(b), _transposed(a)).swapaxes(1, 2)
-        left = self._ids(a)
-        rows = memory.one_row([left], self.composites.operator)[1]
-        if rows and rows.axis == 0:
-            return self.composites.bmm(left, self._ids(b))
-        if not memory.is_shared(b) and memory.one_row([self._ids(b)], self.composites.operator)[1]:
-            raise mixes_rows(self.composites.operator)
-        return self.composites.times_matrices(left, memory.shared(b), b.shape[2])
-
-    def _bilinear(self, x: Window, weight: Window, y: Window) -> Ids:
-        """x W[o] y for each o."""
-        outputs, first, second = weight.shape
-        matrix = self.memory.strided(self._ids(weight).reshape(1, -1, second).swapaxes(1, 2) >> 2)
-        halves = self.composites.times_matrices(self._ids(y)[None], matrix, outputs * first)
-        return self.composites.bmm(halves.reshape(-1, outputs, first), self._ids(x)[..., None])[
-            ..., 0
-        ]
-
-
-def depends_on_rows() -> Unfusable:
-    return Unfusable(
-        "what it computes depends on the number of rows", "use that number for shapes only"
-    )
-
-
-def _fills_by_mask(entry: Entry) -> bool:
-    """x[mask] = a number."""
-    _, indices, value, *accumulate = entry.args
-    mask = indices[0] if len(indices) == 1 else None
-    return (
-        isinstance(mask, Window)
-        and mask.dtype == torch.bool
-        and math.prod(value.shape) == 1
-        and not any(accumulate)
-    )
-
-
-def _with_batch(window: Window) -> Window:
-    return window._replace(shape=(1, *window.shape), strides=(0, *window.strides))
-
-
-def _transposed(window: Window) -> Window:
-    (batch, a, b), (stride, down, across) = window.shape, window.strides
-    return window._replace(shape=(batch, b, a), strides=(stride, across, down))
+        drawn = memory.ids(memory.floats(value, noise.shape), rows)
+        return self._composites.map(formula, drawn, *map(self._operators.ids, operands))

@@ -5,8 +5,10 @@ writes in place only move ids about, so none of them needs a rule of its own, an
 row's numbers reach another.
 """
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,8 +17,8 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from rondel.engine.evaluate import RowAxis
-from rondel.program.values import Value, detach, gather, join, number, part, placed, repeat
-from rondel.tracing.refusal import mixes_rows
+from rondel.program.values import Depends, Value, detach, gather, join, number, part, placed, repeat
+from rondel.tracing.refusal import Unfusable, mixes_rows
 from rondel.tracing.tape import Window
 
 Ids = NDArray[np.int64]
@@ -47,7 +49,7 @@ class Memory:
         self._values: list[Value] = []
         self._starts, self._first = [0], dict[Value, int]()
         # A buffer that is just a shared value gets its ids only if needed: weights can be large.
-        self._buffers: dict[int, Ids | Value] = {}
+        self._buffers: dict[int, Ids | Value | Unfusable] = {}
 
     def floats(self, value: Value, shape: Sequence[int]) -> Floats:
         return (self._start(value) + np.arange(value.width)).reshape(shape)
@@ -93,8 +95,11 @@ class Memory:
                 return RowAxis(axis, len(line) // (inner * self.rows))
         raise mixes_rows(what)
 
-    def define(self, window: Window, content: Ids | Value) -> None:
-        """Starts a buffer, of which the window is all."""
+    def define(self, window: Window, content: Ids | Value | Unfusable) -> None:
+        """Starts a buffer, of which the window is all. A refusal is raised when it is read."""
+        if isinstance(content, Unfusable):
+            self._buffers[window.buffer] = content
+            return
         if isinstance(content, Value):
             if is_dense(window.shape, window.strides):
                 self._buffers[window.buffer] = content
@@ -125,11 +130,17 @@ class Memory:
         """Whether autograd would overlook a write to the window."""
         return bool((self.read(window) != self._view(window)).any())
 
+    def depends(self, window: Window) -> Depends:
+        if isinstance(content := self._buffers[window.buffer], Value):
+            return content.depends
+        owners = np.bincount(self._owners(self._view(window) >> 2).ravel()).nonzero()[0]
+        return functools.reduce(
+            operator.or_, (self._values[k].depends for k in owners), Depends.NOTHING
+        )
+
     def is_shared(self, window: Window) -> bool:
         """Whether it holds nothing but weights."""
-        if isinstance(content := self._buffers[window.buffer], Value):
-            return content.shared
-        return all(self._values[k].shared for k in np.unique(self._owners(self._view(window) >> 2)))
+        return self.depends(window) <= Depends.WEIGHT
 
     def shared(self, window: Window) -> Strided:
         """A window without rows, as one into a value."""
@@ -192,6 +203,8 @@ class Memory:
 
     def _view(self, window: Window) -> Ids:
         content = self._buffers[window.buffer]
+        if isinstance(content, Unfusable):
+            raise content
         if isinstance(content, Value):
             content = self._buffers[window.buffer] = self.ids(self.floats(content, [-1]), None)
         return as_strided(content[window.offset :], window.shape, [8 * n for n in window.strides])

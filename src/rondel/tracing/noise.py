@@ -17,6 +17,7 @@ class Noise(NamedTuple):
     numbers: tuple[float, ...]
     shape: tuple[int, ...]  # for one row
     rows: RowAxis | None  # None if all rows share it
+    layout: tuple[int, ...]  # its axes, in the order in which they lie in memory
 
     @property
     def width(self) -> int:
@@ -32,7 +33,10 @@ def draw(noises: Sequence[Noise], times: range, rows: int) -> list[Tensor]:
             n * rows if noise.rows and axis == noise.rows.axis else n
             for axis, n in enumerate(noise.shape)
         ]
-        drawn.append(torch.empty(len(times), *shape, dtype=torch.float32, device="cpu"))
+        layout = [0, *(axis + 1 for axis in noise.layout)]
+        drawn.append(
+            torch.empty_permuted([len(times), *shape], layout, dtype=torch.float32, device="cpu")
+        )
         fills.append((getattr(Tensor, noise.method), drawn[-1].unbind(), noise.numbers))
     for t in times if noises else ():
         for fill, frames, numbers in fills:
@@ -40,9 +44,9 @@ def draw(noises: Sequence[Noise], times: range, rows: int) -> list[Tensor]:
 
     def by_rows(x: Tensor, noise: Noise) -> Tensor:
         if noise.rows is None:
-            return x.view(len(times), 1, noise.width).expand(-1, rows, -1)
+            return x.reshape(len(times), 1, noise.width).expand(-1, rows, -1)
         each = RowAxis(noise.rows.axis + 1).collect(x, rows)
-        return each.view(rows, len(times), noise.width).transpose(0, 1)
+        return each.reshape(rows, len(times), noise.width).transpose(0, 1)
 
     return list(map(by_rows, drawn, noises))
 

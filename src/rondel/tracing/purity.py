@@ -2,30 +2,36 @@
 
 import collections
 import contextlib
+import logging
 import operator
 import random
-from collections.abc import Iterator
+import types
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from rondel.tracing.refusal import Unfusable
+from rondel.tracing.refusal import MixesRows, Unfusable
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _CONTAINERS = {dict, list, set, collections.deque, collections.defaultdict}
 _TORCH_KEEPS = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
+_DEEPEST = 2
+_NOT_PLAIN = (torch.Tensor, types.ModuleType, logging.Logger)
 _Container = Any  # one of those
-_hooks_of = operator.itemgetter(*_HOOKS)
+_hooks_of = operator.attrgetter(*_HOOKS)
 _global_hooks = operator.attrgetter(*(f"_global{name}" for name in _HOOKS))
 
 
 class Contents:
     """What a cell's modules hold now. On leaving, it puts back what changed, and then refuses."""
 
-    def __init__(self, cell: nn.Module) -> None:
+    def __init__(self, cell: nn.Module, deep: bool = False) -> None:
+        """A `deep` look also goes into the containers and plain objects that they hold."""
         self._cell = cell
         self._copies: list[tuple[nn.Module, _Container, _Container]] = []
         if any(_global_hooks(torch_module)):
@@ -33,18 +39,22 @@ class Contents:
         modules = [cell]
         for module in modules:
             held = vars(module)
-            if any(_hooks_of(held)):
+            if isinstance(module, _BatchNorm) and module.training:
+                raise MixesRows("batch norm mixes rows in training", "use layer norm, or eval mode")
+            if any(_hooks_of(module)):
                 raise Unfusable(
                     f"{self._name(module) or 'it'} has a hook",
                     "remove it, or compute a weight with torch.nn.utils.parametrize",
                 )
-            for child in held["_modules"].values():
+            for child in module._modules.values():
                 if child is not None and child not in modules:
                     modules.append(child)
             self._copies.append((module, held, held.copy()))
             for name in held.keys() - _TORCH_KEEPS:
                 if type(own := held[name]) in _CONTAINERS:
                     self._copies.append((module, own, own.copy()))
+                if deep:
+                    self._copies += ((module, each, each.copy()) for each in _inside(own, _DEEPEST))
 
     def __enter__(self) -> None:
         pass
@@ -71,6 +81,23 @@ class Contents:
         else:
             names = (key for key, own in vars(module).items() if own is now)
         return f"{self._name(module)}.{next(names, 'attributes')}".lstrip(".")
+
+
+def _inside(item: object, depth: int) -> Iterator[_Container]:
+    """The containers in a container, and those in which plain objects keep their attributes."""
+    if type(item) not in _CONTAINERS and type(item) is not tuple:
+        if (
+            callable(item)
+            or isinstance(item, _NOT_PLAIN)
+            or type(getattr(item, "__dict__", None)) is not dict
+        ):
+            return
+        yield (item := vars(item))
+    assert isinstance(item, Iterable)
+    for own in (item.values() if isinstance(item, dict) else item) if depth else ():
+        if type(own) in _CONTAINERS:
+            yield own
+        yield from _inside(own, depth - 1)
 
 
 def _same(now: _Container, before: _Container) -> bool:

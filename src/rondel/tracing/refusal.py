@@ -1,5 +1,6 @@
 """Why a cell cannot be fused, and where in its source."""
 
+import os
 import sys
 from pathlib import Path
 from types import FrameType
@@ -7,7 +8,9 @@ from types import FrameType
 import torch
 
 _RONDEL = Path(__file__).parent.parent
-_LIBRARIES = (str(Path(torch.__file__).parent), *(str(_RONDEL / n) for n in ("tracing", "nn")))
+_LIBRARIES = tuple(
+    f"{own}{os.sep}" for own in (Path(torch.__file__).parent, _RONDEL / "tracing", _RONDEL / "nn")
+)
 
 
 class Unfusable(BaseException):
@@ -18,20 +21,41 @@ class Unfusable(BaseException):
         self.problem, self.remedy, self.line = problem, remedy, line
 
     def at(self, line: str) -> "Unfusable":
-        return Unfusable(self.problem, self.remedy, self.line or line)
+        return type(self)(self.problem, self.remedy, self.line or line)
 
 
 class CellFailed(Unfusable):
     """The cell raised an error when it was traced. It may do so in the loop too."""
 
 
+class MixesRows(Unfusable):
+    """One row's results depend on the others."""
+
+
+def depends_on_rows() -> Unfusable:
+    return Unfusable(
+        "what it computes depends on the number of rows", "use that number for shapes only"
+    )
+
+
 def mixes_rows(what: str) -> Unfusable:
-    return Unfusable(f"{what} mixes rows", "work on each row alone, or do it outside the cell")
+    return MixesRows(f"{what} mixes rows", "work on each row alone, or do it outside the cell")
+
+
+def _users_frame() -> tuple[FrameType | None, int]:
+    """The innermost one that runs the user's code, and its level."""
+    frame: FrameType | None = sys._getframe(2)
+    level = 1
+    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame, level = frame.f_back, level + 1
+    return frame, level
 
 
 def current_line() -> str:
-    """Of the innermost caller that is the user's code."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
+    frame, _ = _users_frame()
     return f"{Path(frame.f_code.co_filename).name}, line {frame.f_lineno}" if frame else ""
+
+
+def callers_level() -> int:
+    """The stacklevel at which a warning points to the user's code."""
+    return _users_frame()[1]

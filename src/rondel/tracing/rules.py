@@ -1,66 +1,88 @@
 """A user's autograd.Function as a value that keeps its own backward."""
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from rondel.program.values import (
+    Depends,
     Rule,
     Value,
     custom,
+    is_number,
     join,
     order,
     part,
     placed,
-    rewrite,
     source,
-    with_args,
+    substitute,
 )
 from rondel.tracing.composites import Composites
 from rondel.tracing.memory import Memory
 from rondel.tracing.refusal import Unfusable, mixes_rows
 from rondel.tracing.tape import CustomFunction, Window
 
+_LINEAR = ("add", "sub", "sum", "slice", "repeat", "join", "gather", "detach")
 
-def lower_function(
-    function: CustomFunction,
-    memory: Memory,
-    composites: Composites,
-    lower_backward: Callable[[], None],
-) -> None:
-    """Several results are joined into one, as the backward needs all their gradients at once."""
-    name = function.name
-    found = [memory.one_row([memory.read(window)], name) for window in function.computed]
-    pieces = [memory.value(floats) for (floats,), _ in found]
-    result = join(pieces)
 
-    def define(windows: Sequence[Window], whole: Value) -> None:
-        for window, (offset, piece), ((floats,), rows) in zip(
-            windows, placed(pieces), found, strict=True
-        ):
-            own = part(whole, offset, piece.width)
-            memory.define(
-                window, memory.ids(memory.floats(own, floats.shape), rows) if rows else own
+class Rules:
+    def __init__(self, memory: Memory, composites: Composites) -> None:
+        self._memory, self._composites = memory, composites
+        self._made: set[Value] = set()
+
+    def lower(self, function: CustomFunction, lower_backward: Callable[[], None]) -> None:
+        """Several results are joined into one, as the backward needs all their gradients."""
+        memory, name = self._memory, function.name
+        found = [memory.one_row([memory.read(window)], name) for window in function.computed]
+        pieces = [memory.value(floats) for (floats,), _ in found]
+        result = join(pieces)
+
+        def define(windows: Sequence[Window], whole: Value) -> None:
+            for window, (offset, piece), ((floats,), rows) in zip(
+                windows, placed(pieces), found, strict=True
+            ):
+                own = part(whole, offset, piece.width)
+                memory.define(
+                    window, memory.ids(memory.floats(own, floats.shape), rows) if rows else own
+                )
+
+        seed, itself = source("argument", 0, result.width), source("argument", 1, result.width)
+        define(function.seeds, seed)
+        define(function.results, itself)
+        self._composites.may_sum_rows = True
+        lower_backward()
+        self._composites.may_sum_rows = False
+
+        inputs, gradients = self._gradients(function)
+        value = _with_rule(name, result, inputs, gradients, {seed, itself})
+        # The kernels sum the gradients of what is hoisted or equal before its backward sees them.
+        summed = value.depends < Depends.INPUT or value in self._made
+        if summed and not all(_is_linear(own, lambda v: v is seed) for own in gradients):
+            raise Unfusable(
+                f"the backward of {name} is not linear in the gradient, and {name} is applied to "
+                "the same values again and again",
+                "apply it once, outside the cell",
             )
+        self._made.add(value)
+        define(function.results, value)
 
-    seed, itself = source("argument", 0, result.width), source("argument", 1, result.width)
-    define(function.seeds, seed)
-    define(function.results, itself)
-    composites.may_sum_rows = True
-    lower_backward()
-    composites.may_sum_rows = False
+    def _gradients(self, function: CustomFunction) -> tuple[list[Value], list[Value]]:
+        memory, what = self._memory, f"the backward of {function.name}"
+        inputs, gradients = [], []
+        for window, gradient in zip(function.inputs, function.gradients, strict=True):
+            if gradient is not None and all(gradient.shape):
+                pair = np.broadcast_arrays(memory.read(window), memory.read(gradient))
+                (own, d_own), _ = memory.one_row(pair, what)
+                inputs.append(memory.value(own))
+                gradients.append(_for_one_row(memory.value(d_own), inputs[-1], what))
+        return inputs, gradients
 
-    inputs, gradients = [], []
-    for window, gradient in zip(function.inputs, function.gradients, strict=True):
-        if gradient is not None and math.prod(gradient.shape):
-            pair = np.broadcast_arrays(memory.read(window), memory.read(gradient))
-            (own, d_own), _ = memory.one_row(pair, f"the backward of {name}")
-            inputs.append(memory.value(own))
-            gradients.append(_for_one_row(memory.value(d_own), inputs[-1], name))
 
+def _with_rule(
+    name: str, result: Value, inputs: list[Value], gradients: list[Value], inside: set[Value]
+) -> Value:
+    """What the gradients need besides the values `inside` is computed in forward."""
     needed = order(gradients)
-    inside = {seed, itself}
     for value in needed:
         if not inside.isdisjoint(value.args):
             inside.add(value)
@@ -77,29 +99,34 @@ def lower_function(
         if own not in inside and own.op != "number"
     ]
     named = {own: source("argument", 2 + k, own.width) for k, own in enumerate(read)}
-    rule = Rule(
-        tuple(rewrite(gradients, lambda value, args: named.get(value) or with_args(value, args)))
-    )
-    define(function.results, custom(result, inputs, read, rule))
+    return custom(result, inputs, read, Rule(tuple(substitute(gradients, named))))
 
 
-def _for_one_row(gradient: Value, of: Value, name: str) -> Value:
+def _for_one_row(gradient: Value, of: Value, what: str) -> Value:
     """A weight's gradient may be summed over the rows, which the kernels do in any case."""
-    if all(value.op != "row_sum" for value in order([gradient])):
+    sums = {value for value in order([gradient]) if value.op == "row_sum"}
+    if not sums:
         return gradient
-    if not of.shared or not _is_linear_in_sums(gradient):
-        raise mixes_rows(f"the backward of {name}")
-    return rewrite(
-        [gradient], lambda own, args: args[0] if own.op == "row_sum" else with_args(own, args)
-    )[0]
+    nested = not sums.isdisjoint(order(own.args[0] for own in sums))
+    if nested or not of.shared or not _is_linear(gradient, sums.__contains__):
+        raise mixes_rows(what)
+    return substitute([gradient], {own: own.args[0] for own in sums})[0]
 
 
-def _is_linear_in_sums(value: Value) -> bool:
-    if value.op == "row_sum":
-        return all(own.op != "row_sum" for own in order(value.args))
-    if value.op in ("mul", "div"):
-        a, b = value.args
-        a, b = (b, a) if value.op == "mul" and a.shared else (a, b)
-        return b.shared and _is_linear_in_sums(a)
-    linear = value.op in ("add", "sub", "sum", "slice", "repeat", "join", "detach")
-    return linear and all(map(_is_linear_in_sums, value.args))
+def _is_linear(value: Value, is_variable: Callable[[Value], bool]) -> bool:
+    def varies(own: Value) -> bool:
+        return any(map(is_variable, order([own])))
+
+    def linear(*operands: Value) -> bool:
+        return all(_is_linear(own, is_variable) for own in operands)
+
+    if is_variable(value) or is_number(value, 0):
+        return True
+    match value.op, value.args:
+        case "mul", (a, b):
+            return linear(b) if not varies(a) else linear(a) and not varies(b)
+        case "div", (a, b):
+            return linear(a) and not varies(b)
+        case "where", (condition, a, b):
+            return linear(a, b) and not varies(condition)
+    return value.op in _LINEAR and linear(*value.args)

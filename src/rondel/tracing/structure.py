@@ -9,7 +9,7 @@ Tree = Any  # what the user's cell takes or gives: a tensor, or containers of th
 
 
 class Structure(NamedTuple):
-    kind: type | None  # None for a leaf
+    kind: type[Any] | None  # None for a leaf
     children: tuple["Structure", ...] = ()
     keys: tuple[object, ...] = ()  # of a dict
 

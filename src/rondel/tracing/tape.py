@@ -17,17 +17,18 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from rondel.engine.evaluate import Known
 from rondel.tracing.example import Example
-from rondel.tracing.refusal import Unfusable, current_line
+from rondel.tracing.refusal import MixesRows, Unfusable, current_line
 from rondel.tracing.structure import StepResult
 from rondel.tracing.watch import Function, Recording, run_backward, seed_for
 
 aten = torch.ops.aten
 
-_READS_VALUES = frozenset(
-    "item tolist numpy data_ptr __array__ __dlpack__ __repr__ __format__ __deepcopy__".split()
+_READS_VALUES = (
+    *("item", "tolist", "numpy", "data_ptr", "__array__", "__dlpack__"),
+    *("__repr__", "__format__", "__deepcopy__"),
 )
-_STEERS_AUTOGRAD = frozenset("register_hook retain_grad backward grad requires_grad_".split())
-_INDEXING = frozenset("index index_select gather index_put index_put_ index_copy".split())
+_STEERS_AUTOGRAD = ("register_hook", "retain_grad", "backward", "grad", "requires_grad_")
+_INDEXING = ("index", "index_select", "gather", "index_put", "index_put_", "index_copy")
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
 
@@ -94,6 +95,12 @@ class _Functions(Recording):
         name = getattr(function, "__name__", "")
         if name in _STEERS_AUTOGRAD:
             raise Unfusable(f"it calls {name}", "do that outside the cell", current_line())
+        if name == "__set__":
+            raise Unfusable(
+                "it assigns to a tensor's data or settings",
+                "write x + (new - x).detach() to let the gradient pass",
+                current_line(),
+            )
         if name in _READS_VALUES:
             self._tape.note_values_read(name, args[:1])
         self.running = True
@@ -129,16 +136,22 @@ class Tape(TorchDispatchMode):
         self._wants_lines, self._in_backward = lines, False
         self._tensors: list[Tensor] = []  # which also keeps their ids taken
         self._buffers: dict[int, tuple[int, int]] = {}  # by id: its number, and its first offset
-        self._foreign: set[int] = set()  # the buffers that the step was given
+        self._read_only: set[int] = set()  # such as the buffers that the step was given
         self._varying: set[int] = set()  # those that hold more than weights
+        # Copies that torch makes of conjugated views, below autograd, which tracks the views.
+        self._resolved: set[int] = set()
         self._functions: dict[BackwardCFunction, tuple[CustomFunction, list[Tensor]]] = {}
 
         given = example.tensors(rows)
         self.given = [self._new_buffer(tensor, True) for tensor in given]
-        self._foreign.update(window.buffer for window in self.given)
+        self._read_only.update(window.buffer for window in self.given)
         self.recording = _Functions(given, self)
-        with self, _without_onednn():
-            self.result = self.recording.run(example)
+        self._refusal: Unfusable | None = None
+        with self:
+            try:
+                self.result = self.recording.run(example)
+            except RuntimeError as error:  # as which a refusal comes out of TorchScript
+                raise self._refusal or error from None
             for function, (entry, results) in self._functions.items():
                 if not entry.seeds:  # no torch function made its results, so no watch finds it
                     self.watchable = False
@@ -164,7 +177,8 @@ class Tape(TorchDispatchMode):
             try:
                 return self._record(operator, args, kwargs or {})
             except Unfusable as refusal:
-                raise refusal.at(current_line()) from None
+                self._refusal = refusal.at(current_line())
+                raise self._refusal from None
 
     def finish(self, result: StepResult) -> None:
         self.results = [self._window(x) for x in result.outputs + result.state]
@@ -173,7 +187,8 @@ class Tape(TorchDispatchMode):
         if any(self._window(x).buffer in self._varying for x in tensors):
             raise Unfusable(
                 f"it reads a tensor's values with {name}, as a branch on them does",
-                "choose with torch.where, and keep numbers in tensors",
+                "choose with torch.where, keep numbers in tensors, and give a distribution "
+                "validate_args=False",
                 current_line(),
             )
         self.watchable = False
@@ -206,13 +221,16 @@ class Tape(TorchDispatchMode):
         varying = torch.Tag.nondeterministic_seeded in operator.tags or any(
             self._buffers[id(x)][0] in self._varying for x in tensors
         )
-        if mutates and varying:
-            self._varying.add(own_args[0].buffer)
-        results = (
-            own_args[:1]
-            if mutates
-            else [x if x is None else self._new_buffer(x, varying) for x in made]
-        )
+        if mutates:
+            results: list[Window | None] = [self._geometry(args[0])]
+            self._varying.update([self._buffers[id(args[0])][0]] if varying else [])
+        else:
+            results = [x if x is None else self._new_buffer(x, varying) for x in made]
+        if name == "clone" and args[0].requires_grad and (args[0].is_conj() or args[0].is_neg()):
+            self._resolved.add(id(made[0]))
+        if not mutates and tensors and _share_memory(made[0], tensors[0]):
+            # A view as another type got a buffer of its own, which a write would not reach.
+            self._read_only.update(self._buffers[id(x)][0] for x in (made[0], tensors[0]))
         self._append(Entry(operator, own_args, own_kwargs, tuple(results), several))
         return answer
 
@@ -232,7 +250,7 @@ class Tape(TorchDispatchMode):
         self, operator: OpOverload, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         if "batch_norm" in name and any(own is True for own in args):
-            raise Unfusable("batch norm mixes rows in training", "use layer norm, or eval mode")
+            raise MixesRows("batch norm mixes rows in training", "use layer norm, or eval mode")
         if kwargs.get("generator") is not None:
             raise Unfusable(f"{name} has a generator of its own", "use torch's default one")
         if torch.Tag.dynamic_output_shape in operator.tags and name != "one_hot":
@@ -247,13 +265,10 @@ class Tape(TorchDispatchMode):
             or not isinstance(args[0], Tensor)
         ):
             raise Unfusable(f"{name} writes into a tensor that it is given", "take its result")
-        if self._window(args[0]).buffer in self._foreign:
+        if self._window(args[0]).buffer in self._read_only:
             raise Unfusable(
                 f"{name} changes an argument, a weight or a buffer in place",
-                "make a new tensor, and carry what must last in the state (batch norm cannot be "
-                "fused in training; layer norm can)"
-                if args[0].dtype == torch.int64
-                else "make a new tensor",
+                "make a new tensor, and carry what must last in the state",
             )
 
     def _argument(self, item: object, indexes: bool) -> object:
@@ -274,57 +289,69 @@ class Tape(TorchDispatchMode):
         }
 
     def _are_views(self, made: Sequence[Tensor], tensors: Sequence[Tensor]) -> bool:
-        if not tensors or not all(
-            x is not None and torch._C._is_alias_of(x, tensors[0]) for x in made
-        ):
+        if not tensors or not all(x is not None and _share_memory(x, tensors[0]) for x in made):
             return False
-        if made[0].dtype != tensors[0].dtype:
-            raise Unfusable("it views a tensor as another dtype", "convert it with .to")
+        kinds = {(x.dtype, x.is_conj(), x.is_neg()) for x in (made[0], tensors[0])}
+        if len(kinds) > 1:
+            return False
         self._tensors += made
         self._buffers |= dict.fromkeys(map(id, made), self._buffers[id(tensors[0])])
         return True
 
     def _new_buffer(self, x: Tensor, varying: bool) -> Window:
-        if type(x) not in _ORDINARY or x.layout != torch.strided or not x.is_cpu or x.is_complex():
+        if type(x) not in _ORDINARY or x.layout != torch.strided or not x.is_cpu:
             kind = f"{type(x).__name__} of {x.dtype} ({x.layout}, on {x.device})"
-            raise Unfusable(f"it uses a {kind}", "use dense, real tensors on the CPU")
+            raise Unfusable(f"it uses a {kind}", "use dense tensors on the CPU")
         buffer = len(self._tensors)
         self._tensors.append(x)
-        self._buffers[id(x)] = buffer, x.storage_offset()
+        self._buffers[id(x)] = buffer, int(x.storage_offset())
         if varying:
             self._varying.add(buffer)
         return self._geometry(x)
 
     def _geometry(self, x: Tensor, tracked: bool | None = None) -> Window:
         buffer, start = self._buffers[id(x)]
-        tracked = x.requires_grad and torch.is_grad_enabled() if tracked is None else tracked
+        if tracked is None:
+            tracked = (x.requires_grad or id(x) in self._resolved) and torch.is_grad_enabled()
         return Window(
-            buffer, int(x.storage_offset() - start), tuple(x.shape), x.stride(), x.dtype, tracked
+            buffer, int(x.storage_offset()) - start, tuple(x.shape), x.stride(), x.dtype, tracked
         )
 
     def _window(self, x: Tensor) -> Window:
         if id(x) not in self._buffers:
             self._adopt(x)
         function = x.grad_fn
-        if isinstance(function, BackwardCFunction) and not self._in_backward:
-            # A leaf's history lies before the step.
-            if function not in self._functions and not any(x is leaf for leaf in self.leaves):
-                self._record_function(function)
+        if (
+            type(function).__name__ == "CppFunction"
+            and self._buffers[id(x)][0] not in self._read_only
+        ):
+            raise Unfusable(
+                "it runs optimised TorchScript or an extension, whose gradient cannot be traced",
+                "call plain Python there",
+            )
+        if (
+            isinstance(function, BackwardCFunction)
+            and not (self._in_backward or function in self._functions)
+            and not any(x is leaf for leaf in self.leaves)  # whose history lies before the step
+        ):
+            self._record_function(function)
         return self._geometry(x)
 
     def _adopt(self, x: Tensor) -> None:
         """A tensor that no operator made: a leaf, or another name for memory that one did make."""
         for own in self._tensors:
-            if self._buffers[id(own)][0] not in self._foreign and torch._C._is_alias_of(own, x):
+            if self._buffers[id(own)][0] not in self._read_only and _share_memory(own, x):
                 self._are_views([x], [own])
                 return
         self._new_buffer(x, False)
         self.leaves.append(x)
         self.leaf_windows.append(self._geometry(x, x.requires_grad))
-        self._foreign.add(self.leaf_windows[-1].buffer)
+        self._read_only.add(self.leaf_windows[-1].buffer)
 
     def _record_function(self, function: BackwardCFunction) -> None:
-        results = list({x.output_nr: x for x in self._tensors if x.grad_fn is function}.values())
+        results = list(
+            {x.output_nr: x for x in self._tensors if id(x.grad_fn) == id(function)}.values()
+        )
         entry = CustomFunction(
             type(function).__name__.removesuffix("Backward"), [], [], [], [], [], []
         )
@@ -364,9 +391,15 @@ class Tape(TorchDispatchMode):
                 function.needs_input_grad,
                 strict=False,
             )
-            entry.gradients.extend(g if g is None else self._window(g) for g, need in each if need)
+            entry.gradients.extend(
+                self._window(g) if isinstance(g, Tensor) else None for g, need in each if need
+            )
             entry.backward.extend(own for own in self.entries if isinstance(own, Entry))
         self.entries, self._in_backward = forward, False
+
+
+def _share_memory(a: Tensor, b: Tensor) -> bool:
+    return a.untyped_storage() is b.untyped_storage()
 
 
 def _tensors_in(items: Sequence[object]) -> list[Tensor]:
@@ -375,11 +408,16 @@ def _tensors_in(items: Sequence[object]) -> list[Tensor]:
 
 
 @contextlib.contextmanager
-def _without_onednn() -> Iterator[None]:
-    """With it, an nn.LSTM inside a cell would be one opaque operator."""
-    enabled = torch._C._get_mkldnn_enabled()
+def plain_operators() -> Iterator[None]:
+    """Otherwise an nn.LSTM or an attention in a cell would be one opaque operator, and
+    TorchScript would change its graph as it warms up."""
+    backends = torch.backends
+    before = torch._C._get_mkldnn_enabled(), backends.cuda.flash_sdp_enabled()
     torch._C._set_mkldnn_enabled(False)
+    backends.cuda.enable_flash_sdp(False)  # which also governs the CPU
     try:
-        yield
+        with torch.jit.optimized_execution(False):
+            yield
     finally:
-        torch._C._set_mkldnn_enabled(enabled)
+        torch._C._set_mkldnn_enabled(before[0])
+        backends.cuda.enable_flash_sdp(before[1])

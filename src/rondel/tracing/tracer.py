@@ -1,4 +1,4 @@
-"""Finding the trace that holds for a call. The step is looked at in every call, so none is stale."""
+"""Finding the trace that holds for a call. Every call looks at a step, so none is stale."""
 
 import itertools
 from collections.abc import Iterator
@@ -8,24 +8,24 @@ import torch
 from torch import Tensor
 
 from rondel.tracing.cut import cut
-from rondel.tracing.example import Example
+from rondel.tracing.example import Example, RowAxes
 from rondel.tracing.fused import Fused
-from rondel.tracing.lowering import Lowering, depends_on_rows
+from rondel.tracing.lowering import Lowering
 from rondel.tracing.purity import Contents, keeping_the_seed, only_torch_draws
-from rondel.tracing.refusal import CellFailed, Unfusable
-from rondel.tracing.tape import Tape
+from rondel.tracing.refusal import CellFailed, Unfusable, depends_on_rows
+from rondel.tracing.tape import Tape, plain_operators
 from rondel.tracing.watch import Recording, Script, Token, follows_rows
 
 _MOST_TRACES = 16
 _MOST_CALLS = 256
 _MOST_OPERATORS = 5000  # in one step
-_MOST_GUESSES = 16  # at which constants have rows
+_MOST_GUESSES = 32  # at which constants have rows
 
 
 class Found(NamedTuple):
     fused: Fused
     leaves: list[Tensor]
-    with_rows: tuple[int, ...]  # the constants that have rows
+    with_rows: RowAxes
 
 
 class _Trace(NamedTuple):
@@ -38,7 +38,7 @@ class _Call(NamedTuple):
     """What was learnt of calls with certain shapes."""
 
     trace: _Trace
-    with_rows: tuple[int, ...]
+    with_rows: RowAxes
     script: Script | None  # if a replay can tell that the trace still holds
     leaves: list[int]  # the trace's, among the replay's
 
@@ -98,20 +98,20 @@ class Tracer:
         return Found(trace.outcome, tape.leaves, example.with_rows)
 
 
-def _guesses(example: Example, rows: int) -> Iterator[tuple[int, ...]]:
-    """A first axis may be as long as the rows by chance. A wrong guess fails on other rows."""
-    likely = [
-        k
-        for k, c in enumerate(example.constants)
-        if isinstance(c, Tensor) and c.shape[:1] == (rows,)
+def _guesses(example: Example, rows: int) -> Iterator[RowAxes]:
+    """An axis may be as long as the rows by chance. A wrong guess fails on other rows."""
+    choices = [
+        [*((k, axis) for axis, n in enumerate(own.shape[:2]) if n == rows), None]
+        for k, own in enumerate(example.constants)
+        if isinstance(own, Tensor)
     ]
-    subsets = (itertools.combinations(likely, n) for n in range(len(likely), -1, -1))
-    return itertools.islice(itertools.chain.from_iterable(subsets), _MOST_GUESSES)
+    for guess in itertools.islice(itertools.product(*choices), _MOST_GUESSES):
+        yield tuple(filter(None, guess))
 
 
 def record_tape(example: Example, rows: int, lines: bool = False) -> Tape:
     try:
-        with Contents(example.cell):
+        with Contents(example.cell, deep=True), plain_operators():
             return Tape(example, rows, lines)
     except Exception as error:
         raise _failed(rows, error) from error
@@ -149,7 +149,7 @@ def _check_rows(example: Example, rows: int, trace: _Trace, tape: Tape) -> _Call
     """Runs a step on the call's own number of rows, which the cell could treat differently."""
     recording = Recording(example.tensors(rows))
     try:
-        with Contents(example.cell):
+        with Contents(example.cell), plain_operators():
             recording.run(example)
     except Exception as error:
         raise _failed(rows, error) from error

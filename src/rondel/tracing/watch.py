@@ -56,7 +56,7 @@ class _Watch(TorchFunctionMode):
             elif isinstance(item, Tensor):
                 self.leaves.append(item)
                 number = self.numbers[id(item)] = -len(self.leaves)
-                tokens += (type(item), item.shape, item.dtype, item.is_cpu, item.requires_grad)
+                tokens += (type(item), *item.shape, item.dtype, item.is_cpu, item.requires_grad)
                 tokens += (Tensor, number)
             elif isinstance(item, tuple | list):
                 tokens += (isinstance(item, list), len(item))
@@ -77,7 +77,7 @@ class _Watch(TorchFunctionMode):
 
 def run_backward(function: BackwardCFunction, seeds: dict[int, Tensor]) -> object:
     """`seeds` are the gradients of an autograd.Function's results, by their places."""
-    return function.apply(*map(seeds.get, range(len(function._input_metadata))))
+    return function.apply(*map(seeds.get, range(len(function._input_metadata))))  # type: ignore[attr-defined]
 
 
 class Recording(_Watch):
@@ -131,9 +131,10 @@ class Recording(_Watch):
         kwargs: dict[str, Any] | None = None,
     ) -> object:
         self.calls.append(self._call(function, args, kwargs))
-        answer = self.execute(function, args, kwargs or {})
-        if function is Tensor.contiguous and answer is args[0]:  # as it may be for one row only
-            answer = args[0].view_as(args[0])
+        # For one row alone `contiguous` may return the tensor itself, which would get no number.
+        answer = self.execute(
+            _contiguous_view if function is Tensor.contiguous else function, args, kwargs or {}
+        )
         for item in answer if isinstance(answer, tuple | list) else [answer]:
             if isinstance(item, Tensor) and id(item) not in self.numbers:
                 self._number(item)
@@ -144,6 +145,10 @@ class Recording(_Watch):
         self.numbers[id(tensor)] = len(self.tensors)
         self.tensors.append(tensor)  # which also keeps its id taken
         return tensor
+
+
+def _contiguous_view(x: Tensor, **options: torch.memory_format) -> Tensor:
+    return x.contiguous(**options).view_as(x)
 
 
 def seed_for(result: Tensor) -> Tensor:
@@ -175,7 +180,7 @@ class Script:
 
     def replay(self, example: Example) -> list[Tensor] | None:
         """The step's leaves, if it does just what was recorded."""
-        watch, step = _Replay(self), example.step(self._given)
+        watch, step, mode = _Replay(self), example.step(self._given), torch.is_grad_enabled()
         try:
             with watch:
                 result = step()
@@ -188,6 +193,8 @@ class Script:
                 watch.expect(watch._call(run_backward, [gradients], None))
         except (_Mismatch, Exception):
             return None
+        finally:
+            _SET_GRAD_MODE(mode)
         return watch.leaves
 
 
@@ -215,7 +222,7 @@ class _Replay(_Watch):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> object:
-        if function is _SET_GRAD_MODE:  # even after a mismatch, to restore the mode
+        if function is _SET_GRAD_MODE:
             tokens = self._call(function, args, kwargs)
             function(*args)
             return self.expect(tokens)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from rondel.data import folder as files
-from rondel.data.folder import Arrays, Card, Folder
+from rondel.data.folder import Arrays, Card, Folder, Weights
+from rondel.tracing.structure import flatten
 from rondel.training import team
 from rondel.training.optimizer import Updater
 
@@ -58,17 +60,24 @@ def to_tensors(arrays: Arrays) -> dict[str, Tensor]:
 
 class Store:
     """A run's folder. `data` names the examples, so that a resumed run knows them again.
+    `stored` gives a network's state_dict the form in which a model is stored.
 
     Of several processes all call its methods, and the first one writes.
     """
 
-    def __init__(self, folder: Folder, card: Card, data: dict[str, str]) -> None:
-        self.folder, self._card, self._data = folder, card, data
+    def __init__(
+        self,
+        folder: Folder,
+        card: Card,
+        data: dict[str, str],
+        stored: Callable[[dict[str, Tensor]], Weights],
+    ) -> None:
+        self.folder, self._card, self._data, self._stored = folder, card, data, stored
         self._started, self._written = False, None
 
     def save(self, record: Record) -> None:
         """The resume state first, as one file that holds the best weights too; then the model."""
-        carried = record.carried if isinstance(record.carried, tuple) else [record.carried]
+        carried = flatten(record.carried)[0]
         mine = {"random.cpu": torch.get_rng_state()}
         mine |= {
             f"carried.{i}": part.float().cpu() for i, part in enumerate(carried) if part is not None
@@ -92,7 +101,7 @@ class Store:
         if team.rank():
             return
         if record.best is not self._written:
-            files.write_arrays(self.folder.path / files.WEIGHTS, to_arrays(record.best))
+            self.folder.write_weights(self._stored(record.best))
             self._written = record.best  # type: ignore[assignment]
         self.folder.write_history(record.position.history)
 
@@ -115,7 +124,8 @@ class Store:
             record.position, record.best = Position(**about["position"]), groups["best"]
             files.check_history(record.position.history, record.position.finished)
             mine = groups[f"rank {team.rank()}"]
-            carried = tuple(mine[n].to(device) for n in sorted(mine) if n.startswith("carried"))
+            count = sum(name.startswith("carried") for name in mine)
+            carried = tuple(mine[f"carried.{i}"].to(device) for i in range(count))
             record.carried = carried[0] if len(carried) == 1 else carried or None
             torch.set_rng_state(mine["random.cpu"])
             if device.type == "cuda" and "random.cuda" in mine:

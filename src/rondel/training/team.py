@@ -2,12 +2,15 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+
+from rondel.nn import Recurrent
 
 
 def rank() -> int:
@@ -38,7 +41,13 @@ def shared(network: nn.Module) -> nn.Module:
     """The network, with its gradients averaged over the team."""
     if size() == 1:
         return network
-    return nn.parallel.DistributedDataParallel(network, broadcast_buffers=False)
+    # An own cell may leave weights unused, such as a first state once a state is carried.
+    unused = any(isinstance(module, Recurrent) for module in network.modules())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # since torch 2.13
+        return nn.parallel.DistributedDataParallel(
+            network, broadcast_buffers=False, find_unused_parameters=unused
+        )
 
 
 def sums(*values: float) -> list[float]:

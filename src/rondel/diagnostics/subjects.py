@@ -1,0 +1,313 @@
+"""What a `Probe` needs of a layer: of a built-in one, and of one over a cell of one's own."""
+
+import copy
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from rondel.engine import Call, reference
+from rondel.engine.cells import Named
+from rondel.nn.arguments import Lengths, read_arguments, write_results
+from rondel.nn.cell_arguments import CellCall, read_sequences
+from rondel.nn.program_cell import ProgramCell
+from rondel.nn.recurrent import Recurrent
+from rondel.nn.snapshot import snapshot
+from rondel.nn.stacked import Stacked
+from rondel.nn.truncation import run_cut, run_in_windows
+from rondel.tracing.structure import StepResult, Tree, flatten
+
+Watch = Callable[[int, int, Named], None]  # gets the layer, the time, and its states and gates
+Share = Callable[[str, int, Tensor], None]  # gets a weight's name, the time, and that step's share
+
+
+class Subject(Protocol):
+    """A float64 copy of a layer, with one call. Its *results* are the output [T, N, width], and
+    each part of the final state as [layers, N, width]."""
+
+    steps: int
+    lengths: Tensor
+    reverse: list[bool]  # for each layer
+    bounded: bool | None  # whether the output lies between -1 and 1, if that is known
+
+    def watch(self, watch: Watch) -> None: ...
+
+    def record(self) -> tuple[list[Tensor], list[list[Sequence[Tensor]]]]:
+        """The results, and each layer's state after each step, all under autograd."""
+
+    def as_returned(self, results: Sequence[Tensor]) -> tuple[Tree, Tree]: ...
+
+    def share_out(
+        self, d_results: Sequence[Tensor], d_states: list[list[list[Tensor]]], share: Share
+    ) -> None:
+        """After `record`: each step's share of each matrix's gradient."""
+
+    def gradient(self, window: int, d_results: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Of all parameters, in float32, if the state's is cut after every `window` steps."""
+
+
+def _lengths(given: Tensor | None, x: Tensor) -> Tensor:
+    ends = torch.full(x.shape[1:2], len(x)) if given is None else given.cpu()
+    if not ends.numel() or not 0 <= ends.min() <= ends.max() <= len(x) or not ends.any():
+        raise ValueError(f"expected at least one step, and lengths from 0 to {len(x)}")
+    return ends
+
+
+class BuiltIn:
+    def __init__(self, layer: nn.Module, input: Tensor, hx: Tree, lengths: Lengths | None) -> None:
+        self._layer, self._input = snapshot(layer, torch.float64), input
+        given = read_arguments(self._layer, next(layer.parameters()), input, hx, lengths, None)
+        x, *state = (own.detach().to("cpu", torch.float64) for own in (given.x, *given.state))
+        self.steps, self.lengths = len(x), _lengths(given.lengths, x)
+        self._given = given._replace(x=x, state=state, lengths=self.lengths)
+        self.reverse = [False, True][: 1 + self._layer.bidirectional] * self._layer.num_layers
+        self.bounded: bool | None = self._layer.cell != "rnn_relu" and not self._layer.proj_size
+        self._moments: list[list[reference.Moment]] = []
+
+    def watch(self, watch: Watch) -> None:
+        def show(index: int, moment: reference.Moment) -> None:
+            states = dict(zip(("hidden", "cell"), moment.state, strict=False))
+            watch(index, moment.t, states | moment.step.gates)
+
+        self._unroll(self._given.x, show)
+
+    def record(self) -> tuple[list[Tensor], list[list[Sequence[Tensor]]]]:
+        moments: list[list[reference.Moment]] = [[] for _ in self.reverse]
+        x = self._given.x.clone().requires_grad_()
+        results = self._unroll(x, lambda index, moment: moments[index].append(moment))
+        self._moments = [sorted(own, key=lambda moment: moment.t) for own in moments]
+        return results, [[moment.state for moment in own] for own in self._moments]
+
+    def as_returned(self, results: Sequence[Tensor]) -> tuple[Tree, Tree]:
+        y, *final = (own.to(self._input, copy=True) for own in results)
+        return write_results(self._layer, self._input, y, final)
+
+    @torch.no_grad()
+    def share_out(
+        self, d_results: Sequence[Tensor], d_states: list[list[list[Tensor]]], share: Share
+    ) -> None:
+        for names, moments, own in zip(
+            self._layer._all_weights, self._moments, d_states, strict=True
+        ):
+            for moment, d_state in zip(moments, own, strict=True):
+                grads: Named = {}
+                moment.step.back([d.where(moment.live, 0) for d in d_state], grads)
+                share(names[0], moment.t, grads["weight_ih"])
+                share(names[1], moment.t, grads["weight_hh"])
+
+    def gradient(self, window: int, d_results: Sequence[Tensor]) -> Sequence[Tensor]:
+        weights = [[w.float().requires_grad_() for w in own] for own in self._layer._weights()]
+        results = self._layer._run(self._given, weights, functools.partial(run_cut, length=window))
+        leaves = [w for own in weights for w in own]
+        return torch.autograd.grad(results, leaves, [d.float() for d in d_results])
+
+    def _unroll(self, x: Tensor, watch: Callable[[int, reference.Moment], None]) -> list[Tensor]:
+        indices = iter(range(len(self.reverse)))
+
+        def steps(call: Call, direction: int) -> Iterator[reference.Moment]:
+            index = next(indices)
+            for moment in reference.unroll(call, direction):
+                watch(index, moment)
+                yield moment
+
+        given, weights = self._given._replace(x=x), self._layer._weights()
+        return self._layer._run(given, weights, lambda c: reference.forward(c, steps=steps)[0])
+
+
+# Takes a step, given the layer's number, its cell, the time, and what runs the step with a cell.
+_Step = Callable[[int, nn.Module, int, Callable[..., StepResult]], StepResult]
+
+
+class OwnCell:
+    def __init__(
+        self,
+        layer: Recurrent | Stacked,
+        input: Tree,
+        state: Tree,
+        constants: Sequence[object],
+        lengths: Lengths | None,
+    ) -> None:
+        self._given = read_sequences(input, lengths, None, layer.batch_first)
+        self._state, self._constants, self._original = state, tuple(constants), layer
+        self._layer, self._quick = (
+            _bare_copy(layer, own) for own in (torch.float64, torch.float32)
+        )
+        self._layers = [own for own in self._layer.modules() if isinstance(own, Recurrent)]
+        self.steps = len(self._given.inputs[0])
+        self.lengths = _lengths(self._given.lengths, self._given.inputs[0])
+        self.reverse = [own.reverse for own in self._layers]
+        self.bounded: bool | None = None
+        self._share: Share | None = None
+        self._recorded: list[Tensor] = []
+
+    def watch(self, watch: Watch) -> None:
+        def step(index: int, cell: nn.Module, t: int, run: Callable[..., StepResult]) -> StepResult:
+            with _Sigmoids() as sigmoids:
+                result = run(cell)
+            hidden = _flat(result.outputs[0], 1)
+            others = [
+                own
+                for own in result.state
+                if own is not result.outputs[0] and own.numel() == hidden.numel()
+            ]
+            names = ["cell", *(f"state {k + 3}" for k in range(len(others)))]
+            signals = {"hidden": hidden} | {
+                n: _flat(own, 1) for n, own in zip(names, others, strict=False)
+            }
+            wide = (
+                own
+                for own in sigmoids.found
+                if own.shape[:1] == hidden.shape[:1] and own.numel() % hidden.numel() == 0
+            )
+            gates = [gate for own in wide for gate in _flat(own, 1).split(hidden.shape[1], 1)]
+            watch(index, t, signals | {f"gate {k + 1}": gate for k, gate in enumerate(gates)})
+            return result
+
+        self._unroll(step)
+
+    def record(self) -> tuple[list[Tensor], list[list[Sequence[Tensor]]]]:
+        states: list[dict[int, Sequence[Tensor]]] = [{} for _ in self._layers]
+        matrices = list(map(self._matrices, range(len(self._layers))))
+
+        def step(index: int, cell: nn.Module, t: int, run: Callable[..., StepResult]) -> StepResult:
+            # Views of its own, whose gradients are this step's shares.
+            views = {key: own.view_as(own) for key, own in cell.named_parameters()}
+            for key, name in matrices[index].items():
+                views[key].register_hook(functools.partial(self._shared, name, t))
+            result = run(lambda *arguments: torch.func.functional_call(cell, views, arguments))
+            # Views too, so that one part's gradient leaves out what flows on to another.
+            shown = {id(own): own.view_as(own) for own in (*result.state, *result.outputs)}
+            states[index][t] = list(shown.values())
+            outputs, state = ([shown[id(x)] for x in own] for own in (result.outputs, result.state))
+            return result._replace(outputs=outputs, state=state)
+
+        self._recorded = self._unroll(step)
+        return self._recorded, [[own[t] for t in range(self.steps)] for own in states]
+
+    def _shared(self, name: str, t: int, gradient: Tensor | None) -> None:
+        if self._share and gradient is not None:
+            self._share(name, t, gradient)
+
+    def _matrices(self, index: int) -> dict[str, str]:
+        """For each of a layer's, its name in the cell and in the whole."""
+        cell = self._layers[index].cell
+        prefix = f"layers.{index}.cell." if isinstance(self._layer, Stacked) else "cell."
+        labels = {}
+        if isinstance(cell, ProgramCell):
+            labels = {f"weights.{k}": name for k, name in enumerate(cell.stored.weight_names)}
+        return {
+            key: prefix + labels.get(key, key)
+            for key, own in cell.named_parameters()
+            if own.dim() > 1
+        }
+
+    def as_returned(self, results: Sequence[Tensor]) -> tuple[Tree, Tree]:
+        like = next(self._original.parameters(), results[0])
+        y, *final = (own.to(like, copy=True) for own in results)
+        (outputs, structure), (state, state_structure) = self._returned
+        pieces = y.split([math.prod(own[2:]) for own in outputs], -1)
+        ys = [
+            self._given.like_input(own.reshape(shape))
+            for own, shape in zip(pieces, outputs, strict=True)
+        ]
+        return structure.build(ys), state_structure.build(list(map(torch.reshape, final, state)))
+
+    def share_out(
+        self, d_results: Sequence[Tensor], d_states: list[list[list[Tensor]]], share: Share
+    ) -> None:
+        self._share = share
+        try:
+            gradients(self._recorded, list(self._layer.parameters()), d_results)
+        finally:
+            self._share = None
+
+    def gradient(self, window: int, d_results: Sequence[Tensor]) -> Sequence[Tensor]:
+        results = self._run(
+            self._quick, torch.float32, lambda layer, call: run_in_windows(layer._run, call, window)
+        )
+        return gradients(results, list(self._quick.parameters()), [d.float() for d in d_results])
+
+    def _unroll(self, step: _Step) -> list[Tensor]:
+        def loop(layer: Recurrent, call: CellCall) -> StepResult:
+            index = self._layers.index(layer)
+            return layer._loop(call, lambda t, run: step(index, layer.cell, t, run))
+
+        return self._run(self._layer, torch.float64, loop)
+
+    def _run(
+        self,
+        whole: Recurrent | Stacked,
+        dtype: torch.dtype,
+        run: Callable[[Recurrent, CellCall], StepResult],
+    ) -> list[Tensor]:
+        given = self._given._replace(
+            inputs=_converted(self._given.inputs, dtype), lengths=self.lengths
+        )
+        state, constants = _converted(self._state, dtype), _converted(self._constants, dtype)
+        if isinstance(whole, Stacked):
+            returned = whole._run(given, state, constants, run)
+        else:
+            result = run(whole, whole._call(given, state, constants))
+            returned = (
+                result.output_structure.build(result.outputs),
+                result.state_structure.build(result.state),
+            )
+        (ys, structure), (final, state_structure) = map(flatten, returned)
+        self._returned = (
+            ([y.shape for y in ys], structure),
+            ([own.shape for own in final], state_structure),
+        )
+        layers, rows = len(self._layers), len(self.lengths)
+        return [
+            torch.cat([_flat(y, 2) for y in ys], -1),
+            *(own.reshape(layers, rows, -1) for own in final),
+        ]
+
+
+class _Sigmoids(TorchFunctionMode):
+    """A cell's gates are the sigmoids that it computes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[Tensor] = []
+
+    def __torch_function__(
+        self, function: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        result = function(*args, **kwargs or {})
+        if getattr(function, "__name__", "") in ("sigmoid", "sigmoid_", "hardsigmoid"):
+            self.found.append(result.clone())
+        return result
+
+
+def _bare_copy(layer: Recurrent | Stacked, dtype: torch.dtype) -> Recurrent | Stacked:
+    return copy.deepcopy(layer).to("cpu", dtype).eval().requires_grad_()
+
+
+def _converted(tree: Tree, dtype: torch.dtype) -> Tree:
+    def convert(own: object) -> object:
+        if not isinstance(own, Tensor):
+            return own
+        return own.detach().to("cpu", dtype if own.is_floating_point() else own.dtype)
+
+    leaves, structure = flatten(tree)
+    return structure.build(list(map(convert, leaves)))
+
+
+def _flat(x: Tensor, axes: int) -> Tensor:
+    return x.reshape(*x.shape[:axes], -1)
+
+
+def gradients(
+    results: Sequence[Tensor], of: Sequence[Tensor], d_results: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """Zeros for what no gradient reaches."""
+    pairs = [(y, d) for y, d in zip(results, d_results, strict=True) if y.requires_grad]
+    tracked = [own for own in of if own.requires_grad]
+    ys, ds = [y for y, _ in pairs], [d for _, d in pairs]
+    found = iter(torch.autograd.grad(ys, tracked, ds, retain_graph=True, materialize_grads=True))
+    return [next(found) if own.requires_grad else torch.zeros_like(own) for own in of]

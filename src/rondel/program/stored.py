@@ -1,0 +1,184 @@
+"""A cell's program as JSON. What is read comes from a stranger, so every number is checked."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from rondel.program.values import (
+    POINTWISE,
+    Block,
+    Depends,
+    Program,
+    Rule,
+    Value,
+    make,
+    order,
+    source,
+)
+
+MOST_VALUES = 20_000
+MOST_FLOATS = 1 << 24  # of one row, over all values but the weights
+_LARGEST_WEIGHT = 1 << 30
+_NAME = re.compile(r"[\w.]{1,200}")
+
+Json = Any  # whatever a file held
+
+
+class StoredCell(NamedTuple):
+    """A step with one input and one output. Its weights and its first state are stored beside it,
+    as `weights.K` and `initial.K`."""
+
+    name: str  # of the class that it came from
+    weight_names: tuple[str, ...]
+    program: Program
+
+    def sizes(self) -> dict[str, int]:
+        """Of each tensor that goes with it."""
+        weights = {f"weights.{k}": size for k, size in enumerate(self.program.weights)}
+        return weights | {f"initial.{k}": own.width for k, own in enumerate(self.program.states)}
+
+    def to_json(self) -> Json:
+        program = self.program
+        values, results = _write_values(program.results)
+        about = {"name": self.name, "input": program.inputs[0]}
+        weights = [list(own) for own in zip(self.weight_names, program.weights, strict=True)]
+        return about | {
+            "weights": weights,
+            "values": values,
+            "output": results[0],
+            "states": results[1:],
+        }
+
+    @classmethod
+    def from_json(cls, stored: Json) -> "StoredCell":
+        """Raises ValueError, LookupError or TypeError."""
+        names = tuple(name for name, _ in stored["weights"])
+        _require(all(_NAME.fullmatch(name) for name in (stored["name"], *names)), "name")
+        weights = tuple(_whole(size, 1, _LARGEST_WEIGHT) for _, size in stored["weights"])
+        inputs = (_whole(stored["input"], 1, MOST_FLOATS),)
+        values = _Reader().read(stored["values"], outer=True)
+        output, *states = (_item(values, k) for k in (stored["output"], *stored["states"]))
+        _require(bool(states), "state")
+        widths = {"weight": weights, "input": inputs, "state": [own.width for own in states]}
+        _check_sources(values, widths)
+        return cls(stored["name"], names, Program(inputs, (), weights, (output,), tuple(states)))
+
+
+def _write_values(results: Sequence[Value]) -> tuple[list[Json], list[int]]:
+    places = {value: k for k, value in enumerate(order(results))}
+
+    def attributes(value: Value) -> Json:
+        if value.op == "custom":
+            return list(_write_values(value.attrs[0].gradients))
+        # As text, since JSON has no infinity.
+        return [repr(value.attrs[0])] if value.op == "number" else list(value.attrs)
+
+    written = [
+        [own.op, own.width, [places[arg] for arg in own.args], attributes(own)] for own in places
+    ]
+    return written, [places[value] for value in results]
+
+
+def _require(condition: bool, what: str) -> None:
+    if not condition:
+        raise ValueError(f"its program has a wrong {what}")
+
+
+def _whole(number: Json, low: int, high: int) -> int:
+    _require(type(number) is int and low <= number <= high, "number")
+    return number
+
+
+def _item(values: Sequence[Value], index: Json) -> Value:
+    return values[_whole(index, 0, len(values) - 1)]
+
+
+def _check_sources(values: Sequence[Value], widths: dict[str, Sequence[int]]) -> None:
+    known = {source(kind, k, n) for kind in widths for k, n in enumerate(widths[kind])}
+    _require(all(own in known for own in values if not own.args and own.op != "number"), "source")
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._values = self._floats = 0
+
+    def read(self, stored: Json, outer: bool) -> list[Value]:
+        values: list[Value] = []
+        for op, width, places, attributes in stored:
+            args = [_item(values, k) for k in places]
+            self._values += 1 + len(args) // 4
+            self._floats += _whole(width, 1, _LARGEST_WEIGHT) * (op != "weight")
+            self._floats += sum(
+                own.width for own in args if own.op == "weight" and op not in ("product", "slice")
+            )
+            if self._values > MOST_VALUES or self._floats > MOST_FLOATS:
+                raise ValueError(
+                    f"its program is past the limit of {MOST_VALUES:,} operations "
+                    f"on {MOST_FLOATS:,} numbers"
+                )
+            if op == "custom" and outer:
+                attrs: tuple[object, ...] = (self._rule(attributes, width, args),)
+            else:
+                attrs = _attributes(op, width, args, attributes)
+            values.append(make(op, width, args, attrs))
+        return values
+
+    def _rule(self, attributes: Json, width: int, args: list[Value]) -> Rule:
+        values = self.read(attributes[0], outer=False)
+        gradients = tuple(_item(values, k) for k in attributes[1])
+        widths, count = [own.width for own in args], len(gradients)
+        _require(widths[: 1 + count] == [width, *(own.width for own in gradients)], "gradient")
+        _check_sources(values, {"argument": [width, width, *widths[1 + count :]]})
+        return Rule(gradients)
+
+
+def _attributes(op: str, width: int, args: list[Value], given: Json) -> tuple[object, ...]:
+    widths = [own.width for own in args]
+    if op == "number":
+        _require(not args and len(given) == 1 and isinstance(given[0], str), op)
+        return (float(given[0]),)
+    if op == "product":
+        return _blocks(width, args, given)
+    numbers = tuple(_whole(own, 0, _LARGEST_WEIGHT) for own in given)
+    match op, numbers:
+        case "weight" | "input" | "state" | "argument", [_]:
+            fits = not args
+        case "slice", [start]:
+            fits = len(args) == 1 and start + width <= widths[0] and args[0].op != "slice"
+        case "join", []:
+            fits = sum(widths) == width
+        case "repeat", [outer, _, inner]:
+            fits = width == math.prod(numbers) and widths == [outer * inner]
+        case "sum" | "max", [outer, _, inner]:
+            fits = width == outer * inner and widths == [math.prod(numbers)]
+        case "gather", _:
+            fits = len(args) == 1 and len(numbers) == width and max(numbers) < widths[0]
+        case "contract", [groups, m, k, n, 0 | 1, 0 | 1]:
+            fits = width == groups * m * n and widths == [groups * m * k, groups * k * n]
+        case "detach", []:
+            fits = widths == [width]
+        case _, [] if op in POINTWISE:
+            fits = widths == [width] * POINTWISE[op]
+        case _:
+            raise ValueError(f"its program has an unknown operation, {op!r:.40}")
+    _require(fits, op)
+    return numbers
+
+
+def _blocks(width: int, args: list[Value], given: Json) -> tuple[Block, ...]:
+    """They stand side by side, and each lies inside its weight."""
+    x, addend, *weights = args
+    blocks = tuple(Block(*(_whole(n, 0, _LARGEST_WEIGHT) for n in own)) for own in given)
+    _require(len(blocks) == len(weights) and x.depends > Depends.WEIGHT, "product")
+    column = 0
+    for block, weight in zip(blocks, weights, strict=True):
+        _require(
+            block[:3] == (0, column, x.width) and block.columns > 0 and block.is_plain(), "matrix"
+        )
+        last = (block.rows - 1) * block.row_stride + (block.columns - 1) * block.column_stride
+        _require(weight.op == "weight" and block.offset + last < weight.width, "matrix")
+        column += block.columns
+    _require(column == width == addend.width, "product")
+    _require(x.width * width <= _LARGEST_WEIGHT, "product")
+    return blocks

@@ -1,0 +1,131 @@
+"""`--cell` beyond the built-in ones: finding its class, and its place in a model folder.
+
+A folder has the cell's program, never its code. Only a flag that is given now imports a file.
+"""
+
+import copy
+import functools
+import hashlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from rondel import cells
+from rondel.data.folder import Weights
+from rondel.data.paths import existing
+from rondel.errors import RondelError
+from rondel.nn.program_cell import ProgramCell, as_program, own_cells
+from rondel.options import cell_file
+from rondel.program.stored import StoredCell
+from rondel.training.record import to_arrays, to_tensors
+
+CellClass = Callable[[int, int], nn.Module]
+
+
+def find_cell(name: str) -> CellClass:
+    """One of the catalogue, or `file.py:Class`."""
+    if not (found := cell_file(name)):
+        return getattr(cells, name)
+    path, attribute = existing(found[0]), found[1]
+    spec = importlib.util.spec_from_file_location(f"rondel_cell_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))  # it may import its neighbours, as a script may
+    try:
+        _blamed_on(path, "importing it", functools.partial(spec.loader.exec_module, module))
+    finally:
+        sys.path.remove(str(path.parent))
+    kinds = {
+        key: own
+        for key, own in vars(module).items()
+        if isinstance(own, type) and issubclass(own, nn.Module)
+    }
+    if not callable(kind := getattr(module, attribute, None)):
+        raise RondelError(
+            f"--cell: {path} has no class {attribute}; it has: {', '.join(kinds) or 'none'}"
+        )
+
+    def build(input_size: int, hidden_size: int) -> nn.Module:
+        call = f"{attribute}({input_size}, {hidden_size})"
+        with torch.device("cpu"):  # even where the network is only measured, as it may compute
+            cell = _blamed_on(path, call, lambda: kind(input_size, hidden_size))
+        if not isinstance(cell, nn.Module):
+            raise RondelError(f"--cell: {call} is no torch.nn.Module")
+        return cell
+
+    return build
+
+
+def _blamed_on(path: Path, what: str, action: Callable[[], object]) -> object:
+    """An error in the user's file is told in a line, with its place."""
+    try:
+        return action()
+    except RondelError:
+        raise
+    except Exception as error:
+        lines = [
+            own.lineno
+            for own in traceback.extract_tb(error.__traceback__)
+            if Path(own.filename).resolve() == path.resolve()
+        ]
+        place = f"{path}, line {lines[-1]}" if lines else str(path)
+        raise RondelError(
+            f"--cell: {place}: {what} failed with {type(error).__name__}: {error}"
+        ) from error
+
+
+def fingerprint(name: str) -> str:
+    """Of a cell's file, whatever its line ends."""
+    found = cell_file(name)
+    return (
+        hashlib.sha256(existing(found[0]).read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+        if found
+        else name
+    )
+
+
+def check_cells(network: nn.Module, name: str) -> None:
+    """Refuses before training what could not be stored after it."""
+    path = Path((cell_file(name) or [name])[0])
+    _blamed_on(
+        path, "a step", lambda: put_programs(copy.deepcopy(network), stored_weights(network))
+    )
+
+
+def stored_weights(network: nn.Module, state: Mapping[str, Tensor] | None = None) -> Weights:
+    """The network's weights, or those of `state`, with each own cell as a program."""
+    tensors, programs = dict(state or network.state_dict()), {}
+    for name, layer, width, _ in own_cells(network):
+        cell, prefix = copy.deepcopy(layer.cell), f"{name}."
+        own = {key: tensors.pop(key) for key in list(tensors) if key.startswith(prefix)}
+        cell.load_state_dict({key.removeprefix(prefix): value for key, value in own.items()})
+        program = as_program(cell, width)
+        tensors |= program.state_dict(prefix=prefix)
+        programs[name] = program.stored.to_json()
+    return Weights(to_arrays(tensors), programs)
+
+
+def put_programs(network: nn.Module, weights: Weights) -> None:
+    """Gives the network's own cells their stored programs."""
+    for name, layer, width, units in own_cells(network):
+        stored = StoredCell.from_json(weights.programs[name])
+        sizes = stored.program.inputs[0], stored.program.outputs[0].width
+        if sizes != (width, units):
+            raise ValueError(
+                f"expected a cell from {width} to {units} numbers, "
+                f"got one from {sizes[0]} to {sizes[1]}"
+            )
+        arrays = {key: weights.arrays[f"{name}.{key}"] for key in stored.sizes()}
+        layer.cell = ProgramCell(stored, to_tensors(arrays))
+
+
+class Absent(nn.Module):
+    """Holds the place of a cell until `put_programs` fills it."""
+
+    def __init__(self, input_size: int, hidden_size: int) -> None:
+        super().__init__()

@@ -1,0 +1,196 @@
+"""Which of torch's operators a program can compute, and the way to the rule for each."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from rondel.engine.evaluate import Known
+from rondel.program.values import Depends, Value, where
+from rondel.tracing.composites import COMPOSITES, Composites
+from rondel.tracing.formulas import FORMULAS
+from rondel.tracing.memory import Ids, Memory
+from rondel.tracing.refusal import mixes_rows
+from rondel.tracing.tape import Entry, Window
+
+_FILLS = {"zeros": 0, "ones": 1, "empty": 0, "empty_strided": 0, "zero": 0}
+# They only move elements, so running them on ids says where each went.
+_MOVES = (
+    *("cat", "stack", "clone", "flip", "roll", "repeat", "index", "index_select", "gather"),
+    *("index_put", "index_copy", "slice_scatter", "select_scatter"),
+)
+_COPIES = ("_to_copy", "copy", "fill")
+_MATRIX_PRODUCTS = ("mm", "bmm", "mv", "addmm", "baddbmm", "addmv")
+# Programs hold truths as 1 and 0, and small integers as floats. These are exact on such.
+_ON_TRUTHS = (
+    *("lt", "le", "gt", "ge", "eq", "ne", "isnan", "isinf", "any", "all", "where", "masked_fill"),
+    *("mul", "maximum", "minimum", "scatter", *_COPIES),
+    *(f"{kind}_{op}" for kind in ("logical", "bitwise") for op in ("not", "and", "or", "xor")),
+)
+_ON_INTEGERS = (
+    *("where", "masked_fill", "add", "sub", "rsub", "neg", "mul", "abs", "sign", "clamp", "sum"),
+    *("maximum", "minimum", "argmax", "argmin", "one_hot", *_COPIES),
+)
+_INTEGERS = {torch.int32, torch.int64}
+
+
+class Operators:
+    def __init__(self, memory: Memory, composites: Composites) -> None:
+        self.memory, self.composites = memory, composites
+
+    def constant(self, entry: Entry) -> Ids | None:
+        """The number with which the operator fills its result, if it does."""
+        name = entry.name.removeprefix("new_").removesuffix("_like")
+        if name == "lift_fresh" and not isinstance(entry.args[0].values, list):
+            value = entry.args[0].values
+        elif name in ("full", "fill", "scalar_tensor") and not isinstance(entry.args[-1], Window):
+            value = entry.args[-1]
+        elif name in _FILLS:
+            value = _FILLS[name]
+        else:
+            return None
+        window = entry.results[0]
+        assert window is not None
+        if window.dtype.is_complex:
+            return None
+        if window.dtype.is_floating_point:
+            return self.memory.number(value)
+        whole = bool(value) if window.dtype == torch.bool else int(value)
+        return self.memory.number(whole) if abs(whole) < 2**24 else None
+
+    def lower(self, entry: Entry) -> list[Ids]:
+        """As many of its first results as a program can compute."""
+        name, windows, memory = entry.name, entry.windows, self.memory
+        assert entry.results[0] is not None
+        dtype = entry.results[0].dtype
+        if name in _MOVES and {w.dtype for w in windows} <= {dtype} and not _accumulates(entry):
+            return [self._move(entry)]
+        if name in _COPIES and windows[-1].dtype == dtype:
+            return [self.ids(windows[-1])]
+        # An input's integers may be too large for a float, so torch keeps those if it can.
+        in_loop = any(memory.depends(window) & Depends.STATE for window in windows)
+        held = {torch.float32, torch.bool, *(_INTEGERS if in_loop else ())}
+        exact = dtype == torch.float32 or name in (
+            _ON_TRUTHS if dtype == torch.bool else _ON_INTEGERS
+        )
+        if not exact or not {dtype, *(w.dtype for w in windows if not memory.is_shared(w))} <= held:
+            return []
+        try:
+            return self._arithmetic(entry, dtype)[
+                : len(entry.results) if in_loop or "mean" in name else 1
+            ]
+        except NotImplementedError:
+            return []
+
+    def _arithmetic(self, entry: Entry, dtype: torch.dtype) -> list[Ids]:
+        name, args, composites = entry.name, entry.args, self.composites
+        if name in _COPIES:
+            x = self.ids(entry.windows[-1])
+            if dtype != torch.bool and (
+                dtype == torch.float32 or not entry.windows[-1].dtype.is_floating_point
+            ):
+                return [x]
+            return [composites.map(FORMULAS["to_bool" if dtype == torch.bool else "trunc"], x)]
+        if name.startswith("bitwise") and any(w.dtype != torch.bool for w in entry.windows):
+            return []
+        if name == "constant_pad_nd":
+            padded = torch.constant_pad_nd(torch.tensor(self.ids(args[0])), args[1], -1).numpy()
+            return [np.where(padded < 0, self.memory.number(args[2] if args[2:] else 0), padded)]
+        if name == "index_put" and _fills_by_mask(entry):
+            x, mask, value = map(self.ids, (args[0], args[1][0], args[2]))
+            mask = mask.reshape(*mask.shape, *[1] * (x.ndim - mask.ndim))
+            return [composites.map(where, mask, value.reshape(()), x)]
+        if name in _MATRIX_PRODUCTS:
+            return [self._matrix_product(entry)]
+        if name == "_trilinear" and args[3:7] == ([1, 3], [0], [1, 2], [2, 3]):
+            return [self._bilinear(*args[:3])]
+        if name in FORMULAS:
+            return [self._pointwise(FORMULAS[name], entry)]
+        if name in COMPOSITES:
+            given = [self.ids(own) if isinstance(own, Window) else own for own in args]
+            found = COMPOSITES[name](composites, *given, **entry.kwargs)
+            return list(found) if isinstance(found, list) else [found]
+        return []
+
+    def ids(self, own: Window | float) -> Ids:
+        return self.memory.read(own) if isinstance(own, Window) else self.memory.number(own)
+
+    def _pointwise(self, formula: Callable[..., Value | None], entry: Entry) -> Ids:
+        def apply(*operands: Value) -> Value | None:
+            found = iter(operands)
+            return formula(
+                *(next(found) if isinstance(own, Window) else own for own in entry.args),
+                **entry.kwargs,
+            )
+
+        return self.composites.map(apply, *map(self.ids, entry.windows))
+
+    def _move(self, entry: Entry) -> Ids:
+        def tensor(own: object) -> object:
+            if isinstance(own, list):
+                return list(map(tensor, own))
+            if isinstance(own, Window):
+                return torch.from_numpy(self.memory.read(own))
+            return own.tensor() if isinstance(own, Known) else own
+
+        return entry.operator(*map(tensor, entry.args), **entry.kwargs).numpy()
+
+    def _matrix_product(self, entry: Entry) -> Ids:
+        *addend, a, b = entry.args
+        assert entry.results[0] is not None
+        if entry.name.endswith("mv"):
+            b = b._replace(shape=(*b.shape, 1), strides=(*b.strides, 1))
+        result = self._bmm(*(own if len(own.shape) == 3 else _with_batch(own) for own in (a, b)))
+        result = result.reshape(entry.results[0].shape)
+        alpha, beta = entry.kwargs.get("alpha", 1), entry.kwargs.get("beta", 1)
+        if not addend or beta == 0:
+            return self.composites.map(lambda own: own * alpha, result)
+        return self.composites.map(
+            lambda own, more: own * alpha + more * beta, result, self.ids(addend[0])
+        )
+
+    def _bmm(self, a: Window, b: Window) -> Ids:
+        memory = self.memory
+        if memory.is_shared(a) and not memory.is_shared(b):
+            return self._bmm(_transposed(b), _transposed(a)).swapaxes(1, 2)
+        left = self.ids(a)
+        rows = memory.one_row([left], self.composites.operator)[1]
+        if rows and rows.axis == 0:
+            return self.composites.bmm(left, self.ids(b))
+        if not memory.is_shared(b) and memory.one_row([self.ids(b)], self.composites.operator)[1]:
+            raise mixes_rows(self.composites.operator)
+        return self.composites.times_matrices(left, memory.shared(b), b.shape[2])
+
+    def _bilinear(self, x: Window, weight: Window, y: Window) -> Ids:
+        """x W[o] y for each o."""
+        outputs, first, second = weight.shape
+        matrix = self.memory.strided(self.ids(weight).reshape(1, -1, second).swapaxes(1, 2) >> 2)
+        halves = self.composites.times_matrices(self.ids(y)[None], matrix, outputs * first)
+        halves = halves.reshape(-1, outputs, first)
+        return self.composites.bmm(halves, self.ids(x)[..., None])[..., 0]
+
+
+def _accumulates(entry: Entry) -> bool:
+    return entry.name == "index_put" and any(entry.args[3:])
+
+
+def _fills_by_mask(entry: Entry) -> bool:
+    """x[mask] = a number."""
+    _, indices, value, *_ = entry.args
+    mask = indices[0] if len(indices) == 1 else None
+    return (
+        isinstance(mask, Window)
+        and mask.dtype == torch.bool
+        and math.prod(value.shape) == 1
+        and not _accumulates(entry)
+    )
+
+
+def _with_batch(window: Window) -> Window:
+    return window._replace(shape=(1, *window.shape), strides=(0, *window.strides))
+
+
+def _transposed(window: Window) -> Window:
+    (batch, a, b), (stride, down, across) = window.shape, window.strides
+    return window._replace(shape=(batch, b, a), strides=(stride, across, down))

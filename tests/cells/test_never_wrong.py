@@ -1,0 +1,226 @@
+"""Every change is seen at the next call, and what cannot be fused says why."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from own_cells import Step, assert_equals_the_loop
+from torch import nn
+
+import rondel
+from rondel.tracing import tracer
+
+X, H = torch.randn(5, 4, 3), torch.randn(4, 3)
+SETTINGS = {"gain": 1.0}
+
+
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, slope):
+        ctx.slope = slope
+        return (x > 0).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.slope * SETTINGS["gain"], None
+
+
+class OtherSpike(Spike):
+    @staticmethod
+    def backward(ctx, g):
+        return -g, None
+
+
+def changeable(s, x, h):
+    a = s.activation(s.linear(h) + x * s.rate) * s.mask + s.spike.apply(h, s.slope) * s.buffer
+    a = a[:, s.order] if s.permuted else a
+    with torch.set_grad_enabled(s.tracked and torch.is_grad_enabled()):
+        b = h * 0.1
+    return (a + b) / 2 if s.linear.training else a - b
+
+
+CHANGES = {
+    "a weight's data": lambda s: s.linear.weight.data.mul_(2),
+    "a weight": lambda s: setattr(s.linear, "weight", nn.Parameter(torch.randn(3, 3).T)),
+    "a frozen weight": lambda s: s.linear.weight.requires_grad_(False),
+    "no bias": lambda s: setattr(s.linear, "bias", None),
+    "a number": lambda s: setattr(s, "rate", 0.25),
+    "a number to a tensor": lambda s: setattr(s, "rate", nn.Parameter(torch.rand(3))),
+    "a tensor": lambda s: setattr(s, "mask", torch.rand(3)),
+    "a buffer": lambda s: s.buffer.fill_(3),
+    "a submodule": lambda s: setattr(s, "activation", nn.Sigmoid()),
+    "a submodule's mode": lambda s: s.linear.eval(),
+    "a parametrisation": lambda s: nn.utils.parametrize.register_parametrization(
+        s.linear, "weight", nn.Tanh()
+    ),
+    "a surrogate's slope": lambda s: setattr(s, "slope", 3.0),
+    "a surrogate": lambda s: setattr(s, "spike", OtherSpike),
+    "a global in a backward": lambda s: SETTINGS.update(gain=SETTINGS["gain"] + 0.5),
+    "tracking": lambda s: setattr(s, "tracked", False),
+    "indices": lambda s: s.order.copy_(torch.tensor([2, 0, 1])),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_is_seen_at_the_next_call(name):
+    cell = Step(
+        changeable,
+        **{"linear": nn.Linear(3, 3), "activation": nn.Tanh(), "rate": 0.5, "mask": torch.ones(3)},
+        **{
+            "spike": Spike,
+            "slope": 1.0,
+            "tracked": True,
+            "order": torch.arange(3),
+            "permuted": name == "indices",
+        },
+    )
+    cell.register_buffer("buffer", torch.ones(1))
+    layer = rondel.Recurrent(cell, strict=True)
+    for _ in range(2):
+        assert_equals_the_loop(cell, X, H, layer=layer)
+    CHANGES[name](cell)
+    assert_equals_the_loop(cell, X, H, layer=layer)
+
+
+def test_dropout_follows_the_mode():
+    layer = rondel.Recurrent(Step(lambda s, x, h: s.drop(x) + h, drop=nn.Dropout(0.5)), strict=True)
+    assert not layer(X, H)[1].allclose(X.sum(0) + H)
+    torch.testing.assert_close(layer.eval()(X, H)[1], X.sum(0) + H)
+
+
+@pytest.mark.parametrize("kind", [rondel.cells.SLSTM, rondel.cells.LIF])
+def test_new_sizes_and_weights_need_no_new_trace(kind, monkeypatch):
+    layer = rondel.Recurrent(kind(3, 5), strict=True)
+    layer(X)
+    monkeypatch.setattr(tracer, "_trace", None)
+    for steps, rows in [(9, 4), (2, 1), (3, 5), (3, 3)]:
+        layer(torch.randn(steps, rows, 3))[0].sum().backward()
+    torch.optim.SGD(layer.parameters(), 0.1).step()
+    monkeypatch.setattr(tracer, "record_tape", None)  # and known sizes not even a real step
+    assert layer(X)[0].shape == (5, 4, 5)
+
+
+def counting(s, x, h):
+    s.count += 1
+    return h + x * s.count
+
+
+def logging(s, x, h):
+    s.log.append(h)
+    return h + x
+
+
+def behind_autograd(s, x, h):
+    new = (h + x).tanh()
+    new.data.clamp_(-0.5, 0.5)
+    return new
+
+
+def assigning(s, x, h):
+    new = h + x
+    new.data = new.sign()
+    return new
+
+
+class Clip(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, g):
+        return g.clamp(-0.1, 0.1)
+
+
+UNFUSABLE = {
+    "mean mixes rows": lambda s, x, h: x + h - h.mean(0),
+    "softmax mixes rows": lambda s, x, h: x.softmax(0) + h,
+    "sort mixes rows": lambda s, x, h: x.sort(0)[0] + h,
+    "add mixes rows": lambda s, x, h: x + h.flip(0),
+    "mm mixes rows": lambda s, x, h: (h @ x.T @ h).tanh(),
+    "max mixes rows": lambda s, x, h: x / x.max() + h,
+    "as a branch on them does": lambda s, x, h: h + x if h[0, 0] > 0 else h - x,
+    "with tolist": lambda s, x, h: h + x * h.tolist()[0][0],
+    "a mask as an index": lambda s, x, h: h + x * len(h[h > 0]),
+    "the next state needs sort": lambda s, x, h: (h + x).sort(1)[0],
+    "depends on the number of rows": lambda s, x, h: h + x / len(x),
+    "the number of rows; use": lambda s, x, h: h + x if len(x) > 3 else h - x,
+    "changes its own count": counting,
+    "changes its own log": logging,
+    "in place": lambda s, x, h: h + x * s.buffer.add_(1),
+    "assigns to a tensor's data": assigning,
+    "not linear in the gradient": lambda s, x, h: x + h * Clip.apply(s.norm.weight),
+    "changes its own attributes": lambda s, x, h: (s.notes["h"].append(h), x + h)[1],
+    "batch norm": lambda s, x, h: s.norm(x) + h,
+    "behind autograd's back": behind_autograd,
+    "from Python or NumPy": lambda s, x, h: h + x * (random.random() < 2),
+    "a trial step on 2 rows": lambda s, x, h: x + h * s.rows,
+    "randint": lambda s, x, h: h + x * torch.randint_like(x, 1, 2),
+    "register_hook": lambda s, x, h: (h.register_hook(torch.neg) if h.requires_grad else 0, x + h)[
+        1
+    ],
+}
+
+
+@pytest.mark.parametrize("reason", UNFUSABLE)
+def test_what_cannot_be_fused_runs_as_the_loop_and_says_why(reason):
+    def make():
+        cell = Step(UNFUSABLE[reason], count=0, log=[], notes={"h": []}, rows=X[0])
+        cell.norm = nn.BatchNorm1d(3).train(reason == "batch norm")
+        cell.register_buffer("buffer", torch.zeros(3))
+        return cell
+
+    cell, twin, h = make(), make(), H
+    layer = rondel.Recurrent(cell)
+    assert reason in layer.explain(X, H)
+    with pytest.raises(rondel.RondelError, match=reason):
+        rondel.Recurrent(make(), strict=True)(X, H)
+    with pytest.warns(rondel.RondelWarning, match=reason) as caught:
+        final = layer(X, layer(X, H)[1])[1]
+    assert len(caught) == 1 and caught[0].filename == __file__
+    for frame in [*X, *X]:
+        h = twin(frame, h)
+    torch.testing.assert_close(final, h)
+    torch.testing.assert_close(cell.state_dict(), twin.state_dict())
+    assert len(cell.notes["h"]) == len(twin.notes["h"])
+    assert (cell.count, len(cell.log)) == (twin.count, len(twin.log))
+
+
+def test_the_reason_names_the_line():
+    def step(s, x, h):
+        a = x + h
+        return F.conv1d(a[:, None], s.w, padding=1)[:, 0]
+
+    line = step.__code__.co_firstlineno + 2
+    reason = rondel.Recurrent(Step(step, w=(1, 1, 3))).explain(X, H)
+    assert f"needs convolution, which the loop lacks (test_never_wrong.py, line {line})" in reason
+
+
+def test_a_hook_or_a_side_effect_that_comes_later():
+    def step(s, x, h):
+        if s.keeps:
+            s.last = h
+        return h + x
+
+    cell, seen = Step(step, keeps=False, last=None), []
+    layer = rondel.Recurrent(cell)
+    layer(X, H)
+    with cell.register_forward_hook(lambda *_: seen.append(1)), pytest.warns(match="has a hook"):
+        layer(X, H)
+    assert len(seen) == len(X)
+    cell.keeps = True
+    with pytest.warns(match="changes its own last"):
+        layer(X, H)
+    torch.testing.assert_close(cell.last, H + X[:-1].sum(0))
+
+
+def test_explain_says_what_is_hoisted():
+    cell = Step(
+        lambda s, x, h: (torch.cat([x, h], 1) @ s.w.tril()).tanh() + h @ s.u, w=(6, 3), u=(3, 3)
+    )
+    assert rondel.Recurrent(cell).explain(X, H).split("\n  ")[1:] == [
+        "once a call, in torch: tril",
+        "hoisted before the loop: a 3×3 product",
+        "in the loop: a 3×6 product, 2 other operations",
+    ]
