@@ -22,6 +22,7 @@ struct Product {
   Index addend_row;
   Index rows, columns, depth;
   const float* ahead = nullptr;  // for a tile: `depth` cache lines that later ones will need
+  Index ahead_step = kPad;
 };
 
 // A tile of kRows x kVectors, which may span several panels. Only its last vector may be partial.
@@ -29,6 +30,7 @@ template <int kRows, int kVectors>
 void tile(const Product& p) {
   const float *a = p.a, *b = p.b, *ahead = p.ahead;
   const Index a_row = p.a_row, a_depth = p.a_depth, b_depth = p.b_depth, b_panel = p.b_panel;
+  const Index ahead_step = p.ahead_step;
   Vec total[kRows][kVectors];
   RONDEL_UNROLL for (int i = 0; i < kRows; ++i) {
     RONDEL_UNROLL for (int j = 0; j < kVectors; ++j) {
@@ -37,7 +39,7 @@ void tile(const Product& p) {
     }
   }
   for (Index k = p.depth; k > 0; --k, a += a_depth, b += b_depth) {
-    if (kRows > 2) __builtin_prefetch(ahead += kPad, 0, 2);
+    if (kRows > 2) __builtin_prefetch(ahead += ahead_step, 0, 2);
     Vec weights[kVectors];
     RONDEL_UNROLL for (int j = 0; j < kVectors; ++j)
       weights[j] = load(b + j / kPanelVectors * b_panel + j % kPanelVectors * kLanes);
@@ -69,13 +71,15 @@ RONDEL_INLINE void any_tile(const Product& p) {
 constexpr int kRowVectors = 8;
 
 // One panel, or kRowVectors of a single row, of the rows [first, last). While its tiles work on one
-// block of a packed B, they fetch the next, which may lie in the panel `onward` of this one.
+// block of B, they fetch the next, which may lie in the panel `onward` of this one.
 inline void strip(const Product& p, Index first, Index last, Index column, Index columns, Index onward) {
   const Index tiles = ceil_div(last - first, kTileRows);
   const Index height = tiles == 1 ? last - first : (last - first) / tiles;
   const Index taller = last - first - height * tiles;
   Product t = p;
   t.columns = columns;
+  const bool packed = p.b_depth == kPanel;
+  t.ahead_step = packed ? kPad : p.b_depth;
   for (Index k = 0; k < most(p.depth, 1); k += kDepthBlock) {
     t.depth = least(kDepthBlock, p.depth - k);
     t.b = p.b + column / kPanel * p.b_panel + k * p.b_depth;
@@ -85,7 +89,8 @@ inline void strip(const Product& p, Index first, Index last, Index column, Index
     for (Index i = 0, row = first; i < tiles; ++i, row += t.rows) {
       t.rows = height + (i < taller);
       t.a = p.a + row * p.a_row + k * p.a_depth;
-      t.ahead = p.b_depth == kPanel && i < kPanel / kPad ? t.b + next + i * t.depth * kPad : t.b;
+      t.ahead = t.b;
+      if (i < kPanel / kPad) t.ahead += packed ? next + i * t.depth * kPad : kPanel + i * kPad;
       t.c = p.c + row * p.c_row + column;
       t.addend = addend ? addend + row * t.addend_row + column : nullptr;
       columns > kPanel ? tile<1, kRowVectors>(t) : any_tile(t);
