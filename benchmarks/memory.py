@@ -1,9 +1,11 @@
 """Peak memory of a training step beside torch's, and how time and memory grow with the input.
+For a cell of the catalogue, torch's is the Python loop.
 
 Each figure comes from a process of its own. Linux only, as it reads /proc.
 """
 
 import argparse
+import functools
 import multiprocessing
 import re
 import statistics
@@ -11,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
+from cells import Loop
 from grid import GRID, Shape, output_gradient, training
 from timing import race
 
@@ -21,9 +24,18 @@ def megabytes(field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
+def own_layer(
+    around: type, cell: str, width: int, hidden: int, *_: int, **__: bool
+) -> torch.nn.Module:
+    return around(getattr(rondel.cells, cell)(width, hidden))
+
+
 def measure(library: str, cell: str, shape: Shape) -> tuple[float, float]:
     """The megabytes that three steps add at their peak, and a step's milliseconds."""
-    kind = getattr(rondel if library == "rondel" else torch.nn, cell)
+    if cell in rondel.cells.__all__:
+        kind = functools.partial(own_layer, rondel.Recurrent if library == "rondel" else Loop, cell)
+    else:
+        kind = getattr(rondel if library == "rondel" else torch.nn, cell)
     training(kind(2, 2), torch.ones(2, 2, 2))()  # so that loading the code is not counted
     layer, x = shape.layer(kind), shape.input().requires_grad_()
     dy, leaves = output_gradient((*x.shape[:2], shape.hidden)), [x, *layer.parameters()]
@@ -40,19 +52,28 @@ def measure(library: str, cell: str, shape: Shape) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cells", nargs="+", default=["LSTM", "GRU", "RNN"])
+    parser.add_argument(
+        "--cells", nargs="+", default=["LSTM", "GRU", "RNN"], help="or of rondel.cells"
+    )
+    parser.add_argument("--no-growth", action="store_true", help="leaves out the larger inputs")
+    flags = parser.parse_args()
     header = ["Cell", "Shape", "Peak MB", "torch", "10 T: time, memory", "10 N: time, memory"]
+    header = header[:4] if flags.no_growth else header
     print(f"| {' | '.join(header)} |\n" + "| --- " * len(header) + "|")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "rondel.nn"])
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        for cell in parser.parse_args().cells:
+        for cell in flags.cells:
             for name, shape in GRID.items():
                 larger = (
                     shape._replace(steps=10 * shape.steps),
                     shape._replace(rows=10 * shape.rows),
                 )
-                cases = [("rondel", shape), ("torch", shape), *(("rondel", own) for own in larger)]
+                cases = [
+                    ("rondel", shape),
+                    ("torch", shape),
+                    *(("rondel", own) for own in larger if not flags.no_growth),
+                ]
                 ours, theirs, *grown = (pool.submit(measure, a, cell, b).result() for a, b in cases)
                 growth = "".join(f" {t / ours[1]:.1f}×, {m / ours[0]:.1f}× |" for m, t in grown)
                 print(f"| {cell} | {name} | {ours[0]:.1f} | {theirs[0]:.1f} |{growth}", flush=True)

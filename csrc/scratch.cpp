@@ -36,11 +36,12 @@ constexpr Index kLargestKept = 128 << 20;
 
 std::atomic<bool> poisoned{false};
 
-Block* allocate(Index bytes, Block* previous) {
+// A block that will not `grow` gets small pages for its end, which cost only what is used.
+Block* allocate(Index bytes, Block* previous, bool grow) {
   const Index header = sizeof(Block);
   const Index size = ceil_div(bytes + header, kHugePage) * kHugePage;
   void* memory = ::operator new(size, std::align_val_t(kHugePage));
-  advise_huge_pages(memory, size);
+  advise_huge_pages(memory, grow ? size : bytes + header);
   return new (memory) Block{previous, size - header};
 }
 
@@ -72,7 +73,7 @@ void* Scratch::bytes(Index size) {
   size = ceil_div(size, alignof(Block)) * alignof(Block) + kGap;
   if (!block_) block_ = std::exchange(spare.block, nullptr);
   if (!block_ || used_ + size > block_->size) {
-    block_ = allocate(block_ ? size : most(size, spare.wanted), block_);
+    block_ = allocate(block_ ? size : most(size, spare.wanted), block_, true);
     used_ = 0;
   }
   total_ += size;
@@ -100,7 +101,7 @@ void* lend(Index bytes) {
     if (block && bytes <= block->size) return block + 1;
     release(block);
   }
-  return allocate(bytes, nullptr) + 1;
+  return allocate(bytes, nullptr, false) + 1;
 }
 
 void take_back(void* data) noexcept {

@@ -131,6 +131,6 @@ def own_cells(network: nn.Module) -> Iterator[tuple[str, Recurrent, int, int]]:
     for name, module in network.named_modules():
         if isinstance(module, Stacked):
             for k, (layer, width) in enumerate(
-                zip(module.recurrents, module.input_sizes, strict=True)
+                zip(module._recurrents, module.input_sizes, strict=True)
             ):
                 yield f"{name}.layers.{k}.cell".lstrip("."), layer, width, module.hidden_size

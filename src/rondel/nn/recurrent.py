@@ -29,6 +29,8 @@ from rondel.tracing.tracer import Found, Tracer, record_tape
 # Takes a step of the loop, given the time and what runs that step with a cell.
 Around = Callable[[int, Callable[..., StepResult]], StepResult]
 
+_TAKES_APART = "takes its state apart, so zeros of its hidden_size do not serve"
+
 
 class Recurrent(nn.Module):
     """The Python loop over `cell(frame, state, *constants)`, on fused kernels.
@@ -197,17 +199,9 @@ class Recurrent(nn.Module):
                 raise
             if _takes_apart(error):
                 raise needs_a_state(self.cell, _TAKES_APART) from error
-            error.add_note(
-                str(
-                    needs_a_state(
-                        self.cell, "had zeros of its hidden_size for a state, and may need another"
-                    )
-                )
-            )
+            doubt = "had zeros of its hidden_size for a state, and may need another"
+            error.add_note(str(needs_a_state(self.cell, doubt)))
             raise
-
-
-_TAKES_APART = "takes its state apart, so zeros of its hidden_size do not serve"
 
 
 def _takes_apart(error: BaseException | None) -> bool:
@@ -223,13 +217,11 @@ def under_torch_compile() -> bool:
 
 def _reason_for_loop(call: CellCall) -> str | None:
     """Why the kernels do not serve, whatever the cell."""
-    x, floats = (
-        call.inputs[0],
-        [own.dtype for own in (*call.inputs, *call.state) if own.is_floating_point()],
-    )
+    x, tensors = call.inputs[0], [*call.inputs, *call.state]
+    floats = [own.dtype for own in tensors if own.is_floating_point()]
     if backends.forced() == "reference":
         return "rondel.backend forces that"
-    if engine.traced([*call.inputs, *call.state]) or engine.transformed():
+    if engine.traced(tensors) or engine.transformed():
         return "torch is tracing or transforming the model"
     if not x.is_cpu or torch.float32 not in floats:
         dtype = (floats or [x.dtype])[-1]
@@ -237,7 +229,7 @@ def _reason_for_loop(call: CellCall) -> str | None:
         if backends.forced() != "auto":
             raise RuntimeError(f"the {backends.forced()} backend cannot serve: {reason}")
         return reason
-    return None if all(own.numel() for own in (*call.inputs, *call.state)) else "the input is empty"
+    return None if all(own.numel() for own in tensors) else "the input is empty"
 
 
 def _in_dtype_of(cell: nn.Module, call: CellCall) -> CellCall:

@@ -73,11 +73,11 @@ class Stacked(Depth, nn.Module):
             "skip": None,
         }
         own = (f", {n}={getattr(self, n)!r}" for n in defaults if getattr(self, n) != defaults[n])
-        name = self.recurrents[0].cell._get_name()
+        name = self._recurrents[0].cell._get_name()
         return f"Stacked({name}, {self.input_size}, {self.hidden_size}{''.join(own)})"
 
     @property
-    def recurrents(self) -> list[Recurrent]:
+    def _recurrents(self) -> list[Recurrent]:
         return [layer for layer in self.layers if isinstance(layer, Recurrent)]
 
     def forward(
@@ -105,7 +105,7 @@ class Stacked(Depth, nn.Module):
     def initial_state(self, rows: int) -> Tree:
         """The default state of all layers."""
         like = next(self.parameters(), torch.empty(0))
-        each = [flatten(default_state(layer.cell, rows, like)) for layer in self.recurrents]
+        each = [flatten(default_state(layer.cell, rows, like)) for layer in self._recurrents]
         parts = zip(*(leaves for leaves, _ in each), strict=True)
         return each[0][1].build(list(map(stack_padded, parts)))
 
@@ -113,14 +113,14 @@ class Stacked(Depth, nn.Module):
         """What the first layer would fuse and hoist, or why it would not."""
         given = read_sequences(input, None, None, self.batch_first)
         own = self._own_states(state, given)[0]
-        return self.recurrents[0].explain(given.structure.build(given.inputs), own, *constants)
+        return self._recurrents[0].explain(given.structure.build(given.inputs), own, *constants)
 
     def _run(
         self, given: Sequences, state: Tree, constants: Sequence[object], run: RunLayer
     ) -> tuple[Tensor, Tree]:
         states, layers, directions = (
             self._own_states(state, given),
-            self.recurrents,
+            self._recurrents,
             1 + self.bidirectional,
         )
 
@@ -151,7 +151,7 @@ class Stacked(Depth, nn.Module):
 
     def _own_states(self, state: Tree, given: Sequences) -> list[Tree]:
         """Each layer's, out of the stacked one."""
-        layers = self.recurrents
+        layers = self._recurrents
         if state is None:
             return [None] * len(layers)
         parts, structure = flatten(state)

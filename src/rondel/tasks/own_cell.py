@@ -4,11 +4,10 @@ A folder has the cell's program, never its code. Only a flag that is given now i
 """
 
 import copy
-import functools
 import hashlib
-import importlib.util
 import sys
 import traceback
+import types
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -32,12 +31,17 @@ def find_cell(name: str) -> CellClass:
     if not (found := cell_file(name)):
         return getattr(cells, name)
     path, attribute = existing(found[0]), found[1]
-    spec = importlib.util.spec_from_file_location(f"rondel_cell_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = types.ModuleType(f"rondel_cell_{path.stem}")
+    sys.modules[module.__name__] = module
+    module.__file__ = str(path)
+
+    def execute() -> None:
+        """Not through importlib, which would leave a cache beside the user's file."""
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+
     sys.path.insert(0, str(path.parent))  # it may import its neighbours, as a script may
     try:
-        _blamed_on(path, "importing it", functools.partial(spec.loader.exec_module, module))
+        _blamed_on(path, "importing it", execute)
     finally:
         sys.path.remove(str(path.parent))
     kinds = {
@@ -81,12 +85,9 @@ def _blamed_on(path: Path, what: str, action: Callable[[], object]) -> object:
 
 def fingerprint(name: str) -> str:
     """Of a cell's file, whatever its line ends."""
-    found = cell_file(name)
-    return (
-        hashlib.sha256(existing(found[0]).read_bytes().replace(b"\r\n", b"\n")).hexdigest()
-        if found
-        else name
-    )
+    if not (found := cell_file(name)):
+        return name
+    return hashlib.sha256(existing(found[0]).read_bytes().replace(b"\r\n", b"\n")).hexdigest()
 
 
 def check_cells(network: nn.Module, name: str) -> None:

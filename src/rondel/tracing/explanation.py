@@ -19,7 +19,7 @@ def explanation(fused: Fused) -> Iterator[str]:
     def native(phase: Phase) -> str:
         own = [each for each in routine.phases[phase] if each.op not in ("read", "write", "copy")]
         matrices = [routine.matrices[each.numbers[0]] for each in own if each.op == "product"]
-        products = [f"a {matrix.rows}×{matrix.columns} product" for matrix in matrices]
+        products = [f"product {matrix.rows}×{matrix.columns}" for matrix in matrices]
         others = len(own) - len(products)
         return ", ".join(
             [*products, *[f"{others} other operation{'s' * (others > 1)}"] * bool(others)]

@@ -11,8 +11,8 @@ from rondel.engine.loop import Timing
 from rondel.engine.programs import Kernel
 from rondel.program.values import Value, order, source
 from rondel.tracing.cut import Cut
-from rondel.tracing.lowering import Lowered
-from rondel.tracing.noise import draw
+from rondel.tracing.lowering.noise import draw
+from rondel.tracing.lowering.step import Lowered
 from rondel.tracing.structure import Structure
 
 

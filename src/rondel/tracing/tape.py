@@ -1,12 +1,7 @@
-"""A step as the list of torch's operators that it ran, on windows into numbered buffers.
+"""Recording a step as the list of torch's operators that it ran."""
 
-Views leave no entry, as they only make other windows. An operator that works in place has the
-window that it writes as its result.
-"""
-
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +11,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from rondel.engine.evaluate import Known
+from rondel.tracing.entries import CustomFunction, Entry, Window
 from rondel.tracing.example import Example
 from rondel.tracing.refusal import MixesRows, Unfusable, current_line
 from rondel.tracing.structure import StepResult
@@ -30,52 +26,6 @@ _READS_VALUES = (
 _STEERS_AUTOGRAD = ("register_hook", "retain_grad", "backward", "grad", "requires_grad_")
 _INDEXING = ("index", "index_select", "gather", "index_put", "index_put_", "index_copy")
 _ORDINARY = (Tensor, torch.nn.Parameter)
-
-
-class Window(NamedTuple):
-    buffer: int
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    tracked: bool  # whether a gradient would flow into it
-
-
-class Entry(NamedTuple):
-    operator: OpOverload
-    args: tuple[Any, ...]  # the operator's, with a Window or a Known for each tensor
-    kwargs: dict[str, Any]
-    results: tuple[Window | None, ...]
-    several: bool  # whether it returns a tuple or a list
-
-    @property
-    def name(self) -> str:
-        return self.operator.overloadpacket.__name__.removesuffix("_")
-
-    @property
-    def mutates(self) -> bool:
-        return self.operator._schema.is_mutable
-
-    @property
-    def windows(self) -> list[Window]:
-        """Those among its arguments."""
-        nested = (
-            own if isinstance(own, list) else [own] for own in (*self.args, *self.kwargs.values())
-        )
-        return [item for own in nested for item in own if isinstance(item, Window)]
-
-
-class CustomFunction(NamedTuple):
-    """Follows the entries of an autograd.Function's forward. Its results get new buffers."""
-
-    name: str
-    computed: list[Window]
-    results: list[Window]
-    inputs: list[Window]
-    # Its backward: from seeds, one for each result, to a gradient for each input.
-    seeds: list[Window]
-    backward: list[Entry]
-    gradients: list[Window | None]
 
 
 class _Functions(Recording):
@@ -405,19 +355,3 @@ def _share_memory(a: Tensor, b: Tensor) -> bool:
 def _tensors_in(items: Sequence[object]) -> list[Tensor]:
     nested = (item if isinstance(item, tuple | list) else [item] for item in items)
     return [x for own in nested for x in own if isinstance(x, Tensor)]
-
-
-@contextlib.contextmanager
-def plain_operators() -> Iterator[None]:
-    """Otherwise an nn.LSTM or an attention in a cell would be one opaque operator, and
-    TorchScript would change its graph as it warms up."""
-    backends = torch.backends
-    before = torch._C._get_mkldnn_enabled(), backends.cuda.flash_sdp_enabled()
-    torch._C._set_mkldnn_enabled(False)
-    backends.cuda.enable_flash_sdp(False)  # which also governs the CPU
-    try:
-        with torch.jit.optimized_execution(False):
-            yield
-    finally:
-        torch._C._set_mkldnn_enabled(before[0])
-        backends.cuda.enable_flash_sdp(before[1])

@@ -1,6 +1,8 @@
 """Finding the trace that holds for a call. Every call looks at a step, so none is stale."""
 
+import contextlib
 import itertools
+import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,16 +12,17 @@ from torch import Tensor
 from rondel.tracing.cut import cut
 from rondel.tracing.example import Example, RowAxes
 from rondel.tracing.fused import Fused
-from rondel.tracing.lowering import Lowering
+from rondel.tracing.lowering.step import Lowering
 from rondel.tracing.purity import Contents, keeping_the_seed, only_torch_draws
 from rondel.tracing.refusal import CellFailed, Unfusable, depends_on_rows
-from rondel.tracing.tape import Tape, plain_operators
+from rondel.tracing.tape import Tape
 from rondel.tracing.watch import Recording, Script, Token, follows_rows
 
 _MOST_TRACES = 16
 _MOST_CALLS = 256
 _MOST_OPERATORS = 5000  # in one step
 _MOST_GUESSES = 32  # at which constants have rows
+_SETTINGS_LOCK = threading.RLock()
 
 
 class Found(NamedTuple):
@@ -111,10 +114,25 @@ def _guesses(example: Example, rows: int) -> Iterator[RowAxes]:
 
 def record_tape(example: Example, rows: int, lines: bool = False) -> Tape:
     try:
-        with Contents(example.cell, deep=True), plain_operators():
+        with Contents(example.cell, deep=True), _plain_operators():
             return Tape(example, rows, lines)
     except Exception as error:
         raise _failed(rows, error) from error
+
+
+@contextlib.contextmanager
+def _plain_operators() -> Iterator[None]:
+    """Otherwise an nn.LSTM or an attention in a cell would be one opaque operator, and
+    TorchScript would change its graph as it warms up. The settings are the whole process's."""
+    with _SETTINGS_LOCK, torch.jit.optimized_execution(False):
+        onednn, flash = torch._C._get_mkldnn_enabled(), torch.backends.cuda.flash_sdp_enabled()
+        torch._C._set_mkldnn_enabled(False)
+        torch.backends.cuda.enable_flash_sdp(False)  # which also governs the CPU
+        try:
+            yield
+        finally:
+            torch._C._set_mkldnn_enabled(onednn)
+            torch.backends.cuda.enable_flash_sdp(flash)
 
 
 def _failed(rows: int, error: Exception) -> CellFailed:
@@ -149,7 +167,7 @@ def _check_rows(example: Example, rows: int, trace: _Trace, tape: Tape) -> _Call
     """Runs a step on the call's own number of rows, which the cell could treat differently."""
     recording = Recording(example.tensors(rows))
     try:
-        with Contents(example.cell), plain_operators():
+        with Contents(example.cell), _plain_operators():
             recording.run(example)
     except Exception as error:
         raise _failed(rows, error) from error

@@ -9,15 +9,21 @@ import torch
 
 from rondel.engine.evaluate import RowAxis
 from rondel.program.values import Program, Rule, Value, custom, detach, source
-from rondel.tracing.composites import Composites
+from rondel.tracing.entries import CustomFunction, Entry, Window
 from rondel.tracing.example import Example, RowSpec
-from rondel.tracing.foreign import foreign_results, has_gradient, one_rows_shape, varying_axis
-from rondel.tracing.memory import Ids, Memory
-from rondel.tracing.noise import NOISES, Noise
-from rondel.tracing.operators import Operators
+from rondel.tracing.lowering.composites import Composites
+from rondel.tracing.lowering.foreign import (
+    foreign_results,
+    has_gradient,
+    one_rows_shape,
+    varying_axis,
+)
+from rondel.tracing.lowering.memory import Ids, Memory
+from rondel.tracing.lowering.noise import NOISES, Noise
+from rondel.tracing.lowering.operators import Operators
+from rondel.tracing.lowering.rules import Rules
 from rondel.tracing.refusal import Unfusable, depends_on_rows
-from rondel.tracing.rules import Rules
-from rondel.tracing.tape import CustomFunction, Entry, Tape, Window
+from rondel.tracing.tape import Tape
 
 # The backward of the first three reads nothing, and that of the others not their results.
 _SAVE_NOTHING = ("clone", "add", "sub")

@@ -17,10 +17,10 @@ from rondel.program.values import (
     source,
     substitute,
 )
-from rondel.tracing.composites import Composites
-from rondel.tracing.memory import Memory
+from rondel.tracing.entries import CustomFunction, Window
+from rondel.tracing.lowering.composites import Composites
+from rondel.tracing.lowering.memory import Memory
 from rondel.tracing.refusal import Unfusable, mixes_rows
-from rondel.tracing.tape import CustomFunction, Window
 
 _LINEAR = ("add", "sub", "sum", "slice", "repeat", "join", "gather", "detach")
 

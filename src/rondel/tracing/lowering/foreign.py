@@ -7,9 +7,9 @@ from torch import Tensor
 
 from rondel.engine.evaluate import Argument, RowAxis, TorchCall
 from rondel.program.values import Value, detach, make
-from rondel.tracing.memory import Ids, Memory, is_dense
+from rondel.tracing.entries import Entry, Window
+from rondel.tracing.lowering.memory import Ids, Memory, is_dense
 from rondel.tracing.refusal import Unfusable, mixes_rows
-from rondel.tracing.tape import Entry, Window
 
 _TRIAL_ROWS = 4
 

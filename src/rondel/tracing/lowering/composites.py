@@ -8,8 +8,8 @@ import numpy as np
 from rondel.engine.evaluate import RowAxis
 from rondel.program import values
 from rondel.program.values import Block, Value, detach, make, pointwise, where
-from rondel.tracing.formulas import equal, exp, log, magnitude, power, sqrt
-from rondel.tracing.memory import Floats, Ids, Memory, Strided, dense_strides, is_constant
+from rondel.tracing.lowering.formulas import equal, exp, log, magnitude, power, sqrt
+from rondel.tracing.lowering.memory import Floats, Ids, Memory, Strided, dense_strides, is_constant
 from rondel.tracing.refusal import mixes_rows
 
 Axes = int | Sequence[int] | None

@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 
 from rondel.engine.evaluate import RowAxis
 from rondel.program.values import Depends, Value, detach, gather, join, number, part, placed, repeat
+from rondel.tracing.entries import Window
 from rondel.tracing.refusal import Unfusable, mixes_rows
-from rondel.tracing.tape import Window
 
 Ids = NDArray[np.int64]
 Floats = NDArray[np.int64]  # the numbers of one row's floats, in a tensor's shape for one row

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rondel.engine.evaluate import RowAxis
 from rondel.program.values import Value, detach
-from rondel.tracing.tape import Entry, Window
+from rondel.tracing.entries import Entry, Window
 
 
 class Noise(NamedTuple):

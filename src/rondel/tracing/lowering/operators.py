@@ -8,11 +8,11 @@ import torch
 
 from rondel.engine.evaluate import Known
 from rondel.program.values import Depends, Value, where
-from rondel.tracing.composites import COMPOSITES, Composites
-from rondel.tracing.formulas import FORMULAS
-from rondel.tracing.memory import Ids, Memory
+from rondel.tracing.entries import Entry, Window
+from rondel.tracing.lowering.composites import COMPOSITES, Composites
+from rondel.tracing.lowering.formulas import FORMULAS
+from rondel.tracing.lowering.memory import Ids, Memory
 from rondel.tracing.refusal import mixes_rows
-from rondel.tracing.tape import Entry, Window
 
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "empty_strided": 0, "zero": 0}
 # They only move elements, so running them on ids says where each went.
@@ -77,11 +77,10 @@ class Operators:
         if not exact or not {dtype, *(w.dtype for w in windows if not memory.is_shared(w))} <= held:
             return []
         try:
-            return self._arithmetic(entry, dtype)[
-                : len(entry.results) if in_loop or "mean" in name else 1
-            ]
+            found = self._arithmetic(entry, dtype)
         except NotImplementedError:
             return []
+        return found[:1] if name in ("max", "min") and not in_loop else found  # not their indices
 
     def _arithmetic(self, entry: Entry, dtype: torch.dtype) -> list[Ids]:
         name, args, composites = entry.name, entry.args, self.composites

@@ -1,0 +1,1 @@
+"""From a tape of torch's operators to a program's values."""
