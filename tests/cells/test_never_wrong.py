@@ -187,6 +187,12 @@ def test_what_cannot_be_fused_runs_as_the_loop_and_says_why(reason):
     assert (cell.count, len(cell.log)) == (twin.count, len(twin.log))
 
 
+def test_large_integers_come_out_whole():
+    cell, stamps = Step(lambda s, t, h: (t, h + 1)), 2**40 + torch.arange(20).view(5, 4)
+    with pytest.warns(match="would be rounded"):
+        assert rondel.Recurrent(cell)(stamps, H)[0].equal(stamps)
+
+
 def test_the_reason_names_the_line():
     def step(s, x, h):
         a = x + h

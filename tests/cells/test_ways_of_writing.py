@@ -83,8 +83,8 @@ def ordered_neurons(s, x, h):
 
 def no_grad_inside(s, x, h):
     with torch.no_grad():
-        scale = h.abs().amax(1, keepdim=True) + 1
-    return (x @ s.w + h @ s.u) / scale + h.data * 0.1
+        scale, first = h.abs().amax(1, keepdim=True) + 1, h[:, :1]
+    return (x @ s.w + h @ s.u) / scale + h.data * 0.1 + first / 2
 
 
 def stacked_rows(s, x, h):

@@ -66,9 +66,11 @@ class _Functions(Recording):
 
 
 class Tape(TorchDispatchMode):
-    """Attributes:
-    watchable: Whether all that decides the entries shows in the calls of torch's functions. It
-        does not if the step reads a weight's values, or runs TorchScript.
+    """Runs a step on made-up rows, and refuses before anything of the user's is changed.
+
+    Attributes:
+        watchable: Whether all that decides the entries shows in the calls of torch's functions.
+            It does not if the step reads a weight's values, or runs TorchScript.
     """
 
     @classmethod
@@ -88,8 +90,7 @@ class Tape(TorchDispatchMode):
         self._buffers: dict[int, tuple[int, int]] = {}  # by id: its number, and its first offset
         self._read_only: set[int] = set()  # such as the buffers that the step was given
         self._varying: set[int] = set()  # those that hold more than weights
-        # Copies that torch makes of conjugated views, below autograd, which tracks the views.
-        self._resolved: set[int] = set()
+        self._tracked: set[int] = set()  # by id: what gets a gradient, though it has no grad_fn
         self._functions: dict[BackwardCFunction, tuple[CustomFunction, list[Tensor]]] = {}
 
         given = example.tensors(rows)
@@ -173,11 +174,12 @@ class Tape(TorchDispatchMode):
         )
         if mutates:
             results: list[Window | None] = [self._geometry(args[0])]
-            self._varying.update([self._buffers[id(args[0])][0]] if varying else [])
+            if varying:
+                self._varying.add(self._buffers[id(args[0])][0])
         else:
             results = [x if x is None else self._new_buffer(x, varying) for x in made]
         if name == "clone" and args[0].requires_grad and (args[0].is_conj() or args[0].is_neg()):
-            self._resolved.add(id(made[0]))
+            self._tracked.add(id(made[0]))  # torch copies such a view below autograd
         if not mutates and tensors and _share_memory(made[0], tensors[0]):
             # A view as another type got a buffer of its own, which a write would not reach.
             self._read_only.update(self._buffers[id(x)][0] for x in (made[0], tensors[0]))
@@ -262,7 +264,8 @@ class Tape(TorchDispatchMode):
     def _geometry(self, x: Tensor, tracked: bool | None = None) -> Window:
         buffer, start = self._buffers[id(x)]
         if tracked is None:
-            tracked = (x.requires_grad or id(x) in self._resolved) and torch.is_grad_enabled()
+            # Not by requires_grad, which a view that was made under no_grad has too.
+            tracked = torch.is_grad_enabled() and (x.grad_fn is not None or id(x) in self._tracked)
         return Window(
             buffer, int(x.storage_offset()) - start, tuple(x.shape), x.stride(), x.dtype, tracked
         )
@@ -295,6 +298,8 @@ class Tape(TorchDispatchMode):
                 return
         self._new_buffer(x, False)
         self.leaves.append(x)
+        if x.requires_grad:
+            self._tracked.add(id(x))
         self.leaf_windows.append(self._geometry(x, x.requires_grad))
         self._read_only.add(self.leaf_windows[-1].buffer)
 

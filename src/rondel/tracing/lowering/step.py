@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from rondel.engine.evaluate import RowAxis
-from rondel.program.values import Program, Rule, Value, custom, detach, source
+from rondel.program.values import Depends, Program, Rule, Value, custom, detach, source
 from rondel.tracing.entries import CustomFunction, Entry, Window
 from rondel.tracing.example import Example, RowSpec
 from rondel.tracing.lowering.composites import Composites
@@ -77,6 +77,10 @@ class Lowering:
                 "give it a first state like those that it returns",
             )
         results = list(map(self._result, tape.results))
+        for value, spec in zip(results, specs, strict=True):
+            if spec.dtype not in (torch.float32, torch.bool) and value.depends < Depends.STATE:
+                problem = f"an output of {spec.dtype} would be rounded to float32"
+                raise Unfusable(problem, "compute it outside the cell, as it needs no state")
         inputs = (*widths["input"], *(noise.width for noise in self._noises))
         program = Program(
             inputs,
