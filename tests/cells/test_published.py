@@ -55,7 +55,9 @@ def test_all_of_torchrecurrent_is_there():
 
 @pytest.mark.parametrize("name", THEIRS)
 def test_torchrecurrent(name):
-    cell, x = getattr(torchrecurrent, name)(11, 11), torch.randn(5, 4, 11)
+    # At their default step of 1, these two magnify rounding past the tolerance in torch's own loop.
+    options = {"epsilon": 0.1} if "Antisymmetric" in name else {}
+    cell, x = getattr(torchrecurrent, name)(11, 11, **options), torch.randn(5, 4, 11)
     result = cell(x[0])
     state = result[1] if "Decoupled" in type(cell).__base__.__name__ else result
     assert_equals_the_loop(cell, x, tree_map(torch.rand_like, state))
