@@ -7,18 +7,19 @@ KERNEL_TESTS ?= tests/layers/test_against_torch.py tests/layers/test_bad_calls.p
   tests/layers/test_entropy.py tests/layers/test_options.py tests/layers/test_time.py \
   tests/runtime/test_stream.py tests/cells
 
-.PHONY: demo test test-triton test-gpu test-programs sanitize fuzz lint format install
+.PHONY: demo test test-triton test-gpu test-programs sanitize fuzz lint format docs install
 
 demo: $(INSTALLED)
 	$(BIN)/rondel demo
 
-# Idle threads must sleep: spinning ones would take the cores from the other workers.
+# A worker for each core. Tests of threads ask for more, and their idle threads must sleep.
+WORKERS := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto
+
 test: $(INSTALLED)
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto
+	$(WORKERS) --dist worksteal
 
 test-programs: $(INSTALLED)
-	RONDEL_PROGRAMS=$(or $(COUNT),1000) OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto \
-	  tests/cells/test_random_programs.py
+	RONDEL_PROGRAMS=$(or $(COUNT),1000) $(WORKERS) tests/cells/test_random_programs.py
 
 test-triton: $(INSTALLED)
 	$(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/pip install --quiet --constraint constraints.txt triton
@@ -52,6 +53,9 @@ lint: $(INSTALLED)
 format: $(INSTALLED)
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/make_reference.py > docs/reference.md
 
 install: $(INSTALLED)
 

@@ -1,6 +1,7 @@
 #include "plan.h"
 
 #include <algorithm>
+#include <atomic>
 #include <numeric>
 
 #include "threads.h"
@@ -16,6 +17,8 @@ constexpr Index kFramesWorthPacking = 48;
 constexpr Index kChunkFrames = 128;     // at least, so that streaming the weights is amortised
 constexpr Index kRowsHidingMemory = 8;  // a weight used this often hides its own loading
 
+std::atomic<Index> assumed_cache{0};
+
 // The floats that fit a core's own cache.
 Index cache_floats() {
   static const Index bytes = [] {
@@ -24,7 +27,8 @@ Index cache_floats() {
 #endif
     return Index{1} << 20;
   }();
-  return bytes / 4;
+  const Index assumed = assumed_cache.load(std::memory_order_relaxed);
+  return (assumed > 0 ? assumed : bytes) / 4;
 }
 
 // The call's rows, longest first.
@@ -55,6 +59,8 @@ Lane deal(const Row* sorted, Index count, Index group, Index groups, Scratch& sc
 }
 
 }  // namespace
+
+void assume_cache(Index bytes) { assumed_cache = bytes; }
 
 Index Lane::running(Index step) const {
   if (count == 0 || rows[count - 1].length > step) return count;

@@ -38,6 +38,9 @@ struct Lane {
   }
 };
 
+// For tests: plans as if a core's cache had this size. 0 is the real one.
+void assume_cache(Index bytes);
+
 struct Plan {
   Plan(const Call& call, Scratch& scratch);
 

@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 import rondel
 
 CELLS = ["RNN", "LSTM", "GRU"]
+LOOSEST = 1e-4  # of the largest value, in float32 and float64
 
 
 def parts(state):
@@ -55,6 +56,8 @@ def assert_close(got, expected, terms, dtype=torch.float32):
     """
     assert got.keys() == expected.keys()
     bound = 8 * torch.finfo(dtype).eps * math.sqrt(terms)
+    if dtype.itemsize >= 4:
+        bound = min(bound, LOOSEST)
     for name, value in expected.items():
         assert got[name].shape == value.shape, name
         if value.numel():

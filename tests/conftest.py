@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import shlex
 from typing import NamedTuple
@@ -10,6 +11,11 @@ import torch
 from rondel import _core
 from rondel.cli import main
 from rondel.isa import current_isa
+
+
+def pytest_collection_finish():
+    """Imported modules never become garbage, and walking them makes each full collection slow."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -15,12 +15,12 @@ import numpy as np
 import samples
 
 import rondel
-from rondel.data.folder import read_arrays, write_arrays
 from rondel.data.readers import describe, read
-from rondel.data.vectors import read_vectors
+from rondel.data.text.vectors import read_vectors
 from rondel.export import load_layer
 from rondel.options import Options
 from rondel.runtime import Stream
+from rondel.store.files import read_arrays, write_arrays
 
 HOME, INPUTS = samples.STORED / "v1", Path(__file__).parent / "inputs"
 CONLLU = "# text = a b\n1-2\tab" + "\t_" * 8 + "\n" + "1\ta\ta\tX\t_\t_\t0\troot\t_\t_\n" * 2 + "\n"

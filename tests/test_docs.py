@@ -1,4 +1,5 @@
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -28,6 +29,12 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
         assert (page.parent / target).exists(), target
+
+
+def test_the_reference_is_what_make_docs_writes():
+    page = runpy.run_path(str(ROOT / "docs/make_reference.py"))["page"]()
+    assert page == (ROOT / "docs/reference.md").read_text("utf-8")
+    assert "`--length-penalty" in page and "### `rondel.Recurrent`" in page
 
 
 def test_commands_have_the_arguments_and_flags_that_they_need():

@@ -1,4 +1,5 @@
 // The Python module.
+#include "../plan.h"
 #include "../scratch.h"
 #include "../threads.h"
 #include "arrays.h"
@@ -40,6 +41,7 @@ NB_MODULE(_core, m) {
   nb::set_leak_warnings(false);  // an autograd graph that is alive at exit holds its code
   m.attr("CHECKPOINT_STEPS") = kCheckpointSteps;
   m.def("poison_scratch", &poison_scratch, "on"_a);
+  m.def("assume_cache", &assume_cache, "bytes"_a);
   m.def("lend", [](std::size_t rows, std::size_t floats) {
     require(rows <= 2 && floats < std::size_t{1} << 56, "expected the size of a layer's records");
     void* data = lend(rows * floats * sizeof(float));

@@ -1,4 +1,5 @@
 // One layer's call, forward and backward.
+#include "../plan.h"
 #include "../scratch.h"
 #include "../threads.h"
 #include "arrays.h"
@@ -99,6 +100,19 @@ class Pass {
     kernels_.backward(call_, g);
   }
 
+  // How the call is divided, for tests.
+  nb::dict plan() const {
+    Scratch scratch;
+    const Plan plan(call_, scratch);
+    nb::dict found;
+    found["packs"] = plan.pack;
+    found["lanes"] = plan.count;
+    found["threads_in_a_step"] = plan.within.size;
+    found["gradients_apart"] = plan.apart;
+    found["chunks"] = ceil_div(plan.steps, plan.chunk);
+    return found;
+  }
+
  private:
   void read_batch_sizes(const Dense<const Index>& batch_sizes) {
     call_.steps = batch_sizes.size();
@@ -172,6 +186,7 @@ void bind_pass(nb::module_& m) {
            "resets"_a.noconvert().none(), "masks"_a.noconvert().none(),
            "saved"_a.noconvert().none(), "recompute"_a, "reverse"_a, "isa"_a, "threads"_a,
            "parallel_for"_a)
+      .def("plan", &Pass::plan)
       .def("forward", &Pass::forward, "initial"_a.noconvert(), "y"_a.noconvert(),
            "final"_a.noconvert())
       .def("backward", &Pass::backward, "dy"_a.noconvert(), "d_final"_a.noconvert(),

@@ -4,7 +4,7 @@ The public names load on first use, so importing rondel imports no torch.
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rondel import cells as cells
@@ -54,7 +54,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name in ("cells", "diagnostics", "runtime"):
         return importlib.import_module(f"rondel.{name}")
     for home, names in _HOMES.items():

@@ -4,27 +4,29 @@ import contextlib
 import os
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from rondel.data.folder import Folder, blame
-from rondel.data.readers import Data, read
+from rondel.data.readers import Data
+from rondel.data.tables.pieces import in_pieces
+from rondel.data.tables.source import Source
 from rondel.errors import RondelError, RondelWarning
 from rondel.options import SPECS, Options, flag
 from rondel.run import Run, choose_device
 from rondel.runtime.sampler import Sampler, generate
-from rondel.tasks import Task, task_class
-from rondel.tasks.own_cell import put_programs, stored_weights
-from rondel.tasks.schema import check_card
-from rondel.training import team
-from rondel.training.record import to_tensors
+from rondel.store.files import Arrays, reporting_damage
+from rondel.store.folder import Folder, History
+from rondel.tasks import AnyTask, task_class
+from rondel.tasks.shared.own_cell import StoredForm, put_programs
+from rondel.training import distributed
+from rondel.training.checkpoint import to_tensors
 
 if TYPE_CHECKING:
-    from rondel.data.output import Predictions
+    from rondel.data.output.tables import Predictions
     from rondel.diagnostics import Probe
     from rondel.diagnostics.report import Report
 
@@ -38,7 +40,7 @@ class Model:
         history: The figures of each validation during training.
     """
 
-    def __init__(self, task: Task, history: list[dict[str, Any]]) -> None:
+    def __init__(self, task: AnyTask, history: History) -> None:
         self._task, self.history = task, history
         self._turn = threading.RLock()
         task.network.eval()
@@ -49,31 +51,31 @@ class Model:
 
     @property
     def task(self) -> str:
-        return self._task.card.task
+        return self._task.config.task
 
     @property
     def options(self) -> dict[str, Any]:
         """What it was trained with, defaults included."""
-        return self._task.card.options.given()
+        return self._task.options.given()
 
     @property
     def network(self) -> nn.Module:
         """The torch module. Its recurrent stack is `network.rnn`; the rest may change."""
         return self._task.network
 
-    def evaluate(self, data: Any, **options: Any) -> dict[str, Any]:
+    def evaluate(self, data: Source, **options: object) -> dict[str, Any]:
         """The figures of `rondel eval --json`. `options` say how to read the file or to search."""
         with self._using(options) as task:
-            return task.evaluate(self._read(data))
+            return task.evaluate(_read(task, data))
 
-    def predict(self, data: Any, *, plot: str | Path | None = None, **options: Any) -> Any:
+    def predict(self, data: Any, *, plot: str | Path | None = None, **options: object) -> Any:
         """For a Path or a DataFrame, the table of `rondel predict` as a DataFrame.
 
         A str is one text, never a path, and gives its answer. A list of texts or of arrays gives
         a list of answers. For a forecast, `plot` names a PNG or SVG file to draw.
         """
         if isinstance(data, os.PathLike) or hasattr(data, "iloc"):
-            from rondel.data.output import joined
+            from rondel.data.output.tables import joined
 
             return joined(self._predictions(data, options, plot))
         with self._using(options) as task:
@@ -90,16 +92,16 @@ class Model:
         seed: int | None = None,
     ) -> str:
         """The prompt, and the `length` tokens that a language model writes after it."""
-        weights, sampler = stored_weights(self.network), Sampler(temperature, top_k, top_p, seed)
-        return "".join(generate(self._task.card, weights, prompt, length, sampler))
+        weights, sampler = StoredForm(self.network)(), Sampler(temperature, top_k, top_p, seed)
+        return "".join(generate(self._task.config.stored(), weights, prompt, length, sampler))
 
     def inspect(
         self,
-        data: Any,
+        data: Source,
         *,
         out: str | Path | None = None,
         pattern: str | None = None,
-        **options: Any,
+        **options: object,
     ) -> "Report":
         """The report of `rondel inspect`, written to `out` if given. A notebook displays it.
 
@@ -108,97 +110,92 @@ class Model:
         from rondel.diagnostics.report import make_report
 
         with self._using(options) as task:
-            report = make_report(task, self._read(data), self.history, pattern)
+            report = make_report(task, _read(task, data), self.history, pattern)
         if out:
             report.save(out)
         return report
 
-    def probe(self, data: Any, **options: Any) -> "Probe":
+    def probe(self, data: Source, **options: object) -> "Probe":
         """The diagnostics of `network.rnn`, with the task's own loss on a sample of the data."""
-        from rondel.diagnostics.specimens import probe_of, specimen
+        from rondel.diagnostics.specimens import probe_of, steps_to_inspect
 
         with self._using(options) as task:
-            return probe_of(task, specimen(task, self._read(data), wide=False))
+            return probe_of(
+                task, task.specimen(_read(task, data), steps_to_inspect(task, wide=False))
+            )
 
-    def onnx_inputs(self, texts: list[Any]) -> dict[str, Any]:
+    def onnx_inputs(self, texts: Iterable[object]) -> Arrays:
         """The arrays that stand for these texts in the graph that `rondel.to_onnx` writes."""
-        from rondel.export.graphs import text_inputs
-
-        return text_inputs(self._task, list(texts))
+        tensors = self._task.graph_inputs(list(texts))
+        return {name: tensor.contiguous().numpy() for name, tensor in tensors.items()}
 
     def _predictions(
-        self, source: Any, options: dict[str, Any], plot: str | Path | None
+        self, source: Source, options: Mapping[str, object], plot: str | Path | None
     ) -> Iterator["Predictions"]:
-        from rondel.data.pieces import in_pieces
-
-        if plot and self.task != "forecast":
+        if plot and not self._task.plots:
             raise RondelError(f"--plot draws a forecast, and this is a {self.task} model")
         with self._using(options) as task:
             rowwise = task.rowwise and not task.options.group
             for piece in in_pieces(source, task.options) if rowwise else [source]:
-                found = task.predict(self._read(piece, labelled=False))
+                found = task.predict(_read(task, piece, labelled=False))
                 if plot:
-                    from rondel.data.plots import draw_forecast
+                    from rondel.data.output.plots import draw_forecast
 
                     draw_forecast(found.panels, Path(plot))
                 yield found
 
-    def _replies(self, lines: Iterable[str], options: dict[str, Any]) -> Iterator[str]:
+    def _replies(self, lines: Iterable[str], options: Mapping[str, object]) -> Iterator[str]:
         with self._using(options) as task:
             yield from task.reply(lines)
 
     @contextlib.contextmanager
-    def _using(self, given: dict[str, Any]) -> Iterator[Task]:
+    def _using(self, given: Mapping[str, object]) -> Iterator[AnyTask]:
         """The task, with these options in place of those that it remembers."""
-        task, changes = self._task, Options.checked(self.task, given).given()
+        changes = Options.checked(self.task, given).given()
         if fixed := [name for name in changes if SPECS[name].group not in _CHANGEABLE]:
             raise RondelError(f"{flag(fixed[0])} belongs to training, and cannot change now")
         with self._turn, torch.no_grad():
-            task.options = task.card.options.but(**changes)
-            try:
-                yield task
-            finally:
-                task.options = task.card.options
+            yield self._task.using(changes)
 
-    def _read(self, source: Any, labelled: bool = True) -> Data:
-        options = self._task.options.but(settled=True)
-        data = read(self.task, source, options, labelled, self._task.card.facts)
-        for note in data.reading.notes:
-            warnings.warn(f"{data.reading.name}: {note}", RondelWarning, stacklevel=3)
-        return data
+
+def _read(task: AnyTask, source: Source, labelled: bool = True) -> Data:
+    data: Data = task.read(source, labelled)
+    for note in data.reading.notes:
+        warnings.warn(f"{data.reading.name}: {note}", RondelWarning, stacklevel=3)
+    return data
 
 
 def train(
     task: str,
-    data: Any,
+    data: Source,
     *,
     out: str | Path | None = None,
-    valid: Any = None,
+    valid: Source | None = None,
     resume: bool = False,
     overwrite: bool = False,
     device: str | torch.device | None = None,
     quiet: bool = False,
-    **options: Any,
+    **options: object,
 ) -> Model:
     """Trains a model, as `rondel train` does. `options` are its flags: `batch_size=16`.
 
     Without `out` nothing is written. `quiet` silences the progress on stderr.
     """
     checked, folder = Options.checked(task, options), None if out is None else Folder(out)
-    with team.joined(choose_device(device)) as own:
-        return Model(*Run(task, checked, folder, quiet).train(data, valid, own, resume, overwrite))
+    with distributed.joined(choose_device(device)) as place:
+        run = Run(task, checked, folder, quiet)
+        return Model(*run.train(data, valid, place, resume, overwrite))
 
 
 def load(folder: str | Path, *, device: str | torch.device | None = None) -> Model:
     """Opens a model folder."""
     files = Folder(folder)
-    card, stored = files.read_card(), files.read_weights()
+    config, stored = files.read_config(), files.read_weights()
     weights = to_tensors(stored.arrays)
-    with blame(files.path):
-        check_card(card)
+    with reporting_damage(files.path):
         # On the meta device, so that sizes which the weights do not bear out cost nothing.
         with torch.device("meta"):
-            task = task_class(card.task, card.facts.get("kind"))(card)
+            task = task_class(config.task, str(config.facts.get("kind"))).restored(config)
         put_programs(task.network, stored)
         for name, expected in task.network.state_dict().items():
             if name in weights and (

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import inspect
 import math
 import numbers
 import os
@@ -9,11 +10,14 @@ import types
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from rondel.errors import RondelError
+from rondel.task_list import TASKS, tasks_taking
 
-TASKS = ("lm", "classify", "regress", "tag", "forecast", "translate", "caption")
+if TYPE_CHECKING:
+    from torch import nn
+
 BUILT_IN_CELLS = ("rnn", "lstm", "gru")
 # The names in rondel.cells, which this module must not import.
 CATALOGUE = (
@@ -22,36 +26,19 @@ CATALOGUE = (
 )
 
 
+Value = str | int | float | bool | list[str]
+_TINY = 1e-12
+
+
 class Spec(NamedTuple):
     group: str
     help: str
-    tasks: tuple[str, ...]
     low: float
     high: float
-    why_not: Mapping[str, str]  # for a task that refuses the option, if the reason is not plain
 
 
-def _option(
-    group: str,
-    help: str,
-    tasks: str = " ".join(TASKS),
-    low: float = 1,
-    high: float = math.inf,
-    **why_not: str,
-) -> Any:
-    taking = tuple(task for task in tasks.split() if task not in why_not)
-    spec = Spec(group, help, taking, low, high, why_not)
-    return dataclasses.field(default=None, metadata={"spec": spec})
-
-
-_ANSWERS = "it would show the network the very tokens that it is to predict"
-_ONE_WAY = "it joins two directions"
-_TINY = 1e-12
-_WHOLE = "classify regress"
-_LABELLED = f"{_WHOLE} tag"
-_NUMBERS = f"{_LABELLED} forecast"
-_WRITING = "translate caption"
-_TABLES = f"{_NUMBERS} {_WRITING}"
+def _option(group: str, help: str, low: float = 1, high: float = math.inf) -> Any:
+    return dataclasses.field(default=None, metadata={"spec": Spec(group, help, low, high)})
 
 
 @dataclass(frozen=True)
@@ -59,66 +46,51 @@ class Options:
     """None leaves an option to a rule: the reader's guess, or the task's default."""
 
     encoding: str | None = _option("File", "The text's encoding, such as utf-8 or cp949.")
+    separator: str | None = _option("File", "Between cells: a character, tab, space or none.")
+    header: bool | None = _option("File", "Whether the first row names the columns.")
+    skip_rows: int | None = _option("File", "Lines to skip at the top.", low=0)
+    sheet: str | None = _option("File", "The sheet of a workbook.")
+    decimal: Literal["point", "comma"] | None = _option("File", "The decimal mark.")
+    date_order: Literal["dmy", "mdy", "ymd"] | None = _option("File", "How 01/02/03 is read.")
+    missing: list[str] | None = _option("File", "A further mark for missing, such as -200.")
 
-    separator: str | None = _option(
-        "File", "Between cells: a character, tab, space or none.", _TABLES
-    )
-    header: bool | None = _option("File", "Whether the first row names the columns.", _TABLES)
-    skip_rows: int | None = _option("File", "Lines to skip at the top.", _TABLES, low=0)
-    sheet: str | None = _option("File", "The sheet of a workbook.", _TABLES)
-    decimal: Literal["point", "comma"] | None = _option("File", "The decimal mark.", _NUMBERS)
-    date_order: Literal["dmy", "mdy", "ymd"] | None = _option(
-        "File", "How 01/02/03 is read.", "forecast"
-    )
-    missing: list[str] | None = _option(
-        "File", "A further mark for missing, such as -200.", _NUMBERS
-    )
-
-    text: str | None = _option("Columns", "The column of texts, or for tag of words.", _LABELLED)
-    label: str | None = _option("Columns", "The column to predict.", _LABELLED)
-    group: str | None = _option("Columns", "The column that names each row's sequence.", _NUMBERS)
-    time: str | None = _option("Columns", "The time column, several as A,B, or none.", "forecast")
-    source: str | None = _option("Columns", "The column, or file suffix, of inputs.", _WRITING)
+    text: str | None = _option("Columns", "The column of texts, or for tag of words.")
+    label: str | None = _option("Columns", "The column to predict.")
+    group: str | None = _option("Columns", "The column that names each row's sequence.")
+    time: str | None = _option("Columns", "The time column, several as A,B, or none.")
+    source: str | None = _option("Columns", "The column, or file suffix, of inputs.")
     target: list[str] | None = _option(
-        "Columns", "The column or suffix to predict; forecast takes many.", f"forecast {_WRITING}"
+        "Columns", "The column or suffix to predict; forecast takes many."
     )
     features: list[str] | None = _option(
-        "Columns", "An input column, repeatable; or a file of features.", f"{_NUMBERS} caption"
+        "Columns", "An input column, repeatable; or a file of features."
     )
-    images: str | None = _option("Columns", "The folder of images.", "caption")
-    categorical: list[str] | None = _option(
-        "Columns", "A feature whose numbers are names.", _LABELLED
-    )
+    images: str | None = _option("Columns", "The folder of images.")
+    categorical: list[str] | None = _option("Columns", "A feature whose numbers are names.")
 
-    tokens: Literal["char", "word", "subword", "byte"] | None = _option(
-        "Data", "What a token is.", f"lm {_WHOLE}"
-    )
-    horizon: int | None = _option("Data", "Steps to forecast.", "forecast", high=100_000)
-    lookback: int | None = _option("Data", "Steps that a forecast reads.", "forecast", high=100_000)
-    season: int | None = _option("Data", "Steps in a season.", "forecast", high=100_000)
-    max_length: int | None = _option(
-        "Data", "Tokens of a text that are read.", f"{_WHOLE} {_WRITING}"
-    )
-    vectors: str | None = _option("Data", "A word2vec or GloVe text file.", _LABELLED)
+    tokens: Literal["char", "word", "subword", "byte"] | None = _option("Data", "What a token is.")
+    horizon: int | None = _option("Data", "Steps to forecast.", high=100_000)
+    lookback: int | None = _option("Data", "Steps that a forecast reads.", high=100_000)
+    season: int | None = _option("Data", "Steps in a season.", high=100_000)
+    max_length: int | None = _option("Data", "Tokens of a text that are read.")
+    vectors: str | None = _option("Data", "A word2vec or GloVe text file.")
 
     cell: str | None = _option(
         "Network", f"{', '.join(BUILT_IN_CELLS + CATALOGUE)}, or file.py:Class for your own."
     )
     hidden: int | None = _option("Network", "Units in a layer.", high=16384)
     layers: int | None = _option("Network", "Layers in the stack.", high=256)
-    bidirectional: bool | None = _option(
-        "Network", "Read in both directions.", lm=_ANSWERS, caption=_ANSWERS
-    )
+    bidirectional: bool | None = _option("Network", "Read in both directions.")
     merge: Literal["concat", "sum", "mean"] | None = _option(
-        "Network", "How the two directions are joined.", lm=_ONE_WAY, caption=_ONE_WAY
+        "Network", "How the two directions are joined."
     )
     skip: Literal["add", "concat"] | None = _option("Network", "Skip connections between layers.")
     pooling: Literal["last", "mean", "max", "both"] | None = _option(
-        "Network", "The read-out: the final state, or a pool over the steps.", _WHOLE
+        "Network", "The read-out: the final state, or a pool over the steps."
     )
-    attention: bool | None = _option("Network", "Look back at the source.", "translate")
-    feedback: bool | None = _option("Network", "Feed the last word back, not zeros.", "caption")
-    encoder: str | None = _option("Network", "An image encoder's folder or hub name.", "caption")
+    attention: bool | None = _option("Network", "Look back at the source.")
+    feedback: bool | None = _option("Network", "Feed the last word back, not zeros.")
+    encoder: str | None = _option("Network", "An image encoder's folder or hub name.")
     layer_norm: bool | None = _option("Network", "Layer norm inside the cell.")
     embedding: int | None = _option("Network", "The width of a token's vector.", high=16384)
     dropout: float | None = _option("Network", "Dropout around the layers.", low=0, high=0.99)
@@ -136,44 +108,38 @@ class Options:
     )
     lr: float | None = _option("Training", "The learning rate at its peak.", low=_TINY)
     weight_decay: float | None = _option("Training", "AdamW's weight decay.", low=0)
-
-    class_weights: bool | None = _option(
-        "Training", "Give rare classes more weight.", "classify tag"
-    )
-
+    class_weights: bool | None = _option("Training", "Give rare classes more weight.")
     label_smoothing: float | None = _option(
-        "Training", "The share of a target spread over all tokens.", _WRITING, low=0, high=0.9
+        "Training", "The share of a target spread over all tokens.", low=0, high=0.9
     )
 
-    beam: int | None = _option(
-        "Search", "Outputs kept at each step; 1 is greedy.", _WRITING, high=256
-    )
+    beam: int | None = _option("Search", "Outputs kept at each step; 1 is greedy.", high=256)
     length_penalty: float | None = _option(
-        "Search", "Scores are divided by the length to this power.", _WRITING, low=0, high=10
+        "Search", "Scores are divided by the length to this power.", low=0, high=10
     )
-    max_output: int | None = _option("Search", "Tokens in an output.", _WRITING, high=100_000)
+    max_output: int | None = _option("Search", "Tokens in an output.", high=100_000)
 
     # Not an option: whether these are a model's, which other data must be read to fit.
-    settled: bool = False
+    of_model: bool = False
     # Nor this: what builds an own cell in the run that trains it. A stored model has programs.
-    cell_class: Callable[[int, int], Any] | None = None
+    cell_class: "Callable[[int, int], nn.Module] | None" = None
 
     @property
     def own_cell(self) -> bool:
         return self.cell is not None and self.cell not in BUILT_IN_CELLS
 
     @classmethod
-    def checked(cls, task: str, values: Mapping[str, Any]) -> "Options":
+    def checked(cls, task: str, values: Mapping[str, object]) -> "Options":
         """Refuses unknown names, wrong values and options that make no sense for the task."""
         if task not in TASKS:
             raise RondelError(f"there is no task {task!r}; choose one of {', '.join(TASKS)}")
         given = {name.replace("-", "_"): value for name, value in values.items()}
-        options = cls(**{n: _checked(task, n, v) for n, v in given.items() if v is not None})
+        options = cls().but(**{n: _checked(task, n, v) for n, v in given.items() if v is not None})
         if options.minutes and options.epochs:
             raise RondelError("--minutes and --epochs are two budgets; give one of them")
-        if options.tokens == ("subword" if task == "lm" else "byte"):
-            other = "byte" if task == "lm" else "subword"
-            raise RondelError(f"--tokens: {task} takes char, word or {other}")
+        for name, (*choices, last) in TASKS[task].choices.items():
+            if getattr(options, name) not in (None, *choices, last):
+                raise RondelError(f"{flag(name)}: {task} takes {', '.join(choices)} or {last}")
         for name in ("layer_norm", "recurrent_dropout", "weight_dropout"):
             if options.own_cell and getattr(options, name):
                 raise RondelError(
@@ -181,7 +147,7 @@ class Options:
                 )
         return options
 
-    def given(self, *groups: str) -> dict[str, Any]:
+    def given(self, *groups: str) -> dict[str, Value]:
         """The options that are set, of these groups or of all."""
         return {
             name: value
@@ -189,17 +155,42 @@ class Options:
             if name in SPECS and value is not None and (not groups or SPECS[name].group in groups)
         }
 
-    def but(self, **values: Any) -> "Options":
-        return dataclasses.replace(self, **values)
+    def but(self, **values: object) -> Self:
+        return dataclasses.replace(self, **values)  # type: ignore[arg-type]
 
-    def otherwise(self, **defaults: Any) -> "Options":
+    def otherwise(self, **defaults: object) -> Self:
         """Fills in those of `defaults` that are not set."""
-        return Options(**defaults | self.given())
+        return self.but(**{**defaults, **self.given()})
+
+
+class Settled(Options):
+    """The options of a model, whose defaults are filled in. A task's subclass names the further
+    ones that are never None."""
+
+    cell: str
+    hidden: int
+    layers: int
+    dropout: float
+    seed: int
+    batch_size: int
+    clip: float
+    optimizer: Literal["adamw", "sgd", "rmsprop", "adagrad"]
+    lr: float
+    weight_decay: float
+
+    @classmethod
+    def of(cls, options: Options) -> Self:
+        """Raises a KeyError for the first one that is not set."""
+        for base in cls.__mro__[: cls.__mro__.index(Options)]:
+            for name in inspect.get_annotations(base):
+                if getattr(options, name) is None:
+                    raise KeyError(name)
+        return cls(**vars(options))
 
 
 _FIELDS = [field for field in dataclasses.fields(Options) if field.metadata]
 SPECS: dict[str, Spec] = {f.name: f.metadata["spec"] for f in _FIELDS}
-TYPES: dict[str, Any] = {f.name: typing.get_args(f.type)[0] for f in _FIELDS}
+TYPES = {f.name: typing.get_args(f.type)[0] for f in _FIELDS}
 
 
 def flag(name: str) -> str:
@@ -216,7 +207,7 @@ def _cell_name(given: str) -> str:
     """Case, hyphens and underscores do not matter in a name of ours."""
     ours = BUILT_IN_CELLS + CATALOGUE
     plain = given.lower().replace("-", "").replace("_", "")
-    found = given if cell_file(given) else next((own for own in ours if own.lower() == plain), None)
+    found = given if cell_file(given) else next((n for n in ours if n.lower() == plain), None)
     if found is None:
         raise RondelError(
             f"--cell: expected one of {', '.join(ours)}, or file.py:Class, got {given!r}"
@@ -224,15 +215,15 @@ def _cell_name(given: str) -> str:
     return found
 
 
-def _checked(task: str, name: str, value: Any) -> Any:
+def _checked(task: str, name: str, value: object) -> object:
     if name not in SPECS:
         near = difflib.get_close_matches(name, SPECS, 1)
         raise RondelError(f"there is no option {name!r}" + "".join(f"; try {n!r}" for n in near))
     spec, kind = SPECS[name], TYPES[name]
-    if task not in spec.tasks:
+    if task not in (takers := tasks_taking(name)):
         if value is False and kind is bool:
             return None
-        reason = spec.why_not.get(task, f"it is for {', '.join(spec.tasks)}")
+        reason = TASKS[task].refuses.get(name, f"it is for {', '.join(takers)}")
         raise RondelError(f"{flag(name)} makes no sense for {task}: {reason}")
 
     def wrong(expected: str) -> RondelError:

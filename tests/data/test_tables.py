@@ -15,10 +15,10 @@ import pandas as pd
 import pytest
 
 from rondel import RondelError
-from rondel.data.examples import class_names
-from rondel.data.numbers import to_number
 from rondel.data.readers import read
 from rondel.data.reading import Reading
+from rondel.data.tables.categories import class_names
+from rondel.data.tables.numbers import to_number
 from rondel.options import Options
 
 INPUTS = Path(__file__).parent.parent / "inputs"

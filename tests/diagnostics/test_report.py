@@ -1,5 +1,5 @@
-import argparse
 import json
+import random
 import shutil
 from pathlib import Path
 
@@ -26,9 +26,18 @@ def test_every_task_has_a_report(cli, trained, name):
     assert ("<h2>Attention</h2>" in Path("r.html").read_text("utf-8")) == (name == "translate")
 
 
-def test_a_healthy_model_has_no_finding():
-    source = Path(argparse.__file__)
-    model = rondel.train("lm", source, hidden=64, epochs=8, quiet=True)
+def invented_code(functions):
+    """Each returns its argument, so a model must remember the name."""
+    rng, names = random.Random(0), ["count", "total", "item", "size", "name", "path", "row", "key"]
+    for _ in range(functions):
+        first, second, third = rng.sample(names, 3)
+        body = rng.choice([f"print({second})", f'{second} = "{third}"', f"{third} += 1"])
+        yield f"def {second}({first}):\n    {body}\n    return {first}\n\n"
+
+
+def test_a_healthy_model_has_no_finding(tmp_path):
+    (source := tmp_path / "code.txt").write_text("".join(invented_code(1000)))
+    model = rondel.train("lm", source, hidden=32, epochs=8, quiet=True)
     assert model.inspect(source).figures["findings"] == []
 
 

@@ -10,6 +10,8 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 import rondel
+from rondel import _core
+from rondel.engine import cpu
 
 SIZES = [1, 2, 3, 5, 7, 13, 15, 16, 17, 31, 33, 47, 64, 67, 130]
 
@@ -64,18 +66,49 @@ def test_random_shapes(cell, isa, threads):
         check(cell, *shape, form, num_layers=rng.choice([1, 1, 2, 3]), **options)
 
 
+@pytest.fixture
+def plans(monkeypatch):
+    """The plan of each native call, on a machine whose cores have 256 KiB of cache."""
+    found, make = [], cpu._pass
+    monkeypatch.setattr(
+        cpu, "_pass", lambda *given: found.append(make(*given).plan()) or make(*given)
+    )
+    _core.assume_cache(256 << 10)
+    yield found
+    _core.assume_cache(0)
+
+
+# With each a test of the plan for this many threads.
+DIVISIONS = {
+    "weights as they lie": (
+        (1, 1, 300, 290, "padded"),
+        lambda plan, threads: not plan["packs"] and plan["threads_in_a_step"] == threads,
+    ),
+    "threads share a step": (
+        (40, 3, 70, 201, "lengths"),
+        lambda plan, threads: plan["packs"] and plan["threads_in_a_step"] == threads,
+    ),
+    "one row in chunks": (
+        (700, 1, 9, 100, "padded"),
+        lambda plan, threads: plan["lanes"] == 1 and plan["chunks"] > 1,
+    ),
+    "lanes that sum gradients apart": (
+        (9, 431, 11, 70, "packed"),
+        lambda plan, threads: plan["lanes"] == threads and plan["gradients_apart"] == (threads > 1),
+    ),
+    "lanes that sum gradients together": (
+        (9, 61, 130, 150, "packed"),
+        lambda plan, threads: plan["lanes"] == threads and not plan["gradients_apart"],
+    ),
+}
+
+
 @pytest.mark.parametrize("cell", CELLS)
-@pytest.mark.parametrize(
-    ("steps", "rows", "width", "hidden", "form"),
-    [
-        pytest.param(1, 1, 300, 290, "padded", id="weights-as-they-lie"),
-        pytest.param(23, 3, 270, 401, "lengths", id="threads-share-a-step"),
-        pytest.param(700, 1, 9, 100, "padded", id="one-row"),
-        pytest.param(9, 431, 11, 70, "packed", id="many-rows"),
-    ],
-)
-def test_each_division_of_work(cell, steps, rows, width, hidden, form, isa, threads):
-    check(cell, steps, rows, width, hidden, form)
+@pytest.mark.parametrize("division", DIVISIONS)
+def test_each_division_of_work(cell, division, plans, isa, threads):
+    shape, is_meant = DIVISIONS[division]
+    check(cell, *shape)
+    assert len(plans) == 3 and all(is_meant(plan, threads) for plan in plans), plans
 
 
 @pytest.mark.parametrize("cell", CELLS)

@@ -4,7 +4,7 @@ import io
 
 import pytest
 import torch
-from compare import assert_close, results
+from compare import assert_close, random_state, results
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -76,12 +76,21 @@ def test_export_with_dynamic_time_and_batch(strict):
     assert_close(results(exported, x, call=call), results(layer, x, call=call), 99)
 
 
-def test_the_operator_is_well_formed():
-    layer = rondel.GRU(3, 5)
-    inputs = [torch.randn(4, 2, 3, requires_grad=True), torch.randn(1, 2, 5), *layer.parameters()]
-    names = "weight_ih weight_hh bias_ih bias_hh"
-    tensors = (inputs, torch.tensor([4, 1]), None, None, None)
-    arguments = (*tensors, "gru", names, False, torch.float32, False)
+@pytest.mark.parametrize(
+    ("cell", "options", "save"),
+    [
+        ("GRU", {}, False),
+        ("GRU", {}, True),
+        ("LSTM", {"layer_norm": True, "proj_size": 2, "bidirectional": True}, True),
+        ("RNN", {"recompute": True}, True),
+    ],
+)
+def test_the_operator_is_well_formed(cell, options, save):
+    layer, x = getattr(rondel, cell)(3, 5, **options), torch.randn(20, 3, 3, requires_grad=True)
+    inputs = [x, *random_state(layer, 3), *layer.parameters()]
+    names = " ".join(layer._all_weights[0]).replace("_l0", "")
+    tensors = (inputs, torch.tensor([20, 1, 0]), None, None, None)
+    arguments = (*tensors, layer.cell, names, layer.recompute, torch.float32, save)
     assert set(torch.library.opcheck(torch.ops.rondel.forward, arguments).values()) == {"SUCCESS"}
 
 

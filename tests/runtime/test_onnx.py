@@ -13,6 +13,7 @@ from compare import assert_close, parts, random_state
 
 import rondel
 from rondel.runtime import Stream
+from rondel.tasks.tag.words import Batch
 
 
 def run(path, **inputs):
@@ -126,7 +127,9 @@ def test_tagging_words(exported):
         inputs = model.onnx_inputs(texts)
         names = ["traits", "letters", "letter_counts", "words", "lengths"]
         tensors = [torch.from_numpy(inputs[name]) for name in names]
-        assert_same(run("model.onnx", **inputs), [model.network.outputs(*tensors).softmax(-1)])
+        assert_same(
+            run("model.onnx", **inputs), [model.network.outputs(Batch(*tensors)).softmax(-1)]
+        )
 
 
 def test_forecasting(exported):

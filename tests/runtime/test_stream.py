@@ -14,8 +14,8 @@ import torch
 from compare import doubled, draw, parts, within_float32
 
 import rondel
-from rondel.data.folder import read_arrays, write_arrays
 from rondel.runtime import Stream
+from rondel.store.files import read_arrays, write_arrays
 
 
 @pytest.fixture

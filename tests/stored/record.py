@@ -8,7 +8,7 @@ import samples
 import torch
 
 import rondel
-from rondel.data.folder import FORMAT_VERSION
+from rondel.store.files import FORMAT_VERSION
 
 
 def answers(folder, name):

@@ -96,3 +96,49 @@ def test_losing_to_seasonal_naive_is_said(cli, trained, sales):
 def test_too_short_a_series(cli):
     message = cli("train forecast --horizon 50 --out m", samples.data_of("forecast")).refusal()
     assert "needs 103 rows" in message and "has 90" in message
+
+
+@pytest.fixture
+def led():
+    """A target that repeats another column two steps later, and a column of noise."""
+    lead, noise = np.random.default_rng(0).normal(size=(2, 1402))
+    table = pd.DataFrame({"day": pd.date_range("2020", periods=1400), "y": lead[:-2]})
+    return table.assign(noise=noise[2:], lead=lead[2:])
+
+
+LED = QUICK | {"target": "y", "horizon": 2, "lookback": 8, "hidden": 32, "dropout": 0, "epochs": 6}
+
+
+def test_features_are_read(led):
+    def error(feature):
+        return rondel.train("forecast", led[:1200], features=feature, **LED).evaluate(led[1200:])[
+            "mae"
+        ]
+
+    assert error("lead") < error("noise") / 2
+
+
+def test_a_run_that_chose_its_features_resumes(led, tmp_path):
+    assert rondel.train("forecast", led, out=tmp_path, **LED | {"epochs": 1}).options[
+        "features"
+    ] == ["lead"]
+    model = rondel.train("forecast", led, out=tmp_path, resume=True, epochs=2, quiet=True)
+    assert model.options["features"] == ["lead"] and model.history[-1]["epoch"] == 2
+    with pytest.raises(rondel.RondelError, match="no column 'lead'"):
+        model.predict(led.drop(columns="lead"))
+
+
+@pytest.mark.filterwarnings("ignore:.*loses to")
+def test_given_validation_data_chooses_the_weights_and_is_remembered(sales):
+    def trained(valid):
+        return rondel.train("forecast", sales[:60], valid=valid, **QUICK)
+
+    model, other = (
+        trained(sales[60:80]),
+        trained(sales[60:80].assign(sales=lambda rows: -rows["sales"])),
+    )
+    assert model.history[0]["train_loss"] == other.history[0]["train_loss"]
+    assert model.history[0]["valid_loss"] < other.history[0]["valid_loss"]
+    assert (model.network.widths < other.network.widths).all()
+    # The rows after it need no context of their own.
+    assert model.evaluate(sales[80:])["examples"] == 8

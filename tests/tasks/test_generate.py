@@ -1,6 +1,7 @@
 """translate and caption."""
 
 import io
+import itertools
 import random
 import shutil
 import sys
@@ -14,8 +15,11 @@ import torch
 from PIL import Image
 
 import rondel
-from rondel.data.images import read_image
-from rondel.tasks.decoder import STOP
+from rondel.data.readers.images import read_image
+from rondel.store.vocabulary import Vocabulary
+from rondel.tasks.seq2seq.decoder import STOP, WritingOptions
+from rondel.tasks.seq2seq.search import search
+from rondel.tasks.seq2seq.translate import Network
 
 COLOURS = ["red", "green", "blue"]
 
@@ -57,13 +61,61 @@ def test_beam_one_is_greedy(trained):
         source, tokens = task.inputs([text]).pad(np.arange(1)), []
         while len(tokens) < 6 and STOP not in tokens:
             losses = {}
-            for token in range(1, len(task.card.vocabularies["target"].tokens)):
+            for token in range(1, len(task.config.vocabularies["target"].tokens)):
                 targets = torch.tensor([*tokens, token])[:, None]
                 batch = source, targets, torch.tensor([len(targets)])
                 losses[token] = model.network(batch, None).total.item()
             tokens.append(min(losses, key=losses.get))
         expected = task.subwords.decode([own for own in tokens if own != STOP])
         assert model.predict(text, beam=1, max_output=6) == expected
+
+
+@pytest.mark.parametrize("attention", [True, False])
+@torch.no_grad()
+def test_a_beam_that_holds_every_output_finds_the_best(attention):
+    """Three tokens, at most four of them, and a network whose weights are large and random."""
+    known = Vocabulary("subword", ["", "\n", "a", "b", "c"], [1] * 5)
+    options = WritingOptions(
+        cell="lstm",
+        hidden=6,
+        embedding=6,
+        layers=1,
+        dropout=0.0,
+        attention=attention,
+        label_smoothing=0.0,
+    )
+    network = Network(options, {"source": known, "target": known}).eval()
+    for parameter in network.parameters():
+        parameter.normal_(std=0.8)
+    sources, lengths = torch.randint(2, 5, (3, 5)), torch.tensor([3, 1, 2, 3, 2])
+    outputs = [
+        list(tokens) for n in range(1, 5) for tokens in itertools.product([2, 3, 4], repeat=n)
+    ]
+
+    def log_probability(row, output):
+        source, targets = (
+            (sources[:, [row]], lengths[[row]]),
+            torch.tensor([*output, STOP])[:, None],
+        )
+        return -network((source, targets, torch.tensor([len(targets)])), None).total.item()
+
+    scores = np.array([[log_probability(row, output) for output in outputs] for row in range(5)])
+    steps, found = np.array([len(output) + 1 for output in outputs]), []
+    for penalty in (0, 1, 3):
+        found.append(
+            search(network, *network.begin(sources, lengths), torch.full([5], 4), 128, penalty)
+        )
+        assert found[-1] == [outputs[best] for best in (scores / steps**penalty).argmax(1)]
+    assert found[0] != found[-1]
+
+
+def test_a_length_penalty_lengthens_outputs(cli, trained):
+    def length(penalty):
+        line = f"predict --beam 16 --length-penalty {penalty}"
+        out = cli(line, trained("translate"), samples.data_of("translate")).out
+        return pd.read_csv(io.StringIO(out))["prediction"].str.len().sum()
+
+    assert length(0) < length(10)
 
 
 def test_a_chat_in_a_pipe(cli, trained, monkeypatch):

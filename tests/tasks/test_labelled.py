@@ -14,10 +14,10 @@ from sklearn import metrics
 
 import rondel
 from rondel.options import Options
-from rondel.tasks.batches import buckets, random_split
-from rondel.tasks.parts import recurrent
-from rondel.tasks.scores import span_f1
-from rondel.tasks.tag import _penalties, _viterbi
+from rondel.tasks.shared.batches import buckets, random_split
+from rondel.tasks.shared.layers import recurrent, run_layer
+from rondel.tasks.shared.metrics import span_f1
+from rondel.tasks.tag.spans import penalties, viterbi
 
 FILLER = ["the", "film", "was", "and", "so", "영화가", "정말", "a", "bit"]
 CUES = {"좋음": "최고다", "bad": "awful", "NA": "okay"}
@@ -220,7 +220,7 @@ def test_tagging_frames_remembers_the_past(cli, monkeypatch):
     agrees_with_sklearn(figures, found["label"], found["prediction"])
     feed(monkeypatch, "\n".join(found["x"][:20]))
     assert cli("predict m -").out.split() == found["prediction"][:20].tolist()
-    assert rondel.load("m")._task.card.facts["scaling"]["means"] == [frame["x"][:1200].mean()]
+    assert rondel.load("m")._task.facts.scaling.means == [frame["x"][:1200].mean()]
 
 
 @pytest.mark.parametrize(
@@ -229,7 +229,7 @@ def test_tagging_frames_remembers_the_past(cli, monkeypatch):
 def test_decoded_spans_are_well_formed(names):
     rng = np.random.default_rng(0)
     for _ in range(100):
-        tags = [names[n] for n in _viterbi(rng.normal(size=(6, 5)), _penalties(names))]
+        tags = [names[n] for n in viterbi(rng.normal(size=(6, 5)), penalties(names))]
         for before, tag in zip(["O", *tags], [*tags, "O"], strict=True):
             if tag[0] in "IE" or ("E-A" in names and before[0] in "BI"):
                 assert before[0] in "BI" and tag[0] in "IE" and before[2:] == tag[2:]
@@ -258,10 +258,20 @@ def test_buckets_hold_every_row_once_with_little_padding():
 @pytest.mark.parametrize("bidirectional", [False, True])
 def test_bptt_cuts_the_gradient_and_nothing_else(bidirectional):
     layer = recurrent(
-        Options(cell="lstm", hidden=5, layers=2, dropout=0.0, bidirectional=bidirectional), 3, cut=4
+        Options(cell="lstm", hidden=5, layers=2, dropout=0.0, bidirectional=bidirectional), 3
     )
-    x, lengths = torch.randn(11, 3, 3, requires_grad=True), [11, 0, 6]
-    found = layer(x, lengths=lengths)
+    x, lengths = torch.randn(11, 3, 3, requires_grad=True), torch.tensor([11, 0, 6])
+    found = run_layer(layer, x, lengths=lengths, bptt=4)
     torch.testing.assert_close(found, layer.eval()(x, lengths=lengths))
     found[0][4:8].sum().backward()
     assert x.grad[:, 0].ne(0).all(1).tolist() == [False] * 4 + [True] * 4 + [False] * 3
+
+
+def test_numbers_that_are_names():
+    """As a quantity, a code between two others would have a price between theirs."""
+    table = pd.DataFrame({"shop": [10, 11, 12] * 40, "price": [5.0, 90.0, 7.0] * 40})
+    options = {"label": "price", "categorical": "shop", "epochs": 15, "dropout": 0, "hidden": 16}
+    model = rondel.train("regress", table, quiet=True, **options)
+    assert model._task.facts.scaling.features == ["shop=10", "shop=11", "shop=12"]
+    assert model.predict(table[:3])["prediction"].tolist() == pytest.approx([5, 90, 7], abs=3)
+    assert model.predict(table[1:2])["prediction"].item() == pytest.approx(90, abs=3)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from rondel.data import pieces
+from rondel.data.tables import pieces
 
 TEXTS = ["warm room", 'a "dull"\nfilm, 영화', "", "NA", "plain 007"]
 

@@ -1,12 +1,8 @@
 import json
 import math
-import re
 import shutil
-import subprocess
-import sys
 import unicodedata
 from collections import Counter
-from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +10,7 @@ import pytest
 import torch
 
 import rondel
-from rondel.data.corpus import read_corpus
+from rondel.data.readers.corpus import read_corpus
 from rondel.options import Options
 from rondel.runtime.sampler import Sampler
 
@@ -194,30 +190,6 @@ def test_the_sampler_draws_what_its_options_leave():
     assert shares(1, None, None) == pytest.approx([0, 0.1, 0.5, 0.3, 0.1], abs=0.03)
     assert shares(0.5, 2, None) == pytest.approx([0, 0, 25 / 34, 9 / 34, 0], abs=0.03)
     assert shares(1, None, 0.7) == pytest.approx([0, 0, 5 / 8, 3 / 8, 0], abs=0.03)
-
-
-@pytest.mark.parametrize(
-    ("code", "absent"),
-    [
-        ("import rondel", "torch"),
-        ("from rondel.cli import main; main(['--help'])", "torch"),
-        ("from rondel.cli import main; main(['sample', 'model'])", "torch"),
-        ("import rondel, torch; rondel.GRU(1, 1)(torch.ones(1, 1))", "rondel.data"),
-    ],
-)
-def test_what_is_not_imported(here, code, absent):
-    check = f"import atexit, sys; atexit.register(lambda: print({absent!r} in sys.modules)); {code}"
-    done = subprocess.run([sys.executable, "-c", check], capture_output=True, check=True)
-    assert done.stdout.endswith(b"False\n")
-
-
-def test_sample_needs_only_numpy_safetensors_and_typer(here):
-    names = {re.match(r"[\w-]+", own)[0].replace("-", "_") for own in metadata.requires("rondel")}
-    names -= {"rondel", "numpy", "safetensors", "typer", "rich"}  # typer brings rich
-    absent = [m for m, own in metadata.packages_distributions().items() if {m, *own} & names]
-    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import rondel.__main__"
-    text = subprocess.check_output([sys.executable, "-c", code, "sample", "model"], text=True)
-    assert "torch" in absent and len(text) >= 500
 
 
 def test_info(cli):

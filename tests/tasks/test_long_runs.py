@@ -1,6 +1,7 @@
 """Runs that are stopped, killed, or spread over several processes."""
 
 import contextlib
+import multiprocessing
 import os
 import random
 import signal
@@ -14,9 +15,10 @@ import samples
 import torch
 
 import rondel
+from rondel.cli import main
+from rondel.training.distributed import joined
 from rondel.training.loop import Interrupted, Loop
 from rondel.training.progress import Display
-from rondel.training.team import joined
 
 KILLS = int(os.environ.get("RONDEL_KILLS", 3))
 
@@ -26,7 +28,7 @@ def stopped_at(step):
     original = Loop._step
 
     def watched(self, batch):
-        if self.record.position.step == step:
+        if self.checkpoint.position.step == step:
             os.kill(os.getpid(), signal.SIGTERM)
         original(self, batch)
 
@@ -48,14 +50,17 @@ def test_a_killed_run_loads_and_resumes(seed, tmp_path):
     rng, out = random.Random(seed), tmp_path / "m"
     name = rng.choice(list(samples.CASES))
     whole = samples.train(name, epochs=20)
-    command = [sys.executable, "-m", "rondel", *samples.arguments(name, epochs=20, out=out)]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as run:
-        while not out.exists() and run.poll() is None:
-            time.sleep(0.002)
-        while rng.random() < 0.8 and not (out / "config.json").exists() and run.poll() is None:
-            time.sleep(0.3)
-        time.sleep(rng.uniform(0, whole.history[-1]["seconds"]))
-        run.kill()
+    processes = multiprocessing.get_context("forkserver")  # which imports torch only once
+    processes.set_forkserver_preload(["torch._dynamo", "pandas", "rondel.api"])
+    run = processes.Process(target=main, args=[samples.arguments(name, epochs=20, out=out)])
+    run.start()
+    while not out.exists() and run.is_alive():
+        time.sleep(0.002)
+    while rng.random() < 0.8 and not (out / "config.json").exists() and run.is_alive():
+        time.sleep(0.02)
+    time.sleep(rng.uniform(0, whole.history[-1]["seconds"]))
+    run.kill()
+    run.join()
     if (out / "model.safetensors").exists():
         rondel.load(out)
     samples.train(name, epochs=20, out=out, resume=True)
@@ -77,9 +82,9 @@ def team(tmp_path_factory):
 def one_step(rows):
     """The gradient that the loop hands to the optimiser, for these rows of a tagger's data."""
     model, found = rondel.load(samples.STORED / "v1/tag"), []
-    task, data = model._task, model._read(samples.data_of("tag"))
+    task, data = model._task, model._task.read(samples.data_of("tag"))
     loop = Loop(task.job(data, data), task.options, None, Display(True))
-    loop.record.updater.step = lambda *at: (
+    loop.checkpoint.updater.step = lambda *at: (
         found.extend(own.grad for own in task.network.parameters()) or (1.0, 0.0)
     )
     loop._step(task.encode(data).labelled(torch.tensor(rows).numpy()))
@@ -98,6 +103,11 @@ def test_every_task_trains_and_resumes_in_two_processes(team, name):
     samples.assert_same_weights(rondel.load(team / f"{name}-resumed"), whole)
 
 
+def test_the_command_trains_an_own_cell_in_two_processes(team):
+    figures = rondel.load(team / "own_lm").evaluate(samples.data_of("lm"))
+    assert figures["loss"] < figures["baseline"]["loss"]
+
+
 def test_processes_agree_on_when_to_stop(team):
     assert (team / "steps0").read_text() == (team / "steps1").read_text()
 
@@ -112,6 +122,7 @@ def work(out, rank):
             samples.train(name, out=out / f"{name}-resumed")
         torch.distributed.barrier()
         samples.train(name, out=out / f"{name}-resumed", resume=True)
+    main(samples.arguments("own_lm", out=out / "own_lm"))
 
 
 if __name__ == "__main__":

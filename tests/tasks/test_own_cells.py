@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +13,8 @@ import torch
 from torch import nn
 
 import rondel
-from rondel.data.folder import read_arrays, write_arrays
 from rondel.runtime import Stream
+from rondel.store.files import read_arrays, write_arrays
 
 pytestmark = pytest.mark.filterwarnings("ignore::rondel.RondelWarning")
 STORY = samples.data_of("lm")
@@ -49,6 +47,8 @@ def test_every_task_trains_resumes_and_answers_without_the_file(name, source):
     same_figures(loaded.evaluate(data), model.evaluate(data))
     assert not any(b"def forward" in path.read_bytes() for path in Path("m").iterdir())
     if name in ("lm", "tag", "translate"):
+        if name == "lm":  # a stored cell goes through the report step by step
+            (data := Path("short.txt")).write_text(STORY.read_text("utf-8")[:60], "utf-8")
         report = loaded.inspect(data)
         assert "layers.1.cell.gates.weight" in report.figures["contributions"]
         assert "gate 1" in report.figures["layers"][0]["saturation"]
@@ -69,14 +69,14 @@ def test_the_catalogue_learns_and_streams(cell, tmp_path):
 
 def test_an_interrupted_run_ends_with_the_same_weights(source, monkeypatch):
     whole = samples.train("lm", cell="cell.py:Mixed")
-    save = rondel.training.record.Store.save
+    save = rondel.training.checkpoint.CheckpointStore.save
 
     def dying(store, record):
         save(store, record)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(rondel.training.record.Store, "save", dying)
+        patch.setattr(rondel.training.checkpoint.CheckpointStore, "save", dying)
         samples.train("lm", cell="cell.py:Mixed", out="m")
     source.rename("moved.py")
     samples.assert_same_weights(
@@ -95,27 +95,6 @@ def test_a_path_in_a_folder_is_never_imported(source, cli):
         "the cell changed"
         in cli(f"train lm {STORY} --out m --resume --cell cell.py:Mixed").refusal()
     )
-
-
-def test_sampling_needs_no_torch():
-    code = "import sys, rondel.runtime as r; r.Stream.load(sys.argv[1]).step('a')"
-    code += "; assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code, samples.STORED / "v2/own_lm"], check=True)
-
-
-def test_two_processes(source):
-    arguments = samples.arguments("lm", cell="cell.py:Mixed", out="m")
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    subprocess.run([*launch, "-m", "rondel", *arguments], check=True, capture_output=True)
-    figures = rondel.load("m").evaluate(STORY)
-    assert figures["loss"] < figures["baseline"]["loss"]
 
 
 def exported(model):

@@ -7,11 +7,13 @@ import signal
 from pathlib import Path
 
 import pytest
+import samples
 import torch
 
 import rondel
-from rondel.data.folder import Folder
 from rondel.options import Options
+from rondel.store.files import read_arrays
+from rondel.store.folder import Folder
 from rondel.tasks.lm import Network
 from rondel.training.loop import Loop
 from rondel.training.optimizer import Updater, schedule
@@ -36,7 +38,7 @@ def at_step(monkeypatch, number, action):
     step = Loop._step
 
     def watched(self, batch):
-        if self.record.position.step == number:
+        if self.checkpoint.position.step == number:
             action(self)
         step(self, batch)
 
@@ -49,6 +51,28 @@ def test_the_gradient_is_clipped_by_its_norm():
     network.weight.grad = torch.tensor([[30.0, 40.0]])
     norm, rate = Updater(network, Options(optimizer="sgd", lr=1.0, clip=5.0), False).step(99, 0.1)
     assert (norm, rate, network.weight.tolist()) == (50, 1, [[-3, -4]])
+
+
+def test_the_average_follows_the_weights_and_stands_in_for_them():
+    network = torch.nn.Linear(1, 1, bias=False)
+    network.weight.data.zero_()
+    updater, average = Updater(network, Options(optimizer="sgd", lr=1.0, clip=0.0), True), 0
+    for step in range(30):
+        network.weight.grad = -torch.ones(1, 1)
+        updater.step(step, 0.1)
+        average += (step + 1 - average) * 10 / (step + 10)
+    with updater.averaged():
+        assert network.weight.item() == pytest.approx(average) and 27 < average < 28
+    assert network.weight.item() == 30
+
+
+def test_the_average_is_what_is_validated_and_kept(tmp_path):
+    model = samples.train("regress", out=tmp_path, epochs=1)
+    assert min(model.history, key=lambda line: line["valid_loss"]) is model.history[-1]
+    saved, _ = read_arrays(tmp_path / "resume.safetensors")
+    kept = model.network.rnn.weight_ih_l0.detach().numpy()
+    assert (kept == saved["updater/0.average"]).all()
+    assert (kept != saved["weights/rnn.weight_ih_l0"]).any()
 
 
 def test_the_schedule_warms_up_and_ends_near_zero():
@@ -123,7 +147,7 @@ def test_what_may_not_change_on_resume(cli):
 
 
 def test_nan_stops_the_run_and_keeps_the_last_good_model(cli, monkeypatch):
-    at_step(monkeypatch, 20, lambda loop: loop.record.network.head.bias.data.fill_(torch.nan))
+    at_step(monkeypatch, 20, lambda loop: loop.checkpoint.network.head.bias.data.fill_(torch.nan))
     message = cli(f"{TRAIN} --out m --epochs 3").refusal()
     assert "step 21" in message and "--lr" in message and "last good model is kept" in message
     assert cli("eval m a.txt --json").json()["loss"] < 3

@@ -4,7 +4,7 @@ import io
 import os
 import sys
 import warnings
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import typer
 
@@ -40,5 +40,5 @@ def _fail(message: str) -> NoReturn:
     sys.exit(2)
 
 
-def _show_warning(message: Warning | str, *rest: Any, **named: Any) -> None:
+def _show_warning(message: Warning | str, *rest: object, **named: object) -> None:
     print(f"warning: {message}", file=sys.stderr)

@@ -4,7 +4,7 @@ import contextlib
 import platform
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -12,7 +12,8 @@ from typer import Argument, Option
 import rondel
 from rondel.cli.flags import with_config, with_options
 from rondel.errors import RondelError
-from rondel.options import TASKS, Options
+from rondel.options import Options
+from rondel.task_list import TASKS
 
 app = typer.Typer(
     help="Train, understand and run recurrent networks.",
@@ -50,11 +51,11 @@ def train(
     overwrite: Annotated[bool | None, Option("--overwrite", help="Replace its model.")] = None,
     device: Device = None,
     config: Annotated[Path | None, Option(help="A TOML file of these flags.")] = None,
-    **options: Any,
+    **options: object,
 ) -> None:
     """Train a model. Flags are needed only where the data is ambiguous."""
-    own = {"out": out, "valid": valid, "resume": resume, "overwrite": overwrite, "device": device}
-    flags = with_config(own | options, config)
+    named = {"out": out, "valid": valid, "resume": resume, "overwrite": overwrite, "device": device}
+    flags = with_config(named | options, config)
     if not isinstance(flags.get("out"), str | Path):
         raise RondelError("--out is missing: name the model folder to write")
     try:
@@ -66,7 +67,11 @@ def train(
 @app.command("eval")
 @with_options("File", "Columns", "Search")
 def evaluate(
-    model: ModelPath, data: DataPath, as_json: AsJson = False, device: Device = None, **options: Any
+    model: ModelPath,
+    data: DataPath,
+    as_json: AsJson = False,
+    device: Device = None,
+    **options: object,
 ) -> None:
     """Score a model on data, beside a trivial baseline."""
     from rondel.cli.show import show_figures, show_json
@@ -85,11 +90,11 @@ def predict(
     ] = None,
     plot: Annotated[Path | None, Option(help="A .png or .svg file for a forecast.")] = None,
     device: Device = None,
-    **options: Any,
+    **options: object,
 ) -> None:
     """Write the input's rows with a prediction beside each."""
-    from rondel.data.output import write_predictions
-    from rondel.data.text import stdin_lines
+    from rondel.data.output.tables import write_predictions
+    from rondel.data.text.decode import stdin_lines
 
     loaded = rondel.load(model, device=device)
     if out and out.suffix.lower() in (".png", ".svg") and not plot:
@@ -97,13 +102,15 @@ def predict(
     if data != "-":
         return write_predictions(loaded._predictions(data, options, plot), out)
     with out.open("w", encoding="utf-8") if out else contextlib.nullcontext(sys.stdout) as file:
-        for reply in loaded._replies(stdin_lines(options["encoding"]), options):
+        for reply in loaded._replies(
+            stdin_lines(Options.checked(loaded.task, options).encoding), options
+        ):
             print(reply.replace("\n", " "), file=file, flush=True)
 
 
 @app.command()
 @with_options("File", "Columns", "Data")
-def preview(task: TaskName, data: DataPath, as_json: AsJson = False, **options: Any) -> None:
+def preview(task: TaskName, data: DataPath, as_json: AsJson = False, **options: object) -> None:
     """Show how a file is understood, before any training."""
     from rondel.cli.show import show_json, show_preview
     from rondel.data.readers import read
@@ -125,13 +132,14 @@ def sample(
     seed: Annotated[int | None, Option(help="Makes the text repeatable.")] = None,
 ) -> None:
     """Write text with a language model."""
-    from rondel.data.folder import Folder, blame
     from rondel.runtime.sampler import Sampler, generate
+    from rondel.store.files import reporting_damage
+    from rondel.store.folder import Folder
 
     folder, sampler = Folder(model), Sampler(temperature, top_k, top_p, seed)
-    pieces = generate(folder.read_card(), folder.read_weights(), prompt, length, sampler)
+    pieces = generate(folder.read_config(), folder.read_weights(), prompt, length, sampler)
     while True:
-        with blame(model):
+        with reporting_damage(model):
             piece = next(pieces, None)
         print("\n" if piece is None else piece, end="", flush=True)
         if piece is None:
@@ -146,7 +154,7 @@ def inspect(
     out: Annotated[Path | None, Option(help="The HTML file; report.html unless --json.")] = None,
     pattern: Annotated[str | None, Option(help="Find units that track this regex.")] = None,
     as_json: AsJson = False,
-    **options: Any,
+    **options: object,
 ) -> None:
     """Report on a model's gradients, gates and units, and on what to change."""
     from rondel.cli.show import show_findings, show_json

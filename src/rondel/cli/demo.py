@@ -10,13 +10,13 @@ import torch
 from rondel.api import Model
 from rondel.cli.gains import show_gains
 from rondel.cli.show import show_findings
-from rondel.data.folder import Folder
 from rondel.errors import RondelError
 from rondel.options import Options
 from rondel.run import Run
 from rondel.runtime.sampler import Sampler, generate
-from rondel.tasks import Task
-from rondel.tasks.own_cell import stored_weights
+from rondel.store.folder import Folder
+from rondel.tasks import AnyTask
+from rondel.tasks.shared.own_cell import StoredForm
 
 _MARK = ".demo"  # in a folder that the demo made, and so may replace
 
@@ -26,7 +26,7 @@ def run_demo(out: Path, minutes: float) -> None:
     run = Run("lm", Options.checked("lm", {"minutes": minutes}), folder, quiet=False)
     moments = {0.0: "Before training", 0.05: "Early in training", 0.4: "Halfway"}
 
-    def watch(task: Task, progress: float) -> None:
+    def watch(task: AnyTask, progress: float) -> None:
         if moments and progress >= min(moments):
             (folder.path / _MARK).touch()
             _show_sample(task, moments.pop(min(moments)), 200)
@@ -52,7 +52,7 @@ def _standard_library() -> bytes:
     return b"\n".join(source for source in sources if source.isascii())
 
 
-def _show_sample(task: Task, title: str, length: int) -> None:
-    weights, sampler = stored_weights(task.network), Sampler(0.7, None, None, seed=0)
-    text = "".join(generate(task.card, weights, "def ", length, sampler))
+def _show_sample(task: AnyTask, title: str, length: int) -> None:
+    weights, sampler = StoredForm(task.network)(), Sampler(0.7, None, None, seed=0)
+    text = "".join(generate(task.config.stored(), weights, "def ", length, sampler))
     print(f"\n{title}:\n{textwrap.indent(text.rstrip(), '  | ', lambda line: True)}\n", flush=True)

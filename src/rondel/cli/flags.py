@@ -9,9 +9,10 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from rondel.data.paths import existing
 from rondel.errors import RondelError
-from rondel.options import SPECS, TASKS, TYPES, flag
+from rondel.options import SPECS, TYPES, flag
+from rondel.store.paths import existing
+from rondel.task_list import TASKS, tasks_taking
 
 Command = Callable[..., None]
 
@@ -21,10 +22,10 @@ def with_options(*groups: str) -> Callable[[Command], Command]:
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
-        own = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+        declared = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
         added = [_parameter(name) for name, spec in SPECS.items() if spec.group in groups]
-        command.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
-        command.__annotations__ = {p.name: p.annotation for p in own + added}
+        command.__signature__ = signature.replace(parameters=declared + added)  # type: ignore[attr-defined]
+        command.__annotations__ = {p.name: p.annotation for p in declared + added}
         return command
 
     return decorate
@@ -34,9 +35,10 @@ def _parameter(name: str) -> inspect.Parameter:
     spec, kind, metavar = SPECS[name], TYPES[name], None
     if typing.get_origin(kind) is Literal:  # checked with all other values, in one place
         kind, metavar = str, "|".join(typing.get_args(kind))
+    takers = tasks_taking(name)
     option = typer.Option(
         f"{flag(name)}/--no-{flag(name)[2:]}" if kind is bool else flag(name),
-        help=spec.help + ("" if spec.tasks == TASKS else f" ({', '.join(spec.tasks)})"),
+        help=spec.help + ("" if takers == list(TASKS) else f" ({', '.join(takers)})"),
         metavar=metavar,
         show_default=False,
         rich_help_panel=spec.group,
@@ -47,12 +49,12 @@ def _parameter(name: str) -> inspect.Parameter:
     )
 
 
-def with_config(flags: dict[str, Any], config: Path | None) -> dict[str, Any]:
+def with_config(flags: dict[str, object], config: Path | None) -> dict[str, Any]:
     """The flags of a TOML file, under those of the command line."""
     given = {name: value for name, value in flags.items() if value is not None}
     if config is None:
         return given
-    from rondel.data.text import TextFile  # `sample` must run without its dependencies
+    from rondel.data.text.decode import TextFile  # `sample` must run without its dependencies
 
     try:
         stored = tomllib.loads(TextFile(existing(config), None).read())

@@ -15,11 +15,11 @@ from rondel.data.reading import counted
 _WIDEST_MATRIX = 25  # classes; --json has the confusion matrix of any number
 
 
-def show_json(value: Any) -> None:
+def show_json(value: object) -> None:
     print(json.dumps(value, ensure_ascii=False, indent=2))
 
 
-def show_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """The first column names the row. Cells are plain text, whatever markup they seem to hold."""
     table = Table(box=None, pad_edge=False)
     for i, name in enumerate(header):
@@ -44,7 +44,7 @@ def show_figures(figures: dict[str, Any]) -> None:
         print()
         keys = ["precision", "recall", "f1", "support"]
         show_table(
-            ["class", *keys], [(name, *map(own.get, keys)) for name, own in per_class.items()]
+            ["class", *keys], [(name, *map(scores.get, keys)) for name, scores in per_class.items()]
         )
     if 0 < len(per_class) <= _WIDEST_MATRIX:
         print()
@@ -56,7 +56,8 @@ def show_preview(data: Data) -> None:
     print(*describe(data), sep="\n")
     first = data.preview()["first"]
     print()
-    for example in first if first and isinstance(first[0], dict) else [{"first": first}]:
+    examples = [item for item in first if isinstance(item, dict)] if isinstance(first, list) else []
+    for example in examples or [{"first": first}]:
         print(
             *(
                 f"{name}: {json.dumps(value, ensure_ascii=False)}"
@@ -72,7 +73,7 @@ def show_findings(figures: dict[str, Any], report: Path | None) -> None:
     print(*figures["summary"], f"The report is in {report}.", sep="\n")
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:#.4g}" if abs(value) < 1000 else f"{value:,.0f}"
     return "–" if value is None else f"{value:,}" if isinstance(value, int) else str(value)

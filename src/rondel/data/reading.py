@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 _NAMED = 5
 
@@ -11,10 +10,12 @@ _NAMED = 5
 class Reading:
     name: str
     form: str = ""  # such as "CSV, euc-kr, separator ','"
-    choices: dict[str, Any] = field(default_factory=dict)  # options that the reader settled
+    choices: dict[str, str | list[str]] = field(
+        default_factory=dict
+    )  # options that the reader settled
     notes: list[str] = field(default_factory=list)  # what was skipped, repaired or assumed
 
-    def note(self, what: str, places: Iterable[Any], unit: str = "line") -> None:
+    def note(self, what: str, places: Iterable[object], unit: str = "line") -> None:
         """Counts the places where `what` was met, if there are any, and names the first few."""
         found = list(places)
         if found:

@@ -42,12 +42,12 @@ class Activity:
 def summarise(values: dict[str, Array], live: Array, bounded: bool) -> Activity:
     """`bounded` says that the hidden state lies between -1 and 1."""
 
-    def mean(own: Array) -> Array:
-        return own.sum((1, 2), np.float64, where=live[..., None]) / max(live.sum(), 1)
+    def mean(signal: Array) -> Array:
+        return signal.sum((1, 2), np.float64, where=live[..., None]) / max(live.sum(), 1)
 
     saturation = {
-        name: mean(abs(own - 0.5) > 0.4 if is_sigmoid(name) else abs(own) > 0.9)
-        for name, own in values.items()
+        name: mean(abs(signal - 0.5) > 0.4 if is_sigmoid(name) else abs(signal) > 0.9)
+        for name, signal in values.items()
         if not name.startswith(("cell", "state")) and (name != "hidden" or bounded)
     }
     hidden, kept = values["hidden"], values.get("forget", values.get("update"))

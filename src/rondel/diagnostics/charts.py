@@ -2,20 +2,21 @@
 
 import io
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from rondel.data.plots import styled
+from rondel.data.output.plots import styled
 from rondel.diagnostics.activity import Array
+from rondel.diagnostics.figures import Measurements
+from rondel.store.folder import History
 
 _MOST_NAMED = 8  # curves in a legend
 
 
 def charts(
-    figures: dict[str, Any], history: list[dict[str, Any]], memory: Array | None, bptt: int | None
+    figures: Measurements, history: History, memory: Array | None, bptt: int | None
 ) -> dict[str, bytes]:
     layers, steps = figures["layers"], f"{figures['step']}s"
 
@@ -49,8 +50,8 @@ def charts(
 
     def times(axes: Axes) -> None:
         assert memory is not None
-        for layer, own in zip(layers, memory, strict=True):
-            axes.semilogy(np.sort(own)[::-1], label=layer["name"])
+        for layer, spans in zip(layers, memory, strict=True):
+            axes.semilogy(np.sort(spans)[::-1], label=layer["name"])
         axes.set(xlabel="units, longest first", ylabel=f"memory time, in {steps}")
 
     plots: dict[str, Callable[[Axes], None]] = {

@@ -2,9 +2,10 @@
 
 import statistics
 from collections.abc import Iterator
-from typing import Any
 
+from rondel.diagnostics.figures import Finding, Measurements
 from rondel.options import Options
+from rondel.store.folder import History
 
 TRACKED = {
     "quotes": "being inside quotation marks",
@@ -21,39 +22,39 @@ _GROWTH = 100
 _CUT_OFF = 0.5
 _RISE = 1.05
 
+_Found = tuple[str, float, str, str]  # a Finding's values
 
-def findings(
-    figures: dict[str, Any], options: Options, history: list[dict[str, Any]]
-) -> list[dict[str, Any]]:
+
+def findings(figures: Measurements, options: Options, history: History) -> list[Finding]:
     found = [*_gradients(figures, options), *_training(history, options), *_units(figures, options)]
-    return [dict(zip(("name", "figure", "text", "flag"), own, strict=True)) for own in found]
+    return [Finding(name=n, figure=figure, text=text, flag=flag) for n, figure, text, flag in found]
 
 
-def summary(figures: dict[str, Any]) -> list[str]:
+def summary(figures: Measurements, faults: list[Finding]) -> list[str]:
     """What is worth knowing of a healthy model too."""
-    lines = [] if figures["findings"] else ["No fault stands out."]
+    lines = [] if faults else ["No fault stands out."]
     horizon, step = _horizon(figures), figures["step"]
     if horizon is None:
         lines.append(f"Gradients stay above 1% over all {_reach(figures):,} {step}s examined.")
-    elif not any(own["name"] == "vanishing" for own in figures["findings"]):
+    elif not any(fault["name"] == "vanishing" for fault in faults):
         lines.append(f"Gradients reach back {horizon:,} {step}s before they fall to 1%.")
     return lines + [
-        f"Unit {own['unit']} of {own['layer']} ({own['state']}) is the best at tracking "
-        f"{TRACKED[name]}: correlation {own['held_out']:.2f} on held-out text."
-        for name, own in figures["units"].items()
+        f"Unit {unit['unit']} of {unit['layer']} ({unit['state']}) is the best at tracking "
+        f"{TRACKED[name]}: correlation {unit['held_out']:.2f} on held-out text."
+        for name, unit in figures["units"].items()
     ]
 
 
-def _horizon(figures: dict[str, Any]) -> int | None:
+def _horizon(figures: Measurements) -> int | None:
     horizons = [layer["horizon"] for layer in figures["layers"]]
-    return None if None in horizons else max(horizons)
+    return None if None in horizons else max(steps or 0 for steps in horizons)
 
 
-def _reach(figures: dict[str, Any]) -> int:
+def _reach(figures: Measurements) -> int:
     return max(len(layer["gradient_norms"]) for layer in figures["layers"])
 
 
-def _gradients(figures: dict[str, Any], options: Options) -> Iterator[tuple[Any, ...]]:
+def _gradients(figures: Measurements, options: Options) -> Iterator[_Found]:
     horizon, step = _horizon(figures), figures["step"]
     short = _SHORT_VANILLA if options.cell == "rnn" else _SHORT
     if horizon is not None and horizon <= min(short, _reach(figures) / 4):
@@ -64,7 +65,7 @@ def _gradients(figures: dict[str, Any], options: Options) -> Iterator[tuple[Any,
         other = "--layer-norm" if _lacks_norm(options) else "--minutes, with more"
         yield "vanishing", horizon, text, "--cell lstm" if options.cell == "rnn" else other
     curves = [layer["gradient_norms"] for layer in figures["layers"]]
-    growth = max((max(own) / own[0] for own in curves if own and own[0]), default=0)
+    growth = max((max(curve) / curve[0] for curve in curves if curve and curve[0]), default=0)
     if growth > _GROWTH:
         text = f"Gradients explode: going back in time they grow {growth:.3g} times."
         yield "exploding", growth, text, _slower(options) if options.clip else "--clip 1"
@@ -74,11 +75,11 @@ def _gradients(figures: dict[str, Any], options: Options) -> Iterator[tuple[Any,
             f"The window of {options.bptt} {step}s cuts off gradient that matters: the truncated "
             f"gradient is {error:.0%} off the full one."
         )
-        enough = [int(k) for k, own in figures["truncation"].items() if own < _CUT_OFF / 2]
+        enough = [int(k) for k, missed in figures["truncation"].items() if missed < _CUT_OFF / 2]
         yield "truncation", error, text, f"--bptt {max(min(enough, default=0), 2 * options.bptt)}"
 
 
-def _training(history: list[dict[str, Any]], options: Options) -> Iterator[tuple[Any, ...]]:
+def _training(history: History, options: Options) -> Iterator[_Found]:
     if not history:
         return
     steps = [line["step"] for line in history]
@@ -108,7 +109,7 @@ def _training(history: list[dict[str, Any]], options: Options) -> Iterator[tuple
         yield "rising", rise, text, dropout if learning else _slower(options)
 
 
-def _units(figures: dict[str, Any], options: Options) -> Iterator[tuple[Any, ...]]:
+def _units(figures: Measurements, options: Options) -> Iterator[_Found]:
     layers = figures["layers"]
     dead = max(layers, key=lambda layer: layer["dead"])
     if dead["dead"] > 0.25:

@@ -90,8 +90,8 @@ class Probe:
         steps, ends = len(dy), self._live.sum(0)
         times, norms = torch.arange(steps)[:, None], np.full((len(d_final[0]), steps), np.nan)
         for reverse in set(self._subject.reverse):
-            own = torch.tensor(self._subject.reverse) == reverse
-            finals = [part * own[:, None, None] for part in d_final]
+            chosen = torch.tensor(self._subject.reverse) == reverse
+            finals = [part * chosen[:, None, None] for part in d_final]
             edge = times == (0 * ends if reverse else ends - 1)
             read = (dy.any(-1) | edge & torch.cat(finals, -1).any(-1).any(0)) & self._live
             origin = times.where(read, steps).amin(0) if reverse else times.where(read, -1).amax(0)
@@ -99,7 +99,7 @@ class Probe:
             grads = self._state_gradients([dy * (distances == 0)[..., None], *finals])
             reached = (distances >= 0) & self._live & read.any(0)
             counts = distances[reached].bincount(minlength=steps)
-            for index in own.nonzero()[:, 0].tolist():
+            for index in chosen.nonzero()[:, 0].tolist():
                 sizes = torch.stack([torch.cat(parts, -1).norm(dim=-1) for parts in grads[index]])
                 sums = distances[reached].bincount(sizes[reached], minlength=steps)
                 norms[index] = (sums / counts).numpy()
@@ -146,7 +146,7 @@ class Probe:
         if self._loss is None:
             raise ValueError("gradients need a loss: give Probe a function of (output, state)")
         results, states = self._subject.record()
-        leaves = [own.detach().requires_grad_() for own in results]
+        leaves = [result.detach().requires_grad_() for result in results]
         loss = self._loss(*self._subject.as_returned(leaves))
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
             raise ValueError("loss: expected one number that depends on the output or the state")
@@ -157,7 +157,9 @@ class Probe:
         """For each layer and step, the whole gradient of each part of the state after the step."""
         states, results, _ = self._recorded
         parts = [part for layer in states for state in layer for part in state]
-        grads = (own.reshape(len(own), -1) for own in gradients(results, parts, d_results))
+        grads = (
+            gradient.reshape(len(gradient), -1) for gradient in gradients(results, parts, d_results)
+        )
         return [[[next(grads) for _ in state] for state in layer] for layer in states]
 
 

@@ -7,16 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from rondel.data.folder import write_whole
 from rondel.data.readers import Data
-from rondel.diagnostics.activity import Activity
+from rondel.diagnostics.activity import Activity, Array
 from rondel.diagnostics.charts import charts
+from rondel.diagnostics.figures import LayerFigures, Measurements, ReportFigures, TrackingUnit
 from rondel.diagnostics.findings import TRACKED, findings, summary
-from rondel.diagnostics.page import render
-from rondel.diagnostics.specimens import Specimen, probe_of, specimen
+from rondel.diagnostics.page import render, viewer
+from rondel.diagnostics.specimens import masks_of, probe_of, steps_to_inspect
 from rondel.diagnostics.units import find_units
 from rondel.errors import RondelError
-from rondel.tasks import Task
+from rondel.store.files import write_whole
+from rondel.store.folder import History
+from rondel.tasks import AnyTask
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,64 +40,64 @@ class Report:
         return f'{frame} srcdoc="{html.escape(self.html)}"></iframe>'
 
 
-def make_report(
-    task: Task, data: Data, history: list[dict[str, Any]], pattern: str | None
-) -> Report:
-    options, wide = task.options, specimen(task, data, True, pattern)
+def make_report(task: AnyTask, data: Data, history: History, pattern: str | None) -> Report:
+    options, wide = task.options, task.specimen(data, steps_to_inspect(task, wide=True))
+    masks = masks_of(wide, pattern)
     activity = probe_of(task, wide).activity()
-    probe = probe_of(task, specimen(task, data, False))
+    probe = probe_of(task, task.specimen(data, steps_to_inspect(task, wide=False)))
     flow, steps = probe.gradient_flow(), len(activity.live)
-    ways = [" forwards", " backwards"] if task.network.rnn.bidirectional else [""]  # type: ignore[union-attr]
+    ways = [" forwards", " backwards"] if task.network.rnn.bidirectional else [""]
     names = [f"layer {layer + 1}{way}" for layer in range(options.layers) for way in ways]
-    layers = [
+    layers: list[LayerFigures] = [
         {
             "name": name,
             "horizon": int(flow.horizons[i]) if np.isfinite(flow.horizons[i]) else None,
             "gradient_norms": flow.norms[i][~np.isnan(flow.norms[i])].clip(max=1e300).tolist(),
             "dead": float(activity.dead[i].mean()),
-            "saturation": {n: float(own[i].mean()) for n, own in activity.saturation.items()},
+            "saturation": {n: float(share[i].mean()) for n, share in activity.saturation.items()},
             "memory": None if activity.memory is None else float(np.median(activity.memory[i])),
         }
         for i, name in enumerate(names)
     ]
     windows = {2**i for i in range(12) if 2**i < min(steps, flow.norms.shape[1])}
     shares = probe.contributions(norms=True)
-    figures = {
-        "task": task.card.task,
+    measured: Measurements = {
+        "task": task.config.task,
         "sample": wide.source,
         "step": wide.step,
         "layers": layers,
         "truncation": {
             str(k): probe.truncation_error(k) for k in sorted(windows | {options.bptt or 1})
         },
-        "contributions": {name: own.tolist() for name, own in shares.items()},
-        "units": _best_units(activity, wide, names),
+        "contributions": {name: norms.tolist() for name, norms in shares.items()},
+        "units": _best_units(activity, masks, wide.source, names),
     }
-    figures["findings"] = findings(figures, options, history)
-    figures["summary"] = summary(figures)
+    faults = findings(measured, options, history)
+    figures: ReportFigures = {**measured, "findings": faults, "summary": summary(measured, faults)}
     plots = charts(figures, history, activity.memory, options.bptt)
-    return Report(
-        figures, render(task, Path(data.reading.name).name, figures, plots, wide, activity)
-    )
+    shown = viewer(figures, wide, masks, activity)
+    page = render(task, Path(data.reading.name).name, figures, plots, shown, task.alignments(wide))
+    return Report(dict(figures), page)
 
 
-def _best_units(activity: Activity, found: Specimen, layers: list[str]) -> dict[str, Any]:
+def _best_units(
+    activity: Activity, masks: dict[str, Array], source: str, layers: list[str]
+) -> dict[str, TrackingUnit]:
     """For each mask that varies in the text, the best of the hidden and the cell states."""
     best = {}
     states = [name for name in ("hidden", "cell") if name in activity.values]
-    for name in (name for name in TRACKED if name in found.masks):
+    for name in (name for name in TRACKED if name in masks):
         try:
-            ranked = {
-                s: find_units(activity.values[s], found.masks[name], activity.live) for s in states
-            }
+            ranked = {s: find_units(activity.values[s], masks[name], activity.live) for s in states}
         except ValueError:
             if name == "pattern":
                 raise RondelError(
-                    f"--pattern matches nothing, or everything, in a half of {found.source}"
+                    f"--pattern matches nothing, or everything, in a half of {source}"
                 ) from None
             continue
-        state = max(ranked, key=lambda own: abs(ranked[own].chosen[0]))
-        layer, unit, chosen, held_out = (own[0].item() for own in ranked[state])
-        best[name] = {"layer": layers[layer], "unit": unit, "state": state}
-        best[name] |= {"chosen": chosen, "held_out": held_out}
+        state = max(ranked, key=lambda candidate: abs(ranked[candidate].chosen[0]))
+        layer, unit, chosen, held_out = (column[0].item() for column in ranked[state])
+        best[name] = TrackingUnit(
+            layer=layers[layer], unit=unit, state=state, chosen=chosen, held_out=held_out
+        )
     return best

@@ -61,7 +61,7 @@ class BuiltIn:
     def __init__(self, layer: nn.Module, input: Tensor, hx: Tree, lengths: Lengths | None) -> None:
         self._layer, self._input = snapshot(layer, torch.float64), input
         given = read_arguments(self._layer, next(layer.parameters()), input, hx, lengths, None)
-        x, *state = (own.detach().to("cpu", torch.float64) for own in (given.x, *given.state))
+        x, *state = (tensor.detach().to("cpu", torch.float64) for tensor in (given.x, *given.state))
         self.steps, self.lengths = len(x), _lengths(given.lengths, x)
         self._given = given._replace(x=x, state=state, lengths=self.lengths)
         self.reverse = [False, True][: 1 + self._layer.bidirectional] * self._layer.num_layers
@@ -79,30 +79,32 @@ class BuiltIn:
         moments: list[list[reference.Moment]] = [[] for _ in self.reverse]
         x = self._given.x.clone().requires_grad_()
         results = self._unroll(x, lambda index, moment: moments[index].append(moment))
-        self._moments = [sorted(own, key=lambda moment: moment.t) for own in moments]
-        return results, [[moment.state for moment in own] for own in self._moments]
+        self._moments = [sorted(taken, key=lambda moment: moment.t) for taken in moments]
+        return results, [[moment.state for moment in taken] for taken in self._moments]
 
     def as_returned(self, results: Sequence[Tensor]) -> tuple[Tree, Tree]:
-        y, *final = (own.to(self._input, copy=True) for own in results)
+        y, *final = (result.to(self._input, copy=True) for result in results)
         return write_results(self._layer, self._input, y, final)
 
     @torch.no_grad()
     def share_out(
         self, d_results: Sequence[Tensor], d_states: list[list[list[Tensor]]], share: Share
     ) -> None:
-        for names, moments, own in zip(
+        for names, moments, states in zip(
             self._layer._all_weights, self._moments, d_states, strict=True
         ):
-            for moment, d_state in zip(moments, own, strict=True):
+            for moment, d_state in zip(moments, states, strict=True):
                 grads: Named = {}
                 moment.step.back([d.where(moment.live, 0) for d in d_state], grads)
                 share(names[0], moment.t, grads["weight_ih"])
                 share(names[1], moment.t, grads["weight_hh"])
 
     def gradient(self, window: int, d_results: Sequence[Tensor]) -> Sequence[Tensor]:
-        weights = [[w.float().requires_grad_() for w in own] for own in self._layer._weights()]
+        weights = [
+            [w.float().requires_grad_() for w in direction] for direction in self._layer._weights()
+        ]
         results = self._layer._run(self._given, weights, functools.partial(run_cut, length=window))
-        leaves = [w for own in weights for w in own]
+        leaves = [w for direction in weights for w in direction]
         return torch.autograd.grad(results, leaves, [d.float() for d in d_results])
 
     def _unroll(self, x: Tensor, watch: Callable[[int, reference.Moment], None]) -> list[Tensor]:
@@ -134,12 +136,12 @@ class OwnCell:
         self._given = read_sequences(input, lengths, None, layer.batch_first)
         self._state, self._constants, self._original = state, tuple(constants), layer
         self._layer, self._quick = (
-            _bare_copy(layer, own) for own in (torch.float64, torch.float32)
+            _bare_copy(layer, dtype) for dtype in (torch.float64, torch.float32)
         )
-        self._layers = [own for own in self._layer.modules() if isinstance(own, Recurrent)]
+        self._layers = [module for module in self._layer.modules() if isinstance(module, Recurrent)]
         self.steps = len(self._given.inputs[0])
         self.lengths = _lengths(self._given.lengths, self._given.inputs[0])
-        self.reverse = [own.reverse for own in self._layers]
+        self.reverse = [recurrent.reverse for recurrent in self._layers]
         self.bounded: bool | None = None
         self._share: Share | None = None
         self._recorded: list[Tensor] = []
@@ -150,20 +152,22 @@ class OwnCell:
                 result = run(cell)
             hidden = _flat(result.outputs[0], 1)
             others = [
-                own
-                for own in result.state
-                if own is not result.outputs[0] and own.numel() == hidden.numel()
+                part
+                for part in result.state
+                if part is not result.outputs[0] and part.numel() == hidden.numel()
             ]
             names = ["cell", *(f"state {k + 3}" for k in range(len(others)))]
             signals = {"hidden": hidden} | {
-                n: _flat(own, 1) for n, own in zip(names, others, strict=False)
+                n: _flat(part, 1) for n, part in zip(names, others, strict=False)
             }
             wide = (
-                own
-                for own in sigmoids.found
-                if own.shape[:1] == hidden.shape[:1] and own.numel() % hidden.numel() == 0
+                sigmoid
+                for sigmoid in sigmoids.found
+                if sigmoid.shape[:1] == hidden.shape[:1] and sigmoid.numel() % hidden.numel() == 0
             )
-            gates = [gate for own in wide for gate in _flat(own, 1).split(hidden.shape[1], 1)]
+            gates = [
+                gate for sigmoid in wide for gate in _flat(sigmoid, 1).split(hidden.shape[1], 1)
+            ]
             watch(index, t, signals | {f"gate {k + 1}": gate for k, gate in enumerate(gates)})
             return result
 
@@ -175,18 +179,24 @@ class OwnCell:
 
         def step(index: int, cell: nn.Module, t: int, run: Callable[..., StepResult]) -> StepResult:
             # Views of its own, whose gradients are this step's shares.
-            views = {key: own.view_as(own) for key, own in cell.named_parameters()}
+            views = {
+                key: parameter.view_as(parameter) for key, parameter in cell.named_parameters()
+            }
             for key, name in matrices[index].items():
                 views[key].register_hook(functools.partial(self._shared, name, t))
             result = run(lambda *arguments: torch.func.functional_call(cell, views, arguments))
             # Views too, so that one part's gradient leaves out what flows on to another.
-            shown = {id(own): own.view_as(own) for own in (*result.state, *result.outputs)}
+            shown = {
+                id(tensor): tensor.view_as(tensor) for tensor in (*result.state, *result.outputs)
+            }
             states[index][t] = list(shown.values())
-            outputs, state = ([shown[id(x)] for x in own] for own in (result.outputs, result.state))
+            outputs, state = (
+                [shown[id(x)] for x in tensors] for tensors in (result.outputs, result.state)
+            )
             return result._replace(outputs=outputs, state=state)
 
         self._recorded = self._unroll(step)
-        return self._recorded, [[own[t] for t in range(self.steps)] for own in states]
+        return self._recorded, [[by_step[t] for t in range(self.steps)] for by_step in states]
 
     def _shared(self, name: str, t: int, gradient: Tensor | None) -> None:
         if self._share and gradient is not None:
@@ -201,18 +211,18 @@ class OwnCell:
             labels = {f"weights.{k}": name for k, name in enumerate(cell.stored.weight_names)}
         return {
             key: prefix + labels.get(key, key)
-            for key, own in cell.named_parameters()
-            if own.dim() > 1
+            for key, parameter in cell.named_parameters()
+            if parameter.dim() > 1
         }
 
     def as_returned(self, results: Sequence[Tensor]) -> tuple[Tree, Tree]:
         like = next(self._original.parameters(), results[0])
-        y, *final = (own.to(like, copy=True) for own in results)
+        y, *final = (result.to(like, copy=True) for result in results)
         (outputs, structure), (state, state_structure) = self._returned
-        pieces = y.split([math.prod(own[2:]) for own in outputs], -1)
+        pieces = y.split([math.prod(shape[2:]) for shape in outputs], -1)
         ys = [
-            self._given.like_input(own.reshape(shape))
-            for own, shape in zip(pieces, outputs, strict=True)
+            self._given.like_input(piece.reshape(shape))
+            for piece, shape in zip(pieces, outputs, strict=True)
         ]
         return structure.build(ys), state_structure.build(list(map(torch.reshape, final, state)))
 
@@ -259,12 +269,12 @@ class OwnCell:
         (ys, structure), (final, state_structure) = map(flatten, returned)
         self._returned = (
             ([y.shape for y in ys], structure),
-            ([own.shape for own in final], state_structure),
+            ([part.shape for part in final], state_structure),
         )
         layers, rows = len(self._layers), len(self.lengths)
         return [
             torch.cat([_flat(y, 2) for y in ys], -1),
-            *(own.reshape(layers, rows, -1) for own in final),
+            *(part.reshape(layers, rows, -1) for part in final),
         ]
 
 
@@ -289,10 +299,10 @@ def _bare_copy(layer: Recurrent | Stacked, dtype: torch.dtype) -> Recurrent | St
 
 
 def _converted(tree: Tree, dtype: torch.dtype) -> Tree:
-    def convert(own: object) -> object:
-        if not isinstance(own, Tensor):
-            return own
-        return own.detach().to("cpu", dtype if own.is_floating_point() else own.dtype)
+    def convert(item: object) -> object:
+        if not isinstance(item, Tensor):
+            return item
+        return item.detach().to("cpu", dtype if item.is_floating_point() else item.dtype)
 
     leaves, structure = flatten(tree)
     return structure.build(list(map(convert, leaves)))
@@ -307,7 +317,7 @@ def gradients(
 ) -> Sequence[Tensor]:
     """Zeros for what no gradient reaches."""
     pairs = [(y, d) for y, d in zip(results, d_results, strict=True) if y.requires_grad]
-    tracked = [own for own in of if own.requires_grad]
+    tracked = [tensor for tensor in of if tensor.requires_grad]
     ys, ds = [y for y, _ in pairs], [d for _, d in pairs]
     found = iter(torch.autograd.grad(ys, tracked, ds, retain_graph=True, materialize_grads=True))
-    return [next(found) if own.requires_grad else torch.zeros_like(own) for own in of]
+    return [next(found) if tensor.requires_grad else torch.zeros_like(tensor) for tensor in of]

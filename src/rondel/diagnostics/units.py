@@ -49,15 +49,15 @@ def find_units(values: Array, mask: Array, live: Array | None = None) -> Ranking
         raise ValueError(f"mask: expected shape {list(steps)}, got {list(mask.shape)}")
     places = (np.ones(steps, bool) if live is None else live).T.nonzero()
     scores = []
-    for rows, times in zip(*(np.array_split(own, 2) for own in places), strict=True):
+    for rows, times in zip(*(np.array_split(axis, 2) for axis in places), strict=True):
         wanted = mask.reshape(steps)[times, rows]
         if not len(wanted) or not np.ptp(wanted):
             raise ValueError("mask: it must vary within each half of the steps")
         wanted = ((wanted - wanted.mean()) / wanted.std()).astype(values.dtype)
-        own = values[:, times, rows]
-        own -= own.mean(1, keepdims=True)
-        spreads = np.sqrt(np.einsum("ltu,ltu->lu", own, own) / len(wanted))
-        scores.append((wanted @ own / len(wanted) / np.maximum(spreads, 1e-6)).ravel())
+        centred = values[:, times, rows]
+        centred -= centred.mean(1, keepdims=True)
+        spreads = np.sqrt(np.einsum("ltu,ltu->lu", centred, centred) / len(wanted))
+        scores.append((wanted @ centred / len(wanted) / np.maximum(spreads, 1e-6)).ravel())
     order = np.argsort(-abs(scores[0]), kind="stable")
     chosen, held_out = scores[0][order], scores[1][order]
     return Ranking(*np.divmod(order, values.shape[-1]), chosen, held_out * np.sign(chosen))
@@ -81,11 +81,13 @@ def text_masks(tokens: Sequence[str], pattern: str | None = None) -> dict[str, A
     spans["if"] = [match.span(1) for match in _CONDITION.finditer(bare)]
     if pattern is not None:
         try:
-            own = re.compile(pattern, re.MULTILINE)
+            compiled = re.compile(pattern, re.MULTILINE)
         except re.error as error:
             raise RondelError(f"--pattern is no regular expression: {error}") from None
-        spans["pattern"] = [match.span(min(own.groups, 1)) for match in own.finditer(text)]
-    masks = {name: _covered(own, len(text)) for name, own in spans.items()}
+        spans["pattern"] = [
+            match.span(min(compiled.groups, 1)) for match in compiled.finditer(text)
+        ]
+    masks = {name: _covered(matches, len(text)) for name, matches in spans.items()}
     places = np.arange(len(text))
     ends = np.frombuffer(text.encode("utf-32-le", "replace"), np.uint32) == ord("\n")
     masks |= {"depth": _depths(bare), "position": places - np.maximum.accumulate(places * ends)}

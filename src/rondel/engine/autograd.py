@@ -115,9 +115,13 @@ def _room_to_save(call: Call, save: bool) -> Tensor:
 def _forward_operator(*arguments: Any) -> list[Tensor]:
     call, save = Call(*arguments[:-1]), arguments[-1]
     backend = choose(call.x)
-    outputs, saved = _forward(backend, call, save and backend is cpu)
+    if save and backend is cpu:  # all of an operator's results must follow from its arguments
+        check_lengths(call.lengths, call.x.shape[0])
+        outputs, saved = cpu.forward(call, save, zeroed=True)
+    else:
+        outputs, saved = _forward(backend, call, False)[0], _room_to_save(call, save).zero_()
     number = torch.tensor(BACKENDS.index(backend), dtype=torch.float32, device="cpu")
-    return [number, _room_to_save(call, save) if saved is None else saved, *outputs]
+    return [number, saved, *outputs]
 
 
 @torch.library.register_fake("rondel::forward")

@@ -54,13 +54,16 @@ def saved_shape(call: Call) -> tuple[int, int]:
     return directions, frames * layout(call).record
 
 
-def forward(call: Call, save: bool) -> tuple[list[Tensor], Tensor | None]:
-    """Returns [y, *final state], and what backward needs if `save`."""
+def forward(call: Call, save: bool, zeroed: bool = False) -> tuple[list[Tensor], Tensor | None]:
+    """Returns [y, *final state], and what backward needs if `save`. Unless that is `zeroed`, its
+    padding holds whatever the memory held."""
     x, state = call.x, [part.contiguous() for part in call.state]
     directions, _, width = state[0].shape
     y = x.new_empty(*x.shape[:-1], directions * width)
     final = list(map(torch.empty_like, state))
     saved = room(x, *saved_shape(call)) if save else None
+    if zeroed and saved is not None:
+        saved.zero_()
     _pass(call, saved).forward(dense(state), [to_dlpack(y)], dense(final))
     return [y, *final], saved
 

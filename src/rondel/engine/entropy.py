@@ -34,7 +34,7 @@ class _CrossEntropy(torch.autograd.Function):
         smoothing: float,
         wanted: bool,
     ) -> Tensor:
-        grads = [own.new_empty(own.shape) for own in (y, weight, bias) if wanted]
+        grads = [tensor.new_empty(tensor.shape) for tensor in (y, weight, bias) if wanted]
         ctx.save_for_backward(*grads)
         run = cpu.cross_entropy if y.dtype == torch.float32 and choose(y) is cpu else _in_torch
         return run(y, weight, bias, targets, smoothing, grads)
@@ -53,13 +53,13 @@ def _in_torch(
     for grad in grads:
         grad.zero_()
     for start in range(0, len(y), rows):
-        own, wanted = y[start : start + rows], targets[start : start + rows, None]
-        logs = torch.addmm(bias, own, weight.T).log_softmax(-1, dtype=y.dtype)
+        chunk, wanted = y[start : start + rows], targets[start : start + rows, None]
+        logs = torch.addmm(bias, chunk, weight.T).log_softmax(-1, dtype=y.dtype)
         total -= (1 - smoothing) * logs.gather(1, wanted).sum() + smoothing * logs.mean(1).sum()
         if grads:
             d = logs.exp_().sub_(smoothing / len(bias))
             d.scatter_add_(1, wanted, d.new_full(wanted.shape, smoothing - 1))
             grads[0][start : start + rows] = d @ weight
-            grads[1].add_(d.T @ own)
+            grads[1].add_(d.T @ chunk)
             grads[2].add_(d.sum(0))
     return total

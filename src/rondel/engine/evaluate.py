@@ -72,17 +72,17 @@ class TorchCall(NamedTuple):
     mutates: bool
 
     def __call__(self, values: Sequence[Tensor], rows: int) -> Tensor:
-        def given(own: object) -> Any:
-            if isinstance(own, Argument):
-                return own.tensor(values[own.position], rows)
-            if isinstance(own, list):
-                return list(map(given, own))
-            return own.tensor() if isinstance(own, Known) else own
+        def given(item: object) -> Any:
+            if isinstance(item, Argument):
+                return item.tensor(values[item.position], rows)
+            if isinstance(item, list):
+                return list(map(given, item))
+            return item.tensor() if isinstance(item, Known) else item
 
         args = list(map(given, self.args))
         if self.mutates:
             args[0] = args[0].clone()
-        found = self.operator(*args, **{name: given(own) for name, own in self.kwargs.items()})
+        found = self.operator(*args, **{name: given(item) for name, item in self.kwargs.items()})
         found = found if self.result is None else found[self.result]
         return self.rows.collect(found, rows) if self.rows else found
 
@@ -134,14 +134,14 @@ def _compute(value: Value, given: list[Tensor], like: Tensor) -> Tensor:
         case "slice":
             return args[0].narrow(1, value.attrs[0], value.width)
         case "join":
-            rows = max(own.shape[0] for own in args)
-            return torch.cat([own.expand(rows, -1) for own in args], 1)
+            rows = max(arg.shape[0] for arg in args)
+            return torch.cat([arg.expand(rows, -1) for arg in args], 1)
         case "repeat":
             outer, times, inner = value.attrs
             return args[0].reshape(-1, outer, 1, inner).expand(-1, -1, times, -1)
         case "gather":
             return args[0][:, list(value.attrs)]
-    return _arithmetic(value, [own.to(like.dtype) for own in args])
+    return _arithmetic(value, [arg.to(like.dtype) for arg in args])
 
 
 def _arithmetic(value: Value, args: list[Tensor]) -> Tensor:
@@ -156,8 +156,8 @@ def _arithmetic(value: Value, args: list[Tensor]) -> Tensor:
             b = args[1].reshape(-1, groups, *((n, k) if b_transposed else (k, n)))
             return (a.mT if a_transposed else a) @ (b.mT if b_transposed else b)
         case "custom":
-            rows = max(own.shape[0] for own in args)
-            return _Custom.apply(value.attrs[0], *(own.expand(rows, -1) for own in args))
+            rows = max(arg.shape[0] for arg in args)
+            return _Custom.apply(value.attrs[0], *(arg.expand(rows, -1) for arg in args))
     result = (_FUNCTIONS.get(value.op) or getattr(torch, value.op))(*args)
     return result.to(args[0].dtype) if value.op in COMPARISONS else result
 
@@ -183,8 +183,8 @@ class _Custom(torch.autograd.Function):
         given, gradients = [g, *ctx.saved_tensors], ctx.rule.gradients
         sources = named("argument", given, [x.shape[1] for x in given])
         found = [
-            x.reshape(-1, own.width).expand(g.shape[0], -1)
-            for x, own in zip(evaluate(gradients, sources, g), gradients, strict=True)
+            x.reshape(-1, gradient.width).expand(g.shape[0], -1)
+            for x, gradient in zip(evaluate(gradients, sources, g), gradients, strict=True)
         ]
         return None, None, *found, *itertools.repeat(None, len(given) - 2)
 

@@ -60,7 +60,10 @@ def run_loop(
         shown, new = step(t, frames[t], state)
         state = new if live is None else _choose(live[t], new, state)
         outputs.append(shown)
-    ys = [torch.stack(own) for own in zip(*outputs[:: -1 if timing.reverse else 1], strict=True)]
+    ys = [
+        torch.stack(by_step)
+        for by_step in zip(*outputs[:: -1 if timing.reverse else 1], strict=True)
+    ]
     if live is not None:
         ys = _choose(live, ys, [y.new_zeros(()) for y in ys])
     return ys, list(state)

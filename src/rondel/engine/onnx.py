@@ -40,7 +40,7 @@ def forward(call: Call) -> list[Tensor]:
         call.names, resets=call.resets is not None, PackedSequence=packed, recurrent_dropout=masked
     )
     x, state, parameters = call.split(call.inputs)
-    operator, order, own = _OPERATORS[call.cell]
+    operator, order, attributes = _OPERATORS[call.cell]
     directions, hidden = len(parameters), int(state[0].shape[-1])
 
     def joined(*names: str) -> Tensor:
@@ -49,11 +49,14 @@ def forward(call: Call) -> list[Tensor]:
 
     bias = joined("bias_ih", "bias_hh") if "bias_ih" in call.names else None
     lengths = None if call.lengths is None else call.lengths.int()
-    own = {name: v * directions if isinstance(v, list) else v for name, v in own.items()}
+    attributes = {
+        name: v * directions if isinstance(v, list) else v for name, v in attributes.items()
+    }
     y, *final = torch.onnx.ops.symbolic_multi_out(
         operator,
         [x, joined("weight_ih"), joined("weight_hh"), bias, lengths, *state],
-        own | {"hidden_size": hidden, "direction": ("forward", "bidirectional")[directions - 1]},
+        attributes
+        | {"hidden_size": hidden, "direction": ("forward", "bidirectional")[directions - 1]},
         dtypes=[x.dtype] * (1 + len(state)),
         shapes=[(x.shape[0], *state[0].shape), *(part.shape for part in state)],
     )

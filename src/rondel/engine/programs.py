@@ -39,7 +39,7 @@ class Kernel:
         state and the constants [N, width]. A reset restores `restart`, or else zeros."""
         tensors = [*inputs, *state, *constants, *restart, *weights]
         run = _Run(self, timing, bool(restart), torch.get_num_threads())
-        if torch.is_grad_enabled() and any(own.requires_grad for own in tensors):
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             return _Loop.apply(run, *tensors)
         return run.forward(self.code(None, run.restarts), tensors, None)
 
@@ -54,7 +54,9 @@ class Kernel:
             }
             sources = [source(kind, k, n) for kind in kinds for k, n in enumerate(kinds[kind])]
             asked = (
-                {own for own, want in zip(sources, wanted, strict=True) if want} if wanted else None
+                {leaf for leaf, want in zip(sources, wanted, strict=True) if want}
+                if wanted
+                else None
             )
             self._codes[wanted, restarts] = _core.Code(compile_program(program, asked, restarts))
         return self._codes[wanted, restarts]
@@ -124,7 +126,7 @@ class _Run(NamedTuple):
         used = [y for y, dy in zip(program.outputs, d_results, strict=False) if dy is not None]
         if len(used) == len(program.outputs):
             return wanted
-        read = {own.attrs[0] for own in order([*used, *program.states]) if own.op == "weight"}
+        read = {value.attrs[0] for value in order([*used, *program.states]) if value.op == "weight"}
         first = len(wanted) - len(program.weights)
         return [want and (k < first or k - first in read) for k, want in enumerate(wanted)]
 
@@ -135,14 +137,14 @@ class _Run(NamedTuple):
         again = torch.is_grad_enabled()
         with torch.enable_grad():
             # Views, as one tensor may be given twice, or be computed from another.
-            own = [x.view_as(x) for x in tensors]
-            results = self._loop(own)
+            views = [x.view_as(x) for x in tensors]
+            results = self._loop(views)
         pairs = [
             (y, dy)
             for y, dy in zip(results, d_results, strict=True)
             if dy is not None and y.requires_grad
         ]
-        leaves = [x for x, want in zip(own, wanted, strict=True) if want]
+        leaves = [x for x, want in zip(views, wanted, strict=True) if want]
         ys, dys = [y for y, _ in pairs], [dy for _, dy in pairs]
         found = iter(
             torch.autograd.grad(ys, leaves, dys, create_graph=again, materialize_grads=True)
@@ -160,7 +162,7 @@ class _Run(NamedTuple):
             t: int, frame: Sequence[Tensor], state: Sequence[Tensor]
         ) -> tuple[list[Tensor], list[Tensor]]:
             sources = fixed | named("input", frame, program.inputs)
-            sources |= named("state", state, [own.width for own in program.states])
+            sources |= named("state", state, [part.width for part in program.states])
             found = zip(evaluate(program.results, sources, frame[0]), program.results, strict=True)
             results = [x.reshape(-1, value.width).expand(rows, -1) for x, value in found]
             return results[:count], results[count:]

@@ -5,23 +5,25 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from rondel.data.folder import blame
 from rondel.nn.snapshot import assemble, snapshot
 from rondel.nn.stack import Stack
 from rondel.runtime.stack import Design, layer_sizes, read_layer, write_layer
+from rondel.store.files import reporting_damage
 
 
 def save(layer: nn.Module, path: str | Path) -> None:
     """Writes a rondel or torch.nn layer, in float32 and as it computes in eval mode."""
-    own = snapshot(layer, torch.float32)
-    design = Design(own.cell, own.num_layers, own.skip, bool(own.bidirectional), own.merge)
-    weights = {name: value.contiguous().numpy() for name, value in own.state_dict().items()}
+    plain = snapshot(layer, torch.float32)
+    design = Design(
+        plain.cell, plain.num_layers, plain.skip, bool(plain.bidirectional), plain.merge
+    )
+    weights = {name: value.contiguous().numpy() for name, value in plain.state_dict().items()}
     write_layer(Path(path).expanduser(), design, weights)
 
 
 def load_layer(path: Path) -> Stack:
     design, weights = read_layer(path)
-    with blame(path):
+    with reporting_damage(path):
         width, hidden, projection, normed = layer_sizes(weights)
         return assemble(
             design.cell,

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
 from rondel.nn.cell_arguments import CellCall
-from rondel.nn.program_cell import ProgramCell, as_program, own_cells
+from rondel.nn.program_cell import ProgramCell, as_program, own_cells, storable_copy
 from rondel.nn.recurrent import Recurrent
 from rondel.program.stored import StoredCell
 from rondel.program.values import Block, Depends, Value, forward_only, order
@@ -40,16 +40,16 @@ class _Placeholder(Recurrent):
 
 def put_placeholders(network: nn.Module) -> None:
     for _, layer, width, _ in own_cells(network):
-        layer.cell, layer.__class__ = as_program(layer.cell, width), _Placeholder
+        layer.cell, layer.__class__ = as_program(storable_copy(layer.cell), width), _Placeholder
 
 
 def fill_placeholders(model: onnx.ModelProto) -> None:
     nodes = [
-        own
+        written
         for k, node in enumerate(model.graph.node)
-        for own in (_Writer(node, f"scan{k}_").nodes() if node.domain == _DOMAIN else [node])
+        for written in (_Writer(node, f"scan{k}_").nodes() if node.domain == _DOMAIN else [node])
     ]
-    imports = [own for own in model.opset_import if own.domain != _DOMAIN]
+    imports = [opset for opset in model.opset_import if opset.domain != _DOMAIN]
     del model.graph.node[:], model.opset_import[:]
     model.graph.node.extend(nodes)
     model.opset_import.extend(imports)
@@ -61,7 +61,8 @@ class _Writer:
     def __init__(self, placeholder: onnx.NodeProto, prefix: str) -> None:
         self._placeholder, self._prefix = placeholder, prefix
         self._settings = {
-            own.name: helper.get_attribute_value(own) for own in placeholder.attribute
+            attribute.name: helper.get_attribute_value(attribute)
+            for attribute in placeholder.attribute
         }
         self._program = StoredCell.from_json(json.loads(self._settings["cell"])).program
         self._outside: list[onnx.NodeProto] = []
@@ -134,7 +135,7 @@ class _Writer:
             case "join":
                 widest = args[max(range(len(args)), key=lambda k: value.args[k].depends)]
                 rows = add("Concat", add("Shape", widest, end=1), self._integers(1), axis=0)
-                return add("Concat", *(add("Expand", own, rows) for own in args), axis=1)
+                return add("Concat", *(add("Expand", arg, rows) for arg in args), axis=1)
             case "gather":
                 return add("Gather", args[0], self._integers(*attrs), axis=1)
             case "repeat":
@@ -148,7 +149,9 @@ class _Writer:
             case "contract":
                 groups, m, k, n, *flips = attrs
                 pair = zip(args, [(m, k), (k, n)], flips, strict=True)
-                a, b = (self._matrices(own, groups, shape, flip) for own, shape, flip in pair)
+                a, b = (
+                    self._matrices(operand, groups, shape, flip) for operand, shape, flip in pair
+                )
                 return self._reshape(add("MatMul", a, b), 0, -1)
             case "product":
                 self._nodes, inside = self._outside, self._nodes
@@ -165,13 +168,15 @@ class _Writer:
     def _block(self, weight: str, block: Block) -> str:
         """Its lines are padded to whole ones, cut out, and turned if they are its columns."""
         turned = not block.runs_across()
-        own = block.transposed() if turned else block
-        stride = max(own.row_stride, own.columns)
+        oriented = block.transposed() if turned else block
+        stride = max(oriented.row_stride, oriented.columns)
         padded = self._add("Pad", weight, self._integers(0, 0, 0, stride))
         lines = self._reshape(
-            self._slice(padded, own.offset, own.offset + own.rows * stride), -1, stride
+            self._slice(padded, oriented.offset, oriented.offset + oriented.rows * stride),
+            -1,
+            stride,
         )
-        matrix = self._slice(lines, 0, own.columns)
+        matrix = self._slice(lines, 0, oriented.columns)
         return self._add("Transpose", matrix) if turned else matrix
 
     def _pointwise(self, op: str, args: list[str]) -> str:

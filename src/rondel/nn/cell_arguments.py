@@ -56,7 +56,7 @@ def read_sequences(
 ) -> Sequences:
     several = isinstance(input, tuple | list) and not isinstance(input, PackedSequence)
     packs = list(input) if several else [input]
-    if packs and all(isinstance(own, PackedSequence) for own in packs):
+    if packs and all(isinstance(pack, PackedSequence) for pack in packs):
         if lengths is not None or resets is not None:
             raise ValueError("a PackedSequence takes no lengths or resets; pass a padded tensor")
         return _unpacked(packs, Structure(type(input), (LEAF,) * len(packs)) if several else LEAF)
@@ -64,7 +64,7 @@ def read_sequences(
     if (
         not inputs
         or not all(isinstance(x, Tensor) for x in inputs)
-        or any(isinstance(own, PackedSequence) for own in packs)
+        or any(isinstance(pack, PackedSequence) for pack in packs)
     ):
         raise TypeError("input: expected a tensor, a PackedSequence, or a tuple of either kind")
     if any(x.dim() < 2 or x.shape[:2] != inputs[0].shape[:2] for x in inputs):
@@ -84,7 +84,7 @@ def read_sequences(
 
 def _unpacked(packs: Sequence[PackedSequence], structure: Structure) -> Sequences:
     inputs, lengths = zip(*map(pad_packed_sequence, packs), strict=True)
-    if not all(own.equal(lengths[0]) for own in lengths):
+    if not all(other.equal(lengths[0]) for other in lengths):
         raise ValueError("input: the packed sequences differ in their lengths")
     return Sequences(list(inputs), structure, lengths[0], None, packs[0], False)
 

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rondel.tracing.structure import Tree
+
 Skip = Literal["add", "concat"] | None
 Merge = Literal["concat", "sum", "mean"]
 Final = TypeVar("Final")
@@ -21,12 +23,16 @@ class Depth:
     training: bool
     skip: Skip
     merge: Merge
-    _cut: int | None = None  # steps after which the gradient is cut, for a task's --bptt
+
+    def _truncated(
+        self, x: Tensor, state: Tree, lengths: Tensor | None, window: int
+    ) -> tuple[Tensor, Tree]:
+        raise NotImplementedError
 
     def _next_width(self, layer: int, width: int, units: int) -> int:
         """Of what a layer passes on, if it reads `width` and each direction gives `units`."""
-        own = units * (2 if self.bidirectional and self.merge == "concat" else 1)
-        return own + (width if layer and self.skip == "concat" else 0)
+        added = units * (2 if self.bidirectional and self.merge == "concat" else 1)
+        return added + (width if layer and self.skip == "concat" else 0)
 
     def _through_layers(
         self, x: Tensor, run: Callable[[int, Tensor], tuple[Tensor, Final]]
@@ -44,6 +50,13 @@ class Depth:
                 y = x + y if self.skip == "add" else torch.cat([x, y], -1)
             x = y
         return x, finals
+
+
+def run_truncated(
+    layer: Depth, x: Tensor, state: Tree, lengths: Tensor | None, window: int
+) -> tuple[Tensor, Tree]:
+    """The layer's results, with a gradient that is cut after every `window` steps."""
+    return layer._truncated(x, state, lengths, window)
 
 
 def check_wiring(skip: Skip, merge: Merge) -> None:

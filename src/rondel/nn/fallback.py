@@ -14,7 +14,7 @@ def run_torch(layer: nn.RNNBase, given: Arguments, weights: list[list[Tensor]]) 
         return _run_ragged(layer, given, given.lengths, weights)
     operator = getattr(torch, layer.mode.lower())
     hx = given.state if layer.mode == "LSTM" else given.state[0]
-    flat = [weight for own in weights for weight in own]
+    flat = [weight for direction in weights for weight in direction]
     # cuDNN has a backward only for a forward that it took for training.
     training = layer.training or (given.x.is_cuda and torch.is_grad_enabled())
     dropout = layer.dropout if layer.training else 0.0

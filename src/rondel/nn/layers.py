@@ -28,6 +28,8 @@ class LSTM(Stack):
         recompute: Keeps no gate activations, and computes them again in backward.
     """
 
+    _accelerates = torch.nn.LSTM
+
     def __init__(
         self,
         input_size: int,
@@ -74,6 +76,8 @@ class GRU(Stack):
     b_hn). Weights do not convert between the two.
     """
 
+    _accelerates = torch.nn.GRU
+
     def __init__(
         self,
         input_size: int,
@@ -114,6 +118,8 @@ class RNN(Stack):
 
     h = tanh(x W_ihᵀ + b_ih + h W_hhᵀ + b_hh), or the same with ReLU.
     """
+
+    _accelerates = torch.nn.RNN
 
     def __init__(
         self,

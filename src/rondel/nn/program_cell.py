@@ -50,12 +50,12 @@ class ProgramCell(nn.Module):
         program, rows = self.stored.program, x.shape[0]
         sources = named("input", [x], program.inputs)
         sources |= named("weight", list(self.weights), program.weights)
-        sources |= named("state", flatten(state)[0], [own.width for own in program.states])
+        sources |= named("state", flatten(state)[0], [part.width for part in program.states])
         y, *new = (
-            own
-            if own.shape == (rows, value.width)
-            else own.reshape(-1, value.width).expand(rows, -1)
-            for own, value in zip(
+            result
+            if result.shape == (rows, value.width)
+            else result.reshape(-1, value.width).expand(rows, -1)
+            for result, value in zip(
                 evaluate(program.results, sources, x), program.results, strict=True
             )
         )
@@ -66,12 +66,16 @@ def _as_state(parts: list[Tensor]) -> Tree:
     return parts[0] if len(parts) == 1 else tuple(parts)
 
 
-def as_program(cell: nn.Module, width: int) -> ProgramCell:
-    """A float32 copy of a cell on the CPU that reads `width` numbers a row."""
-    if isinstance(cell, ProgramCell):
-        return copy.deepcopy(cell).to("cpu", torch.float32)
-    layer = Recurrent(copy.deepcopy(cell).to("cpu", torch.float32)).eval()
-    name = cell._get_name()
+def storable_copy(cell: nn.Module) -> Recurrent:
+    """Over a float32 copy of the cell, on the CPU and in eval mode."""
+    return Recurrent(copy.deepcopy(cell).to("cpu", torch.float32)).eval()
+
+
+def as_program(layer: Recurrent, width: int) -> ProgramCell:
+    """Of a `storable_copy` that reads `width` numbers a row. It keeps its trace for next time."""
+    if isinstance(layer.cell, ProgramCell):
+        return layer.cell
+    name = layer.cell._get_name()
     frames = read_sequences(torch.ones(1, 2, width, dtype=torch.float32), None, None, False)
     with torch.inference_mode(False), torch.enable_grad():
         layer.requires_grad_()
@@ -87,9 +91,9 @@ def as_program(cell: nn.Module, width: int) -> ProgramCell:
             name, "it draws random numbers in eval mode; draw them only if self.training"
         )
     if lacking := [
-        own
-        for own in order([*parts.inputs, *parts.outputs])
-        if own.op == "torch" and not own.shared
+        value
+        for value in order([*parts.inputs, *parts.outputs])
+        if value.op == "torch" and not value.shared
     ]:
         raise _cannot_store(
             name, f"programs lack {name_of(lacking[0])}; write it with other operations"
@@ -101,14 +105,14 @@ def as_program(cell: nn.Module, width: int) -> ProgramCell:
 
     with torch.no_grad():
         prepared = fused.prepare(leaves)
-    labels = {id(own): label for label, own in layer.cell.named_parameters()}
+    labels = {id(parameter): label for label, parameter in layer.cell.named_parameters()}
 
     def label(weight: Value) -> str:
         """That of the first parameter which goes into it."""
-        used = (leaves[own.attrs[0]] for own in order([weight]) if own.op == "weight")
-        return next((labels[id(own)] for own in used if id(own) in labels), "constant")
+        used = (leaves[value.attrs[0]] for value in order([weight]) if value.op == "weight")
+        return next((labels[id(tensor)] for tensor in used if id(tensor) in labels), "constant")
 
-    tensors = {f"weights.{k}": prepared[own] for k, own in enumerate(parts.weights)}
+    tensors = {f"weights.{k}": prepared[weight] for k, weight in enumerate(parts.weights)}
     tensors |= {f"initial.{k}": part[0] for k, part in enumerate(call.state)}
     try:
         stored = StoredCell(name, tuple(map(label, parts.weights)), program)
@@ -116,8 +120,8 @@ def as_program(cell: nn.Module, width: int) -> ProgramCell:
     except ValueError as error:
         raise _cannot_store(name, str(error)) from None
     dense = {
-        key: own.detach().float().clone(memory_format=torch.contiguous_format)
-        for key, own in tensors.items()
+        key: tensor.detach().float().clone(memory_format=torch.contiguous_format)
+        for key, tensor in tensors.items()
     }
     return ProgramCell(stored, dense).eval()
 

@@ -109,7 +109,7 @@ class Recurrent(nn.Module):
         own_default, restart = callable(getattr(self.cell, "initial_state", None)), []
         if given.resets is not None and own_default:
             restart = read_state(default, given.rows)[0]
-            if [own.shape for own in restart] != [own.shape for own in parts]:
+            if [part.shape for part in restart] != [part.shape for part in parts]:
                 raise ValueError(
                     "state: a reset restores the cell's initial_state, which has other shapes"
                 )
@@ -131,9 +131,9 @@ class Recurrent(nn.Module):
         except Unfusable as refusal:
             return self._refused(call, refusal)
         constants = [
-            own.movedim(axis, 0) if axis else own
+            constant.movedim(axis, 0) if axis else constant
             for k, axis in with_rows
-            if isinstance(own := call.constants[k], Tensor)
+            if isinstance(constant := call.constants[k], Tensor)
         ]
         outputs, state = fused(
             leaves, call.inputs, call.state, constants, call.restart, call.timing
@@ -218,7 +218,7 @@ def under_torch_compile() -> bool:
 def _reason_for_loop(call: CellCall) -> str | None:
     """Why the kernels do not serve, whatever the cell."""
     x, tensors = call.inputs[0], [*call.inputs, *call.state]
-    floats = [own.dtype for own in tensors if own.is_floating_point()]
+    floats = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
     if backends.forced() == "reference":
         return "rondel.backend forces that"
     if engine.traced(tensors) or engine.transformed():
@@ -229,7 +229,7 @@ def _reason_for_loop(call: CellCall) -> str | None:
         if backends.forced() != "auto":
             raise RuntimeError(f"the {backends.forced()} backend cannot serve: {reason}")
         return reason
-    return None if all(own.numel() for own in tensors) else "the input is empty"
+    return None if all(tensor.numel() for tensor in tensors) else "the input is empty"
 
 
 def _in_dtype_of(cell: nn.Module, call: CellCall) -> CellCall:

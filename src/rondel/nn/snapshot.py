@@ -13,7 +13,7 @@ _FORWARDS = [vars(kind)["forward"] for kind in (Stack, nn.RNN, nn.LSTM, nn.GRU)]
 _SETTINGS = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "bidirectional")
 
 
-def snapshot(layer: Any, dtype: torch.dtype) -> Stack:
+def snapshot(layer: object, dtype: torch.dtype) -> Stack:
     """Of a rondel or torch.nn layer: on the CPU, in eval mode, with no hooks and no gradients."""
     if not isinstance(layer, nn.RNNBase):
         raise TypeError(f"layer: expected an RNN, LSTM or GRU, got {type(layer).__name__}")
@@ -29,9 +29,9 @@ def snapshot(layer: Any, dtype: torch.dtype) -> Stack:
             weights = {name: getattr(layer, name).to("cpu", dtype, copy=True) for name in names}
     finally:
         layer.train(training)
-    own = ("proj_size", "skip", "merge", "layer_norm")
+    optional = ("proj_size", "skip", "merge", "layer_norm")
     settings = {name: getattr(layer, name) for name in _SETTINGS}
-    settings |= {name: value for name in own if (value := getattr(layer, name, None))}
+    settings |= {name: value for name in optional if (value := getattr(layer, name, None))}
     return assemble(getattr(layer, "cell", layer.mode.lower()), weights, **settings)
 
 
@@ -44,7 +44,7 @@ def assemble(cell: str, weights: Mapping[str, Tensor], **settings: Any) -> Stack
         "gru": (GRU, {}),
         "gru_cho": (GRU, {"reset_after": False}),
     }
-    kind, own = kinds[cell]
-    layer = kind(**settings, **own, device="meta")
+    kind, variant = kinds[cell]
+    layer = kind(**settings, **variant, device="meta")
     layer.load_state_dict(weights, assign=True)
     return layer.requires_grad_(False).eval()

@@ -14,20 +14,11 @@ from rondel import engine
 from rondel.nn.arguments import Arguments, Lengths, read_arguments, write_results
 from rondel.nn.depth import Depth, check_probability, check_wiring
 from rondel.nn.fallback import run_torch
+from rondel.nn.recast import OPTIONS, as_torch, check_restorable, options_beyond_torch
 from rondel.nn.truncation import run_cut
+from rondel.tracing.structure import Tree
 
 Run = Callable[[engine.Call], Sequence[Tensor]]
-
-# The options that torch's layers lack, with the values that give torch's behaviour.
-OPTIONS: dict[str, Any] = {
-    "skip": None,
-    "merge": "concat",
-    "recurrent_dropout": 0.0,
-    "weight_dropout": 0.0,
-    "layer_norm": False,
-    "recompute": False,
-    "reset_after": True,
-}
 
 
 class Stack(Depth, nn.RNNBase):
@@ -79,21 +70,17 @@ class Stack(Depth, nn.RNNBase):
 
     def flatten_parameters(self) -> None:
         """Lays the weights out for cuDNN where it may run them; elsewhere does nothing."""
-        if not self._options_beyond_torch():
+        if not options_beyond_torch(self):
             super().flatten_parameters()
 
-    def _options_beyond_torch(self) -> list[str]:
-        """The names of the options in use that torch's layers lack."""
-        return [name for name, default in OPTIONS.items() if getattr(self, name) != default]
-
     def extra_repr(self) -> str:
-        own = (f", {name}={getattr(self, name)!r}" for name in self._options_beyond_torch())
-        return super().extra_repr() + "".join(own)
+        extra = (f", {name}={getattr(self, name)!r}" for name in options_beyond_torch(self))
+        return super().extra_repr() + "".join(extra)
 
     def explain(
         self,
         input: Tensor | PackedSequence,
-        hx: Any = None,
+        hx: Tree = None,
         *,
         lengths: Lengths | None = None,
         resets: Tensor | None = None,
@@ -107,11 +94,11 @@ class Stack(Depth, nn.RNNBase):
     def forward(
         self,
         input: Tensor | PackedSequence,
-        hx: Any = None,
+        hx: Tree = None,
         *,
         lengths: Lengths | None = None,
         resets: Tensor | None = None,
-    ) -> tuple[Any, Any]:
+    ) -> tuple[Tree, Tree]:
         """Returns the output and the final state, shaped as torch's layer shapes them.
 
         `lengths` gives each row's steps, in any order, zeros allowed. Outputs past a row's end
@@ -123,28 +110,34 @@ class Stack(Depth, nn.RNNBase):
         if engine.torch_serves(given.x) and self._plain(given) and not engine.transformed():
             y, *state = run_torch(self, given, weights)
         else:
-            cut = self.training and self._cut
-            run = functools.partial(run_cut, length=cut) if cut else engine.run
-            y, *state = self._run(given, weights, run)
+            y, *state = self._run(given, weights, engine.run)
         return write_results(self, input, y, state)
+
+    def _truncated(
+        self, x: Tensor, state: Tree, lengths: Tensor | None, window: int
+    ) -> tuple[Tensor, Tree]:
+        weights = self._weights()
+        given = read_arguments(self, weights[0][0], x, state, lengths, None)
+        y, *final = self._run(given, weights, functools.partial(run_cut, length=window))
+        return write_results(self, x, y, final)
 
     def __prepare_scriptable__(self) -> nn.Module:
         """TorchScript cannot call the kernels, so torch.jit.script gets torch's layer."""
-        from rondel.nn.swap import restore
-
-        return restore(self)
+        check_restorable("the layer", self)
+        return as_torch(self, copy=True)
 
     def _weights(self) -> list[list[Tensor]]:
         """Read once a call, as attributes: pruning and parametrisations compute them."""
-        own: Any = self._parameters  # ten times quicker to ask than a module's attributes
-        return [[own[n] if n in own else getattr(self, n) for n in ns] for ns in self._all_weights]
+        held: Any = self._parameters  # ten times quicker to ask than a module's attributes
+        return [
+            [held[n] if n in held else getattr(self, n) for n in ns] for ns in self._all_weights
+        ]
 
     def _plain(self, given: Arguments) -> bool:
         """Whether torch's operator can do the same. It packs lengths that are known to the host."""
         lengths = given.lengths
         packable = lengths is None or (lengths.is_cpu and not torch.jit.is_tracing())
-        cut = self.training and self._cut
-        return packable and given.resets is None and not cut and not self._options_beyond_torch()
+        return packable and given.resets is None and not options_beyond_torch(self)
 
     def _run(self, given: Arguments, weights: list[list[Tensor]], run: Run) -> list[Tensor]:
         dtype = weights[0][0].dtype
@@ -161,10 +154,10 @@ class Stack(Depth, nn.RNNBase):
         self, layer: int, x: Tensor, given: Arguments, weights: list[list[Tensor]], training: bool
     ) -> engine.Call:
         directions = 2 if self.bidirectional else 1
-        own = slice(layer * directions, (layer + 1) * directions)
-        state = given.state if self.num_layers == 1 else [part[own] for part in given.state]
+        places = slice(layer * directions, (layer + 1) * directions)
+        state = given.state if self.num_layers == 1 else [part[places] for part in given.state]
         inputs = [x, *state]
-        for weight_ih, weight_hh, *others in weights[own]:
+        for weight_ih, weight_hh, *others in weights[places]:
             if training and self.weight_dropout:
                 weight_hh = F.dropout(weight_hh, self.weight_dropout)
             inputs += [weight_ih, weight_hh, *others]

@@ -72,9 +72,9 @@ class Stacked(Depth, nn.Module):
             "merge": "concat",
             "skip": None,
         }
-        own = (f", {n}={getattr(self, n)!r}" for n in defaults if getattr(self, n) != defaults[n])
+        extra = (f", {n}={getattr(self, n)!r}" for n in defaults if getattr(self, n) != defaults[n])
         name = self._recurrents[0].cell._get_name()
-        return f"Stacked({name}, {self.input_size}, {self.hidden_size}{''.join(own)})"
+        return f"Stacked({name}, {self.input_size}, {self.hidden_size}{''.join(extra)})"
 
     @property
     def _recurrents(self) -> list[Recurrent]:
@@ -94,13 +94,17 @@ class Stacked(Depth, nn.Module):
             eager = torch.compiler.disable(Stacked.forward)
             return eager(self, input, state, *constants, lengths=lengths, resets=resets)
         given = read_sequences(input, lengths, resets, self.batch_first)
-        window = self._cut if self.training else None
-
-        def run(layer: Recurrent, call: CellCall) -> StepResult:
-            return run_in_windows(layer._run, call, window) if window else layer._run(call)
-
-        y, final = self._run(given, state, constants, run)
+        y, final = self._run(given, state, constants, lambda layer, call: layer._run(call))
         return given.like_input(y), final
+
+    def _truncated(
+        self, x: Tensor, state: Tree, lengths: Tensor | None, window: int
+    ) -> tuple[Tensor, Tree]:
+        given = read_sequences(x, lengths, None, self.batch_first)
+        y, final = self._run(
+            given, state, (), lambda layer, call: run_in_windows(layer._run, call, window)
+        )
+        return y.transpose(0, 1) if self.batch_first else y, final
 
     def initial_state(self, rows: int) -> Tree:
         """The default state of all layers."""
@@ -112,22 +116,22 @@ class Stacked(Depth, nn.Module):
     def explain(self, input: Tree, state: Tree = None, *constants: object) -> str:
         """What the first layer would fuse and hoist, or why it would not."""
         given = read_sequences(input, None, None, self.batch_first)
-        own = self._own_states(state, given)[0]
-        return self._recurrents[0].explain(given.structure.build(given.inputs), own, *constants)
+        first = self._layer_states(state, given)[0]
+        return self._recurrents[0].explain(given.structure.build(given.inputs), first, *constants)
 
     def _run(
         self, given: Sequences, state: Tree, constants: Sequence[object], run: RunLayer
     ) -> tuple[Tensor, Tree]:
         states, layers, directions = (
-            self._own_states(state, given),
+            self._layer_states(state, given),
             self._recurrents,
             1 + self.bidirectional,
         )
 
         def run_layer(depth: int, x: Tensor) -> tuple[Tensor, list[StepResult]]:
-            own = given._replace(inputs=[x, *given.inputs[1:]])
+            fed = given._replace(inputs=[x, *given.inputs[1:]])
             places = range(depth * directions, (depth + 1) * directions)
-            results = [run(layers[k], layers[k]._call(own, states[k], constants)) for k in places]
+            results = [run(layers[k], layers[k]._call(fed, states[k], constants)) for k in places]
             ys = [
                 self._output(layers[k].cell, result)
                 for k, result in zip(places, results, strict=True)
@@ -135,7 +139,7 @@ class Stacked(Depth, nn.Module):
             return torch.cat(ys, -1) if self.bidirectional else ys[0], results
 
         y, finals = self._through_layers(given.inputs[0], run_layer)
-        results = [result for own in finals for result in own]
+        results = [result for of_layer in finals for result in of_layer]
         parts = zip(*(result.state for result in results), strict=True)
         return y, results[0].state_structure.build(list(map(stack_padded, parts)))
 
@@ -149,7 +153,7 @@ class Stacked(Depth, nn.Module):
             )
         return result.outputs[0]
 
-    def _own_states(self, state: Tree, given: Sequences) -> list[Tree]:
+    def _layer_states(self, state: Tree, given: Sequences) -> list[Tree]:
         """Each layer's, out of the stacked one."""
         layers = self._recurrents
         if state is None:
@@ -162,14 +166,14 @@ class Stacked(Depth, nn.Module):
             raise ValueError(f"state: expected tensors of shape [{len(layers)}, {given.rows}, ...]")
         states = []
         for k, layer in enumerate(layers):
-            own, shown = [part[k] for part in parts], structure
+            taken, shown = [part[k] for part in parts], structure
             if hasattr(layer.cell, "initial_state"):
                 defaults, shown = flatten(default_state(layer.cell, 1, given.inputs[0]))
-                own = [
+                taken = [
                     part[..., : like.shape[-1]] if like.dim() > 1 else part
-                    for part, like in zip(own, defaults, strict=True)
+                    for part, like in zip(taken, defaults, strict=True)
                 ]
-            states.append(shown.build(own))
+            states.append(shown.build(taken))
         return states
 
 

@@ -6,18 +6,17 @@ or to its parameters (parents, optimisers, hooks, parametrisations) stays valid.
 
 import functools
 import warnings
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 from torch import nn
-from torch.nn.utils import parametrize
 
 from rondel.nn.layers import GRU, LSTM, RNN
-from rondel.nn.stack import OPTIONS, Stack
+from rondel.nn.recast import OPTIONS, as_torch, check_restorable, class_of, recast
+from rondel.nn.stack import Stack
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _OURS: dict[type, type[Stack]] = {nn.RNN: RNN, nn.LSTM: LSTM, nn.GRU: GRU}
-_THEIRS: dict[type, type] = {ours: theirs for theirs, ours in _OURS.items()}
 
 
 def accelerate(model: Model) -> Model:
@@ -36,9 +35,9 @@ def accelerate(model: Model) -> Model:
         elif getattr(module.forward, "__func__", None) is not vars(theirs)["forward"]:
             _warn(name, module, "it has its own forward")
         else:
-            layer = _recast(module, _accelerated(_class_of(module)), copy=module is model)
+            layer = recast(module, _accelerated(class_of(module)), copy=module is model)
             vars(layer).update(OPTIONS | vars(layer))
-            model, swapped = layer if module is model else model, True
+            model, swapped = cast(Model, layer) if module is model else model, True
     if not swapped:
         warnings.warn(
             f"rondel.accelerate swapped nothing: {type(model).__name__} has no torch.nn.RNN, "
@@ -56,16 +55,10 @@ def restore(model: Model) -> Model:
     """
     layers = {name: module for name, module in _modules(model) if isinstance(module, Stack)}
     for name, layer in layers.items():
-        lacking = [option for option in layer._options_beyond_torch() if option != "recompute"]
-        if lacking:
-            raise ValueError(f"cannot restore {name}: torch's layers have no {', '.join(lacking)}")
-        if _original(_class_of(layer)) is None:
-            raise ValueError(f"cannot restore {name}: {type(layer).__name__} is a subclass")
-    for module in layers.values():
-        theirs = _recast(module, _original(_class_of(module)), copy=module is model)
-        for option in OPTIONS:
-            del vars(theirs)[option]
-        model = theirs if module is model else model
+        check_restorable(name, layer)
+    for layer in layers.values():
+        theirs = as_torch(layer, copy=layer is model)
+        model = cast(Model, theirs) if layer is model else model
     return model
 
 
@@ -80,30 +73,14 @@ def _warn(name: str, module: nn.Module, reason: str) -> None:
     warnings.warn(message, stacklevel=3)
 
 
-def _class_of(module: nn.Module) -> type:
-    """Its class, apart from the subclass in which torch keeps a module's parametrisations."""
-    return type(module).__bases__[0] if parametrize.is_parametrized(module) else type(module)
-
-
-def _recast(module: nn.Module, kind: Any, copy: bool) -> Any:
-    if parametrize.is_parametrized(module):
-        kind = type(f"Parametrized{kind.__name__}", (kind,), dict(vars(type(module))))
-    if not copy:
-        module.__class__ = kind
-        return module
-    replacement = object.__new__(kind)
-    vars(replacement).update(vars(module))
-    return replacement
-
-
 @functools.cache
 def _accelerated(kind: type) -> type[Stack]:
     """rondel's class for one of torch's. A subclass keeps what it defines, but for its kernels."""
     if kind in _OURS:
         return _OURS[kind]
     theirs = next(base for base in _OURS if issubclass(kind, base))
-    own = kind.__mro__[: kind.__mro__.index(theirs)]
-    overridden = {name for base in own for name in vars(base)} & {*vars(Stack), "__init__"}
+    subclasses = kind.__mro__[: kind.__mro__.index(theirs)]
+    overridden = {name for base in subclasses for name in vars(base)} & {*vars(Stack), "__init__"}
     members = {name: getattr(kind, name) for name in overridden - {"__annotations__"}}
     members["__reduce_ex__"] = lambda self, protocol: (_blank, (kind,), self.__getstate__())
     members["_accelerates"] = kind
@@ -113,7 +90,3 @@ def _accelerated(kind: type) -> type[Stack]:
 def _blank(kind: type) -> Stack:
     """For pickle, which cannot find a class that was made at run time by its name."""
     return object.__new__(_accelerated(kind))
-
-
-def _original(kind: type) -> type | None:
-    return _THEIRS.get(kind) or vars(kind).get("_accelerates")

@@ -35,11 +35,11 @@ def windows(sequence: Any, batch_size: int, length: int) -> Iterator[Tensor]:
 def detach(state: State) -> State:
     """The same state, cut off from its history: a tensor, None, or tuples and lists of them."""
     parts, structure = flatten(state)
-    if wrong := [own for own in parts if own is not None and not isinstance(own, Tensor)]:
+    if wrong := [part for part in parts if part is not None and not isinstance(part, Tensor)]:
         raise TypeError(
             f"state: expected a tensor, a tuple or a list, got {type(wrong[0]).__name__}"
         )
-    return structure.build([own if own is None else own.detach() for own in parts])
+    return structure.build([part if part is None else part.detach() for part in parts])
 
 
 def run_cut(call: engine.Call, length: int) -> Sequence[Tensor]:
@@ -48,9 +48,9 @@ def run_cut(call: engine.Call, length: int) -> Sequence[Tensor]:
     starts, both = range(0, len(x), length), len(initial[0]) == 2
 
     def window(start: int, state: Sequence[Tensor]) -> Sequence[Tensor]:
-        own = x[start : start + length]
-        lengths = None if call.lengths is None else (call.lengths - start).clamp(0, len(own))
-        inputs = [own, *state, *call.inputs[1 + len(state) :]]
+        frames = x[start : start + length]
+        lengths = None if call.lengths is None else (call.lengths - start).clamp(0, len(frames))
+        inputs = [frames, *state, *call.inputs[1 + len(state) :]]
         return engine.run(call._replace(inputs=inputs, lengths=lengths))
 
     # The reverse direction enters a window from the one after it, so that sweep comes first.
@@ -65,7 +65,10 @@ def run_cut(call: engine.Call, length: int) -> Sequence[Tensor]:
         outputs.append(window(start, state))
         state = detach(list(outputs[-1][1:]))
     ends = zip(outputs[-1][1:], outputs[0][1:], strict=True)
-    return [torch.cat([own[0] for own in outputs]), *(torch.cat([a[:1], b[1:]]) for a, b in ends)]
+    return [
+        torch.cat([results[0] for results in outputs]),
+        *(torch.cat([a[:1], b[1:]]) for a, b in ends),
+    ]
 
 
 def run_in_windows(
@@ -82,5 +85,7 @@ def run_in_windows(
             run(call._replace(inputs=inputs, state=state, timing=timing._replace(lengths=lengths)))
         )
         state = detach(results[-1].state)
-    in_time = zip(*(own.outputs for own in results[:: -1 if timing.reverse else 1]), strict=True)
+    in_time = zip(
+        *(result.outputs for result in results[:: -1 if timing.reverse else 1]), strict=True
+    )
     return results[-1]._replace(outputs=list(map(torch.cat, in_time)))

@@ -80,7 +80,7 @@ class _Backward:
         derivative = differentiate(program, wanted)
         self._matrices, self._rows = derivative.matrices, rows
         self._sums_size = 0
-        sinks = [needed_after(own) for m in self._matrices for own in (m.operand, m.d_result)]
+        sinks = [needed_after(value) for m in self._matrices for value in (m.operand, m.d_result)]
 
         sums: dict[Value, int] = {}
         self.vector_gradients = []
@@ -108,6 +108,8 @@ class _Backward:
     def weight_gradients(self, assembly: Assembly) -> list[WeightGradient]:
         places = assembly.needed_after()
         return [
-            WeightGradient(native_block(own.block, own.weight), places[2 * i], places[2 * i + 1])
-            for i, own in enumerate(self._matrices)
+            WeightGradient(
+                native_block(matrix.block, matrix.weight), places[2 * i], places[2 * i + 1]
+            )
+            for i, matrix in enumerate(self._matrices)
         ]

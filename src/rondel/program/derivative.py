@@ -127,7 +127,7 @@ def _operand_gradients(value: Value, g: Value) -> Sequence[Value | None]:
         case "custom":
             gradients = value.attrs[0].gradients
             given = [g, recalled(value.args[0]), *args[1 + len(gradients) :]]
-            named = {source("argument", i, own.width): own for i, own in enumerate(given)}
+            named = {source("argument", i, arg.width): arg for i, arg in enumerate(given)}
             return [None, *substitute(gradients, named)]
     return _POINTWISE[value.op](g, y, *args)
 
@@ -173,20 +173,20 @@ def differentiate(program: Program, wanted: Set[Value]) -> Derivative:
 
     found = Derivative([number(0, state.width) for state in program.states], {}, [], [])
     for value in reversed(forward):
-        own = pieces[value]
-        if value not in reaching or not own:
+        shares = pieces[value]
+        if value not in reaching or not shares:
             continue
         if value.op == "weight":
-            found.vectors.extend((value.attrs[0], start, g) for start, g in own)
+            found.vectors.extend((value.attrs[0], start, g) for start, g in shares)
         elif value.op == "state":
-            found.states[value.attrs[0]] = _total(own, value.width)
+            found.states[value.attrs[0]] = _total(shares, value.width)
         elif value in wanted:
-            found.sources[value] = _total(own, value.width)
+            found.sources[value] = _total(shares, value.width)
         else:
-            for arg, piece in _contributions(value, own):
+            for arg, piece in _contributions(value, shares):
                 pieces[arg].append(piece)
         if value.op == "product":
-            operand, g = recalled(value.args[0]), _total(own, value.width)
+            operand, g = recalled(value.args[0]), _total(shares, value.width)
             found.matrices.extend(
                 MatrixGradient(
                     weight.attrs[0], block, operand, part(g, block.column, block.columns)

@@ -35,8 +35,8 @@ def _split_operand(value: Value, args: Sequence[Value]) -> Value:
     (block,), total, start = value.attrs, args[1], 0
     for _, pieces in itertools.groupby(args[0].args, stage):
         operand = join(pieces)
-        own = block._replace(rows=operand.width, offset=block.offset + start * block.row_stride)
-        total, start = total + product(operand, args[2:], [own]), start + operand.width
+        rows = block._replace(rows=operand.width, offset=block.offset + start * block.row_stride)
+        total, start = total + product(operand, args[2:], [rows]), start + operand.width
     return total
 
 
@@ -73,14 +73,16 @@ def join_products(results: Sequence[Value]) -> list[Value]:
     depth: dict[Value, int] = {}  # the products of its own stage that a value waits for
     groups: dict[tuple[Value, int, int], list[Value]] = {}
     for value in order(results):
-        own = (depth[arg] for arg in value.args if stage(arg) == stage(value))
-        depth[value] = max(own, default=0) + (value.op == "product")
+        depths = (depth[arg] for arg in value.args if stage(arg) == stage(value))
+        depth[value] = max(depths, default=0) + (value.op == "product")
         if value.op == "product":
             groups.setdefault((value.args[0], depth[value], stage(value)), []).append(value)
     group_of = {member: group for group in groups.values() for member in group}
 
     new: dict[Value, Value] = {}
-    for value in sorted(depth, key=lambda own: (stage(own), depth[own], own.op != "product")):
+    for value in sorted(
+        depth, key=lambda placed: (stage(placed), depth[placed], placed.op != "product")
+    ):
         group = group_of.get(value, [value])
         if len(group) == 1:
             new[value] = with_args(value, [new[arg] for arg in value.args])

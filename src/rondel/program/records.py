@@ -23,13 +23,13 @@ _LONGEST_CHAIN = 2  # of cheap operations that are worth doing again to keep one
 def settle(program: Program, backward: Sequence[Value]) -> tuple[list[Value], dict[Value, int]]:
     """The backward values with what they recall spelt out, and each kept value's offset."""
     recalls = [value for value in order(backward) if value.op == "recalled"]
-    plain = dict(zip(recalls, forward_only([own.attrs[0] for own in recalls]), strict=True))
+    plain = dict(zip(recalls, forward_only([recall.attrs[0] for recall in recalls]), strict=True))
     forward, needed, kept = order(plain.values()), set(plain.values()), set()
     for value in reversed(forward):
         if value not in needed or _is_given(value):
             continue
         lacking = _lacking(value, needed, _LONGEST_CHAIN)
-        if sum(own.width for own in lacking) < value.width:
+        if sum(part.width for part in lacking) < value.width:
             needed |= lacking
         else:
             kept.add(value)
@@ -62,5 +62,5 @@ def _lacking(value: Value, needed: set[Value], chain: int) -> set[Value]:
     if chain < 0 or value.op not in _MOVES | _CHEAP:
         return {value}
     absent = (arg for arg in value.args if arg not in needed and not _is_given(arg))
-    lacking = {own for arg in absent for own in _lacking(arg, needed, chain)}
-    return lacking if sum(own.width for own in lacking) < value.width else {value}
+    lacking = {missing for arg in absent for missing in _lacking(arg, needed, chain)}
+    return lacking if sum(missing.width for missing in lacking) < value.width else {value}

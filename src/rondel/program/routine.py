@@ -127,7 +127,7 @@ class Assembly:
         for value in self._moments:
             if whole(value) is value and value not in self._sources:
                 touched = operands(value) if value.op in _SINKS else [value, *operands(value)]
-                for buffer in dict.fromkeys(self._buffer(own)[0] for own in touched):
+                for buffer in dict.fromkeys(self._buffer(value)[0] for value in touched):
                     users[buffer].append(value)
         return users
 
@@ -163,10 +163,10 @@ class Assembly:
                 continue
             space, size = self._space(buffer), padded(_extent(buffer))
             spent = (
-                own
-                for own in (temporaries if space == Space.TEMPORARY else ())
-                if padded(own.width) == size
-                and self._position[self._users[own][-1]] < self._position[users[0]]
+                spare
+                for spare in (temporaries if space == Space.TEMPORARY else ())
+                if padded(spare.width) == size
+                and self._position[self._users[spare][-1]] < self._position[users[0]]
             )
             if earlier := next(spent, None):
                 temporaries.remove(earlier)

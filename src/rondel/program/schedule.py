@@ -85,8 +85,8 @@ def _fuse(sinks: Sequence[Value]) -> list[Value]:
         for inner in _FUSED.get(value.op, ()):
             for i in (0, 1) if value.op in ("add", "mul") else (0,):
                 if args[i].op == inner and count[value.args[i]] == 1 and not args[i].shared:
-                    own = [*args[i].args, *args[:i], *args[i + 1 :]]
-                    return make(f"{value.op}_of_{inner}", value.width, own, value.attrs)
+                    flattened = [*args[i].args, *args[:i], *args[i + 1 :]]
+                    return make(f"{value.op}_of_{inner}", value.width, flattened, value.attrs)
         return with_args(value, args)
 
     return rewrite(sinks, fuse)
@@ -124,14 +124,14 @@ def _copy_out_of_rows(sinks: Sequence[Value], phases: dict[Value, Phase]) -> lis
         if not args or value.op == "slice":
             return with_args(value, args)
         later = phases.get(value) == Phase.AFTER or value.op == "needed_after" or is_update(value)
-        own = [
+        listed = [
             make("copy", arg.width, [arg])
             if (later and whole(arg).op in ("state", "constant"))
             or (value.op == "needed_after" and arg.shared)
             else arg
             for arg in args
         ]
-        return with_args(value, own)
+        return with_args(value, listed)
 
     return rewrite(sinks, copy)
 
@@ -142,10 +142,10 @@ def _rounds(phases: dict[Value, Phase]) -> dict[Value, int]:
     rounds: dict[Value, int] = {}
     readers: dict[Value, list[Value]] = defaultdict(list)
     for value, phase in phases.items():
-        own = [arg for arg in operands(value) if phases[arg] == phase]
-        ready = max((rounds[arg] + rounds[arg] % 2 for arg in own), default=0)
+        earlier = [arg for arg in operands(value) if phases[arg] == phase]
+        ready = max((rounds[arg] + rounds[arg] % 2 for arg in earlier), default=0)
         rounds[value] = ready + (value.op == "product")
-        for arg in own:
+        for arg in earlier:
             readers[arg].append(value)
     last = max((rounds[value] for value in phases if phases[value] == Phase.LOOP), default=0)
     for value in reversed(phases):

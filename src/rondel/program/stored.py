@@ -36,13 +36,13 @@ class StoredCell(NamedTuple):
     def sizes(self) -> dict[str, int]:
         """Of each tensor that goes with it."""
         weights = {f"weights.{k}": size for k, size in enumerate(self.program.weights)}
-        return weights | {f"initial.{k}": own.width for k, own in enumerate(self.program.states)}
+        return weights | {f"initial.{k}": part.width for k, part in enumerate(self.program.states)}
 
     def to_json(self) -> Json:
         program = self.program
         values, results = _write_values(program.results)
         about = {"name": self.name, "input": program.inputs[0]}
-        weights = [list(own) for own in zip(self.weight_names, program.weights, strict=True)]
+        weights = [list(pair) for pair in zip(self.weight_names, program.weights, strict=True)]
         return about | {
             "weights": weights,
             "values": values,
@@ -60,7 +60,7 @@ class StoredCell(NamedTuple):
         values = _Reader().read(stored["values"], outer=True)
         output, *states = (_item(values, k) for k in (stored["output"], *stored["states"]))
         _require(bool(states), "state")
-        widths = {"weight": weights, "input": inputs, "state": [own.width for own in states]}
+        widths = {"weight": weights, "input": inputs, "state": [part.width for part in states]}
         _check_sources(values, widths)
         return cls(stored["name"], names, Program(inputs, (), weights, (output,), tuple(states)))
 
@@ -75,7 +75,8 @@ def _write_values(results: Sequence[Value]) -> tuple[list[Json], list[int]]:
         return [repr(value.attrs[0])] if value.op == "number" else list(value.attrs)
 
     written = [
-        [own.op, own.width, [places[arg] for arg in own.args], attributes(own)] for own in places
+        [value.op, value.width, [places[arg] for arg in value.args], attributes(value)]
+        for value in places
     ]
     return written, [places[value] for value in results]
 
@@ -96,7 +97,9 @@ def _item(values: Sequence[Value], index: Json) -> Value:
 
 def _check_sources(values: Sequence[Value], widths: dict[str, Sequence[int]]) -> None:
     known = {source(kind, k, n) for kind in widths for k, n in enumerate(widths[kind])}
-    _require(all(own in known for own in values if not own.args and own.op != "number"), "source")
+    _require(
+        all(value in known for value in values if not value.args and value.op != "number"), "source"
+    )
 
 
 class _Reader:
@@ -110,7 +113,7 @@ class _Reader:
             self._values += 1 + len(args) // 4
             self._floats += _whole(width, 1, _LARGEST_WEIGHT) * (op != "weight")
             self._floats += sum(
-                own.width for own in args if own.op == "weight" and op not in ("product", "slice")
+                arg.width for arg in args if arg.op == "weight" and op not in ("product", "slice")
             )
             if self._values > MOST_VALUES or self._floats > MOST_FLOATS:
                 raise ValueError(
@@ -127,20 +130,22 @@ class _Reader:
     def _rule(self, attributes: Json, width: int, args: list[Value]) -> Rule:
         values = self.read(attributes[0], outer=False)
         gradients = tuple(_item(values, k) for k in attributes[1])
-        widths, count = [own.width for own in args], len(gradients)
-        _require(widths[: 1 + count] == [width, *(own.width for own in gradients)], "gradient")
+        widths, count = [arg.width for arg in args], len(gradients)
+        _require(
+            widths[: 1 + count] == [width, *(gradient.width for gradient in gradients)], "gradient"
+        )
         _check_sources(values, {"argument": [width, width, *widths[1 + count :]]})
         return Rule(gradients)
 
 
 def _attributes(op: str, width: int, args: list[Value], given: Json) -> tuple[object, ...]:
-    widths = [own.width for own in args]
+    widths = [arg.width for arg in args]
     if op == "number":
         _require(not args and len(given) == 1 and isinstance(given[0], str), op)
         return (float(given[0]),)
     if op == "product":
         return _blocks(width, args, given)
-    numbers = tuple(_whole(own, 0, _LARGEST_WEIGHT) for own in given)
+    numbers = tuple(_whole(item, 0, _LARGEST_WEIGHT) for item in given)
     match op, numbers:
         case "weight" | "input" | "state" | "argument", [_]:
             fits = not args
@@ -169,7 +174,7 @@ def _attributes(op: str, width: int, args: list[Value], given: Json) -> tuple[ob
 def _blocks(width: int, args: list[Value], given: Json) -> tuple[Block, ...]:
     """They stand side by side, and each lies inside its weight."""
     x, addend, *weights = args
-    blocks = tuple(Block(*(_whole(n, 0, _LARGEST_WEIGHT) for n in own)) for own in given)
+    blocks = tuple(Block(*(_whole(n, 0, _LARGEST_WEIGHT) for n in fields)) for fields in given)
     _require(len(blocks) == len(weights) and x.depends > Depends.WEIGHT, "product")
     column = 0
     for block, weight in zip(blocks, weights, strict=True):

@@ -173,8 +173,10 @@ def is_number(value: Value, which: float) -> bool:
 
 
 def pointwise(op: str, *operands: Operand) -> Value:
-    width = next(own.width for own in operands if isinstance(own, Value))
-    args = [own if isinstance(own, Value) else number(own, width) for own in operands]
+    width = next(operand.width for operand in operands if isinstance(operand, Value))
+    args = [
+        operand if isinstance(operand, Value) else number(operand, width) for operand in operands
+    ]
     neutral = {"add": 0, "sub": 0, "mul": 1, "div": 1}.get(op)
     if neutral is not None and is_number(args[1], neutral):
         return args[0]
@@ -222,7 +224,7 @@ def placed(pieces: Iterable[Value]) -> list[tuple[int, Value]]:
 
 def join(pieces: Iterable[Value]) -> Value:
     joined: list[Value] = []
-    for piece in (each for own in pieces for each in (own.args if own.op == "join" else [own])):
+    for piece in (each for item in pieces for each in (item.args if item.op == "join" else [item])):
         merged = _merged(joined[-1], piece) if joined else None
         if merged:
             joined[-1] = merged

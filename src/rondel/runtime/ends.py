@@ -1,18 +1,16 @@
 """What stands before and after the recurrent stack when a model runs as a stream."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
-from rondel.data.folder import Arrays, Card
-from rondel.data.scaling import Scaling
-from rondel.data.vocabulary import split
+from rondel.arrays import Floats, Floats32, Integers
+from rondel.store.config import StoredConfig
+from rondel.store.files import Arrays
+from rondel.store.scaling import Scaling
+from rondel.store.vocabulary import split
 
-Floats = NDArray[np.float32]
 
-
-def _probabilities(y: Floats, weight: Floats, bias: Floats) -> Floats:
+def _probabilities(y: Floats32, weight: Floats32, bias: Floats32) -> Floats32:
     """One output stands for two classes, of which the first has the logit 0."""
     logits = y @ weight.T + bias
     if len(bias) == 1:
@@ -26,8 +24,8 @@ class LanguageEnds:
 
     frame_shape: tuple[int, ...] = ()
 
-    def __init__(self, card: Card, weights: Arrays) -> None:
-        self._vocabulary = card.vocabularies["tokens"]
+    def __init__(self, config: StoredConfig, weights: Arrays) -> None:
+        self._vocabulary = config.vocabularies["tokens"]
         self.labels = self._vocabulary.tokens
         self._embedding = weights["embedding.weight"]
         self._narrow = weights.get("head.narrow.weight")
@@ -35,7 +33,7 @@ class LanguageEnds:
         if not len(self._embedding) == len(self._weight) == len(self._bias) == len(self.labels):
             raise ValueError("the vocabulary and the weights differ in size")
 
-    def read(self, tokens: Any, sequence: bool) -> NDArray[Any]:
+    def read(self, tokens: ArrayLike, sequence: bool) -> Integers:
         if sequence and isinstance(tokens, str):
             tokens = list(split(tokens, self._vocabulary.kind))
         numbers, last = np.asarray(tokens), len(self.labels) - 1
@@ -46,10 +44,10 @@ class LanguageEnds:
             raise ValueError(f"expected tokens or numbers from 0 to {last}, got {tokens!r}")
         return numbers
 
-    def before(self, numbers: NDArray[Any]) -> Floats:
-        return self._embedding[numbers]
+    def before(self, numbers: ArrayLike) -> Floats32:
+        return self._embedding[np.asarray(numbers)]
 
-    def after(self, y: Floats) -> Floats:
+    def after(self, y: Floats32) -> Floats32:
         y = y if self._narrow is None else y @ self._narrow.T
         return _probabilities(y, self._weight, self._bias)
 
@@ -57,21 +55,21 @@ class LanguageEnds:
 class FrameEnds:
     """A row of features in, as the data had them; each label's probability out."""
 
-    def __init__(self, card: Card, weights: Arrays) -> None:
-        self._scaling = Scaling(**card.facts["scaling"])
+    def __init__(self, config: StoredConfig, weights: Arrays) -> None:
+        self._scaling = Scaling(**config.facts["scaling"])
         self.frame_shape = (len(self._scaling.features),)
-        self.labels = list(map(str, card.facts["classes"]))
+        self.labels = list(map(str, config.facts["classes"]))
         self._weight, self._bias = weights["head.weight"], weights["head.bias"]
         if max(len(self._bias), 2) != len(self.labels):
             raise ValueError("the classes and the weights differ in number")
 
-    def read(self, frames: Any, sequence: bool) -> NDArray[Any]:
+    def read(self, frames: ArrayLike, sequence: bool) -> Floats:
         return np.asarray(frames, np.float64)
 
-    def before(self, frames: NDArray[Any]) -> Floats:
-        return self._scaling.apply(frames)
+    def before(self, frames: ArrayLike) -> Floats32:
+        return self._scaling.apply(np.asarray(frames))
 
-    def after(self, y: Floats) -> Floats:
+    def after(self, y: Floats32) -> Floats32:
         return _probabilities(y, self._weight, self._bias)
 
 

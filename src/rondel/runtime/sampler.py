@@ -7,11 +7,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rondel.data.folder import Card, Weights
-from rondel.data.vocabulary import END, UNKNOWN, split
+from rondel.arrays import Floats32
 from rondel.errors import RondelError, RondelWarning
-from rondel.runtime.ends import Floats
 from rondel.runtime.stream import model_stream
+from rondel.store.config import StoredConfig
+from rondel.store.folder import Weights
+from rondel.store.vocabulary import END, UNKNOWN, split
 
 
 class Sampler:
@@ -25,7 +26,7 @@ class Sampler:
         self._temperature, self._top_k, self._top_p = temperature, top_k, top_p
         self._random = np.random.default_rng(seed)
 
-    def draw(self, probabilities: Floats) -> int:
+    def draw(self, probabilities: Floats32) -> int:
         """Never the unknown token. A temperature of 0 takes the likeliest."""
         known = probabilities[UNKNOWN + 1 :].astype(np.float64)
         if not known.max() > 0:
@@ -44,15 +45,15 @@ class Sampler:
 
 
 def generate(
-    card: Card, weights: Weights, prompt: str, length: int, sampler: Sampler
+    config: StoredConfig, weights: Weights, prompt: str, length: int, sampler: Sampler
 ) -> Iterator[str]:
     """Yields the prompt, then `length` tokens one by one. The text starts as if on a new line."""
-    if card.task != "lm":
+    if config.task != "lm":
         raise RondelError(
-            f"sample needs a language model, and this is a {card.task} model; use predict"
+            f"sample needs a language model, and this is a {config.task} model; use predict"
         )
     _require(length >= 0, "--length", "0 or more", length)
-    stream, vocabulary = model_stream(card, weights), card.vocabularies["tokens"]
+    stream, vocabulary = model_stream(config, weights), config.vocabularies["tokens"]
     tokens = split(prompt.replace("\r\n", END), vocabulary.kind)
     if unseen := [token for token in dict.fromkeys(tokens) if token not in vocabulary.numbers]:
         names = ", ".join(map(repr, unseen[:5])) + ", …" * (len(unseen) > 5)

@@ -2,25 +2,26 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rondel import _core
-from rondel.data.folder import (
-    FORMAT_VERSION,
-    Arrays,
-    Weights,
-    blame,
-    check_version,
-    read_arrays,
-    write_arrays,
-)
+from rondel.arrays import Floats32
 from rondel.errors import RondelError
 from rondel.isa import current_isa
+from rondel.options import Settled
 from rondel.program.compiler import compile_program
 from rondel.program.stored import StoredCell
+from rondel.store.files import (
+    FORMAT_VERSION,
+    Arrays,
+    check_version,
+    read_arrays,
+    reporting_damage,
+    write_arrays,
+)
+from rondel.store.folder import Weights
 
 _NAMES = (
     *("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"),
@@ -38,7 +39,7 @@ class Design(NamedTuple):
     merge: str = "concat"
 
     @classmethod
-    def of_model(cls, options: Any) -> "Design":
+    def of_model(cls, options: Settled) -> "Design":
         cell = "rnn_tanh" if options.cell == "rnn" else options.cell
         return cls(cell, options.layers, options.skip, bool(options.bidirectional))
 
@@ -51,7 +52,7 @@ def read_layer(path: Path) -> tuple[Design, Arrays]:
     weights, about = read_arrays(path)
     if about is None or (isinstance(about, dict) and "layer" not in about):
         raise RondelError(f"{path} is not a layer file; write one with rondel.save")
-    with blame(path):
+    with reporting_damage(path):
         check_version(path, about["format_version"])
         design = Design(**about["layer"])
         if not 1 <= design.layers <= len(weights):
@@ -61,7 +62,7 @@ def read_layer(path: Path) -> tuple[Design, Arrays]:
 
 
 def check_floats(weights: Arrays) -> None:
-    if wrong := [name for name, own in weights.items() if own.dtype != np.float32]:
+    if wrong := [name for name, array in weights.items() if array.dtype != np.float32]:
         raise ValueError(f"{wrong[0]} does not hold float32 numbers")
 
 
@@ -75,21 +76,21 @@ def layer_sizes(weights: Arrays) -> tuple[int, int, int, bool]:
 class NativeStack(NamedTuple):
     core: _core.Stream
     input_size: int
-    initial: list[NDArray[np.float32]]  # each part of the first state, as [layers, 1, width]
+    initial: list[Floats32]  # each part of the first state, as [layers, 1, width]
 
 
 def _native(
     layers: Sequence[_core.Layout],
     design: Design,
     names: str,
-    arrays: list[NDArray[Any]],
+    arrays: list[Floats32],
     rows: int,
 ) -> _core.Stream:
-    dense = [np.array(own, order="C") for own in arrays]
+    dense = [np.array(array, order="C") for array in arrays]
     return _core.Stream(layers, design.skip or "", names, dense, rows, current_isa())
 
 
-def _zeros(core: _core.Stream, layers: int) -> list[NDArray[np.float32]]:
+def _zeros(core: _core.Stream, layers: int) -> list[Floats32]:
     return [np.zeros((layers, 1, width), np.float32) for width in core.state_widths]
 
 
@@ -111,7 +112,7 @@ def program_stack(design: Design, weights: Weights, rows: int) -> NativeStack:
     """The same for own cells."""
     names = [f"layers.{k}.cell" for k in range(design.layers)]
     programs = {name: StoredCell.from_json(weights.programs[name]).program for name in names}
-    layers = [_core.Code(compile_program(own, None)) for own in programs.values()]
+    layers = [_core.Code(compile_program(program, None)) for program in programs.values()]
     keys = [f"{name}.weights.{k}" for name in names for k in range(len(programs[name].weights))]
     core = _native(layers, design, "", [weights.arrays[key] for key in keys], rows)
     initial = _zeros(core, design.layers)

@@ -1,17 +1,22 @@
 """A layer or a model that takes one frame at a time and carries its state."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from rondel.data.folder import Card, Folder, Weights, blame
-from rondel.data.paths import existing
+from rondel.arrays import Flags, Floats32, Integers
 from rondel.errors import RondelError
-from rondel.runtime.ends import Ends, Floats, FrameEnds, LanguageEnds
+from rondel.options import Settled
+from rondel.runtime.ends import Ends, FrameEnds, LanguageEnds
 from rondel.runtime.stack import Design, built_in_stack, check_floats, program_stack, read_layer
+from rondel.store.config import StoredConfig
+from rondel.store.files import reporting_damage
+from rondel.store.folder import Folder, Weights
+from rondel.store.paths import existing
 
 _MOST_ROWS = 1 << 20
 Item = TypeVar("Item")
@@ -60,14 +65,14 @@ class Stream:
         """Opens a layer file written by `rondel.save`, or a model folder."""
         path = existing(path)
         if path.is_dir():
-            card, weights = Folder(path).read_card(), Folder(path).read_weights()
-            with blame(path):
-                return model_stream(card, weights, batch)
+            config, weights = Folder(path).read_config(), Folder(path).read_weights()
+            with reporting_damage(path):
+                return model_stream(config, weights, batch)
         design, arrays = read_layer(path)
-        with blame(path):
+        with reporting_damage(path):
             return cls(design, Weights(arrays), batch)
 
-    def step(self, x: Any) -> Floats:
+    def step(self, x: ArrayLike) -> Floats32:
         """Takes one frame, [D] or [batch, D], and returns a fresh array."""
         ends = self._ends
         x = ends.read(x, False) if ends else np.asarray(x, np.float32, "C")
@@ -77,7 +82,7 @@ class Stream:
         self._run(np.ascontiguousarray(ends.before(x)) if ends else x, y)
         return ends.after(y) if ends else y
 
-    def run(self, xs: Any) -> Floats:
+    def run(self, xs: ArrayLike) -> Floats32:
         """Takes many frames, [T, D] or [T, batch, D], as if `step` were called on each."""
         ends = self._ends
         xs = ends.read(xs, True) if ends else np.asarray(xs, np.float32, "C")
@@ -110,7 +115,7 @@ class Stream:
         with self._lock:
             self._stack.core.copy_state(list(map(np.reshape, parts, shapes)), True)
 
-    def reset(self, rows: Any = None) -> None:
+    def reset(self, rows: int | slice | Sequence[int] | Integers | Flags | None = None) -> None:
         """Restores the first state: of all rows, or of those in an index, a list or a mask."""
         with self._lock:
             parts = self._parts()
@@ -120,25 +125,25 @@ class Stream:
                 part[:, chosen] = initial
             self._stack.core.copy_state(parts, True)
 
-    def _parts(self) -> list[Floats]:
+    def _parts(self) -> list[Floats32]:
         parts = [np.empty(shape, np.float32) for shape in self._shapes]
         self._stack.core.copy_state(parts, False)
         return parts
 
 
-def model_stream(card: Card, weights: Weights, batch: int | None = None) -> Stream:
-    if card.task != "lm" and card.facts.get("kind") != "frames":
+def model_stream(config: StoredConfig, weights: Weights, batch: int | None = None) -> Stream:
+    if config.task != "lm" and config.facts.get("kind") != "frames":
         raise RondelError(
-            f"this {card.task} model does not run as a stream; a language model does, and so "
+            f"this {config.task} model does not run as a stream; a language model does, and so "
             "does a tagger of numeric frames"
         )
     check_floats(weights.arrays)
-    ends = (LanguageEnds if card.task == "lm" else FrameEnds)(card, weights.arrays)
-    own = Weights(_of_stack(weights.arrays), _of_stack(weights.programs))
-    return Stream(Design.of_model(card.options), own, batch, ends)
+    ends = (LanguageEnds if config.task == "lm" else FrameEnds)(config, weights.arrays)
+    of_stack = Weights(_of_stack(weights.arrays), _of_stack(weights.programs))
+    return Stream(Design.of_model(Settled.of(config.options)), of_stack, batch, ends)
 
 
 def _of_stack(named: Mapping[str, Item]) -> dict[str, Item]:
     return {
-        name.removeprefix("rnn."): own for name, own in named.items() if name.startswith("rnn.")
+        name.removeprefix("rnn."): item for name, item in named.items() if name.startswith("rnn.")
     }

@@ -1,24 +1,14 @@
-"""One module a task: its examples, network, loss, figures and predictions."""
+"""Each task's examples, network, loss, figures and predictions. rondel.task_list lists them."""
 
-import importlib
+import pkgutil
 
-from rondel.tasks.task import Task
+from rondel.task_list import TASKS
+from rondel.tasks.base import AnyTask
 
-__all__ = ["Task", "task_class"]
-
-_CLASSES = {
-    "lm": "lm.LanguageModel",
-    "classify": "classify.Classify",
-    "regress": "classify.Regress",
-    "forecast": "forecast.Forecast",
-    "translate": "translate.Translate",
-    "caption": "caption.Caption",
-    "tag words": "tag_words.TagWords",
-    "tag frames": "tag_frames.TagFrames",
-}
+__all__ = ["AnyTask", "task_class"]
 
 
-def task_class(name: str, kind: str | None) -> type[Task]:
-    """`kind` is that of the data, where a task has a class for each."""
-    module, attribute = (_CLASSES.get(name) or _CLASSES[f"{name} {kind}"]).split(".")
-    return getattr(importlib.import_module(f"rondel.tasks.{module}"), attribute)
+def task_class(name: str, kind: str) -> type[AnyTask]:
+    """`kind` is that of the data, as a task may have a class for each."""
+    entry = TASKS[name]
+    return pkgutil.resolve_name(f"rondel.tasks.{entry.by_kind.get(kind, entry.home)}")

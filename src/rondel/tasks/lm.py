@@ -1,28 +1,48 @@
 """Language models: predict the next character, byte or word."""
 
+import codecs
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rondel.data.corpus import NOUNS, Corpus
-from rondel.data.folder import Card
-from rondel.data.vocabulary import END, UNKNOWN, Vocabulary
+from rondel.arrays import Integers
+from rondel.data.readers.corpus import NOUNS, Corpus
 from rondel.errors import RondelError
-from rondel.options import Options
-from rondel.tasks.parts import TokenHead, locked_dropout, recurrent
-from rondel.tasks.task import Task, integers, with_defaults, work_budget
-from rondel.training.job import Epoch, Loss
+from rondel.options import Options, Settled
+from rondel.store.config import ModelConfig
+from rondel.store.vocabulary import END, UNKNOWN, Vocabulary
+from rondel.tasks.base import Figures, Task
+from rondel.tasks.shared.batches import integers
+from rondel.tasks.shared.defaults import with_defaults, work_budget
+from rondel.tasks.shared.graph import ROWS, STEPS, Graph, stepwise
+from rondel.tasks.shared.layers import TaskNetwork, TokenHead, locked_dropout, recurrent
+from rondel.tasks.shared.specimen import Passage, Row, Specimen, row_length, share_of
+from rondel.tracing.structure import Tree
+from rondel.training.job import Epoch, Loss, Validation
 
 _LEAST_TOKENS = 20
 _MOST_WORDS = 30_000
 _SCORING_WINDOW = 128
+_MOST_INSPECTED = 6_000_000  # tokens, from which the report's rows are drawn
 
 
-class Network(nn.Module):
-    def __init__(self, options: Any, vocabulary: Vocabulary) -> None:
+class LanguageOptions(Settled):
+    embedding: int
+    bptt: int
+
+
+@dataclass
+class NoFacts:
+    """The vocabulary says all."""
+
+
+class Network(TaskNetwork):
+    def __init__(self, options: LanguageOptions, vocabulary: Vocabulary) -> None:
         super().__init__()
         tied = vocabulary.kind == "word"
         self.dropout = options.dropout
@@ -33,12 +53,12 @@ class Network(nn.Module):
         self.rnn = recurrent(options, options.embedding)
         self.head = TokenHead(self.rnn.output_size, self.embedding, tied, vocabulary.counts)
 
-    def read(self, tokens: Tensor, state: Any) -> tuple[Tensor, Any]:
+    def read(self, tokens: Tensor, state: Tree) -> tuple[Tensor, Tree]:
         x = locked_dropout(self.embedding(tokens), self.input_dropout, self.training)
         y, state = self.rnn(x, state)
         return locked_dropout(y, self.dropout, self.training), state
 
-    def forward(self, batch: tuple[Tensor, Tensor], state: Any) -> Loss:
+    def forward(self, batch: tuple[Tensor, Tensor], state: Tree) -> Loss:
         """Tokens and their successors, both [T, N]. A successor of -1 is padding."""
         y, state = self.read(batch[0], state)
         y, targets = y.flatten(0, 1), batch[1].flatten()
@@ -48,13 +68,20 @@ class Network(nn.Module):
 
 
 class Text(NamedTuple):
-    numbers: Tensor  # the corpus's own, memory-mapped
+    numbers: Tensor  # as the corpus numbers its tokens, memory-mapped
     table: Tensor  # from those to the vocabulary's
 
 
-class LanguageModel(Task):
+class LanguageModel(Task[Corpus, Text, NoFacts]):
+    facts_type, options_type = NoFacts, LanguageOptions
     average = False
+    options: LanguageOptions
     network: Network
+
+    def __init__(self, config: ModelConfig[NoFacts]) -> None:
+        super().__init__(config)
+        self.vocabulary = config.vocabularies["tokens"]
+        self.network = Network(self.options, self.vocabulary)
 
     @classmethod
     def split(cls, data: Corpus, options: Options) -> tuple[Corpus, Corpus]:
@@ -63,27 +90,21 @@ class LanguageModel(Task):
         return data.hold_out(held, pieces=min(max(held // 1000, 1), 16))
 
     @classmethod
-    def design(cls, data: Corpus, options: Options) -> Card:
+    def design(cls, data: Corpus, options: Options) -> ModelConfig[NoFacts]:
         _check_size(data, _LEAST_TOKENS - _LEAST_TOKENS // 10)
         counts = data.counts()
         if data.kind == "byte":
             counts = dict.fromkeys(map(chr, range(256)), 0) | counts
         size = _MOST_WORDS if data.kind == "word" else len(counts)
         vocabulary = Vocabulary.fit(data.kind, counts, size, least=0)
-        options = with_defaults(options, **_defaults(data, len(vocabulary), options))
-        rows = max(1, min(options.batch_size or 1, (len(data) - 1) // (options.bptt or 1)))
-        if rows != options.batch_size:
+        defaults = _defaults(data, len(vocabulary), options)
+        settled = LanguageOptions.of(with_defaults(options, **defaults))
+        rows = max(1, min(settled.batch_size, (len(data) - 1) // settled.bptt))
+        if rows != settled.batch_size:
             data.reading.notes.append(
-                f"the text fills only {rows} of a batch's {options.batch_size} rows"
+                f"the text fills only {rows} of a batch's {settled.batch_size} rows"
             )
-        return Card("lm", options.but(batch_size=rows), {}, {"tokens": vocabulary})
-
-    @property
-    def vocabulary(self) -> Vocabulary:
-        return self.card.vocabularies["tokens"]
-
-    def build(self) -> Network:
-        return Network(self.options, self.vocabulary)
+        return ModelConfig("lm", settled.but(batch_size=rows), NoFacts(), {"tokens": vocabulary})
 
     def encode(self, data: Corpus) -> Text:
         return Text(torch.from_numpy(data.numbers), integers(self.vocabulary.encode(data.tokens)))
@@ -92,56 +113,85 @@ class LanguageModel(Task):
         rows, length = self.options.batch_size, self.options.bptt
         # Another start moves the cuts between windows, and the items that rows leave over.
         start = random.integers(min(length, len(examples.numbers) // (4 * rows) + 1))
-        numbers, table = examples.numbers[start:], examples.table
+        numbers = examples.numbers[start:]
         # Tokens seen once stand in for unseen ones now and then, which teaches their probability.
-        once = (integers(self.vocabulary.counts) == 1)[table]
-        table = table.masked_fill(
-            once & torch.from_numpy(random.random(len(table)) < 0.25), UNKNOWN
-        )
-        return Epoch.along(
-            lambda x, y: (table[x.long()], table[y.long()]),
-            [numbers[:-1], numbers[1:]],
-            rows,
-            length,
-        )
+        once = (integers(self.vocabulary.counts) == 1)[examples.table]
+        hidden = once & torch.from_numpy(random.random(len(once)) < 0.25)
+        table = examples.table.masked_fill(hidden, UNKNOWN)
+
+        def batch(tokens: Tensor, successors: Tensor) -> tuple[Tensor, Tensor]:
+            return table[tokens.long()], table[successors.long()]
+
+        return Epoch.along(batch, [numbers[:-1], numbers[1:]], rows, length)
 
     def default_epochs(self, examples: Text) -> float:
         return 30
 
-    def validate(self, examples: Text) -> dict[str, float]:
+    def validate(self, examples: Text) -> Validation:
+        return Validation({"loss": self._loss(examples)})
+
+    def _loss(self, examples: Text) -> float:
         """Scores every token, the first as if after a line end. Long texts run as several rows."""
         size = len(examples.numbers)
         rows = min(max(size // 2048, 1), 32)
         steps = math.ceil(size / rows)
         starts, first = torch.arange(rows) * steps, self.vocabulary.numbers.get(END, UNKNOWN)
-
-        def window(offset: int) -> tuple[Tensor, Tensor]:
+        total, state = 0.0, None
+        for offset in range(0, steps, _SCORING_WINDOW):
             places = (
                 starts + torch.arange(offset - 1, min(offset + _SCORING_WINDOW, steps))[:, None]
             )
             tokens = examples.table[examples.numbers[places.clamp(0, size - 1)].long()]
             tokens[places < 0] = first
-            return tokens[:-1], tokens[1:].masked_fill(places[1:] >= size, -1)
-
-        total, state = 0.0, None
-        for batch in self.placed(map(window, range(0, steps, _SCORING_WINDOW))):
-            loss = self.network(batch, state)
+            batch = tokens[:-1], tokens[1:].masked_fill(places[1:] >= size, -1)
+            loss = self.network(self.placed(batch), state)
             total, state = total + loss.total.item(), loss.state
-        return {"loss": total / size}
+        return total / size
 
-    def evaluate(self, data: Corpus) -> dict[str, Any]:
+    def evaluate(self, data: Corpus) -> Figures:
         counts = data.counts()
         numbers, times = np.array(self.vocabulary.encode(counts)), np.array(list(counts.values()))
         seen = np.array(self.vocabulary.counts) + 1.0
         unigram = -float(np.log(seen / seen.sum())[numbers] @ times) / len(data)
-        return _figures(self.validate(self.encode(data))["loss"]) | {
+        return _figures(self._loss(self.encode(data))) | {
             "examples": len(data),
             "unknown": int(times[numbers == UNKNOWN].sum()),
             "baseline": {"method": "unigram", **_figures(unigram)},
         }
 
+    def _no_predictions(self, remedy: str = "use sample") -> RondelError:
+        return super()._no_predictions(remedy)
 
-def _figures(loss: float) -> dict[str, Any]:
+    def specimen(self, data: Corpus, steps: int) -> Specimen:
+        if len(data) < 4:
+            raise RondelError(f"{data.reading.name} is too short to inspect")
+        numbers = np.array(data.numbers[:_MOST_INSPECTED], np.int64)
+        length = min(row_length(steps // 16, self.options.bptt), len(numbers) - 1)
+        count = max(min(steps // length, (len(numbers) - 1) // length), 1)
+        places = _row_starts(data, numbers, count, length) + np.arange(length + 1)[:, None]
+        known = integers(self.vocabulary.encode(data.tokens))[numbers[places]]
+
+        words = data.kind == "word"
+        spaced = [" " + token if words and token != END else token for token in data.tokens]
+        tokens = np.array(spaced, object)[numbers]
+        shown = _from_bytes if data.kind == "byte" else list
+        rows = [Row(f"from token {row[0]:,}", shown(tokens[row].tolist())) for row in places[:-1].T]
+        source = share_of(count * length + 1, len(data), "token")
+        if len(data) > _MOST_INSPECTED:
+            source += f", drawn from the first {_MOST_INSPECTED:,}"
+        passage = Passage(tokens.tolist() if words else "".join(tokens), places[:-1])
+        return Specimen((known[:-1], known[1:]), rows, source, passage)
+
+    def graph(self) -> Graph:
+        def next_token(tokens: Tensor, state: Tree) -> tuple[Tensor, Tree]:
+            y, state = self.network.read(tokens, state)
+            return self.network.head(y).softmax(-1), state
+
+        tokens = torch.zeros(STEPS, ROWS, dtype=torch.int64), "time batch"
+        return stepwise(self.network.rnn, next_token, {"tokens": tokens}, "probabilities")
+
+
+def _figures(loss: float) -> Figures:
     return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
 
 
@@ -153,16 +203,16 @@ def _check_size(data: Corpus, least: int) -> None:
         )
 
 
-def _defaults(data: Corpus, tokens: int, options: Options) -> dict[str, Any]:
+def _defaults(data: Corpus, tokens: int, options: Options) -> dict[str, float]:
     """The largest layer that the text can fill and that the budget can train, and more dropout
     the more often the budget will pass over the text."""
     words = data.kind == "word"
 
     def work(size: int) -> int:
         """For one token, forward and backward."""
-        return 3 * (
-            6 * size**2 + tokens * size // 2 if words else 4 * size * (size + 64) + tokens * size
-        )
+        if words:
+            return 3 * (6 * size**2 + tokens * size // 2)
+        return 3 * (4 * size * (size + 64) + tokens * size)
 
     hidden = 32
     for size in (64, 96, 128, 192, 256, 384, 512, 768, 1024):
@@ -180,3 +230,19 @@ def _defaults(data: Corpus, tokens: int, options: Options) -> dict[str, Any]:
         "lr": round(0.008 * min(256 / hidden, 1) ** 0.5 * (0.7 if words else 1), 4),
         "weight_decay": 0.1,
     }
+
+
+def _row_starts(data: Corpus, numbers: Integers, count: int, length: int) -> Integers:
+    """Evenly spread, and moved back to the start of a line where there is room."""
+    starts = np.linspace(0, len(numbers) - 1 - length, count).astype(np.int64)
+    if END not in data.tokens or count * length >= len(numbers) // 2:
+        return starts
+    lines = np.append(0, np.flatnonzero(numbers == data.tokens.index(END)) + 1)
+    before = lines[lines.searchsorted(starts, "right") - 1]
+    return np.where(starts - before < length, before, starts)
+
+
+def _from_bytes(tokens: Sequence[str]) -> list[str]:
+    """A character stands at its last byte."""
+    decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+    return [decode(token.encode("latin-1")) for token in tokens]

@@ -29,7 +29,7 @@ def cut(step: Program, origins: Mapping[Value, tuple[str, str]]) -> Cut:
         if value.op == "torch" and value.depends & Depends.STATE:
             name, line = origins[value]
             if kinds := {
-                str(own.dtype) for own in value.attrs[0].args if isinstance(own, Argument)
+                str(arg.dtype) for arg in value.attrs[0].args if isinstance(arg, Argument)
             } - {"torch.float32"}:
                 name += f" on {' and '.join(sorted(kinds))}"
             raise Unfusable(
@@ -53,18 +53,18 @@ def cut(step: Program, origins: Mapping[Value, tuple[str, str]]) -> Cut:
             new[value] = hosted(kind, value)
         else:
             matrices = (
-                [hosted("weight", own) for own in value.args[2:]] if value.op == "product" else []
+                [hosted("weight", arg) for arg in value.args[2:]] if value.op == "product" else []
             )
             new[value] = with_args(value, [*(new[arg] for arg in _operands(value)), *matrices])
     if not given["input"]:  # the kernel counts steps by one
         hosted("input", source("input", 0, step.inputs[0]))
     weights, constants, inputs = map(list, given.values())
     kernel = Program(
-        inputs=tuple(own.width for own in inputs),
-        constants=tuple(own.width for own in constants),
-        weights=tuple(own.width for own in weights),
-        outputs=tuple(new[own] for own in shown),
-        states=tuple(new[own] for own in step.states),
+        inputs=tuple(value.width for value in inputs),
+        constants=tuple(value.width for value in constants),
+        weights=tuple(value.width for value in weights),
+        outputs=tuple(new[value] for value in shown),
+        states=tuple(new[value] for value in step.states),
     )
     return Cut(kernel, weights, constants, inputs, outputs)
 
@@ -84,9 +84,13 @@ def _cut_after(step: Program) -> tuple[list[Value], list[Value]]:
         for arg in value.args
         if arg.depends & Depends.STATE
     ]
-    shown = [own for own in dict.fromkeys([*step.outputs, *read]) if own not in late]
-    named = {own: source("input", len(step.inputs) + k, own.width) for k, own in enumerate(shown)}
-    return rewrite(step.outputs, lambda own, args: named.get(own) or with_args(own, args)), shown
+    shown = [value for value in dict.fromkeys([*step.outputs, *read]) if value not in late]
+    named = {
+        value: source("input", len(step.inputs) + k, value.width) for k, value in enumerate(shown)
+    }
+    return rewrite(
+        step.outputs, lambda value, args: named.get(value) or with_args(value, args)
+    ), shown
 
 
 def _operands(value: Value) -> Sequence[Value]:

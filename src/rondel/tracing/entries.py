@@ -38,9 +38,9 @@ class Entry(NamedTuple):
     def windows(self) -> list[Window]:
         """Those among its arguments."""
         nested = (
-            own if isinstance(own, list) else [own] for own in (*self.args, *self.kwargs.values())
+            arg if isinstance(arg, list) else [arg] for arg in (*self.args, *self.kwargs.values())
         )
-        return [item for own in nested for item in own if isinstance(item, Window)]
+        return [item for items in nested for item in items if isinstance(item, Window)]
 
 
 class CustomFunction(NamedTuple):

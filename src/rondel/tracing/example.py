@@ -37,9 +37,9 @@ class Example(NamedTuple):
     def specs(self) -> list[tuple[str, int, RowSpec]]:
         """The kind, the index and the spec of each tensor that has rows."""
         constants = [
-            RowSpec((*own.shape[:axis], *own.shape[axis + 1 :]), own.dtype, axis)
+            RowSpec((*constant.shape[:axis], *constant.shape[axis + 1 :]), constant.dtype, axis)
             for k, axis in self.with_rows
-            if isinstance(own := self.constants[k], Tensor)
+            if isinstance(constant := self.constants[k], Tensor)
         ]
         kinds = {"input": self.inputs, "state": self.states, "constant": constants}
         return [(kind, k, spec) for kind in kinds for k, spec in enumerate(kinds[kind])]

@@ -17,10 +17,12 @@ def explanation(fused: Fused) -> Iterator[str]:
     once = order([*parts.weights, *parts.constants])
 
     def native(phase: Phase) -> str:
-        own = [each for each in routine.phases[phase] if each.op not in ("read", "write", "copy")]
-        matrices = [routine.matrices[each.numbers[0]] for each in own if each.op == "product"]
+        computed = [
+            each for each in routine.phases[phase] if each.op not in ("read", "write", "copy")
+        ]
+        matrices = [routine.matrices[each.numbers[0]] for each in computed if each.op == "product"]
         products = [f"product {matrix.rows}×{matrix.columns}" for matrix in matrices]
-        others = len(own) - len(products)
+        others = len(computed) - len(products)
         return ", ".join(
             [*products, *[f"{others} other operation{'s' * (others > 1)}"] * bool(others)]
         )
@@ -28,13 +30,17 @@ def explanation(fused: Fused) -> Iterator[str]:
     lines = {
         "once a call, in torch": _names(once),
         "drawn for each step, in torch": ", ".join(
-            own.method.strip("_") for own in fused.step.noises
+            noise.method.strip("_") for noise in fused.step.noises
         ),
-        "before the loop, in torch": _names(own for own in order(parts.inputs) if own not in once),
+        "before the loop, in torch": _names(
+            value for value in order(parts.inputs) if value not in once
+        ),
         "hoisted before the loop": native(Phase.BEFORE),
         "in the loop": native(Phase.LOOP),
         "hoisted after the loop": native(Phase.AFTER),
-        "after the loop, in torch": _names(own for own in order(parts.outputs) if own not in once),
+        "after the loop, in torch": _names(
+            value for value in order(parts.outputs) if value not in once
+        ),
     }
     return (f"{place}: {work}" for place, work in lines.items() if work)
 

@@ -51,16 +51,22 @@ class Contents:
                     modules.append(child)
             self._copies.append((module, held, held.copy()))
             for name in held.keys() - _TORCH_KEEPS:
-                if type(own := held[name]) in _CONTAINERS:
-                    self._copies.append((module, own, own.copy()))
+                if type(member := held[name]) in _CONTAINERS:
+                    self._copies.append((module, member, member.copy()))
                 if deep:
-                    self._copies += ((module, each, each.copy()) for each in _inside(own, _DEEPEST))
+                    self._copies += (
+                        (module, each, each.copy()) for each in _inside(member, _DEEPEST)
+                    )
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
-        changed = [own for own in self._copies if (own[1] or own[2]) and not _same(own[1], own[2])]
+        changed = [
+            copied
+            for copied in self._copies
+            if (copied[1] or copied[2]) and not _same(copied[1], copied[2])
+        ]
         if not changed:
             return
         name = self._changed_name(*changed[0])
@@ -71,7 +77,7 @@ class Contents:
             raise Unfusable(f"it changes its own {name}", "carry that in the state, or return it")
 
     def _name(self, module: nn.Module) -> str:
-        return next(name for name, own in self._cell.named_modules() if own is module)
+        return next(name for name, candidate in self._cell.named_modules() if candidate is module)
 
     def _changed_name(self, module: nn.Module, now: _Container, before: _Container) -> str:
         if now is vars(module) or now is module._buffers or now is module._parameters:
@@ -79,7 +85,7 @@ class Contents:
                 key for key in {**now, **before} if now.get(key, now) is not before.get(key, before)
             )
         else:
-            names = (key for key, own in vars(module).items() if own is now)
+            names = (key for key, member in vars(module).items() if member is now)
         return f"{self._name(module)}.{next(names, 'attributes')}".lstrip(".")
 
 
@@ -94,10 +100,10 @@ def _inside(item: object, depth: int) -> Iterator[_Container]:
             return
         yield (item := vars(item))
     assert isinstance(item, Iterable)
-    for own in (item.values() if isinstance(item, dict) else item) if depth else ():
-        if type(own) in _CONTAINERS:
-            yield own
-        yield from _inside(own, depth - 1)
+    for child in (item.values() if isinstance(item, dict) else item) if depth else ():
+        if type(child) in _CONTAINERS:
+            yield child
+        yield from _inside(child, depth - 1)
 
 
 def _same(now: _Container, before: _Container) -> bool:

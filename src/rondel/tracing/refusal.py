@@ -9,7 +9,8 @@ import torch
 
 _RONDEL = Path(__file__).parent.parent
 _LIBRARIES = tuple(
-    f"{own}{os.sep}" for own in (Path(torch.__file__).parent, _RONDEL / "tracing", _RONDEL / "nn")
+    f"{folder}{os.sep}"
+    for folder in (Path(torch.__file__).parent, _RONDEL / "tracing", _RONDEL / "nn")
 )
 
 

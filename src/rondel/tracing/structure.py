@@ -41,8 +41,8 @@ def flatten(tree: Tree) -> tuple[list[Any], Structure]:
         return [tree], LEAF
     leaves, children = [], []
     for child in tree.values() if isinstance(tree, dict) else tree:
-        own, structure = flatten(child)
-        leaves += own
+        of_child, structure = flatten(child)
+        leaves += of_child
         children.append(structure)
     return leaves, Structure(
         type(tree), tuple(children), tuple(tree) if isinstance(tree, dict) else ()

@@ -152,9 +152,9 @@ class Tape(TorchDispatchMode):
         if operator is aten.lift_fresh.default:
             return self._literal(args[0])
         own_args = tuple(
-            self._argument(own, i > 0 and name in _INDEXING) for i, own in enumerate(args)
+            self._argument(arg, i > 0 and name in _INDEXING) for i, arg in enumerate(args)
         )
-        own_kwargs = {key: self._argument(own, False) for key, own in kwargs.items()}
+        own_kwargs = {key: self._argument(arg, False) for key, arg in kwargs.items()}
         mutates = operator._schema.is_mutable and torch.Tag.inplace_view not in operator.tags
         if mutates:
             self._check_mutation(name, args, kwargs)
@@ -201,7 +201,7 @@ class Tape(TorchDispatchMode):
     def _check_operator(
         self, operator: OpOverload, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        if "batch_norm" in name and any(own is True for own in args):
+        if "batch_norm" in name and any(arg is True for arg in args):
             raise MixesRows("batch norm mixes rows in training", "use layer norm, or eval mode")
         if kwargs.get("generator") is not None:
             raise Unfusable(f"{name} has a generator of its own", "use torch's default one")
@@ -225,7 +225,7 @@ class Tape(TorchDispatchMode):
 
     def _argument(self, item: object, indexes: bool) -> object:
         if isinstance(item, tuple | list):
-            return [self._argument(own, indexes) for own in item]
+            return [self._argument(element, indexes) for element in item]
         if not isinstance(item, Tensor):
             return item
         window = self._window(item)
@@ -292,9 +292,9 @@ class Tape(TorchDispatchMode):
 
     def _adopt(self, x: Tensor) -> None:
         """A tensor that no operator made: a leaf, or another name for memory that one did make."""
-        for own in self._tensors:
-            if self._buffers[id(own)][0] not in self._read_only and _share_memory(own, x):
-                self._are_views([x], [own])
+        for tensor in self._tensors:
+            if self._buffers[id(tensor)][0] not in self._read_only and _share_memory(tensor, x):
+                self._are_views([x], [tensor])
                 return
         self._new_buffer(x, False)
         self.leaves.append(x)
@@ -349,7 +349,7 @@ class Tape(TorchDispatchMode):
             entry.gradients.extend(
                 self._window(g) if isinstance(g, Tensor) else None for g, need in each if need
             )
-            entry.backward.extend(own for own in self.entries if isinstance(own, Entry))
+            entry.backward.extend(entry for entry in self.entries if isinstance(entry, Entry))
         self.entries, self._in_backward = forward, False
 
 
@@ -359,4 +359,4 @@ def _share_memory(a: Tensor, b: Tensor) -> bool:
 
 def _tensors_in(items: Sequence[object]) -> list[Tensor]:
     nested = (item if isinstance(item, tuple | list) else [item] for item in items)
-    return [x for own in nested for x in own if isinstance(x, Tensor)]
+    return [x for items in nested for x in items if isinstance(x, Tensor)]

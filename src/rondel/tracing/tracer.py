@@ -77,12 +77,12 @@ class Tracer:
                     return self._look_again(example._replace(with_rows=with_rows), rows, key)
                 except Unfusable as refusal:
                     refusals.append(refusal)
-        raise min(refusals, key=lambda own: isinstance(own, CellFailed))
+        raise min(refusals, key=lambda refusal: isinstance(refusal, CellFailed))
 
     def _look_again(self, example: Example, rows: int, key: object) -> Found:
         tape = record_tape(example, 2)
         signature = tape.signature
-        trace = next((own for own in self._traces if own.signature == signature), None)
+        trace = next((trace for trace in self._traces if trace.signature == signature), None)
         if trace is None:
             trace = _trace(example)
             self._traces = [trace, *self._traces][:_MOST_TRACES]
@@ -104,9 +104,9 @@ class Tracer:
 def _guesses(example: Example, rows: int) -> Iterator[RowAxes]:
     """An axis may be as long as the rows by chance. A wrong guess fails on other rows."""
     choices = [
-        [*((k, axis) for axis, n in enumerate(own.shape[:2]) if n == rows), None]
-        for k, own in enumerate(example.constants)
-        if isinstance(own, Tensor)
+        [*((k, axis) for axis, n in enumerate(tensor.shape[:2]) if n == rows), None]
+        for k, tensor in enumerate(example.constants)
+        if isinstance(tensor, Tensor)
     ]
     for guess in itertools.islice(itertools.product(*choices), _MOST_GUESSES):
         yield tuple(filter(None, guess))

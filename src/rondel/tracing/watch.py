@@ -175,7 +175,7 @@ class Script:
 
     def _replaced(self, item: Any) -> Any:
         if isinstance(item, tuple | list) and not isinstance(item, torch.Size):
-            return type(item)([self._replaced(own) for own in item])
+            return type(item)([self._replaced(element) for element in item])
         return self._stand_ins[id(item)] if isinstance(item, Tensor) else item
 
     def replay(self, example: Example) -> list[Tensor] | None:
@@ -240,6 +240,6 @@ def follows_rows(
 ) -> bool:
     """Whether the tokens of a step on `rows` rows are what those on two and three rows predict."""
     return len(two) == len(three) == len(found) and all(
-        own == (a + (b - a) * (rows - 2) if type(a) is int and type(b) is int else a)
-        for a, b, own in zip(two, three, found, strict=True)
+        now == (a + (b - a) * (rows - 2) if type(a) is int and type(b) is int else a)
+        for a, b, now in zip(two, three, found, strict=True)
     )

@@ -1,7 +1,7 @@
 """How long a run lasts, and when it validates."""
 
 from rondel.options import Options
-from rondel.training.record import Position
+from rondel.training.checkpoint import Position
 
 DEFAULT_MINUTES = 10
 _MARKS = 12  # validations at even shares of the budget

@@ -1,54 +1,67 @@
 """What the loop needs to know of a task."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
 
+from rondel.arrays import Integers
 from rondel.errors import RondelError
 from rondel.nn import windows
-from rondel.training import team
+from rondel.tracing.structure import Tree
+from rondel.training import distributed
+
+Batch = tuple[object, ...]  # tensors, and tuples of them
+Chunk = TypeVar("Chunk")
 
 
 class Loss(NamedTuple):
     total: Tensor  # summed over the batch
     terms: int  # what `total` is divided by
     tokens: int  # the steps that were read, for the throughput
-    state: Any = None  # carried into the next batch, without its gradient
+    state: Tree = None  # carried into the next batch, without its gradient
 
 
 class Epoch(NamedTuple):
-    batches: Iterable[Any]  # tuples of tensors; the state starts from zero at the first
+    batches: Iterable[Batch]  # the state starts from zero at the first
     size: int
 
     @classmethod
-    def of(cls, make: Callable[[Any], Any], chunks: Sequence[Any]) -> "Epoch":
+    def of(cls, make: Callable[[Chunk], Batch], chunks: Sequence[Chunk]) -> "Epoch":
         """This process's share of independent batches. The last round may repeat the first."""
-        size = math.ceil(len(chunks) / team.size())
-        places = range(team.rank(), size * team.size(), team.size())
+        size = math.ceil(len(chunks) / distributed.size())
+        places = range(distributed.rank(), size * distributed.size(), distributed.size())
         return cls((make(chunks[i % len(chunks)]) for i in places), size)
 
     @classmethod
     def along(
-        cls, make: Callable[..., Any], parts: Sequence[Any], rows: int, length: int
+        cls, make: Callable[..., Batch], parts: Sequence[Tensor | Integers], rows: int, length: int
     ) -> "Epoch":
         """Windows of equally long sequences, in which each process has `rows` rows of its own."""
-        rows = max(min(rows, len(parts[0]) // team.size()), 1)
-        steps = len(parts[0]) // (rows * team.size())
+        rows = max(min(rows, len(parts[0]) // distributed.size()), 1)
+        steps = len(parts[0]) // (rows * distributed.size())
         if not steps:
-            raise RondelError(f"the data is too short for {team.size()} processes")
-        own = (part[team.rank() * rows * steps :][: rows * steps] for part in parts)
-        return cls(map(make, *(windows(part, rows, length) for part in own)), -(-steps // length))
+            raise RondelError(f"the data is too short for {distributed.size()} processes")
+        shares = (part[distributed.rank() * rows * steps :][: rows * steps] for part in parts)
+        return cls(
+            map(make, *(windows(part, rows, length) for part in shares)), -(-steps // length)
+        )
+
+
+class Validation(NamedTuple):
+    # By name. The weights with the least "error", or else "loss", are the ones kept.
+    figures: dict[str, float]
+    # Buffers that were fitted to the validation part, to be kept with the weights that they fit.
+    calibration: Mapping[str, Tensor] = {}
 
 
 @dataclass
 class Job:
     network: nn.Module  # network(batch, state) gives a Loss
     epoch: Callable[[np.random.Generator], Epoch]
-    # Figures by name. The weights with the least "error", or else "loss", are the ones kept.
-    validate: Callable[[], dict[str, float]]
+    validate: Callable[[], Validation]
     epochs: float  # the budget if none is given
     average: bool = False  # whether to validate and keep a moving average of the weights

@@ -6,22 +6,24 @@ import math
 import signal
 import threading
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
 
 from rondel.errors import RondelError
 from rondel.nn import detach
-from rondel.options import Options
-from rondel.training import team
+from rondel.options import Settled
+from rondel.training import distributed
 from rondel.training.budget import Budget
-from rondel.training.job import Job, Loss
+from rondel.training.checkpoint import Checkpoint, CheckpointStore, weights_of
+from rondel.training.job import Batch, Job, Loss
 from rondel.training.optimizer import Updater
 from rondel.training.progress import Display
-from rondel.training.record import Record, Store, weights_of
+
+Tensors = TypeVar("Tensors")  # a tensor, or tuples of them
 
 
 class Interrupted(KeyboardInterrupt):
@@ -33,20 +35,22 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Loop:
-    def __init__(self, job: Job, options: Options, store: Store | None, display: Display) -> None:
-        self.record = Record(job.network, Updater(job.network, options, job.average))
+    def __init__(
+        self, job: Job, options: Settled, store: CheckpointStore | None, display: Display
+    ) -> None:
+        self.checkpoint = Checkpoint(job.network, Updater(job.network, options, job.average))
         self.on_validation: Callable[[float], None] = lambda progress: None
         self._job, self._options, self._store, self._display = job, options, store, display
         self._budget = Budget(options, job.epochs)
         self._device = next(job.network.parameters()).device
-        self._since: Counter[str] = Counter()  # sums over the steps since the last validation
+        self._since = defaultdict[str, float](float)  # sums since the last validation
         self._origin = self._rate = 0.0
-        self._network, self._stopping = team.shared(job.network), False
+        self._network, self._stopping = distributed.shared(job.network), False
         self._signals: list[int] = []
 
     def run(self) -> None:
         """Trains until the budget is spent, and leaves the best weights in the network."""
-        at = self.record.position
+        at = self.checkpoint.position
         self._origin = time.perf_counter() - at.seconds
         at.budget = self._budget.size
         self._job.network.train()
@@ -56,7 +60,7 @@ class Loop:
                 self._step(batch)
                 at.step, at.batch = at.step + 1, (at.batch + 1) % size
                 if at.batch == 0:
-                    at.epoch, self.record.carried = at.epoch + 1, None
+                    at.epoch, self.checkpoint.carried = at.epoch + 1, None
                 epochs = at.epoch + at.batch / size
                 at.progress, at.finished = self._budget.progress(at.seconds, epochs), False
                 if at.progress == 1 or self._budget.validation_due(at, at.batch == 0):
@@ -64,71 +68,72 @@ class Loop:
                 if at.finished:
                     break
                 if self._stopping:
-                    self._stop(max(team.gathered(self._signals))[0])
-        self._job.network.load_state_dict(self.record.best)
+                    self._stop(max(distributed.gathered(self._signals))[0])
+        self._job.network.load_state_dict(self.checkpoint.best)
         self._job.network.eval()
 
     def spent(self) -> bool:
         """Whether a stored run has nothing left to do under this budget."""
-        at = self.record.position
+        at = self.checkpoint.position
         if not at.finished:
             return False
         return self._budget.used_up(at.seconds, at.history[-1]["epoch"], at.budget)
 
-    def _batches(self) -> Iterator[tuple[Any, int]]:
+    def _batches(self) -> Iterator[tuple[Batch, int]]:
         """An epoch's order follows from the seed and its number, so resuming finds it again."""
-        at = self.record.position
+        at = self.checkpoint.position
         while True:
-            batches, size = self._job.epoch(
-                np.random.default_rng([self._options.seed or 0, at.epoch])
-            )
+            batches, size = self._job.epoch(np.random.default_rng([self._options.seed, at.epoch]))
             if at.batch >= size:
                 raise RondelError("cannot resume: the stored position lies past the epoch's end")
             for batch in itertools.islice(batches, at.batch, None):
                 yield batch, size
 
-    def _step(self, batch: Any) -> None:
-        at, since, start = self.record.position, self._since, time.perf_counter()
+    def _step(self, batch: Batch) -> None:
+        at, since, start = self.checkpoint.position, self._since, time.perf_counter()
         with mixed_precision(self._device):
-            loss: Loss = self._network(on_device(batch, self._device), self.record.carried)
-        # The team's gradient is that of one batch of all their rows, however unequal their parts.
-        (terms,) = team.sums(loss.terms)
-        (loss.total * (team.size() / max(terms, 1))).backward()
-        norm, self._rate = self.record.updater.step(at.step, at.progress)
-        self.record.carried = detach(loss.state)
+            loss: Loss = self._network(on_device(batch, self._device), self.checkpoint.carried)
+        # The shared gradient is that of one batch of all rows, however unequal the parts.
+        (terms,) = distributed.sums(loss.terms)
+        (loss.total * (distributed.size() / max(terms, 1))).backward()
+        norm, self._rate = self.checkpoint.updater.step(at.step, at.progress)
+        self.checkpoint.carried = detach(loss.state)
         now = time.perf_counter()
         # All go by the first process's clock, so that they agree on the rate and on when to stop.
-        seconds = (now - self._origin) * (team.rank() == 0)
-        total, tokens, at.seconds, signals = team.sums(
+        seconds = (now - self._origin) * (distributed.rank() == 0)
+        total, tokens, at.seconds, signals = distributed.sums(
             loss.total.item(), loss.tokens, seconds, len(self._signals)
         )
         if not math.isfinite(total + norm):
             raise self._diverged("loss" if not math.isfinite(total) else "gradient")
         self._stopping = bool(signals)
-        clipped = 0 < (self._options.clip or 0) < norm
-        sums: Any = {"loss": total, "terms": terms, "tokens": tokens, "steps": 1}
-        since.update(sums | {"norm": norm, "clipped": clipped, "seconds": now - start})
+        clipped = 0 < self._options.clip < norm
+        sums = {"loss": total, "terms": terms, "tokens": tokens, "steps": 1}
+        for name, value in (
+            sums | {"norm": norm, "clipped": clipped, "seconds": now - start}
+        ).items():
+            since[name] += value
         mean = since["loss"] / max(since["terms"], 1)
         self._display.step(at.progress, at.seconds, mean, since["tokens"] / since["seconds"])
 
     def _validate(self, epochs: float) -> None:
-        at, since, network = self.record.position, self._since, self._job.network
+        at, since, network = self.checkpoint.position, self._since, self._job.network
         start = time.perf_counter()
-        with self.record.updater.averaged(), torch.no_grad():
+        with self.checkpoint.updater.averaged(), torch.no_grad():
             network.eval()
-            figures = team.agreed(self._job.validate())
+            figures, calibration = distributed.agreed(self._job.validate())
             if not all(map(math.isfinite, figures.values())):
                 raise self._diverged("validation loss")
             error = figures.get("error", figures.get("loss", -at.step))
             if best := error < at.best:
                 at.best, at.best_step, at.best_progress = error, at.step, at.progress
-                self.record.best = weights_of(network)
+                self.checkpoint.best = weights_of(network) | dict(calibration)
             paused = time.perf_counter()
             self.on_validation(at.progress)
             paused = time.perf_counter() - paused
             network.train()
         self._origin += paused
-        at.seconds = team.agreed(time.perf_counter() - self._origin)
+        at.seconds = distributed.agreed(time.perf_counter() - self._origin)
         at.finished = at.progress == 1 or self._budget.stalled(at)
         line = {"step": at.step, "epoch": epochs, "seconds": at.seconds, "progress": at.progress}
         line |= {"train_loss": since["loss"] / max(since["terms"], 1), "lr": self._rate}
@@ -141,20 +146,20 @@ class Loop:
         since.clear()
         self._display.validation(at.history[-1], at.progress, best and bool(figures))
         if self._store:
-            self._store.save(self.record)
-        self._budget.validation_seconds = team.agreed(time.perf_counter() - start - paused)
+            self._store.save(self.checkpoint)
+        self._budget.validation_seconds = distributed.agreed(time.perf_counter() - start - paused)
 
     def _stop(self, number: int) -> None:
         if self._store:
-            self.record.best = self.record.best or weights_of(self._job.network)
-            self._store.save(self.record)
+            self.checkpoint.best = self.checkpoint.best or weights_of(self._job.network)
+            self._store.save(self.checkpoint)
             self._display.say(f"Stopped, and saved in {self._store.folder.path}; --resume goes on.")
         raise Interrupted(number)
 
     def _diverged(self, what: str) -> RondelError:
-        options, kept = self._options, self._store and self.record.best
+        options, kept = self._options, self._store and self.checkpoint.best
         return RondelError(
-            f"the {what} turned NaN or infinite at step {self.record.position.step + 1}; try a "
+            f"the {what} turned NaN or infinite at step {self.checkpoint.position.step + 1}; try a "
             f"lower --lr than {options.lr:g}"
             + (" or --clip 1" if not options.clip else "")
             + ". "
@@ -162,19 +167,20 @@ class Loop:
         )
 
 
-def mixed_precision(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+def mixed_precision(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """bfloat16 on a GPU that has it: it has float32's range, so the loss needs no scaling."""
     if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.autocast("cuda", torch.bfloat16)
     return contextlib.nullcontext()
 
 
-def on_device(batch: Any, device: torch.device) -> Any:
+def on_device(batch: Tensors, device: torch.device) -> Tensors:
     if device.type == "cpu" or not isinstance(batch, tuple | torch.Tensor):
         return batch
     if isinstance(batch, torch.Tensor):
-        return batch.to(device, non_blocking=True)
-    return getattr(batch, "_make", tuple)(on_device(part, device) for part in batch)
+        return cast(Tensors, batch.to(device, non_blocking=True))
+    make = getattr(batch, "_make", tuple)  # a named tuple stays one
+    return cast(Tensors, make(on_device(part, device) for part in batch))
 
 
 @contextlib.contextmanager

@@ -2,11 +2,12 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
+
+from rondel.options import Settled
 
 # Of the other optimisers. AdamW's rate is each task's own.
 RATES = {"sgd": 1.0, "rmsprop": 0.002, "adagrad": 0.05}
@@ -22,7 +23,7 @@ def schedule(step: int, progress: float) -> float:
 
 
 class Updater:
-    def __init__(self, network: nn.Module, options: Any, average: bool) -> None:
+    def __init__(self, network: nn.Module, options: Settled, average: bool) -> None:
         self._parameters = [p for p in network.parameters() if p.requires_grad]
         self._peak, self._clip = options.lr, options.clip
         self._optimizer = _optimizer(self._parameters, options)
@@ -57,8 +58,10 @@ class Updater:
     def tensors(self) -> dict[str, Tensor]:
         """All that the updater has learnt."""
         state = self._optimizer.state_dict()["state"]
-        own = {f"{i}.{name}": value for i, part in state.items() for name, value in part.items()}
-        return own | {f"{i}.average": average for i, average in enumerate(self._averages)}
+        moments = {
+            f"{i}.{name}": value for i, part in state.items() for name, value in part.items()
+        }
+        return moments | {f"{i}.average": average for i, average in enumerate(self._averages)}
 
     def load(self, tensors: dict[str, Tensor]) -> None:
         state: dict[int, dict[str, Tensor]] = {}
@@ -77,19 +80,18 @@ class Updater:
             parameter.data, average.data = average.data, parameter.data
 
 
-def _optimizer(parameters: list[nn.Parameter], options: Any) -> torch.optim.Optimizer:
+def _optimizer(parameters: list[nn.Parameter], options: Settled) -> torch.optim.Optimizer:
     if options.optimizer == "adamw":
+        matrices = [p for p in parameters if p.dim() > 1]
+        vectors = [p for p in parameters if p.dim() <= 1]
         groups = [
-            {
-                "params": [p for p in parameters if p.dim() > 1],
-                "weight_decay": options.weight_decay,
-            },
-            {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0},
+            {"params": matrices, "weight_decay": options.weight_decay},
+            {"params": vectors, "weight_decay": 0},
         ]
         # Its state is numbered by group, and the averages by position: the two must agree.
-        parameters[:] = [p for group in groups for p in group["params"]]
+        parameters[:] = matrices + vectors
         return torch.optim.AdamW(groups, options.lr, betas=(0.9, 0.99), fused=True)
-    kinds: dict[str, Any] = {
+    kinds: dict[str, Callable[..., torch.optim.Optimizer]] = {
         "sgd": torch.optim.SGD,
         "rmsprop": torch.optim.RMSprop,
         "adagrad": torch.optim.Adagrad,

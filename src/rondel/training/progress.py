@@ -1,8 +1,6 @@
 """What a run says on stderr: a bar in a terminal, and plain lines everywhere."""
 
 import sys
-from types import TracebackType
-from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -36,7 +34,7 @@ class Display:
             self._bar.start()
         return self
 
-    def __exit__(self, kind: Any, error: Any, traceback: TracebackType | None) -> None:
+    def __exit__(self, *error: object) -> None:
         if not self._bar.disable:
             self._bar.stop()
 
@@ -50,7 +48,7 @@ class Display:
             text = f"loss {loss:.3f}  {rate:,.0f} tokens/s  {_left(progress, seconds)}"
             self._bar.update(self._task, completed=progress, description=text, refresh=True)
 
-    def validation(self, line: dict[str, Any], progress: float, best: bool) -> None:
+    def validation(self, line: dict[str, float], progress: float, best: bool) -> None:
         figures = [
             f"{name.removeprefix('valid_')} {value:.4g}"
             for name, value in line.items()

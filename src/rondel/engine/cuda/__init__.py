@@ -42,7 +42,7 @@ def backward(
     for direction, p in enumerate(call.split(call.inputs)[2]):
         total = {name: torch.zeros_like(value) for name, value in p.items()}
         for steps in _spans(x, len(p["weight_ih"])):
-            state, d = (own[steps, :, direction].flatten(0, 1) for own in (before, d_after))
+            state, d = (tensor[steps, :, direction].flatten(0, 1) for tensor in (before, d_after))
             mask = 1 if call.masks is None else call.masks[direction].repeat(len(x[steps]), 1)
             grads: Named = {}
             with _mixed(call):

@@ -17,13 +17,13 @@ def _parameters(
 ) -> tl.tuple:  # fmt: skip
     """Each matrix is [DEPTH, UNITS]. The padding is 0, which keeps that of the state at 0."""
     direction, k, real = tl.program_id(2).to(tl.int64), tl.arange(0, DEPTH)[:, None], unit < H
-    own = load_gates(weights + (direction * G * H + unit) * R + k, real & (k < R), H * R, G)
-    down = own[0]
+    gates = load_gates(weights + (direction * G * H + unit) * R + k, real & (k < R), H * R, G)
+    down = gates[0]
     if R < H:
         down = tl.load(projection + (direction * R + unit) * H + k, (unit < R) & (k < H), other=0)
     vectors += direction * (2 * G + 2) * H + unit
     bias, gain = load_gates(vectors, real, H, G), load_gates(vectors + G * H, real, H, G)
-    return own, down, bias, gain, load_gates(vectors + 2 * G * H, real, H, 2), real.to(tl.float32)
+    return gates, down, bias, gain, load_gates(vectors + 2 * G * H, real, H, 2), real.to(tl.float32)
 
 
 @triton.jit

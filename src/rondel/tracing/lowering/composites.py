@@ -28,8 +28,8 @@ class Composites:
         floats, rows = memory.one_row(np.broadcast_arrays(*tensors), self.operator)
         shape = floats[0].shape
         for axis in range(len(shape)):
-            if all(is_constant(own, axis) for own in floats):
-                floats = [own.take([0], axis) for own in floats]
+            if all(is_constant(operand, axis) for operand in floats):
+                floats = [operand.take([0], axis) for operand in floats]
         result = formula(*map(memory.value, floats))
         if result is None:
             raise NotImplementedError
@@ -56,7 +56,7 @@ class Composites:
 
     def mean(self, x: Ids, dim: Axes = None, keepdim: bool = False, dtype: object = None) -> Ids:
         total = self.reduce("sum", x, dim, keepdim)
-        return self.map(lambda own: own * (total.size / x.size), total)
+        return self.map(lambda v: v * (total.size / x.size), total)
 
     def amax(self, x: Ids, dim: Axes = None, keepdim: bool = False) -> Ids:
         return self.reduce("max", x, dim, keepdim)
@@ -67,7 +67,7 @@ class Composites:
     def _counting(self, size: int, axis: int, axes: int) -> Ids:
         """0, 1, 2 and so on, along an axis."""
         numbers = values.join(values.number(i, 1) for i in range(size))
-        shape = [-1 if own == axis % axes else 1 for own in range(axes)]
+        shape = [-1 if other == axis % axes else 1 for other in range(axes)]
         return self._memory.ids(self._memory.floats(numbers, shape), None)
 
     def argmax(self, x: Ids, dim: int | None = None, keepdim: bool = False) -> Ids:
@@ -122,10 +122,10 @@ class Composites:
         return self.map(where, chosen, new, x)
 
     def any(self, x: Ids, dim: Axes = None, keepdim: bool = False) -> Ids:
-        return self.amax(self.map(lambda own: 1.0 - equal(own, 0.0), x), dim, keepdim)
+        return self.amax(self.map(lambda v: 1.0 - equal(v, 0.0), x), dim, keepdim)
 
     def all(self, x: Ids, dim: Axes = None, keepdim: bool = False) -> Ids:
-        return self.amin(self.map(lambda own: 1.0 - equal(own, 0.0), x), dim, keepdim)
+        return self.amin(self.map(lambda v: 1.0 - equal(v, 0.0), x), dim, keepdim)
 
     def cumsum(self, x: Ids, dim: int, dtype: object = None) -> Ids:
         """In rounds that each add what lies twice as far back."""
@@ -140,14 +140,14 @@ class Composites:
         self, x: Ids, dim: Axes = None, correction: float | None = None, keepdim: bool = False
     ) -> Ids:
         centred = self.map(Value.__sub__, x, self.mean(x, dim, True))
-        total = self.sum(self.map(lambda own: own * own, centred), dim, keepdim)
+        total = self.sum(self.map(lambda v: v * v, centred), dim, keepdim)
         count = x.size // total.size - (1 if correction is None else correction)
-        return self.map(lambda own: own / count, total)
+        return self.map(lambda v: v / count, total)
 
     def std(
         self, x: Ids, dim: Axes = None, correction: float | None = None, keepdim: bool = False
     ) -> Ids:
-        return self.map(lambda own: _root(own, 2), self.var(x, dim, correction, keepdim))
+        return self.map(lambda v: _root(v, 2), self.var(x, dim, correction, keepdim))
 
     def var_mean(
         self, x: Ids, dim: Axes = None, correction: float | None = None, keepdim: bool = False
@@ -171,26 +171,26 @@ class Composites:
             return self.amax(self.map(magnitude, x), dim, keepdim)
         if order < 1:
             raise NotImplementedError
-        powers = self.map(lambda own: power(own if order == 2 else magnitude(own), order), x)
-        return self.map(lambda own: _root(own, order), self.sum(powers, dim, keepdim))
+        powers = self.map(lambda v: power(v if order == 2 else magnitude(v), order), x)
+        return self.map(lambda v: _root(v, order), self.sum(powers, dim, keepdim))
 
     def _shifted(self, x: Ids, dim: Axes) -> tuple[Ids, Ids]:
         """x less its maximum, and that maximum, which no result depends on."""
         top = self.amax(self.map(detach, x), dim, True)
-        top = self.map(lambda own: where(magnitude(own) < math.inf, own, 0.0), top)
+        top = self.map(lambda v: where(magnitude(v) < math.inf, v, 0.0), top)
         return self.map(Value.__sub__, x, top), top
 
     def softmax(self, x: Ids, dim: int, half_to_float: bool = False) -> Ids:
         powers = self.map(exp, self._shifted(x, dim)[0])
         return self.map(
-            Value.__mul__, powers, self.map(lambda own: 1.0 / own, self.sum(powers, dim, True))
+            Value.__mul__, powers, self.map(lambda v: 1.0 / v, self.sum(powers, dim, True))
         )
 
     def safe_softmax(self, x: Ids, dim: int, dtype: object = None) -> Ids:
         """Zeros for a line that is all masked."""
         powers = self.map(exp, self._shifted(x, dim)[0])
         return self.map(
-            lambda own, total: own / where(total, total, 1.0), powers, self.sum(powers, dim, True)
+            lambda v, total: v / where(total, total, 1.0), powers, self.sum(powers, dim, True)
         )
 
     def log_softmax(self, x: Ids, dim: int, half_to_float: bool = False) -> Ids:
@@ -202,22 +202,24 @@ class Composites:
     def logsumexp(self, x: Ids, dim: Axes, keepdim: bool = False) -> Ids:
         shifted, top = self._shifted(x, dim)
         total = self.sum(self.map(exp, shifted), dim, keepdim)
-        return self.map(lambda own, most: log(own) + most, total, top.reshape(total.shape))
+        return self.map(lambda v, most: log(v) + most, total, top.reshape(total.shape))
 
     def glu(self, x: Ids, dim: int = -1) -> Ids:
         return self.map(lambda a, gate: a * pointwise("sigmoid", gate), *np.split(x, 2, dim))
 
     def _standardised(self, x: Ids, axes: Axes, eps: float) -> Ids:
         centred = self.map(Value.__sub__, x, self.mean(x, axes, True))
-        variance = self.mean(self.map(lambda own: own * own, centred), axes, True)
-        return self.map(
-            Value.__mul__, centred, self.map(lambda own: 1.0 / sqrt(own + eps), variance)
-        )
+        variance = self.mean(self.map(lambda v: v * v, centred), axes, True)
+        return self.map(Value.__mul__, centred, self.map(lambda v: 1.0 / sqrt(v + eps), variance))
 
     def _affine(self, x: Ids, gain: Ids | None, bias: Ids | None, after: int = 0) -> Ids:
         """`after` axes of x follow those of the gain and the bias."""
-        for own, formula in ((gain, Value.__mul__), (bias, Value.__add__)):
-            x = x if own is None else self.map(formula, x, own.reshape(*own.shape, *[1] * after))
+        for operand, formula in ((gain, Value.__mul__), (bias, Value.__add__)):
+            x = (
+                x
+                if operand is None
+                else self.map(formula, x, operand.reshape(*operand.shape, *[1] * after))
+            )
         return x
 
     def native_layer_norm(
@@ -234,7 +236,7 @@ class Composites:
         self, x: Ids, gain: Ids | None, bias: Ids | None, mean: Ids, variance: Ids, *numbers: float
     ) -> Ids:
         """In eval mode; the tape refuses the other."""
-        scale = self.map(lambda own: 1.0 / sqrt(own + numbers[-1]), variance)
+        scale = self.map(lambda v: 1.0 / sqrt(v + numbers[-1]), variance)
         centred = self._affine(x, None, self.map(Value.__neg__, mean), x.ndim - 2)
         return self._affine(self._affine(centred, scale, None, x.ndim - 2), gain, bias, x.ndim - 2)
 
@@ -256,11 +258,11 @@ class Composites:
         blocks = [_block(shape[1:], offset + g * strides[0], strides[1:]) for g in range(groups)]
         results = [
             values.product(memory.value(vector), [value], [block])
-            for block, own in zip(blocks, floats, strict=True)
-            for vector in own
+            for block, weight in zip(blocks, floats, strict=True)
+            for vector in weight
         ]
         return memory.ids(
-            np.stack([memory.floats(own, [-1]) for own in results]).reshape(
+            np.stack([memory.floats(result, [-1]) for result in results]).reshape(
                 groups, vectors, columns
             ),
             rows,
@@ -280,12 +282,14 @@ class Composites:
     def _contract(self, a: Floats, b: Floats, rows: RowAxis | None) -> Ids:
         memory, sizes = self._memory, (a.shape[0], a.shape[1], a.shape[2], b.shape[2])
         flipped = [
-            own.shape[1] > 1 and own[0, 1, 0] == own[0, 0, 0] + 1 and own.shape[2] > 1
-            for own in (a, b)
+            operand.shape[1] > 1
+            and operand[0, 1, 0] == operand[0, 0, 0] + 1
+            and operand.shape[2] > 1
+            for operand in (a, b)
         ]
         left, right = (
-            memory.value(own.swapaxes(1, 2) if flip else own)
-            for own, flip in zip((a, b), flipped, strict=True)
+            memory.value(operand.swapaxes(1, 2) if flip else operand)
+            for operand, flip in zip((a, b), flipped, strict=True)
         )
         result = values.contract(left, right, sizes, (bool(flipped[0]), bool(flipped[1])))
         return memory.ids(memory.floats(result, (sizes[0], sizes[1], sizes[3])), rows)

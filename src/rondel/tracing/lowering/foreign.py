@@ -47,19 +47,19 @@ def foreign_results(
     operands: list[Value] = []
     arguments: list[Argument] = []
 
-    def argument(own: object) -> object:
-        if isinstance(own, list):
-            return list(map(argument, own))
-        if not isinstance(own, Window):
-            return own
-        value, found = _argument(own, other.windows[len(operands)], len(operands), memory, name)
+    def argument(item: object) -> object:
+        if isinstance(item, list):
+            return list(map(argument, item))
+        if not isinstance(item, Window):
+            return item
+        value, found = _argument(item, other.windows[len(operands)], len(operands), memory, name)
         operands.append(value)
         arguments.append(found)
         return found
 
     args = tuple(map(argument, entry.args))
-    kwargs = {key: argument(own) for key, own in entry.kwargs.items()}
-    has_rows = any(own.rows for own in arguments)
+    kwargs = {key: argument(item) for key, item in entry.kwargs.items()}
+    has_rows = any(arg.rows for arg in arguments)
     values: list[Value] = []
     contents: list[Ids | Value | Unfusable] = []
     for k, (window, twin) in list(enumerate(zip(entry.results, other.results, strict=True)))[

@@ -71,9 +71,9 @@ class Memory:
         self, tensors: Sequence[Ids], what: str, rows: RowAxis | None = None
     ) -> tuple[list[Floats], RowAxis | None]:
         """What all rows of these equally shaped tensors have in common, and where the rows lie."""
-        rows = rows or self._row_axis(np.minimum.reduce([own & 3 for own in tensors]), what)
+        rows = rows or self._row_axis(np.minimum.reduce([ids & 3 for ids in tensors]), what)
         if rows is None:
-            return [own >> 2 for own in tensors], None
+            return [ids >> 2 for ids in tensors], None
         found = []
         for ids in tensors:
             before, after = ids.shape[: rows.axis], ids.shape[rows.axis + 1 :]

@@ -107,31 +107,35 @@ class Operators:
         if name in FORMULAS:
             return [self._pointwise(FORMULAS[name], entry)]
         if name in COMPOSITES:
-            given = [self.ids(own) if isinstance(own, Window) else own for own in args]
+            given = [self.ids(arg) if isinstance(arg, Window) else arg for arg in args]
             found = COMPOSITES[name](composites, *given, **entry.kwargs)
             return list(found) if isinstance(found, list) else [found]
         return []
 
-    def ids(self, own: Window | float) -> Ids:
-        return self.memory.read(own) if isinstance(own, Window) else self.memory.number(own)
+    def ids(self, operand: Window | float) -> Ids:
+        return (
+            self.memory.read(operand)
+            if isinstance(operand, Window)
+            else self.memory.number(operand)
+        )
 
     def _pointwise(self, formula: Callable[..., Value | None], entry: Entry) -> Ids:
         def apply(*operands: Value) -> Value | None:
             found = iter(operands)
             return formula(
-                *(next(found) if isinstance(own, Window) else own for own in entry.args),
+                *(next(found) if isinstance(arg, Window) else arg for arg in entry.args),
                 **entry.kwargs,
             )
 
         return self.composites.map(apply, *map(self.ids, entry.windows))
 
     def _move(self, entry: Entry) -> Ids:
-        def tensor(own: object) -> object:
-            if isinstance(own, list):
-                return list(map(tensor, own))
-            if isinstance(own, Window):
-                return torch.from_numpy(self.memory.read(own))
-            return own.tensor() if isinstance(own, Known) else own
+        def tensor(item: object) -> object:
+            if isinstance(item, list):
+                return list(map(tensor, item))
+            if isinstance(item, Window):
+                return torch.from_numpy(self.memory.read(item))
+            return item.tensor() if isinstance(item, Known) else item
 
         return entry.operator(*map(tensor, entry.args), **entry.kwargs).numpy()
 
@@ -140,13 +144,15 @@ class Operators:
         assert entry.results[0] is not None
         if entry.name.endswith("mv"):
             b = b._replace(shape=(*b.shape, 1), strides=(*b.strides, 1))
-        result = self._bmm(*(own if len(own.shape) == 3 else _with_batch(own) for own in (a, b)))
+        result = self._bmm(
+            *(operand if len(operand.shape) == 3 else _with_batch(operand) for operand in (a, b))
+        )
         result = result.reshape(entry.results[0].shape)
         alpha, beta = entry.kwargs.get("alpha", 1), entry.kwargs.get("beta", 1)
         if not addend or beta == 0:
-            return self.composites.map(lambda own: own * alpha, result)
+            return self.composites.map(lambda v: v * alpha, result)
         return self.composites.map(
-            lambda own, more: own * alpha + more * beta, result, self.ids(addend[0])
+            lambda v, more: v * alpha + more * beta, result, self.ids(addend[0])
         )
 
     def _bmm(self, a: Window, b: Window) -> Ids:

@@ -41,9 +41,10 @@ class Rules:
             for window, (offset, piece), ((floats,), rows) in zip(
                 windows, placed(pieces), found, strict=True
             ):
-                own = part(whole, offset, piece.width)
+                expected = part(whole, offset, piece.width)
                 memory.define(
-                    window, memory.ids(memory.floats(own, floats.shape), rows) if rows else own
+                    window,
+                    memory.ids(memory.floats(expected, floats.shape), rows) if rows else expected,
                 )
 
         seed, itself = source("argument", 0, result.width), source("argument", 1, result.width)
@@ -57,7 +58,7 @@ class Rules:
         value = _with_rule(name, result, inputs, gradients, {seed, itself})
         # The kernels sum the gradients of what is hoisted or equal before its backward sees them.
         summed = value.depends < Depends.INPUT or value in self._made
-        if summed and not all(_is_linear(own, lambda v: v is seed) for own in gradients):
+        if summed and not all(_is_linear(gradient, lambda v: v is seed) for gradient in gradients):
             raise Unfusable(
                 f"the backward of {name} is not linear in the gradient, and {name} is applied to "
                 "the same values again and again",
@@ -72,9 +73,9 @@ class Rules:
         for window, gradient in zip(function.inputs, function.gradients, strict=True):
             if gradient is not None and all(gradient.shape):
                 pair = np.broadcast_arrays(memory.read(window), memory.read(gradient))
-                (own, d_own), _ = memory.one_row(pair, what)
-                inputs.append(memory.value(own))
-                gradients.append(_for_one_row(memory.value(d_own), inputs[-1], what))
+                (operand, d_operand), _ = memory.one_row(pair, what)
+                inputs.append(memory.value(operand))
+                gradients.append(_for_one_row(memory.value(d_operand), inputs[-1], what))
         return inputs, gradients
 
 
@@ -94,11 +95,11 @@ def _with_rule(
         )
     outside = (arg for value in needed if value in inside for arg in value.args)
     read = [
-        own
-        for own in dict.fromkeys([*outside, *gradients])
-        if own not in inside and own.op != "number"
+        value
+        for value in dict.fromkeys([*outside, *gradients])
+        if value not in inside and value.op != "number"
     ]
-    named = {own: source("argument", 2 + k, own.width) for k, own in enumerate(read)}
+    named = {value: source("argument", 2 + k, value.width) for k, value in enumerate(read)}
     return custom(result, inputs, read, Rule(tuple(substitute(gradients, named))))
 
 
@@ -107,18 +108,18 @@ def _for_one_row(gradient: Value, of: Value, what: str) -> Value:
     sums = {value for value in order([gradient]) if value.op == "row_sum"}
     if not sums:
         return gradient
-    nested = not sums.isdisjoint(order(own.args[0] for own in sums))
+    nested = not sums.isdisjoint(order(total.args[0] for total in sums))
     if nested or not of.shared or not _is_linear(gradient, sums.__contains__):
         raise mixes_rows(what)
-    return substitute([gradient], {own: own.args[0] for own in sums})[0]
+    return substitute([gradient], {total: total.args[0] for total in sums})[0]
 
 
 def _is_linear(value: Value, is_variable: Callable[[Value], bool]) -> bool:
-    def varies(own: Value) -> bool:
-        return any(map(is_variable, order([own])))
+    def varies(node: Value) -> bool:
+        return any(map(is_variable, order([node])))
 
     def linear(*operands: Value) -> bool:
-        return all(_is_linear(own, is_variable) for own in operands)
+        return all(_is_linear(operand, is_variable) for operand in operands)
 
     if is_variable(value) or is_number(value, 0):
         return True

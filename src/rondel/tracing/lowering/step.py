@@ -94,7 +94,7 @@ class Lowering:
     def _lower_all(
         self, entries: Sequence[Entry | CustomFunction], others: Sequence[Entry | CustomFunction]
     ) -> None:
-        if [own.name for own in entries] != [own.name for own in others]:
+        if [entry.name for entry in entries] != [entry.name for entry in others]:
             raise depends_on_rows()
         for entry, other in zip(entries, others, strict=True):
             self._composites.operator = name = entry.name.strip("_")

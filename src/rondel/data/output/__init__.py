@@ -1,0 +1,1 @@
+"""Predictions as tables, files and plots."""

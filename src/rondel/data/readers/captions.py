@@ -1,0 +1,144 @@
+"""The reader of caption: a table of images' names and their captions."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from rondel.arrays import Floats32
+from rondel.data.readers.images import ARRAYS, IMAGES, read_features, read_image
+from rondel.data.readers.pairs import Pairs, remember
+from rondel.data.reading import Reading
+from rondel.data.tables import column_names
+from rondel.data.tables.load import read_table
+from rondel.data.tables.source import Source
+from rondel.data.tables.table import Column, Table
+from rondel.data.text.decode import TextFile
+from rondel.data.waiting import watched
+from rondel.errors import RondelError
+from rondel.options import Options
+from rondel.store.paths import existing, files_in
+from rondel.store.vocabulary import normal
+
+Picture = Path | Floats32  # its file, or its features
+
+
+def read_captions(source: Source, options: Options, labelled: bool) -> Pairs[Picture]:
+    """Without captions, DATA may also be an image, a folder of them, or a file of features."""
+    path = existing(source) if isinstance(source, str | Path) else None
+    if path and (path.is_dir() or path.suffix.lower() in IMAGES + ARRAYS):
+        if labelled:
+            raise RondelError(f"{path}: give the file of captions, and this with --images")
+        table, options = _listing(path, options)
+    else:
+        table = (path and _coco(path, options)) or read_table(source, options)
+    image = _image_column(table, options, labelled)
+    cells = [re.sub(r"#\d+$", "", cell.strip()) for cell in image.cells]
+    inputs = _inputs(list(dict.fromkeys(cells)), table.reading, options)
+    numbers = {name: i for i, name in enumerate(inputs)}
+    owners = list(map(numbers.get, cells))
+    found = Pairs(table.reading, list(inputs.values()), [], table, owners, list(inputs))
+    if not labelled:
+        return found
+    others = [c for c in table.columns if c is not image and c.kind == "text"]
+    caption = table.find("target", options.target[0]) if options.target else None
+    _, caption = remember(
+        table, image, caption or table.only("target", others, column_names.TEXT, "texts")
+    )
+    table.note("empty captions skipped", (i for i, c in enumerate(caption.cells) if not c.strip()))
+    found.references = [[] for _ in inputs]
+    for owner, text in zip(owners, caption.cells, strict=True):
+        if owner is not None and text.strip():
+            found.references[owner].append(text.strip())
+    return found.take([i for i, captions in enumerate(found.references) if captions])
+
+
+def _listing(path: Path, options: Options) -> tuple[Table, Options]:
+    if path.suffix.lower() in ARRAYS:
+        cells = list(read_features(path, None))
+        options = options.but(features=[str(path)], images=None)
+    else:
+        folder, files = (path, files_in(path)) if path.is_dir() else (path.parent, [path])
+        cells = [file.relative_to(folder).as_posix() for file in files if _is_image(file.name)]
+        options = options if options.features else options.but(images=str(folder))
+    if not cells:
+        raise RondelError(f"{path} holds no images")
+    reading = Reading(str(path), "images")
+    return Table(reading, [Column("image", cells)], range(1, len(cells) + 1), options), options
+
+
+def _coco(path: Path, options: Options) -> Table | None:
+    if path.suffix.lower() != ".json":
+        return None
+    try:
+        stored = json.loads(TextFile(path, options.encoding).read())
+        files = {image["id"]: str(image["file_name"]) for image in stored["images"]}
+        rows = [
+            (files[entry["image_id"]], str(entry["caption"])) for entry in stored["annotations"]
+        ]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None  # another kind of JSON, which is read as a table
+    columns = [
+        Column(name, [row[i] for row in rows]) for i, name in enumerate(["image", "caption"])
+    ]
+    return Table(Reading(str(path), "COCO JSON"), columns, range(1, len(rows) + 1), options)
+
+
+def _is_image(name: str) -> bool:
+    return name.partition("#")[0].strip().lower().endswith(IMAGES)
+
+
+def _image_column(table: Table, options: Options, labelled: bool) -> Column:
+    if len(table.columns) == 1 and not labelled:
+        return table.columns[0]
+    if options.source:
+        return table.find("source", options.source)
+    files = [c for c in table.columns if any(map(_is_image, c.sample))]
+    return table.only("source", files or table.columns[:1], column_names.IMAGE, "images")
+
+
+def _inputs(wanted: list[str], reading: Reading, options: Options) -> dict[str, Picture]:
+    """The path or the features of each image that can be had. Its suffix may be left out."""
+    if bool(options.images) == bool(options.features) or len(options.features or []) > 1:
+        raise RondelError("caption needs either --images DIR or --features FILE")
+    stored: Mapping[str, Picture]
+    if options.features:
+        place = existing(options.features[0]).absolute()
+        stored, reading.choices["features"] = read_features(place, wanted), [str(place)]
+    else:
+        place = existing(options.images or "").absolute()
+        files = [file for file in files_in(place) if _is_image(file.name)]
+        stored = {file.relative_to(place).as_posix(): file for file in files}
+        reading.choices["images"] = str(place)
+    known = {normal(name): picture for name, picture in stored.items()}
+    short: dict[str, list[Picture]] = {}
+    for name, picture in known.items():
+        short.setdefault(_short(name), []).append(picture)
+    found, missing, corrupt = {}, [], []
+    for _, name in watched(enumerate(wanted), "Checking images", lambda at: at[0] / len(wanted)):
+        matches = [known[normal(name)]] if normal(name) in known else short.get(_short(name), [])
+        if len(matches) != 1:
+            missing.append(repr(name))
+        elif isinstance(matches[0], Path) and not _readable(matches[0]):
+            corrupt.append(repr(name))
+        else:
+            found[name] = matches[0]
+    if not found:
+        raise RondelError(
+            f"{reading.name}: none of its images, such as {wanted[0]!r}, can be read from {place}"
+        )
+    reading.note(f"images skipped, as {place.name} does not have them", missing, "image")
+    reading.note("corrupt or oversized images skipped", corrupt, "image")
+    return found
+
+
+def _short(name: str) -> str:
+    name = normal(name).replace("\\", "/").rpartition("/")[2].lower()
+    return name.rpartition(".")[0] if _is_image(name) else name
+
+
+def _readable(path: Path) -> bool:
+    try:
+        return read_image(path, 8) is not None
+    except RondelError:
+        return False

@@ -1,0 +1,115 @@
+"""Labelled examples, as the readers of classify, regress and tag give them."""
+
+import dataclasses
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, Literal, Protocol, Self, TypeVar
+
+import numpy as np
+
+from rondel.arrays import Floats, Integers
+from rondel.data.reading import Reading, counted
+from rondel.data.tables.table import Table
+
+_NOUNS = {
+    "text": "text",
+    "rows": "row",
+    "sequences": "sequence",
+    "words": "sentence",
+    "frames": "frame",
+}
+
+Input = str | Floats  # a text, or frames [T, features]
+Given = TypeVar("Given")
+Label = TypeVar("Label")
+
+
+class Labelled(Protocol):
+    reading: Reading
+
+    def class_counts(self) -> Counter[str]: ...
+
+
+@dataclass
+class Examples(Generic[Given, Label]):
+    reading: Reading
+    kind: Literal["text", "rows", "sequences", "words", "frames"]
+    inputs: list[Given]
+    labels: list[Label]  # empty for data that is only to be predicted
+    features: list[str]
+    table: Table  # the file's rows, which predictions go beside
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def take(self, chosen: Sequence[int]) -> Self:
+        inputs, labels = [self.inputs[i] for i in chosen], [self.labels[i] for i in chosen]
+        return dataclasses.replace(self, inputs=inputs, labels=labels)
+
+    def class_counts(self) -> Counter[str]:
+        return Counter(label for label in self.labels if isinstance(label, str))
+
+    @property
+    def size(self) -> int:
+        """What `examples` counts."""
+        return len(self)
+
+    def digest(self) -> str:
+        digest = hashlib.sha256(repr(self.labels).encode())
+        for given in self.inputs:
+            digest.update(
+                given.tobytes() if isinstance(given, np.ndarray) else repr(given).encode()
+            )
+        return digest.hexdigest()
+
+    def summary(self) -> str:
+        choices = self.reading.choices
+        parts = [counted(self.size, _NOUNS[self.kind])]
+        if self.features:
+            parts[0] += f" of {counted(len(self.features), 'feature')} ({_some(self.features)})"
+        parts += [
+            f"{name} {choices[name]!r}" for name in ("text", "group", "label") if choices.get(name)
+        ]
+        if classes := self.class_counts():
+            shares = [f"{label} {count:,}" for label, count in classes.most_common()]
+            parts.append(f"{counted(len(classes), 'class')} ({_some(shares)})")
+        elif values := [label for label in self.labels if isinstance(label, float)]:
+            parts.append(f"values from {min(values):g} to {max(values):g}")
+        return "; ".join(parts)
+
+    def preview(self) -> dict[str, object]:
+        first = [
+            {"input": _shown(given), "label": label[:20] if isinstance(label, list) else label}
+            for given, label in zip(self.inputs[:5], self.labels, strict=False)
+        ]
+        labels = dict(self.class_counts().most_common())
+        return {"examples": self.size, "kind": self.kind, "labels": labels, "first": first}
+
+
+@dataclass
+class Tagged(Examples[Given, list[str | None]]):
+    """Lists of words, or frames, with a label or None for each step."""
+
+    places: Sequence[Sequence[int] | Integers] = field(default_factory=list)  # in the table
+    # The file's text with other tags, where it goes back out as it came.
+    with_tags: Callable[[Sequence[str]], str] | None = None
+
+    def class_counts(self) -> Counter[str]:
+        return Counter(tag for tags in self.labels for tag in tags if tag is not None)
+
+    @property
+    def size(self) -> int:
+        """Frames, or sentences."""
+        return sum(map(len, self.labels)) if self.kind == "frames" else len(self)
+
+
+def _some(items: Sequence[str]) -> str:
+    return ", ".join(item[:30] for item in items[:6]) + ", …" * (len(items) > 6)
+
+
+def _shown(given: object) -> object:
+    if isinstance(given, np.ndarray):
+        return [[None if np.isnan(v) else v for v in step[:12]] for step in given[:3].tolist()]
+    return given[:20] if isinstance(given, list) else str(given)[:200]

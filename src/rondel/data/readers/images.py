@@ -1,0 +1,82 @@
+"""Photographs, and features that were computed from them elsewhere."""
+
+import warnings
+import zipfile
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from rondel.arrays import Floats32
+from rondel.data.tables.load import read_table
+from rondel.errors import RondelError
+from rondel.options import Options
+from rondel.store.files import Arrays, read_arrays
+from rondel.store.paths import existing
+
+IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif")
+ARRAYS = (".npz", ".npy", ".safetensors")
+
+
+def read_image(path: Path, size: int) -> NDArray[np.uint8]:
+    """[size, size, 3]: upright, in colour, and on white where it is transparent."""
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as stored:
+            stored.draft("RGB", (size, size))
+            image = ImageOps.exif_transpose(stored)
+            if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
+                image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+            return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC))
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise RondelError(f"{path} cannot be read as an image ({error})") from None
+
+
+def read_features(source: str | Path, wanted: list[str] | None) -> dict[str, Floats32]:
+    """By image. Rows without names belong to the `wanted` images in their order."""
+    if not (path := existing(source)).is_file():
+        raise RondelError(f"--features: {path} is not a plain file")
+    if path.suffix.lower() not in ARRAYS:
+        table = read_table(path, Options())
+        if len(table.columns) < 2:
+            raise RondelError(f"--features: {path} needs a column of images, and then numbers")
+        rows = np.stack([table.numbers(column) for column in table.columns[1:]], 1)
+        return _checked(path, dict(zip(table.columns[0].cells, rows, strict=True)))
+    arrays = _arrays(path)
+    titles = [array for array in arrays.values() if array.dtype.kind in "US"]
+    numbers = [array for array in arrays.values() if array.dtype.kind not in "US"]
+    if len(numbers) != 1 or numbers[0].ndim < 2:
+        return _checked(path, arrays)
+    names = titles[0].astype(str).ravel().tolist() if titles else wanted
+    names = list(map(str, range(len(numbers[0])))) if names is None else names
+    if len(names) != len(numbers[0]):
+        raise RondelError(
+            f"--features: {path} has {len(numbers[0]):,} rows for {len(names):,} images; "
+            "store each image's features under its name"
+        )
+    return _checked(path, dict(zip(names, numbers[0], strict=True)))
+
+
+def _arrays(path: Path) -> Arrays:
+    if path.suffix.lower() == ".safetensors":
+        return read_arrays(path)[0]
+    try:
+        with path.open("rb") as file:
+            stored = np.load(file, allow_pickle=False)
+            return {"": stored} if isinstance(stored, np.ndarray) else dict(stored)
+    except (ValueError, OSError, EOFError, zipfile.BadZipFile) as error:
+        raise RondelError(f"--features: {path} holds no plain arrays ({error})") from None
+
+
+def _checked(path: Path, arrays: Arrays) -> dict[str, Floats32]:
+    size = next((array.size for array in arrays.values()), 0)
+    for name, array in arrays.items():
+        if (
+            array.dtype.kind not in "fiub"
+            or not 0 < array.size == size
+            or not np.isfinite(array).all()
+        ):
+            raise RondelError(f"--features: in {path}, {name!r} is not {size} finite numbers")
+    return {name.strip(): array.astype(np.float32).ravel() for name, array in arrays.items()}

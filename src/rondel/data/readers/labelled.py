@@ -1,0 +1,149 @@
+"""The readers of classify, regress and tag."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from rondel.arrays import Floats, Integers
+from rondel.data.readers.conll import read_conll
+from rondel.data.readers.examples import Examples, Input, Tagged
+from rondel.data.readers.uea import read_ts
+from rondel.data.tables.categories import class_names
+from rondel.data.tables.load import read_table
+from rondel.data.tables.numbers import is_missing
+from rondel.data.tables.roles import Roles, arrays, is_array
+from rondel.data.tables.source import Source
+from rondel.data.tables.table import Column, Table
+from rondel.errors import RondelError
+from rondel.options import Options
+
+Label = TypeVar("Label")
+
+
+def read_classify(source: Source, options: Options, labelled: bool) -> Examples[Input, str]:
+    return _read_whole("classify", _classes, source, options, labelled)
+
+
+def read_regress(source: Source, options: Options, labelled: bool) -> Examples[Input, float]:
+    return _read_whole("regress", _numbers, source, options, labelled)
+
+
+def read_tag(
+    source: Source, options: Options, labelled: bool
+) -> Tagged[list[str]] | Tagged[Floats]:
+    if (found := read_conll(source, options, labelled)) is not None:
+        return found
+    table = read_table(source, options)
+    roles = Roles(table, "tag", options, labelled)
+    labels = _classes(table, roles.label) if roles.label else [None] * len(table)
+    if roles.label:
+        absent = (row for row, label in enumerate(labels) if label is None)
+        table.note("steps with no label, read but not scored", absent)
+    places = roles.sequences(breaks=roles.text is not None)
+    tags = [[labels[row] for row in rows] for rows in places]
+    if roles.text:
+        words = [[roles.text.cells[row].strip() for row in rows] for rows in places]
+        return Tagged(table.reading, "words", words, tags, [], table, places)
+    matrix, features = roles.matrix()
+    frames = [matrix[rows] for rows in places]
+    return Tagged(table.reading, "frames", frames, tags, features, table, places)
+
+
+def _read_whole(
+    task: str,
+    read_labels: Callable[[Table, Column], list[Label | None]],
+    source: Source,
+    options: Options,
+    labelled: bool,
+) -> Examples[Input, Label]:
+    """Examples with one label each."""
+    found: Examples[Input, Label]
+    if isinstance(source, str | Path) and Path(source).suffix.lower() == ".ts":
+        table, sequences = read_ts(source, options, labelled)
+        found = Examples(table.reading, "sequences", [*sequences], [], _channels(sequences), table)
+        return _with_labels(found, read_labels(table, table.columns[1])) if labelled else found
+    table = read_table(source, options)
+    bare = options.text and not labelled and not table.columns[0].named and table.separator == ","
+    if bare and not options.separator and not table.reading.name.lower().endswith(".csv"):
+        table = read_table(source, options.but(separator="none"))  # texts, some with commas
+    roles = Roles(table, task, options, labelled)
+    labels = read_labels(table, roles.label) if roles.label else []
+    if roles.text:
+        if roles.group:
+            raise RondelError(
+                "--group joins rows of numbers into sequences; it cannot go with a text"
+            )
+        texts = [cell.strip() for cell in roles.text.cells]
+        table.note("empty texts", (row for row, text in enumerate(texts) if not text))
+        found = Examples(table.reading, "text", [*texts], [], [], table)
+    elif len(roles.features) == 1 and is_array(roles.features[0]):
+        sequences = arrays(table, roles.features[0])
+        found = Examples(table.reading, "sequences", [*sequences], [], _channels(sequences), table)
+    elif roles.group:
+        matrix, features = roles.matrix()
+        places = roles.sequences()
+        labels = labels and [_one_label(table, labels, rows) for rows in places]
+        shown = [roles.group, *filter(None, [roles.label or table.lookup(options.label or "")])]
+        columns = [Column(c.name, [_last(c, rows) for rows in places]) for c in shown]
+        groups = Table(table.reading, columns, [table.lines[rows[0]] for rows in places], options)
+        found = Examples(
+            table.reading, "sequences", [matrix[r] for r in places], [], features, groups
+        )
+    else:
+        matrix, features = roles.matrix()
+        found = Examples(table.reading, "rows", list(matrix[:, None]), [], features, table)
+    return _with_labels(found, labels) if labelled else found
+
+
+def _numbers(table: Table, column: Column) -> list[float | None]:
+    if column.kind != "number":
+        raise RondelError(f"--label: column {column.name!r} does not hold numbers; try classify")
+    return [None if np.isnan(value) else value for value in table.numbers(column).tolist()]
+
+
+def _classes(table: Table, column: Column) -> list[str | None]:
+    marks = set(table.options.missing or [])
+    numeric = column.kind == "number"  # among words, NA or None may be a class
+    cells = [
+        "" if cell.strip() in marks or (numeric and is_missing(cell)) else cell
+        for cell in column.cells
+    ]
+    labels = class_names(cells, table.reading)
+    if not any(labels):
+        raise RondelError(f"{table.reading.name}: column {column.name!r} holds no labels")
+    return labels
+
+
+def _one_label(table: Table, labels: list[Label | None], rows: Integers) -> Label | None:
+    """Of numbers the last, as with a remaining life that falls from row to row."""
+    known = [row for row in rows.tolist() if labels[row] is not None]
+    if not known:
+        return None
+    first = labels[known[0]]
+    if isinstance(first, str) and (others := [row for row in known if labels[row] != first]):
+        raise RondelError(
+            f"{table.reading.name}, line {table.lines[others[0]]}: the label changes from "
+            f"{first!r} to {labels[others[0]]!r} within a group; use tag for a label on each row"
+        )
+    return labels[known[-1]]
+
+
+def _last(column: Column, rows: Integers) -> str:
+    return next((column.cells[row] for row in rows[::-1] if column.cells[row].strip()), "")
+
+
+def _channels(sequences: list[Floats]) -> list[str]:
+    return [f"channel {i + 1}" for i in range(sequences[0].shape[1])]
+
+
+def _with_labels(
+    examples: Examples[Input, Label], labels: list[Label | None]
+) -> Examples[Input, Label]:
+    """Without the examples that have none."""
+    absent = (row for row, label in enumerate(labels) if label is None)
+    examples.table.note("rows with no label skipped", absent)
+    examples.inputs = [examples.inputs[i] for i, label in enumerate(labels) if label is not None]
+    examples.labels = [label for label in labels if label is not None]
+    return examples

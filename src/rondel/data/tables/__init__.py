@@ -1,0 +1,1 @@
+"""Files to tables of text cells, and what their columns hold."""

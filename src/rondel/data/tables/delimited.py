@@ -1,0 +1,129 @@
+"""Delimited text to rows. The csv module parses; of its dialects, the evenest reading wins."""
+
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Literal, NamedTuple, TypedDict
+
+from rondel.errors import RondelError
+
+csv.field_size_limit(2**31 - 1)
+
+_SEPARATORS = "\t;|,"  # a comma last: texts and decimal numbers hold commas too
+_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "none": "\0"}
+
+
+class Dialect(TypedDict, total=False):
+    strict: bool
+    quoting: Literal[0, 3]
+    skipinitialspace: bool
+    escapechar: str
+
+
+_QUOTED: Dialect = {"strict": True}
+_PLAIN: Dialect = {"quoting": csv.QUOTE_NONE}
+_LENIENT: Dialect = {}
+_DIALECTS: list[Dialect] = [
+    _QUOTED,
+    _QUOTED | {"skipinitialspace": True},
+    _QUOTED | {"escapechar": "\\"},
+]
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+def separator_of(text: str, given: str | None, name: str) -> str:
+    """NUL for a file of one column."""
+    separator = _NAMES.get(given.lower(), given) if given else _guess_separator(text, name)
+    if len(separator) != 1 or separator in '"\n\\':
+        raise RondelError(f"--separator: expected one character, tab, space or none, got {given!r}")
+    return separator
+
+
+def parse(text: str, separator: str, name: str, first: int) -> list[Row]:
+    """`first` is the number of the text's first line."""
+    plain = _rows(text, separator, _PLAIN, first=first)
+    if '"' not in text or (separator == "\0" and not name.lower().endswith(".csv")):
+        return plain
+    readings, failure = [], None
+    for dialect in _DIALECTS:
+        try:
+            readings.append(_rows(text, separator, dialect, first=first))
+        except RondelError as error:
+            failure = failure or error
+    if not readings and separator != "\t":  # a quote inside a quoted cell does no harm
+        lenient = _rows(text, separator, _LENIENT, first=first)
+        readings += [lenient] * (len(lenient) == len(plain))
+    # If every line is a whole row, a cell that spans lines comes from stray quotes.
+    if separator != "\0" and _evenness(plain) == 1 and all(len(r) < len(plain) for r in readings):
+        return plain
+    if not readings and separator not in "\t\0":
+        raise RondelError(f"{name}, {failure}")
+    return max(readings or [plain], key=_evenness)
+
+
+def _rows(
+    text: str, separator: str, dialect: Dialect, most: int | None = None, first: int = 1
+) -> list[Row]:
+    lines: Iterable[str] = io.StringIO(text)
+    if separator == " ":
+        lines, dialect = (
+            (s.strip(" \n") + "\n" for s in lines),
+            dialect | {"skipinitialspace": True},
+        )
+    reader, rows, line = csv.reader(lines, delimiter=separator, **dialect), [], first
+    try:
+        for cells in itertools.islice(reader, most):
+            rows.append(Row(line, cells))
+            line = reader.line_num + first
+    except csv.Error:
+        raise RondelError(f"line {line}: a quote opens a cell and does not close it") from None
+    return rows
+
+
+def _evenness(rows: list[Row], least: int = 1) -> float:
+    """The share of the rows that have the commonest number of cells."""
+    widths = Counter(len(row.cells) for row in rows if any(row.cells))
+    return max((n for width, n in widths.items() if width >= least), default=0) / max(
+        widths.total(), 1
+    )
+
+
+def _guess_separator(text: str, name: str) -> str:
+    head = text[: 1 << 22]
+    lines = [line for line in head.split("\n", 300)[:300] if line.strip()]
+    if (
+        len(lines) > 1
+        and "," not in lines[0]
+        and all(re.fullmatch(r"-?[\d.]+(,\d+)?", s) for s in lines[1:])
+    ):
+        return "\0"  # one column, with decimal commas
+    shares = {
+        separator: max(_evenness(_rows(head, separator, d, 300), 2) for d in (_LENIENT, _PLAIN))
+        for separator in _SEPARATORS
+    }
+    best = max(shares, key=lambda separator: shares[separator])
+    if shares[best] >= 0.9:
+        return best
+    # Titles, or separators left unquoted in a text, make a table's rows uneven; prose is too.
+    for separator in sorted(shares, key=lambda separator: -shares[separator]):
+        share = sum(separator in line for line in lines) / max(len(lines), 1)
+        if shares[separator] > 0.3 and share >= 0.5 and (separator != "," or not _prose(lines)):
+            return separator
+    numeric = sum(bool(re.fullmatch(r"[-+\d.eE:/ ]+", line)) for line in lines)
+    spaced = _evenness(_rows(head, " ", _PLAIN, 300), 2) >= 0.9 and not name.lower().endswith(
+        ".csv"
+    )
+    return " " if spaced and numeric > len(lines) / 2 else "\0"
+
+
+def _prose(lines: list[str]) -> bool:
+    """Whether the first comma of most lines has a space after it, and no digit."""
+    firsts = [line.partition(",")[2][:2] for line in lines if "," in line]
+    return sum(bool(re.match(r" \D", after)) for after in firsts) > len(firsts) / 2

@@ -1,0 +1,254 @@
+"""Finds the table in a sheet of rows: its titles, header, body and footer."""
+
+from collections import Counter
+from collections.abc import Collection
+
+from rondel.data.reading import Reading
+from rondel.data.tables import column_names
+from rondel.data.tables.delimited import Row
+from rondel.data.tables.numbers import is_missing, is_number
+from rondel.data.time.parse import is_clock, is_date
+from rondel.errors import RondelError
+
+_TOP = 100  # rows among which the header is looked for
+
+
+def _is_value(cell: str) -> bool:
+    return is_number(cell) or is_date(cell) or is_clock(cell)
+
+
+def _filled(row: Row) -> list[str]:
+    return [cell.strip() for cell in row.cells if cell.strip()]
+
+
+def _reach(cells: list[str]) -> int:
+    return next((i for i in range(len(cells), 0, -1) if cells[i - 1].strip()), 0)
+
+
+def _cell(row: Row, column: int) -> str:
+    return row.cells[column].strip() if column < len(row.cells) else ""
+
+
+class Layout:
+    """`header` is None if there is none. All rows of `body` are equally wide."""
+
+    def __init__(
+        self,
+        rows: list[Row],
+        reading: Reading,
+        separator: str,
+        header: bool | None,
+        known: Collection[str],
+        last: bool,
+    ) -> None:
+        """`last` says that no more rows follow, so that these may end in a footer."""
+        self.separator = separator
+        self.reading, self._known = reading, {column_names.key(name) for name in known}
+        self._rows = rows = self._without_blanks(rows)
+        if not rows:
+            raise RondelError(f"{reading.name} is empty: it has no rows")
+        sample = rows[len(rows) > 1 :: max(1, len(rows) // 200)]
+        sizes = Counter(len(row.cells) for row in sample)
+        self._width = max(sizes, key=lambda size: (sizes[size], size))
+        sample = [row for row in sample if len(row.cells) == self._width]
+        self._sample = sample = [row for row in sample if len(_filled(row)) > 1] or sample
+        self._typed = [c for c in range(self._width) if self._holds_values(c, sample)]
+
+        place, start = self._top(header)
+        reading.note(
+            "title rows skipped", (row.line for i, row in enumerate(rows[:start]) if i != place)
+        )
+        self._names = top = None if place is None else rows[place].cells
+        self.body = self._body(rows[start:], last)
+        if not self.body:
+            raise RondelError(
+                f"{reading.name} has a header and no rows; if that is a row, give --no-header"
+            )
+        self.header, self._cells, self._text = self._shape(top, self.body)
+        self._even()
+
+    def go_on(self, rows: list[Row], reading: Reading, last: bool) -> None:
+        """The next rows of the same table become the `body`."""
+        self.reading = reading
+        self.body = self._body(self._without_blanks(rows), last)
+        self._even()
+
+    def _without_blanks(self, rows: list[Row]) -> list[Row]:
+        self.blanks = [row.line for row in rows if not "".join(row.cells).strip()]
+        return [row for row in rows if "".join(row.cells).strip()]
+
+    def _body(self, rows: list[Row], last: bool) -> list[Row]:
+        rows, note = self._without_footer(rows) if last else rows, self.reading.note
+        note("repeats of the header skipped", (r.line for r in rows if r.cells == self._names))
+        if rows := [row for row in rows if row.cells != self._names]:
+            note("empty rows skipped", (n for n in self.blanks if rows[0].line < n < rows[-1].line))
+        return rows
+
+    @staticmethod
+    def _holds_values(column: int, rows: list[Row]) -> bool:
+        cells = [row.cells[column] for row in rows[-25:] if not is_missing(row.cells[column])]
+        return 2 * sum(map(_is_value, cells)) >= len(cells) > 0
+
+    def _words(self, row: Row) -> int:
+        """How many of the columns of numbers and times hold a word in this row."""
+        return sum(
+            not is_missing(cell) and not _is_value(cell)
+            for cell in (_cell(row, c) for c in self._typed)
+        )
+
+    def _recurs(self, row: Row) -> bool:
+        """Whether one of its words comes again in its column, as a label does."""
+        others = [other for other in self._rows[:5000] if other.cells != row.cells]
+        return any(
+            (cell := _cell(row, c))
+            and c not in self._typed
+            and any(_cell(other, c) == cell for other in others)
+            for c in range(self._width)
+        )
+
+    def _is_title(self, row: Row) -> bool:
+        first = row.cells[0].strip()
+        if self._width == 1 or (not first and len(row.cells) == self._width):
+            return False
+        lone = len(_filled(row)) == 1 and 2 * sum(len(_filled(r)) > 1 for r in self._sample) > len(
+            self._sample
+        )
+        if len(row.cells) < self._width - 1 or (lone and len(row.cells) < self._width):
+            return True
+        comment = first.startswith("#") and len(row.cells) != self._width
+        return comment or (lone and not _is_value(first) and not self._recurs(row))
+
+    def _top(self, header: bool | None) -> tuple[int | None, int]:
+        """The header's place, and the first place of the body."""
+        rows = self._rows[:_TOP]
+        first = next((i for i, row in enumerate(rows) if not self._is_title(row)), 0)
+        if header is False:
+            return None, first
+        if self._typed:
+            worded = [
+                i for i in range(first, len(rows) - 1) if self._words(rows[i]) == len(self._typed)
+            ]
+            # Below the first row, a word where a number belongs is more often a slip than a name.
+            slip = len(self._typed) == 1 and self._width > 1
+            last = next(
+                (i for i in worded if i + 1 not in worded and not self._words(rows[i + 1])), None
+            )
+            if last is not None and (
+                last == first or not (slip or self._data_between(first, last))
+            ):
+                block = [
+                    i for i in worded if i <= last and rows[last].line - rows[i].line == last - i
+                ]
+                place = max(block, key=lambda i: (_distinct_names(rows[i]), i))
+                return place, last + 1
+        # A title's own commas can make it look like a row, but a gap sets it apart.
+        if (
+            len(rows) > first + 2
+            and rows[first].line + 1 in self.blanks
+            and self._is_header(rows[first + 1])
+        ):
+            first += 1
+        return (first, first + 1) if header or self._is_header(rows[first]) else (None, first)
+
+    def _data_between(self, first: int, last: int) -> bool:
+        rows = self._rows[first:last]
+        return sum(all(_is_value(_cell(row, c)) for c in self._typed) for row in rows) > 1
+
+    def _is_header(self, row: Row) -> bool:
+        cells = _filled(row)
+        keys = {column_names.key(cell) for cell in cells}
+        if len(cells) > 1 and cells == [str(i) for i in range(len(cells))] and len(self._rows) > 2:
+            return len(cells) > 2 or not any(
+                map(_is_value, _filled(self._rows[1]))
+            )  # pandas's names
+        if keys & self._known and not any(map(is_number, keys & self._known)):
+            return True
+        if self._typed:
+            return any(
+                not is_missing(cell := _cell(row, c)) and not any(map(str.isdigit, cell))
+                for c in self._typed
+            ) or (self._words(row) == len(self._typed))
+        if self._recurs(row) or max(map(len, cells)) > 40:
+            return False
+        if keys & column_names.KNOWN:
+            return True
+        if self._width == 1 or any(cell[-1] in ".!?" or cell.count(" ") > 2 for cell in cells):
+            return False
+        columns = [[_cell(other, c) for other in self._sample] for c in range(self._width)]
+        labelled = any(len(set(column)) <= len(column) / 2 for column in columns)
+        sentences = any(
+            sum(" " in cell for cell in column) > 0.8 * len(column) for column in columns
+        )
+        return labelled or (sentences and not any(" " in cell for cell in cells))
+
+    def _without_footer(self, body: list[Row]) -> list[Row]:
+        end = len(body)
+        while (
+            end > 1
+            and self._width > 1
+            and self._is_title(body[end - 1])
+            and not _is_value(body[end - 1].cells[0])
+        ):
+            end -= 1
+        gap = end < len(body) and body[end].line - 1 in self.blanks
+        if not gap and 0 not in self._typed:  # then they may as well be texts with no label
+            return body
+        self.reading.note("footer rows skipped", (row.line for row in body[end:]))
+        return body[:end]
+
+    def _shape(
+        self, top: list[str] | None, body: list[Row]
+    ) -> tuple[list[str] | None, int, int | None]:
+        """The header, the cells in a row, and the column of texts that may hold separators."""
+        reaches = Counter(_reach(row.cells) for row in body)
+        share = 0.05 if top is None or len(top) >= self._width else 0.9
+        used = max(
+            r
+            for r in reaches
+            if sum(n for reach, n in reaches.items() if reach >= r) > share * len(body)
+        )
+        width = max(min(used, self._width), _reach(top or []))
+        if (
+            top is not None
+            and len(top) == width - 1
+            and len({row.cells[0] for row in body}) == len(body)
+        ):
+            top = ["", *top]  # R leaves the column of row names unnamed
+        texts = [c for c in range(min(width, self._width)) if c not in self._typed]
+        text = max(
+            texts, key=lambda c: sum(len(row.cells[c]) for row in self._sample), default=None
+        )
+        if (
+            text is None
+            or not self.separator
+            or not any(" " in row.cells[text].strip() for row in self._sample)
+        ):
+            text, width = None, max(width, min(max(reaches), max(self._width, len(top or []))))
+        return top and (top + [""] * width)[:width], width, text
+
+    def _even(self) -> None:
+        width, text, separator = self._cells, self._text, self.separator
+        short, long = [], []
+        for line, cells in self.body:
+            if len(cells) == width:
+                continue
+            if (extra := _reach(cells) - width) > 0:
+                if text is None:
+                    raise RondelError(
+                        f"{self.reading.name}, line {line}: "
+                        f"{width + extra} cells where other rows "
+                        f"have {width}; quote the cell that holds a {separator!r}, or give "
+                        "--separator"
+                    )
+                cells[text : text + extra + 1] = [separator.join(cells[text : text + extra + 1])]
+                long.append(line)
+            elif len(cells) < width:
+                short.append(line)
+            cells[:] = cells[:width] + [""] * (width - len(cells))
+        self.reading.note("rows with too many cells, which were joined into the text", long)
+        self.reading.note("rows with too few cells, which were read as empty", short)
+
+
+def _distinct_names(row: Row) -> int:
+    """A row of units, or of one ticker over and over, has fewer than the header above it."""
+    return len({cell for cell in _filled(row) if cell[0] not in "([°%"})

@@ -1,0 +1,206 @@
+"""Every kind of table, as a `Table`: text, workbooks, Parquet, JSON, DataFrames and folders."""
+
+import datetime
+import json
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rondel.data.reading import Reading, counted
+from rondel.data.tables import delimited
+from rondel.data.tables.delimited import Row
+from rondel.data.tables.layout import Layout
+from rondel.data.tables.source import Piece, Source
+from rondel.data.tables.table import Column, Table
+from rondel.data.text.decode import BinaryFileError, TextFile
+from rondel.errors import RondelError
+from rondel.options import Options
+from rondel.store.paths import existing, files_in
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+_JSON = (".jsonl", ".ndjson", ".json")
+JSON_START = '{"'  # shows JSON lines under any suffix
+TYPED = (*WORKBOOKS, *_JSON, ".parquet")
+TABLES = (*TYPED, ".csv", ".tsv")
+
+
+def read_table(source: Source, options: Options) -> Table:
+    if hasattr(source, "to_frame"):
+        source = source.to_frame()
+    if hasattr(source, "columns") and hasattr(source, "iloc"):
+        return _from_frame(source, Reading("the DataFrame", "DataFrame"), options)
+    if isinstance(source, Piece):
+        return _from_piece(source, Reading(str(source.path)), options)
+    if not isinstance(source, str | Path):
+        raise RondelError(f"expected a path or a pandas DataFrame, got {type(source).__name__}")
+    path = existing(source)
+    reading, suffix = Reading(str(path)), path.suffix.lower()
+    if path.is_dir():
+        return _from_folder(path, reading, options)
+    if suffix in WORKBOOKS:
+        return _from_layout(_layout(_sheet(path, reading, options), reading, options), options)
+    if suffix == ".parquet":
+        return _from_frame(_parquet(path, reading), reading, options)
+    file = TextFile(path, options.encoding)
+    text = file.read()
+    if suffix in _JSON or text.startswith(JSON_START):
+        reading.form = f"JSON, {file.encoding}"
+        return _from_json(text, reading, options)
+    return _from_piece(Piece(path, file.encoding, text, 0, True, {}), reading, options)
+
+
+def as_text(value: object) -> str:
+    """A typed cell, spelt so that reading it back gives the same value."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, float):
+        return "" if math.isnan(value) else repr(value).removesuffix(".0")
+    if isinstance(value, list | tuple | dict):
+        return json.dumps(value, ensure_ascii=False, default=as_text)
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00").replace("NaT", "")
+    return "" if value is None or type(value).__name__ == "NAType" else str(value)
+
+
+def _from_piece(piece: Piece, reading: Reading, options: Options) -> Table:
+    """Delimited text. A file's first piece settles the separator and the layout for the rest."""
+    layout, name = piece.layouts.get(options.separator), reading.name
+    mark = (
+        layout.separator if layout else delimited.separator_of(piece.text, options.separator, name)
+    )
+    reading.form = f"{piece.encoding}, " + ("one column" if mark == "\0" else f"separator {mark!r}")
+    rows = delimited.parse(piece.text, mark, name, piece.start + 1)
+    if layout:
+        layout.go_on(rows, reading, piece.last)
+    else:
+        layout = piece.layouts[options.separator] = _layout(
+            rows, reading, options, mark, piece.last
+        )
+    return _from_layout(layout, options)
+
+
+def _layout(
+    rows: list[Row], reading: Reading, options: Options, separator: str = "", last: bool = True
+) -> Layout:
+    given = options.given("Columns", "Data").values()
+    known = [n for v in given for n in (v if isinstance(v, list) else [v]) if isinstance(n, str)]
+    rows = [row for row in rows if row.line > (options.skip_rows or 0)]
+    return Layout(rows, reading, separator, options.header, known, last)
+
+
+def _from_layout(layout: Layout, options: Options) -> Table:
+    layout.reading.form += ", a header" if layout.header else ", no header"
+    columns = [
+        Column(
+            name.strip() or str(i + 1), [row.cells[i] for row in layout.body], bool(name.strip())
+        )
+        for i, name in enumerate(layout.header or [""] * len(layout.body[0].cells))
+    ]
+    lines = [row.line for row in layout.body]
+    return Table(layout.reading, columns, lines, options, layout.separator, layout.blanks)
+
+
+def _from_frame(frame: "DataFrame", reading: Reading, options: Options) -> Table:
+    if frame.empty:
+        raise RondelError(f"{reading.name} is empty: it has no rows")
+    timed = frame.index.dtype.kind == "M" or "period" in str(frame.index.dtype)
+    whole = frame.reset_index(allow_duplicates=True) if timed or any(frame.index.names) else frame
+    columns = [
+        Column(str(name).strip(), list(map(as_text, cells.tolist())))
+        for name, cells in whole.items()
+    ]
+    return Table(reading, columns, range(1, len(frame) + 1), options, frame=frame)
+
+
+def _sheet(path: Path, reading: Reading, options: Options) -> list[Row]:
+    import python_calamine
+
+    try:
+        book = python_calamine.CalamineWorkbook.from_path(path)
+        filled = [name for name in book.sheet_names if book.get_sheet_by_name(name).height]
+        name = options.sheet or (filled or book.sheet_names)[0]
+        if name not in book.sheet_names:
+            raise RondelError(f"--sheet: {path} has no sheet {name!r}; it has {book.sheet_names}")
+        cells = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+    except (python_calamine.CalamineError, OSError) as error:
+        raise RondelError(f"{path} cannot be read as a workbook ({error}); save it again") from None
+    reading.form = f"workbook, sheet {name!r}"
+    if not options.sheet:
+        reading.note("other sheets, which --sheet chooses", map(repr, filled[1:]), "sheet")
+    return [Row(line, list(map(as_text, row))) for line, row in enumerate(cells, 1)]
+
+
+def _parquet(path: Path, reading: Reading) -> "DataFrame":
+    import duckdb
+
+    reading.form = "Parquet"
+    pattern = "".join(f"[{c}]" if c in "*?[" else c for c in str(path.resolve()))  # DuckDB globs
+    try:
+        with duckdb.connect() as connection:
+            return connection.read_parquet(pattern, hive_partitioning=False).df()
+    except (duckdb.Error, UnicodeError) as error:
+        raise RondelError(
+            f"{path} cannot be read as Parquet: {str(error).splitlines()[0]}"
+        ) from None
+
+
+def _from_json(text: str, reading: Reading, options: Options) -> Table:
+    """JSON lines, or one array of objects."""
+    import pandas as pd
+
+    whole = text.lstrip().startswith("[")
+    pieces = [(1, text)] if whole else [p for p in enumerate(text.split("\n"), 1) if p[1].strip()]
+    records: list[object] = []
+    for line, piece in pieces:
+        try:
+            records += json.loads(piece) if whole else [json.loads(piece)]
+        except (ValueError, RecursionError) as error:
+            line += getattr(error, "lineno", 1) - 1
+            raise RondelError(f"{reading.name}, line {line}: this is not JSON") from None
+    if not all(isinstance(record, dict) for record in records):
+        raise RondelError(f"{reading.name}: expected one JSON object for each row")
+    table = _from_frame(pd.DataFrame(records, dtype=object), reading, options)
+    table.lines = table.lines if whole else [line for line, _ in pieces]
+    return table
+
+
+def _from_folder(folder: Path, reading: Reading, options: Options) -> Table:
+    """Tables one under another, or a row for each text file. A subfolder's name is a label."""
+    paths = files_in(folder)
+    tables = [path for path in paths if path.suffix.lower() in TABLES]
+    if 2 * len(tables) < len(paths):
+        tables, nested = [], [path for path in paths if path.parent != folder]
+    records: dict[str, list[str]] = {}
+    origins: list[Path] = []
+    lines, separator = [], ""
+    for path in tables or nested or paths if paths else []:
+        if tables:
+            table = read_table(path, options)
+            cells, separator = {c.name: c.cells for c in table.columns}, table.separator
+            reading.notes += [f"{path.name}: {note}" for note in table.reading.notes]
+        else:
+            try:
+                cells = {"text": [TextFile(path, options.encoding).read().strip()]}
+            except BinaryFileError:
+                continue
+        if records and cells.keys() != records.keys():
+            raise RondelError(
+                f"{path} has the columns {list(cells)}, and {origins[0]} {list(records)}"
+            )
+        for name, column in cells.items():
+            records.setdefault(name, []).extend(column)
+        lines += [f"{n} of {path.name}" for n in (table.lines if tables else [1])]
+        origins += [path] * (len(lines) - len(origins))
+    if not records:
+        raise RondelError(f"{folder} is empty: it holds no tables and no text files")
+    reading.form = counted(len(used := set(origins)), "table" if tables else "text file")
+    reading.note("files skipped", (p.relative_to(folder) for p in paths if p not in used), "file")
+    records = {"file": [path.relative_to(folder).as_posix() for path in origins]} | records
+    if all(path.parent != folder for path in used):
+        records.setdefault("label", [path.relative_to(folder).parts[0] for path in origins])
+    return Table(reading, [Column(*item) for item in records.items()], lines, options, separator)

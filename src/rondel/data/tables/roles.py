@@ -1,0 +1,236 @@
+"""Which column of a table is the label, the text, the group and the features."""
+
+import json
+
+import numpy as np
+
+from rondel.arrays import Flags, Floats, Integers
+from rondel.data.tables import column_names
+from rondel.data.tables.categories import class_names
+from rondel.data.tables.numbers import is_missing
+from rondel.data.tables.table import Column, Table
+from rondel.data.time.parse import to_times
+from rondel.errors import RondelError
+from rondel.options import Options
+
+_MOST_CATEGORIES = 100
+
+
+class Roles:
+    """Given columns are taken as they are, and the rest are guessed where only one fits."""
+
+    def __init__(self, table: Table, task: str, options: Options, labelled: bool) -> None:
+        self.table, self._task, self._options = table, task, options
+        self._taken: list[Column] = []
+        self.group = self._take(table.find("group", options.group)) if options.group else None
+        self.text: Column | None = None
+        self.label: Column | None = None
+        if options.text and not labelled and len(table.columns) == 1:  # a bare list of texts
+            self.text = self._take(table.columns[0])
+        elif options.text:
+            self.text = self._take(table.find("text", options.text))
+        self.features = [
+            self._take(table.find("features", name)) for name in options.features or []
+        ]
+        if not labelled:
+            return
+        self.label = table.find("label", options.label) if options.label else self._guess_label()
+        if self.label in self._taken:
+            raise RondelError(f"--label: column {self.label.name!r} cannot be an input as well")
+        self._take(self.label)
+        if not (self.text or self.features):
+            self._guess_inputs()
+        chosen = {"label": self.label, "text": self.text, "group": self.group}
+        table.reading.choices |= {name: table.reference(c) for name, c in chosen.items() if c}
+        if self.features:
+            table.reading.choices["features"] = list(map(table.reference, self.features))
+
+    def _take(self, column: Column) -> Column:
+        self._taken.append(column)
+        return column
+
+    def _free(self, *kinds: str) -> list[Column]:
+        table = self.table
+        return [
+            c
+            for c in table.columns
+            if c not in self._taken and c.kind in kinds and not table.is_id(c)
+        ]
+
+    def _repeats(self, column: Column) -> bool:
+        """Whether it holds few enough values to be classes."""
+        rows = len(self.table)
+        if column.kind == "number":
+            whole = all(
+                cell.strip().removesuffix(".0").lstrip("+-").isdigit() for cell in column.sample
+            )
+            return whole and column.distinct <= min(50, max(rows / 2, min(2, rows - 1)))
+        return column.words < 4 and column.distinct <= max(rows / 2, min(3, rows - 1))
+
+    def _guess_label(self) -> Column:
+        table = self.table
+        if self._task == "regress":
+            return table.only(
+                "label", self._free("number"), column_names.QUANTITY, "numbers to predict"
+            )
+        free = self._free("number", "text")
+        found = [c for c in free if c.called(column_names.LABEL)]
+        found = found or [
+            c
+            for c in free
+            if self._repeats(c) and not c.called(column_names.TEXT | column_names.WORD)
+        ]
+        found = [c for c in found if c.distinct > 1] or found
+        if len(found) > 1 and [c for c in free if c.kind == "text"] == [free[-1]] == found[-1:]:
+            return free[-1]  # numbers, and then a word
+        return table.only(
+            "label", found, column_names.LABEL - {"tag", "tags", "category"}, "labels"
+        )
+
+    def _guess_inputs(self) -> None:
+        table, known = self.table, column_names.WORD if self._task == "tag" else column_names.TEXT
+        if not self.group:
+            self.group = self._guess_group()
+        words = self._free("text")
+        texts = [c for c in words if (c.called(known) or not self._repeats(c)) and not is_array(c)]
+        others = [c for c in self._free("number", "text") if c not in texts and not _is_time(c)]
+        if not texts and len(words) == len(others) == 1 and not is_array(words[0]):
+            texts, others = words, []  # a few texts, many times over
+        prose = [c for c in texts if c.called(known) or c.words >= 3 or not others]
+        if prose:
+            self.text = self._take(
+                table.only("text", prose, known, "texts (or of numbers with --features)")
+            )
+        elif others:
+            self.features = [self._take(column) for column in others]
+        else:
+            raise RondelError(
+                f"{table.reading.name} has no column to learn from; it has {table.listing}"
+            )
+        unused = [repr(c.name) for c in table.columns if c not in self._taken and c.kind != "empty"]
+        table.reading.note("columns not used", unused, "column")
+
+    def _guess_group(self) -> Column | None:
+        """An id that runs over several rows of numbers: with one label, unless steps are tagged."""
+        table = self.table
+        if self.label is None or (
+            self._task != "tag" and any(c.words >= 3 for c in self._free("text"))
+        ):
+            return None
+        for column in table.columns:
+            ids = column_names.names_an_id(column.name) or column_names.key(column.name) in (
+                "sentence",
+                "sequence",
+            )
+            if column in self._taken or not ids or not 1 < column.distinct <= len(table) / 2:
+                continue
+            pairs = set(zip(column.cells, self.label.cells, strict=True))
+            if self._task == "tag" or len(pairs) == column.distinct:
+                return self._take(column)
+        return None
+
+    def sequences(self, breaks: bool = False) -> list[Integers]:
+        """The rows of each group, in time order. With `breaks`, empty rows part groups too."""
+        groups: dict[str, list[int]] = {}
+        table, last = self.table, ""
+        after_blanks = {line + 1 for line in table.blanks if breaks}
+        for row in range(len(table)):
+            if self.group:  # a name may stand on its group's first row only
+                last = self.group.cells[row].strip() or last
+            elif table.lines[row] in after_blanks:
+                last = str(row)
+            groups.setdefault(last, []).append(row)
+        found = [np.array(rows) for rows in groups.values()]
+        times = [c for c in table.columns if c.kind in ("date", "clock")]
+        if self.text or not times or times[0].kind != "date":
+            return found
+        cells = [
+            " ".join(parts)
+            for parts in zip(
+                *(c.cells for c in times[:2] if c is times[0] or c.kind == "clock"), strict=True
+            )
+        ]
+        readings, offsets = to_times(cells, None)
+        shift = np.nan_to_num(offsets).astype("timedelta64[s]")
+        orders = [
+            [rows[(t - shift)[rows].argsort(kind="stable")] for rows in found]
+            for t in readings.values()
+        ]
+        if any(np.isnat(t).any() for t in readings.values()) or any(
+            all(map(np.array_equal, o, found)) for o in orders
+        ):
+            return found
+        table.reading.notes.append(f"rows are sorted by {times[0].name!r}")
+        return orders[0]
+
+    def matrix(self) -> tuple[Floats, list[str]]:
+        """The features as numbers, and their names. A column of words gives one for each word."""
+        blocks: list[Floats | Flags] = []
+        table, found = self.table, []
+        given = self._options.categorical
+        worded = [table.find("categorical", name) for name in given or []]
+        worded += (
+            []
+            if self._options.features and self._options.of_model
+            else [c for c in self.features if c.kind == "text"]
+        )
+        spelt = self._options.features or list(map(table.reference, self.features))
+        for column, name in zip(
+            self.features,
+            spelt if self._options.of_model else map(table.reference, self.features),
+            strict=True,
+        ):
+            if column not in worded:
+                blocks.append(table.numbers(column))
+                found.append(name)
+                continue
+            words = np.array([word or "" for word in class_names(column.cells, table.reading)])
+            if (
+                len(kinds := sorted(set(words) - {""})) > _MOST_CATEGORIES
+                and not self._options.of_model
+            ):
+                raise RondelError(
+                    f"column {name!r} has {len(kinds):,} different words, and a feature may have "
+                    f"{_MOST_CATEGORIES}; choose the inputs with --text or --features"
+                )
+            blocks += [words == kind for kind in kinds]
+            found += [f"{name}={kind.casefold()}" for kind in kinds]
+        if worded:
+            table.reading.choices["categorical"] = list(map(table.reference, dict.fromkeys(worded)))
+        return np.array(blocks, float).reshape(len(blocks), len(table)).T, found
+
+
+def is_array(column: Column) -> bool:
+    return all(
+        cell.startswith("[")
+        and cell.endswith("]")
+        and not any(map(str.isalpha, cell[:12].replace("e", "")))
+        for cell in column.sample
+    )
+
+
+def arrays(table: Table, column: Column) -> list[Floats]:
+    """A column of lists of numbers, or of lists of frames."""
+    found: list[Floats] = []
+    for line, cell in zip(table.lines, column.cells, strict=True):
+        try:
+            array = np.array([] if is_missing(cell) else json.loads(cell), float)
+            found.append(array.reshape(len(array), -1))
+            if array.ndim > 2 or found[-1].shape[1] != found[0].shape[1]:
+                raise ValueError
+        except (ValueError, TypeError, RecursionError):
+            raise RondelError(
+                f"{table.reading.name}, line {line}: {column.name!r} is not a list of numbers, "
+                "or of frames as wide as the first row's"
+            ) from None
+    return found
+
+
+def _is_time(column: Column) -> bool:
+    return column.kind == "number" and column_names.key(column.name) in (
+        "time",
+        "timestamp",
+        "t",
+        "step",
+        "date",
+    )

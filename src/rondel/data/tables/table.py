@@ -1,0 +1,193 @@
+"""A table of text cells, and what its columns hold."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from rondel.arrays import Floats
+from rondel.data.reading import Reading
+from rondel.data.tables import column_names
+from rondel.data.tables.numbers import decimal_style, is_missing, is_number, to_number, to_numbers
+from rondel.data.time.parse import is_clock, is_date
+from rondel.errors import RondelError
+from rondel.options import Options, flag
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+Kind = Literal["empty", "number", "date", "clock", "text"]
+
+
+@dataclass(eq=False)
+class Column:
+    name: str  # its position, counted from 1, if it has none
+    cells: list[str]
+    named: bool = True
+
+    @functools.cached_property
+    def distinct(self) -> int:
+        return len({cell.strip() for cell in self.cells} - {""})
+
+    @functools.cached_property
+    def sample(self) -> list[str]:
+        cells = [
+            cell for cell in self.cells[:: max(1, len(self.cells) // 2000)] if not is_missing(cell)
+        ]
+        cells = cells or [cell for cell in self.cells if not is_missing(cell)]
+        return cells[:: max(1, len(cells) // 40)]
+
+    @functools.cached_property
+    def kind(self) -> Kind:
+        """What most of its cells are."""
+        if not self.sample:
+            return "empty"
+        tests: dict[Kind, Callable[[str], bool]] = {
+            "number": is_number,
+            "date": is_date,
+            "clock": is_clock,
+        }
+        most = (
+            k for k, test in tests.items() if 2 * sum(map(test, self.sample)) > len(self.sample)
+        )
+        return next(most, "text")
+
+    @property
+    def words(self) -> float:
+        """The mean in a cell."""
+        return sum(len(cell.split()) for cell in self.sample) / max(len(self.sample), 1)
+
+    def called(self, known: frozenset[str]) -> bool:
+        return column_names.key(self.name) in known
+
+
+@dataclass
+class Table:
+    reading: Reading
+    columns: list[Column]
+    lines: Sequence[int | str]  # where each row stands in its file
+    options: Options
+    separator: str = ""  # of delimited text
+    blanks: list[int] = field(default_factory=list)  # the lines of empty rows
+    frame: "DataFrame | None" = None  # the DataFrame behind it, whose types predictions keep
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    @property
+    def listing(self) -> str:
+        shown = [repr(c.name[:30]) + " (empty)" * (c.kind == "empty") for c in self.columns[:30]]
+        return ", ".join(shown) + ", …" * (len(self.columns) > 30)
+
+    def lookup(self, wanted: str) -> Column | None:
+        """By its name, in any letter case, or else by its position."""
+        found = [c for c in self.columns if c.name == wanted]
+        found = found or [
+            c for c in self.columns if column_names.key(c.name) == column_names.key(wanted)
+        ]
+        if len(found) > 1:
+            raise RondelError(
+                f"{self.reading.name} has {len(found)} columns called {wanted!r}; give a position"
+            )
+        if not found and wanted.isdecimal() and 1 <= int(wanted[:9]) <= len(self.columns):
+            return self.columns[int(wanted) - 1]
+        return found[0] if found else None
+
+    def find(self, option: str, wanted: str) -> Column:
+        if column := self.lookup(wanted):
+            return column
+        raise RondelError(
+            f"{flag(option)}: {self.reading.name} has no column {wanted!r}; it has {self.listing}"
+        )
+
+    def reference(self, column: Column) -> str:
+        """What `lookup` finds it by."""
+        twins = sum(other.name == column.name for other in self.columns) > 1
+        return str(self.columns.index(column) + 1) if twins else column.name
+
+    def only(
+        self, option: str, candidates: Sequence[Column], known: frozenset[str], what: str
+    ) -> Column:
+        """The one candidate with a telling name, or the one candidate."""
+        found = [c for c in candidates if c.called(known)] or candidates
+        if len(found) == 1:
+            return found[0]
+        choices = (
+            f"it could be {' or '.join(repr(c.name) for c in found[:8])}"
+            if found
+            else f"there are {self.listing}"
+        )
+        raise RondelError(
+            f"{self.reading.name}: name the column of {what} with {flag(option)}; {choices}"
+        )
+
+    def is_id(self, column: Column) -> bool:
+        """Whether it names or numbers the rows."""
+        if column_names.names_an_id(column.name):
+            return True
+        if column is not self.columns[0] or len(self.columns) == 1 or column.distinct < len(self):
+            return False
+        if not column.named and self.columns[1].named:
+            return True
+        cells = [cell.strip() for cell in column.cells]
+        return len(cells) > 4 and any(
+            cells == list(map(str, range(n, n + len(cells)))) for n in (0, 1)
+        )
+
+    def note(self, what: str, rows: Iterable[int]) -> None:
+        self.reading.note(what, (self.lines[row] for row in rows))
+
+    def numbers(self, column: Column) -> Floats:
+        """NaN for whatever is no finite number; each kind of those is noted."""
+        decimal = self._decimal(column)
+        values, strays = to_numbers(column.cells, decimal)
+        for mark in self.options.missing or []:
+            marked = np.array([cell.strip() == mark for cell in column.cells])
+            values[
+                marked | (values == to_number(mark, decimal)) | (values == to_number(mark, "point"))
+            ] = np.nan
+            strays = [row for row in strays if not marked[row]]
+        absent = np.isnan(values)
+        absent[strays] = False
+        self.note(f"missing values in {column.name!r}", np.flatnonzero(absent))
+        if strays:
+            example = column.cells[strays[0]][:30]
+            self.note(
+                f"cells of {column.name!r} that are no number, such as {example!r}, read as "
+                "missing",
+                strays,
+            )
+        self.note(
+            f"infinite values in {column.name!r}, read as missing", np.flatnonzero(np.isinf(values))
+        )
+        return np.where(np.isinf(values), np.nan, values)
+
+    @functools.cached_property
+    def _styles(self) -> set[str | None]:
+        return {decimal_style(c.cells)[0] for c in self.columns if c.kind == "number"} - {None}
+
+    def _decimal(self, column: Column) -> str:
+        """1,234 is read as the rest of its column is, or else as the rest of the table is."""
+        if self.options.decimal and self.separator:
+            return self.options.decimal
+        style, doubtful = decimal_style(column.cells)
+        if style or not doubtful or (not self.separator and "," not in doubtful):
+            return style or self.options.decimal or "point"
+        if len(self._styles) == 1 and self._styles != {"comma"}:
+            return "point"
+        style = self.options.decimal or ("comma" if self._styles == {"comma"} else "point")
+        if "," in doubtful and not self._styles and self.separator == ";":
+            raise RondelError(
+                f"{self.reading.name}, line {self.lines[column.cells.index(doubtful)]}: "
+                f"{doubtful!r} "
+                "has a decimal comma or a thousands separator; "
+                "say which with --decimal comma or point"
+            )
+        if "," in doubtful or self.separator == ";":
+            self.reading.notes.append(
+                f"{doubtful!r} in {column.name!r} is read as {to_number(doubtful, style):g}; "
+                "--decimal changes that"
+            )
+        return style

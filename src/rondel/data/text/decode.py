@@ -1,0 +1,93 @@
+"""Bytes to text."""
+
+import codecs
+import io
+import itertools
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import chardetng_py
+import webencodings
+
+from rondel.data.waiting import watched
+from rondel.errors import RondelError
+
+_BLOCK = 1 << 20
+
+
+class BinaryFileError(RondelError):
+    pass
+
+
+@dataclass
+class TextFile:
+    """Yields a file's text in blocks, with every kind of line end as "\\n"."""
+
+    path: Path
+    encoding: str | None
+
+    def read(self) -> str:
+        return "".join(self)
+
+    def lines(self) -> Iterator[str]:
+        """Without their ends. Only "\\n" ends one, not Unicode's other separators."""
+        rest = ""
+        for block in self:
+            *whole, rest = (rest + block).split("\n")
+            yield from whole
+        if rest:
+            yield rest
+
+    def __iter__(self) -> Iterator[str]:
+        lines = 1
+        with self.path.open("rb") as file:
+            head = file.read(_BLOCK) + file.readline(_BLOCK)
+            name = self.encoding or chardetng_py.detect(head, allow_utf8=True)
+            blocks = itertools.chain([head], iter(lambda: file.read(_BLOCK), b""))
+            size = max(self.path.stat().st_size, 1)
+            shown = watched(blocks, f"Reading {self.path.name}", lambda _: file.tell() / size)
+            newlines = io.IncrementalNewlineDecoder(None, translate=True)
+            try:
+                texts, used = webencodings.iter_decode(shown, _encoding(name), errors="strict")
+                self.encoding = name = used.name
+                for text in texts:
+                    if "\0" in text:
+                        raise self._binary()
+                    yield (text := newlines.decode(text))
+                    lines += text.count("\n")
+            except UnicodeDecodeError as error:
+                if b"\0" in head and not name.lower().startswith("utf-16"):
+                    raise self._binary() from None
+                line = lines + error.object.count(b"\n", 0, error.start)
+                raise RondelError(
+                    f"{self.path}, line {line}: this is not {name} text; "
+                    "name the file's encoding with --encoding"
+                ) from None
+            yield newlines.decode("", final=True)
+
+    def _binary(self) -> BinaryFileError:
+        return BinaryFileError(
+            f"{self.path} is a binary file, not text "
+            "(if it is UTF-16 with no byte-order mark, give --encoding utf-16le)"
+        )
+
+
+def stdin_lines(encoding: str | None) -> Iterator[str]:
+    """Each line as soon as it is there, so there is nothing to detect an encoding from."""
+    codec = _encoding(encoding or "utf-8").codec_info.name
+    try:
+        for line in io.TextIOWrapper(sys.stdin.buffer, codec):
+            yield line.removesuffix("\n").removeprefix("\ufeff")
+    except UnicodeError:
+        raise RondelError(f"stdin is not {codec} text; name its encoding with --encoding") from None
+
+
+def _encoding(name: str) -> webencodings.Encoding:
+    """By the web's name for it, or by Python's."""
+    try:
+        b"0000".decode(name if webencodings.lookup(name) is None else "ascii", "ignore")
+    except LookupError:
+        raise RondelError(f"--encoding: there is no text encoding {name!r}") from None
+    return webencodings.lookup(name) or webencodings.Encoding(name, codecs.lookup(name))

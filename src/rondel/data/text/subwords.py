@@ -1,0 +1,53 @@
+"""Subwords by byte-pair encoding, which need no morphological analyser."""
+
+import json
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+from rondel.store.vocabulary import UNKNOWN, Vocabulary, normal
+
+SPACE = "▁"  # starts a word's first piece
+_UNKNOWN = "\0"
+
+
+def _tokenizer(model: models.BPE) -> Tokenizer:
+    tokenizer = Tokenizer(model)
+    steps = [pre_tokenizers.Metaspace(SPACE), pre_tokenizers.Punctuation()]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    return tokenizer
+
+
+def _tidy(texts: Sequence[str]) -> list[str]:
+    return [" ".join(normal(text).encode(errors="replace").decode().split()) for text in texts]
+
+
+def fit_subwords(texts: Sequence[str], size: int, reserved: Sequence[str] = ()) -> Vocabulary:
+    """The `reserved` tokens follow the unknown one, and are counted once a text."""
+    tokenizer = _tokenizer(models.BPE())
+    trainer = trainers.BpeTrainer(vocab_size=size, min_frequency=3, show_progress=False)
+    tokenizer.train_from_iterator(_tidy(texts), trainer)
+    model = json.loads(tokenizer.to_str())["model"]
+    tokens = ["", *reserved, *sorted(model["vocab"], key=model["vocab"].get)]
+    vocabulary = Vocabulary("subword", tokens, [0] * len(tokens), model["merges"])
+    vocabulary.counts[1 : 1 + len(reserved)] = [len(texts)] * len(reserved)
+    for numbers in Subwords(vocabulary).encode(texts):
+        for number in numbers:
+            vocabulary.counts[number] += 1
+    return vocabulary
+
+
+class Subwords:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._tokens = vocabulary.tokens
+        numbers = {_UNKNOWN: UNKNOWN} | vocabulary.numbers
+        merges = [(left, right) for left, right in vocabulary.merges]
+        if not all(part in numbers for pair in merges for part in (*pair, "".join(pair))):
+            raise ValueError("a merge of subwords is not in the vocabulary")
+        self._tokenizer = _tokenizer(models.BPE(numbers, merges, unk_token=_UNKNOWN))
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return [found.ids for found in self._tokenizer.encode_batch(_tidy(texts))]
+
+    def decode(self, numbers: Sequence[int]) -> str:
+        return "".join(self._tokens[number] for number in numbers).replace(SPACE, " ").strip()

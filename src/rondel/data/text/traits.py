@@ -1,0 +1,107 @@
+"""Tokens to numbers, several for each token: itself, and traits that it shares with others.
+
+A network adds up their vectors, so a rare or unseen word still says something.
+"""
+
+import itertools
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rondel.store.vocabulary import Vocabulary, normal
+
+Tokens = Sequence[str]
+_MOST = 40_000  # of a trait's values
+_WORD = re.compile(r"[^\s!-/:-@\[-`{-~‐-⯿　-〿\U0001f000-\U0001faff]+|\S")
+
+
+def _shape(word: str) -> str:
+    """Xxx for a capitalised word, 999 for a number."""
+    marks = (
+        "9"
+        if c.isdigit()
+        else "X"
+        if c.isupper()
+        else "x"
+        if c.islower()
+        else "가"
+        if c.isalpha()
+        else c
+        for c in word
+    )
+    digits = str(min(len(word), 12)) if word.isdigit() else ""
+    return (
+        "".join(mark * min(len(list(run)), 2) for mark, run in itertools.groupby(marks))[:8]
+        + digits
+    )
+
+
+def _each(function: Callable[[str], str]) -> Callable[[Tokens], Tokens]:
+    return lambda tokens: list(map(function, tokens))
+
+
+def _runs(size: int) -> Callable[[Tokens], Tokens]:
+    """Each character with those before it."""
+
+    def runs(tokens: Tokens) -> Tokens:
+        text = " " * (size - 1) + "".join(tokens)
+        return [text[i : i + size] for i in range(len(tokens))]
+
+    return runs
+
+
+TRAITS: dict[str, Callable[[Tokens], Tokens]] = {
+    "char": lambda tokens: tokens,
+    "pair": _runs(2),
+    "triple": _runs(3),
+    "coda": _each(lambda char: unicodedata.normalize("NFD", char)[-1]),  # a Hangul syllable's end
+    "word": _each(str.lower),
+    "prefix": _each(lambda word: word[:3].lower()),
+    "suffix": _each(lambda word: word[-3:].lower()),
+    "shape": _each(_shape),
+}
+TRAITS_OF = {"char": ("char", "pair", "triple"), "word": ("word", "prefix", "suffix", "shape")}
+
+
+def split_text(text: str, kind: str) -> Tokens:
+    """Into lower-case characters, or into words and single marks."""
+    return " ".join(normal(text).lower().split()) if kind == "char" else _WORD.findall(normal(text))
+
+
+def fit_traits(
+    sequences: Sequence[Tokens], traits: Sequence[str], least: int
+) -> dict[str, Vocabulary]:
+    """Values of the first trait must occur `least` times, and those of the others twice."""
+    found = {}
+    for trait in traits:
+        counts = Counter(itertools.chain.from_iterable(map(TRAITS[trait], sequences)))
+        found[trait] = Vocabulary.fit(trait, counts, _MOST, least if trait == traits[0] else 2)
+    return found
+
+
+def encode_traits(
+    sequences: Sequence[Tokens], vocabularies: Mapping[str, Vocabulary]
+) -> NDArray[np.int32]:
+    """[all tokens, traits]."""
+    columns = [
+        np.array(
+            vocabulary.encode(itertools.chain.from_iterable(map(TRAITS[trait], sequences))),
+            np.int32,
+        )
+        for trait, vocabulary in vocabularies.items()
+    ]
+    return np.stack(columns, 1)
+
+
+def default_tokens(texts: Sequence[str]) -> str:
+    """Words where spaces part them, as in English; characters or subwords elsewhere."""
+    sample = texts[:: max(1, len(texts) // 500)]
+    letters = [c for text in sample for c in text[:500] if c.isalpha()]
+    wide = sum("฀" <= c <= "ᇿ" or c >= "⺀" for c in letters) > 0.3 * len(letters)
+    if not wide and sum(len(text.split()) for text in sample) >= 2.5 * len(sample):
+        return "word"
+    return "char" if sum(map(len, sample)) <= 400 * len(sample) or not wide else "subword"

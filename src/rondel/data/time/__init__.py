@@ -1,0 +1,1 @@
+"""Cells to times, and times to the steps of a calendar."""

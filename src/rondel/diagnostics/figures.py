@@ -1,0 +1,42 @@
+"""What `rondel inspect --json` prints."""
+
+from typing import TypedDict
+
+
+class LayerFigures(TypedDict):
+    name: str
+    horizon: int | None  # the steps after which gradients have fallen to 1%
+    gradient_norms: list[float]
+    dead: float
+    saturation: dict[str, float]
+    memory: float | None
+
+
+class TrackingUnit(TypedDict):
+    layer: str
+    unit: int
+    state: str
+    chosen: float
+    held_out: float
+
+
+class Measurements(TypedDict):
+    task: str
+    sample: str
+    step: str
+    layers: list[LayerFigures]
+    truncation: dict[str, float]  # by the window's steps
+    contributions: dict[str, list[float]]
+    units: dict[str, TrackingUnit]
+
+
+class Finding(TypedDict):
+    name: str
+    figure: float
+    text: str
+    flag: str
+
+
+class ReportFigures(Measurements):
+    findings: list[Finding]
+    summary: list[str]

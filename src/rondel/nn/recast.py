@@ -1,0 +1,56 @@
+"""Changing a layer's class, and the way from rondel's layers back to torch's."""
+
+from typing import TypeVar
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+Module = TypeVar("Module", bound=nn.Module)
+
+# The options that torch's layers lack, with the values that give torch's behaviour.
+OPTIONS: dict[str, object] = {
+    "skip": None,
+    "merge": "concat",
+    "recurrent_dropout": 0.0,
+    "weight_dropout": 0.0,
+    "layer_norm": False,
+    "recompute": False,
+    "reset_after": True,
+}
+
+
+def options_beyond_torch(layer: nn.Module) -> list[str]:
+    """The names of those that it uses."""
+    return [name for name, default in OPTIONS.items() if getattr(layer, name) != default]
+
+
+def class_of(module: nn.Module) -> type:
+    """Its class, apart from the subclass in which torch keeps a module's parametrisations."""
+    return type(module).__bases__[0] if parametrize.is_parametrized(module) else type(module)
+
+
+def recast(module: Module, kind: type, copy: bool) -> Module:
+    """The module itself in another class, or a `copy` that shares all that it holds."""
+    if parametrize.is_parametrized(module):
+        kind = type(f"Parametrized{kind.__name__}", (kind,), dict(vars(type(module))))
+    if not copy:
+        module.__class__ = kind
+        return module
+    replacement: Module = object.__new__(kind)
+    vars(replacement).update(vars(module))
+    return replacement
+
+
+def check_restorable(name: str, layer: nn.Module) -> None:
+    if lacking := [option for option in options_beyond_torch(layer) if option != "recompute"]:
+        raise ValueError(f"cannot restore {name}: torch's layers have no {', '.join(lacking)}")
+    if "_accelerates" not in vars(class_of(layer)):
+        raise ValueError(f"cannot restore {name}: {type(layer).__name__} is a subclass")
+
+
+def as_torch(layer: Module, copy: bool) -> Module:
+    """Each of rondel's classes names torch's as `_accelerates`."""
+    theirs = recast(layer, vars(class_of(layer))["_accelerates"], copy)
+    for option in OPTIONS:
+        del vars(theirs)[option]
+    return theirs

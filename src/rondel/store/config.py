@@ -1,0 +1,38 @@
+"""All that describes a model, apart from its weights."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from rondel.options import Options
+from rondel.store.vocabulary import Vocabulary
+
+Facts = TypeVar("Facts", covariant=True)
+Other = TypeVar("Other")
+
+
+@dataclass(frozen=True)
+class ModelConfig(Generic[Facts]):
+    task: str
+    options: Options
+    facts: Facts  # a task's dataclass of what it learnt from the data, such as classes and scales
+    vocabularies: Mapping[str, Vocabulary] = field(default_factory=dict)
+    encoder: Path | None = None  # the folder of a frozen image encoder, which is copied in
+    asked: Mapping[str, object] = field(default_factory=dict)  # the options that were given
+
+    def with_facts(self, facts: Other) -> "ModelConfig[Other]":
+        return ModelConfig(
+            self.task, self.options, facts, self.vocabularies, self.encoder, self.asked
+        )
+
+    def stored(self) -> "StoredConfig":
+        """With the facts as JSON has them. Those that are None are left out."""
+        assert dataclasses.is_dataclass(self.facts) and not isinstance(self.facts, type)
+        facts = dataclasses.asdict(self.facts)
+        present = {name: value for name, value in facts.items() if value is not None}
+        return self.with_facts(present)
+
+
+StoredConfig = ModelConfig[dict[str, Any]]

@@ -1,0 +1,155 @@
+"""The model folder. docs/formats.md describes its files; none of them holds code."""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from rondel.errors import RondelError
+from rondel.options import SPECS, Options
+from rondel.store.config import ModelConfig, StoredConfig
+from rondel.store.files import (
+    FORMAT_VERSION,
+    Arrays,
+    check_version,
+    read_arrays,
+    reporting_damage,
+    write_arrays,
+    write_whole,
+)
+from rondel.store.paths import existing
+from rondel.store.vocabulary import Vocabulary
+
+CONFIG, VOCABULARY, HISTORY = "config.json", "vocabulary.json", "history.jsonl"
+WEIGHTS, RESUME = "model.safetensors", "resume.safetensors"
+ENCODER, ENCODER_FILES = "encoder", ("config.json", "model.safetensors", "preprocessor_config.json")
+_HISTORY_KEYS = ("step", "epoch", "train_loss", "valid_loss", "grad_norm", "clipped")
+
+History = list[dict[str, float]]  # the figures of each validation
+
+
+class Weights(NamedTuple):
+    arrays: Arrays
+    programs: Mapping[str, object] = {}  # the JSON of each own cell, by its name in the network
+
+
+def check_history(history: History, needed: bool = False) -> None:
+    if needed and not history:
+        raise ValueError("its history is empty")
+    for line in history:
+        if not all(math.isfinite(line[key]) for key in {*line, *_HISTORY_KEYS}):
+            raise ValueError("its history holds other things than numbers")
+
+
+class Folder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+
+    def has(self, name: str) -> bool:
+        return (self.path / name).exists()
+
+    def read_config(self) -> StoredConfig:
+        if not (existing(self.path) / CONFIG).exists():
+            raise RondelError(f"{self.path} is not a model folder: it has no {CONFIG}")
+        with reporting_damage(self.path / CONFIG):
+            config = json.loads(
+                self.file(CONFIG).read_bytes(), parse_int=lambda n: int(np.int64(n))
+            )
+            check_version(self.path, config["format_version"])
+            if unknown := sorted(config["options"].keys() - SPECS.keys()):
+                raise RondelError(
+                    f"{self.path} was trained with the option {unknown[0]!r:.60}, which this "
+                    "rondel does not know; upgrade rondel"
+                )
+            try:
+                options = Options.checked(config["task"], config["options"])
+            except RondelError as error:
+                raise ValueError(error) from None
+            facts = dict(config["facts"])
+            asked = dict(facts.pop("asked", {}))
+        with reporting_damage(self.path / VOCABULARY):
+            stored = json.loads(self.file(VOCABULARY).read_bytes())
+            vocabularies = {name: Vocabulary(**fields) for name, fields in stored.items()}
+        encoder = None
+        if options.encoder:
+            for name in {*ENCODER_FILES[:2], *(p.name for p in self.path.glob(f"{ENCODER}/*"))}:
+                encoder = self.file(f"{ENCODER}/{name}").parent
+                if name not in ENCODER_FILES and not name.startswith("."):
+                    raise RondelError(f"{encoder} is damaged: {name} does not belong there")
+        return ModelConfig(config["task"], options, facts, vocabularies, encoder, asked)
+
+    def read_weights(self) -> Weights:
+        arrays, about = read_arrays(self.file(WEIGHTS))
+        with reporting_damage(self.path / WEIGHTS):
+            return Weights(arrays, dict(about["programs"]) if about else {})
+
+    def write_weights(self, weights: Weights) -> None:
+        """In one file, so that programs and weights always belong together."""
+        about = {"programs": weights.programs} if weights.programs else None
+        write_arrays(self.path / WEIGHTS, weights.arrays, about)
+
+    def read_history(self) -> History:
+        if not self.has(HISTORY):
+            return []
+        with reporting_damage(self.path / HISTORY):
+            history = list(map(json.loads, self.file(HISTORY).read_bytes().splitlines()))
+            check_history(history)
+            return history
+
+    def file(self, name: str) -> Path:
+        """A file to read. A link could lead out of the folder, and a pipe could hang."""
+        path = self.path / name
+        if not path.is_file() or not path.resolve().is_relative_to(self.path.resolve()):
+            problem = "is not a plain file inside it" if path.exists() else "is missing"
+            raise RondelError(f"{self.path} is damaged: {name} {problem}; copy or train it again")
+        return path
+
+    def start(self, config: StoredConfig) -> None:
+        """Removes an earlier model, its weights first, and describes the new one."""
+        for name in (WEIGHTS, RESUME, HISTORY):
+            (self.path / name).unlink(missing_ok=True)
+        for name in ENCODER_FILES:
+            copy = self.path / ENCODER / name
+            if config.encoder and (config.encoder / name).exists():
+                copy.parent.mkdir(exist_ok=True)
+                write_whole(copy, (config.encoder / name).read_bytes())
+            else:
+                copy.unlink(missing_ok=True)
+        self.write_config(config)
+
+    def write_config(self, config: StoredConfig) -> None:
+        stored = {name: vocabulary.to_json() for name, vocabulary in config.vocabularies.items()}
+        write_whole(self.path / VOCABULARY, _json(stored))
+        about = {
+            "format_version": FORMAT_VERSION,
+            "task": config.task,
+            "options": config.options.given(),
+            "facts": config.facts | {"asked": config.asked},
+        }
+        write_whole(self.path / CONFIG, _json(about, indent=2))
+
+    def write_history(self, history: History) -> None:
+        write_whole(self.path / HISTORY, b"".join(map(_json, history)))
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Makes the folder, and keeps other runs out of it. A killed run's lock dies with it."""
+        import filelock
+
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self.path / ".lock", blocking=False).acquire()
+        except filelock.Timeout:
+            raise RondelError(f"another run is writing {self.path}; choose another --out") from None
+        except OSError as error:
+            raise RondelError(f"--out: cannot write {self.path}: {error.strerror}") from None
+        with lock:
+            yield
+
+
+def _json(value: Mapping[str, object], indent: int | None = None) -> bytes:
+    return (json.dumps(value, ensure_ascii=False, indent=indent) + "\n").encode()

@@ -1,0 +1,81 @@
+"""Numeric features as a network reads them: standardised, with missing values marked."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rondel.arrays import Floats, Floats32
+from rondel.errors import RondelError
+
+LIMIT = 20.0  # standard deviations, past which a value says no more
+
+
+@dataclass
+class Scaling:
+    features: list[str]
+    means: list[float]
+    scales: list[float]
+    gappy: list[int]  # features with missing values in training, which each get a marker channel
+    optional: list[int]  # features that stand for one word of a column, which other data may lack
+
+    @classmethod
+    def fit(cls, values: Floats, features: list[str], categorical: Sequence[str]) -> "Scaling":
+        means, scales = moments(values)
+        optional = [
+            i
+            for i, name in enumerate(features)
+            if name.startswith(tuple(f"{c}=" for c in categorical))
+        ]
+        means[optional], scales[optional] = 0, 1
+        return cls(
+            features,
+            means.tolist(),
+            scales.tolist(),
+            np.flatnonzero(np.isnan(values).any(0)).tolist(),
+            optional,
+        )
+
+    @property
+    def width(self) -> int:
+        return len(self.features) + len(self.gappy)
+
+    def apply(self, values: Floats, features: Sequence[str] | None = None) -> Floats32:
+        """[..., features] to [..., width]. A missing value becomes the mean."""
+        if features is not None and list(features) != self.features:
+            places = {name: i for i, name in enumerate(features)}
+            lacking = any(
+                n not in places and i not in self.optional for i, n in enumerate(self.features)
+            )
+            if lacking or not self.optional:
+                raise RondelError(
+                    f"the model reads {listed(self.features)}, and the data has {listed(features)}"
+                )
+            values = np.pad(values, [(0, 0), (0, 1)])[
+                :, [places.get(name, -1) for name in self.features]
+            ]
+        present = np.isfinite(values)
+        scaled = np.where(present, (values - self.means) / self.scales, 0).clip(-LIMIT, LIMIT)
+        return np.concatenate([scaled, ~present[..., self.gappy]], -1, dtype=np.float32)
+
+    def check(self) -> None:
+        """For a stored one."""
+        if not len(self.features) == len(self.means) == len(self.scales):
+            raise ValueError("its features and scales differ in number")
+        if not np.isfinite([self.means, self.scales]).all() or min(self.scales) <= 0:
+            raise ValueError("its means and scales are out of range")
+        if not {*self.gappy, *self.optional} <= {*range(len(self.features))}:
+            raise ValueError("it marks features that it does not have")
+
+
+def listed(features: Sequence[str]) -> str:
+    return f"{len(features)} features ({', '.join(features[:8])})"
+
+
+def moments(values: Floats | Floats32) -> tuple[Floats, Floats]:
+    """Each column's mean and standard deviation. An empty or constant column has a scale of 1."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)
+        means, scales = np.nan_to_num(np.nanmean(values, 0)), np.nanstd(values, 0)
+    return means, np.where(scales > 1e-14 * np.abs(means), scales, 1.0)

@@ -1,0 +1,59 @@
+"""Texts to tokens, and tokens to numbers."""
+
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+
+UNKNOWN = 0
+END = "\n"  # the token that ends a line
+
+
+def normal(text: str) -> str:
+    """One spelling for characters that Unicode can write in two, such as Hangul saved on a Mac."""
+    return unicodedata.normalize("NFC", text)
+
+
+def split(text: str, kind: str) -> Sequence[str]:
+    """A byte is the Latin-1 character of its value. Words are what lies between white space."""
+    text = normal(text)
+    if kind == "word":
+        return [word for line in text.split(END) for word in (*line.split(), END)][:-1]
+    return text.encode(errors="replace").decode("latin-1") if kind == "byte" else text
+
+
+class Vocabulary:
+    """Tokens by falling frequency. Number 0 stands for every token that is not listed."""
+
+    def __init__(
+        self,
+        kind: str,
+        tokens: Sequence[str],
+        counts: Sequence[int],
+        merges: Sequence[Sequence[str]] = (),
+    ) -> None:
+        if len(tokens) != len(counts) or not all(isinstance(token, str) for token in tokens):
+            raise ValueError("a vocabulary needs one text and one count for each token")
+        self.kind, self.tokens, self.counts = kind, list(tokens), [int(n) for n in counts]
+        self.merges = list(merges)  # of subwords
+        self.numbers = {token: number for number, token in enumerate(tokens) if number}
+
+    @classmethod
+    def fit(cls, kind: str, counts: Mapping[str, int], size: int, least: int = 1) -> "Vocabulary":
+        """Keeps the `size` most frequent tokens that occur at least `least` times."""
+        ranked = sorted(counts, key=lambda token: (-counts[token], token))
+        kept = [token for token in ranked[:size] if counts[token] >= least]
+        kept_counts = [counts[token] for token in kept]
+        return cls(kind, ["", *kept], [sum(counts.values()) - sum(kept_counts), *kept_counts])
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def encode(self, tokens: Iterable[str]) -> list[int]:
+        return [self.numbers.get(token, UNKNOWN) for token in tokens]
+
+    def to_json(self) -> dict[str, object]:
+        return {
+            "kind": self.kind,
+            "tokens": self.tokens,
+            "counts": self.counts,
+            "merges": self.merges,
+        }

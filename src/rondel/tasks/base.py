@@ -1,0 +1,157 @@
+"""What every task supplies. The loop, saving, the report and the commands are shared."""
+
+import abc
+import copy
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast
+
+import msgspec
+import numpy as np
+from torch import Tensor
+
+from rondel.data import readers
+from rondel.data.tables.source import Source
+from rondel.errors import RondelError
+from rondel.options import Options, Settled, Value
+from rondel.store.config import ModelConfig, StoredConfig
+from rondel.tasks.shared.graph import Graph
+from rondel.tasks.shared.layers import TaskNetwork
+from rondel.tasks.shared.specimen import Alignment, Specimen
+from rondel.training.job import Epoch, Job, Validation
+from rondel.training.loop import Tensors, on_device
+
+if TYPE_CHECKING:
+    from rondel.data.output.tables import Predictions
+
+Data = TypeVar("Data", bound=readers.Data)  # what the task's reader gives
+Encoded = TypeVar("Encoded")  # the same as numbers
+Facts = TypeVar("Facts")  # a dataclass of what `design` learns from the data
+Figures = dict[str, object]  # the keys of `eval --json`
+
+
+class Task(abc.ABC, Generic[Data, Encoded, Facts]):
+    """A subclass builds its `network` in `__init__`, from the config alone."""
+
+    facts_type: ClassVar[type]
+    options_type: ClassVar[type[Settled]] = Settled
+    average: ClassVar[bool] = True  # whether a moving average of the weights is what is kept
+    rowwise: ClassVar[bool] = False  # whether a row's prediction rests on that row alone
+    plots: ClassVar[bool] = False  # whether its predictions have panels to draw
+    network: TaskNetwork
+
+    def __init__(self, config: ModelConfig[Facts]) -> None:
+        self.config, self.facts = config, config.facts
+        self.options = self.options_type.of(config.options)
+
+    # A new model
+
+    @classmethod
+    @abc.abstractmethod
+    def split(cls, data: Data, options: Options) -> tuple[Data, Data]:
+        """A part to train on, and a part to validate on."""
+
+    @classmethod
+    @abc.abstractmethod
+    def design(cls, data: Data, options: Options) -> ModelConfig[Facts]:
+        """Fits vocabularies and scales to the training part, and settles every option."""
+
+    def completed_config(self, train: Data, valid: Data) -> ModelConfig[Facts]:
+        """The config, with the facts that rest on the validation part too."""
+        return self.config
+
+    def initialise(self, data: Data) -> None:
+        """Sets the parts of a new network that come from the training data."""
+
+    # Training
+
+    @abc.abstractmethod
+    def encode(self, data: Data) -> Encoded: ...
+
+    @abc.abstractmethod
+    def epoch(self, examples: Encoded, random: np.random.Generator) -> Epoch: ...
+
+    @abc.abstractmethod
+    def default_epochs(self, examples: Encoded) -> float: ...
+
+    @abc.abstractmethod
+    def validate(self, examples: Encoded) -> Validation: ...
+
+    def job(self, train: Data, valid: Data) -> Job:
+        held_out = self.encode(valid)
+        return self._job(self.encode(train), lambda: self.validate(held_out))
+
+    def _job(self, examples: Encoded, validate: Callable[[], Validation]) -> Job:
+        epoch = functools.partial(self.epoch, examples)
+        return Job(self.network, epoch, validate, self.default_epochs(examples), self.average)
+
+    def finish(self, train: Data, valid: Data, refit: Callable[[Job], None]) -> list[str]:
+        """Called with the best weights, which `refit` trains a little more. Returns what to say."""
+        return []
+
+    # A stored model
+
+    @classmethod
+    def restored(cls, stored: StoredConfig) -> Self:
+        """Raises a ValueError or a KeyError that names what is wrong with the config."""
+        facts: Facts = msgspec.convert(stored.facts, cls.facts_type)
+        task = cls(stored.with_facts(facts))
+        task.check()
+        return task
+
+    def check(self) -> None:
+        """Raises a ValueError if stored facts do not fit each other, or the options."""
+
+    def using(self, changes: Mapping[str, Value]) -> Self:
+        """The same network, with other options for reading or searching."""
+        changed = copy.copy(self)
+        changed.options = self.options.but(**changes)
+        return changed
+
+    def read(self, source: Source, labelled: bool = True) -> Data:
+        """Other data, read so that it fits the model."""
+        options = self.options.but(of_model=True)
+        return cast(Data, readers.read(self.config.task, source, options, labelled))
+
+    @abc.abstractmethod
+    def evaluate(self, data: Data) -> Figures:
+        """Has "examples", and "baseline": a "method" and some of the same figures."""
+
+    def predict(self, data: Data) -> "Predictions":
+        raise self._no_predictions()
+
+    def answer(self, inputs: Sequence[object]) -> Sequence[object]:
+        """The bare prediction for each text or array."""
+        raise self._no_predictions()
+
+    def reply(self, lines: Iterable[str]) -> Iterator[str]:
+        """One line for each line, at once."""
+        return (str(self.answer([line])[0]) for line in lines)
+
+    def _no_predictions(self, remedy: str = "give it a file, a Path or a DataFrame") -> RondelError:
+        return RondelError(f"a model for {self.config.task} cannot predict this way; {remedy}")
+
+    # The report and export
+
+    @abc.abstractmethod
+    def specimen(self, data: Data, steps: int) -> Specimen:
+        """One batch of about so many steps in all, for the report."""
+
+    def alignments(self, specimen: Specimen) -> list[Alignment]:
+        """Where its attention looks, for a few of the specimen's rows."""
+        return []
+
+    def graph(self) -> Graph:
+        """The network as `to_onnx` writes it."""
+        raise RondelError(f"a {self.config.task} model cannot be exported")
+
+    def graph_inputs(self, texts: Sequence[object]) -> dict[str, Tensor]:
+        """What stands for these texts in that graph."""
+        raise RondelError("only models that classify, score or tag texts need their inputs made")
+
+    def placed(self, batch: Tensors) -> Tensors:
+        """The batch, on the network's device."""
+        return on_device(batch, next(self.network.parameters()).device)
+
+
+AnyTask = Task[Any, Any, Any]

@@ -1,0 +1,1 @@
+"""One answer for each text, numeric sequence or plain row: a class, or a number."""

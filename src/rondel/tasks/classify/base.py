@@ -1,0 +1,203 @@
+"""What classify and regress share."""
+
+import abc
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rondel.arrays import Floats
+from rondel.data.output.tables import Predictions, beside
+from rondel.data.readers.examples import Examples, Input
+from rondel.data.text.traits import default_tokens
+from rondel.errors import RondelError, RondelWarning
+from rondel.options import Options, Settled
+from rondel.store.config import ModelConfig
+from rondel.store.scaling import Scaling
+from rondel.store.vocabulary import Vocabulary
+from rondel.tasks.base import Task
+from rondel.tasks.classify.network import InputFacts, Network, PoolingOptions
+from rondel.tasks.shared import encoders
+from rondel.tasks.shared.batches import Ragged, buckets, random_split
+from rondel.tasks.shared.defaults import refuse_for_numbers, with_defaults
+from rondel.tasks.shared.encoders import TextEncoder, TextOptions
+from rondel.tasks.shared.graph import ROWS, STEPS, Graph, full_lengths, scaled
+from rondel.tasks.shared.labels import (
+    ClassHead,
+)
+from rondel.tasks.shared.specimen import (
+    LONGEST,
+    Row,
+    Specimen,
+    random_rows,
+    rows_that_fit,
+    share_of,
+)
+from rondel.training.job import Epoch
+
+Label = TypeVar("Label")
+Facts = TypeVar("Facts", bound=InputFacts)
+
+
+class Encoded(NamedTuple, Generic[Label]):
+    inputs: Ragged
+    targets: Tensor
+    labels: list[Label]
+
+
+class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Facts]):
+    options_type = PoolingOptions
+    rowwise = True
+    options: PoolingOptions
+    network: Network
+
+    def __init__(self, config: ModelConfig[Facts]) -> None:
+        super().__init__(config)
+        self.network = Network(config, self.options)
+        self.encoder = self.facts.scaling or TextEncoder(self.options, config.vocabularies)
+
+    @abc.abstractmethod
+    def targets(self, labels: list[Label]) -> Tensor: ...
+
+    @abc.abstractmethod
+    def columns(self, outputs: Tensor) -> dict[str, Sequence[object]]:
+        """What `predict` adds to the table."""
+
+    def check(self) -> None:
+        if self.facts.scaling:
+            self.facts.scaling.check()
+
+    def initialise(self, data: Examples[Input, Label]) -> None:
+        if self.options.vectors and self.network.embedding:
+            words = self.config.vocabularies["word"]
+            self.network.embedding.take_vectors(self.options.vectors, words)
+
+    def encode(self, data: Examples[Input, Label]) -> Encoded[Label]:
+        if not len(data):
+            raise RondelError(f"{data.reading.name} has no labelled examples")
+        inputs = self.inputs(data.inputs, data.features)
+        return Encoded(inputs, self.targets(data.labels), data.labels)
+
+    def inputs(self, given: Sequence[object], features: list[str] | None = None) -> Ragged:
+        texts = [item for item in given if isinstance(item, str)]
+        if isinstance(self.encoder, Scaling):
+            if texts:
+                raise RondelError("this model reads numbers, not texts")
+            return encoders.encode_frames(self.encoder, given, features)
+        if len(texts) < len(given):
+            raise RondelError("this model reads texts, not numbers")
+        found, cut = self.encoder(texts)
+        if cut:
+            most = self.options.max_length
+            message = f"texts read only up to their first {most:,} tokens (--max-length): {cut:,}"
+            warnings.warn(message, RondelWarning, stacklevel=2)
+        return found
+
+    def epoch(self, examples: Encoded[Label], random: np.random.Generator) -> Epoch:
+        found = buckets(examples.inputs.lengths, self.options.batch_size, random)
+        return Epoch.of(lambda rows: (*examples.inputs.pad(rows), examples.targets[rows]), found)
+
+    def default_epochs(self, examples: Encoded[Label]) -> float:
+        """At least 1,500 steps."""
+        enough = 1500 * self.options.batch_size // len(examples.inputs)
+        return max(8 if self.facts.kind == "text" else 40, min(300, enough))
+
+    def outputs(self, sequences: Ragged) -> Tensor:
+        head = self.network.head
+        found = torch.empty(len(sequences), head.classes if isinstance(head, ClassHead) else 1)
+        for rows in buckets(sequences.lengths, 256):
+            found[rows] = self.network.outputs(*self.placed(sequences.pad(rows))).cpu()
+        return found
+
+    def predict(self, data: Examples[Input, Label]) -> Predictions:
+        outputs = self.outputs(self.inputs(data.inputs, data.features))
+        return Predictions(beside(data.table, self.columns(outputs)))
+
+    def answer(self, inputs: Sequence[object]) -> Sequence[object]:
+        return self.columns(self.outputs(self.inputs(inputs)))["prediction"]
+
+    def reply(self, lines: Iterable[str]) -> Iterator[str]:
+        """A line is a text, or frames of numbers with semicolons between them."""
+        for line in lines:
+            given: str | list[Floats] = line
+            if scaling := self.facts.scaling:
+                given = [encoders.parse_frame(scaling, frame) for frame in line.split(";")]
+            yield str(self.answer([given])[0])
+
+    def specimen(self, data: Examples[Input, Label], steps: int) -> Specimen:
+        part = data.take(random_rows(len(data), 2000))
+        encoded = self.encode(part)
+        chosen = rows_that_fit(encoded.inputs.lengths, steps)
+        x, lengths = encoded.inputs.pad(chosen)
+        x, lengths = x[:LONGEST], lengths.clamp(max=LONGEST)
+        rows = []
+        for i, (row, length) in enumerate(zip(chosen, lengths.tolist(), strict=True)):
+            title = f"label {part.labels[row]}"
+            if isinstance(self.encoder, TextEncoder):
+                rows.append(Row(title, self.encoder.tokens(str(part.inputs[row]))[:length]))
+            else:
+                rows.append(Row(title, series=x[:length, i].numpy()))
+        batch = x, lengths, encoded.targets[chosen]
+        return Specimen(batch, rows, share_of(len(rows), len(data), "example"))
+
+    def graph_of_outputs(self) -> Graph:
+        """With the network's bare outputs."""
+        scaling = self.facts.scaling
+        if scaling:
+            x = torch.zeros(STEPS, ROWS, len(scaling.features))
+        else:
+            x = torch.zeros(STEPS, ROWS, len(self.config.vocabularies), dtype=torch.int64)
+
+        def compute(x: Tensor, lengths: Tensor) -> list[Tensor]:
+            return [self.network.outputs(scaled(x, scaling) if scaling else x, lengths)]
+
+        inputs = {"input": (x, "time batch _"), "lengths": full_lengths()}
+        return Graph(compute, inputs, ["outputs"], {"features": scaling and scaling.features})
+
+    def graph_inputs(self, texts: Sequence[object]) -> dict[str, Tensor]:
+        if self.facts.scaling:
+            return super().graph_inputs(texts)
+        x, lengths = self.inputs(texts).pad(np.arange(len(texts)))
+        return {"input": x, "lengths": lengths}
+
+
+def split_examples(
+    data: Examples[Input, Label], options: Options, strata: Sequence[str] | None
+) -> tuple[Examples[Input, Label], Examples[Input, Label]]:
+    train, held = random_split(len(data), options.seed, strata)
+    if not held:
+        raise RondelError(
+            f"{data.reading.name} has too few examples to hold any out; add some, or give --valid"
+        )
+    return data.take(train), data.take(held)
+
+
+def design_inputs(
+    data: Examples[Input, Label], options: Options, **defaults: object
+) -> tuple[Settled, InputFacts, dict[str, Vocabulary]]:
+    """All that follows from the inputs."""
+    rows = int(np.clip(2 ** round(np.log2(len(data)) / 2 - 1.5), 8, 128))
+    defaults |= {
+        "bidirectional": data.kind != "rows",
+        "batch_size": rows,
+        "pooling": "both",
+        "lr": 0.005,
+    }
+    if data.kind == "text":
+        texts = list(map(str, data.inputs))
+        tokens = options.tokens or ("word" if options.vectors else default_tokens(texts))
+        defaults |= {"tokens": tokens, "max_length": 1000, "embedding": 64, "hidden": 96}
+        defaults |= {"dropout": 0.45, "weight_decay": 0.1}
+        defaults |= encoders.vector_options(options, tokens == "word")
+        settled = TextOptions.of(with_defaults(options, **defaults))
+        return settled, InputFacts(kind="text"), encoders.fit_texts(texts, settled)
+    refuse_for_numbers(options, "texts", "tokens", "embedding", "max_length", "vectors")
+    scaling = Scaling.fit(np.concatenate(data.inputs), data.features, options.categorical or [])
+    defaults |= {"hidden": 64, "dropout": 0.2, "weight_decay": 0.05}
+    if data.kind == "rows":
+        defaults |= {"hidden": 128, "layers": 2, "pooling": "last", "dropout": 0.1}
+    facts = InputFacts(kind="rows" if data.kind == "rows" else "sequences", scaling=scaling)
+    return with_defaults(options, **defaults), facts, {}

@@ -1,0 +1,75 @@
+"""The network that reads a whole sequence, and gives one answer."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rondel.options import Settled
+from rondel.store.config import ModelConfig
+from rondel.store.scaling import Scaling
+from rondel.tasks.shared import encoders
+from rondel.tasks.shared.batches import live_steps
+from rondel.tasks.shared.encoders import TextOptions, TraitEmbedding
+from rondel.tasks.shared.labels import ClassCounts, ClassHead
+from rondel.tasks.shared.layers import TaskNetwork, last_state, locked_dropout, recurrent, run_layer
+from rondel.training.job import Loss
+
+
+class PoolingOptions(Settled):
+    pooling: Literal["last", "mean", "max", "both"]
+
+
+@dataclass(kw_only=True)
+class InputFacts:
+    kind: Literal["text", "sequences", "rows"]
+    scaling: Scaling | None = None  # unless the inputs are texts
+
+
+class NumberHead(nn.Linear):
+    """Predicts the standardised label."""
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return F.mse_loss(outputs[:, 0], targets, reduction="sum")
+
+
+class Network(TaskNetwork):
+    def __init__(self, config: ModelConfig[InputFacts], options: PoolingOptions) -> None:
+        super().__init__()
+        facts = config.facts
+        self.dropout, self.pooling, self.bptt = options.dropout, options.pooling, options.bptt
+        self.noise = 0.2 if facts.kind == "sequences" else 0.0
+        self.embedding: TraitEmbedding | None = None
+        if facts.scaling:
+            width = facts.scaling.width
+        else:
+            width = TextOptions.of(options).embedding
+            self.embedding = TraitEmbedding(config.vocabularies, width, options.dropout / 2)
+        self.rnn = recurrent(options, width)
+        width = self.rnn.output_size * (2 if self.pooling == "both" else 1)
+        self.head = (
+            ClassHead(width, facts.counts, options.class_weights)
+            if isinstance(facts, ClassCounts)
+            else NumberHead(width, 1)
+        )
+
+    def outputs(self, x: Tensor, lengths: Tensor) -> Tensor:
+        if self.embedding:
+            x = locked_dropout(self.embedding(x), self.dropout, self.training)
+        elif self.training and self.noise:
+            x = encoders.jitter(x, self.noise, self.noise / 2)
+        y, _ = run_layer(self.rnn, x, lengths=lengths, bptt=self.bptt)
+        pools = [last_state(self.rnn, y, lengths)] if self.pooling == "last" else []
+        if self.pooling in ("mean", "both"):
+            pools.append(y.sum(0) / lengths.clamp(min=1)[:, None])
+        if self.pooling in ("max", "both"):
+            padding = ~live_steps(lengths.clamp(min=1), y.shape[0])[..., None]
+            pools.append(y.masked_fill(padding, -torch.inf).max(0).values)
+        return self.head(F.dropout(torch.cat(pools, -1), self.dropout, self.training))
+
+    def forward(self, batch: tuple[Tensor, Tensor, Tensor], state: None) -> Loss:
+        x, lengths, targets = batch
+        total = self.head.loss(self.outputs(x, lengths), targets)
+        return Loss(total, len(targets), int(lengths.sum()))

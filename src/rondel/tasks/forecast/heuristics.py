@@ -1,0 +1,103 @@
+"""What the training data says before any network sees it: season, anchor and helpful columns.
+
+Each series is [steps, columns].
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from rondel.arrays import Floats
+from rondel.store.scaling import moments
+
+_PROBE_STEPS, _PROBE_WINDOWS = 12, 4000
+
+
+def lag_errors(series: Sequence[Floats], lag: int) -> Floats:
+    """Each column's mean change over `lag` steps; 0 if unknown."""
+    return moments(np.concatenate([abs(values[lag:] - values[:-lag]) for values in series]))[0]
+
+
+def find_season(series: Sequence[Floats], candidates: list[int]) -> int:
+    """The calendar's cycle that predicts best. Without one, a clear peak of the autocorrelation."""
+    longest, scales = max(map(len, series)), moments(np.concatenate(series))[1]
+    if candidates:
+        fitting = [season for season in candidates if 2 * season <= longest] or [1]
+        return min(fitting, key=lambda season: (lag_errors(series, season) / scales).sum())
+    first = max(series, key=len)[-20_000:, 0]
+    steps, known = np.arange(len(first)), ~np.isnan(first)
+    if known.sum() < 12:
+        return 1
+    rest = (
+        np.nan_to_num(first - np.polyval(np.polyfit(steps[known], first[known], 1), steps))
+        / scales[0]
+    )
+    similarity = np.fft.irfft(abs(np.fft.rfft(rest, 2 * len(first))) ** 2)[
+        : min(len(first) // 3, 400)
+    ]
+    rises = (similarity - np.minimum.accumulate(similarity)) / max(similarity[0], 1e-9)
+    return int(rises.argmax()) if rises.max() > 0.5 else 1
+
+
+def is_seasonal(series: Sequence[Floats], season: int) -> bool:
+    """Whether a season ago is a better guide than half a season ago."""
+    scales = moments(np.concatenate(series))[1]
+    changes = [
+        np.diff(values, axis=0) if len(values) < 20 * season else values for values in series
+    ]
+    whole, half = (
+        (lag_errors(changes, lag) / scales).sum() for lag in (season, max(season // 2, 1))
+    )
+    return season > 1 and whole < 0.95 * half
+
+
+def helpful_columns(series: Sequence[Floats], targets: int, horizon: int) -> list[int]:
+    """Those after the targets that cut the error of a linear model by 5%, on later windows than
+    it was fitted to."""
+    past, ahead = _PROBE_STEPS, min(horizon, _PROBE_STEPS)
+    scales = moments(np.concatenate(series))[1]
+    windows = [
+        sliding_window_view(values / scales, past + ahead, 0)
+        for values in series
+        if len(values) >= past + ahead
+    ]
+    count = sum(map(len, windows))
+    if count < 60 or len(scales) == targets:
+        return []
+    windows = [rows[:: max(count // _PROBE_WINDOWS, 1)] for rows in windows]
+    earlier = np.concatenate([rows[: len(rows) * 2 // 3] for rows in windows])
+    later = np.concatenate([rows[len(rows) * 2 // 3 :] for rows in windows])
+    if not len(earlier):
+        return []
+
+    def inputs_and_targets(rows: Floats, columns: list[int]) -> tuple[Floats, Floats]:
+        centres = np.nan_to_num(rows[:, :, :past]).mean(-1, keepdims=True)
+        x, y = np.split(np.nan_to_num(rows - centres), [past], -1)
+        return x[:, columns].reshape(len(x), -1), y[:, :targets].reshape(len(x), -1)
+
+    def error(columns: list[int]) -> float:
+        x, y = inputs_and_targets(earlier, columns)
+        ridge = 1e-3 * np.square(x).mean() * len(x) + 1e-9
+        weights = np.linalg.solve(x.T @ x + ridge * np.eye(x.shape[1]), x.T @ y)
+        x, y = inputs_and_targets(later, columns)
+        return float(np.square(x @ weights - y).mean())
+
+    alone = error(list(range(targets)))
+    others = range(targets, len(scales))
+    return [column for column in others if error([*range(targets), column]) < 0.95 * alone]
+
+
+def seasonal_naive(past: Floats, season: int, horizon: int) -> Floats:
+    """[N, steps] to [N, horizon]: the latest known value at the same point of the season, or
+    failing that the latest known value."""
+
+    def latest(values: Floats) -> Floats:
+        places = np.where(
+            np.isnan(values), 0, np.arange(values.shape[1]).reshape(-1, *[1] * (values.ndim - 2))
+        )
+        return np.take_along_axis(values, places.max(1, keepdims=True), 1)[:, 0]
+
+    padded = np.pad(past, [(0, 0), (-past.shape[1] % season, 0)], constant_values=np.nan)
+    last = latest(padded.reshape(len(past), -1, season))
+    return np.where(np.isnan(last), latest(past)[:, None], last)[:, np.arange(horizon) % season]

@@ -1,0 +1,1 @@
+"""A text for each input: translate and caption."""

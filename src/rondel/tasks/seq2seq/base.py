@@ -1,0 +1,181 @@
+"""A text for each input: what translate and caption share."""
+
+import abc
+import itertools
+import math
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from sacrebleu.metrics.bleu import BLEU
+from sacrebleu.metrics.chrf import CHRF
+from torch import Tensor
+
+from rondel.arrays import Integers
+from rondel.data.output.tables import Predictions, beside
+from rondel.data.readers.pairs import Pairs
+from rondel.data.text.subwords import SPACE, Subwords, fit_subwords
+from rondel.errors import RondelError, RondelWarning
+from rondel.options import Options
+from rondel.store.config import ModelConfig
+from rondel.store.schema import Count
+from rondel.store.vocabulary import END, Vocabulary, normal
+from rondel.tasks.base import Figures, Task
+from rondel.tasks.seq2seq.decoder import STOP, Decoder, WritingOptions
+from rondel.tasks.seq2seq.search import search
+from rondel.tasks.shared.batches import Ragged, buckets, integers, random_split
+from rondel.tasks.shared.graph import Graph
+from rondel.tasks.shared.specimen import Row, Specimen, random_rows, rows_that_fit, share_of
+from rondel.training.job import Epoch, Validation
+
+DEFAULTS = {"cell": "gru", "beam": 4, "length_penalty": 1.0, "label_smoothing": 0.1}
+DEFAULTS |= {"max_length": 400, "weight_decay": 0.1}
+_SEARCHED = 200  # inputs, in a validation
+_SEARCH_ROWS = 256
+
+
+@dataclass
+class OutputFacts:
+    commonest: str  # the baseline's answer
+    longest_output: Count  # in tokens
+
+
+Input = TypeVar("Input")
+Facts = TypeVar("Facts", bound=OutputFacts)
+Batch = tuple[tuple[Tensor, Tensor], Tensor, Tensor]  # inputs and targets, with their lengths
+
+
+class Encoded(NamedTuple):
+    inputs: Ragged
+    references: list[list[str]]
+    owners: Integers  # the input of each target
+    targets: Ragged
+
+    def batch(self, rows: Integers) -> Batch:
+        return self.inputs.pad(self.owners[rows]), *self.targets.pad(rows)
+
+    @property
+    def lengths(self) -> Integers:
+        return np.maximum(self.targets.lengths, self.inputs.lengths[self.owners])
+
+
+def fit_side(texts: list[str], richness: float) -> Vocabulary:
+    """The more text, the more subwords it can teach."""
+    merges = richness * math.sqrt(sum(len(text.split()) for text in texts))
+    return fit_subwords(texts, len(set("".join(texts))) + min(int(merges), 30_000), [END])
+
+
+def longest_in_tokens(texts: list[str], vocabulary: Vocabulary) -> int:
+    return max(map(len, Subwords(vocabulary).encode(sorted(texts, key=len)[-100:])))
+
+
+def output_facts(texts: list[str], vocabulary: Vocabulary) -> OutputFacts:
+    return OutputFacts(Counter(texts).most_common(1)[0][0], longest_in_tokens(texts, vocabulary))
+
+
+def text_scores(outputs: list[str], references: list[list[str]]) -> dict[str, float]:
+    """sacrebleu's defaults, against all of each output's references."""
+    columns = list(itertools.zip_longest(*(map(normal, texts) for texts in references)))
+    metrics = {"bleu": BLEU(force=True), "chrf": CHRF()}
+    return {name: metric.corpus_score(outputs, columns).score for name, metric in metrics.items()}
+
+
+class Seq2Seq(Task[Pairs[Input], Encoded, Facts]):
+    options_type = WritingOptions
+    options: WritingOptions
+    network: Decoder
+
+    def __init__(self, config: ModelConfig[Facts]) -> None:
+        super().__init__(config)
+        self.subwords = Subwords(config.vocabularies["target"])
+
+    @abc.abstractmethod
+    def inputs(self, given: Sequence[object]) -> Ragged:
+        """What the network's `begin` reads."""
+
+    @classmethod
+    def split(cls, data: Pairs[Input], options: Options) -> tuple[Pairs[Input], Pairs[Input]]:
+        train, held = random_split(len(data), options.seed, most=1000)
+        if not held:
+            raise RondelError(f"{data.reading.name} has one example, and training needs two")
+        return data.take(train), data.take(held)
+
+    def encode(self, data: Pairs[Input]) -> Encoded:
+        most, targets = self.options.max_length, self.subwords.encode(data.texts)
+        if cut := sum(len(tokens) > most for tokens in targets):
+            message = f"answers learnt only up to {most:,} tokens (--max-length): {cut:,}"
+            warnings.warn(message, RondelWarning, stacklevel=2)
+        owners = np.repeat(np.arange(len(data)), list(map(len, data.references)))
+        ragged = Ragged.of([[*tokens[:most], STOP] for tokens in targets])
+        return Encoded(self.inputs(data.inputs), data.references, owners, ragged)
+
+    def epoch(self, examples: Encoded, random: np.random.Generator) -> Epoch:
+        return Epoch.of(examples.batch, buckets(examples.lengths, self.options.batch_size, random))
+
+    def default_epochs(self, examples: Encoded) -> float:
+        return max(20, min(200, 2000 * self.options.batch_size // len(examples.targets)))
+
+    def validate(self, examples: Encoded) -> Validation:
+        """The loss alone would stop a chat model while it still gives one reply to everything."""
+        batches = map(examples.batch, buckets(examples.lengths, 128))
+        total = sum(self.network(self.placed(batch), None).total.item() for batch in batches)
+        loss, count = total / examples.targets.lengths.sum().item(), len(examples.inputs)
+        chosen = np.arange(0, count, math.ceil(count / _SEARCHED))
+        outputs = self.outputs(examples.inputs, chosen, beam=1)
+        chrf = text_scores(outputs, [examples.references[i] for i in chosen])["chrf"]
+        return Validation({"loss": loss, "chrf": chrf, "error": loss - chrf / 10})
+
+    def outputs(self, inputs: Ragged, chosen: Integers, beam: int) -> list[str]:
+        """An empty input has an empty output."""
+        found = dict.fromkeys(chosen.tolist(), "")
+        chosen, longest = chosen[inputs.lengths[chosen] > 0], self.facts.longest_output
+        for part in buckets(inputs.lengths[chosen], max(_SEARCH_ROWS // beam, 1)):
+            rows = chosen[part]
+            usual = np.maximum(2 * inputs.lengths[rows], min(longest, self.options.max_length)) + 5
+            limits = integers(np.full_like(usual, self.options.max_output or usual))
+            start = self.network.begin(*self.placed(inputs.pad(rows)))
+            numbers = search(self.network, *start, limits, beam, self.options.length_penalty)
+            found |= zip(rows.tolist(), map(self.subwords.decode, numbers), strict=True)
+        return list(found.values())
+
+    def answer(self, inputs: Sequence[object]) -> list[str]:
+        return self.outputs(self.inputs(inputs), np.arange(len(inputs)), self.options.beam)
+
+    def evaluate(self, data: Pairs[Input]) -> Figures:
+        baseline = text_scores([self.facts.commonest] * len(data), data.references)
+        return {
+            **text_scores(self.answer(data.inputs), data.references),
+            "examples": len(data),
+            "baseline": {"method": "most frequent output", **baseline},
+        }
+
+    def predict(self, data: Pairs[Input]) -> Predictions:
+        outputs = self.answer(data.inputs)
+        column = ["" if owner is None else outputs[owner] for owner in data.owners]
+        return Predictions(beside(data.table, {"prediction": column}))
+
+    def specimen(self, data: Pairs[Input], steps: int) -> Specimen:
+        part = data.take(random_rows(len(data), 400))
+        encoded = self.encode(part)
+        has_input = encoded.inputs.lengths[encoded.owners] > 0
+        chosen = rows_that_fit(encoded.targets.lengths * has_input, steps)
+        _, targets, lengths = batch = encoded.batch(chosen)
+        known = [
+            token.replace(SPACE, " ") or "�" for token in self.config.vocabularies["target"].tokens
+        ]
+        rows = []
+        for i, owner in enumerate(encoded.owners[chosen]):
+            given = part.inputs[owner]
+            title = given if isinstance(given, str) else getattr(given, "name", "")
+            rows.append(
+                Row(title, ["▸", *(known[number] for number in targets[: lengths[i] - 1, i])])
+            )
+        return Specimen(batch, rows, share_of(len(rows), len(data.texts), "output"))
+
+    def graph(self) -> Graph:
+        raise RondelError(
+            f"a {self.config.task} model cannot be exported: its search is no ONNX graph"
+        )

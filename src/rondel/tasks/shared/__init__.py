@@ -1,0 +1,1 @@
+"""What several tasks use. It knows none of them."""

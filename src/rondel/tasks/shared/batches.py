@@ -1,0 +1,79 @@
+"""Sequences of unequal length, and batches of those that are about equally long."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from rondel.arrays import Integers
+
+_POOL = 64  # batches whose rows are sorted together
+_MOST_STEPS = 1 << 14  # in a padded batch, unless it is a single row
+
+
+def integers(values: ArrayLike) -> Tensor:
+    return torch.as_tensor(np.asarray(values, np.int64))
+
+
+class Ragged:
+    """Sequences laid end to end."""
+
+    def __init__(self, values: NDArray[np.number], lengths: Sequence[int] | Integers) -> None:
+        self.lengths = np.asarray(lengths, np.int64)
+        self.starts = self.lengths.cumsum() - self.lengths
+        self.values = np.concatenate([values, np.zeros((1, *values.shape[1:]), values.dtype)])
+
+    @classmethod
+    def of(cls, sequences: Sequence[Sequence[int]]) -> "Ragged":
+        flat = np.array([item for sequence in sequences for item in sequence], np.int64)
+        return cls(flat, list(map(len, sequences)))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def pad(self, rows: Integers) -> tuple[Tensor, Tensor]:
+        """[T, N, ...], padded with zeros to at least one step, and the lengths."""
+        lengths = self.lengths[rows]
+        steps = np.arange(lengths.max(initial=1))[:, None]
+        values = torch.from_numpy(
+            self.values[np.where(steps < lengths, self.starts[rows] + steps, -1)]
+        )
+        return values if values.is_floating_point() else values.long(), torch.from_numpy(lengths)
+
+
+def buckets(
+    lengths: Integers, size: int, random: np.random.Generator | None = None
+) -> list[Integers]:
+    """The rows of each batch: shuffled for training, or from short to long without `random`."""
+    order = np.arange(len(lengths)) if random is None else random.permutation(len(lengths))
+    pool, found = max(len(order), 1) if random is None else size * _POOL, []
+    # A few batches of sorted rows would be the same few in every epoch.
+    noise = 1 if random is None else random.uniform(0.8, 1.25, len(order))
+    for start in range(0, len(order), pool):
+        rows = order[start : start + pool]
+        rows = rows[(lengths * noise)[rows].argsort(kind="stable")]
+        for batch in np.array_split(rows, -(-len(rows) // size)):
+            parts = -(-len(batch) * lengths[batch].max() // _MOST_STEPS)
+            found += np.array_split(batch, min(max(parts, 1), len(batch)))
+    return found if random is None else [found[i] for i in random.permutation(len(found))]
+
+
+def live_steps(lengths: Tensor, steps: int) -> Tensor:
+    """[T, N]: true where a row has a step."""
+    return torch.arange(steps, device=lengths.device)[:, None] < lengths
+
+
+def random_split(
+    count: int, seed: int | None, strata: Sequence[str] | None = None, most: float = np.inf
+) -> tuple[list[int], list[int]]:
+    """About a tenth is held out, of each stratum; one of a single example stays in training."""
+    share = min(0.1, 25 / count**0.5 / 2, most / count)
+    groups: dict[str | None, list[int]] = {}
+    for i in np.random.default_rng(seed or 0).permutation(count).tolist():
+        groups.setdefault(strata[i] if strata else None, []).append(i)
+    held: set[int] = set()
+    for rows in groups.values():
+        held.update(rows[: min(max(round(share * len(rows)), 1), len(rows) - 1)])
+    return [i for i in range(count) if i not in held], sorted(held)

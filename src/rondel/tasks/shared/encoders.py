@@ -1,0 +1,162 @@
+"""From texts, words and numeric frames to the vectors that a recurrent stack reads."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rondel.arrays import Floats
+from rondel.data.tables.numbers import to_numbers
+from rondel.data.text.subwords import SPACE, Subwords, fit_subwords
+from rondel.data.text.traits import TRAITS_OF, Tokens, encode_traits, fit_traits, split_text
+from rondel.data.text.vectors import read_vectors, vector_size
+from rondel.errors import RondelError
+from rondel.options import Options, Settled
+from rondel.store.scaling import Scaling, listed
+from rondel.store.vocabulary import UNKNOWN, Vocabulary
+from rondel.tasks.shared.batches import Ragged
+
+_SUBWORDS = 8000
+_CHARACTERS_A_TOKEN = 40  # at most; the rest of a text is cut off before it is split
+
+
+class TextOptions(Settled):
+    tokens: Literal["char", "word", "subword"]
+    max_length: int
+    embedding: int
+
+
+class TraitEmbedding(nn.Module):
+    """The sum of a vector for each trait of a token: [..., traits] to [..., size].
+
+    In training a trait is sometimes hidden, a rare one more often, which teaches the network to
+    read tokens that it has never seen.
+    """
+
+    def __init__(self, vocabularies: Mapping[str, Vocabulary], size: int, hiding: float) -> None:
+        super().__init__()
+        sizes = [len(vocabulary) for vocabulary in vocabularies.values()]
+        self.table = nn.Embedding(sum(sizes), size)
+        nn.init.normal_(self.table.weight, std=0.1)
+        counts = np.concatenate([vocabulary.counts for vocabulary in vocabularies.values()])
+        # Not buffers: they follow from the vocabularies, and so are not stored.
+        self._starts = torch.from_numpy(np.cumsum([0, *sizes[:-1]]))
+        self._hiding = torch.from_numpy(hiding + (1 - hiding) / (1.0 + counts)).float()
+
+    def forward(self, numbers: Tensor) -> Tensor:
+        starts = self._starts.to(numbers.device)
+        if self.training:
+            chances = self._hiding.to(numbers.device)[numbers + starts]
+            numbers = numbers.masked_fill(torch.rand_like(chances) < chances, UNKNOWN)
+        return self.table(numbers + starts).sum(-2)
+
+    def take_vectors(self, path: str, words: Vocabulary) -> int:
+        """Starts the words, which are the first trait, from a file. Returns how many it has."""
+        found = read_vectors(path, words.numbers)
+        vectors = torch.from_numpy(np.stack(list(found.values()))).nan_to_num(0, 0, 0)
+        self.table.weight.data[words.encode(found)] = (
+            0.5 * vectors / vectors.square().mean().sqrt().clamp(min=1e-12)
+        )
+        return len(found)
+
+
+def vector_options(options: Options, words: bool) -> dict[str, int]:
+    """The default that --vectors implies."""
+    if not options.vectors:
+        return {}
+    if not words:
+        raise RondelError("--vectors holds words, so it needs texts read with --tokens word")
+    size = vector_size(options.vectors)
+    if options.embedding not in (None, size):
+        raise RondelError(
+            f"--embedding is {options.embedding}, but --vectors has {size} numbers a word"
+        )
+    return {"embedding": size}
+
+
+def add_vector_words(options: Options, vocabularies: dict[str, Vocabulary]) -> None:
+    """Words that training lacks still mean something if the file has them: its commonest join."""
+    if options.vectors:
+        words = vocabularies["word"]
+        extra = [word for word in read_vectors(options.vectors, None) if word not in words.numbers]
+        vocabularies["word"] = Vocabulary(
+            "word", words.tokens + extra, words.counts + [0] * len(extra)
+        )
+
+
+def _split(texts: Sequence[str], options: TextOptions) -> list[Tokens]:
+    most = options.max_length
+    return [
+        split_text(text[: _CHARACTERS_A_TOKEN * most], options.tokens)[: most + 1] for text in texts
+    ]
+
+
+def fit_texts(texts: Sequence[str], options: TextOptions) -> dict[str, Vocabulary]:
+    if options.tokens == "subword":
+        return {"subword": fit_subwords([text[:100_000].lower() for text in texts], _SUBWORDS)}
+    vocabularies = fit_traits(_split(texts, options), TRAITS_OF[options.tokens], least=2)
+    add_vector_words(options, vocabularies)
+    return vocabularies
+
+
+class TextEncoder:
+    def __init__(self, options: Options, vocabularies: Mapping[str, Vocabulary]) -> None:
+        self._options, self._vocabularies = TextOptions.of(options), vocabularies
+        self._subwords = Subwords(vocabularies["subword"]) if options.tokens == "subword" else None
+
+    def tokens(self, text: str) -> list[str]:
+        """What the network reads of a text, for display: each with the space before it."""
+        if not self._subwords:
+            space = " " if self._options.tokens == "word" else ""
+            return [space + token for token in _split([text], self._options)[0]]
+        known, numbers = self._vocabularies["subword"].tokens, self([text])[0].values[:-1, 0]
+        return [known[number].replace(SPACE, " ") or "�" for number in numbers.tolist()]
+
+    def __call__(self, texts: Sequence[str]) -> tuple[Ragged, int]:
+        """Also returns how many texts were cut to --max-length."""
+        most = self._options.max_length
+        characters = _CHARACTERS_A_TOKEN * most
+        if self._subwords:
+            pieces = self._subwords.encode([text[:characters].lower() for text in texts])
+            numbers = np.array([n for row in pieces for n in row[:most]], np.int32)[:, None]
+            lengths = list(map(len, pieces))
+        else:
+            tokens = _split(texts, self._options)
+            numbers = encode_traits([row[:most] for row in tokens], self._vocabularies)
+            lengths = list(map(len, tokens))
+        cut = sum(
+            n > most or len(text) > characters for n, text in zip(lengths, texts, strict=True)
+        )
+        return Ragged(numbers, [min(length, most) for length in lengths]), cut
+
+
+def encode_frames(
+    scaling: Scaling, inputs: Sequence[object], features: Sequence[str] | None
+) -> Ragged:
+    arrays = [np.asarray(given, np.float64) for given in inputs]
+    # One axis is the steps of a single channel, or else the features of a single step.
+    arrays = [
+        a.reshape((-1, 1) if len(scaling.features) == 1 else (1, -1)) if a.ndim < 2 else a
+        for a in arrays
+    ]
+    width = len(features or scaling.features)
+    if wrong := next((a.shape for a in arrays if a.shape[1:] != (width,)), None):
+        raise RondelError(f"expected frames of shape [T, {width}], got {list(wrong)}")
+    values = np.concatenate([np.empty((0, width)), *arrays])
+    return Ragged(scaling.apply(values, features), list(map(len, arrays)))
+
+
+def parse_frame(scaling: Scaling, line: str) -> Floats:
+    """One frame, typed as numbers with commas or spaces between them."""
+    values, strays = to_numbers(line.split(",") if "," in line else line.split(), "point")
+    if strays or len(values) != len(scaling.features):
+        raise RondelError(f"expected {listed(scaling.features)}, got {line[:60]!r}")
+    return values
+
+
+def jitter(x: Tensor, noise: float, drift: float) -> Tensor:
+    """Scaled frames [T, N, D] as another sensor might have read them."""
+    x = x + noise * torch.randn_like(x) if noise else x
+    return x + drift * torch.randn_like(x[:1])

@@ -1,0 +1,1 @@
+"""A label for every step: of words, or of numeric frames."""

@@ -1,0 +1,246 @@
+"""Tagging words: each is read as a whole and letter by letter, and then in its sentence."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rondel.arrays import Integers
+from rondel.data.readers.examples import Tagged
+from rondel.data.text.traits import TRAITS_OF, encode_traits, fit_traits
+from rondel.errors import RondelError
+from rondel.options import Options, Settled
+from rondel.store.config import ModelConfig
+from rondel.store.vocabulary import Vocabulary, normal
+from rondel.tasks.shared.batches import Ragged, buckets, integers, live_steps, random_split
+from rondel.tasks.shared.defaults import with_defaults
+from rondel.tasks.shared.encoders import TraitEmbedding, add_vector_words, vector_options
+from rondel.tasks.shared.graph import Graph
+from rondel.tasks.shared.labels import IGNORED, ClassHead
+from rondel.tasks.shared.layers import TaskNetwork, last_state, locked_dropout, recurrent, run_layer
+from rondel.tasks.shared.metrics import Tags, marks_spans
+from rondel.tasks.shared.specimen import LONGEST, Row, Specimen, rows_that_fit, share_of
+from rondel.tasks.tag.base import Tag, TagFacts, count_tags
+from rondel.training.job import Epoch, Loss
+
+_WORD, _LETTER = TRAITS_OF["word"], ("char", "coda")
+_LETTERS = 24  # of a longer word, the two ends are read
+_AXES = {
+    "traits": "words _",
+    "letters": "letters words _",
+    "letter_counts": "words",
+    "words": "time batch",
+    "lengths": "batch",
+}
+
+Words = list[str]
+
+
+class WordOptions(Settled):
+    embedding: int
+
+
+class Batch(NamedTuple):
+    """Each distinct word of the batch is encoded once."""
+
+    traits: Tensor  # [distinct, traits]
+    letters: Tensor  # [longest, distinct, traits]
+    letter_counts: Tensor
+    words: Tensor  # [T, N], among the distinct ones
+    lengths: Tensor
+
+
+class Network(TaskNetwork):
+    usual: Tensor
+
+    def __init__(
+        self, options: WordOptions, facts: TagFacts, known: Mapping[str, Vocabulary]
+    ) -> None:
+        super().__init__()
+        self.dropout, self.bptt = options.dropout, options.bptt
+        self.embedding = TraitEmbedding(_only(known, _WORD), options.embedding, options.dropout / 3)
+        width, units = min(options.embedding, 48), min(options.hidden, 64)
+        self.letters = TraitEmbedding(_only(known, _LETTER), width, 0.02)
+        plain = Settled(
+            cell=options.cell,
+            cell_class=options.cell_class,
+            hidden=units,
+            layers=1,
+            bidirectional=True,
+        )
+        self.speller = recurrent(plain, width)
+        self.rnn = recurrent(options, options.embedding + self.speller.output_size)
+        self.head = ClassHead(self.rnn.output_size, facts.counts, options.class_weights)
+        # The baseline: each word's most frequent tag.
+        self.register_buffer("usual", torch.zeros(len(known["word"]), dtype=torch.int64))
+
+    def outputs(self, batch: Batch) -> Tensor:
+        letters = locked_dropout(3 * self.letters(batch.letters), self.dropout / 2, self.training)
+        y, _ = run_layer(self.speller, letters, lengths=batch.letter_counts)
+        spelt = last_state(self.speller, y, batch.letter_counts)
+        x = torch.cat(
+            [self.embedding(batch.traits[batch.words]), F.embedding(batch.words, spelt)], -1
+        )
+        x = locked_dropout(x, self.dropout, self.training)
+        y, _ = run_layer(self.rnn, x, lengths=batch.lengths, bptt=self.bptt)
+        return self.head(locked_dropout(y, self.dropout, self.training))
+
+    def forward(self, batch: tuple[Batch, Tensor], state: None) -> Loss:
+        sentences, targets = batch
+        words = int(sentences.lengths.sum())
+        return Loss(self.head.loss(self.outputs(sentences), targets), words, words)
+
+
+class Sentences(NamedTuple):
+    labels: Sequence[Tags]
+    words: Ragged  # among the distinct ones
+    traits: Tensor
+    letters: Ragged
+    targets: Ragged
+
+    def batch(self, rows: Integers) -> Batch:
+        words, lengths = self.words.pad(rows)
+        distinct, words = words.unique(return_inverse=True)
+        return Batch(self.traits[distinct], *self.letters.pad(distinct.numpy()), words, lengths)
+
+    def labelled(self, rows: Integers) -> tuple[Batch, Tensor]:
+        targets, lengths = self.targets.pad(rows)
+        return self.batch(rows), targets.where(live_steps(lengths, len(targets)), IGNORED)
+
+    def word_numbers(self) -> Integers:
+        """Of all steps, in the vocabulary of words."""
+        return self.traits[:, 0].numpy()[self.words.values[:-1].astype(np.int64)]
+
+
+class TagWords(Tag[Words, Sentences, TagFacts]):
+    facts_type, options_type = TagFacts, WordOptions
+    options: WordOptions
+    network: Network
+
+    def __init__(self, config: ModelConfig[TagFacts]) -> None:
+        super().__init__(config)
+        self.network = Network(self.options, self.facts, config.vocabularies)
+
+    @classmethod
+    def split(cls, data: Tagged[Words], options: Options) -> tuple[Tagged[Words], Tagged[Words]]:
+        train, held = random_split(len(data), options.seed)
+        if not held:
+            raise RondelError(
+                f"{data.reading.name} has one sentence, and training needs two; part them with "
+                "empty lines, or name their column with --group"
+            )
+        return data.take(train), data.take(held)
+
+    @classmethod
+    def design(cls, data: Tagged[Words], options: Options) -> ModelConfig[TagFacts]:
+        counted = count_tags(data)
+        sentences = [list(map(normal, words)) for words in data.inputs]
+        spelt = [_letters(word) for words in sentences for word in words]
+        vocabularies = fit_traits(sentences, _WORD, least=1) | fit_traits(spelt, _LETTER, least=2)
+        add_vector_words(options, vocabularies)
+        spans_are_rare = max(counted.counts) > 0.9 * sum(counted.counts)
+        defaults = {
+            "bidirectional": True,
+            "hidden": 128,
+            "embedding": 64,
+            "dropout": 0.3,
+            "lr": 0.005,
+            "batch_size": int(np.clip(len(data) // 100, 4, 48)),
+            "weight_decay": 0.05,
+            "class_weights": marks_spans(counted.classes) and spans_are_rare,
+        }
+        settled = with_defaults(options, **defaults | vector_options(options, True))
+        facts = TagFacts(counted.classes, counted.counts, "words")
+        return ModelConfig("tag", settled, facts, vocabularies)
+
+    def initialise(self, data: Tagged[Words]) -> None:
+        words = self.config.vocabularies["word"]
+        if self.options.vectors:
+            self.network.embedding.take_vectors(self.options.vectors, words)
+        examples = self.encode(data)
+        tags = examples.targets.values[:-1]
+        pairs = np.stack([examples.word_numbers(), tags])[:, tags != IGNORED]
+        pairs, counts = np.unique(pairs, axis=1, return_counts=True)
+        usual = dict(pairs.T[counts.argsort(kind="stable")].tolist())  # the last of a word wins
+        usual.pop(0, None)  # the unknown word
+        commonest = self.classes.names.index(self.classes.commonest)
+        self.network.usual.copy_(integers([usual.get(n, commonest) for n in range(len(words))]))
+
+    def examples(
+        self, inputs: Sequence[object], labels: Sequence[Tags], features: list[str] | None
+    ) -> Sentences:
+        distinct = {"": 0}
+        words = Ragged.of(
+            [
+                [distinct.setdefault(word, len(distinct)) for word in _words(given)]
+                for given in inputs
+            ]
+        )
+        forms, known = list(map(normal, distinct)), self.config.vocabularies
+        spelt = list(map(_letters, forms))
+        letters = Ragged(encode_traits(spelt, _only(known, _LETTER)), list(map(len, spelt)))
+        traits = integers(encode_traits([forms], _only(known, _WORD)))
+        return Sentences(labels, words, traits, letters, self.targets(labels))
+
+    def epoch(self, examples: Sentences, random: np.random.Generator) -> Epoch:
+        found = buckets(examples.words.lengths, self.options.batch_size, random)
+        return Epoch.of(examples.labelled, found)
+
+    def default_epochs(self, examples: Sentences) -> float:
+        return 30
+
+    def log_probabilities(self, examples: Sentences) -> list[Tensor]:
+        found: dict[int, Tensor] = {}
+        lengths = examples.words.lengths
+        for rows in buckets(lengths, 256):
+            logs = self.network.outputs(self.placed(examples.batch(rows))).log_softmax(-1).cpu()
+            found |= {row: logs[: lengths[row], i] for i, row in enumerate(rows.tolist())}
+        return [found[row] for row in range(len(found))]
+
+    def usual_tags(self, examples: Sentences) -> list[int]:
+        return self.network.usual.cpu()[examples.word_numbers()].tolist()
+
+    def reply(self, lines: Iterable[str]) -> Iterator[str]:
+        return (" ".join(self.answer([line])[0]) for line in lines)
+
+    def specimen(self, data: Tagged[Words], steps: int) -> Specimen:
+        part = data.take(rows_that_fit(np.array(list(map(len, data.inputs))), steps).tolist())
+        part = dataclasses.replace(
+            part,
+            inputs=[words[:LONGEST] for words in part.inputs],
+            labels=[tags[:LONGEST] for tags in part.labels],
+        )
+        rows = [Row("", [" " + word for word in words]) for words in part.inputs]
+        batch = self.encode(part).labelled(np.arange(len(rows)))
+        return Specimen(batch, rows, share_of(len(rows), len(data), "sentence"))
+
+    def graph(self) -> Graph:
+        example = self.graph_inputs(["a b c d abcdefgh", "e f", "g"])
+        return Graph(
+            lambda *inputs: [self.network.outputs(Batch(*inputs)).softmax(-1)],
+            {name: (example[name].contiguous(), axes) for name, axes in _AXES.items()},
+            ["probabilities"],
+            {"labels": self.classes.names},
+        )
+
+    def graph_inputs(self, texts: Sequence[object]) -> dict[str, Tensor]:
+        return self.examples(texts, [], None).batch(np.arange(len(texts)))._asdict()
+
+
+def _only(known: Mapping[str, Vocabulary], traits: Sequence[str]) -> dict[str, Vocabulary]:
+    return {trait: known[trait] for trait in traits}
+
+
+def _words(given: object) -> Words:
+    words = given.split() if isinstance(given, str) else given
+    if not isinstance(words, Iterable) or not all(isinstance(word, str) for word in words):
+        raise RondelError("this model tags words: expected texts, or lists of words")
+    return list(words)
+
+
+def _letters(word: str) -> str:
+    return word if len(word) <= _LETTERS else word[: _LETTERS // 2] + word[-_LETTERS // 2 :]

@@ -1,0 +1,60 @@
+"""What each part of rondel can do without."""
+
+import re
+import subprocess
+import sys
+from importlib import metadata
+
+import samples
+
+
+def output_with_only(packages, code):
+    """Runs the code as if rondel's other dependencies were not installed."""
+    required = {re.match(r"[\w-]+", line)[0].lower() for line in metadata.requires("rondel")}
+    unwanted = required - {"rondel", *packages}
+    modules = metadata.packages_distributions().items()
+    absent = [m for m, homes in modules if {h.lower().replace("_", "-") for h in homes} & unwanted]
+    assert "duckdb" in absent or "duckdb" in packages
+    hide = f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
+    return subprocess.check_output([sys.executable, "-c", hide + code], encoding="utf-8")
+
+
+def command(*arguments):
+    return f"""
+from rondel.cli import main
+try:
+    main({list(map(str, arguments))})
+except SystemExit as stop:
+    assert not stop.code
+"""
+
+
+def test_sample_and_help_need_only_numpy_safetensors_and_typer():
+    code = command("train", "--help")
+    for model in ("v1/lm", "v2/own_lm"):
+        code += command("sample", samples.STORED / model)
+    text = output_with_only({"numpy", "safetensors", "typer", "rich"}, code)  # typer brings rich
+    assert len(text) >= 1000 and "--horizon" in text
+
+
+def test_preview_imports_no_torch():
+    code = ""
+    for task, name, options in samples.CASES.values():
+        flags = [f"--{key}={options[key]}" for key in ("label", "features") if key in options]
+        code += command("preview", task, samples.DATA / name, *flags)
+    code += "import sys; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+def test_the_layers_need_only_torch_and_numpy():
+    code = """
+import torch, rondel
+x = torch.ones(4, 2, 3)
+model = rondel.accelerate(torch.nn.Sequential(torch.nn.GRU(3, 5)))
+cell = rondel.Recurrent(rondel.cells.MGU(3, 5), strict=True)
+for layer in (rondel.LSTM(3, 5), model, cell, rondel.Stacked(rondel.cells.SLSTM, 3, 5)):
+    layer(x)[0].sum().backward()
+    print(len(layer(x)[0]))
+"""
+    brought_by_torch = {"filelock", "jinja2"}
+    assert output_with_only({"torch", "numpy", *brought_by_torch}, code).split() == ["4"] * 4
