@@ -13,8 +13,12 @@ from rondel.cli import main
 from rondel.isa import current_isa
 
 
+# Imports, tracing and export make millions of objects that are no garbage, and each collection
+# walks them.
+gc.set_threshold(100_000, 20, 20)
+
+
 def pytest_collection_finish():
-    """Imported modules never become garbage, and walking them makes each full collection slow."""
     gc.freeze()
 
 

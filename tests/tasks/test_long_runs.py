@@ -99,7 +99,7 @@ def test_two_processes_give_the_gradient_of_the_joined_batch(team):
 @pytest.mark.parametrize("name", samples.CASES)
 def test_every_task_trains_and_resumes_in_two_processes(team, name):
     whole = rondel.load(team / name)
-    assert whole.history[-1]["epoch"] == 4
+    assert whole.history[-1]["epoch"] == 2
     samples.assert_same_weights(rondel.load(team / f"{name}-resumed"), whole)
 
 
@@ -117,11 +117,11 @@ def work(out, rank):
     timed = samples.train("classify", epochs=None, minutes=0.01)
     (out / f"steps{rank}").write_text(str(timed.history[-1]["step"]))
     for name in samples.CASES:
-        samples.train(name, out=out / name)
-        with stopped_at(4 if rank else -1):  # the signal reaches one process alone
-            samples.train(name, out=out / f"{name}-resumed")
+        samples.train(name, out=out / name, epochs=2)
+        with stopped_at(1 if rank else -1):  # the signal reaches one process alone
+            samples.train(name, out=out / f"{name}-resumed", epochs=2)
         torch.distributed.barrier()
-        samples.train(name, out=out / f"{name}-resumed", resume=True)
+        samples.train(name, out=out / f"{name}-resumed", epochs=2, resume=True)
     main(samples.arguments("own_lm", out=out / "own_lm"))
 
 

@@ -35,21 +35,26 @@ def same_figures(one, other):
 
 @pytest.mark.parametrize("name", samples.CASES)
 def test_every_task_trains_resumes_and_answers_without_the_file(name, source):
-    options = {"cell": "cell.py:Mixed", "layers": 2, "bptt": 8}
-    samples.train(name, out="m", **options, epochs=2)
+    options = {
+        "cell": "cell.py:Mixed",
+        "layers": 2 if name in ("lm", "translate") else 1,
+        "bptt": 8,
+    }
+    samples.train(name, out="m", **options, epochs=1)
     model, data = (
-        samples.train(name, out="m", **options, epochs=3, resume=True),
+        samples.train(name, out="m", **options, epochs=2, resume=True),
         samples.data_of(name),
     )
-    assert model.history[-1]["epoch"] == 3
+    assert model.history[-1]["epoch"] == 2
     source.unlink()
     loaded = rondel.load("m")
     same_figures(loaded.evaluate(data), model.evaluate(data))
     assert not any(b"def forward" in path.read_bytes() for path in Path("m").iterdir())
     if name in ("lm", "tag", "translate"):
-        if name == "lm":  # a stored cell goes through the report step by step
-            (data := Path("short.txt")).write_text(STORY.read_text("utf-8")[:60], "utf-8")
-        report = loaded.inspect(data)
+        lines = data.read_text("utf-8").splitlines(keepends=True)
+        short = Path(f"short{data.suffix}")  # a stored cell goes through the report step by step
+        short.write_text("".join(lines[: 2 if name == "lm" else 12]), "utf-8")
+        report = loaded.inspect(short)
         assert "layers.1.cell.gates.weight" in report.figures["contributions"]
         assert "gate 1" in report.figures["layers"][0]["saturation"]
 

@@ -119,7 +119,9 @@ def _forward_operator(*arguments: Any) -> list[Tensor]:
         check_lengths(call.lengths, call.x.shape[0])
         outputs, saved = cpu.forward(call, save, zeroed=True)
     else:
-        outputs, saved = _forward(backend, call, False)[0], _room_to_save(call, save).zero_()
+        outputs, saved = _forward(backend, call, False)
+    if saved is None:
+        saved = _room_to_save(call, save).zero_()
     number = torch.tensor(BACKENDS.index(backend), dtype=torch.float32, device="cpu")
     return [number, saved, *outputs]
 
