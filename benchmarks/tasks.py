@@ -70,6 +70,11 @@ def tagged(folder: str, names: str, minutes: float, key: str) -> Callable[[Path]
     return case
 
 
+def klue(data: Path) -> Case:
+    train, test = data / "klue_ner/train.tsv", data / "klue_ner/test.tsv"
+    return Case("tag", 2, train, [test], ["span_f1"])
+
+
 def occupancy(data: Path) -> Case:
     train, *tests = (data / f"occupancy/data{n}.txt" for n in ("training", "test", "test2"))
     return Case("tag", 0.25, train, tests, ["accuracy"])
@@ -146,6 +151,7 @@ CASES: dict[str, Callable[[Path], Case]] = {
     "wnut": tagged(
         "wnut17", "wnut17train.conll emerging.dev.conll emerging.test.annotated", 0.5, "span_f1"
     ),
+    "klue": klue,
     "occupancy": occupancy,
     "etth1": etth1,
     "airline": classic("airline-passengers", 120, 24),

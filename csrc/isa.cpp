@@ -1,5 +1,9 @@
 #include "isa.h"
 
+#ifdef __x86_64__
+#include "x86.h"
+#endif
+
 namespace rondel {
 
 namespace baseline {
@@ -16,12 +20,9 @@ const std::vector<Isa>& supported_isas() {
   static const std::vector<Isa> isas = [] {
     std::vector<Isa> found;
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-      if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-          __builtin_cpu_supports("avx512vl"))
-        found.push_back({"avx512", &avx512::kernels});
-      found.push_back({"avx2", &avx2::kernels});
-    }
+    const X86Features cpu = x86_features();
+    if (cpu.avx512) found.push_back({"avx512", &avx512::kernels});
+    if (cpu.avx2) found.push_back({"avx2", &avx2::kernels});
 #endif
     found.push_back({"baseline", &baseline::kernels});
     return found;

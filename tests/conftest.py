@@ -10,8 +10,9 @@ import torch
 
 from rondel import _core
 from rondel.cli import main
+from rondel.data.readers import read
 from rondel.isa import current_isa
-
+from rondel.options import Options
 
 # Imports, tracing and export make millions of objects that are no garbage, and each collection
 # walks them.
@@ -74,6 +75,15 @@ def cli(capsys, tmp_path, monkeypatch):
         with pytest.raises(SystemExit) as stop:
             main([*shlex.split(line), *map(str, more)])
         return Result(stop.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def reading(tmp_path):
+    def run(task, content, name="a.csv", **options):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read(task, tmp_path / name, Options.checked(task, options))
 
     return run
 

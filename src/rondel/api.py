@@ -1,10 +1,11 @@
 """`train`, `load`, and the `Model` that they return."""
 
 import contextlib
+import itertools
 import os
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +14,14 @@ from torch import nn
 
 from rondel.data.readers import Data
 from rondel.data.tables.pieces import in_pieces
-from rondel.data.tables.source import Source
+from rondel.data.tables.source import Source, files_of
 from rondel.errors import RondelError, RondelWarning
 from rondel.options import SPECS, Options, flag
 from rondel.run import Run, choose_device
 from rondel.runtime.sampler import Sampler, generate
 from rondel.store.files import Arrays, reporting_damage
 from rondel.store.folder import Folder, History
+from rondel.store.writing import check_output
 from rondel.tasks import AnyTask, task_class
 from rondel.tasks.shared.own_cell import StoredForm, put_programs
 from rondel.training import distributed
@@ -40,8 +42,9 @@ class Model:
         history: The figures of each validation during training.
     """
 
-    def __init__(self, task: AnyTask, history: History) -> None:
+    def __init__(self, task: AnyTask, history: History, folder: Folder | None) -> None:
         self._task, self.history = task, history
+        self._files = [path.absolute() for path in folder.files()] if folder else []
         self._turn = threading.RLock()
         task.network.eval()
 
@@ -109,6 +112,8 @@ class Model:
         """
         from rondel.diagnostics.report import make_report
 
+        if out:
+            self._check_output(out, data, options)
         with self._using(options) as task:
             report = make_report(task, _read(task, data), self.history, pattern)
         if out:
@@ -131,9 +136,11 @@ class Model:
 
     def _predictions(
         self, source: Source, options: Mapping[str, object], plot: str | Path | None
-    ) -> Iterator["Predictions"]:
+    ) -> Generator["Predictions", None, None]:
         if plot and not self._task.plots:
             raise RondelError(f"--plot draws a forecast, and this is a {self.task} model")
+        if plot:
+            self._check_output(plot, source, options)
         with self._using(options) as task:
             rowwise = task.rowwise and not task.options.group
             for piece in in_pieces(source, task.options) if rowwise else [source]:
@@ -144,9 +151,19 @@ class Model:
                     draw_forecast(found.panels, Path(plot))
                 yield found
 
-    def _replies(self, lines: Iterable[str], options: Mapping[str, object]) -> Iterator[str]:
+    def _replies(
+        self, lines: Iterable[str], options: Mapping[str, object]
+    ) -> Generator[tuple[str, str], None, None]:
+        """Each line, with its reply."""
+        asked, kept = itertools.tee(lines)
         with self._using(options) as task:
-            yield from task.reply(lines)
+            yield from zip(kept, task.reply(asked), strict=True)
+
+    def _check_output(
+        self, path: str | Path, source: Source, options: Mapping[str, object]
+    ) -> None:
+        with self._using(options) as task:
+            check_output(path, itertools.chain(self._files, files_of(source, task.options)))
 
     @contextlib.contextmanager
     def _using(self, given: Mapping[str, object]) -> Iterator[AnyTask]:
@@ -155,7 +172,13 @@ class Model:
         if fixed := [name for name in changes if SPECS[name].group not in _CHANGEABLE]:
             raise RondelError(f"{flag(fixed[0])} belongs to training, and cannot change now")
         with self._turn, torch.no_grad():
-            yield self._task.using(changes)
+            training = [module for module in self.network.modules() if module.training]
+            self.network.eval()
+            try:
+                yield self._task.using(changes)
+            finally:
+                for module in training:
+                    module.training = True
 
 
 def _read(task: AnyTask, source: Source, labelled: bool = True) -> Data:
@@ -184,7 +207,7 @@ def train(
     checked, folder = Options.checked(task, options), None if out is None else Folder(out)
     with distributed.joined(choose_device(device)) as place:
         run = Run(task, checked, folder, quiet)
-        return Model(*run.train(data, valid, place, resume, overwrite))
+        return Model(*run.train(data, valid, place, resume, overwrite), folder)
 
 
 def load(folder: str | Path, *, device: str | torch.device | None = None) -> Model:
@@ -198,10 +221,8 @@ def load(folder: str | Path, *, device: str | torch.device | None = None) -> Mod
             task = task_class(config.task, str(config.facts.get("kind"))).restored(config)
         put_programs(task.network, stored)
         for name, expected in task.network.state_dict().items():
-            if name in weights and (
-                weights[name].dtype != expected.dtype or weights[name].isnan().any()
-            ):
+            if name in weights and weights[name].dtype != expected.dtype:
                 raise ValueError(f"{name} does not hold {expected.dtype} numbers")
         task.network.load_state_dict(weights, assign=True)
     task.network.to(choose_device(device))
-    return Model(task, files.read_history())
+    return Model(task, files.read_history(), files)

@@ -6,17 +6,22 @@ import hashlib
 import json
 import math
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from rondel.data.readers import Data, describe, read
+from rondel.data.reading import Known
 from rondel.data.tables.source import Source
 from rondel.errors import RondelError
 from rondel.options import Options, cell_file, flag
+from rondel.store.claim import check_room_for_encoder, claimed
 from rondel.store.config import StoredConfig
-from rondel.store.folder import CONFIG, RESUME, WEIGHTS, Folder, History
+from rondel.store.files import reporting_damage
+from rondel.store.folder import RESUME, WEIGHTS, Folder, History
+from rondel.store.writing import same_file
 from rondel.task_list import TASKS
 from rondel.tasks import AnyTask, task_class
 from rondel.tasks.shared.own_cell import StoredForm, find_cell, fingerprint
@@ -56,12 +61,15 @@ class Run:
         overwrite: bool,
     ) -> tuple[AnyTask, History]:
         """Returns the task, with the best weights in its network, and the history."""
-        stored, folder = self._stored_config(resume, overwrite), self._folder
-        if len(set(distributed.gathered(bool(stored)))) > 1:
-            raise RondelError("cannot resume: --out must be a folder that all machines share")
-        lock = folder.locked() if folder and not distributed.rank() else contextlib.nullcontext()
-        with torch.random.fork_rng():
+        with self._claimed(resume, overwrite, [source, valid]) as home, torch.random.fork_rng():
+            stored = (
+                home.read_config() if home and (home.has(RESUME) or home.has(WEIGHTS)) else None
+            )
+            if len(set(distributed.gathered(bool(stored)))) > 1:
+                raise RondelError("cannot resume: --out must be a folder that all machines share")
             task, train, held_out = self._prepare(source, valid, stored)
+            if self._folder and task.config.encoder:
+                check_room_for_encoder(self._folder)
             stored_form = StoredForm(task.network)
             if task.options.own_cell:
                 stored_form.check(task.options.cell)
@@ -69,10 +77,29 @@ class Run:
             if distributed.rank():  # so that each process draws dropout masks of its own
                 torch.manual_seed(task.options.seed + distributed.rank())
             store, fingerprints = None, _fingerprints(task, train, held_out)
-            if folder:
-                store = CheckpointStore(folder, task.config.stored(), fingerprints, stored_form)
-            with lock:
-                return task, self._fit(task, train, held_out, store, resume=stored is not None)
+            if home:
+                store = CheckpointStore(home, task.config.stored(), fingerprints, stored_form)
+            return task, self._fit(task, train, held_out, store, resume=stored is not None)
+
+    @contextlib.contextmanager
+    def _claimed(
+        self, resume: bool, overwrite: bool, sources: list[Source | None]
+    ) -> Iterator[Folder | None]:
+        """The folder to train in, which the first process holds for all."""
+        out = self._folder
+        if resume and (overwrite or out is None):
+            raise RondelError("--resume needs --out, and cannot go with --overwrite")
+        if out is None:
+            yield None
+            return
+        for path in (Path(s).expanduser() for s in sources if isinstance(s, str | Path)):
+            if any(same_file(path, file) for file in out.files() if file.exists()):
+                raise RondelError(f"{path} is an input, and would be lost; choose another --out")
+        claim = (
+            contextlib.nullcontext(out) if distributed.rank() else claimed(out, resume, overwrite)
+        )
+        with claim as home:
+            yield Folder(out.path / distributed.agreed(home.path.relative_to(out.path)))
 
     def _fit(
         self,
@@ -105,22 +132,6 @@ class Run:
             store.publish(checkpoint)
         return checkpoint.position.history
 
-    def _stored_config(self, resume: bool, overwrite: bool) -> StoredConfig | None:
-        """The config of the run to go on with, if there is one."""
-        folder = self._folder
-        if resume and (overwrite or folder is None):
-            raise RondelError("--resume needs --out, and cannot go with --overwrite")
-        if folder is None or overwrite:
-            return None
-        if resume and (folder.has(RESUME) or folder.has(WEIGHTS)):
-            return folder.read_config()
-        if not resume and any(map(folder.has, (CONFIG, RESUME, WEIGHTS))):
-            raise RondelError(
-                f"{folder.path} already holds a model; give --resume to go on with it, "
-                "--overwrite to replace it, or another --out"
-            )
-        return None
-
     def _prepare(
         self, source: Source, valid: Source | None, stored: StoredConfig | None
     ) -> tuple[AnyTask, Data, Data]:
@@ -128,7 +139,8 @@ class Run:
         options = self._resumed_options(stored) if stored else self._options
         if options.own_cell:
             options = options.but(cell_class=find_cell(str(options.cell)))
-        data = read(self._task, source, options)
+        known = Known(classes=stored.facts.get("classes", ()) if stored else ())
+        data = read(self._task, source, options, known=known)
         options = options.but(**data.reading.choices)
         kind = task_class(self._task, data.kind)
         train, held_out = kind.split(data, options) if valid is None else (data, data)
@@ -148,6 +160,10 @@ class Run:
 
         asked = stored.asked if stored else self._options.given()
         config = dataclasses.replace(draft.completed_config(train, held_out), asked=asked)
+        if stored and self._folder and stored.facts.get("kind", data.kind) == data.kind:
+            # An earlier release may have drawn other facts from the data
+            with reporting_damage(self._folder.path):
+                config = config.with_facts(kind.stored_facts(stored))
         torch.manual_seed(draft.options.seed)
         task = kind(config)
         task.initialise(train)
@@ -187,9 +203,7 @@ class Run:
                 "restore that, or start again with --overwrite"
             )
         if loop.spent():
-            self._display.say(
-                f"The run in {store.folder.path} has finished; a larger budget would extend it."
-            )
+            self._display.say("The run has finished; a larger budget would extend it.")
             return False
         self._display.say(f"Resuming at step {loop.checkpoint.position.step:,}.")
         return True

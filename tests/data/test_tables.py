@@ -33,15 +33,6 @@ TEXTS = [
 LABELS = ["pos", "neg"] * 3
 
 
-@pytest.fixture
-def reading(tmp_path):
-    def run(task, content, name="a.csv", **options):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read(task, tmp_path / name, Options.checked(task, options))
-
-    return run
-
-
 def test_messages_without_a_header():
     found = read("classify", INPUTS / "messages_no_header.tsv", Options())
     assert found.labels == ["ok", "junk", "ok", "ok", "junk"]

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import rondel
-from rondel.data.readers.corpus import read_corpus
+from rondel.data.readers import read
 from rondel.options import Options
 from rondel.runtime.sampler import Sampler
 
@@ -90,7 +90,7 @@ def test_cells_optimizers_and_tokens(here, flags):
 )
 def test_a_text_reads_the_same_however_it_was_saved(tmp_path, content):
     (tmp_path / "a").write_bytes(content)
-    corpus = read_corpus(tmp_path / "a", Options())
+    corpus = read("lm", tmp_path / "a", Options())
     assert "".join(corpus.tokens[n] for n in corpus.numbers) == LINE * 9
 
 
@@ -104,14 +104,14 @@ def test_a_folder_is_its_text_files_in_order(tmp_path):
     }
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
-    corpus = read_corpus(tmp_path, Options(tokens="word"))
+    corpus = read("lm", tmp_path, Options(tokens="word"))
     assert " ".join(corpus.tokens[n] for n in corpus.numbers) == "one two \n 안녕하세요 여러분 \n"
     assert corpus.reading.notes == ["binary files skipped: 1 (file d)"]
 
 
 def test_no_word_is_cut_between_blocks_and_holding_out_loses_none(tmp_path):
     (tmp_path / "a").write_text("가나다 abcde\r\n" * 200_000, "utf-8", newline="")
-    corpus = read_corpus(tmp_path / "a", Options(tokens="word"))
+    corpus = read("lm", tmp_path / "a", Options(tokens="word"))
     assert corpus.counts() == {"가나다": 200_000, "abcde": 200_000, "\n": 200_000}
     corpus.numbers = np.arange(12)
     train, held = corpus.hold_out(3, 3)

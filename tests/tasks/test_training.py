@@ -12,6 +12,7 @@ import torch
 
 import rondel
 from rondel.options import Options
+from rondel.store.claim import claimed
 from rondel.store.files import read_arrays
 from rondel.store.folder import Folder
 from rondel.tasks.lm import Network
@@ -136,7 +137,7 @@ def test_what_may_not_change_on_resume(cli):
     before = weights("m")
     assert "--resume" in cli(f"{TRAIN} --out m").refusal()
     assert "--lr 0.5" in cli(f"{TRAIN} --out m --resume --lr 0.5").refusal()
-    with Folder("m").locked():
+    with claimed(Folder("m"), resume=True, overwrite=False):
         assert "another run" in cli(f"{TRAIN} --out m --overwrite").refusal()
     Path("a.txt").write_text(Path("a.txt").read_text().replace("e", "ff"))
     assert "training data and the validation data and the vocabulary changed" in (

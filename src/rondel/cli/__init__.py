@@ -1,7 +1,6 @@
 """The `rondel` command: parse flags, call the Python API, print."""
 
 import io
-import os
 import sys
 import warnings
 from typing import NoReturn
@@ -9,7 +8,8 @@ from typing import NoReturn
 import typer
 
 from rondel.cli.commands import app
-from rondel.errors import RondelError, RondelWarning
+from rondel.errors import RondelError, RondelWarning, is_out_of_memory
+from rondel.terminal import say, silence
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
@@ -21,24 +21,44 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         warnings.simplefilter("always", RondelWarning)
         warnings.showwarning = _show_warning
         try:
-            status = app(arguments or ["--help"], prog_name="rondel", standalone_mode=False)
-            sys.stdout.flush()
-        except BrokenPipeError:  # the reader has seen enough, as with `| head`
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            status = 0
+            status = _run(arguments or ["--help"])
         except typer.TyperException as error:
             _fail(" ".join(getattr(error, "format_message", error.__str__)().split()))
         except RondelError as error:
             _fail(str(error))
-        except OSError as error:
+        except Exception as error:
+            if is_out_of_memory(error):
+                _fail(_OUT_OF_MEMORY)
+            if not isinstance(error, OSError):
+                raise
             _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    sys.exit(status or 0)
+    sys.exit(status)
+
+
+_OUT_OF_MEMORY = (
+    "out of memory; use less data or, to train, a lower --batch-size, --hidden or --max-length"
+)
+
+
+def _run(arguments: list[str]) -> int:
+    """A closed pipe is no failure: its reader has seen enough, as with `| head`."""
+    original = sys.stdout
+    try:
+        status = app(arguments, prog_name="rondel", standalone_mode=False)
+        sys.stdout.flush()
+    except (BrokenPipeError, SystemExit) as stop:
+        # typer and rich turn a closed pipe into status 1.
+        if not any(isinstance(error, BrokenPipeError) for error in (stop, stop.__context__)):
+            raise
+        silence(original)
+        return 0
+    return status or 0
 
 
 def _fail(message: str) -> NoReturn:
-    print(f"error: {message}", file=sys.stderr)
+    say(f"error: {message}")
     sys.exit(2)
 
 
 def _show_warning(message: Warning | str, *rest: object, **named: object) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    say(f"warning: {message}")

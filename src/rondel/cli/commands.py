@@ -1,8 +1,8 @@
 """The commands. Each imports what it needs, so that `--help` and `sample` load no torch."""
 
-import contextlib
 import platform
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -10,10 +10,11 @@ import typer
 from typer import Argument, Option
 
 import rondel
-from rondel.cli.flags import with_config, with_options
+from rondel.cli.flags import OnceEach, with_config, with_options
 from rondel.errors import RondelError
 from rondel.options import Options
 from rondel.task_list import TASKS
+from rondel.terminal import say, write_data
 
 app = typer.Typer(
     help="Train, understand and run recurrent networks.",
@@ -29,7 +30,7 @@ Device = Annotated[str | None, Option(help="cpu or cuda; by default cuda where t
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
-@app.command()
+@app.command(cls=OnceEach)
 def demo(
     out: Annotated[Path, Option(help="The model folder to write.")] = Path("rondel-demo"),
     minutes: Annotated[float, Option(help="Time for training.")] = 1.0,
@@ -40,7 +41,7 @@ def demo(
     run_demo(out, minutes)
 
 
-@app.command()
+@app.command(cls=OnceEach)
 @with_options("File", "Columns", "Data", "Network", "Training", "Search")
 def train(
     task: TaskName,
@@ -64,7 +65,7 @@ def train(
         raise typer.Exit(128 + getattr(stop, "signal", 2)) from None
 
 
-@app.command("eval")
+@app.command("eval", cls=OnceEach)
 @with_options("File", "Columns", "Search")
 def evaluate(
     model: ModelPath,
@@ -80,7 +81,7 @@ def evaluate(
     (show_json if as_json else show_figures)(figures)
 
 
-@app.command()
+@app.command(cls=OnceEach)
 @with_options("File", "Columns", "Search")
 def predict(
     model: ModelPath,
@@ -89,26 +90,34 @@ def predict(
         Path | None, Option(help="A .csv, .tsv, .xlsx, .parquet or .jsonl file.")
     ] = None,
     plot: Annotated[Path | None, Option(help="A .png or .svg file for a forecast.")] = None,
+    verbatim: Annotated[
+        bool,
+        Option("--verbatim", help="Put no apostrophe before texts that a spreadsheet would run."),
+    ] = False,
     device: Device = None,
     **options: object,
 ) -> None:
     """Write the input's rows with a prediction beside each."""
-    from rondel.data.output.tables import write_predictions
+    from rondel.data.output.files import write_predictions, write_replies
     from rondel.data.text.decode import stdin_lines
 
     loaded = rondel.load(model, device=device)
     if out and out.suffix.lower() in (".png", ".svg") and not plot:
         out, plot = None, out
+    if out:
+        loaded._check_output(out, "/dev/stdin" if data == "-" else data, options)
+        out = out.expanduser()
     if data != "-":
-        return write_predictions(loaded._predictions(data, options, plot), out)
-    with out.open("w", encoding="utf-8") if out else contextlib.nullcontext(sys.stdout) as file:
-        for reply in loaded._replies(
-            stdin_lines(Options.checked(loaded.task, options).encoding), options
-        ):
-            print(reply.replace("\n", " "), file=file, flush=True)
+        with closing(loaded._predictions(data, options, plot)) as parts:
+            return write_predictions(parts, out, verbatim)
+    if plot:
+        raise RondelError("a plot needs a file of series, not lines from stdin")
+    lines = stdin_lines(Options.checked(loaded.task, options).encoding)
+    with closing(loaded._replies(lines, options)) as replies:
+        write_replies(replies, out, verbatim)
 
 
-@app.command()
+@app.command(cls=OnceEach)
 @with_options("File", "Columns", "Data")
 def preview(task: TaskName, data: DataPath, as_json: AsJson = False, **options: object) -> None:
     """Show how a file is understood, before any training."""
@@ -121,7 +130,7 @@ def preview(task: TaskName, data: DataPath, as_json: AsJson = False, **options: 
     show_json(found.preview() | about) if as_json else show_preview(found)
 
 
-@app.command()
+@app.command(cls=OnceEach)
 def sample(
     model: ModelPath,
     prompt: Annotated[str, Option(help="The text to go on from.", show_default=False)] = "",
@@ -141,12 +150,12 @@ def sample(
     while True:
         with reporting_damage(model):
             piece = next(pieces, None)
-        print("\n" if piece is None else piece, end="", flush=True)
+        write_data("\n" if piece is None else piece)
         if piece is None:
             return
 
 
-@app.command()
+@app.command(cls=OnceEach)
 @with_options("File", "Columns")
 def inspect(
     model: ModelPath,
@@ -158,25 +167,29 @@ def inspect(
 ) -> None:
     """Report on a model's gradients, gates and units, and on what to change."""
     from rondel.cli.show import show_findings, show_json
+    from rondel.diagnostics.report import check_replaceable
 
-    out = out or (None if as_json else Path("report.html"))
+    if not out and not as_json:
+        out = check_replaceable(Path("report.html"))
     report = rondel.load(model, device="cpu").inspect(data, out=out, pattern=pattern, **options)
     show_json(report.figures) if as_json else show_findings(report.figures, out)
 
 
-@app.command()
+@app.command(cls=OnceEach)
 def export(
     model: Annotated[Path, Argument(help="A model folder or a layer file.", show_default=False)],
     onnx: Annotated[Path, Option(help="The ONNX file to write.", show_default=False)],
 ) -> None:
     """Write a network as an ONNX graph, with dynamic batch and time."""
     from rondel.export import load_layer
+    from rondel.store.writing import check_output
 
+    check_output(onnx, [model])
     rondel.to_onnx(load_layer(model) if model.is_file() else rondel.load(model, device="cpu"), onnx)
-    print(f"Wrote {onnx}.", file=sys.stderr)
+    say(f"Wrote {onnx}.")
 
 
-@app.command()
+@app.command(cls=OnceEach)
 def info(as_json: AsJson = False) -> None:
     """Show the versions, the instruction set, the threads and the GPU."""
     import torch

@@ -1,5 +1,6 @@
 """`rondel demo`: a character model of the standard library's source."""
 
+import shlex
 import sysconfig
 import tempfile
 import textwrap
@@ -10,6 +11,7 @@ import torch
 from rondel.api import Model
 from rondel.cli.gains import show_gains
 from rondel.cli.show import show_findings
+from rondel.diagnostics.report import check_replaceable
 from rondel.errors import RondelError
 from rondel.options import Options
 from rondel.run import Run
@@ -23,6 +25,7 @@ _MARK = ".demo"  # in a folder that the demo made, and so may replace
 
 def run_demo(out: Path, minutes: float) -> None:
     folder = Folder(out)
+    page = check_replaceable(folder.path / "report.html")
     run = Run("lm", Options.checked("lm", {"minutes": minutes}), folder, quiet=False)
     moments = {0.0: "Before training", 0.05: "Early in training", 0.4: "Halfway"}
 
@@ -38,10 +41,10 @@ def run_demo(out: Path, minutes: float) -> None:
         task, history = run.train(source, None, torch.device("cpu"), False, folder.has(_MARK))
         _show_sample(task, "After training", 600)
         show_gains()
-        report = Model(task, history).inspect(source, out=folder.path / "report.html")
+        report = Model(task, history, folder).inspect(source, out=page)
     print()
-    show_findings(report.figures, folder.path / "report.html")
-    print(f'\nTry: rondel sample {out} --prompt "class "')
+    show_findings(report.figures, page)
+    print(f'\nTry: rondel sample {shlex.quote(str(out))} --prompt "class "')
 
 
 def _standard_library() -> bytes:

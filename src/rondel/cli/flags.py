@@ -3,6 +3,7 @@
 import inspect
 import tomllib
 import typing
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -15,6 +16,19 @@ from rondel.store.paths import existing
 from rondel.task_list import TASKS, tasks_taking
 
 Command = Callable[..., None]
+
+
+class OnceEach(typer.core.TyperCommand):
+    """Refuses a second value for a flag that takes one, which would replace the first unseen."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given = Counter(self.make_parser(ctx).parse_args(args=list(args))[2])
+        for parameter, count in given.items():
+            if count > 1 and not parameter.multiple and not getattr(parameter, "is_flag", False):
+                raise RondelError(
+                    f"{parameter.opts[0]} takes one value, and was given {count} times"
+                )
+        return super().parse_args(ctx, args)
 
 
 def with_options(*groups: str) -> Callable[[Command], Command]:

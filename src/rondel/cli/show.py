@@ -11,19 +11,37 @@ from rich.text import Text
 
 from rondel.data.readers import Data, describe
 from rondel.data.reading import counted
+from rondel.terminal import printable
 
 _WIDEST_MATRIX = 25  # classes; --json has the confusion matrix of any number
 
 
 def show_json(value: object) -> None:
-    print(json.dumps(value, ensure_ascii=False, indent=2))
+    _show(_json(value, ""))
+
+
+def _json(value: object, margin: str) -> str:
+    """Indented, but for lists of plain values: a confusion matrix has a line a row."""
+    inner = margin + "  "
+    if isinstance(value, dict) and value:
+        items = [f"{_json(str(key), '')}: {_json(item, inner)}" for key, item in value.items()]
+    elif isinstance(value, list) and value and isinstance(value[0], dict | list):
+        items = [_json(item, inner) for item in value]
+    else:
+        return json.dumps(value, ensure_ascii=False)
+    opening, closing = "{}" if isinstance(value, dict) else "[]"
+    return f"{opening}\n{inner}" + f",\n{inner}".join(items) + f"\n{margin}{closing}"
+
+
+def _show(*lines: str) -> None:
+    print(printable("\n".join(lines)))
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """The first column names the row. Cells are plain text, whatever markup they seem to hold."""
     table = Table(box=None, pad_edge=False)
     for i, name in enumerate(header):
-        table.add_column(Text(name), justify="right" if i else "left")
+        table.add_column(Text(_cell(name)), justify="right" if i else "left")
     for row in rows:
         table.add_row(*(Text(_cell(value)) for value in row))
     Console(width=10_000).print(table)
@@ -53,27 +71,23 @@ def show_figures(figures: dict[str, Any]) -> None:
 
 
 def show_preview(data: Data) -> None:
-    print(*describe(data), sep="\n")
+    _show(*describe(data))
     first = data.preview()["first"]
     print()
     examples = [item for item in first if isinstance(item, dict)] if isinstance(first, list) else []
     for example in examples or [{"first": first}]:
-        print(
-            *(
-                f"{name}: {json.dumps(value, ensure_ascii=False)}"
-                for name, value in example.items()
-            ),
-            sep="  ",
-        )
+        _show("  ".join(f"{n}: {json.dumps(v, ensure_ascii=False)}" for n, v in example.items()))
 
 
 def show_findings(figures: dict[str, Any], report: Path | None) -> None:
     for finding in figures["findings"]:
         print(f"- {finding['text']} Try {finding['flag']}.")
-    print(*figures["summary"], f"The report is in {report}.", sep="\n")
+    _show(*figures["summary"], f"The report is in {report}.")
 
 
 def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:#.4g}" if abs(value) < 1000 else f"{value:,.0f}"
-    return "–" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+    if isinstance(value, str):
+        return printable(value).replace("\n", "\\n")
+    return "–" if value is None else f"{value:,}"

@@ -1,9 +1,20 @@
 """How a file was understood: what `preview` shows, and what a model remembers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rondel.data.time.calendar import Calendar
 
 _NAMED = 5
+
+
+class Known(NamedTuple):
+    """What a model has learnt, and other data must be read to fit."""
+
+    classes: Sequence[str] = ()
+    features: Sequence[str] = ()
+    calendar: Calendar | None = None  # as a few rows may not show it
 
 
 @dataclass

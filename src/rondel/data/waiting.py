@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
+from rondel.terminal import printable, say
+
 Item = TypeVar("Item")
 
 _PATIENCE = 5  # seconds of silence
@@ -16,7 +18,10 @@ def watched(items: Iterable[Item], what: str, share: Callable[[Item], float]) ->
     for item in items:
         if time.monotonic() > due:
             line = f"{what}: {min(share(item), 1):.0%}"
-            print(line, end="\r" if terminal else "\n", file=sys.stderr, flush=True)
+            if terminal:
+                print(printable(line), end="\r", file=sys.stderr, flush=True)
+            else:
+                say(line)
             due, shown = time.monotonic() + (0.2 if terminal else 2 * _PATIENCE), True
         yield item
     if shown and terminal:

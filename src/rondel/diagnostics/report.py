@@ -16,8 +16,8 @@ from rondel.diagnostics.page import render, viewer
 from rondel.diagnostics.specimens import masks_of, probe_of, steps_to_inspect
 from rondel.diagnostics.units import find_units
 from rondel.errors import RondelError
-from rondel.store.files import write_whole
 from rondel.store.folder import History
+from rondel.store.writing import write_whole
 from rondel.tasks import AnyTask
 
 
@@ -38,6 +38,15 @@ class Report:
         """In a frame, so that its styles and its script stay out of the notebook's."""
         frame = '<iframe sandbox="allow-scripts" width="100%" height="900" style="border:0"'
         return f'{frame} srcdoc="{html.escape(self.html)}"></iframe>'
+
+
+def check_replaceable(path: Path) -> Path:
+    """Under a name that the user did not choose, only an earlier report is replaced."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if b"<title>rondel: " not in file.read(1000):
+                raise RondelError(f"{path} is not a report, and would be lost; give another --out")
+    return path
 
 
 def make_report(task: AnyTask, data: Data, history: History, pattern: str | None) -> Report:

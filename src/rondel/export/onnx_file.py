@@ -18,7 +18,7 @@ from rondel.errors import RondelError
 from rondel.nn.snapshot import snapshot
 from rondel.nn.stack import Stack
 from rondel.nn.stacked import Stacked
-from rondel.store.files import write_whole
+from rondel.store.writing import check_output, write_whole
 from rondel.tasks import AnyTask
 from rondel.tasks.shared.graph import ROWS, STEPS, Graph, stepwise
 from rondel.tracing.structure import flatten
@@ -33,6 +33,7 @@ def to_onnx(source: "nn.Module | Model", path: str | Path) -> None:
         raise RondelError('ONNX export needs an extra: pip install "rondel[onnx]"')
     from rondel.export.onnx_scan import fill_placeholders, put_placeholders
 
+    path = check_output(path, getattr(source, "_files", []))
     network: nn.Module
     if task := getattr(source, "_task", None):
         task = copy.copy(task)
@@ -66,7 +67,7 @@ def to_onnx(source: "nn.Module | Model", path: str | Path) -> None:
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # tracebacks, with this machine's paths
     fill_placeholders(model := program.model_proto)
-    write_whole(Path(path).expanduser(), model.SerializeToString())
+    write_whole(path, model.SerializeToString())
 
 
 def _task_graph(task: AnyTask) -> Graph:

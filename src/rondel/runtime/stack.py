@@ -16,6 +16,7 @@ from rondel.program.stored import StoredCell
 from rondel.store.files import (
     FORMAT_VERSION,
     Arrays,
+    check_finite,
     check_version,
     read_arrays,
     reporting_damage,
@@ -50,7 +51,7 @@ def write_layer(path: Path, design: Design, weights: Arrays) -> None:
 
 def read_layer(path: Path) -> tuple[Design, Arrays]:
     weights, about = read_arrays(path)
-    if about is None or (isinstance(about, dict) and "layer" not in about):
+    if "layer" not in about:
         raise RondelError(f"{path} is not a layer file; write one with rondel.save")
     with reporting_damage(path):
         check_version(path, about["format_version"])
@@ -58,6 +59,7 @@ def read_layer(path: Path) -> tuple[Design, Arrays]:
         if not 1 <= design.layers <= len(weights):
             raise ValueError(f"{design.layers} layers cannot have {len(weights)} tensors")
         check_floats(weights)
+        check_finite(weights)
         return design, weights
 
 

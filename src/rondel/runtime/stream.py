@@ -79,7 +79,8 @@ class Stream:
         if x.shape != self._in:
             raise ValueError(f"expected a frame of shape {list(self._in)}, got {list(x.shape)}")
         y = np.empty(self._out, np.float32)
-        self._run(np.ascontiguousarray(ends.before(x)) if ends else x, y)
+        with self._lock:
+            self._run(np.ascontiguousarray(ends.before(x)) if ends else x, y)
         return ends.after(y) if ends else y
 
     def run(self, xs: ArrayLike) -> Floats32:
@@ -90,7 +91,8 @@ class Stream:
             expected = ", ".join(map(str, ("T", *self._in)))
             raise ValueError(f"expected frames of shape [{expected}], got {list(xs.shape)}")
         ys = np.empty((len(xs), *self._out), np.float32)
-        self._run(np.ascontiguousarray(ends.before(xs)) if ends else xs, ys)
+        with self._lock:
+            self._run(np.ascontiguousarray(ends.before(xs)) if ends else xs, ys)
         return ends.after(ys) if ends else ys
 
     @property

@@ -1,17 +1,19 @@
-"""Writing a file whole or not at all, and reading one that may be damaged."""
+"""Stored arrays, and files that may be damaged."""
 
 import contextlib
 import json
-import os
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from rondel.errors import RondelError
+from rondel.errors import RondelError, is_out_of_memory
+from rondel.store.writing import write_whole
 
 FORMAT_VERSION = 2
 
@@ -29,6 +31,8 @@ def reporting_damage(path: Path) -> Iterator[None]:
         *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError),
         *(RuntimeError, OSError, SafetensorError),
     ) as error:
+        if is_out_of_memory(error):
+            raise
         lines = [line.strip() for line in str(error).splitlines()]
         cause = f"no {error}" if isinstance(error, KeyError) else " ".join(lines[:2])
         raise RondelError(f"{path} is damaged ({cause[:200]}); copy or make it again") from None
@@ -48,27 +52,26 @@ def check_version(path: Path, version: object) -> None:
 def read_arrays(path: Path) -> tuple[Arrays, Any]:
     """A safetensors file's arrays, and the JSON that `write_arrays` put beside them."""
     with reporting_damage(path), safe_open(path, "numpy") as file:
-        about = json.loads((file.metadata() or {}).get("rondel", "null"))
-        return {name: file.get_tensor(name) for name in file.keys()}, about  # noqa: SIM118
+        about = json.loads((file.metadata() or {}).get("rondel", "{}"))
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        stored = about.pop("checksum", None)  # version 1 has none
+        if stored not in (None, _checksum(arrays, about)):
+            raise ValueError("its checksum does not match")
+        return arrays, about
 
 
-def write_arrays(path: Path, arrays: Arrays, about: object = None) -> None:
-    metadata = None if about is None else {"rondel": json.dumps(about)}
+def write_arrays(path: Path, arrays: Arrays, about: Mapping[str, object]) -> None:
+    metadata = {"rondel": json.dumps({**about, "checksum": _checksum(arrays, about)})}
     write_whole(path, safetensors.numpy.save(arrays, metadata))
 
 
-def write_whole(path: Path, content: bytes | Iterable[bytes]) -> None:
-    """Replaces a file atomically: after a crash or on a full disk, the old one is still there."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        partial.unlink(missing_ok=True)
-        with partial.open("xb") as file:
-            file.writelines([content] if isinstance(content, bytes) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise RondelError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+def _checksum(arrays: Arrays, about: Mapping[str, object]) -> int:
+    total = zlib.crc32(json.dumps(about).encode())
+    for name in sorted(arrays):
+        total = zlib.crc32(arrays[name].tobytes(), zlib.crc32(name.encode(), total))
+    return total
+
+
+def check_finite(arrays: Arrays) -> None:
+    if wrong := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
+        raise ValueError(f"{wrong[0]} holds NaN or infinities")

@@ -1,9 +1,8 @@
 """The model folder. docs/formats.md describes its files; none of them holds code."""
 
-import contextlib
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,18 +14,21 @@ from rondel.store.config import ModelConfig, StoredConfig
 from rondel.store.files import (
     FORMAT_VERSION,
     Arrays,
+    check_finite,
     check_version,
     read_arrays,
     reporting_damage,
     write_arrays,
-    write_whole,
 )
 from rondel.store.paths import existing
 from rondel.store.vocabulary import Vocabulary
+from rondel.store.writing import write_whole
 
 CONFIG, VOCABULARY, HISTORY = "config.json", "vocabulary.json", "history.jsonl"
 WEIGHTS, RESUME = "model.safetensors", "resume.safetensors"
 ENCODER, ENCODER_FILES = "encoder", ("config.json", "model.safetensors", "preprocessor_config.json")
+# In the order of writing: a folder that has weights has all that they need.
+FILES = (CONFIG, VOCABULARY, *(f"{ENCODER}/{n}" for n in ENCODER_FILES), HISTORY, RESUME, WEIGHTS)
 _HISTORY_KEYS = ("step", "epoch", "train_loss", "valid_loss", "grad_norm", "clipped")
 
 History = list[dict[str, float]]  # the figures of each validation
@@ -51,6 +53,10 @@ class Folder:
 
     def has(self, name: str) -> bool:
         return (self.path / name).exists()
+
+    def files(self) -> list[Path]:
+        """All that a model may have."""
+        return [self.path / name for name in FILES]
 
     def read_config(self) -> StoredConfig:
         if not (existing(self.path) / CONFIG).exists():
@@ -85,11 +91,17 @@ class Folder:
     def read_weights(self) -> Weights:
         arrays, about = read_arrays(self.file(WEIGHTS))
         with reporting_damage(self.path / WEIGHTS):
-            return Weights(arrays, dict(about["programs"]) if about else {})
+            programs = dict(about.get("programs", {}))
+            # A cell of one's own may rightly hold an infinite bound or mask.
+            cells = tuple(f"{name}." for name in programs)
+            check_finite(
+                {n: a for n, a in arrays.items() if not n.startswith(cells) or np.isnan(a).any()}
+            )
+            return Weights(arrays, programs)
 
     def write_weights(self, weights: Weights) -> None:
         """In one file, so that programs and weights always belong together."""
-        about = {"programs": weights.programs} if weights.programs else None
+        about = {"programs": weights.programs} if weights.programs else {}
         write_arrays(self.path / WEIGHTS, weights.arrays, about)
 
     def read_history(self) -> History:
@@ -108,22 +120,8 @@ class Folder:
             raise RondelError(f"{self.path} is damaged: {name} {problem}; copy or train it again")
         return path
 
-    def start(self, config: StoredConfig) -> None:
-        """Removes an earlier model, its weights first, and describes the new one."""
-        for name in (WEIGHTS, RESUME, HISTORY):
-            (self.path / name).unlink(missing_ok=True)
-        for name in ENCODER_FILES:
-            copy = self.path / ENCODER / name
-            if config.encoder and (config.encoder / name).exists():
-                copy.parent.mkdir(exist_ok=True)
-                write_whole(copy, (config.encoder / name).read_bytes())
-            else:
-                copy.unlink(missing_ok=True)
-        self.write_config(config)
-
     def write_config(self, config: StoredConfig) -> None:
-        stored = {name: vocabulary.to_json() for name, vocabulary in config.vocabularies.items()}
-        write_whole(self.path / VOCABULARY, _json(stored))
+        """The config itself comes first, as it shows that the other files are rondel's."""
         about = {
             "format_version": FORMAT_VERSION,
             "task": config.task,
@@ -131,24 +129,17 @@ class Folder:
             "facts": config.facts | {"asked": config.asked},
         }
         write_whole(self.path / CONFIG, _json(about, indent=2))
+        stored = {name: vocabulary.to_json() for name, vocabulary in config.vocabularies.items()}
+        write_whole(self.path / VOCABULARY, _json(stored))
+
+    def copy_encoder(self, source: Path) -> None:
+        (self.path / ENCODER).mkdir(exist_ok=True)
+        for name in ENCODER_FILES:
+            if (source / name).exists():
+                write_whole(self.path / ENCODER / name, (source / name).read_bytes())
 
     def write_history(self, history: History) -> None:
         write_whole(self.path / HISTORY, b"".join(map(_json, history)))
-
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Makes the folder, and keeps other runs out of it. A killed run's lock dies with it."""
-        import filelock
-
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(self.path / ".lock", blocking=False).acquire()
-        except filelock.Timeout:
-            raise RondelError(f"another run is writing {self.path}; choose another --out") from None
-        except OSError as error:
-            raise RondelError(f"--out: cannot write {self.path}: {error.strerror}") from None
-        with lock:
-            yield
 
 
 def _json(value: Mapping[str, object], indent: int | None = None) -> bytes:

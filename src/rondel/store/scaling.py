@@ -18,15 +18,14 @@ class Scaling:
     means: list[float]
     scales: list[float]
     gappy: list[int]  # features with missing values in training, which each get a marker channel
-    optional: list[int]  # features that stand for one word of a column, which other data may lack
+    optional: list[int]  # features that stand for one word of a column, and are not scaled
 
     @classmethod
     def fit(cls, values: Floats, features: list[str], categorical: Sequence[str]) -> "Scaling":
         means, scales = moments(values)
+        prefixes = tuple(f"{column}=" for column in categorical)
         optional = [
-            i
-            for i, name in enumerate(features)
-            if name.startswith(tuple(f"{c}=" for c in categorical))
+            i for i, name in enumerate(features) if "=" in name and name.startswith(prefixes)
         ]
         means[optional], scales[optional] = 0, 1
         return cls(
@@ -43,18 +42,10 @@ class Scaling:
 
     def apply(self, values: Floats, features: Sequence[str] | None = None) -> Floats32:
         """[..., features] to [..., width]. A missing value becomes the mean."""
-        if features is not None and list(features) != self.features:
-            places = {name: i for i, name in enumerate(features)}
-            lacking = any(
-                n not in places and i not in self.optional for i, n in enumerate(self.features)
+        if features is not None and _folded(features) != _folded(self.features):
+            raise RondelError(
+                f"the model reads {listed(self.features)}, and the data has {listed(features)}"
             )
-            if lacking or not self.optional:
-                raise RondelError(
-                    f"the model reads {listed(self.features)}, and the data has {listed(features)}"
-                )
-            values = np.pad(values, [(0, 0), (0, 1)])[
-                :, [places.get(name, -1) for name in self.features]
-            ]
         present = np.isfinite(values)
         scaled = np.where(present, (values - self.means) / self.scales, 0).clip(-LIMIT, LIMIT)
         return np.concatenate([scaled, ~present[..., self.gappy]], -1, dtype=np.float32)
@@ -67,6 +58,10 @@ class Scaling:
             raise ValueError("its means and scales are out of range")
         if not {*self.gappy, *self.optional} <= {*range(len(self.features))}:
             raise ValueError("it marks features that it does not have")
+
+
+def _folded(names: Sequence[str]) -> list[str]:
+    return [name.casefold() for name in names]
 
 
 def listed(features: Sequence[str]) -> str:

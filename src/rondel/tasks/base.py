@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from rondel.data import readers
+from rondel.data.reading import Known
 from rondel.data.tables.source import Source
 from rondel.errors import RondelError
 from rondel.options import Options, Settled, Value
@@ -92,10 +93,13 @@ class Task(abc.ABC, Generic[Data, Encoded, Facts]):
     # A stored model
 
     @classmethod
+    def stored_facts(cls, stored: StoredConfig) -> Facts:
+        return msgspec.convert(stored.facts, cls.facts_type)
+
+    @classmethod
     def restored(cls, stored: StoredConfig) -> Self:
         """Raises a ValueError or a KeyError that names what is wrong with the config."""
-        facts: Facts = msgspec.convert(stored.facts, cls.facts_type)
-        task = cls(stored.with_facts(facts))
+        task = cls(stored.with_facts(cls.stored_facts(stored)))
         task.check()
         return task
 
@@ -111,7 +115,11 @@ class Task(abc.ABC, Generic[Data, Encoded, Facts]):
     def read(self, source: Source, labelled: bool = True) -> Data:
         """Other data, read so that it fits the model."""
         options = self.options.but(of_model=True)
-        return cast(Data, readers.read(self.config.task, source, options, labelled))
+        return cast(Data, readers.read(self.config.task, source, options, labelled, self.known()))
+
+    def known(self) -> Known:
+        """What the reader must know of the model."""
+        return Known()
 
     @abc.abstractmethod
     def evaluate(self, data: Data) -> Figures:

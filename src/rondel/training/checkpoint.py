@@ -94,8 +94,11 @@ class CheckpointStore:
         }
         if distributed.rank():
             return
-        (self.folder.write_config if self._started else self.folder.start)(self._config)
-        self._started = True
+        if not self._started:
+            self.folder.write_config(self._config)
+            if self._config.encoder and not self.folder.has(RESUME):
+                self.folder.copy_encoder(self._config.encoder)
+            self._started = True
         groups |= {"weights": checkpoint.network.state_dict(), "best": checkpoint.best}
         groups["updater"] = checkpoint.updater.tensors()
         tensors = {
@@ -117,7 +120,6 @@ class CheckpointStore:
         """Takes up a stored run; or else returns the names of the fingerprints that changed."""
         path, device = self.folder.file(RESUME), next(checkpoint.network.parameters()).device
         arrays, about = read_arrays(path)
-        self._started = True
         with reporting_damage(path):
             now, then = self._fingerprints, about["data"]
             if changed := [name for name in now if now[name] != then.get(name)]:

@@ -153,7 +153,7 @@ class Loop:
         if self._store:
             self.checkpoint.best = self.checkpoint.best or weights_of(self._job.network)
             self._store.save(self.checkpoint)
-            self._display.say(f"Stopped, and saved in {self._store.folder.path}; --resume goes on.")
+            self._display.say("Stopped, and saved; --resume goes on.")
         raise Interrupted(number)
 
     def _diverged(self, what: str) -> RondelError:

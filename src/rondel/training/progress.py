@@ -5,6 +5,8 @@ import sys
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from rondel import terminal
+
 
 def clock(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
@@ -40,7 +42,7 @@ class Display:
 
     def say(self, text: str) -> None:
         if not self._quiet:
-            print(text, file=sys.stderr, flush=True)
+            terminal.say(text)
 
     def step(self, progress: float, seconds: float, loss: float, rate: float) -> None:
         if not self._bar.disable and seconds - self._shown > 0.2:

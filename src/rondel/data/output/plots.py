@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import io
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from matplotlib.figure import Figure
 
 from rondel.data.output.tables import Panel
 from rondel.errors import RondelError, RondelWarning
+from rondel.store.writing import write_whole
 
 PICTURES = (".png", ".svg")
 _MOST_PANELS = 12
@@ -76,4 +78,5 @@ def draw_forecast(panels: Sequence[Panel], path: Path) -> None:
         figure.legend(
             *figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3
         )
-        figure.savefig(path, dpi=110)
+        figure.savefig(content := io.BytesIO(), format=path.suffix[1:].lower(), dpi=110)
+    write_whole(path, content.getvalue())

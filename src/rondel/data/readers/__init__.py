@@ -1,9 +1,9 @@
-"""The readers of the tasks. Each takes a source, the options, and whether labels are needed."""
+"""The readers of the tasks. Each takes the arguments of `read`, but for the first."""
 
 import pkgutil
 from typing import Protocol
 
-from rondel.data.reading import Reading
+from rondel.data.reading import Known, Reading
 from rondel.data.tables.source import Source
 from rondel.options import Options
 from rondel.task_list import TASKS
@@ -28,10 +28,12 @@ class Data(Protocol):
         """Changes whenever the examples do."""
 
 
-def read(task: str, source: Source, options: Options, labelled: bool = True) -> Data:
+def read(
+    task: str, source: Source, options: Options, labelled: bool = True, known: Known | None = None
+) -> Data:
     """`labelled` is false for data that is only to be predicted."""
     reader = pkgutil.resolve_name(f"rondel.data.readers.{TASKS[task].reader}")
-    return reader(source, options, labelled)
+    return reader(source, options, labelled, known or Known())
 
 
 def describe(data: Data) -> list[str]:

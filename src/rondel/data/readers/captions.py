@@ -8,7 +8,7 @@ from pathlib import Path
 from rondel.arrays import Floats32
 from rondel.data.readers.images import ARRAYS, IMAGES, read_features, read_image
 from rondel.data.readers.pairs import Pairs, remember
-from rondel.data.reading import Reading
+from rondel.data.reading import Known, Reading
 from rondel.data.tables import column_names
 from rondel.data.tables.load import read_table
 from rondel.data.tables.source import Source
@@ -23,7 +23,7 @@ from rondel.store.vocabulary import normal
 Picture = Path | Floats32  # its file, or its features
 
 
-def read_captions(source: Source, options: Options, labelled: bool) -> Pairs[Picture]:
+def read_captions(source: Source, options: Options, labelled: bool, known: Known) -> Pairs[Picture]:
     """Without captions, DATA may also be an image, a folder of them, or a file of features."""
     path = existing(source) if isinstance(source, str | Path) else None
     if path and (path.is_dir() or path.suffix.lower() in IMAGES + ARRAYS):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from rondel.data.reading import Reading, counted
+from rondel.data.reading import Known, Reading, counted
 from rondel.data.tables.source import Source
 from rondel.data.text.decode import BinaryFileError, TextFile
 from rondel.data.waiting import watched
@@ -69,7 +69,7 @@ class Corpus:
         return {"examples": len(self), "distinct": len(self.tokens), "first": first}
 
 
-def read_corpus(source: Source, options: Options, labelled: bool = True) -> Corpus:
+def read_corpus(source: Source, options: Options, labelled: bool, known: Known) -> Corpus:
     if not isinstance(source, str | Path):
         raise RondelError(
             f"lm reads a file or a folder; expected a path, got {type(source).__name__}"

@@ -68,7 +68,8 @@ class Examples(Generic[Given, Label]):
         choices = self.reading.choices
         parts = [counted(self.size, _NOUNS[self.kind])]
         if self.features:
-            parts[0] += f" of {counted(len(self.features), 'feature')} ({_some(self.features)})"
+            columns = ", ".join(choices.get("features") or self.features)
+            parts[0] += f" of {counted(len(self.features), 'feature')} ({columns})"
         parts += [
             f"{name} {choices[name]!r}" for name in ("text", "group", "label") if choices.get(name)
         ]
@@ -95,6 +96,8 @@ class Tagged(Examples[Given, list[str | None]]):
     places: Sequence[Sequence[int] | Integers] = field(default_factory=list)  # in the table
     # The file's text with other tags, where it goes back out as it came.
     with_tags: Callable[[Sequence[str]], str] | None = None
+    # Where a row of the table is a sentence, and there are no `places`: the cell for its tags.
+    as_cell: Callable[[Sequence[str]], object] | None = None
 
     def class_counts(self) -> Counter[str]:
         return Counter(tag for tags in self.labels for tag in tags if tag is not None)

@@ -5,6 +5,7 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import safetensors
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
@@ -12,11 +13,17 @@ from rondel.arrays import Floats32
 from rondel.data.tables.load import read_table
 from rondel.errors import RondelError
 from rondel.options import Options
-from rondel.store.files import Arrays, read_arrays
+from rondel.store.files import Arrays, reporting_damage
 from rondel.store.paths import existing
 
 IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif")
 ARRAYS = (".npz", ".npy", ".safetensors")
+_DTYPES = {"BF16": "<u2", "BOOL": "?"} | {
+    f"{kind}{8 * size}": f"<{kind.lower()}{size}"
+    for kind in "FIU"
+    for size in (1, 2, 4, 8)
+    if (kind, size) != ("F", 1)
+}
 
 
 def read_image(path: Path, size: int) -> NDArray[np.uint8]:
@@ -61,13 +68,35 @@ def read_features(source: str | Path, wanted: list[str] | None) -> dict[str, Flo
 
 def _arrays(path: Path) -> Arrays:
     if path.suffix.lower() == ".safetensors":
-        return read_arrays(path)[0]
+        return _safetensors(path)
     try:
         with path.open("rb") as file:
             stored = np.load(file, allow_pickle=False)
-            return {"": stored} if isinstance(stored, np.ndarray) else dict(stored)
+            arrays = {"": stored} if isinstance(stored, np.ndarray) else dict(stored)
+        # NumPy has no bfloat16, and saves that of JAX as plain pairs of bytes.
+        return {n: _widened(a.view("<u2")) if a.dtype == "V2" else a for n, a in arrays.items()}
     except (ValueError, OSError, EOFError, zipfile.BadZipFile) as error:
         raise RondelError(f"--features: {path} holds no plain arrays ({error})") from None
+
+
+def _safetensors(path: Path) -> Arrays:
+    """Not through safetensors.numpy, which cannot read bfloat16."""
+    found = {}
+    with reporting_damage(path):
+        for name, stored in sorted(
+            safetensors.deserialize(path.read_bytes()), key=lambda pair: pair[0]
+        ):
+            kind = stored["dtype"]
+            if kind not in _DTYPES:
+                raise RondelError(f"--features: {path} holds {kind} numbers; save them as float32")
+            array = np.frombuffer(stored["data"], _DTYPES[kind]).reshape(stored["shape"])
+            found[name] = _widened(array) if kind == "BF16" else array
+    return found
+
+
+def _widened(bits: NDArray[np.uint16]) -> Floats32:
+    """A bfloat16 is the upper half of a float32."""
+    return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
 def _checked(path: Path, arrays: Arrays) -> dict[str, Floats32]:

@@ -9,9 +9,13 @@ import numpy as np
 from rondel.arrays import Floats, Integers
 from rondel.data.readers.conll import read_conll
 from rondel.data.readers.examples import Examples, Input, Tagged
+from rondel.data.readers.features import feature_matrix
+from rondel.data.readers.labelled_lines import read_labelled_lines
+from rondel.data.readers.sentences import read_sentences
 from rondel.data.readers.uea import read_ts
+from rondel.data.reading import Known
 from rondel.data.tables.categories import class_names
-from rondel.data.tables.load import read_table
+from rondel.data.tables.load import TextReader, read_table
 from rondel.data.tables.numbers import is_missing
 from rondel.data.tables.roles import Roles, arrays, is_array
 from rondel.data.tables.source import Source
@@ -22,20 +26,26 @@ from rondel.options import Options
 Label = TypeVar("Label")
 
 
-def read_classify(source: Source, options: Options, labelled: bool) -> Examples[Input, str]:
-    return _read_whole("classify", _classes, source, options, labelled)
+def read_classify(
+    source: Source, options: Options, labelled: bool, known: Known
+) -> Examples[Input, str]:
+    return _read_whole("classify", _classes, source, options, labelled, known)
 
 
-def read_regress(source: Source, options: Options, labelled: bool) -> Examples[Input, float]:
-    return _read_whole("regress", _numbers, source, options, labelled)
+def read_regress(
+    source: Source, options: Options, labelled: bool, known: Known
+) -> Examples[Input, float]:
+    return _read_whole("regress", _numbers, source, options, labelled, known)
 
 
 def read_tag(
-    source: Source, options: Options, labelled: bool
+    source: Source, options: Options, labelled: bool, known: Known
 ) -> Tagged[list[str]] | Tagged[Floats]:
-    if (found := read_conll(source, options, labelled)) is not None:
+    if (found := read_conll(source, options, labelled, known)) is not None:
         return found
-    table = read_table(source, options)
+    table = _table(source, options, labelled)
+    if (found := read_sentences(table, options, labelled)) is not None:
+        return found
     roles = Roles(table, "tag", options, labelled)
     labels = _classes(table, roles.label) if roles.label else [None] * len(table)
     if roles.label:
@@ -46,7 +56,7 @@ def read_tag(
     if roles.text:
         words = [[roles.text.cells[row].strip() for row in rows] for rows in places]
         return Tagged(table.reading, "words", words, tags, [], table, places)
-    matrix, features = roles.matrix()
+    matrix, features = feature_matrix(roles, known, labels)
     frames = [matrix[rows] for rows in places]
     return Tagged(table.reading, "frames", frames, tags, features, table, places)
 
@@ -57,6 +67,7 @@ def _read_whole(
     source: Source,
     options: Options,
     labelled: bool,
+    known: Known,
 ) -> Examples[Input, Label]:
     """Examples with one label each."""
     found: Examples[Input, Label]
@@ -64,10 +75,12 @@ def _read_whole(
         table, sequences = read_ts(source, options, labelled)
         found = Examples(table.reading, "sequences", [*sequences], [], _channels(sequences), table)
         return _with_labels(found, read_labels(table, table.columns[1])) if labelled else found
-    table = read_table(source, options)
-    bare = options.text and not labelled and not table.columns[0].named and table.separator == ","
-    if bare and not options.separator and not table.reading.name.lower().endswith(".csv"):
-        table = read_table(source, options.but(separator="none"))  # texts, some with commas
+    table = _table(
+        source,
+        options,
+        labelled,
+        lambda piece, reading: read_labelled_lines(piece, reading, options, known, labelled),
+    )
     roles = Roles(table, task, options, labelled)
     labels = read_labels(table, roles.label) if roles.label else []
     if roles.text:
@@ -82,9 +95,9 @@ def _read_whole(
         sequences = arrays(table, roles.features[0])
         found = Examples(table.reading, "sequences", [*sequences], [], _channels(sequences), table)
     elif roles.group:
-        matrix, features = roles.matrix()
         places = roles.sequences()
         labels = labels and [_one_label(table, labels, rows) for rows in places]
+        matrix, features = feature_matrix(roles, known, labels, [rows[-1] for rows in places])
         shown = [roles.group, *filter(None, [roles.label or table.lookup(options.label or "")])]
         columns = [Column(c.name, [_last(c, rows) for rows in places]) for c in shown]
         groups = Table(table.reading, columns, [table.lines[rows[0]] for rows in places], options)
@@ -92,9 +105,19 @@ def _read_whole(
             table.reading, "sequences", [matrix[r] for r in places], [], features, groups
         )
     else:
-        matrix, features = roles.matrix()
+        matrix, features = feature_matrix(roles, known, labels)
         found = Examples(table.reading, "rows", list(matrix[:, None]), [], features, table)
     return _with_labels(found, labels) if labelled else found
+
+
+def _table(
+    source: Source, options: Options, labelled: bool, special: TextReader = lambda *_: None
+) -> Table:
+    table = read_table(source, options, special)
+    bare = not (labelled or options.features or table.columns[0].named) and table.separator == ","
+    if bare and not options.separator and not table.reading.name.lower().endswith(".csv"):
+        return read_table(source, options.but(separator="none"))  # texts, some with commas
+    return table
 
 
 def _numbers(table: Table, column: Column) -> list[float | None]:

@@ -10,7 +10,7 @@ from typing import Generic, Self, TypeVar
 
 import numpy as np
 
-from rondel.data.reading import Reading, counted
+from rondel.data.reading import Known, Reading, counted
 from rondel.data.tables import column_names
 from rondel.data.tables.load import TABLES, read_table
 from rondel.data.tables.source import Piece, Source
@@ -72,7 +72,7 @@ class Pairs(Generic[Input]):
         return {"examples": len(self), "first": first}
 
 
-def read_pairs(source: Source, options: Options, labelled: bool) -> Pairs[str]:
+def read_pairs(source: Source, options: Options, labelled: bool, known: Known) -> Pairs[str]:
     if len(options.target or []) > 1:
         raise RondelError("--target: translate takes one")
     table = _aligned(source, options, labelled) or read_table(source, options)

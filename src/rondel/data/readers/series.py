@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import re
+import shlex
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rondel.arrays import Floats, Integers
-from rondel.data.reading import Reading, counted
+from rondel.data.reading import Known, Reading, counted
 from rondel.data.tables.load import read_table
 from rondel.data.tables.numbers import is_number
 from rondel.data.tables.source import Source
@@ -84,20 +85,16 @@ class SeriesSet:
 
     def summary(self) -> str:
         about = self.preview()
+        inputs = f"; possible inputs {', '.join(map(repr, self.others))}" if self.others else ""
         groups = f" in {about['series']:,} series" if self.reading.choices.get("group") else ""
         return (
             f"{counted(self.rows, 'row')}{groups}, one every {about['frequency']} from "
             f"{about['start']} to "
-            f"{about['end']}; predicting {', '.join(map(repr, self.targets[:8]))}"
-            + ", …"
-            * (len(self.targets) > 8)
+            f"{about['end']}; predicting {', '.join(map(repr, self.targets))}{inputs}"
         )
 
 
-def read_series(
-    source: Source, options: Options, labelled: bool = True, calendar: Calendar | None = None
-) -> SeriesSet:
-    """A model's `calendar` replaces the inferred one, as a few rows may not show it."""
+def read_series(source: Source, options: Options, labelled: bool, known: Known) -> SeriesSet:
     table = read_table(source, options)
     group = table.find("group", options.group) if options.group else None
     named = [
@@ -133,7 +130,7 @@ def read_series(
     if not group and (np.diff(rows) < 0).any():
         table.reading.notes.append("rows are sorted by time")
     inferred = Calendar.infer([np.unique(timing.times[part]) for part in parts])
-    grid = _agreed(table, inferred, calendar, len(rows) // len(parts))
+    grid = _agreed(table, inferred, known.calendar, len(rows) // len(parts))
     numbers = _step_numbers(table, grid, timing, parts, group is not None)
     series = {names[groups[part[0]]]: _on_grid(numbers[part], values[part]) for part in parts}
     found = SeriesSet(
@@ -176,7 +173,7 @@ def _value_columns(
         c for c in table.columns if c.kind == "number" and c not in taken and not table.is_id(c)
     ]
     targets = list(dict.fromkeys(table.find("target", name) for name in options.target or []))
-    targets = targets or [c for c in numeric if c not in features]
+    targets = targets or _without(numeric, features)
     if not targets:
         raise RondelError(
             f"{table.reading.name} has no column of numbers to predict; it has {table.listing}"
@@ -188,13 +185,16 @@ def _value_columns(
                 f"column {column.name!r} holds no values to forecast from{example}; "
                 "check --target and --time"
             )
-    others = [
-        c for c in (features if features or options.of_model else numeric) if c not in targets
-    ]
+    others = _without(features if features or options.of_model else numeric, targets)
     if not options.of_model:
-        unused = [repr(c.name) for c in table.columns if c not in [*taken, *targets, *others]]
+        unused = [repr(c.name) for c in _without(table.columns, [*taken, *targets, *others])]
         table.reading.note("columns not used", unused, "column")
     return targets, others
+
+
+def _without(columns: list[Column], others: list[Column]) -> list[Column]:
+    left_out = set(others)
+    return [column for column in columns if column not in left_out]
 
 
 def _names(
@@ -255,7 +255,7 @@ def _step_numbers(
             )
         )
         advice = (
-            f"if it holds several series, name their column: --group {keys[0].name}"
+            f"if it holds several series, name their column: --group {shlex.quote(keys[0].name)}"
             if keys and not grouped
             else ("give each series one row for each time, and name the series with --group")
         )

@@ -5,7 +5,7 @@ import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, TypedDict
 
 from rondel.errors import RondelError
@@ -44,6 +44,13 @@ def separator_of(text: str, given: str | None, name: str) -> str:
     if len(separator) != 1 or separator in '"\n\\':
         raise RondelError(f"--separator: expected one character, tab, space or none, got {given!r}")
     return separator
+
+
+def is_table(lines: Sequence[str], name: str) -> bool:
+    """Whether a separator parts nearly all lines into equally many cells."""
+    separator = _guess_separator(text := "\n".join(lines), name)
+    readings = (_rows(text, separator, dialect) for dialect in (_LENIENT, _PLAIN))
+    return separator != "\0" and max(_evenness(rows, 2) for rows in readings) >= 0.9
 
 
 def parse(text: str, separator: str, name: str, first: int) -> list[Row]:

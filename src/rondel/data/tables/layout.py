@@ -44,7 +44,11 @@ class Layout:
         """`last` says that no more rows follow, so that these may end in a footer."""
         self.separator = separator
         self.reading, self._known = reading, {column_names.key(name) for name in known}
-        self._rows = rows = self._without_blanks(rows)
+        self._one_column = all(len(row.cells) <= 1 for row in rows)
+        rows = self._without_blanks(rows)
+        self._rows = rows = rows[
+            next((i for i, row in enumerate(rows) if _filled(row)), len(rows)) :
+        ]
         if not rows:
             raise RondelError(f"{reading.name} is empty: it has no rows")
         sample = rows[len(rows) > 1 :: max(1, len(rows) // 200)]
@@ -52,7 +56,7 @@ class Layout:
         self._width = max(sizes, key=lambda size: (sizes[size], size))
         sample = [row for row in sample if len(row.cells) == self._width]
         self._sample = sample = [row for row in sample if len(_filled(row)) > 1] or sample
-        self._typed = [c for c in range(self._width) if self._holds_values(c, sample)]
+        self._typed = {c for c in range(self._width) if self._holds_values(c, sample)}
 
         place, start = self._top(header)
         reading.note(
@@ -74,8 +78,14 @@ class Layout:
         self._even()
 
     def _without_blanks(self, rows: list[Row]) -> list[Row]:
-        self.blanks = [row.line for row in rows if not "".join(row.cells).strip()]
-        return [row for row in rows if "".join(row.cells).strip()]
+        """In a table of one column, `""` is a row with an empty cell."""
+        blank = {
+            row.line
+            for row in rows
+            if not "".join(row.cells).strip() and not (self._one_column and row.cells == [""])
+        }
+        self.blanks = sorted(blank)
+        return [row for row in rows if row.line not in blank]
 
     def _body(self, rows: list[Row], last: bool) -> list[Row]:
         rows, note = self._without_footer(rows) if last else rows, self.reading.note
@@ -96,15 +106,11 @@ class Layout:
             for cell in (_cell(row, c) for c in self._typed)
         )
 
-    def _recurs(self, row: Row) -> bool:
-        """Whether one of its words comes again in its column, as a label does."""
+    def _recurring(self, row: Row) -> set[int]:
+        """The columns in which its word comes again, as a label does."""
         others = [other for other in self._rows[:5000] if other.cells != row.cells]
-        return any(
-            (cell := _cell(row, c))
-            and c not in self._typed
-            and any(_cell(other, c) == cell for other in others)
-            for c in range(self._width)
-        )
+        worded = [c for c in range(self._width) if c not in self._typed and _cell(row, c)]
+        return {c for c in worded if any(_cell(other, c) == _cell(row, c) for other in others)}
 
     def _is_title(self, row: Row) -> bool:
         first = row.cells[0].strip()
@@ -116,7 +122,7 @@ class Layout:
         if len(row.cells) < self._width - 1 or (lone and len(row.cells) < self._width):
             return True
         comment = first.startswith("#") and len(row.cells) != self._width
-        return comment or (lone and not _is_value(first) and not self._recurs(row))
+        return comment or (lone and not _is_value(first) and not self._recurring(row))
 
     def _top(self, header: bool | None) -> tuple[int | None, int]:
         """The header's place, and the first place of the body."""
@@ -168,18 +174,26 @@ class Layout:
                 not is_missing(cell := _cell(row, c)) and not any(map(str.isdigit, cell))
                 for c in self._typed
             ) or (self._words(row) == len(self._typed))
-        if self._recurs(row) or max(map(len, cells)) > 40:
+        if not cells or max(map(len, cells)) > 40:
             return False
-        if keys & column_names.KNOWN:
+        recurring = self._recurring(row)
+        if not recurring and keys & column_names.KNOWN:
             return True
         if self._width == 1 or any(cell[-1] in ".!?" or cell.count(" ") > 2 for cell in cells):
             return False
         columns = [[_cell(other, c) for other in self._sample] for c in range(self._width)]
-        labelled = any(len(set(column)) <= len(column) / 2 for column in columns)
-        sentences = any(
+        labels = {c for c, column in enumerate(columns) if len(set(column)) <= len(column) / 2}
+        sentences = sum(
             sum(" " in cell for cell in column) > 0.8 * len(column) for column in columns
         )
-        return labelled or (sentences and not any(" " in cell for cell in cells))
+        # A column's name may be one of its labels too, so the signs for and against are counted.
+        signs = len(labels - recurring) + (0 if any(" " in cell for cell in cells) else sentences)
+        if recurring:
+            others = {
+                column_names.key(_cell(row, c)) for c in range(self._width) if c not in recurring
+            }
+            signs += sum(len(key) > 1 for key in others & column_names.KNOWN)
+        return signs > len(recurring)
 
     def _without_footer(self, body: list[Row]) -> list[Row]:
         end = len(body)

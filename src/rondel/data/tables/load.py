@@ -3,6 +3,7 @@
 import datetime
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,12 +11,13 @@ import numpy as np
 
 from rondel.data.reading import Reading, counted
 from rondel.data.tables import delimited
+from rondel.data.tables.arff import parse_arff
 from rondel.data.tables.delimited import Row
 from rondel.data.tables.layout import Layout
 from rondel.data.tables.source import Piece, Source
 from rondel.data.tables.table import Column, Table
 from rondel.data.text.decode import BinaryFileError, TextFile
-from rondel.errors import RondelError
+from rondel.errors import RondelError, is_out_of_memory
 from rondel.options import Options
 from rondel.store.paths import existing, files_in
 
@@ -25,17 +27,22 @@ if TYPE_CHECKING:
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 _JSON = (".jsonl", ".ndjson", ".json")
 JSON_START = '{"'  # shows JSON lines under any suffix
-TYPED = (*WORKBOOKS, *_JSON, ".parquet")
+TYPED = (*WORKBOOKS, *_JSON, ".parquet", ".arff")
 TABLES = (*TYPED, ".csv", ".tsv")
 
 
-def read_table(source: Source, options: Options) -> Table:
+# Reads a kind of text that only one task knows, or gives None.
+TextReader = Callable[[Piece, Reading], Table | None]
+
+
+def read_table(source: Source, options: Options, special: TextReader = lambda *_: None) -> Table:
     if hasattr(source, "to_frame"):
         source = source.to_frame()
     if hasattr(source, "columns") and hasattr(source, "iloc"):
         return _from_frame(source, Reading("the DataFrame", "DataFrame"), options)
     if isinstance(source, Piece):
-        return _from_piece(source, Reading(str(source.path)), options)
+        reading = Reading(str(source.path))
+        return special(source, reading) or _from_piece(source, reading, options)
     if not isinstance(source, str | Path):
         raise RondelError(f"expected a path or a pandas DataFrame, got {type(source).__name__}")
     path = existing(source)
@@ -51,7 +58,13 @@ def read_table(source: Source, options: Options) -> Table:
     if suffix in _JSON or text.startswith(JSON_START):
         reading.form = f"JSON, {file.encoding}"
         return _from_json(text, reading, options)
-    return _from_piece(Piece(path, file.encoding, text, 0, True, {}), reading, options)
+    if suffix == ".arff":
+        reading.form = f"ARFF, {file.encoding}"
+        names, rows = parse_arff(text, reading.name)
+        columns = [Column(name, [row.cells[i] for row in rows]) for i, name in enumerate(names)]
+        return Table(reading, columns, [row.line for row in rows], options)
+    whole = Piece(path, file.encoding, text, 0, True, {})
+    return special(whole, reading) or _from_piece(whole, reading, options)
 
 
 def as_text(value: object) -> str:
@@ -129,6 +142,8 @@ def _sheet(path: Path, reading: Reading, options: Options) -> list[Row]:
         cells = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
     except (python_calamine.CalamineError, OSError) as error:
         raise RondelError(f"{path} cannot be read as a workbook ({error}); save it again") from None
+    while cells and not any(map(as_text, cells[-1])):
+        cells.pop()
     reading.form = f"workbook, sheet {name!r}"
     if not options.sheet:
         reading.note("other sheets, which --sheet chooses", map(repr, filled[1:]), "sheet")
@@ -142,8 +157,16 @@ def _parquet(path: Path, reading: Reading) -> "DataFrame":
     pattern = "".join(f"[{c}]" if c in "*?[" else c for c in str(path.resolve()))  # DuckDB globs
     try:
         with duckdb.connect() as connection:
-            return connection.read_parquet(pattern, hive_partitioning=False).df()
+            rows = connection.read_parquet(pattern, hive_partitioning=False)
+            frame = rows.df()
+            for i, kind in enumerate(rows.types):
+                # Too many digits for a float, as which DuckDB hands them over.
+                if kind.id == "decimal" and int(str(dict(kind.children)["precision"])) > 15:
+                    frame.isetitem(i, rows.select(f"#{i + 1}::VARCHAR").df().iloc[:, 0])
+            return frame
     except (duckdb.Error, UnicodeError) as error:
+        if is_out_of_memory(error):
+            raise
         raise RondelError(
             f"{path} cannot be read as Parquet: {str(error).splitlines()[0]}"
         ) from None

@@ -4,16 +4,13 @@ import json
 
 import numpy as np
 
-from rondel.arrays import Flags, Floats, Integers
+from rondel.arrays import Floats, Integers
 from rondel.data.tables import column_names
-from rondel.data.tables.categories import class_names
 from rondel.data.tables.numbers import is_missing
 from rondel.data.tables.table import Column, Table
 from rondel.data.time.parse import to_times
 from rondel.errors import RondelError
 from rondel.options import Options
-
-_MOST_CATEGORIES = 100
 
 
 class Roles:
@@ -21,11 +18,11 @@ class Roles:
 
     def __init__(self, table: Table, task: str, options: Options, labelled: bool) -> None:
         self.table, self._task, self._options = table, task, options
-        self._taken: list[Column] = []
+        self._taken: set[Column] = set()
         self.group = self._take(table.find("group", options.group)) if options.group else None
         self.text: Column | None = None
         self.label: Column | None = None
-        if options.text and not labelled and len(table.columns) == 1:  # a bare list of texts
+        if not labelled and not options.features and len(table.columns) == 1:  # bare texts
             self.text = self._take(table.columns[0])
         elif options.text:
             self.text = self._take(table.find("text", options.text))
@@ -46,7 +43,7 @@ class Roles:
             table.reading.choices["features"] = list(map(table.reference, self.features))
 
     def _take(self, column: Column) -> Column:
-        self._taken.append(column)
+        self._taken.add(column)
         return column
 
     def _free(self, *kinds: str) -> list[Column]:
@@ -93,7 +90,8 @@ class Roles:
             self.group = self._guess_group()
         words = self._free("text")
         texts = [c for c in words if (c.called(known) or not self._repeats(c)) and not is_array(c)]
-        others = [c for c in self._free("number", "text") if c not in texts and not _is_time(c)]
+        left_out = set(texts)
+        others = [c for c in self._free("number", "text") if c not in left_out and not _is_time(c)]
         if not texts and len(words) == len(others) == 1 and not is_array(words[0]):
             texts, others = words, []  # a few texts, many times over
         prose = [c for c in texts if c.called(known) or c.words >= 3 or not others]
@@ -162,42 +160,6 @@ class Roles:
             return found
         table.reading.notes.append(f"rows are sorted by {times[0].name!r}")
         return orders[0]
-
-    def matrix(self) -> tuple[Floats, list[str]]:
-        """The features as numbers, and their names. A column of words gives one for each word."""
-        blocks: list[Floats | Flags] = []
-        table, found = self.table, []
-        given = self._options.categorical
-        worded = [table.find("categorical", name) for name in given or []]
-        worded += (
-            []
-            if self._options.features and self._options.of_model
-            else [c for c in self.features if c.kind == "text"]
-        )
-        spelt = self._options.features or list(map(table.reference, self.features))
-        for column, name in zip(
-            self.features,
-            spelt if self._options.of_model else map(table.reference, self.features),
-            strict=True,
-        ):
-            if column not in worded:
-                blocks.append(table.numbers(column))
-                found.append(name)
-                continue
-            words = np.array([word or "" for word in class_names(column.cells, table.reading)])
-            if (
-                len(kinds := sorted(set(words) - {""})) > _MOST_CATEGORIES
-                and not self._options.of_model
-            ):
-                raise RondelError(
-                    f"column {name!r} has {len(kinds):,} different words, and a feature may have "
-                    f"{_MOST_CATEGORIES}; choose the inputs with --text or --features"
-                )
-            blocks += [words == kind for kind in kinds]
-            found += [f"{name}={kind.casefold()}" for kind in kinds]
-        if worded:
-            table.reading.choices["categorical"] = list(map(table.reference, dict.fromkeys(worded)))
-        return np.array(blocks, float).reshape(len(blocks), len(table)).T, found
 
 
 def is_array(column: Column) -> bool:

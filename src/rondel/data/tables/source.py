@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Union
 
 from rondel.data.tables.layout import Layout
 from rondel.data.text.decode import TextFile
+from rondel.options import Options
+from rondel.store.paths import files_in
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -26,3 +28,15 @@ class Piece(TextFile):
 
 
 Source = Union[str, Path, Piece, "DataFrame"]
+
+
+def files_of(source: Source, options: Options) -> Iterator[Path]:
+    """All files that reading it may open."""
+    named = [source, options.images, *(options.features or [])]
+    for path in (Path(name).expanduser() for name in named if isinstance(name, str | Path)):
+        yield from files_in(path) if path.is_dir() else filter(Path.exists, [path])
+    if isinstance(source, str | Path):  # aligned files, named by their stem or by one of them
+        path = Path(source).expanduser()
+        stem = path.with_suffix("") if path.is_file() else path
+        for suffix in filter(None, [options.source, *(options.target or [])]):
+            yield from filter(Path.exists, [Path(f"{stem}.{suffix.lstrip('.')}")])

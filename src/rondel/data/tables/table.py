@@ -1,6 +1,7 @@
 """A table of text cells, and what its columns hold."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
@@ -54,6 +55,10 @@ class Column:
         )
         return next(most, "text")
 
+    @functools.cached_property
+    def decimal_style(self) -> tuple[str | None, str | None]:
+        return decimal_style(self.cells)
+
     @property
     def words(self) -> float:
         """The mean in a cell."""
@@ -81,12 +86,25 @@ class Table:
         shown = [repr(c.name[:30]) + " (empty)" * (c.kind == "empty") for c in self.columns[:30]]
         return ", ".join(shown) + ", …" * (len(self.columns) > 30)
 
+    @functools.cached_property
+    def _by_key(self) -> dict[str, list[Column]]:
+        found: dict[str, list[Column]] = {}
+        for column in self.columns:
+            found.setdefault(column_names.key(column.name), []).append(column)
+        return found
+
+    @functools.cached_property
+    def _positions(self) -> dict[Column, int]:
+        return {column: position for position, column in enumerate(self.columns, 1)}
+
+    @functools.cached_property
+    def _name_counts(self) -> Counter[str]:
+        return Counter(column.name for column in self.columns)
+
     def lookup(self, wanted: str) -> Column | None:
         """By its name, in any letter case, or else by its position."""
-        found = [c for c in self.columns if c.name == wanted]
-        found = found or [
-            c for c in self.columns if column_names.key(c.name) == column_names.key(wanted)
-        ]
+        alike = self._by_key.get(column_names.key(wanted), [])
+        found = [column for column in alike if column.name == wanted] or alike
         if len(found) > 1:
             raise RondelError(
                 f"{self.reading.name} has {len(found)} columns called {wanted!r}; give a position"
@@ -104,8 +122,7 @@ class Table:
 
     def reference(self, column: Column) -> str:
         """What `lookup` finds it by."""
-        twins = sum(other.name == column.name for other in self.columns) > 1
-        return str(self.columns.index(column) + 1) if twins else column.name
+        return str(self._positions[column]) if self._name_counts[column.name] > 1 else column.name
 
     def only(
         self, option: str, candidates: Sequence[Column], known: frozenset[str], what: str
@@ -142,6 +159,7 @@ class Table:
     def numbers(self, column: Column) -> Floats:
         """NaN for whatever is no finite number; each kind of those is noted."""
         decimal = self._decimal(column)
+        self._remember(decimal, column)
         values, strays = to_numbers(column.cells, decimal)
         for mark in self.options.missing or []:
             marked = np.array([cell.strip() == mark for cell in column.cells])
@@ -166,19 +184,28 @@ class Table:
 
     @functools.cached_property
     def _styles(self) -> set[str | None]:
-        return {decimal_style(c.cells)[0] for c in self.columns if c.kind == "number"} - {None}
+        return {c.decimal_style[0] for c in self.columns if c.kind == "number"} - {None}
+
+    def _remember(self, decimal: str, column: Column) -> None:
+        """A decimal comma, unless columns differ: later data may hold only such as 1,250."""
+        if decimal == "comma" and any(column.decimal_style) and "point" not in self._styles:
+            self.reading.choices["decimal"] = decimal
 
     def _decimal(self, column: Column) -> str:
         """1,234 is read as the rest of its column is, or else as the rest of the table is."""
-        if self.options.decimal and self.separator:
-            return self.options.decimal
-        style, doubtful = decimal_style(column.cells)
-        if style or not doubtful or (not self.separator and "," not in doubtful):
-            return style or self.options.decimal or "point"
+        given, of_model = self.options.decimal, self.options.of_model
+        # A model's is that of the file it was trained on, and this one may prove another.
+        if given and self.separator and not (of_model and self._styles - {given}):
+            return given
+        style, doubtful = column.decimal_style
+        if style or not doubtful:
+            return style or given or "point"
+        if not self.separator and "," not in doubtful:  # a typed number, such as 1.125
+            return "point" if of_model else given or "point"
         if len(self._styles) == 1 and self._styles != {"comma"}:
             return "point"
-        style = self.options.decimal or ("comma" if self._styles == {"comma"} else "point")
-        if "," in doubtful and not self._styles and self.separator == ";":
+        style = "comma" if self._styles == {"comma"} else given or "point"
+        if "," in doubtful and not self._styles and not given and self.separator == ";":
             raise RondelError(
                 f"{self.reading.name}, line {self.lines[column.cells.index(doubtful)]}: "
                 f"{doubtful!r} "

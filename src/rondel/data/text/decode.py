@@ -3,10 +3,12 @@
 import codecs
 import io
 import itertools
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import chardetng_py
 import webencodings
@@ -27,6 +29,10 @@ class TextFile:
 
     path: Path
     encoding: str | None
+    errors: ClassVar[str] = "strict"
+
+    def open(self) -> io.BufferedIOBase:
+        return self.path.open("rb")
 
     def read(self) -> str:
         return "".join(self)
@@ -42,15 +48,15 @@ class TextFile:
 
     def __iter__(self) -> Iterator[str]:
         lines = 1
-        with self.path.open("rb") as file:
+        with self.open() as file:
             head = file.read(_BLOCK) + file.readline(_BLOCK)
-            name = self.encoding or chardetng_py.detect(head, allow_utf8=True)
+            name = self.encoding or _detect(head)
             blocks = itertools.chain([head], iter(lambda: file.read(_BLOCK), b""))
             size = max(self.path.stat().st_size, 1)
             shown = watched(blocks, f"Reading {self.path.name}", lambda _: file.tell() / size)
             newlines = io.IncrementalNewlineDecoder(None, translate=True)
             try:
-                texts, used = webencodings.iter_decode(shown, _encoding(name), errors="strict")
+                texts, used = webencodings.iter_decode(shown, _encoding(name), errors=self.errors)
                 self.encoding = name = used.name
                 for text in texts:
                     if "\0" in text:
@@ -82,6 +88,18 @@ def stdin_lines(encoding: str | None) -> Iterator[str]:
             yield line.removesuffix("\n").removeprefix("\ufeff")
     except UnicodeError:
         raise RondelError(f"stdin is not {codec} text; name its encoding with --encoding") from None
+
+
+def _detect(head: bytes) -> str:
+    """The detector sees each word once, as one that fills a column would outvote the rest. If
+    nearly all are UTF-8 it sees only those, so that one cut character does not garble them."""
+    if head.isascii():
+        return chardetng_py.detect(head, allow_utf8=True)
+    words = list(dict.fromkeys(re.split(rb'[\s,;"]+', head)))
+    foreign = [word for word in words if not word.isascii()]
+    whole = [word for word in foreign if word.decode(errors="ignore").encode() == word]
+    shown = whole if len(whole) >= 0.8 * len(foreign) else words
+    return chardetng_py.detect(b" ".join(shown) + b" ", allow_utf8=True)
 
 
 def _encoding(name: str) -> webencodings.Encoding:

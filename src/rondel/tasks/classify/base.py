@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rondel.arrays import Floats
+from rondel.arrays import Floats, Integers
 from rondel.data.output.tables import Predictions, beside
 from rondel.data.readers.examples import Examples, Input
+from rondel.data.reading import Known
 from rondel.data.text.traits import default_tokens
 from rondel.errors import RondelError, RondelWarning
 from rondel.options import Options, Settled
@@ -25,9 +26,6 @@ from rondel.tasks.shared.batches import Ragged, buckets, random_split
 from rondel.tasks.shared.defaults import refuse_for_numbers, with_defaults
 from rondel.tasks.shared.encoders import TextEncoder, TextOptions
 from rondel.tasks.shared.graph import ROWS, STEPS, Graph, full_lengths, scaled
-from rondel.tasks.shared.labels import (
-    ClassHead,
-)
 from rondel.tasks.shared.specimen import (
     LONGEST,
     Row,
@@ -63,12 +61,15 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Facts]):
     def targets(self, labels: list[Label]) -> Tensor: ...
 
     @abc.abstractmethod
-    def columns(self, outputs: Tensor) -> dict[str, Sequence[object]]:
+    def columns(self, sequences: Ragged) -> dict[str, Sequence[object]]:
         """What `predict` adds to the table."""
 
     def check(self) -> None:
         if self.facts.scaling:
             self.facts.scaling.check()
+
+    def known(self) -> Known:
+        return Known(features=self.facts.scaling.features if self.facts.scaling else ())
 
     def initialise(self, data: Examples[Input, Label]) -> None:
         if self.options.vectors and self.network.embedding:
@@ -105,19 +106,16 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Facts]):
         enough = 1500 * self.options.batch_size // len(examples.inputs)
         return max(8 if self.facts.kind == "text" else 40, min(300, enough))
 
-    def outputs(self, sequences: Ragged) -> Tensor:
-        head = self.network.head
-        found = torch.empty(len(sequences), head.classes if isinstance(head, ClassHead) else 1)
+    def outputs(self, sequences: Ragged) -> Iterator[tuple[Integers, Tensor]]:
+        """A batch at a time, with its rows: those of all rows and classes may not fit in memory."""
         for rows in buckets(sequences.lengths, 256):
-            found[rows] = self.network.outputs(*self.placed(sequences.pad(rows))).cpu()
-        return found
+            yield rows, self.network.outputs(*self.placed(sequences.pad(rows))).cpu()
 
     def predict(self, data: Examples[Input, Label]) -> Predictions:
-        outputs = self.outputs(self.inputs(data.inputs, data.features))
-        return Predictions(beside(data.table, self.columns(outputs)))
+        return beside(data.table, self.columns(self.inputs(data.inputs, data.features)))
 
     def answer(self, inputs: Sequence[object]) -> Sequence[object]:
-        return self.columns(self.outputs(self.inputs(inputs)))["prediction"]
+        return self.columns(self.inputs(inputs))["prediction"]
 
     def reply(self, lines: Iterable[str]) -> Iterator[str]:
         """A line is a text, or frames of numbers with semicolons between them."""

@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from rondel.data.readers.examples import Examples, Input
+from rondel.data.reading import Known
 from rondel.options import Options
 from rondel.store.config import ModelConfig
 from rondel.tasks.base import Figures
 from rondel.tasks.classify.base import Encoded, ManyToOne, design_inputs, split_examples
 from rondel.tasks.classify.network import InputFacts
-from rondel.tasks.shared.batches import integers
+from rondel.tasks.shared.batches import Ragged, integers
 from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.labels import (
     ClassCounts,
@@ -19,14 +22,21 @@ from rondel.tasks.shared.labels import (
     count_classes,
     mean_loss,
     selection_error,
+    summed_loss,
 )
-from rondel.tasks.shared.metrics import label_scores
+from rondel.tasks.shared.metrics import label_figures, label_scores
 from rondel.training.job import Validation
 
 
 @dataclass
 class ClassifyFacts(InputFacts, ClassCounts):
     pass
+
+
+class Choices(NamedTuple):
+    names: list[str]
+    probabilities: list[float]
+    summed_loss: float
 
 
 class Classify(ManyToOne[str, ClassifyFacts]):
@@ -53,27 +63,38 @@ class Classify(ManyToOne[str, ClassifyFacts]):
     def targets(self, labels: list[str]) -> Tensor:
         return integers(self.classes.numbers(labels))
 
-    def columns(self, outputs: Tensor) -> dict[str, Sequence[object]]:
-        probabilities = outputs.softmax(-1).amax(-1).double().round(decimals=6)
-        return {"prediction": self._likeliest(outputs), "probability": probabilities.tolist()}
+    def known(self) -> Known:
+        return super().known()._replace(classes=self.classes.names)
 
-    def _likeliest(self, outputs: Tensor) -> list[str]:
-        return [self.classes.names[number] for number in outputs.argmax(-1).tolist()]
+    def _choices(self, sequences: Ragged, targets: Tensor | None = None) -> Choices:
+        numbers, chances = (
+            torch.zeros(len(sequences), dtype=torch.int64),
+            torch.zeros(len(sequences)),
+        )
+        total = 0.0
+        for rows, logits in self.outputs(sequences):
+            chances[rows], numbers[rows] = logits.softmax(-1).max(-1)
+            if targets is not None:
+                total += summed_loss(logits.log_softmax(-1), targets[rows])
+        names = [self.classes.names[number] for number in numbers.tolist()]
+        return Choices(names, chances.double().round(decimals=6).tolist(), total)
+
+    def columns(self, sequences: Ragged) -> dict[str, Sequence[object]]:
+        found = self._choices(sequences)
+        return {"prediction": found.names, "probability": found.probabilities}
 
     def validate(self, examples: Encoded[str]) -> Validation:
-        outputs = self.outputs(examples.inputs)
-        scores = label_scores(self.classes.respelt(examples.labels), self._likeliest(outputs))
-        loss = mean_loss(outputs.log_softmax(-1), examples.targets)
+        found = self._choices(examples.inputs, examples.targets)
+        scores = label_scores(self.classes.respelt(examples.labels), found.names)
+        loss = mean_loss(found.summed_loss, examples.targets)
         error = selection_error((scores["accuracy"] + scores["macro_f1"]) / 2, loss)
         return Validation({"loss": loss, "accuracy": scores["accuracy"], "error": error})
 
     def evaluate(self, data: Examples[Input, str]) -> Figures:
         self.classes.warn_of_unseen(data)
         true = self.classes.respelt(data.labels)
-        scores = label_scores(true, self._likeliest(self.outputs(self.encode(data).inputs)))
-        baseline = label_scores(true, [self.classes.commonest] * len(true))
-        return {
-            **scores,
+        baseline = label_figures(true, [self.classes.commonest] * len(true))
+        return label_figures(true, self._choices(self.encode(data).inputs).names) | {
             "examples": len(true),
             "baseline": {"method": "majority class", **baseline},
         }

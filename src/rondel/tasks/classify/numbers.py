@@ -18,6 +18,7 @@ from rondel.store.schema import Number, Scale
 from rondel.tasks.base import Figures
 from rondel.tasks.classify.base import Encoded, ManyToOne, design_inputs, split_examples
 from rondel.tasks.classify.network import InputFacts
+from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.metrics import number_scores
 from rondel.training.job import Validation
@@ -50,21 +51,27 @@ class Regress(ManyToOne[float, RegressFacts]):
     def targets(self, labels: list[float]) -> Tensor:
         return torch.from_numpy((np.array(labels) - self.facts.mean) / self.facts.scale).float()
 
-    def columns(self, outputs: Tensor) -> dict[str, Sequence[object]]:
-        return {"prediction": self._values(outputs).tolist()}
+    def columns(self, sequences: Ragged) -> dict[str, Sequence[object]]:
+        return {"prediction": self._values(sequences).tolist()}
 
-    def _values(self, outputs: Tensor) -> Floats:
-        values = outputs[:, 0].double().numpy() * self.facts.scale + self.facts.mean
+    def _standardised(self, sequences: Ragged) -> Tensor:
+        found = torch.empty(len(sequences))
+        for rows, outputs in self.outputs(sequences):
+            found[rows] = outputs[:, 0]
+        return found
+
+    def _values(self, sequences: Ragged) -> Floats:
+        values = self._standardised(sequences).double().numpy() * self.facts.scale + self.facts.mean
         return rounded(values, self.facts.scale)
 
     def validate(self, examples: Encoded[float]) -> Validation:
-        errors = self.outputs(examples.inputs)[:, 0] - examples.targets
+        errors = self._standardised(examples.inputs) - examples.targets
         mae = errors.abs().mean().item() * self.facts.scale
         return Validation({"loss": errors.square().mean().item(), "mae": mae})
 
     def evaluate(self, data: Examples[Input, float]) -> Figures:
         true = np.array(data.labels)
-        scores = number_scores(true, self._values(self.outputs(self.encode(data).inputs)))
+        scores = number_scores(true, self._values(self.encode(data).inputs))
         baseline = number_scores(true, np.full_like(true, self.facts.mean))
         return {**scores, "examples": len(true), "baseline": {"method": "mean", **baseline}}
 

@@ -14,9 +14,9 @@ from torch import Tensor
 from rondel.arrays import Floats, Integers
 from rondel.data.output.forecasts import dated
 from rondel.data.output.tables import Predictions
-from rondel.data.readers.series import Series, SeriesSet, read_series
+from rondel.data.readers.series import Series, SeriesSet
+from rondel.data.reading import Known
 from rondel.data.tables.numbers import rounded
-from rondel.data.tables.source import Source
 from rondel.errors import RondelError, RondelWarning
 from rondel.options import Options
 from rondel.store.config import ModelConfig
@@ -66,8 +66,8 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
     def check(self) -> None:
         self.facts.check(self.options)
 
-    def read(self, source: Source, labelled: bool = True) -> SeriesSet:
-        return read_series(source, self.options.but(of_model=True), labelled, self.facts.calendar)
+    def known(self) -> Known:
+        return Known(calendar=self.facts.calendar)
 
     @classmethod
     def split(cls, data: SeriesSet, options: Options) -> tuple[SeriesSet, SeriesSet]:

@@ -3,6 +3,7 @@
 import abc
 import itertools
 import math
+import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -35,6 +36,8 @@ DEFAULTS = {"cell": "gru", "beam": 4, "length_penalty": 1.0, "label_smoothing": 
 DEFAULTS |= {"max_length": 400, "weight_decay": 0.1}
 _SEARCHED = 200  # inputs, in a validation
 _SEARCH_ROWS = 256
+# Thai, Lao, Tibetan, Burmese, Khmer, kana and Han.
+_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]+")
 
 
 @dataclass
@@ -76,10 +79,21 @@ def output_facts(texts: list[str], vocabulary: Vocabulary) -> OutputFacts:
     return OutputFacts(Counter(texts).most_common(1)[0][0], longest_in_tokens(texts, vocabulary))
 
 
+def _tokenizer(references: list[list[str]]) -> str:
+    """sacrebleu's default parts words at spaces, which some scripts do without. Its Japanese one
+    needs MeCab, so those are scored by character."""
+    text = " ".join(answers[0][:500] for answers in references[:1000])
+    runs = _UNSPACED.findall(text)
+    unspaced = sum(map(len, runs))
+    if 2 * unspaced <= sum(map(str.isalpha, text)) or unspaced < 2.5 * text.count(" "):
+        return "13a"
+    return "zh" if all(letter >= "\u3400" for run in runs for letter in run) else "char"
+
+
 def text_scores(outputs: list[str], references: list[list[str]]) -> dict[str, float]:
     """sacrebleu's defaults, against all of each output's references."""
     columns = list(itertools.zip_longest(*(map(normal, texts) for texts in references)))
-    metrics = {"bleu": BLEU(force=True), "chrf": CHRF()}
+    metrics = {"bleu": BLEU(force=True, tokenize=_tokenizer(references)), "chrf": CHRF()}
     return {name: metric.corpus_score(outputs, columns).score for name, metric in metrics.items()}
 
 
@@ -155,7 +169,7 @@ class Seq2Seq(Task[Pairs[Input], Encoded, Facts]):
     def predict(self, data: Pairs[Input]) -> Predictions:
         outputs = self.answer(data.inputs)
         column = ["" if owner is None else outputs[owner] for owner in data.owners]
-        return Predictions(beside(data.table, {"prediction": column}))
+        return beside(data.table, {"prediction": column})
 
     def specimen(self, data: Pairs[Input], steps: int) -> Specimen:
         part = data.take(random_rows(len(data), 400))

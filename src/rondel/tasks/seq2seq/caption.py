@@ -23,7 +23,7 @@ from rondel.store.vocabulary import Vocabulary
 from rondel.tasks.seq2seq import vision
 from rondel.tasks.seq2seq.base import DEFAULTS, OutputFacts, Seq2Seq, fit_side, output_facts
 from rondel.tasks.seq2seq.decoder import Context, Decoder, WritingOptions
-from rondel.tasks.shared.batches import Ragged
+from rondel.tasks.shared.batches import Ragged, floats
 from rondel.tasks.shared.defaults import with_defaults
 
 
@@ -89,7 +89,7 @@ class Caption(Seq2Seq[Picture, CaptionFacts]):
         """A str is an image's name among the features, or else its file."""
         width = self.facts.features
         if not any(isinstance(item, str | Path) for item in given):
-            vectors = [np.asarray(item, np.float32).ravel() for item in given]
+            vectors = [floats(item).astype(np.float32).ravel() for item in given]
         elif self.options.features and isinstance(given[0], str):
             vectors = self._named(self.options.features[0], list(map(str, given)))
         elif self._encoder:

@@ -19,8 +19,9 @@ from rondel.arrays import Floats32
 from rondel.data.readers.images import read_image
 from rondel.data.waiting import watched
 from rondel.errors import RondelError
-from rondel.store.files import reporting_damage, write_whole
+from rondel.store.files import reporting_damage
 from rondel.store.folder import ENCODER_FILES
+from rondel.store.writing import write_whole
 
 DEFAULT = "facebook/dinov2-small"
 # Families that are built from their own two files alone: no code, and nothing else is fetched.

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from rondel.arrays import Integers
+from rondel.arrays import Floats, Integers
 
 _POOL = 64  # batches whose rows are sorted together
 _MOST_STEPS = 1 << 14  # in a padded batch, unless it is a single row
@@ -15,6 +15,13 @@ _MOST_STEPS = 1 << 14  # in a padded batch, unless it is a single row
 
 def integers(values: ArrayLike) -> Tensor:
     return torch.as_tensor(np.asarray(values, np.int64))
+
+
+def floats(values: object) -> Floats:
+    """Of what a user hands over. NumPy cannot take a tensor in bfloat16, or with a gradient."""
+    if isinstance(values, Tensor):
+        values = values.detach().cpu().double()
+    return np.asarray(values, np.float64)
 
 
 class Ragged:

@@ -16,7 +16,7 @@ from rondel.errors import RondelError
 from rondel.options import Options, Settled
 from rondel.store.scaling import Scaling, listed
 from rondel.store.vocabulary import UNKNOWN, Vocabulary
-from rondel.tasks.shared.batches import Ragged
+from rondel.tasks.shared.batches import Ragged, floats
 
 _SUBWORDS = 8000
 _CHARACTERS_A_TOKEN = 40  # at most; the rest of a text is cut off before it is split
@@ -135,7 +135,7 @@ class TextEncoder:
 def encode_frames(
     scaling: Scaling, inputs: Sequence[object], features: Sequence[str] | None
 ) -> Ragged:
-    arrays = [np.asarray(given, np.float64) for given in inputs]
+    arrays = list(map(floats, inputs))
     # One axis is the steps of a single channel, or else the features of a single step.
     arrays = [
         a.reshape((-1, 1) if len(scaling.features) == 1 else (1, -1)) if a.ndim < 2 else a

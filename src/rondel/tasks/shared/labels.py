@@ -87,7 +87,6 @@ class ClassHead(nn.Linear):
     def __init__(self, width: int, class_counts: list[int], weighted: bool | None) -> None:
         counts = np.array(class_counts, np.float32)
         super().__init__(width, 1 if len(counts) == 2 else len(counts))
-        self.classes = len(counts)
         # The root of the inverse frequency: the full inverse buys recall with too much precision.
         weights = counts**-0.5 if weighted else np.ones_like(counts)
         self._weights = torch.from_numpy(weights * counts.sum() / (weights @ counts))
@@ -108,6 +107,9 @@ def selection_error(score: float, loss: float) -> float:
     return 1 - score + 0.05 * loss
 
 
-def mean_loss(logs: Tensor, targets: Tensor) -> float:
-    known = int((targets != IGNORED).sum())
-    return F.nll_loss(logs, targets, reduction="sum").item() / max(known, 1)
+def summed_loss(logs: Tensor, targets: Tensor) -> float:
+    return F.nll_loss(logs, targets, reduction="sum").item()
+
+
+def mean_loss(total: float, targets: Tensor) -> float:
+    return total / max(int((targets != IGNORED).sum()), 1)

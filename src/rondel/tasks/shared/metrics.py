@@ -7,15 +7,13 @@ from typing import TypedDict
 import numpy as np
 
 from rondel.arrays import Floats
-
-Tags = Sequence[str | None]  # None where a step has no label
+from rondel.data.text.spans import Scheme, Tags
 
 
 class LabelScores(TypedDict):
     accuracy: float
     macro_f1: float
     per_class: dict[str, dict[str, float]]
-    confusion: list[list[int]]  # a row for each true class
 
 
 def _f1(hits: int, true: int, predicted: int) -> float:
@@ -40,40 +38,27 @@ def label_scores(true: Sequence[str], predicted: Sequence[str]) -> LabelScores:
         "accuracy": sum(pairs[c, c] for c in classes) / len(true),
         "macro_f1": sum(scores["f1"] for scores in per_class.values()) / len(classes),
         "per_class": per_class,
-        "confusion": [[pairs[a, b] for b in classes] for a in classes],
     }
 
 
-def marks_spans(tags: Sequence[str]) -> bool:
-    """Whether the tags are BIO or BIOES."""
-    marked = [tag for tag in tags if tag != "O"]
-    return (
-        bool(marked)
-        and all(tag[0] in "BIES" and tag[1:2] in ("-", "_", "") for tag in marked)
-        and any(tag[0] in "BI" for tag in marked)
-    )
+def confusion(true: Sequence[str], predicted: Sequence[str]) -> list[list[int]]:
+    """A row for each true class, in the order of `per_class`."""
+    places = {name: i for i, name in enumerate(sorted({*true, *predicted}))}
+    rows = [[0] * len(places) for _ in places]
+    for (a, b), count in Counter(zip(true, predicted, strict=True)).items():
+        rows[places[a]][places[b]] = count
+    return rows
 
 
-def continues(before: str | None, tag: str | None) -> bool:
-    """Whether `tag` goes on with the span that `before` is in."""
-    return bool(before and tag and before[0] in "BI" and tag[0] in "IE" and before[1:] == tag[1:])
+def label_figures(true: Sequence[str], predicted: Sequence[str]) -> dict[str, object]:
+    """For `eval`. Only the confusion matrix grows with the square of the classes."""
+    return {**label_scores(true, predicted), "confusion": confusion(true, predicted)}
 
 
-def spans(tags: Tags) -> list[tuple[str, int, int]]:
-    """An I that continues nothing starts a span."""
-    found: list[tuple[str, int, int]] = []
-    for i, tag in enumerate(tags):
-        if i and continues(tags[i - 1], tag):
-            found[-1] = (*found[-1][:2], i)
-        elif tag and tag != "O":
-            found.append((tag[2:], i, i))
-    return found
-
-
-def span_f1(true: Sequence[Tags], predicted: Sequence[Tags]) -> float:
+def span_f1(true: Sequence[Tags], predicted: Sequence[Tags], scheme: Scheme) -> float:
     trues, guesses = (
-        {(i, *span) for i, sentence in enumerate(tags) for span in spans(sentence)}
-        for tags in (true, predicted)
+        {(i, span) for i, tags in enumerate(side) for span in scheme.spans(tags)}
+        for side in (true, predicted)
     )
     return _f1(len(trues & guesses), len(trues), len(guesses))
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from rondel import cells
-from rondel.errors import RondelError
+from rondel.errors import RondelError, is_out_of_memory
 from rondel.nn.program_cell import ProgramCell, as_program, own_cells, storable_copy
 from rondel.options import cell_file
 from rondel.program.stored import StoredCell
@@ -72,6 +72,8 @@ def _reporting_errors(path: Path, what: str, action: Callable[[], object]) -> ob
     except RondelError:
         raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         lines = [
             frame.lineno
             for frame in traceback.extract_tb(error.__traceback__)

@@ -2,16 +2,17 @@
 
 import abc
 import dataclasses
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Literal, Protocol, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rondel.data.output.tables import Predictions, beside
 from rondel.data.readers.examples import Tagged
+from rondel.data.reading import Known
+from rondel.data.text.spans import Scheme, Tags, scheme_of_version_1
 from rondel.errors import RondelError
 from rondel.store.config import ModelConfig
 from rondel.tasks.base import Figures, Task
@@ -19,23 +20,35 @@ from rondel.tasks.shared.batches import Ragged, integers
 from rondel.tasks.shared.labels import (
     ClassCounts,
     Classes,
-    count_classes,
     mean_loss,
     selection_error,
+    summed_loss,
 )
-from rondel.tasks.shared.metrics import LabelScores, Tags, label_scores, marks_spans, span_f1
-from rondel.tasks.tag.spans import penalties, viterbi, well_formed
+from rondel.tasks.shared.metrics import label_figures, label_scores, span_f1
+from rondel.tasks.tag.decoding import penalties, viterbi
 from rondel.training.job import Validation
 
 
 @dataclass
 class TagFacts(ClassCounts):
     kind: Literal["words", "frames"]
+    scheme: Scheme | None = field(default=None, kw_only=True)  # format version 1 has none
+
+
+class Tagging(NamedTuple):
+    """For each sequence."""
+
+    tags: list[list[str]]
+    probabilities: list[list[float]]
+    summed_loss: float
 
 
 class WithLabels(Protocol):
     @property
     def labels(self) -> Sequence[Tags]: ...
+
+    @property
+    def targets(self) -> Ragged: ...
 
 
 Input = TypeVar("Input")
@@ -48,7 +61,7 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
     def __init__(self, config: ModelConfig[Facts]) -> None:
         super().__init__(config)
         self.classes = Classes(self.facts)
-        self.spanned = marks_spans(self.classes.names)
+        self.scheme = self.facts.scheme or scheme_of_version_1(self.classes.names)
 
     @abc.abstractmethod
     def examples(
@@ -56,92 +69,116 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
     ) -> Encoded: ...
 
     @abc.abstractmethod
-    def log_probabilities(self, examples: Encoded) -> list[Tensor]:
-        """[T, classes] for each sequence."""
+    def log_probabilities(self, examples: Encoded) -> Iterator[tuple[int, Tensor]]:
+        """Each sequence's place and its [T, classes], in any order."""
 
     @abc.abstractmethod
     def usual_tags(self, examples: Encoded) -> list[int]:
         """The baseline's, for all steps."""
+
+    def known(self) -> Known:
+        return Known(classes=self.classes.names)
 
     def encode(self, data: Tagged[Input]) -> Encoded:
         if data.kind != self.facts.kind:
             raise RondelError(
                 f"this model tags {self.facts.kind}, and {data.reading.name} holds {data.kind}"
             )
-        return self.examples(data.inputs, data.labels, data.features)
+        theirs = self.scheme.of_file(data.labels)
+        labels = [theirs.converted(tags, self.scheme) for tags in data.labels]
+        return self.examples(data.inputs, labels, data.features)
 
     def targets(self, labels: Sequence[Tags]) -> Ragged:
-        tags = _flat(map(well_formed, labels) if self.spanned else labels)
-        return Ragged(np.array(self.classes.numbers(tags), np.int64), list(map(len, labels)))
+        numbers = np.array(self.classes.numbers(_flat(labels)), np.int64)
+        return Ragged(numbers, list(map(len, labels)))
 
     def validate(self, examples: Encoded) -> Validation:
-        logs = self.log_probabilities(examples)
-        scores, span_scores = self._scores(examples.labels, self._decode(logs))
-        loss = mean_loss(torch.cat(logs), integers(self.classes.numbers(_flat(examples.labels))))
-        name, score = (
-            ("span_f1", span_scores["span_f1"])
-            if self.spanned
-            else ("accuracy", scores["accuracy"])
-        )
+        found = self._tagged(examples, scored=True)
+        true, guessed = self._scored_steps(examples.labels, found.tags)
+        loss = mean_loss(found.summed_loss, integers(examples.targets.values[:-1]))
+        if self.scheme.marks_spans:
+            name, score = "span_f1", span_f1(true, guessed, self.scheme)
+        else:
+            name, score = "accuracy", label_scores(_labels(true), _labels(guessed))["accuracy"]
         return Validation({"loss": loss, name: score, "error": selection_error(score, loss)})
 
     def evaluate(self, data: Tagged[Input]) -> Figures:
-        def figures(numbers: list[list[int]]) -> Figures:
-            scores, span_scores = self._scores(data.labels, numbers)
-            return {**scores, **span_scores}
+        """In the file's scheme, whichever the model learnt."""
+        examples, theirs = self.encode(data), self.scheme.of_file(data.labels)
+        self.classes.warn_of_unseen(
+            dataclasses.replace(data, labels=list(map(list, examples.labels)))
+        )
 
-        examples = self.encode(data)
-        self.classes.warn_of_unseen(data)
-        usual = iter(self.usual_tags(examples))
+        def figures(predicted: Iterable[Tags]) -> Figures:
+            converted = [self.scheme.converted(tags, theirs) for tags in predicted]
+            true, guessed = self._scored_steps(data.labels, converted)
+            found = label_figures(_labels(true), _labels(guessed))
+            return found | (
+                {"span_f1": span_f1(true, guessed, theirs)} if theirs.marks_spans else {}
+            )
+
+        usual = (self.classes.names[number] for number in self.usual_tags(examples))
         baseline = figures([[next(usual) for _ in tags] for tags in data.labels])
-        return figures(self._decode(self.log_probabilities(examples))) | {
+        return figures(self._tagged(examples).tags) | {
             "examples": data.size,
             "baseline": {"method": "most frequent tag", **baseline},
         }
 
     def predict(self, data: Tagged[Input]) -> Predictions:
-        logs = self.log_probabilities(self.encode(data))
-        numbers = integers(_flat(self._decode(logs)))
-        chances = torch.cat(logs).gather(1, numbers[:, None])[:, 0].double().exp().round(decimals=6)
+        found, theirs = self._tagged(self.encode(data)), self.scheme.of_file(data.labels)
+        answers = [_labels([self.scheme.converted(tags, theirs)]) for tags in found.tags]
+        if data.as_cell:
+            least = [min(chances, default=1.0) for chances in found.probabilities]
+            return beside(
+                data.table, {"prediction": list(map(data.as_cell, answers)), "probability": least}
+            )
         back = np.argsort(np.concatenate(data.places))  # from the sequences' order to the file's
-        tags = [self.classes.names[number] for number in numbers[back].tolist()]
-        frame = beside(data.table, {"prediction": tags, "probability": chances[back].tolist()})
-        return Predictions(frame, data.with_tags(tags) if data.with_tags else None)
+        tags = np.array(_flat(answers), object)[back].tolist()
+        chances = np.array(_flat(found.probabilities))[back].tolist()
+        table = beside(data.table, {"prediction": tags, "probability": chances})
+        return table._replace(text=data.with_tags(tags) if data.with_tags else None)
 
     def answer(self, inputs: Sequence[object]) -> list[list[str]]:
-        logs = self.log_probabilities(self.examples(inputs, [], None))
-        return [[self.classes.names[number] for number in path] for path in self._decode(logs)]
+        return self._tagged(self.examples(inputs, [], None)).tags
 
-    def _decode(self, logs: list[Tensor]) -> list[list[int]]:
-        if not self.spanned:
-            return [steps.argmax(-1).tolist() for steps in logs]
-        costs = penalties(self.classes.names)
-        return [viterbi(steps.numpy(), costs) for steps in logs]
+    def _tagged(self, examples: Encoded, scored: bool = False) -> Tagging:
+        costs = penalties(self.classes.names, self.scheme) if self.scheme.marks_spans else None
+        tags, probabilities, total = {}, {}, 0.0
+        for row, logs in self.log_probabilities(examples):
+            path = logs.argmax(-1).tolist() if costs is None else viterbi(logs.numpy(), costs)
+            tags[row] = [self.classes.names[number] for number in path]
+            chosen = logs.numpy()[np.arange(len(path)), path]
+            probabilities[row] = np.exp(chosen, dtype=np.float64).round(6).tolist()
+            if scored:
+                start = examples.targets.starts[row]
+                total += summed_loss(logs, integers(examples.targets.values[start:][: len(logs)]))
+        rows = range(len(tags))
+        return Tagging([tags[row] for row in rows], [probabilities[row] for row in rows], total)
 
-    def _scores(
-        self, labels: Sequence[Tags], numbers: list[list[int]]
-    ) -> tuple[LabelScores, dict[str, float]]:
-        """Over the steps that have a label; and the same for spans, if the tags mark any."""
-        distinct = list({tag for tags in labels for tag in tags if tag})
-        if not distinct:
+    def _scored_steps(
+        self, labels: Sequence[Tags], predicted: Sequence[Tags]
+    ) -> tuple[list[Tags], list[Tags]]:
+        """The labels, and the predictions where there is one; both as training spelt them."""
+        if not any(map(any, labels)):
             raise RondelError(
                 "none of the steps to be scored has a label; add labels, or give another --valid"
             )
+        distinct = list({*_labels(labels), *_labels(predicted)})
         spelling = dict(zip(distinct, self.classes.respelt(distinct), strict=True))
-        true = [[spelling[tag] if tag else None for tag in tags] for tags in labels]
-        guessed = [
-            [self.classes.names[n] if tag else None for tag, n in zip(tags, path, strict=True)]
-            for tags, path in zip(true, numbers, strict=True)
+        true: list[Tags] = [[spelling[tag] if tag else None for tag in tags] for tags in labels]
+        guessed: list[Tags] = [
+            [
+                spelling[guess] if tag and guess else None
+                for tag, guess in zip(tags, guesses, strict=True)
+            ]
+            for tags, guesses in zip(labels, predicted, strict=True)
         ]
-        scores = label_scores(list(filter(None, _flat(true))), list(filter(None, _flat(guessed))))
-        return scores, {"span_f1": span_f1(true, guessed)} if self.spanned else {}
-
-
-def count_tags(data: Tagged[Input]) -> ClassCounts:
-    if marks_spans(list(data.class_counts())):
-        data = dataclasses.replace(data, labels=list(map(well_formed, data.labels)))
-    return count_classes(data)
+        return true, guessed
 
 
 def _flat(nested: Iterable[Iterable[Item]]) -> list[Item]:
     return [item for items in nested for item in items]
+
+
+def _labels(sequences: Iterable[Tags]) -> list[str]:
+    return [tag for tags in sequences for tag in tags if tag]

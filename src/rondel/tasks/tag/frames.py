@@ -12,6 +12,8 @@ from torch import Tensor
 
 from rondel.arrays import Floats
 from rondel.data.readers.examples import Tagged
+from rondel.data.reading import Known
+from rondel.data.text.spans import Tags, detect
 from rondel.errors import RondelError
 from rondel.options import Options, Settled
 from rondel.store.config import ModelConfig
@@ -20,11 +22,10 @@ from rondel.tasks.shared.batches import Ragged, buckets, integers, live_steps, r
 from rondel.tasks.shared.defaults import refuse_for_numbers, with_defaults
 from rondel.tasks.shared.encoders import encode_frames, jitter, parse_frame
 from rondel.tasks.shared.graph import ROWS, STEPS, Graph, scaled, stepwise
-from rondel.tasks.shared.labels import IGNORED, ClassHead
+from rondel.tasks.shared.labels import IGNORED, ClassHead, count_classes
 from rondel.tasks.shared.layers import TaskNetwork, locked_dropout, recurrent
-from rondel.tasks.shared.metrics import Tags
 from rondel.tasks.shared.specimen import Row, Specimen, row_length, rows_that_fit, share_of
-from rondel.tasks.tag.base import Tag, TagFacts, count_tags
+from rondel.tasks.tag.base import Tag, TagFacts
 from rondel.tracing.structure import Tree
 from rondel.training.job import Epoch, Loss
 
@@ -77,6 +78,9 @@ class TagFrames(Tag[Floats, Recordings, FrameFacts]):
         super().__init__(config)
         self.network = Network(self.options, self.facts)
 
+    def known(self) -> Known:
+        return super().known()._replace(features=self.facts.scaling.features)
+
     def check(self) -> None:
         self.facts.scaling.check()
 
@@ -103,7 +107,7 @@ class TagFrames(Tag[Floats, Recordings, FrameFacts]):
     def design(cls, data: Tagged[Floats], options: Options) -> ModelConfig[FrameFacts]:
         refuse_for_numbers(options, "words", "embedding", "vectors")
         scaling = Scaling.fit(np.concatenate(data.inputs), data.features, options.categorical or [])
-        counted = count_tags(data)
+        counted = count_classes(data)
         large = data.size * scaling.width > 500_000
         defaults = {
             "hidden": 128 if large else 32,
@@ -116,7 +120,13 @@ class TagFrames(Tag[Floats, Recordings, FrameFacts]):
         }
         settled = FrameOptions.of(with_defaults(options, **defaults))
         rows = max(1, min(settled.batch_size, data.size // settled.bptt))
-        facts = FrameFacts(counted.classes, counted.counts, "frames", scaling)
+        facts = FrameFacts(
+            counted.classes,
+            counted.counts,
+            "frames",
+            scaling,
+            scheme=detect(data.labels, bare_types=False),
+        )
         return ModelConfig("tag", settled.but(batch_size=rows), facts)
 
     def examples(
@@ -146,13 +156,11 @@ class TagFrames(Tag[Floats, Recordings, FrameFacts]):
         steps = len(examples.frames.values) / (self.options.batch_size * self.options.bptt)
         return max(20, min(300, 2000 // max(steps, 1)))
 
-    def log_probabilities(self, examples: Recordings) -> list[Tensor]:
-        found: dict[int, Tensor] = {}
+    def log_probabilities(self, examples: Recordings) -> Iterator[tuple[int, Tensor]]:
         for rows in buckets(examples.frames.lengths, 64):
             x, lengths = examples.frames.pad(rows)
             logs = self.network.outputs(self.placed(x), lengths=lengths)[0].log_softmax(-1).cpu()
-            found |= {row: logs[: lengths[i], i] for i, row in enumerate(rows.tolist())}
-        return [found[row] for row in range(len(found))]
+            yield from ((row, logs[: lengths[i], i]) for i, row in enumerate(rows.tolist()))
 
     def usual_tags(self, examples: Recordings) -> list[int]:
         commonest = self.classes.names.index(self.classes.commonest)

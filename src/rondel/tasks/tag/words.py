@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rondel.arrays import Integers
 from rondel.data.readers.examples import Tagged
+from rondel.data.text.spans import Tags, detect
 from rondel.data.text.traits import TRAITS_OF, encode_traits, fit_traits
 from rondel.errors import RondelError
 from rondel.options import Options, Settled
@@ -20,11 +21,10 @@ from rondel.tasks.shared.batches import Ragged, buckets, integers, live_steps, r
 from rondel.tasks.shared.defaults import with_defaults
 from rondel.tasks.shared.encoders import TraitEmbedding, add_vector_words, vector_options
 from rondel.tasks.shared.graph import Graph
-from rondel.tasks.shared.labels import IGNORED, ClassHead
+from rondel.tasks.shared.labels import IGNORED, ClassHead, count_classes
 from rondel.tasks.shared.layers import TaskNetwork, last_state, locked_dropout, recurrent, run_layer
-from rondel.tasks.shared.metrics import Tags, marks_spans
 from rondel.tasks.shared.specimen import LONGEST, Row, Specimen, rows_that_fit, share_of
-from rondel.tasks.tag.base import Tag, TagFacts, count_tags
+from rondel.tasks.tag.base import Tag, TagFacts
 from rondel.training.job import Epoch, Loss
 
 _WORD, _LETTER = TRAITS_OF["word"], ("char", "coda")
@@ -137,7 +137,7 @@ class TagWords(Tag[Words, Sentences, TagFacts]):
 
     @classmethod
     def design(cls, data: Tagged[Words], options: Options) -> ModelConfig[TagFacts]:
-        counted = count_tags(data)
+        counted, scheme = count_classes(data), detect(data.labels, bare_types=True)
         sentences = [list(map(normal, words)) for words in data.inputs]
         spelt = [_letters(word) for words in sentences for word in words]
         vocabularies = fit_traits(sentences, _WORD, least=1) | fit_traits(spelt, _LETTER, least=2)
@@ -151,10 +151,10 @@ class TagWords(Tag[Words, Sentences, TagFacts]):
             "lr": 0.005,
             "batch_size": int(np.clip(len(data) // 100, 4, 48)),
             "weight_decay": 0.05,
-            "class_weights": marks_spans(counted.classes) and spans_are_rare,
+            "class_weights": scheme.marks_spans and spans_are_rare,
         }
         settled = with_defaults(options, **defaults | vector_options(options, True))
-        facts = TagFacts(counted.classes, counted.counts, "words")
+        facts = TagFacts(counted.classes, counted.counts, "words", scheme=scheme)
         return ModelConfig("tag", settled, facts, vocabularies)
 
     def initialise(self, data: Tagged[Words]) -> None:
@@ -193,13 +193,11 @@ class TagWords(Tag[Words, Sentences, TagFacts]):
     def default_epochs(self, examples: Sentences) -> float:
         return 30
 
-    def log_probabilities(self, examples: Sentences) -> list[Tensor]:
-        found: dict[int, Tensor] = {}
+    def log_probabilities(self, examples: Sentences) -> Iterator[tuple[int, Tensor]]:
         lengths = examples.words.lengths
         for rows in buckets(lengths, 256):
             logs = self.network.outputs(self.placed(examples.batch(rows))).log_softmax(-1).cpu()
-            found |= {row: logs[: lengths[row], i] for i, row in enumerate(rows.tolist())}
-        return [found[row] for row in range(len(found))]
+            yield from ((row, logs[: lengths[row], i]) for i, row in enumerate(rows.tolist()))
 
     def usual_tags(self, examples: Sentences) -> list[int]:
         return self.network.usual.cpu()[examples.word_numbers()].tolist()

@@ -1,0 +1,114 @@
+"""A table's input columns as numbers. A column of words gives a feature for each word."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rondel.arrays import Floats, Integers
+from rondel.data.reading import Known
+from rondel.data.tables.categories import class_key, class_names
+from rondel.data.tables.roles import Roles
+from rondel.data.tables.table import Column, Table
+from rondel.errors import RondelError
+
+_MOST_CATEGORIES = 100
+_LEAST_ROWS, _MOST_ROWS = 20, 5000  # in which a column that gives the label away is looked for
+_GIVEN_AWAY = 0.02  # of the label's variety, if no more is left
+
+
+def feature_matrix(
+    roles: Roles, known: Known, labels: Sequence[object], rows: Sequence[int] | None = None
+) -> tuple[Floats, list[str]]:
+    """[rows, features], and their names. The `labels` are for these `rows`, or for all."""
+    table, options = roles.table, roles.table.options
+    worded = [table.find("categorical", name) for name in options.categorical or []]
+    remembered = options.features if options.of_model else None
+    if not remembered:
+        worded += [column for column in roles.features if column.kind == "text"]
+    if worded:
+        table.reading.choices["categorical"] = list(map(table.reference, dict.fromkeys(worded)))
+    categorical = set(worded)
+    column_names = remembered or list(map(table.reference, roles.features))
+
+    blocks: list[Floats] = [np.empty((len(table), 0))]
+    names: list[str] = []
+    inputs: dict[str, Floats] = {}  # each column, with a number for each of its words
+    for column, name in zip(roles.features, column_names, strict=True):
+        if column in categorical:
+            prefix = f"{name}="
+            if options.of_model:
+                words = [n.removeprefix(prefix) for n in known.features if n.startswith(prefix)]
+                codes = _known_categories(table, column, words)
+            else:
+                words, codes = _categories(table, column)
+            blocks.append((codes[:, None] == np.arange(len(words))).astype(float))
+            names += [prefix + word for word in words]
+            inputs[name] = codes.astype(float)
+        else:
+            inputs[name] = table.numbers(column)
+            blocks.append(inputs[name][:, None])
+            names.append(name)
+    if not options.of_model:
+        _note_giveaways(table, inputs, labels, range(len(table)) if rows is None else rows)
+    return np.concatenate(blocks, 1), names
+
+
+def _categories(table: Table, column: Column) -> tuple[list[str], Integers]:
+    """The words, and each row's place among them, or -1."""
+    cells = class_names(column.cells, table.reading)
+    if len(words := sorted(set(filter(None, cells)))) > _MOST_CATEGORIES:
+        raise RondelError(
+            f"column {column.name!r} has {len(words):,} different words, and a feature may have "
+            f"{_MOST_CATEGORIES}; choose the inputs with --text or --features"
+        )
+    places = {word: place for place, word in enumerate(words)}
+    codes = np.array([places[cell] if cell else -1 for cell in cells], np.int64)
+    return [word if len(class_key(word)) == 1 else word.casefold() for word in words], codes
+
+
+def _known_categories(table: Table, column: Column, words: list[str]) -> Integers:
+    """Each row's place among a model's words, or -1."""
+    # Format version 1 has single letters in lower case too; of two alike, the capital comes first.
+    keys = [class_key(w.upper() if w in words[i + 1 :] else w) for i, w in enumerate(words)]
+    places = {key.upper(): i for i, key in enumerate(keys)} | {key: i for i, key in enumerate(keys)}
+    found = {cell: places.get(class_key(cell), -1) for cell in set(column.cells)}
+    codes = np.array([found[cell] for cell in column.cells], np.int64)
+    if unseen := [row for row in np.flatnonzero(codes < 0).tolist() if column.cells[row].strip()]:
+        example = column.cells[unseen[0]][:30]
+        what = f"values of {column.name!r} that training never saw, such as {example!r}"
+        table.note(f"{what}, read as missing", unseen)
+    return codes
+
+
+def _note_giveaways(
+    table: Table, inputs: dict[str, Floats], labels: Sequence[object], rows: Sequence[int]
+) -> None:
+    """Sorted by such a column, neighbours have the same label, or nearly the same number."""
+    labelled = [i for i, label in enumerate(labels) if label is not None]
+    chosen = np.random.default_rng(0).permutation(labelled)[:_MOST_ROWS].tolist()
+    if len(chosen) < _LEAST_ROWS:
+        return
+    numeric = isinstance(labels[chosen[0]], float)
+    y = np.array([labels[i] for i in chosen])
+    y = y / (abs(y).max() or 1) if numeric else np.unique(y, return_inverse=True)[1].astype(float)
+    places = np.array(rows)[chosen]
+
+    def differences(order: Integers) -> Floats:
+        steps = np.diff(y[order])
+        return steps**2 if numeric else (steps != 0).astype(float)
+
+    by_chance = differences(np.arange(len(y)))
+    if np.count_nonzero(by_chance) < _LEAST_ROWS / 2:
+        return
+    for name, values in inputs.items():
+        order = values[places].argsort(kind="stable")
+        found, tied = differences(order), np.diff(values[places][order]) == 0
+        if tied.mean() > 0.5:  # then the jumps from one value's rows to the next one's say nothing
+            left = found[tied].mean()
+        else:  # nor do those between classes, which any order has
+            left = (found.sum() - (0 if numeric else y.max())) / len(found)
+        if left <= _GIVEN_AWAY * by_chance.mean() and (numeric or y.max() < len(y) / 4):
+            table.reading.notes.append(
+                f"column {name!r} all but gives the label away; if it is not known beforehand, "
+                "choose the inputs with --features"
+            )

@@ -1,0 +1,84 @@
+"""Lines that hold a label and a text with only a space between them, fastText's among them."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from rondel.data.reading import Known, Reading
+from rondel.data.tables import column_names, delimited
+from rondel.data.tables.categories import class_key
+from rondel.data.tables.numbers import is_number
+from rondel.data.tables.source import Piece
+from rondel.data.tables.table import Column, Table
+from rondel.errors import RondelError
+from rondel.options import Options
+
+_PREFIX = "__label__"
+_FASTTEXT = re.compile(rf"(?<!\S){_PREFIX}([^\s,;]+)(?:\s+,)?(?!\S)")
+_LOOKED_AT = 300  # lines
+
+Line = tuple[int, str]
+
+
+def read_labelled_lines(
+    piece: Piece, reading: Reading, options: Options, known: Known, labelled: bool
+) -> Table | None:
+    """None if the text is some other kind of table."""
+    head = [line for _, line in _lines(piece, options, _LOOKED_AT)]
+    if not head or options.separator or piece.layouts:
+        return None
+    if _is_fasttext(head, known):
+        form, lines = "fastText lines", _lines(piece, options)
+        pairs = [_fasttext_pair(line, f"{reading.name}, line {number}") for number, line in lines]
+    else:
+        first = head[0].split()
+        header = (
+            len(first) == 2
+            and column_names.key(first[0]) in column_names.KNOWN
+            and len(first[0]) > 1
+        )
+        if not _starts_with_labels(head[header:], reading.name, known, labelled):
+            return None
+        form, lines = "a label and a text on each line", _lines(piece, options)[header:]
+        pairs = [(*line.split(None, 1), "")[:2] for _, line in lines]
+    reading.form = f"{piece.encoding}, {form}"
+    columns = [
+        Column(name, [pair[i] for pair in pairs]) for i, name in enumerate(["label", "text"])
+    ]
+    return Table(reading, columns, [number for number, _ in lines], options)
+
+
+def _lines(piece: Piece, options: Options, most: int | None = None) -> list[Line]:
+    lines = enumerate(piece.text.split("\n", most or -1)[:most], piece.start + 1)
+    return [(n, line.strip()) for n, line in lines if line.strip() and n > (options.skip_rows or 0)]
+
+
+def _is_fasttext(head: list[str], known: Known) -> bool:
+    """A table may have a column of such labels too, and a model may have learnt them whole."""
+    if any(name.startswith(_PREFIX) for name in known.classes):
+        return False
+    marked, tabs = [bool(_FASTTEXT.search(line)) for line in head], head[0].count("\t")
+    return marked[0] and tabs <= 1 and 2 * sum(marked) > len(head)
+
+
+def _fasttext_pair(line: str, place: str) -> tuple[str, ...]:
+    labels = list(dict.fromkeys(_FASTTEXT.findall(line)))
+    if len(labels) > 1:
+        raise RondelError(f"{place} has {len(labels)} labels, and a text may have one")
+    return "".join(labels), _FASTTEXT.sub("", line).strip()
+
+
+def _starts_with_labels(head: Sequence[str], name: str, known: Known, labelled: bool) -> bool:
+    """The lines are no table, and their first words are a model's classes, or few, or numbers."""
+    pairs = [line.split(None, 1) for line in head]
+    firsts = Counter(pair[0] for pair in pairs)
+    worded = sum(len(pair) == 2 and not all(map(is_number, pair[1].split()[:4])) for pair in pairs)
+    if 2 * worded <= len(head) or any(re.search('[,;|"]', word) for word in firsts):
+        return False
+    if 2 * sum("\t" in line for line in head) > len(head) or delimited.is_table(head, name):
+        return False
+    if known.classes and not labelled:
+        return set(map(class_key, firsts)) <= set(map(class_key, known.classes))
+    if all(map(is_number, firsts)):
+        return labelled or len(head) > 3
+    return labelled and (bool(known.classes) or 2 * len(firsts) <= len(head))

@@ -1,0 +1,124 @@
+"""A table with a sentence in each row: its words in one cell, and their tags in another."""
+
+import ast
+import json
+import re
+from collections.abc import Sequence
+
+from rondel.data.readers.examples import Tagged
+from rondel.data.tables import column_names
+from rondel.data.tables.load import as_text
+from rondel.data.tables.roles import is_array
+from rondel.data.tables.table import Column, Table
+from rondel.errors import RondelError
+from rondel.options import Options
+
+_LITERAL = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^\s,]+""")
+_LOOKED_AT = 200  # rows
+
+
+def read_sentences(table: Table, options: Options, labelled: bool) -> Tagged[list[str]] | None:
+    """None if a row is one word, or one frame."""
+    if options.features or options.group:
+        return None
+    lists = [c for c in table.columns if _is_listed(c) or c.words > 1.5 or _has_commas(c)]
+    text = options.text and table.lookup(options.text)
+    if not text or (len(table.columns) == 1 and not labelled):
+        text = _guess_words([c for c in lists if c is not table.lookup(options.label or "")])
+    if not text or text not in lists:
+        return None
+    words = _items(text, text.cells)
+    label = _label(table, options, lists, text) if labelled else None
+    if labelled and not label:
+        return None
+    tags: list[list[str | None]] = (
+        _tags(table, label, words) if label else [[None] * len(row) for row in words]
+    )
+    if label:
+        table.reading.choices |= {"text": table.reference(text), "label": table.reference(label)}
+    table.reading.form += "; a sentence a row"
+
+    def as_cell(answer: Sequence[str]) -> object:
+        """In the form of the words."""
+        if not _is_listed(text):
+            return " ".join(answer)
+        return as_text(answer) if table.frame is None else answer
+
+    return Tagged(table.reading, "words", words, tags, [], table, as_cell=as_cell)
+
+
+def _is_listed(column: Column) -> bool:
+    return bool(column.sample) and all(
+        cell[0] + cell[-1] == "[]" for cell in map(str.strip, column.sample)
+    )
+
+
+def _has_commas(column: Column) -> bool:
+    return column.kind == "text" and 2 * sum("," in cell[1:-1] for cell in column.sample) > len(
+        column.sample
+    )
+
+
+def _items(column: Column, cells: Sequence[str]) -> list[list[str]]:
+    """Lists as JSON, Python or NumPy prints them; or words with spaces between them."""
+    return list(map(_list_items, cells)) if _is_listed(column) else [cell.split() for cell in cells]
+
+
+def _list_items(cell: str) -> list[str]:
+    try:
+        return list(map(as_text, json.loads(cell)))
+    except (ValueError, TypeError, RecursionError):
+        return list(map(_unquoted, _LITERAL.findall(cell.strip()[1:-1])))
+
+
+def _unquoted(item: str) -> str:
+    try:
+        return ast.literal_eval(item) if item[0] == item[-1] in "'\"" else item
+    except (ValueError, SyntaxError):
+        return item
+
+
+def _guess_words(lists: list[Column]) -> Column | None:
+    """By its name, or else by having the most different items."""
+    lists = [c for c in lists if c.kind == "text" and not (_is_listed(c) and is_array(c))]
+    lists = [c for c in lists if c.called(column_names.WORD)] or lists
+    return max(
+        lists, key=lambda c: len({i for row in _items(c, c.sample) for i in row}), default=None
+    )
+
+
+def _matching(column: Column, words: list[list[str]]) -> list[list[str]]:
+    """Its items for so many rows, parted by spaces or by commas: whichever fits the words."""
+    cells = column.cells[: len(words)]
+    ways = [_items(column, cells), [cell.replace(",", " ").split() for cell in cells]]
+    return max(ways, key=lambda rows: _agreeing(rows, words))
+
+
+def _agreeing(rows: list[list[str]], words: list[list[str]]) -> int:
+    return sum(len(row) == len(sentence) for row, sentence in zip(rows, words, strict=True))
+
+
+def _label(table: Table, options: Options, lists: list[Column], text: Column) -> Column | None:
+    words = _items(text, text.cells[:_LOOKED_AT])
+    fitting = [
+        c for c in lists if c is not text and 2 * _agreeing(_matching(c, words), words) > len(words)
+    ]
+    if options.label and (named := table.lookup(options.label)):
+        return named if named in lists else None
+    return table.only("label", fitting, column_names.LABEL, "tags") if fitting else None
+
+
+def _tags(table: Table, label: Column, words: list[list[str]]) -> list[list[str | None]]:
+    found = _matching(label, words)
+    for line, tags, sentence in zip(table.lines, found, words, strict=True):
+        if tags and len(tags) != len(sentence):
+            raise RondelError(
+                f"{table.reading.name}, line {line}: {len(sentence)} words have {len(tags)} tags"
+            )
+    table.note(
+        "sentences with no tags, read but not scored", (i for i, t in enumerate(found) if not t)
+    )
+    return [
+        [tag or None for tag in tags or [""] * len(row)]
+        for tags, row in zip(found, words, strict=True)
+    ]

@@ -1,0 +1,147 @@
+"""A run's claim on `--out`: the lock, what may be touched there, and replacing a model.
+
+A model that is to be replaced stays whole while the new one is trained in a folder inside it.
+"""
+
+import contextlib
+import json
+import shutil
+from collections.abc import Iterator
+
+import filelock
+
+from rondel.errors import RondelError
+from rondel.store.folder import CONFIG, ENCODER, FILES, RESUME, WEIGHTS, Folder
+from rondel.store.writing import PARTIAL, keep_permissions
+
+_LOCK = ".lock"
+_NEW, _READY = ".rondel-new", ".rondel-ready"  # the new model, in training and then on its way in
+
+
+@contextlib.contextmanager
+def claimed(out: Folder, resume: bool, overwrite: bool) -> Iterator[Folder]:
+    """Yields the folder to train in. If that holds a run, it is the one to go on with."""
+    with _locked(out):
+        _move_in(out)
+        _check_files(out)
+        new = Folder(out.path / _NEW)
+        if resume and new.has(RESUME):
+            home = new
+        elif overwrite and out.has(CONFIG):
+            _remove(new)
+            new.path.mkdir()
+            home = new
+        elif resume or overwrite or not out.has(CONFIG):
+            home = out
+        else:
+            raise RondelError(
+                f"{out.path} already holds a model; give --resume to go on with it, "
+                "--overwrite to replace it, or another --out"
+            )
+        for leftover in home.path.glob(f".*.????????{PARTIAL}"):  # of a killed run
+            leftover.unlink()
+        try:
+            yield home
+        except KeyboardInterrupt:  # the run was saved, and ends as if its budget were spent
+            _settle(out, succeeded=home is new)
+            raise
+        except BaseException:
+            _settle(out, succeeded=False)
+            raise
+        _settle(out, succeeded=home is new)
+
+
+def check_room_for_encoder(out: Folder) -> None:
+    if out.has(ENCODER) and not _has_encoder(out):
+        raise _foreign(out, ENCODER)
+
+
+@contextlib.contextmanager
+def _locked(out: Folder) -> Iterator[None]:
+    """Makes the folder, and keeps other runs out of it. A killed run's lock dies with it."""
+    path, made = out.path / _LOCK, not out.path.exists()
+    if path.is_symlink() or (path.exists() and path.stat().st_size and not _ours(out)):
+        raise _foreign(out, _LOCK)
+    try:
+        out.path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(path, blocking=False).acquire()
+    except filelock.Timeout:
+        raise RondelError(f"another run is writing {out.path}; choose another --out") from None
+    except FileExistsError:
+        raise RondelError(f"--out: {out.path} is a file; name a folder") from None
+    except OSError as error:
+        raise RondelError(f"--out: cannot write {out.path}: {error.strerror}") from None
+    with lock:
+        try:
+            yield
+        finally:
+            if not _ours(out):  # a run that wrote nothing leaves nothing
+                with contextlib.suppress(OSError):
+                    path.unlink()
+                    if made:
+                        out.path.rmdir()
+
+
+def _ours(folder: Folder) -> list[str]:
+    """The names that the folder's config vouches for. It is the first file that a run writes."""
+    try:
+        config = json.loads(folder.file(CONFIG).read_bytes())
+        options = dict(config["options"]) if {"format_version", "task"} <= config.keys() else None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        options = None
+    if options is None:
+        return []
+    return [name for name in FILES if "encoder" in options or not name.startswith(ENCODER)]
+
+
+def _has_encoder(folder: Folder) -> bool:
+    return any(name.startswith(ENCODER) for name in _ours(folder))
+
+
+def _check_files(out: Folder) -> None:
+    ours = _ours(out)
+    for name in FILES:
+        path = out.path / name
+        written = name in ours or not name.startswith(ENCODER)
+        if written and (path.is_symlink() or (path.exists() and name not in ours)):
+            raise _foreign(out, name)
+
+
+def _foreign(out: Folder, name: str) -> RondelError:
+    return RondelError(
+        f"--out: {out.path / name} is not part of a model that rondel can read, and would be "
+        "lost; move it away, or choose another --out"
+    )
+
+
+def _settle(out: Folder, succeeded: bool) -> None:
+    """After a failure the new run stays where it is, if `--resume` can go on with it."""
+    new = Folder(out.path / _NEW)
+    if succeeded and new.has(WEIGHTS):
+        for name in FILES:
+            if new.has(name):
+                keep_permissions(out.path / name, new.path / name)
+        new.path.rename(out.path / _READY)
+        _move_in(out)
+    elif not new.has(RESUME):
+        _remove(new)
+
+
+def _move_in(out: Folder) -> None:
+    """Only renames, which need no room. If a kill cuts them short, the next run finishes them."""
+    ready = Folder(out.path / _READY)
+    if ready.has(CONFIG):
+        for name in reversed(_ours(out)[1:]):
+            (out.path / name).unlink(missing_ok=True)
+        if _has_encoder(out):
+            with contextlib.suppress(OSError):
+                (out.path / ENCODER).rmdir()
+    for name in filter(ready.has, FILES):
+        (out.path / name).parent.mkdir(exist_ok=True)
+        (ready.path / name).replace(out.path / name)
+    _remove(ready)
+
+
+def _remove(folder: Folder) -> None:
+    if folder.path.is_dir():
+        shutil.rmtree(folder.path)
