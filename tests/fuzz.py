@@ -2,6 +2,7 @@
 
 import argparse
 import faulthandler
+import gzip
 import json
 import random
 import shutil
@@ -12,6 +13,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 import samples
 
 import rondel
@@ -24,6 +26,12 @@ from rondel.store.files import read_arrays, write_arrays
 
 HOME, INPUTS = samples.STORED / "v1", Path(__file__).parent / "inputs"
 CONLLU = "# text = a b\n1-2\tab" + "\t_" * 8 + "\n" + "1\ta\ta\tX\t_\t_\t0\troot\t_\t_\n" * 2 + "\n"
+MADE_UP = {
+    "a.conllu": CONLLU * 3,
+    "a.conllup": "# global.columns = ID FORM NE\n" + "1\ta\tB-A\n2\tb\tO\n\n" * 3,
+    "a.ts": "@timeStamps true\n@classLabel true a\n@data\n" + "(0,1),(2,2):(1,5):a\n" * 3,
+    "lists.csv": "words,tags\n" + "\"['a', 'b']\",['O' 'B-A']\n" * 3,
+}
 PIECES = [
     *(bytes([own]) for own in b"\0\n\r\t\"',;:#@ -.%?\xff"),
     *(b"\n\n", b"\xef\xbb\xbf", b"NaN", b"1e999", b"9" * 30, b"0000-00-00", b"9999-12-31"),
@@ -60,7 +68,9 @@ def damage(rng, path):
     else:
         arrays, about = read_arrays(path)
         if about and rng.random() < 0.5:
-            return write_arrays(path, arrays, damaged_json(rng, about))
+            if isinstance(about := damaged_json(rng, about), dict):  # under a checksum that fits
+                return write_arrays(path, arrays, about)
+            return safetensors.numpy.save_file(arrays, path, {"rondel": json.dumps(about)})
         own = np.atleast_1d(arrays[name := rng.choice(list(arrays))])
         changes = [own[:0], own[1:], own[None], own.ravel(), own.astype(np.int8), own * np.nan]
         write_arrays(path, arrays | {name: np.ascontiguousarray(rng.choice(changes))}, about)
@@ -68,9 +78,9 @@ def damage(rng, path):
 
 def reader(rng, folder):
     source = rng.choice(
-        [*sorted(INPUTS.iterdir()), *sorted(samples.DATA.iterdir()), Path("a.conllu")]
+        [*sorted(INPUTS.iterdir()), *sorted(samples.DATA.iterdir()), *map(Path, MADE_UP)]
     )
-    content = source.read_bytes() if source.exists() else CONLLU.encode() * 3
+    content = source.read_bytes() if source.exists() else MADE_UP[source.name].encode()
     (path := folder / source.name).write_bytes(damaged_bytes(rng, content))
     task = rng.choice(
         ["lm", "classify", "regress", "tag", "forecast", "forecast", "translate", "caption"]
@@ -78,10 +88,17 @@ def reader(rng, folder):
     options = {"features": samples.DATA / "features.csv"} if task == "caption" else {}
     data = read(task, path, Options.checked(task, options))
     json.dumps([data.preview(), describe(data)], allow_nan=False)
+    if task in ("classify", "tag") and rng.random() < 0.3:
+        model = rondel.load(HOME / task)
+        rng.choice([model.evaluate, model.predict])(path)
 
 
 def vectors(rng, folder):
-    (folder / "v.txt").write_bytes(damaged_bytes(rng, b"3 2\nwarm 1 2\ndull .5 -1\nx 0 1e-3\n"))
+    floats = np.float32([0.5, -1]).tobytes()
+    text, binary = b"warm 1 2\ndull .5 -1\nx 0 1e-3\n", b"warm %b\ndull %b\n" % (floats, floats)
+    content, zipped = b"3 2\n" + rng.choice([text, binary]), rng.choice([bytes, gzip.compress])
+    ways = [zipped(damaged_bytes(rng, content)), damaged_bytes(rng, zipped(content))]
+    (folder / "v.txt").write_bytes(rng.choice(ways))
     read_vectors(folder / "v.txt", None)
 
 

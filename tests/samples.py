@@ -23,15 +23,16 @@ CASES = {
 }
 
 # These are only stored and fuzzed.
-OWN_CELLS = {
+VERSION_2 = {
     "own_lm": (
         "lm",
         "story.txt",
         CASES["lm"][2] | {"cell": f"{STORED}/cell.py:Mixed", "layers": 2},
     ),
     "own_tag": ("tag", "names.conll", {"embedding": 6, "cell": "SLSTM"}),
+    "iob1": ("tag", "iob1.conll", {"embedding": 6}),
 }
-ALL = CASES | OWN_CELLS
+ALL = CASES | VERSION_2
 
 
 def data_of(name):

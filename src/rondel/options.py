@@ -73,7 +73,7 @@ class Options:
     lookback: int | None = _option("Data", "Steps that a forecast reads.", high=100_000)
     season: int | None = _option("Data", "Steps in a season.", high=100_000)
     max_length: int | None = _option("Data", "Tokens of a text that are read.")
-    vectors: str | None = _option("Data", "A word2vec or GloVe text file.")
+    vectors: str | None = _option("Data", "A word2vec or GloVe file.")
 
     cell: str | None = _option(
         "Network", f"{', '.join(BUILT_IN_CELLS + CATALOGUE)}, or file.py:Class for your own."

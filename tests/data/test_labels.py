@@ -86,6 +86,11 @@ def test_a_label_and_a_space_before_each_text(reading):
     )
 
 
+def test_sentences_that_start_alike_have_no_label(reading):
+    with pytest.raises(RondelError, match="name the column of labels"):
+        reading("classify", "A dog sees a cat\nTwo dogs run\nA man has a hat\n" * 9, "a.txt")
+
+
 def test_bare_texts_keep_their_first_word(tmp_path):
     def texts(content):
         (tmp_path / "a.txt").write_text(content)

@@ -87,7 +87,7 @@ def test_span_f1():
     "name", ["iob1.conll", "suffix_tags.conll", "comment_with_tab.tsv", "tags_not_last.iob2"]
 )
 def test_a_perfect_tagger_scores_1_and_writes_the_file_back(cli, name):
-    path = INPUTS / name
+    path = samples.data_of("iob1") if name == "iob1.conll" else INPUTS / name
     flags = "--epochs 12 --hidden 16 --embedding 16 --dropout 0 --lr 0.03"
     assert cli(f"train tag {path} --valid {path} --out m {flags}").status == 0
     figures = cli("eval m --json", path).json()

@@ -81,4 +81,9 @@ def _starts_with_labels(head: Sequence[str], name: str, known: Known, labelled: 
         return set(map(class_key, firsts)) <= set(map(class_key, known.classes))
     if all(map(is_number, firsts)):
         return labelled or len(head) > 3
-    return labelled and (bool(known.classes) or 2 * len(firsts) <= len(head))
+    if not labelled or known.classes:
+        return labelled
+    # Sentences often start alike too, but with words that they have elsewhere, and with rare ones.
+    (commonest, count), rare = firsts.most_common(1)[0], sum(n == 1 for n in firsts.values())
+    elsewhere = sum(line.lower().split()[1:].count(commonest.lower()) for line in head)
+    return rare <= 0.04 * len(head) and 2 * elsewhere < count

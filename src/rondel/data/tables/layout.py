@@ -1,7 +1,7 @@
 """Finds the table in a sheet of rows: its titles, header, body and footer."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from rondel.data.reading import Reading
 from rondel.data.tables import column_names
@@ -99,12 +99,10 @@ class Layout:
         cells = [row.cells[column] for row in rows[-25:] if not is_missing(row.cells[column])]
         return 2 * sum(map(_is_value, cells)) >= len(cells) > 0
 
-    def _words(self, row: Row) -> int:
-        """How many of the columns of numbers and times hold a word in this row."""
-        return sum(
-            not is_missing(cell) and not _is_value(cell)
-            for cell in (_cell(row, c) for c in self._typed)
-        )
+    def _words(self, row: Row) -> Iterator[bool]:
+        """For each column of numbers or times, whether it holds a word in this row."""
+        cells = (_cell(row, c) for c in self._typed)
+        return (not is_missing(cell) and not _is_value(cell) for cell in cells)
 
     def _recurring(self, row: Row) -> set[int]:
         """The columns in which its word comes again, as a label does."""
@@ -131,13 +129,12 @@ class Layout:
         if header is False:
             return None, first
         if self._typed:
-            worded = [
-                i for i in range(first, len(rows) - 1) if self._words(rows[i]) == len(self._typed)
-            ]
+            worded = [i for i in range(first, len(rows) - 1) if all(self._words(rows[i]))]
             # Below the first row, a word where a number belongs is more often a slip than a name.
             slip = len(self._typed) == 1 and self._width > 1
             last = next(
-                (i for i in worded if i + 1 not in worded and not self._words(rows[i + 1])), None
+                (i for i in worded if i + 1 not in worded and not any(self._words(rows[i + 1]))),
+                None,
             )
             if last is not None and (
                 last == first or not (slip or self._data_between(first, last))
@@ -173,7 +170,7 @@ class Layout:
             return any(
                 not is_missing(cell := _cell(row, c)) and not any(map(str.isdigit, cell))
                 for c in self._typed
-            ) or (self._words(row) == len(self._typed))
+            ) or all(self._words(row))
         if not cells or max(map(len, cells)) > 40:
             return False
         recurring = self._recurring(row)

@@ -14,6 +14,8 @@ MISSING = frozenset(
     | {"-", "--", "---", "–", "—", "?", ".", "..", "...", "#n/a", "#div/0!", "#value!", "#num!"}
 )
 _DRESS = re.compile(r"^(?:[$€£¥₩₹]|r\$|usd|eur|krw)\s*|\s*(?:[$€£¥₩₹%원]|usd|eur|krw)$")
+_PLAIN = re.compile(r"-?[0-9]+(?:\.(?P<decimals>[0-9]+))?")
+_PROOF = 10  # cells more that only one style reads
 _POWERS = {"K": "e3", "M": "e6", "B": "e9"}
 
 
@@ -36,6 +38,11 @@ def is_missing(cell: str) -> bool:
 
 def to_number(cell: str, decimal: str) -> float | None:
     """`decimal` is "point" or "comma". A percentage keeps its unit: 4% is 4."""
+    if plain := _PLAIN.fullmatch(cell):  # most cells are, and what follows takes ten times as long
+        if decimal == "point" or plain["decimals"] is None:
+            return float(cell)
+        if len(plain["decimals"]) != 3:
+            return None
     text = unicodedata.normalize("NFKC", cell).strip().replace("−", "-").lstrip("'")
     if text[-1:] in _POWERS:
         text = text[:-1] + _POWERS[text[-1]]
@@ -57,7 +64,9 @@ def to_number(cell: str, decimal: str) -> float | None:
 
 
 def is_number(cell: str) -> bool:
-    return len(cell) < 64 and any(to_number(cell, style) is not None for style in _STYLES)
+    if len(cell) >= 64:
+        return False
+    return to_number(cell, "point") is not None or to_number(cell, "comma") is not None
 
 
 def decimal_style(cells: Sequence[str]) -> tuple[str | None, str | None]:
@@ -70,6 +79,8 @@ def decimal_style(cells: Sequence[str]) -> tuple[str | None, str | None]:
         votes += (comma is None) - (point is None)
         if point is not None and comma is not None and point != comma:
             doubtful = doubtful or cell
+        if abs(votes) >= _PROOF:
+            break
     return ("point" if votes > 0 else "comma" if votes < 0 else None), doubtful
 
 
