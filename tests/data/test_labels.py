@@ -151,6 +151,14 @@ def test_the_categories_of_format_version_1(stored, rows):
     assert np.concatenate(found.inputs).tolist() == rows
 
 
+def test_a_row_of_totals_and_markdowns_fences_are_no_examples(reading):
+    rows = "kind,size,price\na,1,10\nb,2,30\na,4,20\n"
+    for text in (rows + "Total,7,60\n", f"```csv\n{rows}```\n"):
+        found = reading("regress", text, label="price")
+        assert found.labels == [10, 30, 20] and "footer rows skipped: 1" in str(found.reading.notes)
+    assert len(reading("regress", rows + "total,3,15\n", label="price")) == 4
+
+
 def test_an_empty_text_in_a_table_of_one_column_is_a_row(cli, trained):
     found = table(cli("predict", trained("classify"), INPUTS / "blank_text.csv"))
     assert found["text"].tolist() == ["the kettle works well", "", "it leaks every day"]

@@ -132,6 +132,7 @@ def test_frames_that_are_in_or_out_get_no_third_class():
     ("text", "words", "tags"),
     [
         ("# sent_id = 1\na DT x O\n# # x B-A\n\n# # x O\nb NN x B-A\n", "a # # b", "O B-A O B-A"),
+        ('"## s0"\t"a b"\n"a"\t"O"\n""""\t"B-A"\n\n"b"\t"O"\n', 'a " b', "O B-A O"),
         ("# newdoc\na O\n\n#tag B-rare\n# O\n\n##ing O\n", "a #tag # ##ing", "O B-rare O O"),
         ("#id\t17\na\tO\n \tO\n\n#\tO\nb\tB-A\n", "a   # b", "O O O B-A"),
         ("1\ta\tB-A\tO\n2\tb\tI-A\tB-A\n\n1\tc\tB-A\tO\n", "a b c", "B-A I-A B-A"),

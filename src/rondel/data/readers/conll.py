@@ -1,5 +1,6 @@
 """CoNLL and CoNLL-U: a word a line, and an empty line after each sentence."""
 
+import csv
 import itertools
 import re
 from collections import Counter
@@ -27,6 +28,7 @@ from rondel.store.paths import existing, files_in
 _SUFFIXES = (".conll", ".conllu", ".conllup", ".cupt", ".bio", ".iob", ".iob2")
 _UNIVERSAL = re.compile(r"^\d+(\t[^\t\n]*){9}$", re.MULTILINE)
 _COLUMNS = re.compile(r"^#\s*global\.columns\s*=\s*(\S.*)$", re.MULTILINE)  # of CoNLL-U Plus
+_ALL_QUOTED = re.compile(r'"[^\t]*"(\t"[^\t]*")*')
 _SETTING = re.compile(r"#+ *\w[\w. -]* = ")
 _SPAN_TAG = re.compile(r"[BIESU][-_].+|.+[-_][BIESU]")
 
@@ -75,7 +77,7 @@ def read_conll(
         return None
     files = [TextFile(file, options.encoding) for file in paths]
     text = "\n\n".join(file.read() for file in files)
-    lines = text.split("\n")
+    lines = _unquoted(text.split("\n"))
     head = [
         line
         for line in lines[:2000]
@@ -110,6 +112,13 @@ def read_conll(
     words = [word.cells[place.start : place.stop] for place in places]
     labels = [tags[place.start : place.stop] for place in places]
     return Tagged(reading, "words", words, labels, [], table, places, document.with_tags)
+
+
+def _unquoted(lines: list[str]) -> list[str]:
+    """Quotes are words, unless every cell stands in them, as some programs save TSV."""
+    if not all(_ALL_QUOTED.fullmatch(line) for line in lines[:200] if line.strip()):
+        return lines
+    return ["\t".join(next(csv.reader([line], delimiter="\t"), [])) for line in lines]
 
 
 def _dialect(text: str, head: list[str]) -> Dialect:

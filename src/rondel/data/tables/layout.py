@@ -6,11 +6,12 @@ from collections.abc import Collection, Iterator
 from rondel.data.reading import Reading
 from rondel.data.tables import column_names
 from rondel.data.tables.delimited import Row
-from rondel.data.tables.numbers import is_missing, is_number
+from rondel.data.tables.numbers import is_missing, is_number, to_number
 from rondel.data.time.parse import is_clock, is_date
 from rondel.errors import RondelError
 
 _TOP = 100  # rows among which the header is looked for
+_TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt", "합계", "총계", "계", "총합")
 
 
 def _is_value(cell: str) -> bool:
@@ -112,6 +113,8 @@ class Layout:
 
     def _is_title(self, row: Row) -> bool:
         first = row.cells[0].strip()
+        if first.startswith("```") and len(_filled(row)) == 1:
+            return True
         if self._width == 1 or (not first and len(row.cells) == self._width):
             return False
         lone = len(_filled(row)) == 1 and 2 * sum(len(_filled(r)) > 1 for r in self._sample) > len(
@@ -192,7 +195,33 @@ class Layout:
             signs += sum(len(key) > 1 for key in others & column_names.KNOWN)
         return signs > len(recurring)
 
+    def _is_closing(self, row: Row) -> bool:
+        """The end of a block of Markdown, or a row of totals."""
+        words = [cell for cell in _filled(row) if not _is_value(cell)]
+        totals = (
+            bool(self._typed)
+            and len(words) == 1
+            and column_names.key(words[0]).rstrip(":") in _TOTALS
+        )
+        summed = totals and any(self._sums_up(row, column) for column in self._typed)
+        return summed or _filled(row) == ["```"]
+
+    def _sums_up(self, row: Row, column: int) -> bool:
+        """Whether no other row's number is larger, as a category may be called Total too."""
+        cells = [
+            _cell(other, column)
+            for other in [row, *self._sample]
+            if other is row or other.line != row.line
+        ]
+        total, *others = (
+            abs(to_number(cell, "point") or to_number(cell, "comma") or 0) for cell in cells
+        )
+        return total > max(others, default=0) and not self._recurring(row)
+
     def _without_footer(self, body: list[Row]) -> list[Row]:
+        if len(body) > 2 and self._is_closing(body[-1]):
+            self.reading.note("footer rows skipped", [body[-1].line])
+            body = body[:-1]
         end = len(body)
         while (
             end > 1
