@@ -208,11 +208,7 @@ class Layout:
 
     def _sums_up(self, row: Row, column: int) -> bool:
         """Whether no other row's number is larger, as a category may be called Total too."""
-        cells = [
-            _cell(other, column)
-            for other in [row, *self._sample]
-            if other is row or other.line != row.line
-        ]
+        cells = [_cell(row, column), *(_cell(r, column) for r in self._sample if r is not row)]
         total, *others = (
             abs(to_number(cell, "point") or to_number(cell, "comma") or 0) for cell in cells
         )
