@@ -39,8 +39,11 @@ def test_every_digit_is_kept(cli):
     columns = list(zip(*openpyxl.load_workbook("a.xlsx").active.values, strict=True))
     assert columns[2:4] == [("p", *small), ("big", *big)]
     assert "1.2345678901234567e-12,12345678901234567890" in Path("a.csv").read_text()
-    duckdb.sql("SELECT 'warm' AS text, 1234567890123456789.25 AS sum").write_parquet("b.parquet")
-    assert "1234567890123456789.25" in cli("predict", CLASSIFIER, "b.parquet").out
+    duckdb.sql(
+        "SELECT 'warm' AS text, 1234567890123456789.25 AS sum, range(2000) AS list"
+    ).write_parquet("b.parquet")
+    found = cli("predict", CLASSIFIER, "b.parquet").out
+    assert "1234567890123456789.25" in found and str(list(range(2000))) in found
 
 
 def test_a_column_has_one_type_in_all_pieces(cli, monkeypatch):

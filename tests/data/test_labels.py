@@ -162,6 +162,23 @@ def test_a_row_of_totals_and_markdowns_fences_are_no_examples(reading):
 def test_an_empty_text_in_a_table_of_one_column_is_a_row(cli, trained):
     found = table(cli("predict", trained("classify"), INPUTS / "blank_text.csv"))
     assert found["text"].tolist() == ["the kettle works well", "", "it leaks every day"]
+    Path("a.txt").write_text("warm\n\n\ndull, very\n\n")
+    found = table(cli("predict", trained("classify"), "a.txt"))
+    assert found.iloc[:, 0].tolist() == ["warm", "", "", "dull, very"]
+
+
+def test_a_first_row_that_may_be_a_header_is_noted(reading):
+    rows = "".join(f"it was a thing {i}\t{'ab'[i % 2]}\n" for i in range(12))
+    found = reading("classify", "what the customer wrote\thow they felt\n" + rows, "a.tsv")
+    assert "give --header" in found.reading.notes[0]
+
+
+def test_a_model_among_the_folders_of_classes_is_no_class(cli):
+    for i in range(6):
+        (path := Path("texts", "ab"[i % 2], f"{i}.txt")).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"it was a thing {i}")
+    cli(f"train classify texts --out texts/model {QUICK}")
+    assert cli("preview classify texts --json").json()["labels"] == {"a": 3, "b": 3}
 
 
 def test_a_guessed_decimal_comma_is_remembered(cli):

@@ -133,6 +133,8 @@ def test_frames_that_are_in_or_out_get_no_third_class():
     [
         ("# sent_id = 1\na DT x O\n# # x B-A\n\n# # x O\nb NN x B-A\n", "a # # b", "O B-A O B-A"),
         ('"## s0"\t"a b"\n"a"\t"O"\n""""\t"B-A"\n\n"b"\t"O"\n', 'a " b', "O B-A O"),
+        ("O\ta\nB-A\tb\n\nO\tc\n", "a b c", "O B-A O"),
+        ("TOKEN\tNE\tMISC\n# id = 1\na\tB-A\t_\n\nb\tO\t_\n", "a b", "B-A O"),
         ("# newdoc\na O\n\n#tag B-rare\n# O\n\n##ing O\n", "a #tag # ##ing", "O B-rare O O"),
         ("#id\t17\na\tO\n \tO\n\n#\tO\nb\tB-A\n", "a   # b", "O O O B-A"),
         ("1\ta\tB-A\tO\n2\tb\tI-A\tB-A\n\n1\tc\tB-A\tO\n", "a b c", "B-A I-A B-A"),
@@ -183,3 +185,20 @@ def test_lists_that_are_ambiguous_or_uneven(reading):
     assert reading("tag", line * 3, "a.jsonl", label="ner_tags").labels[0] == ["0", "3"]
     with pytest.raises(RondelError, match="line 4: 2 words have 1 tags"):
         reading("tag", line * 3 + line.replace("0, ", ""), "a.jsonl", label="ner_tags")
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [("{w}\t_\t-", "{w}\t{t}\t-"), ("{w}\tO\tO", "{w}\t{t}\tO"), ("{w}\t{w}", "{w}\t{w}\t{t}")],
+)
+def test_predicted_tags_replace_no_other_column(cli, before, after):
+    def text(line):
+        return (
+            "".join(line.format(w=w, t=t) + "\n" for w, t in [("saw", "O"), ("Zog", "B-PER")])
+            + "\n"
+        )
+
+    Path("a.conll").write_text(text("{w}\t{t}\t-") * 20)
+    Path("b.conll").write_text(text(before) * 2)
+    cli("train tag a.conll --out m --epochs 4 --hidden 8 --lr 0.05")
+    assert cli("predict m b.conll").out == text(after) * 2

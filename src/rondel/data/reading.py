@@ -15,6 +15,7 @@ class Known(NamedTuple):
     classes: Sequence[str] = ()
     features: Sequence[str] = ()
     calendar: Calendar | None = None  # as a few rows may not show it
+    tag_field: tuple[int, int] | None = None  # in CoNLL lines: the tag's, and how many there were
 
 
 @dataclass

@@ -13,9 +13,14 @@ def existing(path: str | Path) -> Path:
 
 
 def files_in(folder: Path) -> list[Path]:
-    """All files below a folder, in the order of their paths, apart from hidden ones."""
+    """All files below a folder, in the order of their paths, apart from hidden ones and those of
+    models that lie there."""
+    marks = [path.parent for path in folder.rglob("vocabulary.json") if path.parent != folder]
+    models = {home for home in marks if (home / "config.json").exists()}
     return sorted(
         path
         for path in folder.rglob("*")
-        if path.is_file() and not any(p.startswith(".") for p in path.relative_to(folder).parts)
+        if path.is_file()
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        and models.isdisjoint(path.parents)
     )

@@ -69,7 +69,7 @@ def _write_texts(texts: Iterable[str], out: Path | None) -> None:
 def _delimited(frame: pd.DataFrame, separator: str, header: bool, guard: Guard) -> str:
     columns = [
         # As objects, or pandas would infer a type from what it gets back.
-        pd.Series(list(map(guard, cells)), cells.index, object)
+        pd.Series([guard(_flat(cell)) for cell in cells], cells.index, object)
         if cells.dtype.kind == "O"
         else cells
         for _, cells in frame.items()
@@ -77,6 +77,11 @@ def _delimited(frame: pd.DataFrame, separator: str, header: bool, guard: Guard) 
     names = list(map(guard, frame.columns)) if header else False
     table = pd.concat(columns, axis=1)
     return table.to_csv(sep=separator, index=False, header=names, lineterminator="\n")
+
+
+def _flat(cell: object) -> object:
+    """Lists as JSON: NumPy would print only their ends, and round them."""
+    return as_text(cell) if isinstance(cell, list | dict | np.ndarray) else cell
 
 
 def _write_typed(frame: pd.DataFrame, out: Path) -> None:
@@ -123,6 +128,7 @@ class _Exact(float):
 
 
 def _write_workbook(frame: pd.DataFrame, out: Path) -> None:
+    frame = pd.concat([_for_workbook(cells) for _, cells in frame.items()], axis=1)
     cells = frame.to_numpy(object).flat
     longest = max((len(cell) for cell in cells if isinstance(cell, str)), default=0)
     if len(frame) >= _SHEET_ROWS or longest > _CELL_CHARACTERS:
@@ -130,7 +136,6 @@ def _write_workbook(frame: pd.DataFrame, out: Path) -> None:
             f"--out: a workbook holds {_SHEET_ROWS:,} rows and {_CELL_CHARACTERS:,} characters in "
             "a cell, which is too little here; write .csv or .parquet"
         )
-    frame = pd.concat([_for_workbook(cells) for _, cells in frame.items()], axis=1)
     content, settings = io.BytesIO(), {"options": {"in_memory": True}}
     with pd.ExcelWriter(content, engine="xlsxwriter", engine_kwargs=settings) as writer:
         sheet = writer.book.add_worksheet("predictions")
@@ -153,7 +158,7 @@ def _for_workbook(column: pd.Series) -> pd.Series:
     long = any(isinstance(cell, int) and abs(cell) >= 10**15 for cell in column.tolist())
     if long or isinstance(column.dtype, pd.DatetimeTZDtype):
         return pd.Series(list(map(as_text, column.tolist())), column.index, name=column.name)
-    return column
+    return column.map(_flat) if column.dtype == object else column
 
 
 def _write_parquet(frame: pd.DataFrame, out: Path) -> None:

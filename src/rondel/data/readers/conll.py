@@ -85,6 +85,8 @@ def read_conll(
     ]
     dialect = _dialect(text, head)
     named = dialect.titles or paths[0].suffix.lower() in _SUFFIXES
+    if 2 * sum(" " in line.partition("\t")[0].strip() for line in head if "\t" in line) > len(head):
+        return None  # a sentence a row
     if not named and not _looks_like_conll(text, head, dialect, labelled):
         return None
     reading = Reading(str(path), f"CoNLL{'-U' * bool(dialect.titles)}, {files[0].encoding}")
@@ -111,7 +113,8 @@ def read_conll(
     document = Document(lines, rows, columns.index(tag) if tag else None, dialect.separator)
     words = [word.cells[place.start : place.stop] for place in places]
     labels = [tags[place.start : place.stop] for place in places]
-    return Tagged(reading, "words", words, labels, [], table, places, document.with_tags)
+    field = None if document.field is None else (document.field, len(columns))
+    return Tagged(reading, "words", words, labels, [], table, places, document.with_tags, field)
 
 
 def _unquoted(lines: list[str]) -> list[str]:
@@ -144,7 +147,9 @@ def _looks_like_conll(text: str, head: list[str], dialect: Dialect, labelled: bo
     if most(is_number(fields[-2:][0]) for fields in rows if fields) and not _numbered(rows):
         return False
     if dialect.separator == "\t":
-        return not most(" " in fields[0].strip() for fields in rows)  # else a sentence a row
+        return True
+    if not labelled and not re.search(r"\S[ \t]*\n[ \t]*\S", text):  # sentences, with gaps between
+        return False
     even = sum(len(fields) == dialect.width for fields in rows) > 0.9 * len(rows)
     return (even or labelled) and not most(re.search(r"\w[,;]\S", line) for line in head[:200])
 
@@ -167,7 +172,12 @@ def _sentences(lines: list[str], dialect: Dialect, reading: Reading) -> list[lis
         if not line.strip(" \t") or line.startswith("-DOCSTART-"):
             sentences += [[]] if sentences[-1] else []
         elif line.startswith("#") and (
-            "id" in titles[:1] or (not sentences[-1] and _is_comment(line, fields, width, values))
+            "id" in titles[:1]
+            or (
+                _is_comment(line, fields, width, values)
+                if not sentences[-1]
+                else line.startswith("# ") and len(fields) != width
+            )
         ):
             continue
         elif len(fields) != width:
@@ -203,7 +213,14 @@ def _take_header(
     if sentences[0] and options.header is not False:
         fields = _fields(lines[sentences[0][0]], dialect.separator)
         first, last = column_names.key(fields[0]), column_names.key(fields[-1])
-        if first in column_names.WORD and last in column_names.LABEL | {"pos", "ner", "upos"}:
+        others = (
+            _fields(lines[row], dialect.separator) for rows in sentences[:200] for row in rows
+        )
+        alone = (
+            sum(bool({*enumerate(other[1:])} & {*enumerate(fields[1:])}) for other in others) == 1
+        )
+        named = last in column_names.LABEL | {"pos", "ner", "upos"} or (alone and len(fields) > 2)
+        if options.header or (first in column_names.WORD and named):
             del sentences[0][0]
             return fields
     return [str(i + 1) for i in range(dialect.width)]
@@ -220,13 +237,17 @@ def _roles(
         or (universal and table.lookup("form"))
         or columns[numbered]
     )
+    if word is columns[0] and len(columns) == 2 and not options.text and _marks_spans(word, places):
+        word, columns = columns[1], columns[::-1]  # the tag comes first
     if options.label and labelled and not options.of_model:
         return word, table.find("label", options.label)
     tag = table.lookup(options.label) if options.label else None
     if not tag and [column.name for column in columns] == list(DEFAULT_FIELDS):
         tag = table.lookup("upos")
     if not tag and (others := columns[columns.index(word) + 1 :]):
-        tag = _guess_tags(others, places, known)
+        tag = _known_tags(table, others, known) if known.classes else None
+        if not tag and (labelled or others[-1].distinct == 1):
+            tag = _guess_tags(others, places)
     table.reading.form += f"; words in column {word.name}"
     if tag is None or tag is word:
         return word, None
@@ -234,19 +255,27 @@ def _roles(
     return word, tag
 
 
-def _guess_tags(columns: list[Column], places: list[range], known: Known) -> Column:
-    """The last column with a model's tags, or else with spans, or else that says anything."""
+def _marks_spans(column: Column, places: list[range]) -> bool:
+    return detect(
+        [column.cells[p.start : p.stop] for p in places[:2000]], bare_types=False
+    ).marks_spans
+
+
+def _known_tags(table: Table, columns: list[Column], known: Known) -> Column | None:
+    """Where a model's tags stood, if that holds a placeholder; or the last column like them."""
+    classes = set(known.classes)
+    if known.tag_field:
+        index, fields = known.tag_field
+        if index < fields == len(table.columns) and table.columns[index].distinct == 1:
+            return table.columns[index]
+    alike = [c for c in columns if 2 * sum(cell in classes for cell in c.cells) > len(c.cells)]
+    return max(reversed(alike), key=lambda c: len(classes.intersection(c.cells)), default=None)
+
+
+def _guess_tags(columns: list[Column], places: list[range]) -> Column:
+    """The last column with spans, or else that says anything."""
     if len(columns) == 1:
         return columns[0]
-    classes = set(known.classes)
-    shares = {c: sum(cell in classes for cell in c.cells) for c in reversed(columns)}
-    if 2 * max(shares.values()) > len(columns[0].cells):
-        return max(
-            shares,
-            key=lambda column: (
-                len(classes.intersection(column.cells)) * (2 * shares[column] > len(column.cells))
-            ),
-        )
     spans = {}
     for column in columns:
         labels = [column.cells[p.start : p.stop] for p in places[:2000]]

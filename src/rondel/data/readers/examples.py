@@ -96,6 +96,7 @@ class Tagged(Examples[Given, list[str | None]]):
     places: Sequence[Sequence[int] | Integers] = field(default_factory=list)  # in the table
     # The file's text with other tags, where it goes back out as it came.
     with_tags: Callable[[Sequence[str]], str] | None = None
+    tag_field: tuple[int, int] | None = None  # see Known
     # Where a row of the table is a sentence, and there are no `places`: the cell for its tags.
     as_cell: Callable[[Sequence[str]], object] | None = None
 

@@ -80,6 +80,7 @@ def _read_whole(
         options,
         labelled,
         lambda piece, reading: read_labelled_lines(piece, reading, options, known, labelled),
+        aligned=not labelled,
     )
     roles = Roles(table, task, options, labelled)
     labels = read_labels(table, roles.label) if roles.label else []
@@ -111,12 +112,18 @@ def _read_whole(
 
 
 def _table(
-    source: Source, options: Options, labelled: bool, special: TextReader = lambda *_: None
+    source: Source,
+    options: Options,
+    labelled: bool,
+    special: TextReader = lambda *_: None,
+    aligned: bool = False,
 ) -> Table:
-    table = read_table(source, options, special)
+    table = read_table(source, options, special, aligned)
     bare = not (labelled or options.features or table.columns[0].named) and table.separator == ","
     if bare and not options.separator and not table.reading.name.lower().endswith(".csv"):
-        return read_table(source, options.but(separator="none"))  # texts, some with commas
+        return read_table(
+            source, options.but(separator="none"), aligned=aligned
+        )  # texts with commas
     return table
 
 

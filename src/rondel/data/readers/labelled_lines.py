@@ -75,10 +75,13 @@ def _starts_with_labels(head: Sequence[str], name: str, known: Known, labelled: 
     worded = sum(len(pair) == 2 and not all(map(is_number, pair[1].split()[:4])) for pair in pairs)
     if 2 * worded <= len(head) or any(re.search('[,;|"]', word) for word in firsts):
         return False
-    if 2 * sum("\t" in line for line in head) > len(head) or delimited.is_table(head, name):
+    if 2 * sum("\t" in line for line in head) > len(head):
         return False
-    if known.classes and not labelled:
-        return set(map(class_key, firsts)) <= set(map(class_key, known.classes))
+    if set(map(class_key, firsts)) <= set(map(class_key, known.classes)):
+        return True
+    few_numbers = all(map(is_number, firsts)) and 4 * len(firsts) <= len(head)
+    if (known.classes and not labelled) or (not few_numbers and delimited.is_table(head, name)):
+        return False
     if all(map(is_number, firsts)):
         return labelled or len(head) > 3
     if not labelled or known.classes:

@@ -105,6 +105,9 @@ def _label(table: Table, options: Options, lists: list[Column], text: Column) ->
     ]
     if options.label and (named := table.lookup(options.label)):
         return named if named in lists else None
+    fitting = [
+        c for c in fitting if len({t for row in _matching(c, words) for t in row}) > 1
+    ] or fitting
     return table.only("label", fitting, column_names.LABEL, "tags") if fitting else None
 
 

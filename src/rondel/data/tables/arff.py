@@ -9,9 +9,16 @@ _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
 _VALUE = re.compile(rf"\s*({_QUOTED}|[^,]*?)\s*(?:,|$)")
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(.+)", re.IGNORECASE)
 _SPARSE = re.compile(rf"(\d{{1,9}})\s+({_QUOTED}|[^,\s}}]+)")
+_SPACED = re.compile(rf"{_QUOTED}|\S+")
 _COMMENT = re.compile(rf"({_QUOTED})|(?<!\S)%.*")
 _WEIGHT = re.compile(r",\s*\{[\d.]+\}$")
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
+
+
+def is_arff(text: str) -> bool:
+    """Under any suffix. Monash's files of series start alike, and name a frequency."""
+    head = text[:100_000].lower()
+    return bool(re.match(r"\s*(%.*\n\s*)*@relation", head)) and "\n@frequency" not in head
 
 
 def parse_arff(text: str, name: str) -> tuple[list[str], list[Row]]:
@@ -46,7 +53,7 @@ def _cells(line: str, zeros: list[str], place: str) -> list[str]:
         count = max(max(given, default=0) + 1, len(zeros))
         cells = [given.get(column, zero) for column, zero in enumerate(zeros)]
     else:
-        cells = _values(line if "," in line else line.replace("\t", ","))
+        cells = _values(line if "," in line else ",".join(_SPACED.findall(line)))
         count = len(cells)
     if count != len(zeros):
         raise RondelError(f"{place}: {count} values where there are {len(zeros)} attributes")

@@ -63,6 +63,11 @@ class Layout:
         reading.note(
             "title rows skipped", (row.line for i, row in enumerate(rows[:start]) if i != place)
         )
+        if place is None and header is None and self._stands_out(rows[start]):
+            reading.notes.append(
+                f"line {rows[start].line} has a label of its own; "
+                "if it names the columns, give --header"
+            )
         self._names = top = None if place is None else rows[place].cells
         self.body = self._body(rows[start:], last)
         if not self.body:
@@ -110,6 +115,15 @@ class Layout:
         others = [other for other in self._rows[:5000] if other.cells != row.cells]
         worded = [c for c in range(self._width) if c not in self._typed and _cell(row, c)]
         return {c for c in worded if any(_cell(other, c) == _cell(row, c) for other in others)}
+
+    def _stands_out(self, row: Row) -> bool:
+        """Whether it alone has a word of its own in a column of a few labels."""
+        for c in set(range(self._width)) - self._typed:
+            counts = Counter(_cell(other, c) for other in self._rows[:5000])
+            rare = [cell for cell, count in counts.items() if count < 5]
+            if len(counts) > 1 and rare == [_cell(row, c)] and counts[rare[0]] == 1 and rare[0]:
+                return True
+        return False
 
     def _is_title(self, row: Row) -> bool:
         first = row.cells[0].strip()

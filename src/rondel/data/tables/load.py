@@ -11,7 +11,7 @@ import numpy as np
 
 from rondel.data.reading import Reading, counted
 from rondel.data.tables import delimited
-from rondel.data.tables.arff import parse_arff
+from rondel.data.tables.arff import is_arff, parse_arff
 from rondel.data.tables.delimited import Row
 from rondel.data.tables.layout import Layout
 from rondel.data.tables.source import Piece, Source
@@ -35,14 +35,17 @@ TABLES = (*TYPED, ".csv", ".tsv")
 TextReader = Callable[[Piece, Reading], Table | None]
 
 
-def read_table(source: Source, options: Options, special: TextReader = lambda *_: None) -> Table:
+def read_table(
+    source: Source, options: Options, special: TextReader = lambda *_: None, aligned: bool = False
+) -> Table:
+    """If `aligned`, an empty line among texts in one column is a row."""
     if hasattr(source, "to_frame"):
         source = source.to_frame()
     if hasattr(source, "columns") and hasattr(source, "iloc"):
         return _from_frame(source, Reading("the DataFrame", "DataFrame"), options)
     if isinstance(source, Piece):
         reading = Reading(str(source.path))
-        return special(source, reading) or _from_piece(source, reading, options)
+        return special(source, reading) or _from_piece(source, reading, options, aligned)
     if not isinstance(source, str | Path):
         raise RondelError(f"expected a path or a pandas DataFrame, got {type(source).__name__}")
     path = existing(source)
@@ -58,13 +61,13 @@ def read_table(source: Source, options: Options, special: TextReader = lambda *_
     if suffix in _JSON or text.startswith(JSON_START):
         reading.form = f"JSON, {file.encoding}"
         return _from_json(text, reading, options)
-    if suffix == ".arff":
+    if suffix == ".arff" or is_arff(text):
         reading.form = f"ARFF, {file.encoding}"
         names, rows = parse_arff(text, reading.name)
         columns = [Column(name, [row.cells[i] for row in rows]) for i, name in enumerate(names)]
         return Table(reading, columns, [row.line for row in rows], options)
     whole = Piece(path, file.encoding, text, 0, True, {})
-    return special(whole, reading) or _from_piece(whole, reading, options)
+    return special(whole, reading) or _from_piece(whole, reading, options, aligned)
 
 
 def as_text(value: object) -> str:
@@ -80,7 +83,7 @@ def as_text(value: object) -> str:
     return "" if value is None or type(value).__name__ == "NAType" else str(value)
 
 
-def _from_piece(piece: Piece, reading: Reading, options: Options) -> Table:
+def _from_piece(piece: Piece, reading: Reading, options: Options, aligned: bool) -> Table:
     """Delimited text. A file's first piece settles the separator and the layout for the rest."""
     layout, name = piece.layouts.get(options.separator), reading.name
     mark = (
@@ -88,6 +91,9 @@ def _from_piece(piece: Piece, reading: Reading, options: Options) -> Table:
     )
     reading.form = f"{piece.encoding}, " + ("one column" if mark == "\0" else f"separator {mark!r}")
     rows = delimited.parse(piece.text, mark, name, piece.start + 1)
+    if aligned and mark == "\0":
+        end = max((i for i, row in enumerate(rows) if row.cells or not piece.last), default=0)
+        rows = [Row(line, cells or [""]) for line, cells in rows[: end + 1]]
     if layout:
         layout.go_on(rows, reading, piece.last)
     else:

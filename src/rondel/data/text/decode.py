@@ -74,6 +74,8 @@ class TextFile:
             yield newlines.decode("", final=True)
 
     def _binary(self) -> BinaryFileError:
+        if self.path.suffix.lower() in (".gz", ".zip", ".bz2", ".xz", ".zst", ".7z"):
+            return BinaryFileError(f"{self.path} is compressed; unpack it first")
         return BinaryFileError(
             f"{self.path} is a binary file, not text "
             "(if it is UTF-16 with no byte-order mark, give --encoding utf-16le)"

@@ -15,6 +15,7 @@ from rondel.data.reading import Known
 from rondel.data.text.spans import Scheme, Tags, scheme_of_version_1
 from rondel.errors import RondelError
 from rondel.store.config import ModelConfig
+from rondel.store.schema import Count
 from rondel.tasks.base import Figures, Task
 from rondel.tasks.shared.batches import Ragged, integers
 from rondel.tasks.shared.labels import (
@@ -33,6 +34,7 @@ from rondel.training.job import Validation
 class TagFacts(ClassCounts):
     kind: Literal["words", "frames"]
     scheme: Scheme | None = field(default=None, kw_only=True)  # format version 1 has none
+    tag_field: tuple[Count, Count] | None = field(default=None, kw_only=True)  # see Known
 
 
 class Tagging(NamedTuple):
@@ -77,7 +79,7 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
         """The baseline's, for all steps."""
 
     def known(self) -> Known:
-        return Known(classes=self.classes.names)
+        return Known(classes=self.classes.names, tag_field=self.facts.tag_field)
 
     def encode(self, data: Tagged[Input]) -> Encoded:
         if data.kind != self.facts.kind:
@@ -105,9 +107,19 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
     def evaluate(self, data: Tagged[Input]) -> Figures:
         """In the file's scheme, whichever the model learnt."""
         examples, theirs = self.encode(data), self.scheme.of_file(data.labels)
-        self.classes.warn_of_unseen(
-            dataclasses.replace(data, labels=list(map(list, examples.labels)))
+        # Another scheme may spell a known type in a way that training never needed.
+        types = {
+            self.scheme.mark(name).type for name in self.classes.names if theirs != self.scheme
+        }
+        labels = (
+            [
+                [None if self.scheme.mark(tag).type in types else tag for tag in tags]
+                for tags in examples.labels
+            ]
+            if types
+            else data.labels
         )
+        self.classes.warn_of_unseen(dataclasses.replace(data, labels=labels))
 
         def figures(predicted: Iterable[Tags]) -> Figures:
             converted = [self.scheme.converted(tags, theirs) for tags in predicted]

@@ -154,7 +154,9 @@ class TagWords(Tag[Words, Sentences, TagFacts]):
             "class_weights": scheme.marks_spans and spans_are_rare,
         }
         settled = with_defaults(options, **defaults | vector_options(options, True))
-        facts = TagFacts(counted.classes, counted.counts, "words", scheme=scheme)
+        facts = TagFacts(
+            counted.classes, counted.counts, "words", scheme=scheme, tag_field=data.tag_field
+        )
         return ModelConfig("tag", settled, facts, vocabularies)
 
     def initialise(self, data: Tagged[Words]) -> None:
