@@ -25,7 +25,8 @@ if(RONDEL_SANITIZE)
 endif()
 
 nanobind_add_module(_core NOMINSIZE
-  csrc/bindings/layouts.cpp csrc/bindings/module.cpp csrc/bindings/pass.cpp csrc/bindings/stream.cpp
+  csrc/bindings/layouts.cpp csrc/bindings/module.cpp csrc/bindings/packed.cpp csrc/bindings/pass.cpp
+  csrc/bindings/step.cpp csrc/bindings/stream.cpp
   csrc/code.cpp csrc/isa.cpp csrc/layer.cpp csrc/plan.cpp csrc/scratch.cpp csrc/stream.cpp
   csrc/threads.cpp)
 
@@ -47,8 +48,8 @@ add_kernels(baseline)
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" TARGET_IS_X86_64)
 if(TARGET_IS_X86_64)
-  add_kernels(avx2 -mavx2 -mfma)
-  add_kernels(avx512 -mavx512f -mavx512dq -mavx512vl -mfma)
+  add_kernels(avx2 -mavx2 -mf16c -mfma)
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
 endif()
 
 install(TARGETS _core LIBRARY DESTINATION rondel)

@@ -79,11 +79,11 @@ def _scan_stack(layer: nn.RNNBase, unroll: int, x: Any, weights: dict[str, Any])
     return x
 
 
-def onnx_runtime(layer: nn.RNNBase, x: Tensor) -> Step:
+def onnx_runtime(layer: nn.RNNBase, x: Tensor, quantised: bool = False) -> Step:
     """On one thread or on all of torch's, whichever is faster."""
     feed = {"input": x.detach().numpy(), "lengths": np.full(x.shape[1], len(x))}
     feed |= dict.fromkeys("hc", np.zeros((layer.num_layers, x.shape[1], layer.hidden_size), "f"))
-    start = onnx_sessions(layer)
+    start = onnx_sessions(layer, quantised)
 
     def variant(threads: int) -> Step:
         session = start(threads)
@@ -93,12 +93,21 @@ def onnx_runtime(layer: nn.RNNBase, x: Tensor) -> Step:
     return best_of(map(variant, {1, torch.get_num_threads()}))
 
 
-def onnx_sessions(layer: nn.Module) -> Callable[[int], Any]:
+def onnx_sessions(layer: nn.Module, quantised: bool = False) -> Callable[[int], Any]:
     """Gives a session of ONNX's own operator for a number of threads."""
     import onnxruntime
+    from onnxruntime.quantization import quantize_dynamic
 
     with tempfile.TemporaryDirectory() as folder:
         rondel.to_onnx(layer, path := Path(folder, "layer.onnx"))
+        if quantised:
+            folding = onnxruntime.SessionOptions()
+            folding.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+            folding.optimized_model_filepath = str(path.with_stem("folded"))
+            onnxruntime.InferenceSession(path, folding)
+            # Its products of whole bytes saturate on processors without VNNI.
+            quantize_dynamic(folding.optimized_model_filepath, path, reduce_range=True)
+            assert b"DynamicQuantizeLSTM" in path.read_bytes()
         graph = path.read_bytes()
 
     def start(threads: int) -> Any:

@@ -29,6 +29,9 @@ RONDEL_INLINE Index skewed(Index n) {
 
 enum class Cell { rnn_tanh, rnn_relu, lstm, gru, gru_cho, program };
 
+// In which packed weights are held.
+enum class Precision { float32, float16, int8 };
+
 // A matrix as torch stores it: [gates * units, depth], with rows `stride` floats apart.
 struct Weight {
   float* data;
@@ -131,6 +134,8 @@ struct Call {
   bool recompute;
   bool reverse;  // whether the first direction runs backwards
   Team team;
+  const void* packed[2];  // each direction's, from Kernels::pack; or null, to read `parameters`
+  Precision precision;    // of those
 };
 
 // What is carried through time comes and goes as arrays [directions, rows, width].
@@ -172,6 +177,7 @@ class Scratch;
 struct Kernels {
   void (*forward)(const Call&, const Results&);
   void (*backward)(const Call&, const Gradients&);
+  const void* (*pack)(const Layout&, Arrays parameters, Precision, Scratch&);
   Stepper (*stepper)(const Call&, const Plan&, Scratch&);
   double (*cross_entropy)(const Entropy&);
 };

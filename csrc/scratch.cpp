@@ -25,6 +25,7 @@ namespace rondel {
 struct alignas(64) Scratch::Block {
   Block* previous;
   Index size;
+  Index alignment = 2 << 20;
 };
 
 namespace {
@@ -45,9 +46,18 @@ Block* allocate(Index bytes, Block* previous, bool grow) {
   return new (memory) Block{previous, size - header};
 }
 
+// Huge pages keep a matrix of a good share of the cache from colliding with itself there.
+Block* allocate_lasting(Index bytes, Block* previous) {
+  if (bytes >= kHugePage / 8) return allocate(bytes, previous, true);
+  void* memory = ::operator new(bytes + sizeof(Block), std::align_val_t(alignof(Block)));
+  return new (memory) Block{previous, bytes, alignof(Block)};
+}
+
 void release(Block* block) {
-  while (block)
-    ::operator delete(std::exchange(block, block->previous), std::align_val_t(kHugePage));
+  while (block) {
+    const std::align_val_t alignment{static_cast<std::size_t>(block->alignment)};
+    ::operator delete(std::exchange(block, block->previous), alignment);
+  }
 }
 
 struct Spare {
@@ -63,6 +73,7 @@ std::atomic<Block*> returned[4];  // enough for a stack of a few layers
 }  // namespace
 
 Scratch::~Scratch() {
+  if (kind_ == kLasting) release(std::exchange(block_, nullptr));
   if (!block_) return;
   const bool keep = !block_->previous && block_->size <= kLargestKept;
   release(keep ? std::exchange(spare.block, block_) : block_);
@@ -71,9 +82,10 @@ Scratch::~Scratch() {
 
 void* Scratch::bytes(Index size) {
   size = ceil_div(size, alignof(Block)) * alignof(Block) + kGap;
-  if (!block_) block_ = std::exchange(spare.block, nullptr);
+  if (!block_ && kind_ == kForACall) block_ = std::exchange(spare.block, nullptr);
   if (!block_ || used_ + size > block_->size) {
-    block_ = allocate(block_ ? size : most(size, spare.wanted), block_, true);
+    block_ = kind_ == kLasting ? allocate_lasting(size, block_)
+                               : allocate(block_ ? size : most(size, spare.wanted), block_, true);
     used_ = 0;
   }
   total_ += size;

@@ -10,7 +10,10 @@ namespace rondel {
 // as much as the arithmetic done on them.
 class Scratch {
  public:
-  Scratch() = default;
+  // What outlives a call takes only the memory that it asks for, and none that calls reuse.
+  enum Kind { kForACall, kLasting };
+
+  explicit Scratch(Kind kind = kForACall) : kind_(kind) {}
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;
   ~Scratch();
@@ -27,6 +30,7 @@ class Scratch {
   struct Block;
 
  private:
+  const Kind kind_;
   Block* block_ = nullptr;
   Index used_ = 0, total_ = 0;
 };

@@ -9,18 +9,17 @@ namespace rondel {
 
 constexpr Index kStreamFrames = 96;  // whose input products are computed at once
 
-Stream::Stream(const Kernels& kernels, const std::vector<const Layout*>& layouts,
-               const std::vector<Arrays>& parameters, Skip skip, Index rows)
-    : rows(rows),
-      layers(layouts.size()),
-      input(layouts[0]->inputs.at(0)),
-      state_widths(layouts[0]->carried.size()),
+Stream::Stream(const Kernels& kernels, const std::vector<Call>& given, Skip skip)
+    : rows(given[0].rows),
+      layers(given.size()),
+      input(given[0].layout.inputs.at(0)),
+      state_widths(given[0].layout.carried.size()),
       skip_(skip),
       chunk_(ceil_div(kStreamFrames, rows)) {
   calls_.reserve(layers);
   Index widest = 0;
   for (Index i = 0; i < layers; ++i) {
-    const Layout& l = *layouts[i];
+    const Layout& l = given[i].layout;
     const bool fits = l.inputs == std::vector{i ? output : input} && l.outputs.size() == 1 &&
                       l.carried.size() == state_widths.size() &&
                       (!i || skip != Skip::add || l.outputs[0] == output);
@@ -29,17 +28,35 @@ Stream::Stream(const Kernels& kernels, const std::vector<const Layout*>& layouts
     widest = most(widest, output);
     for (std::size_t k = 0; k < state_widths.size(); ++k)
       state_widths[k] = most(state_widths[k], l.carried[k].width);
-    calls_.push_back({l, 1, chunk_, rows, {parameters[i]}, &x_});
+    calls_.push_back(given[i]);
+    calls_[i].steps = chunk_;
+    calls_[i].x = &x_;
     Plan* plan = new (scratch_.array<Plan>(1)) Plan(calls_[i], scratch_);
-    plan->pack = true;
     plan->chunk = chunk_;
     steppers_.push_back(kernels.stepper(calls_[i], *plan, scratch_));
   }
   for (float*& buffer : buffers_) buffer = scratch_.floats(chunk_ * rows * widest);
+  for (const Index width : state_widths) state_size += layers * rows * width;
 }
 
-void Stream::run(const float* x, Index steps, float* y) {
+// Calls visit(the caller's floats, the kernel's, how many) for each part of each row's state.
+template <class Visit>
+void Stream::for_states(float* state, const Visit& visit) const {
+  for (std::size_t k = 0; k < state_widths.size(); ++k) {
+    for (Index i = 0; i < layers; ++i) {
+      const auto [at, width] = calls_[i].layout.carried[k];
+      for (Index row = 0; row < rows; ++row, state += state_widths[k])
+        visit(state, steppers_[i].state + row * steppers_[i].state_stride + at, width);
+    }
+  }
+}
+
+void Stream::run(const float* x, Index steps, float* y, float* state) {
   const FlushDenormals flush;
+  // The padding too, where a NaN in an earlier frame may have left its mark.
+  for (const Stepper& stepper : steppers_)
+    std::fill_n(stepper.state, rows * stepper.state_stride, 0.0f);
+  for_states(state, [](float* theirs, float* ours, Index n) { std::copy_n(theirs, n, ours); });
   for (Index first = 0; first < steps; first += chunk_) {
     const Index count = least(chunk_, steps - first);
     float* in = const_cast<float*>(x) + first * rows * input;
@@ -58,29 +75,7 @@ void Stream::run(const float* x, Index steps, float* y) {
     }
     turn_ ^= count & 1;
   }
-}
-
-// Calls visit(the caller's floats, the stream's own, how many) for each part of the state.
-template <class Visit>
-void Stream::for_states(Arrays state, const Visit& visit) const {
-  for (Index slot = 0; slot < layers * rows; ++slot) {
-    const Stepper& stepper = steppers_[slot / rows];
-    float* own = stepper.state + slot % rows * stepper.state_stride;
-    const std::vector<Part>& parts = calls_[slot / rows].layout.carried;
-    for (std::size_t k = 0; k < parts.size(); ++k)
-      visit(state[k] + slot * state_widths[k], own + parts[k].at, parts[k].width);
-  }
-}
-
-void Stream::get_state(Arrays to) const {
-  for_states(to, [](float* theirs, float* own, Index n) { std::copy_n(own, n, theirs); });
-}
-
-void Stream::set_state(Arrays from) {
-  // The padding too, where a NaN in an earlier frame may have left its mark.
-  for (const Stepper& stepper : steppers_)
-    std::fill_n(stepper.state, rows * stepper.state_stride, 0.0f);
-  for_states(from, [](float* theirs, float* own, Index n) { std::copy_n(theirs, n, own); });
+  for_states(state, [](float* theirs, float* ours, Index n) { std::copy_n(ours, n, theirs); });
 }
 
 }  // namespace rondel

@@ -1,4 +1,4 @@
-// A stack of layers that runs a few frames at a time and carries its state.
+// A stack of layers that runs a few frames at a time.
 #pragma once
 
 #include <vector>
@@ -9,30 +9,27 @@ namespace rondel {
 
 enum class Skip { none, add, concat };
 
-// Packs the weights and claims all its memory when it is made; running allocates nothing.
+// Claims all its working memory when it is made; running allocates nothing.
 class Stream {
  public:
-  // Each layer has one input and one output. The layouts must outlive the stream.
-  Stream(const Kernels& kernels, const std::vector<const Layout*>& layouts,
-         const std::vector<Arrays>& parameters, Skip skip, Index rows);
+  // Each layer's call has its rows and its packed weights, one input and one output.
+  Stream(const Kernels& kernels, const std::vector<Call>& layers, Skip skip);
 
-  // x is [steps, rows, input], and y [steps, rows, output].
-  void run(const float* x, Index steps, float* y);
-  // Each part of the state is [layers, rows, its width]. A layer whose own is narrower has the
-  // first floats of a row.
-  void get_state(Arrays to) const;
-  void set_state(Arrays from);
+  // x is [steps, rows, input], and y [steps, rows, output]. `state` is read and then updated. Each
+  // of its parts is [layers, rows, its width]; a layer whose own is narrower has a row's first
+  // floats.
+  void run(const float* x, Index steps, float* y, float* state);
 
   const Index rows, layers, input;
-  Index output = 0;
+  Index output = 0, state_size = 0;
   std::vector<Index> state_widths;
 
  private:
   template <class Visit>
-  void for_states(Arrays state, const Visit& visit) const;
+  void for_states(float* state, const Visit& visit) const;
 
   const Skip skip_;
-  Scratch scratch_;
+  Scratch scratch_{Scratch::kLasting};
   Index chunk_;
   Index turn_ = 0;
   Sequence x_;  // of the layer that is running

@@ -7,20 +7,22 @@
 namespace rondel {
 
 struct X86Features {
-  bool avx2 = false;    // with FMA
-  bool avx512 = false;  // F, DQ and VL
+  bool avx2 = false;    // with FMA and F16C
+  bool avx512 = false;  // F, BW, DQ and VL
 };
 
 inline X86Features x86_features() {
   const auto has = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
   unsigned a, b, c, d, saved;
-  if (!__get_cpuid(1, &a, &b, &c, &d) || !has(c, bit_OSXSAVE | bit_AVX | bit_FMA)) return {};
+  if (!__get_cpuid(1, &a, &b, &c, &d) || !has(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C))
+    return {};
   // The system must save the wide registers too, when it switches threads.
   constexpr unsigned kYmmState = 0x06, kZmmState = 0xe0;
   __asm__("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
   if (!has(saved, kYmmState) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has(b, bit_AVX2))
     return {};
-  return {true, has(saved, kZmmState) && has(b, bit_AVX512F | bit_AVX512DQ | bit_AVX512VL)};
+  return {true, has(saved, kZmmState) &&
+                    has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL)};
 }
 
 }  // namespace rondel

@@ -63,8 +63,12 @@ std::vector<float*> read_parameters(const Layout& layout, std::string_view names
 // The arrays that one direction of the layout takes of those given.
 Index count_parameters(const Layout& layout, std::string_view names);
 
+Index count_directions(const Layout& layout, std::string_view names, const Given& parameters);
+
 void bind_layouts(nb::module_& module);
 void bind_pass(nb::module_& module);
+void bind_packed(nb::module_& module);
+void bind_step(nb::module_& module);
 void bind_stream(nb::module_& module);
 
 }  // namespace rondel

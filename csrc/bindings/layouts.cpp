@@ -118,6 +118,14 @@ Index count_parameters(const Layout& layout, std::string_view names) {
   return layout.cell == Cell::program ? layout.parameters.size() : count_names(names);
 }
 
+Index count_directions(const Layout& layout, std::string_view names, const Given& parameters) {
+  const Index each = count_parameters(layout, names);
+  const Index directions = layout.cell == Cell::program ? 1 : parameters.size() / each;
+  require(directions == 1 || directions == 2, "expected one or two directions");
+  require(std::ssize(parameters) == directions * each, "expected whole sets of parameters");
+  return directions;
+}
+
 std::vector<float*> read_parameters(const Layout& layout, std::string_view names,
                                     const Given& given, Index first, bool gradients) {
   require(first + count_parameters(layout, names) <= std::ssize(given),

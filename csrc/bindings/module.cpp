@@ -58,6 +58,8 @@ NB_MODULE(_core, m) {
         "isa"_a, "threads"_a, "parallel_for"_a);
 
   bind_layouts(m);
+  bind_packed(m);
   bind_pass(m);
+  bind_step(m);
   bind_stream(m);
 }

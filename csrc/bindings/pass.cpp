@@ -2,19 +2,20 @@
 #include "../plan.h"
 #include "../scratch.h"
 #include "../threads.h"
-#include "arrays.h"
+#include "packed.h"
 
 namespace rondel {
 namespace {
 
-// One layer's inputs, checked. It borrows the arrays, and lives only as long as the call.
+// One layer's inputs, checked; `packed` weights stand in for the parameters. It borrows the arrays,
+// and lives only as long as the call.
 class Pass {
  public:
   Pass(const Layout& layout, std::string names, Given parameters, std::vector<Strided> x,
        Index rows, std::optional<Dense<const Index>> lengths,
        std::optional<Dense<const Index>> batch_sizes, std::optional<Dense<const bool>> resets,
        std::optional<Floats> masks, std::optional<Floats> saved, bool recompute, bool reverse,
-       const std::string& isa, Index threads, std::uintptr_t parallel_for)
+       const std::string& isa, Index threads, std::uintptr_t parallel_for, const Packed* packed)
       : kernels_(kernels_for(isa)),
         call_{.layout = layout, .reverse = reverse},
         names_(std::move(names)),
@@ -26,9 +27,9 @@ class Pass {
     Call& c = call_;
     const Index each = count_parameters(layout, names_);
     const bool program = layout.cell == Cell::program;
-    c.directions = program ? 1 : parameters_.size() / each;
-    require(c.directions == 1 || c.directions == 2, "expected one or two directions");
-    require(std::ssize(parameters_) == c.directions * each, "expected whole sets of parameters");
+    require(!packed || (&packed->layout == &layout && &packed->kernels == &kernels_ && !saved),
+            "packed weights serve their own layout and instruction set, and only forward");
+    packed ? packed->serve(c) : void(c.directions = count_directions(layout, names_, parameters_));
     require(rows >= 0 && !x_.empty() && x_[0].ndim() > 0, "expected a sequence");
     require(!batch_sizes || !(lengths || resets), "a packed sequence takes no lengths or resets");
     require(!program || !(masks || recompute), "a program takes no masks, and does not recompute");
@@ -44,7 +45,7 @@ class Pass {
     c.lengths = lengths_.empty() ? nullptr : lengths_.data();
     inputs_ = sequences(x_, "input", layout.inputs, 1);
     c.x = inputs_.data();
-    for (Index d = 0; d < c.directions; ++d) {
+    for (Index d = 0; !packed && d < c.directions; ++d) {
       weights_[d] = read_parameters(layout, names_, parameters_, d * each, false);
       c.parameters[d] = weights_[d].data();
     }
@@ -180,12 +181,12 @@ void bind_pass(nb::module_& m) {
       .def(nb::init<const Layout&, std::string, Given, std::vector<Strided>, Index,
                     std::optional<Dense<const Index>>, std::optional<Dense<const Index>>,
                     std::optional<Dense<const bool>>, std::optional<Floats>, std::optional<Floats>,
-                    bool, bool, const std::string&, Index, std::uintptr_t>(),
+                    bool, bool, const std::string&, Index, std::uintptr_t, const Packed*>(),
            "layout"_a, "names"_a, "parameters"_a.noconvert(), "x"_a.noconvert(), "rows"_a,
            "lengths"_a.noconvert().none(), "batch_sizes"_a.noconvert().none(),
            "resets"_a.noconvert().none(), "masks"_a.noconvert().none(),
            "saved"_a.noconvert().none(), "recompute"_a, "reverse"_a, "isa"_a, "threads"_a,
-           "parallel_for"_a)
+           "parallel_for"_a, "packed"_a.none())
       .def("plan", &Pass::plan)
       .def("forward", &Pass::forward, "initial"_a.noconvert(), "y"_a.noconvert(),
            "final"_a.noconvert())

@@ -1,78 +1,78 @@
-// A stream, for the runtime.
+// What the runtime's streams of one model share.
 #include "../stream.h"
 
+#include <memory>
 #include <mutex>
 
-#include "arrays.h"
+#include "packed.h"
 
 namespace rondel {
 namespace {
 
-// A Stream that any thread may call: calls take turns.
-class SharedStream {
+// The packed layers, and working memory for as many calls as have ever run at once. Each call
+// brings its own state.
+class Stack {
  public:
-  SharedStream(const std::vector<nb::object>& layers, const std::string& skip,
-               const std::string& names, const Given& arrays, Index rows, const std::string& isa)
-      : layers_(layers) {
+  Stack(const std::vector<nb::object>& layers, const std::string& skip, Index rows)
+      : owners_(layers) {
     require(!layers.empty() && rows > 0, "expected at least one layer and one row");
     require(skip == "" || skip == "add" || skip == "concat", "unknown skip");
-    std::vector<const Layout*> layouts;
-    std::vector<std::vector<float*>> weights;
-    std::vector<Arrays> parameters;
-    Index used = 0;
+    skip_ = skip == "" ? Skip::none : skip == "add" ? Skip::add : Skip::concat;
     for (const nb::object& layer : layers) {
-      const Layout& l = *layouts.emplace_back(&nb::cast<const Layout&>(layer));
-      require(l.cell != Cell::program || !l.record, "a stream keeps no records");
-      parameters.push_back(
-          weights.emplace_back(read_parameters(l, names, arrays, used, false)).data());
-      used += count_parameters(l, names);
+      const Packed& packed = nb::cast<const Packed&>(layer);
+      require(packed.layout.cell != Cell::program || !packed.layout.record,
+              "a stream keeps no records");
+      require(packed.directions == 1 && (!kernels_ || kernels_ == &packed.kernels),
+              "expected layers of one direction and one instruction set");
+      kernels_ = &packed.kernels;
+      packed.serve(calls_.emplace_back(Call{.layout = packed.layout, .rows = rows}));
     }
-    const Skip kind = skip == "" ? Skip::none : skip == "add" ? Skip::add : Skip::concat;
-    stream_.emplace(kernels_for(isa), layouts, parameters, kind, rows);
+    first_ = idle_.emplace_back(std::make_unique<Stream>(*kernels_, calls_, skip_)).get();
   }
 
-  // Both arrays are taken as flat runs of frames.
-  void run(const Dense<const float>& x, const Floats& y) {
-    const Index frames = x.size() / stream_->input, steps = frames / stream_->rows;
-    require(
-        x.size() == steps * stream_->rows * stream_->input && y.size() == frames * stream_->output,
-        "expected whole steps of input, and room for their output");
+  // The arrays are taken as flat: runs of frames, and the parts of the state one after the other.
+  void run(const Dense<const float>& x, const Floats& y, const Floats& state) {
+    const Index frames = x.size() / first_->input, steps = frames / first_->rows;
+    require(x.size() == steps * first_->rows * first_->input && y.size() == frames * first_->output,
+            "expected whole steps of input, and room for their output");
+    require(state.size() == first_->state_size, "expected the whole state");
     const nb::gil_scoped_release unlocked;
+    std::unique_ptr<Stream> stream = take();
+    stream->run(x.data(), steps, y.data(), state.data());
     const std::lock_guard turn(mutex_);
-    stream_->run(x.data(), steps, y.data());
+    idle_.push_back(std::move(stream));
   }
 
-  void copy_state(const std::vector<Floats>& parts, bool in) {
-    require(parts.size() == stream_->state_widths.size(), "expected each part of the state");
-    std::vector<float*> state;
-    for (const Index width : stream_->state_widths)
-      state.push_back(
-          checked(parts[state.size()], "state", {stream_->layers, stream_->rows, width}));
-    const nb::gil_scoped_release unlocked;
-    const std::lock_guard turn(mutex_);
-    in ? stream_->set_state(state.data()) : stream_->get_state(state.data());
-  }
-
-  Index output() const { return stream_->output; }
-  std::vector<Index> state_widths() const { return stream_->state_widths; }
+  Index output() const { return first_->output; }
+  std::vector<Index> state_widths() const { return first_->state_widths; }
 
  private:
-  const std::vector<nb::object> layers_;
-  std::optional<Stream> stream_;
+  std::unique_ptr<Stream> take() {
+    const std::lock_guard turn(mutex_);
+    if (idle_.empty()) return std::make_unique<Stream>(*kernels_, calls_, skip_);
+    std::unique_ptr<Stream> stream = std::move(idle_.back());
+    idle_.pop_back();
+    return stream;
+  }
+
+  const std::vector<nb::object> owners_;
+  const Kernels* kernels_ = nullptr;
+  std::vector<Call> calls_;
+  Skip skip_;
+  std::vector<std::unique_ptr<Stream>> idle_;
+  const Stream* first_;  // for its sizes
   std::mutex mutex_;
 };
 
 }  // namespace
 
 void bind_stream(nb::module_& m) {
-  nb::class_<SharedStream>(m, "Stream")
-      .def(nb::init<const std::vector<nb::object>&, const std::string&, const std::string&,
-                    const Given&, Index, const std::string&>(),
-           "layers"_a, "skip"_a, "names"_a, "parameters"_a.noconvert(), "rows"_a, "isa"_a)
-      .def_prop_ro("output_size", &SharedStream::output)
-      .def_prop_ro("state_widths", &SharedStream::state_widths)
-      .def("run", &SharedStream::run, "x"_a.noconvert(), "y"_a.noconvert())
-      .def("copy_state", &SharedStream::copy_state, "parts"_a.noconvert(), "inwards"_a);
+  nb::class_<Stack>(m, "Stack")
+      .def(nb::init<const std::vector<nb::object>&, const std::string&, Index>(), "layers"_a,
+           "skip"_a, "rows"_a)
+      .def_prop_ro("output_size", &Stack::output)
+      .def_prop_ro("state_widths", &Stack::state_widths)
+      .def("run", &Stack::run, "x"_a.noconvert(), "y"_a.noconvert(), "state"_a.noconvert());
 }
 
 }  // namespace rondel

@@ -8,31 +8,26 @@ namespace rondel::RONDEL_ISA {
 // out = in matrix + addend.
 class BlockProduct {
  public:
-  BlockProduct(const BlockMatrix& matrix, Arrays parameters, bool pack, Team team, Scratch& scratch)
+  BlockProduct(const BlockMatrix& matrix, Arrays parameters, Packing how, Scratch& scratch)
       : matrix_(matrix), parameters_(parameters), scratch_(scratch) {
     for (const Block& b : matrix.blocks)
-      pack |= b.rows < matrix.rows || !(dots(b) || whole_vectors(b));
-    if (!pack) return;
-    const Index panels = ceil_div(matrix.columns, kPanel);
-    packed_ = scratch.floats(panels * kPanel * matrix.rows);
-    for_ranges(team, panels, 16 * matrix.columns * matrix.rows, [&](Index begin, Index end) {
-      for (const Block& block : matrix.blocks) pack_columns(block, begin * kPanel, end * kPanel);
-    });
+      how.wanted |= b.rows < matrix.rows || !(dots(b) || whole_vectors(b));
+    if (!how.wanted) return;
+    panels_ =
+        Panels(matrix.rows, matrix.columns, how, scratch, [&](float* to, Index begin, Index end) {
+          for (const Block& block : matrix.blocks) pack_columns(to, block, begin, end);
+        });
   }
 
   void operator()(Team team, Matrix in, Index rows, Matrix addend, Matrix out,
                   bool backwards) const {
+    if (panels_) return panels_(team, in, rows, addend, out, backwards);
     const Index depth = matrix_.rows, columns = matrix_.columns;
-    if (packed_)
-      return multiply(team,
-                      {in.data, in.stride, 1, packed_, kPanel, kPanel * depth, out.data, out.stride,
-                       addend.data, addend.stride, rows, columns, depth},
-                      backwards);
     // From left to right, as dot products write zeros up to a whole vector.
     for (const Block& b : matrix_.blocks) {
       float* weights = parameters_[b.parameter] + b.offset;
       if (dots(b))
-        Linear({weights, 1, b.columns, depth, b.column_stride}, false, team, scratch_)(
+        Linear({weights, 1, b.columns, depth, b.column_stride}, {false}, scratch_)(
             team, in, rows, nullptr, out.from(0, b.column));
       else
         multiply(team, {in.data, in.stride, 1, weights, b.row_stride, kPanel, out.data + b.column,
@@ -49,11 +44,9 @@ class BlockProduct {
 
   // Packs what the block has of the matrix's columns [begin, end). A vector that starts in a block
   // is written whole, and the next block then puts its own columns in.
-  void pack_columns(const Block& b, Index begin, Index end) const {
+  void pack_columns(float* packed, const Block& b, Index begin, Index end) const {
     const float* weights = parameters_[b.parameter] + b.offset;
-    const auto to = [&](Index j) {
-      return panel_column(packed_, j, matrix_.rows) + b.row * kPanel;
-    };
+    const auto to = [&](Index j) { return panel_column(packed, j, matrix_.rows) + b.row * kPanel; };
     const auto from = [&](Index j) { return weights + (j - b.column) * b.column_stride; };
     begin = most(begin, b.column);
     end = least(end, b.column + b.columns);
@@ -72,7 +65,7 @@ class BlockProduct {
   const BlockMatrix& matrix_;
   const Arrays parameters_;
   Scratch& scratch_;
-  float* packed_ = nullptr;
+  Panels panels_;
 };
 
 // Adds operand' d_result over `frames` rows to the block's place in its parameter's gradient.

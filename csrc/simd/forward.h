@@ -12,9 +12,9 @@ constexpr Index kPointwiseWork = 24;
 
 // One direction's parameters, ready for forward.
 struct Weights {
-  Weights(const CellLayout& l, const Parameters& p, bool pack, Team team, Scratch& scratch)
-      : vectors(l, p, scratch), input(l.input_weight(p), pack, team, scratch) {
-    for (int s = 0; s < l.stages; ++s) stage[s] = Linear(l.stage_weight(p, s), pack, team, scratch);
+  Weights(const CellLayout& l, const Parameters& p, Packing how, Scratch& scratch)
+      : vectors(l, p, scratch), input(l.input_weight(p), how, scratch) {
+    for (int s = 0; s < l.stages; ++s) stage[s] = Linear(l.stage_weight(p, s), how, scratch);
   }
 
   Vectors vectors;
@@ -41,13 +41,19 @@ class Forward {
         z_(matrix(scratch, lane.count, layout_.products)),
         unkept_(unkept_records(scratch)) {}
 
+  static const void* pack(const Layout& layout, Arrays parameters, Packing how, Scratch& scratch) {
+    return build(scratch, 1, [&](Index) {
+      return Weights(static_cast<const CellLayout&>(layout), parameters, how, scratch);
+    });
+  }
+
   // A pass for each of the plan's lanes.
   static Forward* lanes(const Call& call, const Plan& plan, Scratch& scratch) {
-    const Weights* weights = build(scratch, call.directions, [&](Index d) {
-      return Weights(cell_layout(call), call.parameters[d], plan.pack, call.team, scratch);
-    });
+    const Weights* weights[2];
+    for (Index d = 0; d < call.directions; ++d)
+      weights[d] = static_cast<const Weights*>(weights_of<Forward>(call, plan, d, scratch));
     return build(scratch, plan.count, [&](Index i) {
-      return Forward(call, plan, plan.lanes[i], weights[plan.lanes[i].direction], scratch);
+      return Forward(call, plan, plan.lanes[i], *weights[plan.lanes[i].direction], scratch);
     });
   }
 

@@ -6,12 +6,12 @@
 namespace rondel::RONDEL_ISA {
 namespace {
 
-// Calls function<its forward pass, its backward pass>() for the call's cell.
+// Calls function<its forward pass, its backward pass>() for the cell.
 template <class Function>
-void with_passes(const Call& call, const Function& function) {
-  if (call.layout.cell == Cell::program)
+void with_passes(const Layout& layout, const Function& function) {
+  if (layout.cell == Cell::program)
     return function.template operator()<ProgramForward, ProgramBackward>();
-  with_cell(call.layout.cell,
+  with_cell(layout.cell,
             [&]<class C>(C) { function.template operator()<Forward<C>, Backward<C>>(); });
 }
 
@@ -22,16 +22,25 @@ extern const Kernels kernels;
 const Kernels kernels = {
     .forward =
         [](const Call& call, const Results& results) {
-          with_passes(call, [&]<class F, class B> { forward<F>(call, results); });
+          with_passes(call.layout, [&]<class F, class B> { forward<F>(call, results); });
         },
     .backward =
         [](const Call& call, const Gradients& gradients) {
-          with_passes(call, [&]<class F, class B> { backward<B>(call, gradients); });
+          with_passes(call.layout, [&]<class F, class B> { backward<B>(call, gradients); });
+        },
+    .pack =
+        [](const Layout& layout, Arrays parameters, Precision precision, Scratch& scratch) {
+          const void* made;
+          with_passes(layout, [&]<class F, class B> {
+            made = F::pack(layout, parameters, {true, {}, precision}, scratch);
+          });
+          return made;
         },
     .stepper =
         [](const Call& call, const Plan& plan, Scratch& scratch) {
           Stepper made;
-          with_passes(call, [&]<class F, class B> { made = stepper<F>(call, plan, scratch); });
+          with_passes(call.layout,
+                      [&]<class F, class B> { made = stepper<F>(call, plan, scratch); });
           return made;
         },
     .cross_entropy = cross_entropy,

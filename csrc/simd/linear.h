@@ -2,64 +2,25 @@
 // Results and their gradients have each gate padded; see Layout.
 #pragma once
 
-#include "../scratch.h"
-#include "../threads.h"
-#include "product.h"
+#include "panels.h"
 
 namespace rondel::RONDEL_ISA {
-
-struct Matrix {
-  float* data;
-  Index stride;
-
-  RONDEL_INLINE float* operator[](Index row) const { return data + row * stride; }
-  RONDEL_INLINE Matrix from(Index row, Index column = 0) const {
-    return {data + row * stride + column, stride};
-  }
-};
-
-inline Matrix matrix(Scratch& scratch, Index rows, Index columns) {
-  return {scratch.floats(rows * skewed(columns)), skewed(columns)};
-}
-
-// Where a column starts in a packed matrix of `depth` rows.
-RONDEL_INLINE float* panel_column(float* packed, Index column, Index depth) {
-  return packed + column / kPanel * kPanel * depth + column % kPanel;
-}
-
-// Transposes up to kLanes rows of `depth` weights into a vector of a panel's columns.
-RONDEL_INLINE void pack_transposed(const float* from, Index stride, Index rows, Index depth, float* to) {
-  for (Index k = 0; k < depth; k += kLanes) {
-    Vec v[kLanes];
-  RONDEL_UNROLL for (int i = 0; i < kLanes; ++i)
-      v[i] = i < rows ? load_up_to(from + i * stride + k, depth - k) : Vec{};
-    transpose(v);
-    RONDEL_UNROLL for (int i = 0; i < kLanes; ++i)
-      if (k + i < depth) store(to + (k + i) * kPanel, v[i]);
-  }
-}
 
 // out = in W' + bias.
 class Linear {
  public:
   Linear() = default;
-  Linear(Weight w, bool pack, Team team, Scratch& scratch)
+  Linear(Weight w, Packing how, Scratch& scratch)
       : w_(w), gate_(padded(w.units)), columns_(w.gates * gate_) {
-    if (!pack) return;
-    const Index panels = ceil_div(columns_, kPanel);
-    packed_ = scratch.floats(panels * kPanel * w.depth);
-    for_ranges(team, panels, 16 * columns_ * w.depth, [&](Index begin, Index end) {
-      for (Index j = begin * kPanel; j < least(end * kPanel, columns_); j += kLanes) pack_vector(j);
+    if (!how.wanted) return;
+    panels_ = Panels(w.depth, columns_, how, scratch, [&](float* to, Index begin, Index end) {
+      for (Index j = begin; j < end; j += kLanes) pack_vector(to, j);
     });
   }
 
   void operator()(Team team, Matrix in, Index rows, const float* bias, Matrix out,
                   bool backwards = false) const {
-    if (packed_)
-      return multiply(team,
-                      {in.data, in.stride, 1, packed_, kPanel, kPanel * w_.depth, out.data,
-                       out.stride, bias, 0, rows, columns_, w_.depth},
-                      backwards);
+    if (panels_) return panels_(team, in, rows, {const_cast<float*>(bias), 0}, out, backwards);
     const Index work = most(rows, kRowsPerLoad) * columns_ * w_.depth;
     for_ranges(team, columns_ / kPad, work, [&](Index begin, Index end) {
       for (Index j = begin * kPad; j < end * kPad; j += 4) dots(in, rows, bias, out, j);
@@ -70,10 +31,10 @@ class Linear {
   static constexpr int kDotRows = kTileRows * kPanelVectors > 16 ? 4 : 2;
 
   // Transposes the weights of kLanes output columns into their panel.
-  void pack_vector(Index column) const {
+  void pack_vector(float* to, Index column) const {
     const Index unit = column % gate_;
     const float* from = w_.data + (column / gate_ * w_.units + unit) * w_.stride;
-    pack_transposed(from, w_.stride, w_.units - unit, w_.depth, panel_column(packed_, column, w_.depth));
+    pack_transposed(from, w_.stride, w_.units - unit, w_.depth, panel_column(to, column, w_.depth));
   }
 
   // Four output columns as dot products with the weights as they lie.
@@ -91,7 +52,7 @@ class Linear {
     for (; row + kRows <= rows; row += kRows) {
       Vec total[kRows][4] = {};
       const auto add = [&](Index k, Index n) __attribute__((always_inline)) {
-        RONDEL_UNROLL for (int j = 0; j < 4; ++j) {
+    RONDEL_UNROLL for (int j = 0; j < 4; ++j) {
           const Vec weights = load_up_to(w[j] + k, n);
           RONDEL_UNROLL for (int i = 0; i < kRows; ++i)
             total[i][j] += load_up_to(in[row + i] + k, n) * weights;
@@ -109,7 +70,7 @@ class Linear {
 
   Weight w_{};
   Index gate_ = 0, columns_ = 0;
-  float* packed_ = nullptr;
+  Panels panels_;
 };
 
 // d_in = d_out W.

@@ -9,10 +9,10 @@ namespace rondel::RONDEL_ISA {
 
 RONDEL_INLINE const Code& code_of(const Call& call) { return static_cast<const Code&>(call.layout); }
 
-inline const BlockProduct* products_of(const Routine& routine, const Call& call, const Plan& plan,
+inline const BlockProduct* products_of(const Routine& routine, Arrays parameters, Packing how,
                                        Scratch& scratch) {
   return build(scratch, routine.matrices.size(), [&](Index k) {
-    return BlockProduct(routine.matrices[k], call.parameters[0], plan.pack, call.team, scratch);
+    return BlockProduct(routine.matrices[k], parameters, how, scratch);
   });
 }
 
@@ -92,8 +92,13 @@ class Machine {
 
 class ProgramForward : Machine {
  public:
+  static const void* pack(const Layout& layout, Arrays parameters, Packing how, Scratch& scratch) {
+    return products_of(static_cast<const Code&>(layout).forward, parameters, how, scratch);
+  }
+
   static ProgramForward* lanes(const Call& call, const Plan& plan, Scratch& scratch) {
-    const BlockProduct* products = products_of(code_of(call).forward, call, plan, scratch);
+    const auto* products =
+        static_cast<const BlockProduct*>(weights_of<ProgramForward>(call, plan, 0, scratch));
     return build(scratch, plan.count,
                  [&](Index i) { return ProgramForward(products, call, plan, i, scratch); });
   }
@@ -128,7 +133,8 @@ class ProgramBackward : Machine {
   static ProgramBackward* lanes(const Call& call, const Plan& plan, const Gradients& g,
                                 Scratch& scratch) {
     const Code& code = code_of(call);
-    const BlockProduct* products = products_of(code.backward, call, plan, scratch);
+    const BlockProduct* products =
+        products_of(code.backward, call.parameters[0], {plan.pack, call.team}, scratch);
     const Index stride = line(code.backward.sizes[kFrame]), outputs = code.outputs.size();
     const Matrix frames{scratch.floats(plan.frames(0, plan.chunk, plan.groups) * stride), stride};
     const Sequence* reads = build(scratch, outputs + code.inputs.size(), [&](Index k) {

@@ -34,7 +34,7 @@ inline double cross_entropy(const Entropy& e) {
   const Index chunks = ceil_div(e.rows, most(kLogitsAtOnce / (tokens + depth), 128));
   const Index chunk = ceil_div(e.rows, most(chunks, 1));
   Scratch scratch;
-  const Linear forward(e.weight, true, e.team, scratch);
+  const Linear forward(e.weight, {true, e.team}, scratch);
   const LinearBack back = e.d_bias ? LinearBack(e.weight, true, e.team, scratch) : LinearBack();
   const Matrix y = matrix(scratch, chunk, depth), dy = matrix(scratch, chunk, depth);
   const Matrix logits = matrix(scratch, chunk, tokens);

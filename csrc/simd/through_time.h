@@ -22,6 +22,13 @@ RONDEL_INLINE Sequence own_share(Sequence y, const Lane& lane, Index width) {
   return y;
 }
 
+// A direction's weights for forward: those that were packed once, or else this call's own.
+template <class Pass>
+const void* weights_of(const Call& call, const Plan& plan, Index direction, Scratch& scratch) {
+  if (call.packed[direction]) return call.packed[direction];
+  return Pass::pack(call.layout, call.parameters[direction], {plan.pack, call.team}, scratch);
+}
+
 template <class Pass>
 void forward(const Call& call, const Results& results) {
   const Layout& l = call.layout;

@@ -33,6 +33,24 @@ RONDEL_INLINE Vec load(const float* p) { return *reinterpret_cast<const Unaligne
 RONDEL_INLINE void store(float* p, Vec v) { *reinterpret_cast<UnalignedVec*>(p) = v; }
 RONDEL_INLINE void add_to(float* p, Vec v) { store(p, load(p) + v); }
 
+enum class Half : std::uint16_t {};  // the bits of a float16
+
+#if defined(__AVX512F__)
+RONDEL_INLINE Vec load(const Half* p) {
+  return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(p)));
+}
+RONDEL_INLINE void store(Half* p, Vec v) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm512_cvtps_ph(v, 0));
+}
+#elif defined(__AVX2__)
+RONDEL_INLINE Vec load(const Half* p) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)));
+}
+RONDEL_INLINE void store(Half* p, Vec v) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm256_cvtps_ph(v, 0));
+}
+#endif
+
 // The first n <= kLanes floats. Memory past them is not touched, and loads give zeros there.
 #if defined(__AVX512F__)
 RONDEL_INLINE Vec load_first(const float* p, Index n) { return _mm512_maskz_loadu_ps((1u << n) - 1, p); }

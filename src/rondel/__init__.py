@@ -12,14 +12,31 @@ if TYPE_CHECKING:
     from rondel.engine import backend
     from rondel.errors import RondelError, RondelWarning
     from rondel.export import save, to_onnx
-    from rondel.nn import GRU, LSTM, RNN, Recurrent, Stacked, accelerate, detach, restore, windows
+    from rondel.nn import (
+        GRU,
+        LSTM,
+        RNN,
+        GRUCell,
+        LSTMCell,
+        Recurrent,
+        RNNCell,
+        Stacked,
+        accelerate,
+        detach,
+        freeze,
+        restore,
+        windows,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "GRUCell",
+    "LSTMCell",
     "Model",
+    "RNNCell",
     "Recurrent",
     "RondelError",
     "RondelWarning",
@@ -27,6 +44,7 @@ __all__ = [
     "accelerate",
     "backend",
     "detach",
+    "freeze",
     "load",
     "restore",
     "save",
@@ -44,10 +62,14 @@ _HOMES = {
         "GRU",
         "LSTM",
         "RNN",
+        "GRUCell",
+        "LSTMCell",
+        "RNNCell",
         "Recurrent",
         "Stacked",
         "accelerate",
         "detach",
+        "freeze",
         "restore",
         "windows",
     ),

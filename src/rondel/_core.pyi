@@ -39,6 +39,11 @@ class CellLayout(Layout):
 class Code(Layout):
     def __init__(self, code: program_code.Code) -> None: ...
 
+class Packed:
+    def __init__(
+        self, layout: Layout, names: str, parameters: Sequence[_Array], precision: str, isa: str
+    ) -> None: ...
+
 class Pass:
     def __init__(
         self,
@@ -57,6 +62,7 @@ class Pass:
         isa: str,
         threads: int,
         parallel_for: int,
+        packed: Packed | None,
     ) -> None: ...
     def plan(self) -> dict[str, int]: ...
     def forward(
@@ -71,19 +77,31 @@ class Pass:
         d_parameters: Sequence[_Array | None],
     ) -> None: ...
 
-class Stream:
-    def __init__(
+class Step:
+    def __init__(self, layout: CellLayout, isa: str, parallel_for: int) -> None: ...
+    def forward(
         self,
-        layers: Sequence[Layout],
-        skip: str,
-        names: str,
-        parameters: Sequence[_Array],
-        rows: int,
-        isa: str,
+        given: Sequence[_Array | None],
+        h: _Array,
+        c: _Array | None,
+        saved: _Array | None,
+        threads: int,
+        packed: Packed | None,
     ) -> None: ...
+    def backward(
+        self,
+        given: Sequence[_Array | None],
+        saved: _Array,
+        dh: _Array,
+        dc: _Array | None,
+        wanted: Sequence[_Array | None],
+        threads: int,
+    ) -> None: ...
+
+class Stack:
+    def __init__(self, layers: Sequence[Packed], skip: str, rows: int) -> None: ...
     @property
     def output_size(self) -> int: ...
     @property
     def state_widths(self) -> list[int]: ...
-    def run(self, x: _Array, y: _Array) -> None: ...
-    def copy_state(self, parts: Sequence[_Array], inwards: bool) -> None: ...
+    def run(self, x: _Array, y: _Array, state: _Array) -> None: ...

@@ -16,6 +16,7 @@ from rondel.data.readers import Data
 from rondel.data.tables.pieces import in_pieces
 from rondel.data.tables.source import Source, files_of
 from rondel.errors import RondelError, RondelWarning
+from rondel.nn.freezing import packed_once
 from rondel.options import SPECS, Options, flag
 from rondel.run import Run, choose_device
 from rondel.runtime.sampler import Sampler, generate
@@ -171,7 +172,7 @@ class Model:
         changes = Options.checked(self.task, given).given()
         if fixed := [name for name in changes if SPECS[name].group not in _CHANGEABLE]:
             raise RondelError(f"{flag(fixed[0])} belongs to training, and cannot change now")
-        with self._turn, torch.no_grad():
+        with self._turn, torch.no_grad(), packed_once(self.network):
             training = [module for module in self.network.modules() if module.training]
             self.network.eval()
             try:

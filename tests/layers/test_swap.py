@@ -1,3 +1,4 @@
+import abc
 import copy
 import pickle
 
@@ -88,17 +89,66 @@ def test_a_subclass_keeps_its_methods():
 
 
 class Own(nn.GRU):
+    def __init__(self):
+        super().__init__(3, 5)
+        self.layer_norm, self.skip, self.output_size = nn.LayerNorm(5), True, 5
+
     def forward(self, x):
-        return super().forward(x)[0]
+        return self.layer_norm(super().forward(x)[0])
+
+
+class Ragged(abc.ABC, nn.RNNBase):
+    """As pytorch-forecasting's layers are built."""
+
+    @abc.abstractmethod
+    def nothing(self): ...
+
+    def forward(self, x, hx=None, lengths=(4, 2)):
+        y, state = super().forward(nn.utils.rnn.pack_padded_sequence(x, lengths), hx)
+        return y.data, state
+
+
+class RaggedLSTM(Ragged, nn.LSTM):
+    def nothing(self): ...
+
+
+class Gated(nn.GRUCell):
+    def forward(self, x):
+        return 2 * super().forward(x[0])
+
+
+@pytest.mark.parametrize("make", [Own, lambda: RaggedLSTM(3, 5, 2), lambda: Gated(3, 5)])
+def test_a_subclass_that_calls_torchs_forward_gets_the_kernels(make):
+    model = nn.Sequential(make())
+    original, kind = copy.deepcopy(model), type(model[0])
+    rondel.accelerate(rondel.accelerate(model))  # a warning would fail the test
+    assert isinstance(model[0], kind)
+    with torch.profiler.profile() as profile:
+        got = model(X)
+    assert {"_Layer", "_Step"} & {event.name for event in profile.events()}
+    torch.testing.assert_close(got, original(X))
+    for each in (model, original):
+        each(X)[0].square().sum().backward()
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, original)))
+    for twin in (pickle.loads(pickle.dumps(model)), rondel.freeze(model), rondel.freeze(original)):
+        torch.testing.assert_close(twin(X), original(X))
+    assert type(rondel.restore(model)[0]) is kind
+    assert vars(model[0]).keys() == vars(original[0]).keys()
+    torch.testing.assert_close(model(X), original(X))
+
+
+class Apart(nn.GRU):
+    def forward(self, x):
+        return x @ self.weight_ih_l0.T
 
 
 def test_what_is_left_alone_is_named():
-    model = nn.ModuleDict({"own": Own(3, 5), "cell": nn.LSTMCell(3, 5)})
+    model = nn.ModuleDict({"own": Apart(3, 5)})
     with pytest.warns(UserWarning) as caught:
         rondel.accelerate(model)
-    own, cell, nothing = (str(warning.message) for warning in caught)
-    assert "'own' (Own)" in own and "'cell' (LSTMCell)" in cell and "swapped nothing" in nothing
-    assert type(model["own"]) is Own and caught[0].filename == __file__
+    own, nothing = (str(warning.message) for warning in caught)
+    assert "'own' (Apart)" in own and "swapped nothing" in nothing
+    assert type(model["own"]) is Apart and caught[0].filename == __file__
 
 
 def test_restore_refuses_an_option_that_torch_lacks_and_changes_nothing():

@@ -64,11 +64,12 @@ def test_the_loss_is_that_of_the_stream_over_every_token(here):
         "--cell rnn --optimizer sgd",
         "--cell gru --optimizer rmsprop --layers 2 --skip concat --layer-norm",
         "--optimizer adagrad --tokens byte",
-        "--tokens word --embedding 20 --weight-dropout 0.1 --recurrent-dropout 0.1 --epochs 12",
+        "--tokens word --embedding 20 --weight-dropout 0.1 --recurrent-dropout 0.1",
     ],
 )
 def test_cells_optimizers_and_tokens(here, flags):
-    result = here(f"train lm text.txt --out new --epochs 4 {SMALL} {flags}")
+    epochs = 12 if "word" in flags else 4
+    result = here(f"train lm text.txt --out new --epochs {epochs} {SMALL} {flags}")
     assert result.status == 0 and result.out == "" and "tokens/s" in result.err
     figures = here("eval new text.txt --json").json()
     assert figures["loss"] < figures["baseline"]["loss"] / 2

@@ -13,12 +13,12 @@ from torch.overrides import TorchFunctionMode
 from rondel.engine import Call, reference
 from rondel.engine.cells import Named
 from rondel.nn.arguments import Lengths, read_arguments, write_results
-from rondel.nn.cell_arguments import CellCall, read_sequences
-from rondel.nn.program_cell import ProgramCell
-from rondel.nn.recurrent import Recurrent
+from rondel.nn.own_cells.cell_arguments import CellCall, read_sequences
+from rondel.nn.own_cells.program_cell import ProgramCell
+from rondel.nn.own_cells.recurrent import Recurrent
+from rondel.nn.own_cells.stacked import Stacked, run_in_windows
 from rondel.nn.snapshot import snapshot
-from rondel.nn.stacked import Stacked
-from rondel.nn.truncation import run_cut, run_in_windows
+from rondel.nn.truncation import run_cut
 from rondel.tracing.structure import StepResult, Tree, flatten
 
 Watch = Callable[[int, int, Named], None]  # gets the layer, the time, and its states and gates

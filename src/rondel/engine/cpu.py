@@ -54,9 +54,11 @@ def saved_shape(call: Call) -> tuple[int, int]:
     return directions, frames * layout(call).record
 
 
-def forward(call: Call, save: bool, zeroed: bool = False) -> tuple[list[Tensor], Tensor | None]:
+def forward(
+    call: Call, save: bool, zeroed: bool = False, packed: _core.Packed | None = None
+) -> tuple[list[Tensor], Tensor | None]:
     """Returns [y, *final state], and what backward needs if `save`. Unless that is `zeroed`, its
-    padding holds whatever the memory held."""
+    padding holds whatever the memory held. `packed` weights stand in for the call's."""
     x, state = call.x, [part.contiguous() for part in call.state]
     directions, _, width = state[0].shape
     y = x.new_empty(*x.shape[:-1], directions * width)
@@ -64,7 +66,7 @@ def forward(call: Call, save: bool, zeroed: bool = False) -> tuple[list[Tensor],
     saved = room(x, *saved_shape(call)) if save else None
     if zeroed and saved is not None:
         saved.zero_()
-    _pass(call, saved).forward(dense(state), [to_dlpack(y)], dense(final))
+    _pass(call, saved, packed).forward(dense(state), [to_dlpack(y)], dense(final))
     return [y, *final], saved
 
 
@@ -109,10 +111,11 @@ def room(x: Tensor, rows: int, floats: int) -> Tensor:
     return torch.from_dlpack(_core.lend(rows, floats))
 
 
-def _pass(call: Call, saved: Tensor | None) -> _core.Pass:
+def _pass(call: Call, saved: Tensor | None, packed: _core.Packed | None = None) -> _core.Pass:
     state, lengths = call.state, None if call.lengths is None else call.lengths.cpu()
+    weights = () if packed else call.inputs[1 + len(state) :]
     lengths, sizes, resets, masks, saved, *parameters = dense(
-        [lengths, call.batch_sizes, call.resets, call.masks, saved, *call.inputs[1 + len(state) :]]
+        [lengths, call.batch_sizes, call.resets, call.masks, saved, *weights]
     )
     return _core.Pass(
         layout(call),
@@ -130,6 +133,7 @@ def _pass(call: Call, saved: Tensor | None) -> _core.Pass:
         current_isa(),
         torch.get_num_threads(),
         parallel_for(),
+        packed,
     )
 
 

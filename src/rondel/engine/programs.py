@@ -12,6 +12,7 @@ from rondel.engine import cpu
 from rondel.engine.autograd import needs_reference
 from rondel.engine.evaluate import evaluate, named
 from rondel.engine.loop import Timing, run_loop
+from rondel.engine.packed import PackedWeights
 from rondel.isa import current_isa
 from rondel.program.compiler import compile_program
 from rondel.program.values import Program, order, source
@@ -34,6 +35,7 @@ class Kernel:
         restart: Sequence[Tensor],
         weights: Sequence[Tensor],
         timing: Timing,
+        packs: PackedWeights | None,
     ) -> Sequence[Tensor]:
         """Returns [*outputs, *final state]. All is float32; sequences are [T, N, width], and the
         state and the constants [N, width]. A reset restores `restart`, or else zeros."""
@@ -41,7 +43,8 @@ class Kernel:
         run = _Run(self, timing, bool(restart), torch.get_num_threads())
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             return _Loop.apply(run, *tensors)
-        return run.forward(self.code(None, run.restarts), tensors, None)
+        code = self.code(None, run.restarts)
+        return run.forward(code, tensors, None, packs.get(0, code, "", weights) if packs else None)
 
     def code(self, wanted: tuple[bool, ...] | None, restarts: bool) -> _core.Code:
         """`wanted` has a flag for each input, constant and weight; None is for inference."""
@@ -78,13 +81,17 @@ class _Run(NamedTuple):
         return [*found, items]
 
     def forward(
-        self, code: _core.Code, tensors: Sequence[Tensor], saved: Tensor | None
+        self,
+        code: _core.Code,
+        tensors: Sequence[Tensor],
+        saved: Tensor | None,
+        packed: _core.Packed | None = None,
     ) -> list[Tensor]:
         inputs, state, constants, restart, weights = self.split(tensors)
         steps, rows, _ = inputs[0].shape
         ys = [inputs[0].new_empty(steps, rows, y.width) for y in self.kernel.program.outputs]
         final = [part.new_empty(part.shape) for part in state]
-        self._pass(code, inputs, weights, saved).forward(
+        self._pass(code, inputs, () if packed else weights, saved, packed).forward(
             cpu.dense([*state, *constants, *restart]),
             cpu.dense(ys),
             cpu.dense([*final, *[None] * (len(constants) + len(restart))]),
@@ -176,6 +183,7 @@ class _Run(NamedTuple):
         inputs: Sequence[Tensor],
         weights: Sequence[Tensor],
         saved: Tensor | None,
+        packed: _core.Packed | None = None,
     ) -> _core.Pass:
         lengths, resets, saved_array, *parameters = cpu.dense(
             [self.timing.lengths, self.timing.resets, saved, *weights]
@@ -196,6 +204,7 @@ class _Run(NamedTuple):
             current_isa(),
             self.threads,
             cpu.parallel_for(),
+            packed,
         )
 
 

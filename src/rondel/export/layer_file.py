@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from rondel.nn.accelerated import Accelerated
 from rondel.nn.snapshot import assemble, snapshot
 from rondel.nn.stack import Stack
 from rondel.runtime.stack import Design, layer_sizes, read_layer, write_layer
@@ -12,17 +13,21 @@ from rondel.store.files import reporting_damage
 
 
 def save(layer: nn.Module, path: str | Path) -> None:
-    """Writes a rondel or torch.nn layer, in float32 and as it computes in eval mode."""
+    """Writes a rondel or torch.nn layer or cell, as it computes in eval mode.
+
+    The weights are written in float32, or in the type that `freeze` gave them.
+    """
     plain = snapshot(layer, torch.float32)
     design = Design(
         plain.cell, plain.num_layers, plain.skip, bool(plain.bidirectional), plain.merge
     )
     weights = {name: value.contiguous().numpy() for name, value in plain.state_dict().items()}
-    write_layer(Path(path).expanduser(), design, weights)
+    packs = layer._packed if isinstance(layer, Accelerated) else None
+    write_layer(Path(path).expanduser(), design, weights, packs.precision if packs else "float32")
 
 
 def load_layer(path: Path) -> Stack:
-    design, weights = read_layer(path)
+    design, weights, _ = read_layer(path)
     with reporting_damage(path):
         width, hidden, projection, normed = layer_sizes(weights)
         return assemble(

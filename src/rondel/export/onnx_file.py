@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from rondel.engine.onnx import check
 from rondel.errors import RondelError
+from rondel.nn.own_cells.stacked import Stacked
 from rondel.nn.snapshot import snapshot
 from rondel.nn.stack import Stack
-from rondel.nn.stacked import Stacked
 from rondel.store.writing import check_output, write_whole
 from rondel.tasks import AnyTask
 from rondel.tasks.shared.graph import ROWS, STEPS, Graph, stepwise

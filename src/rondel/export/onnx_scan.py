@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
-from rondel.nn.cell_arguments import CellCall
-from rondel.nn.program_cell import ProgramCell, as_program, own_cells, storable_copy
-from rondel.nn.recurrent import Recurrent
+from rondel.nn.own_cells.cell_arguments import CellCall
+from rondel.nn.own_cells.program_cell import ProgramCell, as_program, own_cells, storable_copy
+from rondel.nn.own_cells.recurrent import Recurrent
 from rondel.program.stored import StoredCell
 from rondel.program.values import Block, Depends, Value, forward_only, order
 from rondel.tracing.structure import LEAF, StepResult

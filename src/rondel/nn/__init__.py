@@ -1,8 +1,10 @@
 """The layers, and the helpers that go with them."""
 
+from rondel.nn.freezing import freeze
 from rondel.nn.layers import GRU, LSTM, RNN
-from rondel.nn.recurrent import Recurrent
-from rondel.nn.stacked import Stacked
+from rondel.nn.own_cells.recurrent import Recurrent
+from rondel.nn.own_cells.stacked import Stacked
+from rondel.nn.steps import GRUCell, LSTMCell, RNNCell
 from rondel.nn.swap import accelerate, restore
 from rondel.nn.truncation import detach, windows
 
@@ -10,10 +12,14 @@ __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "GRUCell",
+    "LSTMCell",
+    "RNNCell",
     "Recurrent",
     "Stacked",
     "accelerate",
     "detach",
+    "freeze",
     "restore",
     "windows",
 ]

@@ -5,6 +5,8 @@ from typing import TypeVar
 from torch import nn
 from torch.nn.utils import parametrize
 
+from rondel.nn.depth import Depth
+
 Module = TypeVar("Module", bound=nn.Module)
 
 # The options that torch's layers lack, with the values that give torch's behaviour.
@@ -19,9 +21,18 @@ OPTIONS: dict[str, object] = {
 }
 
 
+_FOR_TRAINING = ("recurrent_dropout", "weight_dropout", "recompute")
+
+
 def options_beyond_torch(layer: nn.Module) -> list[str]:
     """The names of those that it uses."""
     return [name for name, default in OPTIONS.items() if getattr(layer, name) != default]
+
+
+def acts_as_torch(layer: nn.Module) -> bool:
+    """In the mode that it is in."""
+    used = options_beyond_torch(layer)
+    return all(name in _FOR_TRAINING and not layer.training for name in used)
 
 
 def class_of(module: nn.Module) -> type:
@@ -42,7 +53,8 @@ def recast(module: Module, kind: type, copy: bool) -> Module:
 
 
 def check_restorable(name: str, layer: nn.Module) -> None:
-    if lacking := [option for option in options_beyond_torch(layer) if option != "recompute"]:
+    used = options_beyond_torch(layer) if isinstance(layer, Depth) else []
+    if lacking := [option for option in used if option != "recompute"]:
         raise ValueError(f"cannot restore {name}: torch's layers have no {', '.join(lacking)}")
     if "_accelerates" not in vars(class_of(layer)):
         raise ValueError(f"cannot restore {name}: {type(layer).__name__} is a subclass")
@@ -50,7 +62,8 @@ def check_restorable(name: str, layer: nn.Module) -> None:
 
 def as_torch(layer: Module, copy: bool) -> Module:
     """Each of rondel's classes names torch's as `_accelerates`."""
+    options = OPTIONS if isinstance(layer, Depth) else ()
     theirs = recast(layer, vars(class_of(layer))["_accelerates"], copy)
-    for option in OPTIONS:
-        del vars(theirs)[option]
+    for name in ("_packed", *options):
+        vars(theirs).pop(name, None)
     return theirs

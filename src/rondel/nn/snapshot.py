@@ -8,15 +8,20 @@ from torch import Tensor, nn
 
 from rondel.nn.layers import GRU, LSTM, RNN
 from rondel.nn.stack import Stack
+from rondel.nn.steps import GRUCell, LSTMCell, RNNCell
+from rondel.nn.swap import Bridge
 
-_FORWARDS = [vars(kind)["forward"] for kind in (Stack, nn.RNN, nn.LSTM, nn.GRU)]
+_KINDS = (Stack, Bridge, nn.RNN, nn.LSTM, nn.GRU, RNNCell, LSTMCell, GRUCell)
+_FORWARDS = [vars(kind)["forward"] for kind in (*_KINDS, nn.RNNCell, nn.LSTMCell, nn.GRUCell)]
 _SETTINGS = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "bidirectional")
 
 
 def snapshot(layer: object, dtype: torch.dtype) -> Stack:
-    """Of a rondel or torch.nn layer: on the CPU, in eval mode, with no hooks and no gradients."""
-    if not isinstance(layer, nn.RNNBase):
-        raise TypeError(f"layer: expected an RNN, LSTM or GRU, got {type(layer).__name__}")
+    """Of a layer or a cell: on the CPU, in eval mode, with no hooks and no gradients."""
+    if not isinstance(layer, nn.RNNBase | nn.RNNCellBase):
+        raise TypeError(
+            f"layer: expected an RNN, LSTM or GRU, or its cell, got {type(layer).__name__}"
+        )
     if type(layer).forward not in _FORWARDS:
         raise TypeError(f"layer: {type(layer).__name__} has its own forward, which would be lost")
     training = layer.training
@@ -24,19 +29,36 @@ def snapshot(layer: object, dtype: torch.dtype) -> Stack:
         with torch.no_grad():
             layer.eval()
             if layer._forward_pre_hooks:  # in which pruning and the like compute the weights
-                layer(next(layer.parameters()).new_zeros(1, 1, layer.input_size))
-            names = layer._flat_weights_names
-            weights = {name: getattr(layer, name).to("cpu", dtype, copy=True) for name in names}
+                layer(next(layer.parameters()).new_zeros(1, layer.input_size))
+            names = _names(layer)
+            weights = {
+                name: getattr(layer, names[name]).to("cpu", dtype, copy=True) for name in names
+            }
     finally:
         layer.train(training)
-    optional = ("proj_size", "skip", "merge", "layer_norm")
+    if isinstance(layer, nn.RNNCellBase):
+        cell = "lstm" if isinstance(layer, nn.LSTMCell) else "gru"
+        cell = f"rnn_{layer.nonlinearity}" if isinstance(layer, nn.RNNCell) else cell
+        sizes = {"input_size": layer.input_size, "hidden_size": layer.hidden_size}
+        return assemble(cell, weights, **sizes, bias=layer.bias)
+    ours = isinstance(layer, Stack)
+    optional = ("proj_size", "skip", "merge", "layer_norm") if ours else ("proj_size",)
     settings = {name: getattr(layer, name) for name in _SETTINGS}
-    settings |= {name: value for name in optional if (value := getattr(layer, name, None))}
-    return assemble(getattr(layer, "cell", layer.mode.lower()), weights, **settings)
+    settings |= {name: value for name in optional if (value := getattr(layer, name))}
+    cell = layer.cell if isinstance(layer, Stack) else layer.mode.lower()
+    return assemble(cell, weights, **settings)
+
+
+def _names(layer: nn.RNNBase | nn.RNNCellBase) -> dict[str, str]:
+    """Of a layer's weights, and what this one calls them."""
+    if isinstance(layer, nn.RNNBase):
+        return {name: name for name in layer._flat_weights_names}
+    names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: 4 if layer.bias else 2]
+    return {f"{name}_l0": name for name in names}
 
 
 def assemble(cell: str, weights: Mapping[str, Tensor], **settings: Any) -> Stack:
-    """The frozen layer that has these weights. `cell` is the engine's name for it."""
+    """The layer, without gradients, that has these weights. `cell` is the engine's name for it."""
     kinds: dict[str, tuple[Any, dict[str, Any]]] = {
         "rnn_tanh": (RNN, {}),
         "rnn_relu": (RNN, {"nonlinearity": "relu"}),

@@ -11,17 +11,19 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from rondel import engine
+from rondel.nn.accelerated import Accelerated, check_call, through_fx
 from rondel.nn.arguments import Arguments, Lengths, read_arguments, write_results
 from rondel.nn.depth import Depth, check_probability, check_wiring
 from rondel.nn.fallback import run_torch
-from rondel.nn.recast import OPTIONS, as_torch, check_restorable, options_beyond_torch
+from rondel.nn.frozen_call import frozen_call, is_guarded
+from rondel.nn.recast import OPTIONS, acts_as_torch, options_beyond_torch
 from rondel.nn.truncation import run_cut
 from rondel.tracing.structure import Tree
 
 Run = Callable[[engine.Call], Sequence[Tensor]]
 
 
-class Stack(Depth, nn.RNNBase):
+class Stack(Depth, Accelerated, nn.RNNBase):
     """Not a subclass of nn.LSTM, nn.GRU or nn.RNN, at which torch.compile splits its graph."""
 
     recurrent_dropout: float
@@ -105,12 +107,17 @@ class Stack(Depth, nn.RNNBase):
         are 0, and its final state is the one at its end. `resets` holds a boolean for each frame:
         True zeroes the row's state, in every layer, between the frame before and this one.
         """
+        if isinstance(input, torch.fx.Proxy):
+            return through_fx(self, input, hx, lengths=lengths, resets=resets)
+        if self._packed and is_guarded(self._packed):
+            return frozen_call(Stack.forward, self, input, hx, lengths=lengths, resets=resets)
         weights = self._weights()
+        check_call(self, weights[0][0])
         given = read_arguments(self, weights[0][0], input, hx, lengths, resets)
         if engine.torch_serves(given.x) and self._plain(given) and not engine.transformed():
             y, *state = run_torch(self, given, weights)
         else:
-            y, *state = self._run(given, weights, engine.run)
+            y, *state = self._run(given, weights)
         return write_results(self, input, y, state)
 
     def _truncated(
@@ -120,11 +127,6 @@ class Stack(Depth, nn.RNNBase):
         given = read_arguments(self, weights[0][0], x, state, lengths, None)
         y, *final = self._run(given, weights, functools.partial(run_cut, length=window))
         return write_results(self, x, y, final)
-
-    def __prepare_scriptable__(self) -> nn.Module:
-        """TorchScript cannot call the kernels, so torch.jit.script gets torch's layer."""
-        check_restorable("the layer", self)
-        return as_torch(self, copy=True)
 
     def _weights(self) -> list[list[Tensor]]:
         """Read once a call, as attributes: pruning and parametrisations compute them."""
@@ -137,13 +139,20 @@ class Stack(Depth, nn.RNNBase):
         """Whether torch's operator can do the same. It packs lengths that are known to the host."""
         lengths = given.lengths
         packable = lengths is None or (lengths.is_cpu and not torch.jit.is_tracing())
-        return packable and given.resets is None and not options_beyond_torch(self)
+        return packable and given.resets is None and acts_as_torch(self)
 
-    def _run(self, given: Arguments, weights: list[list[Tensor]], run: Run) -> list[Tensor]:
+    def _run(
+        self, given: Arguments, weights: list[list[Tensor]], run: Run | None = None
+    ) -> list[Tensor]:
+        """`run` stands in for the engine."""
         dtype = weights[0][0].dtype
 
         def run_layer(layer: int, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-            y, *final = run(self._call(layer, x, given, weights, self.training))
+            call = self._call(layer, x, given, weights, self.training)
+            if self._packed and not run:
+                y, *final = self._packed.run(call, layer)
+            else:
+                y, *final = (run or engine.run)(call)
             return y, final
 
         x, finals = self._through_layers(given.x, run_layer)

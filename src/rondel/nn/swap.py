@@ -1,59 +1,83 @@
-"""Swapping torch's recurrent layers for rondel's, and back.
+"""Swapping torch's recurrent layers and cells for rondel's, and back.
 
 A layer inside a model changes its class and keeps its identity, so everything that refers to it
 or to its parameters (parents, optimisers, hooks, parametrisations) stays valid.
 """
 
 import functools
+import inspect
 import warnings
-from typing import TypeVar, cast
+from typing import ClassVar, TypeVar, cast
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
+from rondel.nn.accelerated import Accelerated, needs_torchs_layers
+from rondel.nn.arguments import Lengths
 from rondel.nn.layers import GRU, LSTM, RNN
+from rondel.nn.own_cells.recurrent import Recurrent
 from rondel.nn.recast import OPTIONS, as_torch, check_restorable, class_of, recast
 from rondel.nn.stack import Stack
+from rondel.nn.steps import GRUCell, LSTMCell, RNNCell
+from rondel.tracing.structure import Tree
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_OURS: dict[type, type[Stack]] = {nn.RNN: RNN, nn.LSTM: LSTM, nn.GRU: GRU}
+_LAYERS: dict[type, type[Stack]] = {nn.RNN: RNN, nn.LSTM: LSTM, nn.GRU: GRU}
+_OURS: dict[type, type] = {
+    **_LAYERS,
+    **{nn.RNNCell: RNNCell, nn.LSTMCell: LSTMCell, nn.GRUCell: GRUCell},
+}
+_SETTINGS = (
+    *("mode", "input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout"),
+    *("bidirectional", "proj_size", "training", "_all_weights", "_packed"),
+)
+# What a Stack has, and torch's layers have not.
+_RESERVED = {*OPTIONS, *dir(Stack)} - {*dir(nn.LSTM), *dir(Accelerated)}
 
 
 def accelerate(model: Model) -> Model:
-    """Swaps every torch.nn.RNN, LSTM and GRU in `model` for rondel's, in place, and returns it.
+    """Swaps every torch.nn.RNN, LSTM and GRU in `model`, and their cells, for rondel's, in place,
+    and returns it.
 
     The parameters stay the same objects. Given a bare layer, returns its replacement. Warns of
-    each recurrent module that it has to leave alone, and if it swaps nothing.
+    each recurrent module that it has to leave alone, and if the model has none of rondel's after.
     """
-    swapped = False
-    for name, module in list(_modules(model)):
-        theirs = next((kind for kind in _OURS if isinstance(module, kind)), None)
-        if isinstance(module, nn.RNNCellBase):
-            _warn(name, module, "a loop over single steps cannot be fused; use a whole layer")
-        elif theirs is None or isinstance(module, Stack):
+    return swap(model, "accelerate")
+
+
+def swap(model: Model, caller: str) -> Model:
+    for name, module in _modules(model):
+        if isinstance(module, Accelerated) or not isinstance(module, tuple(_OURS)):
             continue
-        elif getattr(module.forward, "__func__", None) is not vars(theirs)["forward"]:
-            _warn(name, module, "it has its own forward")
-        else:
-            layer = recast(module, _accelerated(class_of(module)), copy=module is model)
-            vars(layer).update(OPTIONS | vars(layer))
-            model, swapped = cast(Model, layer) if module is model else model, True
-    if not swapped:
+        if not _reaches_torchs_forward(module):
+            warnings.warn(
+                f"rondel.{caller} left {name} ({type(module).__name__}) alone: it has its own "
+                "forward, which does not call super().forward",
+                stacklevel=3,
+            )
+            continue
+        layer = recast(module, _accelerated(class_of(module), _is_bridged(module)), module is model)
+        if isinstance(layer, Stack):
+            vars(layer).update(OPTIONS)
+        model = cast(Model, layer) if module is model else model
+    if not any(isinstance(module, Accelerated | Recurrent) for module in model.modules()):
         warnings.warn(
-            f"rondel.accelerate swapped nothing: {type(model).__name__} has no torch.nn.RNN, "
-            "LSTM or GRU that can be swapped",
-            stacklevel=2,
+            f"rondel.{caller} swapped nothing: {type(model).__name__} has no torch.nn.RNN, "
+            "LSTM or GRU that can be swapped, and none of their cells",
+            stacklevel=3,
         )
     return model
 
 
 def restore(model: Model) -> Model:
-    """Swaps rondel's layers in `model` back for torch's, in place, and returns it.
+    """Swaps rondel's layers and cells in `model` back for torch's, in place, and returns it.
 
     Given a bare layer, returns its replacement. Raises, before it changes anything, if a layer
     computes what torch's cannot.
     """
-    layers = {name: module for name, module in _modules(model) if isinstance(module, Stack)}
+    layers = {name: module for name, module in _modules(model) if isinstance(module, Accelerated)}
     for name, layer in layers.items():
         check_restorable(name, layer)
     for layer in layers.values():
@@ -68,25 +92,81 @@ def _modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     return [(repr(name) if name else "the layer", module) for name, module in model.named_modules()]
 
 
-def _warn(name: str, module: nn.Module, reason: str) -> None:
-    message = f"rondel.accelerate left {name} ({type(module).__name__}) alone: {reason}"
-    warnings.warn(message, stacklevel=3)
+def _torchs(kind: type) -> type:
+    return next(base for base in _OURS if issubclass(kind, base))
+
+
+def _subclasses(kind: type) -> tuple[type, ...]:
+    """The classes that come before torch's."""
+    return kind.__mro__[: kind.__mro__.index(_torchs(kind))]
+
+
+def _reaches_torchs_forward(module: nn.Module) -> bool:
+    kind = class_of(module)
+    if "forward" in vars(module):
+        return False
+    members = [member for base in _subclasses(kind) for member in vars(base).values()]
+    methods = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
+    return not any("forward" in vars(base) for base in _subclasses(kind)) or any(
+        {"super", "forward"} <= set(method.__code__.co_names) for method in methods
+    )
+
+
+def _is_bridged(module: nn.Module) -> bool:
+    """Whether it cannot become a Stack: for a forward of its own, or a name that a Stack uses."""
+    names = {name for base in _subclasses(class_of(module)) for name in vars(base)}
+    names.update(vars(module), module._modules, module._parameters, module._buffers)
+    return "forward" in names or not names.isdisjoint(_RESERVED)
+
+
+class Bridge(Accelerated, nn.RNNBase):
+    """Stands between a subclass and torch's layer, and takes none of the subclass's names."""
+
+    _ours: ClassVar[type[Stack]]
+
+    def forward(
+        self,
+        input: Tensor | PackedSequence,
+        hx: Tree = None,
+        *,
+        lengths: Lengths | None = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Tree, Tree]:
+        if isinstance(input, torch.fx.Proxy):
+            needs_torchs_layers("torch.fx, for a subclass,")
+        self._update_flat_weights()
+        weights = dict(zip(self._flat_weights_names, self._flat_weights, strict=True))
+        layer = object.__new__(self._ours)
+        settings = {name: getattr(self, name) for name in _SETTINGS}
+        vars(layer).update(OPTIONS, **settings, _parameters=weights)
+        return layer.forward(input, hx, lengths=lengths, resets=resets)
 
 
 @functools.cache
-def _accelerated(kind: type) -> type[Stack]:
+def _accelerated(kind: type, bridged: bool) -> type:
     """rondel's class for one of torch's. A subclass keeps what it defines, but for its kernels."""
-    if kind in _OURS:
-        return _OURS[kind]
-    theirs = next(base for base in _OURS if issubclass(kind, base))
-    subclasses = kind.__mro__[: kind.__mro__.index(theirs)]
-    overridden = {name for base in subclasses for name in vars(base)} & {*vars(Stack), "__init__"}
-    members = {name: getattr(kind, name) for name in overridden - {"__annotations__"}}
-    members["__reduce_ex__"] = lambda self, protocol: (_blank, (kind,), self.__getstate__())
-    members["_accelerates"] = kind
-    return type(kind.__name__, (_OURS[theirs], kind), members)
+    theirs = _torchs(kind)
+    ours = _OURS[theirs]
+    if kind is theirs and not bridged:
+        return ours
+    members: dict[str, object] = {
+        "__reduce_ex__": lambda self, protocol: (_blank, (kind, bridged), self.__getstate__()),
+        "_accelerates": kind,
+    }
+    if theirs not in _LAYERS:
+        bases = (ours,) if kind is theirs else (kind, ours)
+    elif bridged:
+        bridge = type(Bridge.__name__, (Bridge, theirs), {"_ours": ours})
+        bases = (bridge,) if kind is theirs else (kind, bridge)
+    else:
+        bases = (ours, kind)
+        defined = {name for base in _subclasses(kind) for name in vars(base)} - {"__annotations__"}
+        members = {
+            name: getattr(kind, name) for name in defined & {*vars(Stack), "__init__"}
+        } | members
+    return type(kind.__name__, bases, members)
 
 
-def _blank(kind: type) -> Stack:
+def _blank(kind: type, bridged: bool = False) -> nn.Module:
     """For pickle, which cannot find a class that was made at run time by its name."""
-    return object.__new__(_accelerated(kind))
+    return object.__new__(_accelerated(kind, bridged))

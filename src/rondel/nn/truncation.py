@@ -1,14 +1,13 @@
 """Truncated backpropagation through time: cutting a sequence, and the gradient, into windows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from rondel import engine
-from rondel.nn.cell_arguments import CellCall
-from rondel.tracing.structure import StepResult, flatten
+from rondel.tracing.structure import flatten
 
 State = TypeVar("State")
 
@@ -69,23 +68,3 @@ def run_cut(call: engine.Call, length: int) -> Sequence[Tensor]:
         torch.cat([results[0] for results in outputs]),
         *(torch.cat([a[:1], b[1:]]) for a, b in ends),
     ]
-
-
-def run_in_windows(
-    run: Callable[[CellCall], StepResult], call: CellCall, length: int
-) -> StepResult:
-    """The same for one direction of a cell of one's own, without resets."""
-    results, state, timing = [], call.state, call.timing
-    for start in range(0, max(len(call.inputs[0]), 1), length)[:: -1 if timing.reverse else 1]:
-        inputs = [x[start : start + length] for x in call.inputs]
-        lengths = (
-            None if timing.lengths is None else (timing.lengths - start).clamp(0, len(inputs[0]))
-        )
-        results.append(
-            run(call._replace(inputs=inputs, state=state, timing=timing._replace(lengths=lengths)))
-        )
-        state = detach(results[-1].state)
-    in_time = zip(
-        *(result.outputs for result in results[:: -1 if timing.reverse else 1]), strict=True
-    )
-    return results[-1]._replace(outputs=list(map(torch.cat, in_time)))

@@ -1,6 +1,5 @@
 """A stack of layers, as a layer file stores it and the native stream runs it."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from rondel.errors import RondelError
 from rondel.isa import current_isa
 from rondel.options import Settled
 from rondel.program.compiler import compile_program
+from rondel.program.narrow import Precision, narrowed, widened
 from rondel.program.stored import StoredCell
 from rondel.store.files import (
     FORMAT_VERSION,
@@ -28,6 +28,7 @@ _NAMES = (
     *("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"),
     *("norm_ih", "norm_hh", "norm_c", "norm_c_bias"),
 )
+_SCALES = ".scales"  # after the name of a narrow matrix
 
 
 class Design(NamedTuple):
@@ -45,11 +46,16 @@ class Design(NamedTuple):
         return cls(cell, options.layers, options.skip, bool(options.bidirectional))
 
 
-def write_layer(path: Path, design: Design, weights: Arrays) -> None:
-    write_arrays(path, weights, {"format_version": FORMAT_VERSION, "layer": design._asdict()})
+def write_layer(path: Path, design: Design, weights: Arrays, precision: Precision) -> None:
+    stored = dict(weights)
+    for name, array in weights.items():
+        if precision != "float32" and array.ndim == 2 and np.isfinite(array).all():
+            stored[name], stored[name + _SCALES] = narrowed(array, precision)
+    write_arrays(path, stored, {"format_version": FORMAT_VERSION, "layer": design._asdict()})
 
 
-def read_layer(path: Path) -> tuple[Design, Arrays]:
+def read_layer(path: Path) -> tuple[Design, Arrays, Precision]:
+    """The weights come in float32, beside the type that the file holds them in."""
     weights, about = read_arrays(path)
     if "layer" not in about:
         raise RondelError(f"{path} is not a layer file; write one with rondel.save")
@@ -58,9 +64,13 @@ def read_layer(path: Path) -> tuple[Design, Arrays]:
         design = Design(**about["layer"])
         if not 1 <= design.layers <= len(weights):
             raise ValueError(f"{design.layers} layers cannot have {len(weights)} tensors")
-        check_floats(weights)
         check_finite(weights)
-        return design, weights
+        precision: Precision = "float32"
+        for name in [name for name in weights if name + _SCALES in weights]:
+            precision = "int8" if weights[name].dtype == np.int8 else "float16"
+            weights[name] = widened(weights[name], weights.pop(name + _SCALES))
+        check_floats(weights)
+        return design, weights, precision
 
 
 def check_floats(weights: Arrays) -> None:
@@ -76,47 +86,48 @@ def layer_sizes(weights: Arrays) -> tuple[int, int, int, bool]:
 
 
 class NativeStack(NamedTuple):
-    core: _core.Stream
+    core: _core.Stack
     input_size: int
     initial: list[Floats32]  # each part of the first state, as [layers, 1, width]
 
 
-def _native(
-    layers: Sequence[_core.Layout],
-    design: Design,
-    names: str,
-    arrays: list[Floats32],
-    rows: int,
-) -> _core.Stream:
+def _packed(
+    layout: _core.Layout, names: str, arrays: list[Floats32], precision: Precision
+) -> _core.Packed:
     dense = [np.array(array, order="C") for array in arrays]
-    return _core.Stream(layers, design.skip or "", names, dense, rows, current_isa())
+    return _core.Packed(layout, names, dense, precision, current_isa())
 
 
-def _zeros(core: _core.Stream, layers: int) -> list[Floats32]:
+def _zeros(core: _core.Stack, layers: int) -> list[Floats32]:
     return [np.zeros((layers, 1, width), np.float32) for width in core.state_widths]
 
 
-def built_in_stack(design: Design, weights: Arrays, rows: int) -> NativeStack:
+def built_in_stack(design: Design, weights: Arrays, rows: int, precision: Precision) -> NativeStack:
     """`weights` have the names of a layer's state_dict."""
     names = [name for name in _NAMES if f"{name}_l0" in weights]
-    keys = [f"{name}_l{k}" for k in range(design.layers) for name in names]
-    if set(keys) != weights.keys():
+    if {f"{name}_l{k}" for k in range(design.layers) for name in names} != weights.keys():
         raise ValueError(f"its tensors are not those of {design.layers} layers")
     input_size, hidden, projection, normed = layer_sizes(weights)
     width, growing = projection or hidden, design.skip == "concat"
     inputs = [input_size, *(width * (k if growing else 1) for k in range(1, design.layers))]
-    layers = [_core.CellLayout(design.cell, n, hidden, projection, normed) for n in inputs]
-    core = _native(layers, design, " ".join(names), [weights[key] for key in keys], rows)
+    layers = []
+    for k, n in enumerate(inputs):
+        layout = _core.CellLayout(design.cell, n, hidden, projection, normed)
+        arrays = [weights[f"{name}_l{k}"] for name in names]
+        layers.append(_packed(layout, " ".join(names), arrays, precision))
+    core = _core.Stack(layers, design.skip or "", rows)
     return NativeStack(core, input_size, _zeros(core, design.layers))
 
 
-def program_stack(design: Design, weights: Weights, rows: int) -> NativeStack:
+def program_stack(design: Design, weights: Weights, rows: int, precision: Precision) -> NativeStack:
     """The same for own cells."""
     names = [f"layers.{k}.cell" for k in range(design.layers)]
     programs = {name: StoredCell.from_json(weights.programs[name]).program for name in names}
-    layers = [_core.Code(compile_program(program, None)) for program in programs.values()]
-    keys = [f"{name}.weights.{k}" for name in names for k in range(len(programs[name].weights))]
-    core = _native(layers, design, "", [weights.arrays[key] for key in keys], rows)
+    layers = []
+    for name, program in programs.items():
+        arrays = [weights.arrays[f"{name}.weights.{k}"] for k in range(len(program.weights))]
+        layers.append(_packed(_core.Code(compile_program(program, None)), "", arrays, precision))
+    core = _core.Stack(layers, design.skip or "", rows)
     initial = _zeros(core, design.layers)
     for layer, name in enumerate(names):
         for k, state in enumerate(programs[name].states):

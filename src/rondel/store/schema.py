@@ -1,4 +1,4 @@
-"""Types for stored numbers, whose ranges msgspec checks, so that damage shows on loading."""
+"""Types for stored values, whose ranges msgspec checks, so that damage shows on loading."""
 
 from typing import Annotated
 
@@ -10,6 +10,7 @@ Step = Annotated[int, msgspec.Meta(ge=-(2**62), le=2**62)]
 Number = Annotated[float, msgspec.Meta(ge=-1e308, le=1e308)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e300)]
 Scale = Annotated[float, msgspec.Meta(gt=0, le=1e308)]
+Name = Annotated[str, msgspec.Meta(min_length=1)]
 
 
 def check_sizes(what: str, *sizes: int) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rondel.engine.evaluate import compute_into, evaluate, named
 from rondel.engine.loop import Timing
+from rondel.engine.packed import PackedWeights
 from rondel.engine.programs import Kernel
 from rondel.program.values import Value, order, source
 from rondel.tracing.cut import Cut
@@ -38,6 +39,7 @@ class Fused:
         constants: Sequence[Tensor],
         restart: Sequence[Tensor],
         timing: Timing,
+        packs: PackedWeights | None,
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Returns the outputs and the final state."""
         parts, program, (steps, rows) = self.parts, self.step.program, inputs[0].shape[:2]
@@ -57,6 +59,7 @@ class Fused:
             [_flat(part, 1) for part in restart],
             [_floats(shared[value]) for value in parts.weights],
             timing,
+            packs,
         )
         count = len(parts.kernel.outputs)
         frames.inputs += results[:count]

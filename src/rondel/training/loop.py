@@ -15,6 +15,7 @@ import torch
 
 from rondel.errors import RondelError
 from rondel.nn import detach
+from rondel.nn.freezing import packed_once
 from rondel.options import Settled
 from rondel.training import distributed
 from rondel.training.budget import Budget
@@ -119,7 +120,7 @@ class Loop:
     def _validate(self, epochs: float) -> None:
         at, since, network = self.checkpoint.position, self._since, self._job.network
         start = time.perf_counter()
-        with self.checkpoint.updater.averaged(), torch.no_grad():
+        with self.checkpoint.updater.averaged(), torch.no_grad(), packed_once(network):
             network.eval()
             figures, calibration = distributed.agreed(self._job.validate())
             if not all(map(math.isfinite, figures.values())):

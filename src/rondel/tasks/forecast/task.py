@@ -259,6 +259,11 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
             past, column, _ = self.placed(batch._replace(unit=unit).tensors())
             outputs = self.network.outputs(past, column)
             middle, scale = (output.cpu().double().numpy() * unit for output in outputs)
+            if not np.isfinite(middle).all():  # else they would pass for missing truths
+                raise RondelError(
+                    "the model's forecasts are not numbers: its weights are damaged, or training "
+                    "diverged and needs a lower --lr"
+                )
             middle = np.maximum(middle + highest, self.floors[batch.column, None])
             yield Forecasts(batch, middle, np.where(spread > 0, scale, 0.1 * unit))
 

@@ -14,7 +14,7 @@ from rondel.data.readers.examples import Labelled
 from rondel.data.tables.categories import class_key
 from rondel.data.tables.numbers import is_number
 from rondel.errors import RondelError, RondelWarning
-from rondel.store.schema import Count, check_sizes
+from rondel.store.schema import Count, Name, check_sizes
 
 IGNORED = -100  # in place of a class's number: not scored
 _MOST_CLASSES = 20_000
@@ -22,7 +22,7 @@ _MOST_CLASSES = 20_000
 
 @dataclass
 class ClassCounts:
-    classes: list[str]
+    classes: list[Name]
     counts: list[Count]  # in training
 
     @property

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from rondel import cells
 from rondel.errors import RondelError, is_out_of_memory
-from rondel.nn.program_cell import ProgramCell, as_program, own_cells, storable_copy
+from rondel.nn.own_cells.program_cell import ProgramCell, as_program, own_cells, storable_copy
 from rondel.options import cell_file
 from rondel.program.stored import StoredCell
 from rondel.store.folder import Weights

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from rondel.engine.evaluate import evaluate, named
 from rondel.errors import RondelError
-from rondel.nn.cell_arguments import read_sequences
-from rondel.nn.recurrent import Recurrent
-from rondel.nn.stacked import Stacked
+from rondel.nn.own_cells.cell_arguments import read_sequences
+from rondel.nn.own_cells.recurrent import Recurrent
+from rondel.nn.own_cells.stacked import Stacked
 from rondel.program.stored import StoredCell
 from rondel.program.values import Value, order
 from rondel.tracing.explanation import name_of
@@ -25,7 +25,7 @@ class ProgramCell(nn.Module):
         super().__init__()
         self.stored, self.output_size = stored, stored.program.outputs[0].width
         for name, size in stored.sizes().items():
-            if tensors[name].numel() != size:
+            if tensors[name].numel() != size or tensors[name].dtype != torch.float32:
                 raise ValueError(f"{name} does not fit its program")
         self.weights = nn.ParameterList(
             tensors[f"weights.{k}"] for k in range(len(stored.weight_names))

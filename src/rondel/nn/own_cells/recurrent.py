@@ -10,9 +10,12 @@ from torch import Tensor, nn
 from rondel import engine
 from rondel.engine import backends, cpu
 from rondel.engine.loop import Timing, run_loop
+from rondel.engine.packed import PackedWeights
 from rondel.errors import RondelError, RondelWarning
+from rondel.nn.accelerated import through_fx
 from rondel.nn.arguments import Lengths
-from rondel.nn.cell_arguments import (
+from rondel.nn.frozen_call import frozen_call, is_guarded, under_torch_compile
+from rondel.nn.own_cells.cell_arguments import (
     CellCall,
     Sequences,
     default_state,
@@ -44,6 +47,8 @@ class Recurrent(nn.Module):
         reverse: Takes each row from its last step to its first.
         strict: Raises where a cell cannot be fused. Otherwise it runs as the loop, with a warning.
     """
+
+    _packed: PackedWeights | None = None
 
     def __init__(
         self,
@@ -79,9 +84,14 @@ class Recurrent(nn.Module):
         every step. `lengths` and `resets` mean what they mean for `rondel.LSTM`; a reset restores
         the default state.
         """
-        if under_torch_compile():
+        if under_torch_compile():  # which would unroll the loop
             eager = torch.compiler.disable(Recurrent.forward)
             return eager(self, input, state, *constants, lengths=lengths, resets=resets)
+        if isinstance(input, torch.fx.Proxy):
+            return through_fx(self, input, state, *constants, lengths=lengths, resets=resets)
+        if self._packed and is_guarded(self._packed):
+            arguments = self, input, state, *constants
+            return frozen_call(Recurrent.forward, *arguments, lengths=lengths, resets=resets)
         given = read_sequences(input, lengths, resets, self.batch_first)
         result = self._run(self._call(given, state, constants))
         outputs = list(map(given.like_input, result.outputs))
@@ -136,7 +146,7 @@ class Recurrent(nn.Module):
             if isinstance(constant := call.constants[k], Tensor)
         ]
         outputs, state = fused(
-            leaves, call.inputs, call.state, constants, call.restart, call.timing
+            leaves, call.inputs, call.state, constants, call.restart, call.timing, self._packed
         )
         return StepResult(outputs, state, fused.output_structure, fused.state_structure)
 
@@ -208,11 +218,6 @@ def _takes_apart(error: BaseException | None) -> bool:
     return isinstance(error, IndexError) or (
         isinstance(error, ValueError) and "unpack" in str(error)
     )
-
-
-def under_torch_compile() -> bool:
-    """It would unroll the loop, so the layer runs between two of its graphs."""
-    return torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
 
 
 def _reason_for_loop(call: CellCall) -> str | None:

@@ -6,11 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rondel.nn.accelerated import through_fx
 from rondel.nn.arguments import Lengths
-from rondel.nn.cell_arguments import CellCall, Sequences, default_state, read_sequences
 from rondel.nn.depth import Depth, Merge, Skip, check_probability, check_wiring
-from rondel.nn.recurrent import Recurrent, under_torch_compile
-from rondel.nn.truncation import run_in_windows
+from rondel.nn.frozen_call import frozen_call, is_guarded, under_torch_compile
+from rondel.nn.own_cells.cell_arguments import CellCall, Sequences, default_state, read_sequences
+from rondel.nn.own_cells.recurrent import Recurrent
+from rondel.nn.truncation import detach
 from rondel.tracing.structure import StepResult, Tree, flatten
 
 RunLayer = Callable[[Recurrent, CellCall], StepResult]
@@ -93,6 +95,11 @@ class Stacked(Depth, nn.Module):
         if under_torch_compile():
             eager = torch.compiler.disable(Stacked.forward)
             return eager(self, input, state, *constants, lengths=lengths, resets=resets)
+        if isinstance(input, torch.fx.Proxy):
+            return through_fx(self, input, state, *constants, lengths=lengths, resets=resets)
+        if (packs := self._recurrents[0]._packed) and is_guarded(packs):
+            arguments = self, input, state, *constants
+            return frozen_call(Stacked.forward, *arguments, lengths=lengths, resets=resets)
         given = read_sequences(input, lengths, resets, self.batch_first)
         y, final = self._run(given, state, constants, lambda layer, call: layer._run(call))
         return given.like_input(y), final
@@ -182,3 +189,23 @@ def stack_padded(parts: Sequence[Tensor]) -> Tensor:
     return torch.stack(
         [p if p.shape[-1] == widest else F.pad(p, (0, widest - p.shape[-1])) for p in parts]
     )
+
+
+def run_in_windows(
+    run: Callable[[CellCall], StepResult], call: CellCall, length: int
+) -> StepResult:
+    """One direction, without resets, with no gradient from one window to another."""
+    results, state, timing = [], call.state, call.timing
+    for start in range(0, max(len(call.inputs[0]), 1), length)[:: -1 if timing.reverse else 1]:
+        inputs = [x[start : start + length] for x in call.inputs]
+        lengths = (
+            None if timing.lengths is None else (timing.lengths - start).clamp(0, len(inputs[0]))
+        )
+        results.append(
+            run(call._replace(inputs=inputs, state=state, timing=timing._replace(lengths=lengths)))
+        )
+        state = detach(results[-1].state)
+    in_time = zip(
+        *(result.outputs for result in results[:: -1 if timing.reverse else 1]), strict=True
+    )
+    return results[-1]._replace(outputs=list(map(torch.cat, in_time)))

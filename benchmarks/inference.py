@@ -1,0 +1,109 @@
+"""Frozen layers in each type of weight beside their peers, and loops over single steps."""
+
+import argparse
+import statistics
+import tempfile
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+import peers
+import torch
+from grid import GRID, Shape, Step, check, inference, training
+from timing import race, ratio, use_cores
+from torch import Tensor, nn
+
+import rondel
+from rondel.runtime import Stream
+
+TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "int8": 3e-2}
+Ratios = dict[str, float]
+
+
+def ratios(steps: Mapping[str, Step], pairs: Iterable[tuple[str, str]], seconds: float) -> Ratios:
+    times = race(steps, seconds, pools="ONNX Runtime" in steps)
+    return {f"{fast}, × {slow}": ratio(times[slow], times[fast]) for fast, slow in pairs}
+
+
+def frozen(cell: str, shape: Shape, seconds: float) -> Ratios:
+    layer, x = shape.layer(getattr(nn, cell)), shape.input()
+    steps = {name: inference(rondel.freeze(layer, name), x) for name in TOLERANCES}
+    for name, tolerance in TOLERANCES.items():
+        check(steps[name], inference(layer, x), tolerance)
+    steps["ONNX Runtime"] = peers.onnx_runtime(layer, x)
+    steps["not frozen"] = inference(rondel.accelerate(layer), x)
+    pairs = [("float32", "ONNX Runtime"), ("float32", "not frozen")]
+    pairs += [("float16", "float32"), ("int8", "float32")]
+    if cell == "LSTM":
+        with warnings.catch_warnings(action="ignore"):
+            theirs = torch.ao.quantization.quantize_dynamic(nn.Sequential(layer))
+        quantised = inference(theirs, x), peers.onnx_runtime(layer, x, quantised=True)
+        for peer in quantised:
+            check(steps["float32"], peer, 0.2)
+        steps["the faster dynamic int8"] = peers.best_of(quantised)
+        pairs.append(("int8", "the faster dynamic int8"))
+    return ratios(steps, pairs, seconds)
+
+
+def stream(cell: str, shape: Shape, seconds: float) -> Ratios:
+    x = np.random.randn(shape.width).astype(np.float32)
+    with tempfile.TemporaryDirectory() as folder:
+        rondel.save(shape.layer(getattr(nn, cell)), path := Path(folder, "layer"))
+        streams = {name: Stream.load(path, weights=name) for name in TOLERANCES}
+    steps = {name: lambda own=own: own.step(x) for name, own in streams.items()}
+    return ratios(steps, [("float16", "float32"), ("int8", "float32")], seconds)
+
+
+class Loop(nn.Module):
+    def __init__(self, cell: nn.Module) -> None:
+        super().__init__()
+        self.cell = cell
+
+    def forward(self, x: Tensor) -> tuple[Tensor]:
+        state, ys = None, []
+        for frame in x.unbind():
+            state = self.cell(frame, state)
+            ys.append(state[0] if isinstance(state, tuple) else state)
+        return (torch.stack(ys),)
+
+
+def loop(cell: str, shape: Shape, seconds: float) -> Ratios:
+    theirs, x, found = getattr(nn, cell + "Cell")(shape.width, shape.hidden), shape.input(), {}
+    for mode in (training, inference):
+        steps = {"rondel": mode(Loop(rondel.accelerate(theirs)), x), "torch": mode(Loop(theirs), x)}
+        check(steps["rondel"], steps["torch"])
+        times = race(steps, seconds)
+        found[f"{mode.__name__}, × torch's cell"] = ratio(times["torch"], times["rondel"])
+    return found
+
+
+def main() -> None:
+    tables: dict[str, Callable[[str, Shape, float], Ratios]] = {
+        measure.__name__: measure for measure in (frozen, stream, loop)
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--seconds", type=float, default=2.0, help="for each shape")
+    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
+    parser.add_argument("--cells", nargs="+", choices=["LSTM", "GRU"], default=["LSTM", "GRU"])
+    parser.add_argument("--shapes", nargs="+", choices=GRID, default=list(GRID))
+    flags = parser.parse_args()
+    use_cores(flags.threads)
+    print(rondel.LSTM(1, 1).explain(torch.zeros(1, 1)))
+    for table in flags.tables:
+        shapes = {name: GRID[name] for name in flags.shapes}
+        if table == "stream":
+            shapes = {f"{n} units": Shape(1, 1, n, n) for n in (32, 64, 128, 256, 512)}
+        print(f"\n| {table} | {' | '.join(shapes)} | Mean |\n" + "| --- " * (len(shapes) + 2) + "|")
+        for cell in flags.cells:
+            torch.manual_seed(0)
+            columns = [tables[table](cell, shape, flags.seconds) for shape in shapes.values()]
+            for name in columns[0]:
+                row = [column[name] for column in columns]
+                cells = (f"{x:.2f}" for x in (*row, statistics.geometric_mean(row)))
+                print(f"| {cell}, {name} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+// A matrix that is packed for its products, in float32 or in a narrow type.
+#pragma once
+
+#include "../scratch.h"
+#include "narrow.h"
+
+namespace rondel::RONDEL_ISA {
+
+struct Matrix {
+  float* data;
+  Index stride;
+
+  RONDEL_INLINE float* operator[](Index row) const { return data + row * stride; }
+  RONDEL_INLINE Matrix from(Index row, Index column = 0) const {
+    return {data + row * stride + column, stride};
+  }
+};
+
+inline Matrix matrix(Scratch& scratch, Index rows, Index columns) {
+  return {scratch.floats(rows * skewed(columns)), skewed(columns)};
+}
+
+// Where a column starts in a packed matrix of `depth` rows.
+RONDEL_INLINE float* panel_column(float* packed, Index column, Index depth) {
+  return packed + column / kPanel * kPanel * depth + column % kPanel;
+}
+
+// Transposes up to kLanes rows of `depth` weights into a vector of a panel's columns.
+RONDEL_INLINE void pack_transposed(const float* from, Index stride, Index rows, Index depth, float* to) {
+  for (Index k = 0; k < depth; k += kLanes) {
+    Vec v[kLanes];
+  RONDEL_UNROLL for (int i = 0; i < kLanes; ++i)
+      v[i] = i < rows ? load_up_to(from + i * stride + k, depth - k) : Vec{};
+    transpose(v);
+    RONDEL_UNROLL for (int i = 0; i < kLanes; ++i)
+      if (k + i < depth) store(to + (k + i) * kPanel, v[i]);
+  }
+}
+
+// How the weights of a call are to be held.
+struct Packing {
+  bool wanted;
+  Team team;
+  Precision precision = Precision::float32;
+};
+
+class Panels {
+ public:
+  Panels() = default;
+
+  // fill(floats, begin, end) packs the columns [begin, end), up to a whole vector.
+  template <class Fill>
+  Panels(Index depth, Index columns, Packing how, Scratch& scratch, const Fill& fill)
+      : depth_(depth), columns_(columns), held_(pays(how.precision) ? how.precision : Precision::float32) {
+    const Index panels = ceil_div(columns, kPanel);
+    Scratch temporary;
+    float* floats = (held_ == Precision::float32 ? scratch : temporary).floats(panels * kPanel * depth);
+    for_ranges(how.team, panels, 16 * columns * depth, [&](Index begin, Index end) {
+      fill(floats, begin * kPanel, least(end * kPanel, columns));
+    });
+    data_ = floats;
+    if (how.precision == Precision::float32) return;
+    if (held_ != Precision::float32) {
+      scales_ = scratch.floats(panels * kPanel);
+      data_ = scratch.bytes(panels * kPanel * (held_ == Precision::int8 ? even_depth() : 2 * depth));
+    }
+    for (Index j = 0; j < columns; j += kLanes) narrow(panel_column(floats, j, depth), j, how.precision);
+  }
+
+  explicit operator bool() const { return data_; }
+
+  // out = in matrix + addend.
+  RONDEL_INLINE void operator()(Team team, Matrix in, Index rows, Matrix addend, Matrix out, bool backwards) const {
+    const auto product = [&]<class B>(const B* b, Index depth) {
+      return Product<B>{in.data,    in.stride,   1,             b,    kPanel,   kPanel * depth, out.data,
+                        out.stride, addend.data, addend.stride, rows, columns_, depth_,         scales_};
+    };
+#ifdef __AVX2__
+    if (held_ == Precision::int8)
+      return multiply(team, product(static_cast<std::int8_t*>(data_), even_depth()), backwards);
+    if (held_ == Precision::float16)
+      return multiply(team, product(static_cast<Half*>(data_), depth_), backwards);
+#endif
+    multiply(team, product(static_cast<float*>(data_), depth_), backwards);
+  }
+
+ private:
+  Index even_depth() const { return depth_ + depth_ % 2; }
+
+  // A matrix that fits the nearest cache gains nothing by its size, and the widening has a cost.
+  bool pays(Precision precision) const {
+    if (precision == Precision::int8) return kNarrowTiles && depth_ >= 48 && depth_ * columns_ >= 8192;
+    return kNarrowTiles && depth_ * columns_ >= 16384;
+  }
+
+  // Rounds a vector of columns, in place or into the narrow panels. A float16's scale is a power
+  // of two, which rounds nothing.
+  void narrow(float* floats, Index column, Precision precision) const {
+    const auto weights = [&](Index k) { return load_up_to(floats + k * kPanel, columns_ - column); };
+    const bool bytes = precision == Precision::int8;
+    Vec largest{}, poison{};
+    for (Index k = 0; k < depth_; ++k) {
+      largest = magnitude(weights(k)) > largest ? magnitude(weights(k)) : largest;
+      poison += weights(k) * 0.0f;
+    }
+    const Vec power = from_bits(bits(largest) & 0x7f800000u);
+    const Vec scale = largest < 0x1p-100f ? splat(1) : bytes ? largest / kLargestByte : 2.0f * power;
+    if (scales_) store(scales_ + column, scale + poison);
+    for (Index k = 0; k < depth_; ++k) {
+      const Vec share = poison == 0 ? weights(k) / scale : Vec{};
+      const Vec rounded = bytes ? nearest(share) : nearest_half(share);
+      scales_ ? put(column, k, rounded) : store(floats + k * kPanel, rounded * scale + poison);
+    }
+  }
+
+  void put([[maybe_unused]] Index column, [[maybe_unused]] Index k, [[maybe_unused]] Vec rounded) const {
+#ifdef __AVX2__
+    const Index panel = column / kPanel * kPanel, place = column % kPanel;
+    if (held_ == Precision::float16)
+      return store(static_cast<Half*>(data_) + panel * depth_ + k * kPanel + place, rounded);
+    auto* to = static_cast<std::int8_t*>(data_) + panel * even_depth() + 2 * (k / 2 * kPanel + place);
+    for (int i = 0; i < kLanes; ++i) {
+      to[2 * i + k % 2] = static_cast<std::int8_t>(rounded[i]);
+      if (k % 2 == 0) to[2 * i + 1] = 0;
+    }
+#endif
+  }
+
+  Index depth_ = 0, columns_ = 0;
+  Precision held_ = Precision::float32;
+  void* data_ = nullptr;
+  float* scales_ = nullptr;
+};
+
+}  // namespace rondel::RONDEL_ISA

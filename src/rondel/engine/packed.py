@@ -1,0 +1,85 @@
+"""Weights that are packed for the CPU kernels once, for many calls that need no gradient."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rondel import _core
+from rondel.engine import autograd, cpu
+from rondel.engine.backends import choose
+from rondel.engine.call import Call, check_lengths
+from rondel.isa import current_isa
+from rondel.program.narrow import Precision
+
+Stamp = tuple[int, int, tuple[int, ...]]
+
+
+class _Entry(NamedTuple):
+    packed: _core.Packed
+    sources: list[Tensor]  # held, so that no other tensor gets their address
+    stamps: list[Stamp]
+
+    def fits(self, weights: Sequence[Tensor]) -> bool:
+        """Weights that are computed in each call lie elsewhere each time, and are compared."""
+        stamps = _stamps(weights)
+        return stamps == self.stamps or (
+            _stamps(self.sources) == self.stamps
+            and all(
+                now == then or (now[0] != then[0] and torch.equal(weight, source))
+                for weight, source, now, then in zip(
+                    weights, self.sources, stamps, self.stamps, strict=True
+                )
+            )
+        )
+
+
+def _stamps(weights: Sequence[Tensor]) -> list[Stamp]:
+    return [(w.data_ptr(), -1 if w.is_inference() else w._version, w.stride()) for w in weights]
+
+
+class PackedWeights:
+    """A module's. They are packed again after any change that torch counts, which a write through
+    `.data` is not: so only a frozen copy keeps them, and other modules borrow them for a while.
+
+    Attributes:
+        frozen: Whether they are a frozen copy's. Others are packed only at their second use.
+    """
+
+    def __init__(self, precision: Precision = "float32", frozen: bool = False) -> None:
+        self.precision, self.frozen = precision, frozen
+        self._entries: dict[Hashable, _Entry | None] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return PackedWeights, (self.precision, self.frozen)
+
+    def get(
+        self, place: int, layout: _core.Layout, names: str, weights: Sequence[Tensor]
+    ) -> _core.Packed | None:
+        """`place` tells the layers of a stack apart."""
+        isa = current_isa()
+        key = place, layout, isa
+        if not self.frozen and key not in self._entries:
+            self._entries[key] = None
+            return None
+        entry = self._entries.get(key)
+        if entry is None or not entry.fits(weights):
+            packed = _core.Packed(layout, names, cpu.dense(weights), self.precision, isa)
+            entry = _Entry(packed, [weight.detach() for weight in weights], _stamps(weights))
+            self._entries[key] = entry
+        return entry.packed
+
+    def run(self, call: Call, place: int) -> Sequence[Tensor]:
+        """As `engine.run`."""
+        if (
+            autograd.traced(call.inputs)
+            or autograd.transformed()
+            or torch.is_grad_enabled()
+            or choose(call.x) is not cpu
+        ):
+            return autograd.run(call)
+        check_lengths(call.lengths, call.x.shape[0])
+        weights = call.inputs[1 + len(call.state) :]
+        packed = self.get(place, cpu.layout(call), call.names, weights)
+        return cpu.forward(call, False, packed=packed)[0]

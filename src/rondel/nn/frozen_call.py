@@ -1,0 +1,62 @@
+"""A call of a frozen layer where torch records gradients or compiles."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
+
+from rondel.engine.packed import PackedWeights
+from rondel.errors import RondelError
+from rondel.tracing.structure import Tree, flatten
+
+with torch.inference_mode(False):
+    _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+
+
+def under_torch_compile() -> bool:
+    return torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+
+
+def is_guarded(packs: PackedWeights) -> bool:
+    """Whether the call has to go through `frozen_call`. An export takes the plain weights."""
+    if not packs.frozen or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return packs.frozen and under_torch_compile()
+    return torch.is_grad_enabled()
+
+
+def frozen_call(forward: Callable[..., Tree], *arguments: object, **options: object) -> Tree:
+    """Its results, whose backward says why there is none. It runs between compiled graphs."""
+    if under_torch_compile():
+        return torch.compiler.disable(forward)(*arguments, **options)
+    with torch.no_grad():
+        results, structure = flatten(forward(*arguments, **options))
+    places = [k for k, y in enumerate(results) if isinstance(y, Tensor) and y.is_floating_point()]
+    # Not a state from the call before, so that a stream of calls builds no chain.
+    asking = [
+        x
+        for x in flatten(arguments)[0]
+        if isinstance(x, Tensor) and x.requires_grad and not getattr(x.grad_fn, "refuses", False)
+    ]
+    refusing = _Frozen.apply([results[k] for k in places], _ANCHOR, *asking)
+    for k, y in zip(places, refusing, strict=True):
+        results[k] = y
+    return structure.build(results)
+
+
+class _Context(FunctionCtx):
+    refuses: bool
+
+
+class _Frozen(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: _Context, results: Sequence[Tensor], *asking: Tensor) -> tuple[Tensor, ...]:
+        ctx.refuses = True
+        return tuple(y.detach() for y in results)
+
+    @staticmethod
+    def backward(ctx: _Context, *d_results: Tensor) -> None:
+        raise RondelError(
+            "a frozen model has no gradients, as rondel.freeze packs its weights for inference "
+            "alone; differentiate the original"
+        )

@@ -1,0 +1,107 @@
+"""torch's cells on the kernels, for loops that cannot be fused."""
+
+import torch
+from torch import Tensor, nn
+
+from rondel import engine
+from rondel.engine.backends import forced
+from rondel.engine.step import run_step
+from rondel.nn.accelerated import Accelerated, through_fx
+from rondel.nn.frozen_call import frozen_call, is_guarded
+
+_ORDINARY = {Tensor, nn.Parameter, type(None)}
+_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+
+
+class Step(Accelerated):
+    """What the three cells share."""
+
+    hidden_size: int
+    input_size: int
+
+    def _on_kernels(
+        self, cell: str, x: Tensor, h: Tensor | None, c: Tensor | None
+    ) -> tuple[Tensor, ...] | None:
+        """The new state, or None for all that torch's cell must do, or refuse in its own words."""
+        if _is_watched():
+            return None
+        held = self._parameters  # ten times quicker to ask than a module's attributes
+        weights = [held[name] if name in held else getattr(self, name) for name in _WEIGHTS]
+        given = [x, h, c, *weights]
+        if not _ORDINARY.issuperset(map(type, given)):
+            return None
+        for tensor in given:
+            if tensor is not None and not (tensor.dtype is torch.float32 and tensor.is_cpu):
+                return None
+        *rows, width = x.shape or [None]
+        shape = (*rows, self.hidden_size)
+        if width != self.input_size or len(rows) > 1 or 0 in shape or not width:
+            return None
+        if (h is not None and h.shape != shape) or (c is not None and c.shape != shape):
+            return None
+        if rows:
+            return run_step(cell, x, self.hidden_size, given, self._packed)
+        given[:3] = (part if part is None else part[None] for part in given[:3])
+        state = run_step(cell, x[None], self.hidden_size, given, self._packed)
+        return tuple(part[0] for part in state)
+
+
+def _is_watched() -> bool:
+    """Whether something follows or changes torch's operations, and so needs to see them."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+        or torch.is_autocast_enabled("cpu")
+        or engine.transformed()
+        or forced() == "reference"
+    )
+
+
+class LSTMCell(Step, nn.LSTMCell):
+    """torch.nn.LSTMCell, with a step in one native call."""
+
+    _accelerates = nn.LSTMCell
+
+    def forward(
+        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        if isinstance(input, torch.fx.Proxy):
+            return through_fx(self, input, hx)
+        if self._packed and is_guarded(self._packed):
+            return frozen_call(LSTMCell.forward, self, input, hx)
+        if hx is None or (isinstance(hx, tuple | list) and len(hx) == 2):
+            h, c = hx or (None, None)
+            if state := self._on_kernels("lstm", input, h, c):
+                return state[0], state[1]
+        return super().forward(input, hx)
+
+
+class GRUCell(Step, nn.GRUCell):
+    """torch.nn.GRUCell, with a step in one native call."""
+
+    _accelerates = nn.GRUCell
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        if isinstance(input, torch.fx.Proxy):
+            return through_fx(self, input, hx)
+        if self._packed and is_guarded(self._packed):
+            return frozen_call(GRUCell.forward, self, input, hx)
+        state = self._on_kernels("gru", input, hx, None)
+        return state[0] if state else super().forward(input, hx)
+
+
+class RNNCell(Step, nn.RNNCell):
+    """torch.nn.RNNCell, with a step in one native call."""
+
+    _accelerates = nn.RNNCell
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        if isinstance(input, torch.fx.Proxy):
+            return through_fx(self, input, hx)
+        if self._packed and is_guarded(self._packed):
+            return frozen_call(RNNCell.forward, self, input, hx)
+        known = self.nonlinearity in ("tanh", "relu")
+        state = known and self._on_kernels(f"rnn_{self.nonlinearity}", input, hx, None)
+        return state[0] if state else super().forward(input, hx)
