@@ -149,6 +149,8 @@ struct Gradients {
   Arrays final, initial;
   const Sequence* x[2];  // for each direction; `data` is null if unwanted
   Arrays parameters[2];
+  Sequence products[2];  // of the input's and the state's product, for a caller who sums the
+                         // weights' own
 };
 
 // The summed cross-entropy of the logits y W' + bias, and its gradients unless `d_bias` is null.

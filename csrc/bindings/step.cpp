@@ -7,8 +7,8 @@ namespace {
 
 using Optional = std::optional<Floats>;
 
-// Of torch's cells. The arrays of a call are x, h, c, weight_ih, weight_hh, bias_ih and bias_hh,
-// or their gradients; c and the biases may be None.
+// Of torch's cells. The arrays of a call are x, h, c, weight_ih, weight_hh, bias_ih and bias_hh;
+// the state and the biases may be None.
 class Step {
  public:
   Step(const CellLayout& layout, const std::string& isa, std::uintptr_t parallel_for)
@@ -31,15 +31,24 @@ class Step {
     kernels_.forward(call, {in.state, final, &y});
   }
 
-  void backward(const Given& given, const Floats& saved, const Floats& dh, const Optional& dc,
-                const Given& wanted, Index threads) const {
-    Operands in = read(given, rows_of(given), false), out = read(wanted, in.rows, true);
-    const Sequence dy{state(dh, in.rows), 0, layout_.hidden, 1, nullptr};
-    float* d_final[] = {nullptr, state(dc, in.rows)};
+  // `wanted` has the gradients of x, h and c, and of the two products' results.
+  void backward(const Given& given, const Floats& saved, const Given& d_state, const Given& wanted,
+                Index threads) const {
+    require(d_state.size() == layout_.carried.size() && d_state[0] && wanted.size() == 5,
+            "expected a cell's gradients");
+    Operands in = read(given, rows_of(given), false);
+    Operands out = read({wanted.begin(), wanted.begin() + 3}, in.rows, true);
+    const Sequence dy{state(d_state[0], in.rows), 0, layout_.hidden, 1, nullptr};
+    float* d_final[] = {nullptr, d_state.size() > 1 ? state(d_state[1], in.rows) : nullptr};
+    Gradients g{&dy, d_final, out.state, {&out.x}, {out.parameters}};
+    const Index units = layout_.gates * layout_.hidden;
+    for (Index k = 0; k < 2; ++k)
+      if (wanted[3 + k])
+        g.products[k] = {checked(*wanted[3 + k], "gates", {in.rows, units}), 0, units, 1, nullptr};
     const Call call = make_call(in, saved, threads);
     const nb::gil_scoped_release unlocked;
     const FlushDenormals flush;
-    kernels_.backward(call, {&dy, d_final, out.state, {&out.x}, {out.parameters}});
+    kernels_.backward(call, g);
   }
 
  private:
@@ -59,7 +68,7 @@ class Step {
   }
 
   Operands read(const Given& a, Index rows, bool optional) const {
-    require(a.size() >= 3 && (optional || (a.size() == 7 && a[3] && a[4])),
+    require(a.size() >= 3 && (optional || (a.size() >= 5 && a[3] && a[4])),
             "expected a cell's arrays");
     const Index units = layout_.gates * layout_.hidden;
     const auto get = [&](Index k, std::initializer_list<Index> shape) {
@@ -99,7 +108,7 @@ void bind_step(nb::module_& m) {
       .def("forward", &Step::forward, "given"_a.noconvert(), "h"_a.noconvert(),
            "c"_a.noconvert().none(), "saved"_a.noconvert().none(), "threads"_a, "packed"_a.none())
       .def("backward", &Step::backward, "given"_a.noconvert(), "saved"_a.noconvert(),
-           "dh"_a.noconvert(), "dc"_a.noconvert().none(), "wanted"_a.noconvert(), "threads"_a);
+           "d_state"_a.noconvert(), "wanted"_a.noconvert(), "threads"_a);
 }
 
 }  // namespace rondel

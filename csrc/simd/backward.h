@@ -127,6 +127,15 @@ class Backward {
       for (Index i = 0; i < rows; ++i) leave(i, step);
     }
 
+    for (const int k : {0, 1}) {
+      const Sequence to = gradients_.products[k];
+      if (!to.data) continue;
+      for_frames(lane_, first, last, [&](Index frame, Index t, Index n) {
+        for (Index g = 0; g < l.gates; ++g)
+          copy_out(to.at(t, n) + g * l.hidden, (k ? chunk.d_z : chunk.d_x)[frame] + g * l.H,
+                   l.hidden);
+      });
+    }
     if (Parameters(gradients_.parameters[lane_.direction]).weight_ih)
       gather_input(call_, lane_, first, last, chunk.input);
     if (const Sequence dx = gradients_.x[lane_.direction][0]; dx.data) {

@@ -3,6 +3,9 @@
 // same equations in PyTorch.
 #pragma once
 
+#include <type_traits>
+
+#include "exponentials.h"
 #include "norm.h"
 
 namespace rondel::RONDEL_ISA {
@@ -36,6 +39,14 @@ struct StepBack {
   bool projected;
 };
 
+// Keeps the function of x + z for the gates [first, last).
+template <class Function>
+RONDEL_INLINE void open_gates(const Step& s, Index first, Index last) {
+  activate<Function>(
+      first * s.H, last * s.H, [s](Index j) { return load(s.x + j) + load(s.z + j); },
+      [s](Index j, Vec gate) { store(s.kept + j, gate); });
+}
+
 // What a cell of one stage inherits.
 struct OneStage {
   // Whether the gates see only x + z, so that both have the gradient d_x.
@@ -44,15 +55,18 @@ struct OneStage {
   static void second_back(const StepBack&) {}
 };
 
+struct Relu {
+  template <int kCount>
+  RONDEL_INLINE static void of(Vec (&x)[kCount]) {
+    RONDEL_EACH x[k] = at_least(0, x[k]);
+  }
+};
+
 template <bool kRelu>
 struct Elman : OneStage {
   RONDEL_INLINE static void first(const Step s) {
-    for (Index j = 0; j < s.H; j += kLanes) {
-      const Vec a = load(s.x + j) + load(s.z + j);
-      const Vec h = kRelu ? (a < 0 ? Vec{} : a) : tanh(a);
-      store(s.state + j, h);
-      store(s.kept + j, h);
-    }
+    open_gates<std::conditional_t<kRelu, Relu, Tanh>>(s, 0, 1);
+    copy_out(s.state, s.kept, s.H);
   }
 
   RONDEL_INLINE static void first_back(const StepBack s) {
@@ -71,19 +85,17 @@ struct Lstm {
   RONDEL_INLINE static void first(const Step s) {
     const Index H = s.H;
     float *c = s.state + s.R, *out = s.projected ? s.operands + s.R : s.state;
-    for (Index j = 0; j < H; j += kLanes) {
-      const auto gate = [&](int g) { return load(s.x + g * H + j) + load(s.z + g * H + j); };
-      const Vec i = sigmoid(gate(0)), f = sigmoid(gate(1)), g = tanh(gate(2)), o = sigmoid(gate(3));
-      store(c + j, f * load(c + j) + i * g);
-      store(s.kept + j, i);
-      store(s.kept + H + j, f);
-      store(s.kept + 2 * H + j, g);
-      store(s.kept + 3 * H + j, o);
-    }
+    const float *i = s.kept, *f = i + H, *g = f + H, *o = g + H;
+    open_gates<Sigmoid>(s, 0, 2);
+    open_gates<Tanh>(s, 2, 3);
+    open_gates<Sigmoid>(s, 3, 4);
+    for (Index j = 0; j < H; j += kLanes)
+      store(c + j, load(f + j) * load(c + j) + load(i + j) * load(g + j));
     if (s.norm_c) s.norm_c->forward(c, out, out);
     const float* shown = s.norm_c ? out : c;
-    for (Index j = 0; j < H; j += kLanes)
-      store(out + j, load(s.kept + 3 * H + j) * tanh(load(shown + j)));
+    activate<Tanh>(
+        0, H, [=](Index j) { return load(shown + j); },
+        [=](Index j, Vec t) { store(out + j, load(o + j) * t); });
   }
 
   RONDEL_INLINE static void second(const Step s) { copy_out(s.state, s.z + 4 * s.H, s.R); }
@@ -125,15 +137,15 @@ struct Lstm {
 
 // What both forms of the GRU share: the gates r and z, and h = z * h + (1 - z) * n.
 struct GruGates {
-  RONDEL_INLINE static void open(const Step& s) {
-    for (Index j = 0; j < 2 * s.H; j += kLanes)
-      store(s.kept + j, sigmoid(load(s.x + j) + load(s.z + j)));
-  }
-
-  RONDEL_INLINE static void blend(const Step& s, Index j, Vec recurrent) {
-    const Vec n = tanh(load(s.x + 2 * s.H + j) + recurrent), z = load(s.kept + s.H + j);
-    store(s.state + j, z * load(s.state + j) + (1.0f - z) * n);
-    store(s.kept + 2 * s.H + j, n);
+  // recurrent(j) is the state's share of n.
+  template <class Recurrent>
+  RONDEL_INLINE static void blend(const Step& s, Recurrent recurrent) {
+    const auto sum = [=](Index j) { return load(s.x + 2 * s.H + j) + recurrent(j); };
+    activate<Tanh>(0, s.H, sum, [s](Index j, Vec n) {
+      const Vec z = load(s.kept + s.H + j);
+      store(s.state + j, z * load(s.state + j) + (1.0f - z) * n);
+      store(s.kept + 2 * s.H + j, n);
+    });
   }
 
   // Writes the z and n shares of d_x, and returns the latter.
@@ -152,12 +164,12 @@ struct Gru : OneStage, GruGates {
   static constexpr bool kSumsProducts = false;
 
   RONDEL_INLINE static void first(const Step s) {
-    open(s);
-    for (Index j = 0; j < s.H; j += kLanes) {
+    open_gates<Sigmoid>(s, 0, 2);
+    blend(s, [s](Index j) {
       const Vec product = load(s.z + 2 * s.H + j);
       store(s.kept + 3 * s.H + j, product);
-      blend(s, j, load(s.kept + j) * product);
-    }
+      return load(s.kept + j) * product;
+    });
   }
 
   RONDEL_INLINE static void first_back(const StepBack s) {
@@ -177,13 +189,13 @@ struct ChoGru : GruGates {
   static constexpr bool kSumsProducts = true;
 
   RONDEL_INLINE static void first(const Step s) {
-    open(s);
+    open_gates<Sigmoid>(s, 0, 2);
     for (Index j = 0; j < s.H; j += kLanes)
       store(s.operands + s.R + j, load(s.kept + j) * load(s.operands + j));
   }
 
   RONDEL_INLINE static void second(const Step s) {
-    for (Index j = 0; j < s.H; j += kLanes) blend(s, j, load(s.z + 2 * s.H + j));
+    blend(s, [s](Index j) { return load(s.z + 2 * s.H + j); });
   }
 
   RONDEL_INLINE static void second_back(const StepBack s) {

@@ -2,18 +2,14 @@
 // units in the last place of 1, or of its value, and treats infinities and NaN as torch does.
 #pragma once
 
-#include "vec.h"
+#include "exponentials.h"
 
 namespace rondel::RONDEL_ISA {
 
 using Mask = decltype(Vec{} < Vec{});
 constexpr float kInfinity = __builtin_inff();
 
-RONDEL_INLINE Bits bits(Vec x) { return reinterpret_cast<Bits>(x); }
-RONDEL_INLINE Vec from_bits(Bits x) { return reinterpret_cast<Vec>(x); }
 RONDEL_INLINE Vec truth(Mask mask) { return mask ? splat(1) : Vec{}; }
-RONDEL_INLINE Vec magnitude(Vec x) { return from_bits(bits(x) & 0x7fffffff); }
-RONDEL_INLINE Vec with_sign(Vec x, Vec of) { return from_bits(bits(x) | (bits(of) & 0x80000000)); }
 RONDEL_INLINE Vec maximum(Vec a, Vec b) { return (a > b) | (a != a) ? a : b; }
 RONDEL_INLINE Vec minimum(Vec a, Vec b) { return (a < b) | (a != a) ? a : b; }
 

@@ -14,7 +14,8 @@ class Linear {
       : w_(w), gate_(padded(w.units)), columns_(w.gates * gate_) {
     if (!how.wanted) return;
     panels_ = Panels(w.depth, columns_, how, scratch, [&](float* to, Index begin, Index end) {
-      for (Index j = begin; j < end; j += kLanes) pack_vector(to, j);
+      for (Index j = begin; j < end; j += kLanes)
+        pack_vector(panel_column(to, j, w.depth), j, 0, w.depth);
     });
   }
 
@@ -22,19 +23,38 @@ class Linear {
                   bool backwards = false) const {
     if (panels_) return panels_(team, in, rows, {const_cast<float*>(bias), 0}, out, backwards);
     const Index work = most(rows, kRowsPerLoad) * columns_ * w_.depth;
+    if (rows >= kRowsWorthTiles)
+      return for_items(team, ceil_div(columns_, kPanel), work, false,
+                       [&](Index panel) { through_panel(in, rows, bias, out, panel * kPanel); });
     for_ranges(team, columns_ / kPad, work, [&](Index begin, Index end) {
       for (Index j = begin * kPad; j < end * kPad; j += 4) dots(in, rows, bias, out, j);
     });
   }
 
  private:
+  static constexpr Index kRowsWorthTiles = 5;
   static constexpr int kDotRows = kTileRows * kPanelVectors > 16 ? 4 : 2;
 
-  // Transposes the weights of kLanes output columns into their panel.
-  void pack_vector(float* to, Index column) const {
+  // Transposes the weights of kLanes output columns, from `first` in the depth, into a panel.
+  void pack_vector(float* to, Index column, Index first, Index depth) const {
     const Index unit = column % gate_;
-    const float* from = w_.data + (column / gate_ * w_.units + unit) * w_.stride;
-    pack_transposed(from, w_.stride, w_.units - unit, w_.depth, panel_column(to, column, w_.depth));
+    const float* from = w_.data + (column / gate_ * w_.units + unit) * w_.stride + first;
+    pack_transposed(from, w_.stride, w_.units - unit, depth, to);
+  }
+
+  // A panel of output columns, whose weights are packed no further than the nearest cache.
+  void through_panel(Matrix in, Index rows, const float* bias, Matrix out, Index column) const {
+    constexpr Index kDepth = 4096 / kPanel;
+    alignas(64) float panel[kDepth * kPanel];
+    const Index columns = least(kPanel, columns_ - column);
+    float* c = out.data + column;
+    for (Index k = 0; k < w_.depth; k += kDepth) {
+      const Index depth = least(kDepth, w_.depth - k);
+      for (Index j = 0; j < columns; j += kLanes) pack_vector(panel + j, column + j, k, depth);
+      const float* addend = k ? c : bias ? bias + column : nullptr;
+      multiply(Team{}, {in.data + k, in.stride, 1, panel, kPanel, 0, c, out.stride, addend,
+                        k ? out.stride : 0, rows, columns, depth});
+    }
   }
 
   // Four output columns as dot products with the weights as they lie.

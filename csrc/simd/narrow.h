@@ -2,7 +2,7 @@
 // a scale. Sums are in float32 or, within a block of the depth, in int32.
 #pragma once
 
-#include "functions.h"
+#include "exponentials.h"
 #include "product.h"
 
 namespace rondel::RONDEL_ISA {
@@ -14,6 +14,7 @@ constexpr bool kNarrowTiles = true;
 constexpr bool kNarrowTiles = false;
 #endif
 
+constexpr Index kByteDepth = 4;  // a panel of bytes is padded with zeros to a multiple of this
 constexpr float kLargestByte = 127, kLargestShort = 32767;
 
 // To the nearest integer, for |x| < 2^22.
@@ -33,30 +34,40 @@ RONDEL_INLINE Vec nearest_half(Vec x) {
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = std::int16_t __attribute__((vector_size(2 * kLanes)));
 
-// `pairs` widens two bytes for each lane, and `pair_products` adds the products of such pairs.
+// Two bytes for each lane, as shorts.
+RONDEL_INLINE Ints pairs(const std::int8_t* p) {
 #ifdef __AVX512F__
-RONDEL_INLINE Ints pairs(const std::int8_t* p) {
   return Ints(_mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(p))));
-}
-RONDEL_INLINE Ints pair_products(Ints a, Ints b) {
-  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-}
 #else
-RONDEL_INLINE Ints pairs(const std::int8_t* p) {
   return Ints(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p))));
-}
-RONDEL_INLINE Ints pair_products(Ints a, Ints b) {
-  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-}
 #endif
+}
+
+// Adds the products of each lane's two shorts.
+RONDEL_INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
+#ifdef __AVX512VNNI__
+  __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  Ints products;
+  __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=v"(products) : "v"(a), "v"(b));
+#endif
+  return sum;
+}
+
+RONDEL_INLINE Ints splat_pair(const void* p) {
+  std::int32_t pair;
+  __builtin_memcpy(&pair, p, sizeof pair);
+  return pair + Ints{};
+}
 
 // The depth over which products of bytes and shorts cannot overflow an int32.
 constexpr Index kShortDepth = 512;
+constexpr Index kShortStride = kShortDepth + 2 * kPad;
 constexpr Index kShortRows = 8 * kTileRows;
 
 // Some rows of A as shorts, each with a scale of its own, so that no row depends on another.
 struct ShortRows {
-  alignas(64) std::int16_t values[kShortRows][kShortDepth + 2 * kPad];
+  alignas(64) std::int16_t values[kShortRows][kShortStride];
   float scales[kShortRows];
 
   // A row that is not finite gets the scale NaN.
@@ -82,81 +93,53 @@ struct ShortRows {
   }
 };
 
-// A panel of bytes is [depth / 2][kPanel][2]. `p` describes C, the addend and the scales.
-struct ByteTile {
-  Product<std::int8_t> p;
-  const ShortRows* a;
-  Index first;  // of its rows
-};
-
+// A panel of bytes is [depth / 2][kPanel][2]. The tile's rows of A start at `first`.
 template <int kRows, int kVectors>
-void tile(const ByteTile& t) {
-  const Product<std::int8_t>& p = t.p;
-  const std::int8_t* b = p.b;
-  const std::int16_t* a = t.a->values[t.first];
+void byte_tile(const Product<std::int8_t>& p, const Tile<std::int8_t>& t, const ShortRows& rows, Index first) {
+  const std::int8_t* b = t.b;
+  const std::int16_t* a = rows.values[first];
   const Index b_panel = p.b_panel;
-  Ints total[kRows][kVectors] = {};
-  for (Index k = (p.depth + 1) / 2; k > 0; --k, a += 2, b += 2 * kPanel) {
-    if (kRows > 2) __builtin_prefetch(b + 1024);
-    Ints weights[kVectors];
-    RONDEL_UNROLL for (int j = 0; j < kVectors; ++j)
-      weights[j] = pairs(b + j / kPanelVectors * b_panel + j % kPanelVectors * 2 * kLanes);
-    RONDEL_UNROLL for (int i = 0; i < kRows; ++i) {
-      std::int32_t pair;
-      __builtin_memcpy(&pair, a + i * (kShortDepth + 2 * kPad), sizeof pair);
-      RONDEL_UNROLL for (int j = 0; j < kVectors; ++j) {
-        total[i][j] += pair_products(pair + Ints{}, weights[j]);
-        __asm__("" : "+v"(total[i][j]));  // else GCC computes all products first, and spills them
-      }
+  Ints total[kRows][kVectors];
+  RONDEL_EACH_SUM total[i][j] = Ints{};
+  for (Index left = t.depth; left > 0; left -= kByteDepth) {
+    if (kRows > 3) __builtin_prefetch(b + 1024);
+    RONDEL_UNROLL for (int k = 0; k < kByteDepth; k += 2, a += 2, b += 2 * kPanel) {
+      Ints weights[kVectors];
+      RONDEL_UNROLL for (int j = 0; j < kVectors; ++j)
+        weights[j] = pairs(b + j / kPanelVectors * b_panel + j % kPanelVectors * 2 * kLanes);
+      RONDEL_EACH_SUM total[i][j] = add_pair_products(total[i][j], splat_pair(a + i * kShortStride), weights[j]);
     }
   }
-  RONDEL_UNROLL for (int i = 0; i < kRows; ++i) {
-    RONDEL_UNROLL for (int j = 0; j < kVectors; ++j)
-      finish<kVectors>(p, i, j, __builtin_convertvector(total[i][j], Vec) * t.a->scales[t.first + i]);
-  }
-}
-
-// The panels [begin, end) of a block of rows and of the depth.
-inline void byte_panels(const Product<std::int8_t>& block, const ShortRows& a, Index begin, Index end, bool backwards) {
-  constexpr Index kSpan = kRowVectors / kPanelVectors;
-  const Index span = block.rows == 1 ? kSpan : 1, strips = ceil_div(end - begin, span);
-  const Index tiles = ceil_div(block.rows, kTileRows);
-  for (Index s = 0; s < strips; ++s) {
-    const Index start = begin + (backwards ? strips - 1 - s : s) * span;
-    const bool wide = span > 1 && start + span <= end && (start + span) * kPanel <= block.columns;
-    for (Index panel = start; panel < least(start + span, end); panel += wide ? span : 1) {
-      const Index column = panel * kPanel;
-      ByteTile t{block, &a, 0};
-      t.p.b += panel * block.b_panel;
-      t.p.scales += column;
-      t.p.columns = wide ? span * kPanel : least(kPanel, block.columns - column);
-      for (Index i = 0; i < tiles; ++i, t.first += t.p.rows) {
-        t.p.rows = block.rows / tiles + (i < block.rows % tiles);
-        t.p.c = block.c + t.first * block.c_row + column;
-        t.p.addend = block.addend ? block.addend + t.first * block.addend_row + column : nullptr;
-        wide ? tile<1, kRowVectors>(t) : any_tile(t, t.p.rows, t.p.columns);
-      }
-    }
-  }
+  Vec sums[kRows][kVectors];
+  RONDEL_EACH_SUM sums[i][j] = __builtin_convertvector(total[i][j], Vec) * rows.scales[first + i];
+  finish(t, p.c_row, sums);
 }
 
 inline void multiply(Team team, const Product<std::int8_t>& p, bool backwards) {
-  const Index panels = ceil_div(p.columns, kPanel), blocks = ceil_div(p.rows, kShortRows);
+  const Strips strips(p.rows, p.columns);
+  const Index blocks = ceil_div(p.rows, kShortRows);
   const Index work = most(p.rows, kRowsPerLoad / 2) * p.columns * p.depth / 2;
-  for_ranges(team, panels, work, [&](Index begin, Index end) {
+  for_ranges(team, strips.count, work, [&](Index begin, Index end) {
     ShortRows a;
-    for (Index i = 0; i < blocks; ++i) {
-      const Index row = p.rows * i / blocks;
-      Product<std::int8_t> block = p;
-      block.rows = p.rows * (i + 1) / blocks - row;
-      block.c += row * p.c_row;
+    for (Index index = 0; index < blocks; ++index) {
+      const Index first = p.rows * index / blocks, count = p.rows * (index + 1) / blocks - first;
+      const RowBlock block(first, count);
       for (Index k = 0; k < p.depth; k += kShortDepth) {
-        block.depth = least(kShortDepth, p.depth - k);
-        block.b = p.b + k * kPanel;
-        block.addend = k ? block.c : p.addend ? p.addend + row * p.addend_row : nullptr;
-        block.addend_row = k ? p.c_row : p.addend_row;
-        for (Index r = 0; r < block.rows; ++r) a.set(r, p.a + (row + r) * p.a_row + k, block.depth);
-        byte_panels(block, a, begin, end, backwards);
+        Tile<std::int8_t> t{.addend_row = k ? p.c_row : p.addend_row, .depth = least(kShortDepth, p.depth - k)};
+        const float* addend = k ? p.c : p.addend;
+        for (Index r = 0; r < count; ++r) a.set(r, p.a + (first + r) * p.a_row + k, t.depth);
+        for (Index n = begin; n < end; ++n) {
+          const Index s = backwards ? begin + end - 1 - n : n, column = strips.start(s);
+          t.b = p.b + column / kPanel * p.b_panel + k * kPanel;
+          t.scales = p.scales + column;
+          t.columns = strips.width(s);
+          for (Index i = 0, row = first, rows; i < block.tiles; ++i, row += rows) {
+            rows = block.height + (i < block.taller);
+            t.c = p.c + row * p.c_row + column;
+            t.addend = addend ? addend + row * t.addend_row + column : nullptr;
+            with_tile(rows, t.columns, [&]<int kRows, int kVectors> { byte_tile<kRows, kVectors>(p, t, a, row - first); });
+          }
+        }
       }
     }
   });

@@ -27,7 +27,21 @@ RONDEL_INLINE float* panel_column(float* packed, Index column, Index depth) {
 
 // Transposes up to kLanes rows of `depth` weights into a vector of a panel's columns.
 RONDEL_INLINE void pack_transposed(const float* from, Index stride, Index rows, Index depth, float* to) {
-  for (Index k = 0; k < depth; k += kLanes) {
+  Index k = 0;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // Shuffles across a vector's halves are slow, so the loads put the halves in their places.
+  for (; rows >= kLanes && k + 4 <= depth; k += 4) {
+    Vec v[4];
+  RONDEL_UNROLL for (int i = 0; i < 4; ++i) v[i] = _mm256_loadu2_m128(from + (i + 4) * stride + k, from + i * stride + k);
+    const Vec low[] = {_mm256_unpacklo_ps(v[0], v[1]), _mm256_unpacklo_ps(v[2], v[3])};
+    const Vec high[] = {_mm256_unpackhi_ps(v[0], v[1]), _mm256_unpackhi_ps(v[2], v[3])};
+    store(to + k * kPanel, _mm256_shuffle_ps(low[0], low[1], 0x44));
+    store(to + (k + 1) * kPanel, _mm256_shuffle_ps(low[0], low[1], 0xee));
+    store(to + (k + 2) * kPanel, _mm256_shuffle_ps(high[0], high[1], 0x44));
+    store(to + (k + 3) * kPanel, _mm256_shuffle_ps(high[0], high[1], 0xee));
+  }
+#endif
+  for (; k < depth; k += kLanes) {
     Vec v[kLanes];
   RONDEL_UNROLL for (int i = 0; i < kLanes; ++i)
       v[i] = i < rows ? load_up_to(from + i * stride + k, depth - k) : Vec{};
@@ -62,7 +76,7 @@ class Panels {
     if (how.precision == Precision::float32) return;
     if (held_ != Precision::float32) {
       scales_ = scratch.floats(panels * kPanel);
-      data_ = scratch.bytes(panels * kPanel * (held_ == Precision::int8 ? even_depth() : 2 * depth));
+      data_ = scratch.bytes(panels * kPanel * (held_ == Precision::int8 ? byte_depth() : 2 * depth));
     }
     for (Index j = 0; j < columns; j += kLanes) narrow(panel_column(floats, j, depth), j, how.precision);
   }
@@ -77,7 +91,7 @@ class Panels {
     };
 #ifdef __AVX2__
     if (held_ == Precision::int8)
-      return multiply(team, product(static_cast<std::int8_t*>(data_), even_depth()), backwards);
+      return multiply(team, product(static_cast<std::int8_t*>(data_), byte_depth()), backwards);
     if (held_ == Precision::float16)
       return multiply(team, product(static_cast<Half*>(data_), depth_), backwards);
 #endif
@@ -85,7 +99,7 @@ class Panels {
   }
 
  private:
-  Index even_depth() const { return depth_ + depth_ % 2; }
+  Index byte_depth() const { return ceil_div(depth_, kByteDepth) * kByteDepth; }
 
   // A matrix that fits the nearest cache gains nothing by its size, and the widening has a cost.
   bool pays(Precision precision) const {
@@ -111,6 +125,7 @@ class Panels {
       const Vec rounded = bytes ? nearest(share) : nearest_half(share);
       scales_ ? put(column, k, rounded) : store(floats + k * kPanel, rounded * scale + poison);
     }
+    for (Index k = depth_; held_ == Precision::int8 && k < byte_depth(); ++k) put(column, k, Vec{});
   }
 
   void put([[maybe_unused]] Index column, [[maybe_unused]] Index k, [[maybe_unused]] Vec rounded) const {
@@ -118,10 +133,9 @@ class Panels {
     const Index panel = column / kPanel * kPanel, place = column % kPanel;
     if (held_ == Precision::float16)
       return store(static_cast<Half*>(data_) + panel * depth_ + k * kPanel + place, rounded);
-    auto* to = static_cast<std::int8_t*>(data_) + panel * even_depth() + 2 * (k / 2 * kPanel + place);
+    auto* to = static_cast<std::int8_t*>(data_) + panel * byte_depth() + 2 * (k / 2 * kPanel + place);
     for (int i = 0; i < kLanes; ++i) {
       to[2 * i + k % 2] = static_cast<std::int8_t>(rounded[i]);
-      if (k % 2 == 0) to[2 * i + 1] = 0;
     }
 #endif
   }

@@ -25,88 +25,161 @@ struct Product {
   Index addend_row;
   Index rows, columns, depth;
   const float* scales = nullptr;  // of the columns of a narrow B
-  const B* ahead = nullptr;       // for a tile: `depth` cache lines that later ones will need
-  Index ahead_step = kPad;
 };
 
-// Stores the sums of a tile's row i and vector j.
-template <int kVectors, class B>
-RONDEL_INLINE void finish(const Product<B>& p, int i, int j, Vec total) {
-  const Index n = j + 1 < kVectors ? kLanes : p.columns - (kVectors - 1) * kLanes;
-  if constexpr (!std::is_same_v<B, float>) total *= load(p.scales + j * kLanes);
-  if (p.addend) total += load_up_to(p.addend + i * p.addend_row + j * kLanes, n);
-  store_up_to(p.c + i * p.c_row + j * kLanes, total, n);
-}
-
-// A tile of kRows x kVectors, which may span several panels. Only its last vector may be partial.
-template <int kRows, int kVectors, class B>
-void tile(const Product<B>& p) {
-  const float* a = p.a;
-  const B *b = p.b, *ahead = p.ahead;
-  const Index a_row = p.a_row, a_depth = p.a_depth, b_depth = p.b_depth, b_panel = p.b_panel;
-  const Index ahead_step = p.ahead_step;
-  Vec total[kRows][kVectors];
-  RONDEL_UNROLL for (int i = 0; i < kRows; ++i) {
-    RONDEL_UNROLL for (int j = 0; j < kVectors; ++j) {
-      total[i][j] = Vec{};
-      __builtin_prefetch(p.c + i * p.c_row + j * kLanes, 1);
-    }
-  }
-  for (Index k = p.depth; k > 0; --k, a += a_depth, b += b_depth) {
-    if (kRows > 2) __builtin_prefetch(ahead += ahead_step, 0, 2);
-    Vec weights[kVectors];
-    RONDEL_UNROLL for (int j = 0; j < kVectors; ++j)
-      weights[j] = load(b + j / kPanelVectors * b_panel + j % kPanelVectors * kLanes);
-    RONDEL_UNROLL for (int i = 0; i < kRows; ++i) {
-      const Vec x = splat(a[i * a_row]);
-      RONDEL_UNROLL for (int j = 0; j < kVectors; ++j) total[i][j] += x * weights[j];
-    }
-  }
-  RONDEL_UNROLL for (int i = 0; i < kRows; ++i) {
-    RONDEL_UNROLL for (int j = 0; j < kVectors; ++j) finish<kVectors>(p, i, j, total[i][j]);
-  }
-}
-
-template <int kRows = kTileRows, int kVectors = kPanelVectors, class Tile>
-RONDEL_INLINE void any_tile(const Tile& t, Index rows, Index columns) {
-  if constexpr (kRows > 1)
-    if (rows < kRows) return any_tile<kRows - 1, kVectors>(t, rows, columns);
-  if constexpr (kVectors > 1)
-    if (columns <= (kVectors - 1) * kLanes) return any_tile<kRows, kVectors - 1>(t, rows, columns);
-  tile<kRows, kVectors>(t);
-}
-
-// A single row takes this many vectors at once: fewer sums would wait on each other.
-constexpr int kRowVectors = 8;
-
-// One panel, or kRowVectors of a single row, of the rows [first, last). While its tiles work on one
-// block of B, they fetch the next, which may lie in the panel `onward` of this one.
+// Where one tile of a product lies. Only its last vector may be partial.
 template <class B>
-void strip(const Product<B>& p, Index first, Index last, Index column, Index columns, Index onward) {
-  const Index tiles = ceil_div(last - first, kTileRows);
-  const Index height = tiles == 1 ? last - first : (last - first) / tiles;
-  const Index taller = last - first - height * tiles;
-  Product<B> t = p;
-  t.columns = columns;
-  if (p.scales) t.scales += column;
-  const bool packed = p.b_depth == kPanel;
-  t.ahead_step = packed ? kPad : p.b_depth;
-  for (Index k = 0; k < most(p.depth, 1); k += kDepthBlock) {
+struct Tile {
+  const float* a;
+  const B* b;
+  float* c;
+  const float *addend, *scales;
+  Index addend_row, columns, depth;
+  const B* ahead;  // cache lines that later tiles will need
+};
+
+// For each row i and vector j of a tile. No lambda: GCC would keep the sums in memory for one.
+#define RONDEL_EACH_SUM \
+  RONDEL_UNROLL for (int i = 0; i < kRows; ++i) RONDEL_UNROLL for (int j = 0; j < kVectors; ++j)
+
+// Stores a tile's sums, of whose last vector the first `last` lanes count.
+template <int kRows, int kVectors, class B>
+RONDEL_INLINE void put(const Tile<B>& t, Index c_row, Vec (&total)[kRows][kVectors], Index last) {
+  float* const c = t.c;
+  if (t.addend) {
+    RONDEL_EACH_SUM total[i][j] +=
+        load_up_to(t.addend + i * t.addend_row + j * kLanes, j + 1 < kVectors ? kLanes : last);
+  }
+  RONDEL_EACH_SUM store_up_to(c + i * c_row + j * kLanes, total[i][j],
+                              j + 1 < kVectors ? kLanes : last);
+}
+
+template <int kRows, int kVectors, class B>
+RONDEL_INLINE void finish(const Tile<B>& t, Index c_row, Vec (&total)[kRows][kVectors]) {
+  if constexpr (!std::is_same_v<B, float>) {
+    RONDEL_EACH_SUM total[i][j] *= load(t.scales + j * kLanes);
+  }
+  const Index last = t.columns - (kVectors - 1) * kLanes;
+  last >= kLanes ? put(t, c_row, total, kLanes) : put(t, c_row, total, last);
+}
+
+// Spelt out, so that a sum stays in one register. Else GCC shuffles and spills an unrolled tile.
+RONDEL_INLINE Vec add_product(Vec sum, Vec a, Vec b) {
+#ifdef __AVX2__
+  __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return sum + a * b;
+#endif
+}
+
+// Hides where an address or an index came from. Else GCC keeps an offset for each load.
+template <class T>
+RONDEL_INLINE T opaque(T value) {
+  __asm__("" : "+r"(value));
+  return value;
+}
+
+// Of the depth, a tile takes this many at a time, and asks for this many cache lines ahead.
+constexpr int kUnrolled = 4, kFetched = kPanel > kPad ? 4 : 2;
+
+// Adds a column of A times a row of B.
+template <int kRows, int kVectors, class B>
+RONDEL_INLINE void add_outer(Vec (&total)[kRows][kVectors], const float* (&a)[kRows], Index at, int step,
+                      const B* b, Index b_panel) {
+  Vec weights[kVectors];
+  RONDEL_UNROLL for (int j = 0; j < kVectors; ++j)
+    weights[j] = load(b + j / kPanelVectors * b_panel + j % kPanelVectors * kLanes);
+  RONDEL_EACH_SUM total[i][j] = add_product(total[i][j], splat((a[i] + step)[at]), weights[j]);
+}
+
+// A tile of kRows x kVectors, which may span several panels. With a packed B and a dense A, all
+// steps are constants.
+template <int kRows, int kVectors, bool kPacked, class B>
+void tile(const Product<B>& p, const Tile<B>& t) {
+  const float* a[kRows];
+  RONDEL_UNROLL for (int i = 0; i < kRows; ++i) a[i] = opaque(t.a + i * p.a_row);
+  const B *b = t.b, *ahead = t.ahead;
+  const Index b_panel = p.b_panel;
+  const Index a_depth = kPacked ? 1 : p.a_depth, b_depth = kPacked ? kPanel : p.b_depth;
+  Vec total[kRows][kVectors];
+  RONDEL_EACH_SUM {
+    total[i][j] = Vec{};
+    if (j * kLanes % kPad == 0) __builtin_prefetch(t.c + i * p.c_row + j * kLanes, 1);
+  }
+  const Index depth = t.depth;
+  Index k = 0;
+  for (; kPacked && k < depth - (kUnrolled - 1); k = opaque(k + kUnrolled), ahead += kFetched * kPad) {
+    RONDEL_UNROLL for (int step = 0; step < kUnrolled; ++step, b += kPanel) {
+      if (kRows > 3 && step < kFetched) __builtin_prefetch(ahead + step * kPad, 0, 2);
+      add_outer(total, a, k, step, b, b_panel);
+    }
+  }
+  for (; k < depth; ++k, b += b_depth) {
+    if (!kPacked && kRows > 2) __builtin_prefetch(ahead += b_depth, 0, 2);
+    add_outer(total, a, k * a_depth, 0, b, b_panel);
+  }
+  finish(t, p.c_row, total);
+}
+
+// A tile of few rows spans several panels, as fewer sums would wait on each other.
+constexpr int span_of(int rows) { return rows == 1 ? 8 / kPanelVectors : rows <= kTileRows / 2 && kPanelVectors < 4 ? 2 : 1; }
+
+// Calls run<rows, vectors>() for a tile of these rows and columns.
+template <int kRows = kTileRows, int kVectors = kPanelVectors, class Run>
+RONDEL_INLINE void with_tile(Index rows, Index columns, const Run& run) {
+  if constexpr (kRows > 1)
+    if (rows < kRows) return with_tile<kRows - 1, kVectors>(rows, columns, run);
+  if constexpr (kVectors == kPanelVectors && span_of(kRows) > 1)
+    if (columns > kPanel) return run.template operator()<kRows, span_of(kRows) * kPanelVectors>();
+  if constexpr (kVectors > 1)
+    if (columns <= (kVectors - 1) * kLanes) return with_tile<kRows, kVectors - 1>(rows, columns, run);
+  run.template operator()<kRows, kVectors>();
+}
+
+// Some rows of a product, in tiles of nearly one height.
+struct RowBlock {
+  RONDEL_INLINE RowBlock(Index first, Index count)
+      : first(first), tiles(ceil_div(count, kTileRows)), height(tiles > 1 ? count / tiles : count), taller(count - height * tiles) {}
+
+  Index first, tiles, height, taller;
+};
+
+// The columns of a product, in strips of a tile's width.
+struct Strips {
+  RONDEL_INLINE Strips(Index rows, Index columns)
+      : columns(columns), span(span_of(least(rows, kTileRows))), wide(span > 1 ? columns / kPanel / span : 0), count(ceil_div(columns, kPanel) - wide * (span - 1)) {}
+
+  RONDEL_INLINE Index start(Index s) const { return (s + least(s, wide) * (span - 1)) * kPanel; }
+  RONDEL_INLINE Index width(Index s) const { return s < wide ? span * kPanel : least(kPanel, columns - start(s)); }
+
+  Index columns, span, wide, count;
+};
+
+// One strip of a block of rows. While its tiles work on one block of B, they fetch the next, which
+// may lie in the panel `onward` of this one.
+template <bool kPacked, class B>
+RONDEL_INLINE void strip(const Product<B>& p, const RowBlock& block, Index column, Index columns, Index onward) {
+  Tile<B> t{.scales = p.scales ? p.scales + column : nullptr, .columns = columns};
+  Index k = 0;
+  do {
     t.depth = least(kDepthBlock, p.depth - k);
     t.b = p.b + column / kPanel * p.b_panel + k * p.b_depth;
     const float* addend = k ? p.c : p.addend;
     t.addend_row = k ? p.c_row : p.addend_row;
     const Index next = k + kDepthBlock < p.depth ? kDepthBlock * kPanel : onward * p.b_panel - k * kPanel;
-    for (Index i = 0, row = first; i < tiles; ++i, row += t.rows) {
-      t.rows = height + (i < taller);
+    const Index share = t.depth * kPad * kFetched / kUnrolled;
+    for (Index i = 0, row = block.first, rows; i < block.tiles; ++i, row += rows) {
+      rows = block.height + (i < block.taller);
       t.a = p.a + row * p.a_row + k * p.a_depth;
       t.ahead = t.b;
-      if (i < kPanel / kPad) t.ahead += packed ? next + i * t.depth * kPad : kPanel + i * kPad;
+      if (kPacked && i * share < t.depth * kPanel) t.ahead += next + i * share;
+      if (!kPacked && i < kPanel / kPad) t.ahead += kPanel + i * kPad;
       t.c = p.c + row * p.c_row + column;
       t.addend = addend ? addend + row * t.addend_row + column : nullptr;
-      columns > kPanel ? tile<1, kRowVectors>(t) : any_tile(t, t.rows, columns);
+      with_tile(rows, columns, [&]<int kRows, int kVectors> { tile<kRows, kVectors, kPacked>(p, t); });
     }
-  }
+  } while ((k += kDepthBlock) < p.depth);
 }
 
 // A product of few rows is bound by loading the weights, and takes as long as one of this many.
@@ -116,17 +189,17 @@ constexpr Index kRowsPerLoad = 4;
 // cache.
 template <class B = float>
 void multiply(Team team, const Product<B>& p, bool backwards = false) {
-  constexpr Index kSpan = kRowVectors / kPanelVectors;
-  const Index wide = p.rows == 1 ? p.columns / kPanel / kSpan : 0;
-  const Index strips = ceil_div(p.columns, kPanel) - wide * (kSpan - 1);
+  const Strips strips(p.rows, p.columns);
   const Index blocks = ceil_div(p.rows, kRowBlock);
+  const RowBlock full(0, kRowBlock), last((blocks - 1) * kRowBlock, p.rows - (blocks - 1) * kRowBlock);
   const Index work = most(p.rows, kRowsPerLoad) * p.columns * p.depth;
-  for_items(team, blocks * strips, work, backwards, [&](Index item) {
-    const Index block = blocks > 1 ? item / strips : 0, s = item - block * strips;
-    const Index column = (s + least(s, wide) * (kSpan - 1)) * kPanel;
-    const Index columns = s < wide ? kSpan * kPanel : least(kPanel, p.columns - column);
-    const Index first = block * kRowBlock;
-    strip(p, first, least(first + kRowBlock, p.rows), column, columns, backwards ? -1 : 1);
+  const bool packed = !std::is_same_v<B, float> || (p.b_depth == kPanel && p.a_depth == 1);
+  for_items(team, blocks * strips.count, work, backwards, [&](Index item) {
+    const Index index = blocks > 1 ? item / strips.count : 0, s = item - index * strips.count;
+    RowBlock block = index + 1 < blocks ? full : last;
+    block.first = index * kRowBlock;
+    if (packed) return strip<true>(p, block, strips.start(s), strips.width(s), backwards ? -1 : 1);
+    if constexpr (std::is_same_v<B, float>) strip<false>(p, block, strips.start(s), strips.width(s), 1);
   });
 }
 

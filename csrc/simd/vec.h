@@ -140,34 +140,4 @@ RONDEL_INLINE Vec sums(const Vec (&v)[4]) {
   return total;
 }
 
-// exp(x) - 1 + addend, to a few units in the last place, saturating for |x| > 87. NaN stays.
-// With x = n ln 2 + r and |r| <= ln 2 / 2 it is 2^n (exp(r) - 1) + (2^n - 1); the polynomial
-// is the minimax fit of exp(r) - 1 in relative error.
-template <int kAddend = 0>
-RONDEL_INLINE Vec expm1(Vec x) {
-#if defined(__AVX512F__)  // these return their second operand if either is NaN
-  x = _mm512_min_ps(splat(87.0f), _mm512_max_ps(splat(-87.0f), x));
-#elif defined(__AVX2__)
-  x = _mm256_min_ps(splat(87.0f), _mm256_max_ps(splat(-87.0f), x));
-#else
-  x = x < -87.0f ? splat(-87.0f) : x > 87.0f ? splat(87.0f) : x;
-#endif
-  constexpr float kRound = 0x1.8p23f + 127;  // adding it leaves n + 127 in the low bits
-  const Vec shifted = x * 1.44269504f + kRound;
-  const Vec r = x - (shifted - kRound) * 0.693147181f;
-  const Vec power = reinterpret_cast<Vec>(reinterpret_cast<Bits>(shifted) << 23);
-  const Vec r2 = r * r;
-  const Vec tail = (0.499999982f + 0.166665435f * r) + r2 * ((0.0416672004f + 0.0083665384f * r) + r2 * 0.00138825183f);
-  return power * (r + r2 * tail) + (power - (1.0f - kAddend));
-}
-
-RONDEL_INLINE Vec exp(Vec x) { return expm1<1>(x); }
-
-RONDEL_INLINE Vec sigmoid(Vec x) { return 1.0f / expm1<2>(-x); }
-
-RONDEL_INLINE Vec tanh(Vec x) {
-  const Vec e = expm1(x + x);
-  return e / (e + 2.0f);
-}
-
 }  // namespace rondel::RONDEL_ISA

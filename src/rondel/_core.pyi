@@ -92,8 +92,7 @@ class Step:
         self,
         given: Sequence[_Array | None],
         saved: _Array,
-        dh: _Array,
-        dc: _Array | None,
+        d_state: Sequence[_Array],
         wanted: Sequence[_Array | None],
         threads: int,
     ) -> None: ...

@@ -9,6 +9,7 @@ import pytest
 import torch
 from compare import assert_close, doubled, parts
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import rondel
 from rondel.runtime import Stream
@@ -73,12 +74,30 @@ def test_training_follows_torchs(kind):
     torch.testing.assert_close(*(cell.state_dict() for cell in cells))
 
 
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_passes_that_share_weights_do_not_mix(reentrant):
+    theirs, xs = nn.GRUCell(3, 5), torch.randn(30, 50, 3, requires_grad=True)
+
+    def gradients(cell):
+        first, second = looped(cell, xs)[0].sum(), looped(cell, xs[:3])[0].square().sum()
+        found = torch.autograd.grad(first, xs, retain_graph=True)
+        found += torch.autograd.grad(second, [cell.weight_hh])
+        third = checkpoint(looped, cell, xs[:4], use_reentrant=reentrant)[0].sum()
+        (first + third).backward()
+        return dict(enumerate([*found, *(p.grad for p in cell.parameters())]))
+
+    assert_close(gradients(rondel.accelerate(copy.deepcopy(theirs))), gradients(theirs), 1500)
+
+
 @pytest.mark.parametrize(
     "arguments",
     [
         [torch.zeros(2, 4)],
         [torch.zeros(1, 2, 3)],
         [torch.zeros(())],
+        [torch.zeros(2, 0)],
+        [torch.zeros(2, 3), (torch.zeros(2, 5).double(),) * 2],
+        [torch.zeros(3), (torch.zeros(1, 5),) * 2],
         [torch.zeros(2, 3).double()],
         [torch.zeros(2, 3), (torch.zeros(2, 5), torch.zeros(3, 5))],
         [torch.zeros(2, 3), (torch.zeros(2, 5),)],

@@ -13,6 +13,7 @@ from rondel import _core
 from rondel.engine import cpu
 from rondel.engine.autograd import needs_reference
 from rondel.engine.packed import PackedWeights
+from rondel.engine.step_gradients import Collector, Frames, collector_of
 from rondel.isa import current_isa
 
 Given = Sequence[Tensor | None]  # x, h, c, weight_ih, weight_hh, bias_ih, bias_hh
@@ -37,21 +38,28 @@ def run_step(
     cell: str, x: Tensor, hidden: int, given: Given, packs: PackedWeights | None
 ) -> tuple[Tensor, ...]:
     """Returns (h,) or (h, c). `given` starts with x; a state of None stands for zeros."""
-    kernel = _kernel(cell, x.shape[1], hidden, current_isa())
+    rows, width = x.shape
+    kernel = _kernel(cell, width, hidden, current_isa())
     if torch.is_grad_enabled():
-        return _Step.apply(kernel, *given)
+        collector = collector_of(given[3:])
+        return _Step.apply(kernel, collector, collector.link, *given)
     packed = None
     if packs:
         weights = [weight for weight in given[3:] if weight is not None]
         names = "weight_ih weight_hh" + " bias_ih bias_hh" * (len(weights) == 4)
         packed = packs.get(0, kernel.layout, names, weights)
-    return _forward(kernel, x, given[:3] if packed else given, None, packed)
+    return _forward(kernel, x, rows, given[:3] if packed else given, None, packed)
 
 
 def _forward(
-    kernel: _Kernel, x: Tensor, given: Given, saved: Tensor | None, packed: _core.Packed | None
+    kernel: _Kernel,
+    x: Tensor,
+    rows: int,
+    given: Given,
+    saved: Tensor | None,
+    packed: _core.Packed | None,
 ) -> tuple[Tensor, ...]:
-    h = x.new_empty(x.shape[0], kernel.hidden)
+    h = x.new_empty(rows, kernel.hidden)
     c = torch.empty_like(h) if kernel.cell == "lstm" else None
     kernel.core.forward(
         cpu.dense(given),
@@ -66,31 +74,42 @@ def _forward(
 
 class _Context(FunctionCtx):
     kernel: _Kernel
+    collector: Collector
     saved_tensors: tuple[Tensor, ...]
     needs_input_grad: tuple[bool, ...]
 
 
 class _Step(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: _Context, kernel: _Kernel, x: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
-        saved = x.new_empty(x.shape[0] * kernel.record)
-        ctx.kernel = kernel
-        ctx.save_for_backward(saved, x, *rest)
-        return _forward(kernel, x, (x, *rest), saved, None)
+    def forward(
+        ctx: _Context, kernel: _Kernel, collector: Collector, link: Tensor, *given: Tensor
+    ) -> tuple[Tensor, ...]:
+        x, rows = given[0], given[0].shape[0]
+        saved = x.new_empty(rows * kernel.record)
+        ctx.kernel, ctx.collector = kernel, collector
+        ctx.save_for_backward(saved, *given)
+        return _forward(kernel, x, rows, given, saved, None)
 
     @staticmethod
     def backward(ctx: _Context, *d_state: Tensor) -> tuple[Tensor | None, ...]:
-        (saved, *given), wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        (saved, *given), wanted, kernel = ctx.saved_tensors, ctx.needs_input_grad[3:], ctx.kernel
         if needs_reference(d_state):
-            return None, *_backward_in_torch(ctx.kernel, given, d_state, wanted)
-        grads = [
-            saved.new_empty(x.shape) if w else None for x, w in zip(given, wanted, strict=True)
-        ]
-        dh, dc = cpu.dense([*d_state, None][:2])
-        ctx.kernel.core.backward(
-            cpu.dense(given), to_dlpack(saved), dh, dc, cpu.dense(grads), torch.get_num_threads()
+            return None, None, None, *_backward_in_torch(kernel, given, d_state, wanted)
+        x, h, _, weight_ih, *_ = given
+        grads = [saved.new_empty(given[k].shape) if wanted[k] else None for k in range(3)]
+        d_x = d_z = None
+        if ctx.collector.is_awaited():
+            d_x = saved.new_empty(x.shape[0], weight_ih.shape[0])
+            d_z = torch.empty_like(d_x) if kernel.cell == "gru" else None
+            ctx.collector.add(Frames(x, h, d_x, d_x if d_z is None else d_z))
+        kernel.core.backward(
+            cpu.dense(given[:5]),
+            to_dlpack(saved),
+            cpu.dense(d_state),
+            cpu.dense([*grads, d_x, d_z]),
+            torch.get_num_threads(),
         )
-        return None, *grads
+        return None, None, None, *grads, None, None, None, None
 
 
 def _backward_in_torch(

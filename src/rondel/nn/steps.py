@@ -17,7 +17,6 @@ class Step(Accelerated):
     """What the three cells share."""
 
     hidden_size: int
-    input_size: int
 
     def _on_kernels(
         self, cell: str, x: Tensor, h: Tensor | None, c: Tensor | None
@@ -28,21 +27,15 @@ class Step(Accelerated):
         held = self._parameters  # ten times quicker to ask than a module's attributes
         weights = [held[name] if name in held else getattr(self, name) for name in _WEIGHTS]
         given = [x, h, c, *weights]
-        if not _ORDINARY.issuperset(map(type, given)):
+        if not _ORDINARY.issuperset(map(type, given)) or x.dtype != torch.float32 or not x.is_cpu:
             return None
-        for tensor in given:
-            if tensor is not None and not (tensor.dtype is torch.float32 and tensor.is_cpu):
-                return None
-        *rows, width = x.shape or [None]
-        shape = (*rows, self.hidden_size)
-        if width != self.input_size or len(rows) > 1 or 0 in shape or not width:
+        try:
+            if x.dim() != 1:
+                return run_step(cell, x, self.hidden_size, given, self._packed)
+            given[:3] = (part if part is None else part[None] for part in given[:3])
+            state = run_step(cell, x[None], self.hidden_size, given, self._packed)
+        except (ValueError, TypeError, BufferError):  # the binding checks types, devices and shapes
             return None
-        if (h is not None and h.shape != shape) or (c is not None and c.shape != shape):
-            return None
-        if rows:
-            return run_step(cell, x, self.hidden_size, given, self._packed)
-        given[:3] = (part if part is None else part[None] for part in given[:3])
-        state = run_step(cell, x[None], self.hidden_size, given, self._packed)
         return tuple(part[0] for part in state)
 
 
