@@ -5,6 +5,7 @@ NATIVE := $(wildcard csrc/*.cpp csrc/*.h csrc/bindings/* csrc/simd/*)
 
 KERNEL_TESTS ?= tests/layers/test_against_torch.py tests/layers/test_bad_calls.py \
   tests/layers/test_entropy.py tests/layers/test_options.py tests/layers/test_time.py \
+  tests/layers/test_bfloat16.py tests/layers/test_frozen.py tests/layers/test_steps.py \
   tests/runtime/test_stream.py tests/cells
 
 .PHONY: demo test test-triton test-gpu test-programs sanitize fuzz lint format docs install

@@ -25,6 +25,10 @@ const std::vector<Isa>& supported_isas() {
     if (cpu.avx2) found.push_back({"avx2", &avx2::kernels});
 #endif
     found.push_back({"baseline", &baseline::kernels});
+#ifdef __x86_64__
+    if (cpu.vnni) found.push_back({"avx512_vnni", &avx512::kernels, true});
+    if (cpu.bfloat16) found.push_back({"avx512_bf16", &avx512::kernels, true, true});
+#endif
     return found;
   }();
   return isas;

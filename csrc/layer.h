@@ -29,8 +29,10 @@ RONDEL_INLINE Index skewed(Index n) {
 
 enum class Cell { rnn_tanh, rnn_relu, lstm, gru, gru_cho, program };
 
-// In which packed weights are held.
-enum class Precision { float32, float16, int8 };
+// In which packed weights are held. The last two need instructions of their own; see isa.h.
+enum class Precision { float32, float16, int8, int8_vnni, bfloat16 };
+
+RONDEL_INLINE bool in_bytes(Precision p) { return p == Precision::int8 || p == Precision::int8_vnni; }
 
 // A matrix as torch stores it: [gates * units, depth], with rows `stride` floats apart.
 struct Weight {
@@ -135,7 +137,7 @@ struct Call {
   bool reverse;  // whether the first direction runs backwards
   Team team;
   const void* packed[2];  // each direction's, from Kernels::pack; or null, to read `parameters`
-  Precision precision;    // of those
+  Precision precision;    // of those, or of a call that trains in bfloat16
 };
 
 // What is carried through time comes and goes as arrays [directions, rows, width].

@@ -86,7 +86,7 @@ Plan::Plan(const Call& call, Scratch& scratch) {
   const Row* rows = sorted_rows(call, scratch);
   steps = call.rows ? rows[0].length : 0;
   const Index frames = Lane{0, call.rows, rows}.frames(0, steps);
-  pack = call.packed[0] || frames >= kFramesWorthPacking;
+  pack = call.packed[0] || call.precision == Precision::bfloat16 || frames >= kFramesWorthPacking;
 
   const Index recurrent = layout.recurrent, input = layout.hoisted;
   const Index work = call.directions * most(frames, 8) * (recurrent + input + layout.pointwise);
@@ -95,9 +95,9 @@ Plan::Plan(const Call& call, Scratch& scratch) {
 
   // A lane reads all the weights at each step. Where they overflow its cache and it has too
   // few rows to hide that, threads do better to read a part of the weights each.
-  const Index in_a_float = call.precision == Precision::int8      ? 4
-                           : call.precision == Precision::float16 ? 2
-                                                                  : 1;
+  const Index in_a_float = in_bytes(call.precision)               ? 4
+                           : call.precision == Precision::float32 ? 1
+                                                                  : 2;
   const bool starved = (pack ? recurrent : recurrent + input) > in_a_float * cache_floats() / 2 &&
                        call.rows < kRowsHidingMemory * groups;
   const bool spread = groups > 1 || call.directions < threads;

@@ -7,8 +7,9 @@
 namespace rondel {
 
 struct X86Features {
-  bool avx2 = false;    // with FMA and F16C
-  bool avx512 = false;  // F, BW, DQ and VL
+  bool avx2 = false;                    // with FMA and F16C
+  bool avx512 = false;                  // F, BW, DQ and VL
+  bool vnni = false, bfloat16 = false;  // each with all before it
 };
 
 inline X86Features x86_features() {
@@ -21,8 +22,11 @@ inline X86Features x86_features() {
   __asm__("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
   if (!has(saved, kYmmState) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has(b, bit_AVX2))
     return {};
-  return {true, has(saved, kZmmState) &&
-                    has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL)};
+  const bool avx512 =
+      has(saved, kZmmState) && has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+  const bool vnni = avx512 && has(c, bit_AVX512VNNI);
+  return {true, avx512, vnni,
+          vnni && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, bit_AVX512BF16)};
 }
 
 }  // namespace rondel

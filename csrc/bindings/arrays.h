@@ -44,11 +44,13 @@ auto* checked(const Array& array, const char* name, std::initializer_list<Index>
   return array.data();
 }
 
-inline const Kernels& kernels_for(const std::string& name) {
+inline const Isa& isa_named(const std::string& name) {
   for (const Isa& isa : supported_isas())
-    if (isa.name == name) return *isa.kernels;
+    if (isa.name == name) return isa;
   throw nb::value_error(("this processor does not run " + name).c_str());
 }
+
+inline const Kernels& kernels_for(const std::string& name) { return *isa_named(name).kernels; }
 
 inline Team make_team(Index threads, std::uintptr_t parallel_for) {
   if (threads <= 1 || !parallel_for) return {};

@@ -47,11 +47,15 @@ NB_MODULE(_core, m) {
     void* data = lend(rows * floats * sizeof(float));
     return nb::ndarray<float>(data, {rows, floats}, nb::capsule(data, take_back));
   });
-  m.def("supported_isas", [] {
-    std::vector<std::string> names;
-    for (const Isa& isa : supported_isas()) names.push_back(isa.name);
-    return names;
-  });
+  m.def(
+      "supported_isas",
+      [](bool on_request) {
+        std::vector<std::string> names;
+        for (const Isa& isa : supported_isas())
+          if (on_request || !isa.vnni) names.push_back(isa.name);
+        return names;
+      },
+      "on_request"_a = false);
 
   m.def("cross_entropy", &cross_entropy, "y"_a.noconvert(), "weight"_a.noconvert(),
         "bias"_a.noconvert(), "targets"_a.noconvert(), "smoothing"_a, "gradients"_a.noconvert(),

@@ -11,7 +11,8 @@ Packed::Packed(nb::object layout_object, const std::string& names, const Given& 
       kernels(kernels_for(isa)) {
   require(precision == "float32" || precision == "float16" || precision == "int8",
           "unknown precision");
-  precision_ = precision == "int8"      ? Precision::int8
+  const Precision bytes = isa_named(isa).vnni ? Precision::int8_vnni : Precision::int8;
+  precision_ = precision == "int8"      ? bytes
                : precision == "float16" ? Precision::float16
                                         : Precision::float32;
   directions = count_directions(layout, names, parameters);

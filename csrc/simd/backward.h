@@ -22,9 +22,9 @@ struct Direction {
       : vectors(cell_layout(call), call.parameters[d], scratch) {
     const CellLayout& l = cell_layout(call);
     const Parameters p = call.parameters[d];
-    if (g.x[d][0].data) input = LinearBack(l.input_weight(p), plan.pack, call.team, scratch);
-    for (int s = 0; s < l.stages; ++s)
-      stage[s] = LinearBack(l.stage_weight(p, s), plan.pack, call.team, scratch);
+    const Packing how{plan.pack, call.team, call.precision};
+    if (g.x[d][0].data) input = LinearBack(l.input_weight(p), how, scratch);
+    for (int s = 0; s < l.stages; ++s) stage[s] = LinearBack(l.stage_weight(p, s), how, scratch);
     const Index frames = plan.frames(0, plan.chunk, plan.groups);
     chunk.input = matrix(scratch, frames, l.input);
     chunk.operands = matrix(scratch, frames, l.operands);
@@ -148,11 +148,13 @@ class Backward {
 
   // Adds the share of `frames` frames, from this lane's first in the last chunk, to the weights.
   void weight_gradients(Team team, Index frames, const Parameters& to, bool fresh) const {
-    const CellLayout& l = layout_;
-    weight_gradient(team, l.input_weight(to), chunk_.d_x, chunk_.input, frames, fresh);
-    for (int s = 0; s < l.stages; ++s)
-      weight_gradient(team, l.stage_weight(to, s), chunk_.d_z.from(0, s * l.second),
-                      chunk_.operands.from(0, s * l.R), frames, fresh);
+    if constexpr (kNarrowTiles) {
+      if (call_.precision == Precision::bfloat16) {
+        pair_frames(team, frames, to.weight_ih);
+        return products<Pair>(team, ceil_div(frames, 2), to, fresh);
+      }
+    }
+    products<float>(team, frames, to, fresh);
   }
 
   // Moves the lane's sums into the gradients of the vector parameters.
@@ -179,6 +181,28 @@ class Backward {
   const Matrix d_state;
 
  private:
+  template <class B>
+  void products(Team team, Index frames, const Parameters& to, bool fresh) const {
+    const CellLayout& l = layout_;
+    weight_gradient<B>(team, l.input_weight(to), chunk_.d_x, chunk_.input, frames, fresh);
+    for (int s = 0; s < l.stages; ++s)
+      weight_gradient<B>(team, l.stage_weight(to, s), chunk_.d_z.from(0, s * l.second),
+                         chunk_.operands.from(0, s * l.R), frames, fresh);
+  }
+
+  // Rounds the chunk to pairs of bfloat16s, in place: nothing else reads it any more.
+  void pair_frames(Team team, Index frames, bool with_input) const {
+    const auto pair = [&](Matrix rows, Index width) {
+      for_ranges(team, width / kPad, 16 * frames * width, [&](Index begin, Index end) {
+        pair_rows(rows.data, rows.stride, frames, begin * kPad, end * kPad);
+      });
+    };
+    pair(chunk_.operands, layout_.operands);
+    pair(chunk_.d_z, layout_.products);
+    if (chunk_.d_x.data != chunk_.d_z.data) pair(chunk_.d_x, layout_.width);
+    if (with_input) pair(chunk_.input, padded(layout_.input));
+  }
+
   // Adds the gradient from above to the one from the next step, and restores the first operand.
   RONDEL_INLINE void enter(Index i, Index step, const float* h, float* operand) {
     const Index R = layout_.R, n = layout_.output, unit = gradients_.y->unit;

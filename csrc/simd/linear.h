@@ -97,43 +97,34 @@ class Linear {
 class LinearBack {
  public:
   LinearBack() = default;
-  LinearBack(Weight w, bool pack, Team team, Scratch& scratch)
-      : b_(w.data),
-        b_depth_(w.depth),
-        b_panel_(kPanel),
-        columns_(padded(w.depth)),
-        depth_(w.gates * padded(w.units)) {
-    if (!pack && columns_ == w.depth && depth_ == w.gates * w.units) return;
-    b_depth_ = kPanel;
-    b_panel_ = kPanel * depth_;
-    b_ = scratch.floats(ceil_div(columns_, kPanel) * b_panel_);
-    for_ranges(team, depth_, 16 * depth_ * columns_, [&](Index begin, Index end) {
-      for (Index k = begin; k < end; ++k) {
-        const Index gate = k / padded(w.units), unit = k % padded(w.units);
-        const float* from = w.data + (gate * w.units + least(unit, w.units - 1)) * w.depth;
-        const Index real = unit < w.units ? w.depth : 0;
-        for (Index j = 0; j < columns_; j += kLanes)
-          store(b_ + j / kPanel * b_panel_ + k * kPanel + j % kPanel,
-                load_up_to(from + j, real - j));
+  LinearBack(Weight w, Packing how, Scratch& scratch) : w_(w), columns_(padded(w.depth)), depth_(w.gates * padded(w.units)) {
+    if (!how.wanted && columns_ == w.depth && depth_ == w.gates * w.units) return;
+    panels_ = Panels(depth_, columns_, how, scratch, [&](float* to, Index begin, Index end) {
+      for (Index gate = 0, k = 0; gate < w.gates; ++gate) {
+        for (Index unit = 0; unit < padded(w.units); ++unit, ++k) {
+          const float* from = w.data + (gate * w.units + least(unit, w.units - 1)) * w.depth;
+          const Index real = unit < w.units ? w.depth : 0;
+          for (Index j = begin; j < end; j += kLanes)
+            store(panel_column(to, j, depth_) + k * kPanel, load_up_to(from + j, real - j));
+        }
       }
     });
   }
 
   void operator()(Team team, Matrix d_out, Index rows, Matrix d_in, bool backwards = false) const {
-    multiply(team,
-             {d_out.data, d_out.stride, 1, b_, b_depth_, b_panel_, d_in.data, d_in.stride, nullptr,
-              0, rows, columns_, depth_},
-             backwards);
+    if (panels_) return panels_(team, d_out, rows, {}, d_in, backwards);
+    multiply(team, {d_out.data, d_out.stride, 1, w_.data, w_.depth, kPanel, d_in.data, d_in.stride, nullptr, 0, rows, columns_, depth_}, backwards);
   }
 
  private:
-  float* b_ = nullptr;
-  Index b_depth_ = 0, b_panel_ = 0, columns_ = 0, depth_ = 0;
+  Weight w_{};
+  Index columns_ = 0, depth_ = 0;
+  Panels panels_;
 };
 
-// dW = d_out' in over `frames` rows, added to dW unless `fresh`.
-inline void weight_gradient(Team team, Weight dw, Matrix d_out, Matrix in, Index frames,
-                            bool fresh) {
+// dW = d_out' in over `frames` rows, added to dW unless `fresh`. Both may hold pairs of rows.
+template <class B = float>
+void weight_gradient(Team team, Weight dw, Matrix d_out, Matrix in, Index frames, bool fresh) {
   if (!dw.data) return;
   constexpr Index kRows = 8 * kTileRows;
   const Index runs = dw.units == padded(dw.units) ? 1 : dw.gates;  // of rows between paddings
@@ -142,7 +133,7 @@ inline void weight_gradient(Team team, Weight dw, Matrix d_out, Matrix in, Index
   for_items(team, runs * blocks, work, false, [&](Index item) {
     const Index gate = item / blocks, row = item % blocks * kRows;
     float* c = dw.data + (gate * run + row) * dw.stride;
-    multiply(Team{}, {d_out.data + gate * padded(run) + row, 1, d_out.stride, in.data, in.stride,
+    multiply<B>(Team{}, {d_out.data + gate * padded(run) + row, 1, d_out.stride, reinterpret_cast<const B*>(in.data), in.stride,
                       kPanel, c, dw.stride, fresh ? nullptr : c, dw.stride, least(kRows, run - row), dw.depth, frames});
   });
 }

@@ -44,13 +44,15 @@ RONDEL_INLINE Ints pairs(const std::int8_t* p) {
 }
 
 // Adds the products of each lane's two shorts.
+template <bool kVnni>
 RONDEL_INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
-#ifdef __AVX512VNNI__
-  __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-#else
-  Ints products;
-  __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=v"(products) : "v"(a), "v"(b));
-#endif
+  [[maybe_unused]] Ints products;
+  if constexpr (kVnni)
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  else
+    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+            : "+v"(sum), "=v"(products)
+            : "v"(a), "v"(b));
   return sum;
 }
 
@@ -94,7 +96,7 @@ struct ShortRows {
 };
 
 // A panel of bytes is [depth / 2][kPanel][2]. The tile's rows of A start at `first`.
-template <int kRows, int kVectors>
+template <int kRows, int kVectors, bool kVnni>
 void byte_tile(const Product<std::int8_t>& p, const Tile<std::int8_t>& t, const ShortRows& rows, Index first) {
   const std::int8_t* b = t.b;
   const std::int16_t* a = rows.values[first];
@@ -107,7 +109,7 @@ void byte_tile(const Product<std::int8_t>& p, const Tile<std::int8_t>& t, const 
       Ints weights[kVectors];
       RONDEL_UNROLL for (int j = 0; j < kVectors; ++j)
         weights[j] = pairs(b + j / kPanelVectors * b_panel + j % kPanelVectors * 2 * kLanes);
-      RONDEL_EACH_SUM total[i][j] = add_pair_products(total[i][j], splat_pair(a + i * kShortStride), weights[j]);
+      RONDEL_EACH_SUM total[i][j] = add_pair_products<kVnni>(total[i][j], splat_pair(a + i * kShortStride), weights[j]);
     }
   }
   Vec sums[kRows][kVectors];
@@ -115,7 +117,8 @@ void byte_tile(const Product<std::int8_t>& p, const Tile<std::int8_t>& t, const 
   finish(t, p.c_row, sums);
 }
 
-inline void multiply(Team team, const Product<std::int8_t>& p, bool backwards) {
+template <bool kVnni>
+void multiply_bytes(Team team, const Product<std::int8_t>& p, bool backwards) {
   const Strips strips(p.rows, p.columns);
   const Index blocks = ceil_div(p.rows, kShortRows);
   const Index work = most(p.rows, kRowsPerLoad / 2) * p.columns * p.depth / 2;
@@ -137,7 +140,7 @@ inline void multiply(Team team, const Product<std::int8_t>& p, bool backwards) {
             rows = block.height + (i < block.taller);
             t.c = p.c + row * p.c_row + column;
             t.addend = addend ? addend + row * t.addend_row + column : nullptr;
-            with_tile(rows, t.columns, [&]<int kRows, int kVectors> { byte_tile<kRows, kVectors>(p, t, a, row - first); });
+            with_tile(rows, t.columns, [&]<int kRows, int kVectors> { byte_tile<kRows, kVectors, kVnni>(p, t, a, row - first); });
           }
         }
       }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../scratch.h"
+#include "bfloat16.h"
 #include "narrow.h"
 
 namespace rondel::RONDEL_ISA {
@@ -67,16 +68,19 @@ class Panels {
   Panels(Index depth, Index columns, Packing how, Scratch& scratch, const Fill& fill)
       : depth_(depth), columns_(columns), held_(pays(how.precision) ? how.precision : Precision::float32) {
     const Index panels = ceil_div(columns, kPanel);
+    const bool scaled = held_ != Precision::float32 && held_ != Precision::bfloat16;
     Scratch temporary;
-    float* floats = (held_ == Precision::float32 ? scratch : temporary).floats(panels * kPanel * depth);
+    float* floats = (scaled ? temporary : scratch).floats(panels * kPanel * depth);
     for_ranges(how.team, panels, 16 * columns * depth, [&](Index begin, Index end) {
       fill(floats, begin * kPanel, least(end * kPanel, columns));
+      for (Index i = begin; held_ == Precision::bfloat16 && i < end; ++i)
+        pair_rows(floats + i * kPanel * depth, kPanel, depth, 0, least(kPanel, columns - i * kPanel));
     });
     data_ = floats;
-    if (how.precision == Precision::float32) return;
-    if (held_ != Precision::float32) {
+    if (how.precision == Precision::float32 || how.precision == Precision::bfloat16) return;
+    if (scaled) {
       scales_ = scratch.floats(panels * kPanel);
-      data_ = scratch.bytes(panels * kPanel * (held_ == Precision::int8 ? byte_depth() : 2 * depth));
+      data_ = scratch.bytes(panels * kPanel * (in_bytes(held_) ? byte_depth() : 2 * depth));
     }
     for (Index j = 0; j < columns; j += kLanes) narrow(panel_column(floats, j, depth), j, how.precision);
   }
@@ -89,9 +93,14 @@ class Panels {
       return Product<B>{in.data,    in.stride,   1,             b,    kPanel,   kPanel * depth, out.data,
                         out.stride, addend.data, addend.stride, rows, columns_, depth_,         scales_};
     };
+#ifdef __AVX512F__
+    if (held_ == Precision::int8_vnni)
+      return multiply_bytes<true>(team, product(static_cast<std::int8_t*>(data_), byte_depth()), backwards);
+#endif
 #ifdef __AVX2__
+    if (held_ == Precision::bfloat16) return multiply_pairs(team, product(static_cast<Pair*>(data_), depth_), backwards);
     if (held_ == Precision::int8)
-      return multiply(team, product(static_cast<std::int8_t*>(data_), byte_depth()), backwards);
+      return multiply_bytes<false>(team, product(static_cast<std::int8_t*>(data_), byte_depth()), backwards);
     if (held_ == Precision::float16)
       return multiply(team, product(static_cast<Half*>(data_), depth_), backwards);
 #endif
@@ -103,7 +112,8 @@ class Panels {
 
   // A matrix that fits the nearest cache gains nothing by its size, and the widening has a cost.
   bool pays(Precision precision) const {
-    if (precision == Precision::int8) return kNarrowTiles && depth_ >= 48 && depth_ * columns_ >= 8192;
+    if (precision == Precision::bfloat16) return kNarrowTiles;
+    if (in_bytes(precision)) return kNarrowTiles && depth_ >= 48 && depth_ * columns_ >= 8192;
     return kNarrowTiles && depth_ * columns_ >= 16384;
   }
 
@@ -111,7 +121,7 @@ class Panels {
   // of two, which rounds nothing.
   void narrow(float* floats, Index column, Precision precision) const {
     const auto weights = [&](Index k) { return load_up_to(floats + k * kPanel, columns_ - column); };
-    const bool bytes = precision == Precision::int8;
+    const bool bytes = in_bytes(precision);
     Vec largest{}, poison{};
     for (Index k = 0; k < depth_; ++k) {
       largest = magnitude(weights(k)) > largest ? magnitude(weights(k)) : largest;
@@ -125,7 +135,7 @@ class Panels {
       const Vec rounded = bytes ? nearest(share) : nearest_half(share);
       scales_ ? put(column, k, rounded) : store(floats + k * kPanel, rounded * scale + poison);
     }
-    for (Index k = depth_; held_ == Precision::int8 && k < byte_depth(); ++k) put(column, k, Vec{});
+    for (Index k = depth_; in_bytes(held_) && k < byte_depth(); ++k) put(column, k, Vec{});
   }
 
   void put([[maybe_unused]] Index column, [[maybe_unused]] Index k, [[maybe_unused]] Vec rounded) const {

@@ -1,8 +1,6 @@
 // The matrix product under everything: C = A B + addend, in tiles held in registers.
 #pragma once
 
-#include <type_traits>
-
 #include "../threads.h"
 #include "vec.h"
 
@@ -56,7 +54,7 @@ RONDEL_INLINE void put(const Tile<B>& t, Index c_row, Vec (&total)[kRows][kVecto
 
 template <int kRows, int kVectors, class B>
 RONDEL_INLINE void finish(const Tile<B>& t, Index c_row, Vec (&total)[kRows][kVectors]) {
-  if constexpr (!std::is_same_v<B, float>) {
+  if constexpr (sizeof(B) < sizeof(float)) {
     RONDEL_EACH_SUM total[i][j] *= load(t.scales + j * kLanes);
   }
   const Index last = t.columns - (kVectors - 1) * kLanes;
@@ -64,12 +62,25 @@ RONDEL_INLINE void finish(const Tile<B>& t, Index c_row, Vec (&total)[kRows][kVe
 }
 
 // Spelt out, so that a sum stays in one register. Else GCC shuffles and spills an unrolled tile.
+template <class B>
 RONDEL_INLINE Vec add_product(Vec sum, Vec a, Vec b) {
 #ifdef __AVX2__
   __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 #else
   return sum + a * b;
+#endif
+}
+
+// Only AVX512-BF16 makes this fast. Elsewhere it serves to test all that is around it.
+template <>
+RONDEL_INLINE Vec add_product<Pair>(Vec sum, Vec a, Vec b) {
+#ifdef __AVX512F__
+  __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return sum + Vec(Bits(a) & 0xffff0000) * Vec(Bits(b) & 0xffff0000) +
+         Vec(Bits(a) << 16) * Vec(Bits(b) << 16);
 #endif
 }
 
@@ -90,7 +101,7 @@ RONDEL_INLINE void add_outer(Vec (&total)[kRows][kVectors], const float* (&a)[kR
   Vec weights[kVectors];
   RONDEL_UNROLL for (int j = 0; j < kVectors; ++j)
     weights[j] = load(b + j / kPanelVectors * b_panel + j % kPanelVectors * kLanes);
-  RONDEL_EACH_SUM total[i][j] = add_product(total[i][j], splat((a[i] + step)[at]), weights[j]);
+  RONDEL_EACH_SUM total[i][j] = add_product<B>(total[i][j], splat((a[i] + step)[at]), weights[j]);
 }
 
 // A tile of kRows x kVectors, which may span several panels. With a packed B and a dense A, all
@@ -193,13 +204,13 @@ void multiply(Team team, const Product<B>& p, bool backwards = false) {
   const Index blocks = ceil_div(p.rows, kRowBlock);
   const RowBlock full(0, kRowBlock), last((blocks - 1) * kRowBlock, p.rows - (blocks - 1) * kRowBlock);
   const Index work = most(p.rows, kRowsPerLoad) * p.columns * p.depth;
-  const bool packed = !std::is_same_v<B, float> || (p.b_depth == kPanel && p.a_depth == 1);
+  const bool packed = sizeof(B) < sizeof(float) || (p.b_depth == kPanel && p.a_depth == 1);
   for_items(team, blocks * strips.count, work, backwards, [&](Index item) {
     const Index index = blocks > 1 ? item / strips.count : 0, s = item - index * strips.count;
     RowBlock block = index + 1 < blocks ? full : last;
     block.first = index * kRowBlock;
     if (packed) return strip<true>(p, block, strips.start(s), strips.width(s), backwards ? -1 : 1);
-    if constexpr (std::is_same_v<B, float>) strip<false>(p, block, strips.start(s), strips.width(s), 1);
+    if constexpr (sizeof(B) == sizeof(float)) strip<false>(p, block, strips.start(s), strips.width(s), 1);
   });
 }
 

@@ -35,7 +35,7 @@ inline double cross_entropy(const Entropy& e) {
   const Index chunk = ceil_div(e.rows, most(chunks, 1));
   Scratch scratch;
   const Linear forward(e.weight, {true, e.team}, scratch);
-  const LinearBack back = e.d_bias ? LinearBack(e.weight, true, e.team, scratch) : LinearBack();
+  const LinearBack back = e.d_bias ? LinearBack(e.weight, {true, e.team}, scratch) : LinearBack();
   const Matrix y = matrix(scratch, chunk, depth), dy = matrix(scratch, chunk, depth);
   const Matrix logits = matrix(scratch, chunk, tokens);
   float *bias = scratch.floats(padded(tokens)), *d_bias = scratch.zeros(padded(tokens));

@@ -26,7 +26,8 @@ RONDEL_INLINE Sequence own_share(Sequence y, const Lane& lane, Index width) {
 template <class Pass>
 const void* weights_of(const Call& call, const Plan& plan, Index direction, Scratch& scratch) {
   if (call.packed[direction]) return call.packed[direction];
-  return Pass::pack(call.layout, call.parameters[direction], {plan.pack, call.team}, scratch);
+  return Pass::pack(call.layout, call.parameters[direction], {plan.pack, call.team, call.precision},
+                    scratch);
 }
 
 template <class Pass>

@@ -34,6 +34,9 @@ RONDEL_INLINE void store(float* p, Vec v) { *reinterpret_cast<UnalignedVec*>(p) 
 RONDEL_INLINE void add_to(float* p, Vec v) { store(p, load(p) + v); }
 
 enum class Half : std::uint16_t {};  // the bits of a float16
+enum class Pair : std::uint32_t {};  // those of two bfloat16s
+
+RONDEL_INLINE Vec load(const Pair* p) { return load(reinterpret_cast<const float*>(p)); }
 
 #if defined(__AVX512F__)
 RONDEL_INLINE Vec load(const Half* p) {

@@ -10,8 +10,13 @@ from rondel.errors import RondelError
 @functools.cache
 def current_isa() -> str:
     """The best one that this processor runs, unless RONDEL_ISA names another."""
-    supported = _core.supported_isas()
+    supported = _core.supported_isas(on_request=True)
     isa = os.environ.get("RONDEL_ISA") or supported[0]
     if isa not in supported:
         raise RondelError(f"RONDEL_ISA is {isa!r}, but this machine runs {', '.join(supported)}")
     return isa
+
+
+def has_bfloat16() -> bool:
+    """Whether the kernels multiply faster in it."""
+    return current_isa() == "avx512_bf16"

@@ -108,6 +108,9 @@ class Options:
     )
     lr: float | None = _option("Training", "The learning rate at its peak.", low=_TINY)
     weight_decay: float | None = _option("Training", "AdamW's weight decay.", low=0)
+    precision: Literal["float32", "bfloat16"] | None = _option(
+        "Training", "Of the products. By default bfloat16 where it is faster."
+    )
     class_weights: bool | None = _option("Training", "Give rare classes more weight.")
     label_smoothing: float | None = _option(
         "Training", "The share of a target spread over all tokens.", low=0, high=0.9

@@ -22,7 +22,7 @@ class Call(NamedTuple):
     cell: str  # a key of cells.CELLS
     names: str  # of one direction's parameters, separated by spaces
     recompute: bool
-    precision: torch.dtype  # to which a GPU may round the operands of products
+    precision: torch.dtype  # to which a backend may round the operands of products
 
     @property
     def x(self) -> Tensor:

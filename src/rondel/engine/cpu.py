@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from rondel import _core
+from rondel import _core, isa
 from rondel.engine.call import Call
-from rondel.isa import current_isa
 
 _LARGE = 1 << 20  # floats
+_FEW = 48  # frames
 _layout = functools.cache(_core.CellLayout)
 
 
@@ -33,8 +33,14 @@ def threads() -> int:
     return torch.get_num_threads() if parallel_for() else 1
 
 
+def in_bfloat16(call: Call) -> bool:
+    """Whether its products are. A few frames would not pay for rounding the weights."""
+    frames = call.x.numel() // max(call.x.shape[-1], 1)
+    return call.precision == torch.bfloat16 and isa.has_bfloat16() and frames >= _FEW
+
+
 def description() -> str:
-    return f"{current_isa()}, float32, {threads()} thread{'s' * (threads() > 1)}"
+    return f"{isa.current_isa()}, float32, {threads()} thread{'s' * (threads() > 1)}"
 
 
 def layout(call: Call) -> _core.Layout:
@@ -98,7 +104,7 @@ def cross_entropy(
     y: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, smoothing: float, grads: list[Tensor]
 ) -> Tensor:
     """Returns the summed loss, and fills `grads` if there are any."""
-    machine = current_isa(), torch.get_num_threads(), parallel_for()
+    machine = isa.current_isa(), torch.get_num_threads(), parallel_for()
     rows, matrix, shift, wanted = dense([y, weight, bias, targets])
     total = _core.cross_entropy(rows, matrix, shift, wanted, smoothing, dense(grads), *machine)
     return y.new_tensor(total)
@@ -130,10 +136,11 @@ def _pass(call: Call, saved: Tensor | None, packed: _core.Packed | None = None) 
         saved,
         call.recompute,
         False,
-        current_isa(),
+        isa.current_isa(),
         torch.get_num_threads(),
         parallel_for(),
         packed,
+        not packed and in_bfloat16(call),
     )
 
 

@@ -205,6 +205,7 @@ class _Run(NamedTuple):
             self.threads,
             cpu.parallel_for(),
             packed,
+            False,
         )
 
 

@@ -31,6 +31,7 @@ class Stack(Depth, Accelerated, nn.RNNBase):
     layer_norm: bool
     recompute: bool
     reset_after: bool
+    _products = torch.float32  # on a CPU, outside autocast
 
     def _build(self, mode: str, *sizes: Any, device: Any, dtype: Any, **options: Any) -> None:
         """`sizes` are RNNBase's arguments after `mode`."""
@@ -170,10 +171,13 @@ class Stack(Depth, Accelerated, nn.RNNBase):
             if training and self.weight_dropout:
                 weight_hh = F.dropout(weight_hh, self.weight_dropout)
             inputs += [weight_ih, weight_hh, *others]
-        precision = inputs[-1].dtype
-        dtype = torch.float64 if precision == torch.float64 else torch.float32
-        if x.is_cuda and dtype == torch.float32 and torch.is_autocast_enabled("cuda"):
-            precision = torch.get_autocast_dtype("cuda")
+        dtype = torch.float64 if inputs[-1].dtype == torch.float64 else torch.float32
+        precision = self._products if x.is_cpu else inputs[-1].dtype
+        if torch._C._is_any_autocast_enabled() and dtype == torch.float32:
+            device = "cuda" if x.is_cuda else "cpu"
+            precision = (
+                torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else precision
+            )
         inputs = [tensor if tensor.dtype == dtype else tensor.to(dtype) for tensor in inputs]
         masks = None
         if training and self.recurrent_dropout:

@@ -22,6 +22,7 @@ from rondel.training.budget import Budget
 from rondel.training.checkpoint import Checkpoint, CheckpointStore, weights_of
 from rondel.training.job import Batch, Job, Loss
 from rondel.training.optimizer import Updater
+from rondel.training.precision import mixed_precision
 from rondel.training.progress import Display
 
 Tensors = TypeVar("Tensors")  # a tensor, or tuples of them
@@ -92,7 +93,7 @@ class Loop:
 
     def _step(self, batch: Batch) -> None:
         at, since, start = self.checkpoint.position, self._since, time.perf_counter()
-        with mixed_precision(self._device):
+        with mixed_precision(self._job.network, self._device, self._options.precision):
             loss: Loss = self._network(on_device(batch, self._device), self.checkpoint.carried)
         # The shared gradient is that of one batch of all rows, however unequal the parts.
         (terms,) = distributed.sums(loss.terms)
@@ -166,13 +167,6 @@ class Loop:
             + ". "
             + ("The last good model is kept." if kept else "No model had been saved yet.")
         )
-
-
-def mixed_precision(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """bfloat16 on a GPU that has it: it has float32's range, so the loss needs no scaling."""
-    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
-        return torch.autocast("cuda", torch.bfloat16)
-    return contextlib.nullcontext()
 
 
 def on_device(batch: Tensors, device: torch.device) -> Tensors:

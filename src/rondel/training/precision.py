@@ -1,0 +1,39 @@
+"""Where a training step multiplies in bfloat16. It has float32's range, so no loss is scaled."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from rondel import isa
+from rondel.errors import RondelError
+from rondel.nn.stack import Stack
+
+_FEWEST_UNITS = 192  # below which the products are too small a share of a layer's time
+
+
+@contextlib.contextmanager
+def mixed_precision(network: nn.Module, device: torch.device, asked: str | None) -> Iterator[None]:
+    """On a CPU, only in the built-in layers. `asked` is the flag."""
+    on_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    if asked == "float32" or not (on_gpu or (device.type == "cpu" and isa.has_bfloat16())):
+        if asked == "bfloat16":
+            raise RondelError(
+                "--precision bfloat16 needs a GPU that has it, or a processor with AVX512-BF16 "
+                "and RONDEL_ISA=avx512_bf16; give --precision float32"
+            )
+        yield
+    elif on_gpu:
+        with torch.autocast("cuda", torch.bfloat16):
+            yield
+    else:
+        layers = [module for module in network.modules() if isinstance(module, Stack)]
+        for layer in layers:
+            if asked or layer.hidden_size >= _FEWEST_UNITS:
+                layer._products = torch.bfloat16
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer._products = torch.float32
