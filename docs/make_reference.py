@@ -10,6 +10,7 @@ import typer
 import rondel
 from rondel.cli.commands import app
 from rondel.diagnostics.report import Report
+from rondel.nn.accelerated import Accelerated
 
 _HEAD = """# Reference
 
@@ -69,7 +70,7 @@ def _described(name: str, thing: Callable[..., object]) -> Iterator[str]:
     members = {
         member: getattr(thing, member)
         for base in reversed(getattr(thing, "__mro__", []))
-        if base.__module__.startswith("rondel")
+        if base.__module__.startswith("rondel") and base is not Accelerated
         for member, value in vars(base).items()
         if not member.startswith("_") and isinstance(value, _MEMBERS)
     }

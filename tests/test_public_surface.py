@@ -9,6 +9,7 @@ import typer
 import rondel
 from rondel.cli.commands import app
 from rondel.diagnostics.report import Report
+from rondel.nn.accelerated import Accelerated
 
 
 def signature(name, own):
@@ -25,7 +26,7 @@ def python_names():
         yield signature(name, own) if made_by_users else name
         for base in getattr(own, "__mro__", []):
             for member, value in vars(base).items() if "rondel" in base.__module__ else []:
-                if not member.startswith("_"):
+                if not member.startswith("_") and base is not Accelerated:
                     method = inspect.isfunction(value) or isinstance(value, classmethod)
                     full = f"{name}.{member}"
                     yield signature(full, getattr(own, member)) if method else full
