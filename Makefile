@@ -6,9 +6,9 @@ NATIVE := $(wildcard csrc/*.cpp csrc/*.h csrc/bindings/* csrc/simd/*)
 KERNEL_TESTS ?= tests/layers/test_against_torch.py tests/layers/test_bad_calls.py \
   tests/layers/test_entropy.py tests/layers/test_options.py tests/layers/test_time.py \
   tests/layers/test_bfloat16.py tests/layers/test_frozen.py tests/layers/test_steps.py \
-  tests/runtime/test_stream.py tests/cells
+  tests/runtime/test_stream.py tests/runtime/test_whole_models.py tests/cells
 
-.PHONY: demo test test-triton test-gpu test-programs sanitize fuzz lint format docs install
+.PHONY: demo test test-triton test-gpu test-programs test-recipes test-targets sanitize fuzz lint format docs install
 
 demo: $(INSTALLED)
 	$(BIN)/rondel demo
@@ -21,6 +21,24 @@ test: $(INSTALLED)
 
 test-programs: $(INSTALLED)
 	RONDEL_PROGRAMS=$(or $(COUNT),1000) $(WORKERS) tests/cells/test_random_programs.py
+
+# It installs no compiler or emulator: a test that lacks one names its package.
+test-targets: $(INSTALLED)
+	RONDEL_TARGETS=1 $(WORKERS) --dist worksteal tests/targets
+
+RECIPES := build/recipes/venv
+
+# torch comes first, so that no library picks another. The page names these versions.
+$(RECIPES)/installed: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE)
+	test -x $(RECIPES)/bin/pip || $(PYTHON) -m venv $(RECIPES)
+	$(RECIPES)/bin/pip install --quiet --constraint constraints.txt torch
+	$(RECIPES)/bin/pip install --quiet --constraint constraints.txt --editable ".[onnx]" \
+	  -C build-dir=build/recipes/objects pytest "darts[torch]==0.48.*" "neuralforecast==3.3.*" \
+	  "pytorch-forecasting==1.8.*" "sb3-contrib==2.9.*"
+	touch $@
+
+test-recipes: $(RECIPES)/installed
+	RONDEL_RECIPES=1 $(RECIPES)/bin/pytest tests/recipes
 
 test-triton: $(INSTALLED)
 	$(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/pip install --quiet --constraint constraints.txt triton

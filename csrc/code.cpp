@@ -122,6 +122,9 @@ class Checker {
         require(low >= 0 && high < (gather ? kLargest : in.width), "index");
         return {gather ? high + 1 : std::ssize(in.numbers)};
       }
+      case Op::lookup:
+        require(times(n(1), in.width) <= item(parameters_, n(0)), "table");
+        return {1};
       case Op::contract:
         require(in.numbers.size() == 6 && in.width == times(times(n(0), n(1)), n(3)), "width");
         return {times(n(0) * n(1), n(2)), times(n(0) * n(3), n(2))};

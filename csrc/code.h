@@ -62,6 +62,7 @@
   X(max, 1)              \
   X(gather, 1)           \
   X(scatter, 1)          \
+  X(lookup, 1)           \
   X(contract, 2)         \
   X(product, 1)
 
@@ -95,7 +96,8 @@ struct Operand {
 //   sum, max [the same]          to[o, i] = the sum or maximum over t of a[o, t, i]
 //   gather [indices]             to[j] = a[index j]
 //   scatter [indices]            to[index j] += a[j], from zeros
-//   contract [g, m, k, n, whether a is transposed, whether b is]
+//   lookup [k, rows]             that row of a parameter whose number a is; the first if it lacks
+//   one contract [g, m, k, n, whether a is transposed, whether b is]
 //                                to[g] = a[g] b[g], with a[g] of m x k and b[g] of k x n
 //   product [matrix]             to = a matrix, plus b if there is one
 struct Instruction {

@@ -7,56 +7,64 @@
 
 namespace rondel {
 
-constexpr Index kStreamFrames = 96;  // whose input products are computed at once
+namespace {
+
+// The steps whose input products are computed at once: 96 frames, or fewer if they are very wide.
+Index chunk_of(const std::vector<Call>& layers) {
+  Index widest = 1;
+  for (const Call& call : layers) widest = most(widest, call.layout.frame);
+  return ceil_div(std::clamp<Index>((1 << 20) / widest, 1, 96), layers[0].rows);
+}
+
+}  // namespace
 
 Stream::Stream(const Kernels& kernels, const std::vector<Call>& given, Skip skip)
-    : rows(given[0].rows),
+    : most_rows(given[0].rows),
       layers(given.size()),
       input(given[0].layout.inputs.at(0)),
-      state_widths(given[0].layout.carried.size()),
       skip_(skip),
-      chunk_(ceil_div(kStreamFrames, rows)) {
+      chunk_(chunk_of(given)) {
   calls_.reserve(layers);
   Index widest = 0;
   for (Index i = 0; i < layers; ++i) {
     const Layout& l = given[i].layout;
     const bool fits = l.inputs == std::vector{i ? output : input} && l.outputs.size() == 1 &&
-                      l.carried.size() == state_widths.size() &&
                       (!i || skip != Skip::add || l.outputs[0] == output);
     if (!fits) throw std::invalid_argument("the layers do not fit each other");
     output = l.outputs[0] + (skip == Skip::concat ? output : 0);
-    widest = most(widest, output);
-    for (std::size_t k = 0; k < state_widths.size(); ++k)
-      state_widths[k] = most(state_widths[k], l.carried[k].width);
+    if (i + 1 < layers) widest = most(widest, output);
+    for (const Part& part : l.carried) state_size += part.width;
     calls_.push_back(given[i]);
     calls_[i].steps = chunk_;
     calls_[i].x = &x_;
     Plan* plan = new (scratch_.array<Plan>(1)) Plan(calls_[i], scratch_);
     plan->chunk = chunk_;
+    lanes_.push_back(plan->lanes);
     steppers_.push_back(kernels.stepper(calls_[i], *plan, scratch_));
   }
-  for (float*& buffer : buffers_) buffer = scratch_.floats(chunk_ * rows * widest);
-  for (const Index width : state_widths) state_size += layers * rows * width;
+  for (float*& buffer : buffers_) buffer = scratch_.floats(chunk_ * most_rows * widest);
 }
 
 // Calls visit(the caller's floats, the kernel's, how many) for each part of each row's state.
 template <class Visit>
-void Stream::for_states(float* state, const Visit& visit) const {
-  for (std::size_t k = 0; k < state_widths.size(); ++k) {
+void Stream::for_states(float* state, Index rows, const Visit& visit) const {
+  for (Index row = 0; row < rows; ++row) {
     for (Index i = 0; i < layers; ++i) {
-      const auto [at, width] = calls_[i].layout.carried[k];
-      for (Index row = 0; row < rows; ++row, state += state_widths[k])
+      for (const auto [at, width] : calls_[i].layout.carried) {
         visit(state, steppers_[i].state + row * steppers_[i].state_stride + at, width);
+        state += width;
+      }
     }
   }
 }
 
-void Stream::run(const float* x, Index steps, float* y, float* state) {
+void Stream::run(const float* x, Index steps, Index rows, float* y, float* state) {
   const FlushDenormals flush;
-  // The padding too, where a NaN in an earlier frame may have left its mark.
-  for (const Stepper& stepper : steppers_)
-    std::fill_n(stepper.state, rows * stepper.state_stride, 0.0f);
-  for_states(state, [](float* theirs, float* ours, Index n) { std::copy_n(theirs, n, ours); });
+  for (Lane* lane : lanes_) lane->count = rows;
+  for_states(state, rows, [](float* theirs, float* ours, Index n) {
+    std::copy_n(theirs, n, ours);
+    std::fill(ours + n, ours + padded(n), 0.0f);  // where a NaN in an earlier frame may have got
+  });
   for (Index first = 0; first < steps; first += chunk_) {
     const Index count = least(chunk_, steps - first);
     float* in = const_cast<float*>(x) + first * rows * input;
@@ -75,7 +83,8 @@ void Stream::run(const float* x, Index steps, float* y, float* state) {
     }
     turn_ ^= count & 1;
   }
-  for_states(state, [](float* theirs, float* ours, Index n) { std::copy_n(ours, n, theirs); });
+  for_states(state, rows,
+             [](float* theirs, float* ours, Index n) { std::copy_n(ours, n, theirs); });
 }
 
 }  // namespace rondel

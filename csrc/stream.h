@@ -15,18 +15,16 @@ class Stream {
   // Each layer's call has its rows and its packed weights, one input and one output.
   Stream(const Kernels& kernels, const std::vector<Call>& layers, Skip skip);
 
-  // x is [steps, rows, input], and y [steps, rows, output]. `state` is read and then updated. Each
-  // of its parts is [layers, rows, its width]; a layer whose own is narrower has a row's first
-  // floats.
-  void run(const float* x, Index steps, float* y, float* state);
+  // x is [steps, rows, input], and y [steps, rows, output], for any rows up to `most_rows`. `state`
+  // is read and then updated: for each row, the parts of each layer's in turn.
+  void run(const float* x, Index steps, Index rows, float* y, float* state);
 
-  const Index rows, layers, input;
+  const Index most_rows, layers, input;
   Index output = 0, state_size = 0;
-  std::vector<Index> state_widths;
 
  private:
   template <class Visit>
-  void for_states(float* state, const Visit& visit) const;
+  void for_states(float* state, Index rows, const Visit& visit) const;
 
   const Skip skip_;
   Scratch scratch_{Scratch::kLasting};
@@ -35,6 +33,7 @@ class Stream {
   Sequence x_;  // of the layer that is running
   std::vector<Call> calls_;
   std::vector<Stepper> steppers_;
+  std::vector<Lane*> lanes_;
   float* buffers_[2];  // the outputs of one layer and of the next
 };
 

@@ -19,7 +19,6 @@ import samples
 import rondel
 from rondel.data.readers import describe, read
 from rondel.data.text.vectors import read_vectors
-from rondel.export import load_layer
 from rondel.options import Options
 from rondel.runtime import Stream
 from rondel.store.files import read_arrays, write_arrays
@@ -103,11 +102,12 @@ def vectors(rng, folder):
 
 
 def layer_file(rng, folder):
-    damage(rng, path := Path(shutil.copy(HOME / "layer.safetensors", folder)))
+    stored = rng.choice(sorted(samples.STORED.glob("v*/*.safetensors")))
+    damage(rng, path := Path(shutil.copy(stored, folder)))
     if rng.random() < 0.3:
-        return load_layer(path)
+        return rondel.to_c(path, folder / "net.h")
     stream = Stream.load(path)
-    stream.step(np.ones(stream._in))
+    stream.step(np.ones(stream._in, int))
 
 
 def model_folder(rng, folder):
@@ -129,7 +129,25 @@ def program(rng, folder):
     """Small changes to its numbers, which are the ones that could get past a check."""
     folder = shutil.copytree(samples.STORED / "v2/own_lm", folder / "m")
     arrays, about = read_arrays(path := folder / "model.safetensors")
-    holder = rng.choice(list(about["programs"].values()))
+    change_a_number(rng, rng.choice(list(about["programs"].values())))
+    write_arrays(path, arrays, about)
+    if rng.random() < 0.7:
+        Stream.load(folder).run("abc")
+    else:
+        rondel.load(folder).evaluate(samples.data_of("lm"))
+
+
+def whole_model(rng, folder):
+    name = rng.choice(["characters", "wake_word"])
+    arrays, about = read_arrays(samples.STORED / f"v2/{name}.safetensors")
+    change_a_number(rng, about["network"]["step"])
+    write_arrays(path := folder / "model", arrays, about)
+    stream = Stream.load(path)
+    stream.step(np.ones(stream._in, int))
+    rng.choice([rondel.to_c, rondel.to_onnx])(path, folder / "out")
+
+
+def change_a_number(rng, holder):
     values = holder["values"]
     key = rng.choice(["values"] * 9 + list(holder))
     while isinstance(holder[key], list) and holder[key] and rng.random() < 0.95:
@@ -138,16 +156,13 @@ def program(rng, folder):
         holder[key] = rng.choice([old + 1, old - 1, 2 * old, 0, rng.randrange(len(values))])
     else:
         holder[key] = rng.choice([rng.choice(values)[0], *VALUES[:3]])
-    write_arrays(path, arrays, about)
-    if rng.random() < 0.7:
-        Stream.load(folder).run("abc")
-    else:
-        rondel.load(folder).evaluate(samples.data_of("lm"))
 
 
 def attempt(seed):
     rng = random.Random(seed)
-    target = rng.choice([*[reader] * 3, vectors, layer_file, *[model_folder] * 2, program])
+    target = rng.choice(
+        [*[reader] * 3, vectors, layer_file, *[model_folder] * 2, program, whole_model]
+    )
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         try:
             target(rng, Path(folder))

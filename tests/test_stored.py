@@ -36,7 +36,8 @@ def test_a_model_predicts_as_it_did(folder):
 
 
 def test_a_layer_file_computes_as_it_did(home):
-    assert layer_answers(home / "layer.safetensors") == expected(home, "layer")
+    for path in home.glob("*.safetensors"):
+        assert layer_answers(path) == expected(home, path.stem)
 
 
 def test_a_stored_run_goes_on(folder, tmp_path, monkeypatch):

@@ -28,23 +28,24 @@ class Stack {
       packed.serve(calls_.emplace_back(Call{.layout = packed.layout, .rows = rows}));
     }
     first_ = idle_.emplace_back(std::make_unique<Stream>(*kernels_, calls_, skip_)).get();
+    require(first_->state_size > 0 && first_->input > 0, "expected an input and a state");
   }
 
-  // The arrays are taken as flat: runs of frames, and the parts of the state one after the other.
+  // The arrays are taken as flat. The size of the state says how many rows take the steps.
   void run(const Dense<const float>& x, const Floats& y, const Floats& state) {
-    const Index frames = x.size() / first_->input, steps = frames / first_->rows;
-    require(x.size() == steps * first_->rows * first_->input && y.size() == frames * first_->output,
+    const Stream& sizes = *first_;
+    const Index rows = state.size() / sizes.state_size, frames = x.size() / sizes.input;
+    const Index steps = frames / most(rows, 1);
+    require(rows <= sizes.most_rows && state.size() == rows * sizes.state_size,
+            "expected the whole state of some rows");
+    require(x.size() == steps * rows * sizes.input && y.size() == frames * sizes.output,
             "expected whole steps of input, and room for their output");
-    require(state.size() == first_->state_size, "expected the whole state");
     const nb::gil_scoped_release unlocked;
     std::unique_ptr<Stream> stream = take();
-    stream->run(x.data(), steps, y.data(), state.data());
+    stream->run(x.data(), steps, rows, y.data(), state.data());
     const std::lock_guard turn(mutex_);
     idle_.push_back(std::move(stream));
   }
-
-  Index output() const { return first_->output; }
-  std::vector<Index> state_widths() const { return first_->state_widths; }
 
  private:
   std::unique_ptr<Stream> take() {
@@ -70,8 +71,6 @@ void bind_stream(nb::module_& m) {
   nb::class_<Stack>(m, "Stack")
       .def(nb::init<const std::vector<nb::object>&, const std::string&, Index>(), "layers"_a,
            "skip"_a, "rows"_a)
-      .def_prop_ro("output_size", &Stack::output)
-      .def_prop_ro("state_widths", &Stack::state_widths)
       .def("run", &Stack::run, "x"_a.noconvert(), "y"_a.noconvert(), "state"_a.noconvert());
 }
 

@@ -169,6 +169,14 @@ inline void run_scatter(const Instruction& in, const Rows& rows) {
   }
 }
 
+inline void run_lookup(const Instruction& in, const Rows& rows) {
+  for (Index i = 0; i < rows.count; ++i) {
+    const double token = *rows[in.from[0]][i];
+    const Index row = token >= 0 && token < in.numbers[1] ? static_cast<Index>(token) : 0;
+    fetch(rows[in.to][i], rows.parameters[in.numbers[0]] + row * in.width, in.width);
+  }
+}
+
 inline void run_contract(const Instruction& in, const Rows& rows) {
   const Index groups = in.numbers[0], m = in.numbers[1], k = in.numbers[2], n = in.numbers[3];
   const Index a_row = in.numbers[4] ? 1 : k, a_depth = in.numbers[4] ? m : 1;

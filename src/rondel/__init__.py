@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from rondel.api import Model, load, train
     from rondel.engine import backend
     from rondel.errors import RondelError, RondelWarning
-    from rondel.export import save, to_onnx
+    from rondel.export import save, to_c, to_onnx
     from rondel.nn import (
         GRU,
         LSTM,
@@ -48,6 +48,7 @@ __all__ = [
     "load",
     "restore",
     "save",
+    "to_c",
     "to_onnx",
     "train",
     "windows",
@@ -57,7 +58,7 @@ _HOMES = {
     "api": ("Model", "load", "train"),
     "engine": ("backend",),
     "errors": ("RondelError", "RondelWarning"),
-    "export": ("save", "to_onnx"),
+    "export": ("save", "to_c", "to_onnx"),
     "nn": (
         "GRU",
         "LSTM",

@@ -20,13 +20,12 @@ from rondel.nn.freezing import packed_once
 from rondel.options import SPECS, Options, flag
 from rondel.run import Run, choose_device
 from rondel.runtime.sampler import Sampler, generate
-from rondel.store.files import Arrays, reporting_damage
+from rondel.store.files import Arrays
 from rondel.store.folder import Folder, History
 from rondel.store.writing import check_output
-from rondel.tasks import AnyTask, task_class
-from rondel.tasks.shared.own_cell import StoredForm, put_programs
+from rondel.tasks import AnyTask, stored_task
+from rondel.tasks.shared.own_cell import StoredForm
 from rondel.training import distributed
-from rondel.training.checkpoint import to_tensors
 
 if TYPE_CHECKING:
     from rondel.data.output.tables import Predictions
@@ -214,16 +213,6 @@ def train(
 def load(folder: str | Path, *, device: str | torch.device | None = None) -> Model:
     """Opens a model folder."""
     files = Folder(folder)
-    config, stored = files.read_config(), files.read_weights()
-    weights = to_tensors(stored.arrays)
-    with reporting_damage(files.path):
-        # On the meta device, so that sizes which the weights do not bear out cost nothing.
-        with torch.device("meta"):
-            task = task_class(config.task, str(config.facts.get("kind"))).restored(config)
-        put_programs(task.network, stored)
-        for name, expected in task.network.state_dict().items():
-            if name in weights and weights[name].dtype != expected.dtype:
-                raise ValueError(f"{name} does not hold {expected.dtype} numbers")
-        task.network.load_state_dict(weights, assign=True)
+    task = stored_task(files)
     task.network.to(choose_device(device))
     return Model(task, files.read_history(), files)

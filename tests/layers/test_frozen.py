@@ -173,6 +173,23 @@ def test_a_gradient_is_refused_with_the_reason(layer):
         torch.autograd.grad(frozen(x.requires_grad_())[0].sum(), x)
 
 
+def test_no_way_to_a_gradient_gives_zeros():
+    frozen, x = rondel.freeze(nn.Sequential(nn.GRUCell(5, 5), nn.GRUCell(5, 5))), X[0]
+    for ask in (torch.autograd.functional.jacobian, lambda f, x: torch.func.jvp(f, (x,), (x,))):
+        with pytest.raises(rondel.RondelError, match="frozen model has no gradients"):
+            ask(frozen, x)
+    layer = rondel.freeze(nn.GRU(5, 4))
+    torch.testing.assert_close(torch.vmap(lambda x: layer(x)[0], 1, 1)(X), layer(X)[0])
+
+
+@torch.inference_mode()
+def test_a_change_that_torch_does_not_count():
+    frozen, other = copy.deepcopy(rondel.freeze(nn.GRU(5, 7))), nn.GRU(5, 7)
+    frozen(X)
+    frozen.load_state_dict(other.state_dict())
+    torch.testing.assert_close(frozen(X), other(X))
+
+
 def test_a_carried_state_keeps_no_history():
     frozen = rondel.freeze(nn.GRU(5, 4))
     state = frozen(X, frozen(X)[1])[1]

@@ -124,6 +124,7 @@ def test_what_watches_a_cell_sees_torchs(kind):
         torch.func.grad(lambda x: looped(ours, x)[0].sum())(xs),
         torch.func.grad(lambda x: looped(theirs, x)[0].sum())(xs),
     )
+    torch.testing.assert_close(ours(torch._neg_view(xs[0])), theirs(-xs[0]))
     assert parts(ours(xs[0, :0]))[0].shape == (0, 5)
 
 

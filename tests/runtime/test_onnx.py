@@ -42,6 +42,8 @@ def exported(cli, trained):
         (lambda: rondel.GRU(3, 5, 2, skip="add", dropout=0.5, recurrent_dropout=0.5), "GRU"),
         (lambda: rondel.GRU(3, 5, reset_after=False, bias=False), "GRU"),
         (lambda: rondel.RNN(3, 5, 2, nonlinearity="relu", skip="concat"), "RNN"),
+        (lambda: rondel.LSTM(3, 5, 2, proj_size=2), "Scan"),
+        (lambda: rondel.GRU(3, 5, layer_norm=True), "Scan"),
     ],
 )
 def test_a_causal_layer_with_its_state(tmp_path, make, operator):
@@ -62,10 +64,11 @@ def test_a_bidirectional_layer_file_with_lengths(cli):
     assert_same(run("layer.onnx", input=x, lengths=lengths), layer(x, lengths=lengths)[:1])
 
 
-@pytest.mark.parametrize("option", [{"layer_norm": True}, {"proj_size": 2}])
-def test_what_onnx_lacks_is_refused_by_name(tmp_path, option):
-    with pytest.raises(rondel.RondelError, match=next(iter(option))):
-        rondel.to_onnx(rondel.LSTM(3, 5, **option), tmp_path / "layer.onnx")
+def test_norms_and_projections_in_both_directions(tmp_path):
+    layer = rondel.LSTM(3, 5, 2, bidirectional=True, layer_norm=True, proj_size=2, batch_first=True)
+    rondel.to_onnx(layer, path := tmp_path / "layer.onnx")
+    x, lengths = torch.randn(4, 9, 3), [9, 0, 2, 7]
+    assert_same(run(path, input=x, lengths=lengths), layer(x, lengths=lengths)[:1])
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -139,6 +142,17 @@ def test_forecasting(exported):
         expected = model.predict(table[:rows])[["prediction", "lower", "upper"]].to_numpy()
         got = np.concatenate(run("model.onnx", past=past, target=[0])).T
         assert got == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*no time column")
+def test_a_forecast_at_a_high_level_keeps_its_interval(tmp_path):
+    sales = 2e7 + 2 * np.random.default_rng(0).integers(-8, 9, 120)
+    table = pd.DataFrame({"sales": sales})
+    model = rondel.train("forecast", table, horizon=3, epochs=1, hidden=8, quiet=True)
+    rondel.to_onnx(model, path := tmp_path / "model.onnx")
+    got = np.concatenate(run(path, past=np.float32(sales[None, :, None]), target=[0])).T
+    expected = model.predict(table)[["prediction", "lower", "upper"]].to_numpy()
+    assert got == pytest.approx(expected, abs=2) and (got[:, 2] - got[:, 1] > 10).all()
 
 
 def test_a_search_is_refused(cli, trained):

@@ -1,5 +1,6 @@
 """Streams of layers and of models, against torch on the whole sequence."""
 
+import copy
 import pickle
 import random
 import subprocess
@@ -87,6 +88,58 @@ def test_two_threads_take_turns(path):
         pieces = list(pool.map(stream.run, [x[:2]] * 100))
     expected = Stream.load(path).run(x).reshape(100, 2, 5)
     assert sorted(own.tolist() for own in pieces) == sorted(expected.tolist())
+
+
+def test_copies_and_pickles_go_on_by_themselves(path, trained, tmp_path):
+    rondel.save(rondel.Recurrent(torch.nn.GRUCell(3, 4)), whole := tmp_path / "whole")
+    for source, x in [(path, frames(6, 3)), (whole, frames(6, 3)), (trained("lm"), "abcdef")]:
+        stream = Stream.load(source)
+        stream.run(x[:3])
+        twins, sent = (
+            [stream.copy(), copy.deepcopy(stream), copy.copy(stream)],
+            pickle.dumps(stream),
+        )
+        expected, sizes = stream.run(x[3:]), (stream.input_size, stream.output_size)
+        assert sizes == (1 if isinstance(x, str) else 3, expected.shape[1])
+        assert all(np.array_equal(twin.run(x[3:]), expected) for twin in twins)
+        del stream, twins  # so that the weights come out of the pickle
+        assert np.array_equal(pickle.loads(sent).run(x[3:]), expected)
+
+
+@pytest.mark.parametrize("rows", [[3, 0], 2, slice(1, None), np.arange(4) % 2 == 0, []])
+def test_only_some_rows_take_a_step(path, rows):
+    some, everyone, x = Stream.load(path, 4), Stream.load(path, 4), frames(4, 4, 3)
+    some.step(x[0])
+    everyone.step(x[0])
+    before, expected = some.state, everyone.run(x[1:])[:, rows]
+    got = [some.step(x[1, rows], rows=rows), *some.run(x[2:, rows], rows=rows)]
+    np.testing.assert_allclose(got, expected, atol=1e-6)
+    for old, new, moved in zip(before, some.state, everyone.state, strict=True):
+        old[:, rows] = moved[:, rows]
+        np.testing.assert_allclose(new, old, atol=1e-6)
+    with pytest.raises(ValueError, match="only one frame"):
+        some.step(x[0, :2], rows=[1, -3])
+
+
+@pytest.mark.filterwarnings("ignore:.*missing values")
+@pytest.mark.parametrize("pooling", ["last", "both"])
+def test_a_classifier_gives_its_answer_so_far(tmp_path, trained, pooling):
+    with pytest.raises(rondel.RondelError, match="--no-bidirectional"):
+        Stream.load(trained("sequences"))
+    model = samples.train("sequences", bidirectional=False, pooling=pooling, out=tmp_path / "m")
+    stream, x = Stream.load(tmp_path / "m"), frames(9, 2)
+    got, scaled = stream.run(x), torch.tensor(model._task.facts.scaling.apply(x))
+    expected = model.network.outputs(scaled[:, None].expand(-1, 9, -1), torch.arange(1, 10))
+    np.testing.assert_allclose(got, expected.softmax(-1).detach(), atol=1e-6)
+    assert [stream.labels[k] for k in got.argmax(1)] == model.predict([x[:n] for n in range(1, 10)])
+
+
+@pytest.mark.filterwarnings("ignore:.*missing values")
+def test_a_model_of_rows_answers_each_by_itself(trained):
+    table = pd.read_csv(samples.data_of("regress"))
+    got = Stream.load(trained("regress")).run(table[["area", "floor"]].to_numpy())
+    expected = rondel.load(trained("regress")).predict(table)["prediction"].to_numpy()
+    assert got[:, 0] == pytest.approx(expected, rel=1e-5)
 
 
 def test_wrong_shapes(path):

@@ -6,6 +6,7 @@ import warnings
 
 import samples
 import torch
+from whole_models import MODELS, frames
 
 import rondel
 from rondel.store.files import FORMAT_VERSION
@@ -24,8 +25,20 @@ def answers(folder, name):
 
 
 def layer_answers(path):
-    x = torch.linspace(-2, 2, 12).view(4, 3).numpy()
-    return {"output": rondel.runtime.Stream.load(path).run(x).ravel().tolist()}
+    stream = rondel.runtime.Stream.load(path)
+    x = torch.linspace(-2, 2, 12).view(4, 3).numpy() if stream.input_size == 3 else [3, 1, 4, 1]
+    return {"output": stream.run(x).ravel().tolist()}
+
+
+def save_file(name, path):
+    if name == "layer":
+        rondel.save(rondel.LSTM(3, 5, 2, proj_size=2, skip="concat", layer_norm=True), path)
+    elif name == "int8":
+        rondel.save(rondel.freeze(rondel.GRU(3, 5), "int8"), path)
+    else:
+        make, axes = MODELS[name.replace("_", " ")]
+        model = rondel.freeze(make(), "float16") if name == "wake_word" else make()
+        rondel.save(model, path, example=frames(axes, 5, 2))
 
 
 def main():
@@ -33,10 +46,10 @@ def main():
     (home := samples.STORED / f"v{FORMAT_VERSION}").mkdir(exist_ok=True)
     record = home / "expected.json"
     expected = json.loads(record.read_bytes()) if record.exists() else {}
-    if "layer" not in expected:
-        layer = rondel.LSTM(3, 5, 2, proj_size=2, skip="concat", layer_norm=True)
-        rondel.save(layer, home / "layer.safetensors")
-        expected["layer"] = layer_answers(home / "layer.safetensors")
+    for name in ("layer", "int8", "characters", "wake_word"):
+        if name not in expected:
+            save_file(name, path := home / f"{name}.safetensors")
+            expected[name] = layer_answers(path)
     for name in sys.argv[1:]:
         samples.train(name, out=home / name)
         (home / name / ".lock").unlink(missing_ok=True)

@@ -13,6 +13,7 @@ import rondel
 from rondel.cli.flags import OnceEach, with_config, with_options
 from rondel.errors import RondelError
 from rondel.options import Options
+from rondel.program.narrow import Precision
 from rondel.task_list import TASKS
 from rondel.terminal import say, write_data
 
@@ -177,16 +178,30 @@ def inspect(
 
 @app.command(cls=OnceEach)
 def export(
-    model: Annotated[Path, Argument(help="A model folder or a layer file.", show_default=False)],
-    onnx: Annotated[Path, Option(help="The ONNX file to write.", show_default=False)],
+    model: Annotated[
+        Path, Argument(help="A model folder, or a file of rondel.save.", show_default=False)
+    ],
+    onnx: Annotated[Path | None, Option(help="The ONNX file to write.", show_default=False)] = None,
+    c: Annotated[
+        Path | None, Option("--c", help="The C header to write.", show_default=False)
+    ] = None,
+    weights: Annotated[Precision, Option(help="The type of the header's matrices.")] = "float32",
 ) -> None:
-    """Write a network as an ONNX graph, with dynamic batch and time."""
-    from rondel.export import load_layer
-    from rondel.store.writing import check_output
+    """Write a network as one header of C, or as an ONNX graph with dynamic batch and time."""
+    from rondel.store.writing import same_file
 
-    check_output(onnx, [model])
-    rondel.to_onnx(load_layer(model) if model.is_file() else rondel.load(model, device="cpu"), onnx)
-    say(f"Wrote {onnx}.")
+    if not (onnx or c):
+        raise RondelError("name a file to write: --c net.h, or --onnx model.onnx")
+    if onnx and c and same_file(onnx, c):
+        raise RondelError("--c and --onnx name the same file; give each its own")
+    if weights != "float32" and not c:
+        raise RondelError("--weights is for --c; an ONNX graph holds float32")
+    if c:
+        rondel.to_c(model, c, weights=weights)
+        say(f"Wrote {c}. Its opening comment shows how to use it.")
+    if onnx:
+        rondel.to_onnx(model, onnx)
+        say(f"Wrote {onnx}.")
 
 
 @app.command(cls=OnceEach)

@@ -146,4 +146,7 @@ def _pass(call: Call, saved: Tensor | None, packed: _core.Packed | None = None) 
 
 def dense(tensors: Sequence[Tensor | None]) -> list[Any]:
     # Not through NumPy: a storage that NumPy has seen can never be resized again.
-    return [None if tensor is None else to_dlpack(tensor.contiguous()) for tensor in tensors]
+    return [
+        None if tensor is None else to_dlpack(tensor.contiguous().resolve_neg())
+        for tensor in tensors
+    ]

@@ -9,7 +9,7 @@ from rondel.engine.call import Call
 from rondel.errors import RondelError
 
 # The operator, where each of its gates lies in torch's order, and its attributes.
-_OPERATORS: dict[str, tuple[str, list[int], dict[str, Any]]] = {
+OPERATORS: dict[str, tuple[str, list[int], dict[str, Any]]] = {
     "rnn_tanh": ("RNN", [0], {}),
     "rnn_relu": ("RNN", [0], {"activations": ["Relu"]}),
     "lstm": ("LSTM", [0, 3, 1, 2], {}),
@@ -18,13 +18,13 @@ _OPERATORS: dict[str, tuple[str, list[int], dict[str, Any]]] = {
 }
 
 
-def check(names: str, **others: bool) -> None:
+def _check(names: str, **others: bool) -> None:
     """`names` are those of a direction's parameters."""
     used = {"layer_norm": "norm_ih" in names, "proj_size": "weight_hr" in names} | others
     if lacking := [name for name in used if used[name]]:
         raise RondelError(
             f"ONNX's recurrent operators have no {' and no '.join(lacking)}; "
-            "rondel.runtime.Stream runs such a layer without torch"
+            "rondel.to_onnx writes norms and projections in other operators"
         )
 
 
@@ -36,11 +36,11 @@ def forward(call: Call) -> list[Tensor]:
             "or call rondel.restore on a model without them"
         )
     packed, masked = call.batch_sizes is not None, call.masks is not None
-    check(
+    _check(
         call.names, resets=call.resets is not None, PackedSequence=packed, recurrent_dropout=masked
     )
     x, state, parameters = call.split(call.inputs)
-    operator, order, attributes = _OPERATORS[call.cell]
+    operator, order, attributes = OPERATORS[call.cell]
     directions, hidden = len(parameters), int(state[0].shape[-1])
 
     def joined(*names: str) -> Tensor:

@@ -13,7 +13,7 @@ from rondel.engine.call import Call, check_lengths
 from rondel.isa import current_isa
 from rondel.program.narrow import Precision
 
-Stamp = tuple[int, int, tuple[int, ...]]
+Stamp = tuple[int, int, tuple[int, ...]] | None  # None where torch counts no changes
 
 
 class _Entry(NamedTuple):
@@ -23,20 +23,16 @@ class _Entry(NamedTuple):
 
     def fits(self, weights: Sequence[Tensor]) -> bool:
         """Weights that are computed in each call lie elsewhere each time, and are compared."""
-        stamps = _stamps(weights)
-        return stamps == self.stamps or (
-            _stamps(self.sources) == self.stamps
-            and all(
-                now == then or (now[0] != then[0] and torch.equal(weight, source))
-                for weight, source, now, then in zip(
-                    weights, self.sources, stamps, self.stamps, strict=True
-                )
-            )
-        )
+        for weight, source, then in zip(weights, self.sources, self.stamps, strict=True):
+            if then and _stamp(weight) == then:
+                continue
+            if (then and _stamp(source) != then) or not torch.equal(weight, source):
+                return False
+        return True
 
 
-def _stamps(weights: Sequence[Tensor]) -> list[Stamp]:
-    return [(w.data_ptr(), -1 if w.is_inference() else w._version, w.stride()) for w in weights]
+def _stamp(weight: Tensor) -> Stamp:
+    return None if weight.is_inference() else (weight.data_ptr(), weight._version, weight.stride())
 
 
 class PackedWeights:
@@ -66,7 +62,9 @@ class PackedWeights:
         entry = self._entries.get(key)
         if entry is None or not entry.fits(weights):
             packed = _core.Packed(layout, names, cpu.dense(weights), self.precision, isa)
-            entry = _Entry(packed, [weight.detach() for weight in weights], _stamps(weights))
+            with torch.inference_mode(False):
+                sources = [w.clone() if w.is_inference() else w.detach() for w in weights]
+            entry = _Entry(packed, sources, list(map(_stamp, weights)))
             self._entries[key] = entry
         return entry.packed
 

@@ -1,6 +1,7 @@
 """A layer or a model, written for use without torch."""
 
-from rondel.export.layer_file import load_layer, save
-from rondel.export.onnx_file import to_onnx
+from rondel.export.c.header import to_c
+from rondel.export.onnx.file import to_onnx
+from rondel.export.sources import save
 
-__all__ = ["load_layer", "save", "to_onnx"]
+__all__ = ["save", "to_c", "to_onnx"]

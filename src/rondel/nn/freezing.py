@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 from collections.abc import Iterator
 
 import torch
@@ -30,6 +31,21 @@ def freeze(model: Model, weights: Precision = "float32") -> Model:
     for parameter in frozen.parameters():
         parameter.grad = None
     return frozen.requires_grad_(False).eval()
+
+
+def plain_copy(model: nn.Module) -> nn.Module:
+    """With rondel's layers, not frozen, in float32 on the CPU and in eval mode."""
+    with torch.inference_mode(False), warnings.catch_warnings(action="ignore"):
+        twin = swap(copy.deepcopy(model, _computed(model)), "save").to("cpu", torch.float32)
+    for module in _layers(twin):
+        module._packed = None
+    return twin.eval()
+
+
+def precision_of(model: nn.Module) -> Precision:
+    """In which its recurrent layers hold their matrices."""
+    held = {layer._packed.precision if layer._packed else "float32" for layer in _layers(model)}
+    return held.pop() if len(held) == 1 else "float32"
 
 
 @contextlib.contextmanager

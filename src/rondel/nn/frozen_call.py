@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
+from rondel import engine
 from rondel.engine.packed import PackedWeights
 from rondel.errors import RondelError
 from rondel.tracing.structure import Tree, flatten
@@ -22,6 +23,9 @@ def is_guarded(packs: PackedWeights) -> bool:
     """Whether the call has to go through `frozen_call`. An export takes the plain weights."""
     if not packs.frozen or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return packs.frozen and under_torch_compile()
+    if engine.transformed():
+        transforms = torch._C._functorch.get_interpreter_stack() or []
+        return not transforms or any(each.key().name != "Vmap" for each in transforms)
     return torch.is_grad_enabled()
 
 
@@ -29,14 +33,16 @@ def frozen_call(forward: Callable[..., Tree], *arguments: object, **options: obj
     """Its results, whose backward says why there is none. It runs between compiled graphs."""
     if under_torch_compile():
         return torch.compiler.disable(forward)(*arguments, **options)
+    if engine.transformed():
+        raise _refusal()
     with torch.no_grad():
         results, structure = flatten(forward(*arguments, **options))
     places = [k for k, y in enumerate(results) if isinstance(y, Tensor) and y.is_floating_point()]
-    # Not a state from the call before, so that a stream of calls builds no chain.
+    # Not results with nothing behind them, so that a stream of calls builds no chain.
     asking = [
         x
         for x in flatten(arguments)[0]
-        if isinstance(x, Tensor) and x.requires_grad and not getattr(x.grad_fn, "refuses", False)
+        if isinstance(x, Tensor) and x.requires_grad and not getattr(x.grad_fn, "is_bare", False)
     ]
     refusing = _Frozen.apply([results[k] for k in places], _ANCHOR, *asking)
     for k, y in zip(places, refusing, strict=True):
@@ -45,18 +51,22 @@ def frozen_call(forward: Callable[..., Tree], *arguments: object, **options: obj
 
 
 class _Context(FunctionCtx):
-    refuses: bool
+    is_bare: bool
 
 
 class _Frozen(torch.autograd.Function):
     @staticmethod
     def forward(ctx: _Context, results: Sequence[Tensor], *asking: Tensor) -> tuple[Tensor, ...]:
-        ctx.refuses = True
+        ctx.is_bare = len(asking) == 1
         return tuple(y.detach() for y in results)
 
     @staticmethod
     def backward(ctx: _Context, *d_results: Tensor) -> None:
-        raise RondelError(
-            "a frozen model has no gradients, as rondel.freeze packs its weights for inference "
-            "alone; differentiate the original"
-        )
+        raise _refusal()
+
+
+def _refusal() -> RondelError:
+    return RondelError(
+        "a frozen model has no gradients, as rondel.freeze packs its weights for inference alone; "
+        "differentiate the original, or call the copy under torch.no_grad()"
+    )

@@ -16,13 +16,18 @@ _FORWARDS = [vars(kind)["forward"] for kind in (*_KINDS, nn.RNNCell, nn.LSTMCell
 _SETTINGS = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "bidirectional")
 
 
+def is_plain_layer(module: nn.Module) -> bool:
+    """Whether it is one of the layers or cells, with no forward of its own."""
+    return type(module).forward in _FORWARDS
+
+
 def snapshot(layer: object, dtype: torch.dtype) -> Stack:
     """Of a layer or a cell: on the CPU, in eval mode, with no hooks and no gradients."""
     if not isinstance(layer, nn.RNNBase | nn.RNNCellBase):
         raise TypeError(
             f"layer: expected an RNN, LSTM or GRU, or its cell, got {type(layer).__name__}"
         )
-    if type(layer).forward not in _FORWARDS:
+    if not is_plain_layer(layer):
         raise TypeError(f"layer: {type(layer).__name__} has its own forward, which would be lost")
     training = layer.training
     try:

@@ -64,7 +64,7 @@ class LSTMCell(Step, nn.LSTMCell):
             return through_fx(self, input, hx)
         if self._packed and is_guarded(self._packed):
             return frozen_call(LSTMCell.forward, self, input, hx)
-        if hx is None or (isinstance(hx, tuple | list) and len(hx) == 2):
+        if hx is None or (isinstance(hx, tuple | list) and len(hx) == 2 and hx[1] is not None):
             h, c = hx or (None, None)
             if state := self._on_kernels("lstm", input, h, c):
                 return state[0], state[1]

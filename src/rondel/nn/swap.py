@@ -54,7 +54,7 @@ def swap(model: Model, caller: str) -> Model:
         if not _reaches_torchs_forward(module):
             warnings.warn(
                 f"rondel.{caller} left {name} ({type(module).__name__}) alone: it has its own "
-                "forward, which does not call super().forward",
+                "permute_hidden, or its own forward that does not call super().forward",
                 stacklevel=3,
             )
             continue
@@ -103,7 +103,9 @@ def _subclasses(kind: type) -> tuple[type, ...]:
 
 def _reaches_torchs_forward(module: nn.Module) -> bool:
     kind = class_of(module)
-    if "forward" in vars(module):
+    if "forward" in vars(module) or any(
+        "permute_hidden" in vars(base) for base in _subclasses(kind)
+    ):
         return False
     members = [member for base in _subclasses(kind) for member in vars(base).values()]
     methods = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]

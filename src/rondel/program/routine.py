@@ -22,7 +22,17 @@ _CACHED_FLOATS = 6000  # that a block of rows may touch, to stay in a first-leve
 _MOST_BLOCK_ROWS = 32
 _SINKS = ("write", "keep", "accumulate", "accumulate_of_mul", "needed_after")
 # They read other places of a row than the one that they write.
-_NOT_IN_PLACE = {"product", "contract", "gather", "scatter", "repeat", "sum", "max", "join"}
+_NOT_IN_PLACE = {
+    "product",
+    "contract",
+    "gather",
+    "scatter",
+    "repeat",
+    "sum",
+    "max",
+    "join",
+    "lookup",
+}
 
 
 def native_block(block: Block, weight: int) -> NativeBlock:
@@ -210,6 +220,9 @@ class Assembly:
                 yield Instruction("parameter", width, to, [], value.args[0].attrs + value.attrs)
             case "input":
                 yield Instruction("read", width, to, [], value.attrs)
+            case "lookup":
+                table = value.args[1]
+                yield Instruction(op, width, to, places, (table.attrs[0], table.width // width))
             case "product":
                 weights = (weight.attrs[0] for weight in value.args[2:])
                 blocks = tuple(map(native_block, value.attrs, weights))

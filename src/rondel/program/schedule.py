@@ -57,6 +57,8 @@ def operands(value: Value) -> Sequence[Value]:
     if value.op == "product":
         no_addend = value.args[1].op == "number" and value.args[1].attrs[0] == 0
         return value.args[: 1 if no_addend else 2]
+    if value.op == "lookup":
+        return value.args[:1]
     return () if value.op == "slice" and whole(value) is value else value.args
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from rondel.program.built_in import BuiltIn
 from rondel.program.values import (
     POINTWISE,
     Block,
@@ -21,6 +22,7 @@ MOST_VALUES = 20_000
 MOST_FLOATS = 1 << 24  # of one row, over all values but the weights
 _LARGEST_WEIGHT = 1 << 30
 _NAME = re.compile(r"[\w.]{1,200}")
+_READ_IN_PLACE = ("product", "slice", "lookup", "cell")
 
 Json = Any  # whatever a file held
 
@@ -51,13 +53,14 @@ class StoredCell(NamedTuple):
         }
 
     @classmethod
-    def from_json(cls, stored: Json) -> "StoredCell":
-        """Raises ValueError, LookupError or TypeError."""
+    def from_json(cls, stored: Json, whole_model: bool = False) -> "StoredCell":
+        """Raises ValueError, LookupError or TypeError. A whole model's step may also look
+        tokens up, and hold built-in cells."""
         names = tuple(name for name, _ in stored["weights"])
         _require(all(_NAME.fullmatch(name) for name in (stored["name"], *names)), "name")
         weights = tuple(_whole(size, 1, _LARGEST_WEIGHT) for _, size in stored["weights"])
         inputs = (_whole(stored["input"], 1, MOST_FLOATS),)
-        values = _Reader().read(stored["values"], outer=True)
+        values = _Reader(whole_model).read(stored["values"], outer=True)
         output, *states = (_item(values, k) for k in (stored["output"], *stored["states"]))
         _require(bool(states), "state")
         widths = {"weight": weights, "input": inputs, "state": [part.width for part in states]}
@@ -103,7 +106,8 @@ def _check_sources(values: Sequence[Value], widths: dict[str, Sequence[int]]) ->
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, whole_model: bool) -> None:
+        self._whole_model = whole_model
         self._values = self._floats = 0
 
     def read(self, stored: Json, outer: bool) -> list[Value]:
@@ -113,7 +117,7 @@ class _Reader:
             self._values += 1 + len(args) // 4
             self._floats += _whole(width, 1, _LARGEST_WEIGHT) * (op != "weight")
             self._floats += sum(
-                arg.width for arg in args if arg.op == "weight" and op not in ("product", "slice")
+                arg.width for arg in args if arg.op == "weight" and op not in _READ_IN_PLACE
             )
             if self._values > MOST_VALUES or self._floats > MOST_FLOATS:
                 raise ValueError(
@@ -122,6 +126,8 @@ class _Reader:
                 )
             if op == "custom" and outer:
                 attrs: tuple[object, ...] = (self._rule(attributes, width, args),)
+            elif op in ("lookup", "cell") and self._whole_model:
+                attrs = _of_model(op, width, args, attributes)
             else:
                 attrs = _attributes(op, width, args, attributes)
             values.append(make(op, width, args, attrs))
@@ -169,6 +175,19 @@ def _attributes(op: str, width: int, args: list[Value], given: Json) -> tuple[ob
             raise ValueError(f"its program has an unknown operation, {op!r:.40}")
     _require(fits, op)
     return numbers
+
+
+def _of_model(op: str, width: int, args: list[Value], given: Json) -> tuple[object, ...]:
+    if op == "lookup":
+        token, table = args
+        _require(token is source("input", 0, 1) and table.op == "weight", op)
+        _require(table.width % width == 0 and not given, op)
+        return ()
+    step = BuiltIn.of(args, given)
+    _require(all(weight.op == "weight" for weight in step.weights.values()), op)
+    _require(width == sum(state.width for state in step.state) and not step.x.shared, op)
+    _require(all(state.op == "state" for state in step.state), op)
+    return tuple(given)
 
 
 def _blocks(width: int, args: list[Value], given: Json) -> tuple[Block, ...]:

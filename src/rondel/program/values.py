@@ -278,6 +278,11 @@ def product(
     return make("product", width, [x, addend or number(0, width), *weights], tuple(blocks))
 
 
+def lookup(token: Value, table: Value, width: int) -> Value:
+    """The table's row of that number, or its first for a number that it lacks. No derivative."""
+    return make("lookup", width, [token, table])
+
+
 def order(results: Iterable[Value]) -> list[Value]:
     """All that the results need, each after its arguments."""
     done: dict[Value, None] = {}

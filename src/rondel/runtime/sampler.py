@@ -9,7 +9,8 @@ import numpy as np
 
 from rondel.arrays import Floats32
 from rondel.errors import RondelError, RondelWarning
-from rondel.runtime.stream import Stream, model_network
+from rondel.runtime.shared import Shared, StoredModel
+from rondel.runtime.stream import Stream
 from rondel.store.config import StoredConfig
 from rondel.store.folder import Weights
 from rondel.store.vocabulary import END, UNKNOWN, split
@@ -53,7 +54,10 @@ def generate(
             f"sample needs a language model, and this is a {config.task} model; use predict"
         )
     _require(length >= 0, "--length", "0 or more", length)
-    stream, vocabulary = Stream(model_network(config, weights), None), config.vocabularies["tokens"]
+    stream, vocabulary = (
+        Stream(Shared(StoredModel(config, weights), 1, "float32"), None),
+        config.vocabularies["tokens"],
+    )
     tokens = split(prompt.replace("\r\n", END), vocabulary.kind)
     if unseen := [token for token in dict.fromkeys(tokens) if token not in vocabulary.numbers]:
         names = ", ".join(map(repr, unseen[:5])) + ", …" * (len(unseen) > 5)

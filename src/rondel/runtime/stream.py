@@ -1,55 +1,23 @@
 """A layer or a model that takes one frame at a time and carries its state."""
 
-import hashlib
-import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
-from weakref import WeakValueDictionary
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from rondel.arrays import Flags, Floats32, Integers
 from rondel.errors import RondelError
-from rondel.isa import current_isa
-from rondel.options import Settled
 from rondel.program.narrow import Precision, check_precision
-from rondel.runtime.ends import Ends, FrameEnds, LanguageEnds
-from rondel.runtime.stack import Design, built_in_stack, check_floats, program_stack, read_layer
-from rondel.store.config import StoredConfig
-from rondel.store.files import reporting_damage
-from rondel.store.folder import CONFIG, VOCABULARY, WEIGHTS, Folder, Weights
+from rondel.runtime.shared import Shared, open_shared
 from rondel.store.paths import existing
+from rondel.store.vocabulary import split
 
+Rows = int | slice | Sequence[int] | Integers | Flags
 _MOST_ROWS = 1 << 20
-Item = TypeVar("Item")
-
-
-class Network:
-    """What the streams of one model share. Nothing in it changes."""
-
-    def __init__(
-        self, design: Design, weights: Weights, rows: int, precision: Precision, ends: Ends | None
-    ) -> None:
-        if design.bidirectional:
-            raise RondelError(
-                "a bidirectional layer cannot run as a stream: its reverse direction starts at the "
-                "end of the sequence, which a stream has not seen yet"
-            )
-        if weights.programs:
-            stack = program_stack(design, weights, rows, precision)
-        else:
-            stack = built_in_stack(design, weights.arrays, rows, precision)
-        self.stack, self.ends = stack, ends
-        if ends:  # so that ends which do not fit the stack are found now
-            ends.after(np.zeros(stack.core.output_size, np.float32))
-            if ends.before(np.zeros(ends.frame_shape, int)).shape != (stack.input_size,):
-                raise ValueError("the input does not fit the first layer")
-
-
-_open: WeakValueDictionary[object, Network] = WeakValueDictionary()
+_LARGEST = 1e30  # of a standardised number, which must stay finite in float32
 
 
 class Stream:
@@ -57,137 +25,162 @@ class Stream:
 
     Attributes:
         batch: The number of independent streams, or None for one without a batch axis.
+        input_size: The numbers in a frame; 1 where a frame is a token.
+        output_size: The numbers in an answer.
         labels: For a model, the token or label that each probability is for; else None.
     """
 
-    def __init__(self, network: Network, batch: int | None) -> None:
-        stack, ends = network.stack, network.ends
-        self.batch, self._network, self._ends = batch, network, ends
-        self.labels = ends.labels if ends else None
-        shapes = [(len(part), batch or 1, part.shape[-1]) for part in stack.initial]
-        sizes = list(map(math.prod, shapes))
-        self._state = np.empty(sum(sizes), np.float32)
-        self._parts = list(map(np.reshape, np.split(self._state, np.cumsum(sizes)), shapes))
-        self._run, self._lock = stack.core.run, threading.Lock()
+    def __init__(self, shared: Shared, batch: int | None, state: Floats32 | None = None) -> None:
+        interface, program = shared.network.interface, shared.network.program
+        self.batch, self.labels = batch, interface.labels
+        self.input_size, self.output_size = program.inputs[0], program.outputs[0].width
+        self._shared, self._run, self._lock = shared, shared.core.run, threading.Lock()
+        self._state = np.tile(shared.initial, (batch or 1, 1)) if state is None else state.copy()
+        self._plain = not interface.tokens and interface.moments is None
         rows = () if batch is None else (batch,)
-        self._in = (*rows, *(ends.frame_shape if ends else [stack.input_size]))
-        self._out = (*rows, stack.core.output_size)
-        self.reset()
+        self._in = rows if interface.tokens else (*rows, self.input_size)
+        self._out = (*rows, self.output_size)
 
     @classmethod
     def load(
         cls, path: str | Path, batch: int | None = None, *, weights: Precision = "float32"
     ) -> "Stream":
-        """Opens a layer file written by `rondel.save`, or a model folder.
+        """Opens a file written by `rondel.save`, or a model folder.
 
-        The recurrent layers hold their matrices as `weights`: "float32", "float16" or "int8". A
-        file with a narrow type keeps it. Streams of the same model share their weights.
+        It holds its matrices as `weights`: "float32", "float16" or "int8". A file with a narrow
+        type keeps it. Streams of the same model share their weights.
         """
         check_precision(weights)
         if batch is not None and not (
             isinstance(batch, int | np.integer) and 1 <= batch <= _MOST_ROWS
         ):
             raise RondelError(f"batch: expected None or 1 to {_MOST_ROWS:,}, got {batch!r}")
-        path, rows = existing(path), batch or 1
-        with reporting_damage(path):
-            key = _digest(path), rows, weights, current_isa()
-            if (network := _open.get(key)) is None:
-                network = _read(path, rows, weights)
-                if _digest(path) == key[0]:  # else it was replaced meanwhile
-                    _open[key] = network
-        return cls(network, batch)
+        return cls(open_shared(existing(path), batch or 1, weights), batch)
 
-    def step(self, x: ArrayLike) -> Floats32:
-        """Takes one frame, [D] or [batch, D], and returns a fresh array."""
-        ends = self._ends
-        x = ends.read(x, False) if ends else np.asarray(x, np.float32, "C")
+    def copy(self) -> "Stream":
+        """A stream that goes on by itself from this one's state."""
+        with self._lock:
+            return Stream(self._shared, self.batch, self._state)
+
+    def __deepcopy__(self, memo: object) -> "Stream":
+        return self.copy()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        with self._lock:
+            return Stream, (self._shared, self.batch, self._state.copy())
+
+    def step(self, x: ArrayLike, rows: Rows | None = None) -> Floats32:
+        """Takes one frame, [D] or [batch, D], and returns a fresh array.
+
+        With `rows`, an index, a list or a mask, only those take the step: x and the answer have a
+        row for each, in that order.
+        """
+        x = np.asarray(x, np.float32, "C") if self._plain else self._frames(x, False)
+        if rows is not None:
+            return self._run_rows(x[None], rows)[0]
         if x.shape != self._in:
             raise ValueError(f"expected a frame of shape {list(self._in)}, got {list(x.shape)}")
         y = np.empty(self._out, np.float32)
         with self._lock:
-            self._run(np.ascontiguousarray(ends.before(x)) if ends else x, y, self._state)
-        return ends.after(y) if ends else y
+            self._run(x, y, self._state)
+        return y
 
-    def run(self, xs: ArrayLike) -> Floats32:
+    def run(self, xs: ArrayLike, rows: Rows | None = None) -> Floats32:
         """Takes many frames, [T, D] or [T, batch, D], as if `step` were called on each."""
-        ends = self._ends
-        xs = ends.read(xs, True) if ends else np.asarray(xs, np.float32, "C")
-        if xs.shape[1:] != self._in or not xs.ndim:
-            expected = ", ".join(map(str, ("T", *self._in)))
-            raise ValueError(f"expected frames of shape [{expected}], got {list(xs.shape)}")
+        xs = self._frames(xs, True)
+        if rows is not None:
+            return self._run_rows(xs, rows)
+        _check_frames(xs, self._in)
         ys = np.empty((len(xs), *self._out), np.float32)
         with self._lock:
-            self._run(np.ascontiguousarray(ends.before(xs)) if ends else xs, ys, self._state)
-        return ends.after(ys) if ends else ys
+            self._run(xs, ys, self._state)
+        return ys
 
     @property
     def state(self) -> Any:
         """A copy of the state, shaped as torch shapes it: h, or a tuple such as (h, c)."""
+        parts = [np.zeros(shape, np.float32) for shape in self._shapes()]
         with self._lock:
-            parts = [np.array(part if self.batch else part[:, 0]) for part in self._parts]
+            for theirs, ours in self._paired(parts):
+                theirs[...] = ours
         return tuple(parts) if len(parts) > 1 else parts[0]
 
     @state.setter
     def state(self, state: Any) -> None:
-        shapes = [part.shape for part in self._parts]
-        expected = [shape if self.batch else (shape[0], shape[2]) for shape in shapes]
-        parts = [
-            np.array(part, np.float32, order="C")
-            for part in (state if len(shapes) > 1 else [state])
-        ]
-        if [part.shape for part in parts] != expected:
-            got = " and ".join(str(list(part.shape)) for part in parts[:3])
-            raise ValueError(
-                f"state: expected shape {' and '.join(str(list(s)) for s in expected)}, got {got}"
-            )
+        shapes = self._shapes()
+        parts = [np.asarray(part, np.float32) for part in (state if len(shapes) > 1 else [state])]
+        if [part.shape for part in parts] != shapes:
+            expected = " and ".join(str(list(shape)) for shape in shapes)
+            got = " and ".join(str(list(part.shape)) for part in parts[: len(shapes) + 1])
+            raise ValueError(f"state: expected shape {expected}, got {got}")
         with self._lock:
-            for own, part in zip(self._parts, parts, strict=True):
-                own[...] = part.reshape(own.shape)
+            for theirs, ours in self._paired(parts):
+                ours[...] = theirs
 
-    def reset(self, rows: int | slice | Sequence[int] | Integers | Flags | None = None) -> None:
+    def reset(self, rows: Rows | None = None) -> None:
         """Restores the first state: of all rows, or of those in an index, a list or a mask."""
-        chosen = np.zeros(self.batch or 1, bool)
-        chosen[slice(None) if rows is None else rows] = True
+        chosen = self._chosen(slice(None) if rows is None else rows)
         with self._lock:
-            for part, initial in zip(self._parts, self._network.stack.initial, strict=True):
-                part[:, chosen] = initial
+            self._state[chosen] = self._shared.initial
+
+    def _chosen(self, rows: Rows) -> Integers:
+        return np.arange(self.batch or 1)[rows]
+
+    def _run_rows(self, xs: Floats32, rows: Rows) -> Floats32:
+        if self.batch is None:
+            raise ValueError("rows: this stream has no batch; load it with one")
+        chosen = self._chosen(rows)
+        if len(np.unique(chosen)) < chosen.size:
+            raise ValueError("rows: each row can take only one frame at a step")
+        _check_frames(xs, (*chosen.shape, *self._in[1:]))
+        ys = np.empty((len(xs), *chosen.shape, self.output_size), np.float32)
+        with self._lock:
+            state = self._state[chosen.ravel()]
+            self._run(xs, ys, state)
+            self._state[chosen.ravel()] = state
+        return ys
+
+    def _shapes(self) -> list[tuple[int, ...]]:
+        network, rows = self._shared.network, self._out[:-1]
+        return [(len(network.parts[name]), *rows, n) for name, n in network.part_widths().items()]
+
+    def _paired(self, parts: Sequence[Floats32]) -> list[tuple[Floats32, Floats32]]:
+        """Each state's place in the parts that users see, and in the stream."""
+        pairs = []
+        for part, states in zip(parts, self._shared.network.parts.values(), strict=True):
+            for layer, (start, width) in enumerate(self._shared.spans[k] for k in states):
+                pairs.append(
+                    (np.atleast_2d(part[layer])[:, :width], self._state[:, start : start + width])
+                )
+        return pairs
+
+    def _frames(self, given: ArrayLike, sequence: bool) -> Floats32:
+        interface = self._shared.network.interface
+        if interface.tokens:
+            given = self._numbers(given, sequence, interface.tokens - 1)
+        elif interface.moments:
+            (means, scales), x = interface.moments, np.asarray(given, np.float64)
+            if x.shape[-1:] == means.shape:
+                given = np.where(np.isinf(x), x, ((x - means) / scales).clip(-_LARGEST, _LARGEST))
+        return np.asarray(given, np.float32, "C")
+
+    def _numbers(self, tokens: ArrayLike, sequence: bool, last: int) -> Integers:
+        vocabulary = self._shared.vocabulary
+        if vocabulary and sequence and isinstance(tokens, str):
+            tokens = list(split(tokens, vocabulary.kind))
+        numbers = np.asarray(tokens)
+        if numbers.size == 0:
+            return numbers.astype(int)
+        if vocabulary and numbers.dtype.kind == "U":
+            texts = np.asarray(tokens, object)
+            return np.array(vocabulary.encode(texts.flat), int).reshape(texts.shape)
+        if numbers.dtype.kind not in "iu" or not 0 <= numbers.min() <= numbers.max() <= last:
+            kinds = "tokens or numbers" if vocabulary else "whole numbers"
+            raise ValueError(f"expected {kinds} from 0 to {last}, got {tokens!r:.200}")
+        return numbers
 
 
-def _digest(path: Path) -> bytes:
-    """Of all that a stream reads there."""
-    files = [path / name for name in (CONFIG, VOCABULARY, WEIGHTS)] if path.is_dir() else [path]
-    digest = hashlib.sha256()
-    for file in filter(Path.is_file, files):
-        with file.open("rb") as content:
-            digest.update(hashlib.file_digest(content, "sha256").digest())
-    return digest.digest()
-
-
-def _read(path: Path, rows: int, precision: Precision) -> Network:
-    if path.is_dir():
-        folder = Folder(path)
-        return model_network(folder.read_config(), folder.read_weights(), rows, precision)
-    design, arrays, stored = read_layer(path)
-    return Network(
-        design, Weights(arrays), rows, precision if stored == "float32" else stored, None
-    )
-
-
-def model_network(
-    config: StoredConfig, weights: Weights, rows: int = 1, precision: Precision = "float32"
-) -> Network:
-    if config.task != "lm" and config.facts.get("kind") != "frames":
-        raise RondelError(
-            f"this {config.task} model does not run as a stream; a language model does, and so "
-            "does a tagger of numeric frames"
-        )
-    check_floats(weights.arrays)
-    ends = (LanguageEnds if config.task == "lm" else FrameEnds)(config, weights.arrays)
-    of_stack = Weights(_of_stack(weights.arrays), _of_stack(weights.programs))
-    return Network(Design.of_model(Settled.of(config.options)), of_stack, rows, precision, ends)
-
-
-def _of_stack(named: Mapping[str, Item]) -> dict[str, Item]:
-    return {
-        name.removeprefix("rnn."): item for name, item in named.items() if name.startswith("rnn.")
-    }
+def _check_frames(xs: Floats32, shape: tuple[int, ...]) -> None:
+    if xs.shape[1:] != shape or not xs.ndim:
+        expected = ", ".join(map(str, ("T", *shape)))
+        raise ValueError(f"expected frames of shape [{expected}], got {list(xs.shape)}")

@@ -2,13 +2,36 @@
 
 import pkgutil
 
+import torch
+
+from rondel.store.files import reporting_damage
+from rondel.store.folder import Folder
 from rondel.task_list import TASKS
 from rondel.tasks.base import AnyTask
+from rondel.tasks.shared.own_cell import put_programs
+from rondel.training.checkpoint import to_tensors
 
-__all__ = ["AnyTask", "task_class"]
+__all__ = ["AnyTask", "stored_task", "task_class"]
 
 
 def task_class(name: str, kind: str) -> type[AnyTask]:
     """`kind` is that of the data, as a task may have a class for each."""
     entry = TASKS[name]
     return pkgutil.resolve_name(f"rondel.tasks.{entry.by_kind.get(kind, entry.home)}")
+
+
+def stored_task(folder: Folder) -> AnyTask:
+    """With its weights, on the CPU and in eval mode."""
+    config, stored = folder.read_config(), folder.read_weights()
+    weights = to_tensors(stored.arrays)
+    with reporting_damage(folder.path):
+        # On the meta device, so that sizes which the weights do not bear out cost nothing.
+        with torch.device("meta"):
+            task = task_class(config.task, str(config.facts.get("kind"))).restored(config)
+        put_programs(task.network, stored)
+        for name, expected in task.network.state_dict().items():
+            if name in weights and weights[name].dtype != expected.dtype:
+                raise ValueError(f"{name} does not hold {expected.dtype} numbers")
+        task.network.load_state_dict(weights, assign=True)
+    task.network.eval()
+    return task

@@ -39,6 +39,7 @@ class Task(abc.ABC, Generic[Data, Encoded, Facts]):
     average: ClassVar[bool] = True  # whether a moving average of the weights is what is kept
     rowwise: ClassVar[bool] = False  # whether a row's prediction rests on that row alone
     plots: ClassVar[bool] = False  # whether its predictions have panels to draw
+    stepwise: bool = False  # whether its graph is the stream's step, and not `graph`
     network: TaskNetwork
 
     def __init__(self, config: ModelConfig[Facts]) -> None:

@@ -19,7 +19,6 @@ from rondel.store.vocabulary import END, UNKNOWN, Vocabulary
 from rondel.tasks.base import Figures, Task
 from rondel.tasks.shared.batches import integers
 from rondel.tasks.shared.defaults import with_defaults, work_budget
-from rondel.tasks.shared.graph import ROWS, STEPS, Graph, stepwise
 from rondel.tasks.shared.layers import TaskNetwork, TokenHead, locked_dropout, recurrent
 from rondel.tasks.shared.specimen import Passage, Row, Specimen, row_length, share_of
 from rondel.tracing.structure import Tree
@@ -74,7 +73,7 @@ class Text(NamedTuple):
 
 class LanguageModel(Task[Corpus, Text, NoFacts]):
     facts_type, options_type = NoFacts, LanguageOptions
-    average = False
+    average, stepwise = False, True
     options: LanguageOptions
     network: Network
 
@@ -181,14 +180,6 @@ class LanguageModel(Task[Corpus, Text, NoFacts]):
             source += f", drawn from the first {_MOST_INSPECTED:,}"
         passage = Passage(tokens.tolist() if words else "".join(tokens), places[:-1])
         return Specimen((known[:-1], known[1:]), rows, source, passage)
-
-    def graph(self) -> Graph:
-        def next_token(tokens: Tensor, state: Tree) -> tuple[Tensor, Tree]:
-            y, state = self.network.read(tokens, state)
-            return self.network.head(y).softmax(-1), state
-
-        tokens = torch.zeros(STEPS, ROWS, dtype=torch.int64), "time batch"
-        return stepwise(self.network.rnn, next_token, {"tokens": tokens}, "probabilities")
 
 
 def _figures(loss: float) -> Figures:

@@ -8,10 +8,8 @@ from types import FrameType
 import torch
 
 _RONDEL = Path(__file__).parent.parent
-_LIBRARIES = tuple(
-    f"{folder}{os.sep}"
-    for folder in (Path(torch.__file__).parent, _RONDEL / "tracing", _RONDEL / "nn")
-)
+_ROOMS = [_RONDEL / room for room in ("engine", "tracing", "nn", "export")]
+_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, *_ROOMS))
 
 
 class Unfusable(BaseException):

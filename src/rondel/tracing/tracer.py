@@ -114,14 +114,14 @@ def _guesses(example: Example, rows: int) -> Iterator[RowAxes]:
 
 def record_tape(example: Example, rows: int, lines: bool = False) -> Tape:
     try:
-        with Contents(example.cell, deep=True), _plain_operators():
+        with Contents(example.cell, deep=True), plain_operators():
             return Tape(example, rows, lines)
     except Exception as error:
         raise _failed(rows, error) from error
 
 
 @contextlib.contextmanager
-def _plain_operators() -> Iterator[None]:
+def plain_operators() -> Iterator[None]:
     """Otherwise an nn.LSTM or an attention in a cell would be one opaque operator, and
     TorchScript would change its graph as it warms up. The settings are the whole process's."""
     with _SETTINGS_LOCK, torch.jit.optimized_execution(False):
@@ -167,7 +167,7 @@ def _check_rows(example: Example, rows: int, trace: _Trace, tape: Tape) -> _Call
     """Runs a step on the call's own number of rows, which the cell could treat differently."""
     recording = Recording(example.tensors(rows))
     try:
-        with Contents(example.cell), _plain_operators():
+        with Contents(example.cell), plain_operators():
             recording.run(example)
     except Exception as error:
         raise _failed(rows, error) from error

@@ -185,12 +185,15 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
 
         def compute(past: Tensor, target: Tensor) -> list[Tensor]:
             past = F.pad(past, (0, 0, options.lookback, 0), value=torch.nan)[:, -options.lookback :]
+            # Centred first, as in `_forecasts`, so that a high level costs no digits.
+            highest = past.where(~past.isnan(), -torch.inf).amax(1, keepdim=True)
+            past = past - highest
+            varies = past[..., 0].where(~past[..., 0].isnan(), 0).amin(1, keepdim=True) < 0
             middle, scale = network.outputs(past, target)
-            constant = scale <= 1e-6 * middle[:, :1].abs()
-            widths = network.widths[target]
-            half = widths * scale.where(
-                ~constant, 0.1 * torch.tensor(self.facts.scales)[target, None]
-            )
+            middle = middle + highest[..., 0].where(highest[..., 0] > -torch.inf, 0)
+            scale = scale.where(varies, 0.1 * torch.tensor(self.facts.scales)[target, None])
+            # No narrower than a step between two float32 numbers at that level.
+            half = (network.widths[target] * scale).maximum(middle.abs() * 2.0**-23)
             floor = torch.tensor(floors)[target, None]
             middle = middle.maximum(floor)
             return [middle, (middle - half).maximum(floor), middle + half]

@@ -21,7 +21,7 @@ from rondel.store.scaling import Scaling
 from rondel.tasks.shared.batches import Ragged, buckets, integers, live_steps, random_split
 from rondel.tasks.shared.defaults import refuse_for_numbers, with_defaults
 from rondel.tasks.shared.encoders import encode_frames, jitter, parse_frame
-from rondel.tasks.shared.graph import ROWS, STEPS, Graph, scaled, stepwise
+from rondel.tasks.shared.graph import ROWS, STEPS, Graph, full_lengths, scaled
 from rondel.tasks.shared.labels import IGNORED, ClassHead, count_classes
 from rondel.tasks.shared.layers import TaskNetwork, locked_dropout, recurrent
 from rondel.tasks.shared.specimen import Row, Specimen, row_length, rows_that_fit, share_of
@@ -77,6 +77,7 @@ class TagFrames(Tag[Floats, Recordings, FrameFacts]):
     def __init__(self, config: ModelConfig[FrameFacts]) -> None:
         super().__init__(config)
         self.network = Network(self.options, self.facts)
+        self.stepwise = not self.options.bidirectional
 
     def known(self) -> Known:
         return super().known()._replace(features=self.facts.scaling.features)
@@ -200,10 +201,9 @@ class TagFrames(Tag[Floats, Recordings, FrameFacts]):
     def graph(self) -> Graph:
         scaling = self.facts.scaling
 
-        def compute(x: Tensor, state: Tree, **timing: Tensor) -> tuple[Tensor, Tree]:
-            logits, state = self.network.outputs(scaled(x, scaling), state, **timing)
-            return logits.softmax(-1), state
+        def compute(x: Tensor, lengths: Tensor) -> list[Tensor]:
+            return [self.network.outputs(scaled(x, scaling), lengths=lengths)[0].softmax(-1)]
 
         x = torch.zeros(STEPS, ROWS, len(scaling.features)), "time batch _"
-        graph = stepwise(self.network.rnn, compute, {"input": x}, "probabilities")
-        return graph._replace(about={"labels": self.classes.names, "features": scaling.features})
+        about = {"labels": self.classes.names, "features": scaling.features}
+        return Graph(compute, {"input": x, "lengths": full_lengths()}, ["probabilities"], about)

@@ -36,7 +36,7 @@ class Composites:
         return memory.ids(np.broadcast_to(memory.floats(result, floats[0].shape), shape), rows)
 
     def reduce(self, op: str, x: Ids, axes: Axes, keepdim: bool = True) -> Ids:
-        memory, chosen = self._memory, _axes(axes, x.ndim)
+        memory, chosen = self._memory, chosen_axes(axes, x.ndim)
         (floats,), rows = memory.one_row([x], self.operator)
         over_rows = rows is not None and rows.axis in chosen
         if over_rows and not (self.may_sum_rows and op == "sum"):
@@ -97,8 +97,8 @@ class Composites:
         return [top, first.reshape(top.shape)]
 
     def min(self, x: Ids, dim: int | None = None, keepdim: bool = False) -> list[Ids]:
-        top, place = self.max(self.map(Value.__neg__, x), dim, keepdim)
-        return [self.map(Value.__neg__, top), place]
+        top, *place = self.max(self.map(Value.__neg__, x), dim, keepdim)
+        return [self.map(Value.__neg__, top), *place]
 
     def one_hot(self, x: Ids, num_classes: int = -1) -> Ids:
         if num_classes < 0:
@@ -295,7 +295,7 @@ class Composites:
         return memory.ids(memory.floats(result, (sizes[0], sizes[1], sizes[3])), rows)
 
 
-def _axes(axes: Axes, count: int) -> list[int]:
+def chosen_axes(axes: Axes, count: int) -> list[int]:
     chosen = [axes] if isinstance(axes, int) else axes or range(count)
     return sorted(axis % count for axis in chosen) if count else []
 
@@ -311,9 +311,9 @@ def _block(shape: Sequence[int], offset: int, strides: Sequence[int]) -> Block:
     return Block(0, 0, shape[0], shape[1], offset, down, across)
 
 
-# By the name of torch's operator. One that has more results gives its first.
+# The method for each of torch's operators. One that has more results gives its first.
 COMPOSITES = {
-    name: getattr(Composites, name.removeprefix("_"))
+    name: name.removeprefix("_")
     for name in (
         *("sum", "mean", "amax", "amin", "max", "min", "any", "all", "cumsum", "logsumexp"),
         *("var", "std", "var_mean", "std_mean", "linalg_vector_norm", "_softmax", "_log_softmax"),

@@ -36,8 +36,11 @@ _INTEGERS = {torch.int32, torch.int64}
 
 
 class Operators:
-    def __init__(self, memory: Memory, composites: Composites) -> None:
-        self.memory, self.composites = memory, composites
+    def __init__(
+        self, memory: Memory, composites: Composites, holds_integers: bool = False
+    ) -> None:
+        """With `holds_integers` the program computes on all of them, as no torch is around it."""
+        self.memory, self.composites, self._holds_integers = memory, composites, holds_integers
 
     def constant(self, entry: Entry) -> Ids | None:
         """The number with which the operator fills its result, if it does."""
@@ -69,7 +72,9 @@ class Operators:
         if name in _COPIES and windows[-1].dtype == dtype:
             return [self.ids(windows[-1])]
         # An input's integers may be too large for a float, so torch keeps those if it can.
-        in_loop = any(memory.depends(window) & Depends.STATE for window in windows)
+        in_loop = self._holds_integers or any(
+            memory.depends(window) & Depends.STATE for window in windows
+        )
         held = {torch.float32, torch.bool, *(_INTEGERS if in_loop else ())}
         exact = dtype == torch.float32 or name in (
             _ON_TRUTHS if dtype == torch.bool else _ON_INTEGERS
@@ -108,7 +113,7 @@ class Operators:
             return [self._pointwise(FORMULAS[name], entry)]
         if name in COMPOSITES:
             given = [self.ids(arg) if isinstance(arg, Window) else arg for arg in args]
-            found = COMPOSITES[name](composites, *given, **entry.kwargs)
+            found = getattr(composites, COMPOSITES[name])(*given, **entry.kwargs)
             return list(found) if isinstance(found, list) else [found]
         return []
 

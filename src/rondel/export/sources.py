@@ -1,0 +1,111 @@
+"""What can be exported: a layer, a whole model, a trained `Model`, or a file or folder of one."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rondel.errors import RondelError
+from rondel.export.whole_model import traced_network
+from rondel.nn.freezing import precision_of
+from rondel.nn.own_cells.recurrent import Recurrent
+from rondel.nn.own_cells.stacked import Stacked
+from rondel.nn.snapshot import assemble, is_plain_layer, snapshot
+from rondel.nn.stack import Stack
+from rondel.program.narrow import Precision
+from rondel.program.network import Network
+from rondel.runtime.files import Design, Layer, layer_sizes, write_file
+from rondel.runtime.shared import Content, StoredModel, read_content
+from rondel.store.folder import Folder
+from rondel.store.paths import existing
+from rondel.store.writing import check_output
+from rondel.tasks.shared.own_cell import StoredForm
+
+if TYPE_CHECKING:
+    from rondel.api import Model
+
+    Source = nn.Module | Model | str | os.PathLike[str]
+
+
+def save(layer: nn.Module, path: str | Path, *, example: Tensor | None = None) -> None:
+    """Writes a layer, a cell or a whole model as it computes in eval mode, for `Stream`, `to_c`
+    and `to_onnx`.
+
+    A whole model needs an `example` of its input. It maps a sequence to a sequence or to its last
+    step's answer, and never looks ahead. The matrices are written in float32, or in the type that
+    `freeze` gave them.
+    """
+    write_file(check_output(path), of_module(layer, example), precision_of(layer))
+
+
+class Opened(NamedTuple):
+    content: Content
+    precision: Precision  # that it holds its matrices in
+
+
+def opened(source: "Source", example: Tensor | None) -> Opened:
+    if isinstance(source, nn.Module):
+        return Opened(of_module(source, example), precision_of(source))
+    if isinstance(source, str | os.PathLike):
+        return Opened(*read_content(existing(Path(source))))
+    if not (task := getattr(source, "_task", None)):
+        raise TypeError(
+            f"source: expected a module, a Model or a path, got {type(source).__name__}"
+        )
+    return Opened(StoredModel(task.config.stored(), StoredForm(task.network)()), "float32")
+
+
+def files_of(source: "Source") -> list[Path]:
+    """Which an export must not replace."""
+    if isinstance(source, str | os.PathLike):
+        return [Path(source).expanduser(), *Folder(Path(source)).files()]
+    return getattr(source, "_files", [])
+
+
+def of_module(module: nn.Module, example: Tensor | None) -> Layer | Network:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"layer: expected a torch.nn.Module, got {type(module).__name__}")
+    if is_plain_layer(module):
+        plain = snapshot(module, torch.float32)
+        design = Design(
+            plain.cell, plain.num_layers, plain.skip, bool(plain.bidirectional), plain.merge
+        )
+        return Layer(
+            design, {name: x.contiguous().numpy() for name, x in plain.state_dict().items()}
+        )
+    return traced_network(module, _example_for(module) if example is None else example)
+
+
+def _example_for(module: nn.Module) -> Tensor:
+    sized = module.cell if isinstance(module, Recurrent) else module
+    width = getattr(sized, "input_size", None)
+    if not isinstance(module, Recurrent | Stacked) or not isinstance(width, int):
+        raise NeedsExample(
+            f"{module._get_name()} is no plain RNN, LSTM or GRU, so it needs an example of its "
+            "input: give example=x"
+        )
+    return torch.linspace(-1, 1, 16 * width).view(4, 4, width)
+
+
+class NeedsExample(RondelError, TypeError):
+    pass
+
+
+def as_module(layer: Layer) -> Stack:
+    design, weights = layer
+    width, hidden, projection, normed = layer_sizes(weights)
+    return assemble(
+        design.cell,
+        {name: torch.tensor(value) for name, value in weights.items()},
+        input_size=width,
+        hidden_size=hidden,
+        num_layers=design.layers,
+        bias="bias_ih_l0" in weights,
+        bidirectional=design.bidirectional,
+        skip=design.skip,
+        merge=design.merge,
+        layer_norm=normed,
+        **{"proj_size": projection} if projection else {},
+    )

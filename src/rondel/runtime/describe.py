@@ -1,0 +1,186 @@
+"""Stored layers and models as networks: what streams, C and stepwise ONNX compute."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+import numpy as np
+
+from rondel.errors import RondelError
+from rondel.options import Settled
+from rondel.program.built_in import NAMES, BuiltIn
+from rondel.program.network import Axes, Builder, Interface, Network
+from rondel.program.stored import StoredCell
+from rondel.program.values import (
+    Value,
+    gather,
+    join,
+    lookup,
+    number,
+    pointwise,
+    reduce,
+    repeat,
+    source,
+    substitute,
+    where,
+)
+from rondel.runtime.files import Design, check_floats, layer_sizes
+from rondel.store.config import StoredConfig
+from rondel.store.files import Arrays
+from rondel.store.folder import Weights
+from rondel.store.scaling import LIMIT, Scaling
+
+Item = TypeVar("Item")
+
+
+def layer_network(design: Design, weights: Arrays, batch_first: bool = False) -> Network:
+    check_causal(design)
+    builder = Builder(layer_sizes(weights)[0])
+    y = _stack(builder, builder.frame, design, Weights(weights))
+    axes: Axes = ("batch", "time") if batch_first else ("time", "batch")
+    return builder.network(y, Interface((*axes, builder.frame.width), (*axes, y.width)))
+
+
+def check_causal(design: Design) -> None:
+    if design.bidirectional:
+        raise RondelError(
+            "a bidirectional layer cannot run as a stream: its reverse direction starts at the "
+            "end of the sequence, which a stream has not seen yet; train with --no-bidirectional"
+        )
+
+
+def model_network(config: StoredConfig, weights: Weights) -> Network:
+    if config.task != "lm" and not (config.task in _OF_FRAMES and config.facts.get("scaling")):
+        raise RondelError(
+            f"this {config.task} model does not run as a stream; a language model does, and so do "
+            "those that tag, classify or score numbers"
+        )
+    design = Design.of_model(Settled.of(config.options))
+    check_causal(design)
+    check_floats(weights.arrays)
+    describe = _language if config.task == "lm" else _of_frames
+    return describe(config, design, weights)
+
+
+_OF_FRAMES = ("tag", "classify", "regress")
+
+
+def _language(config: StoredConfig, design: Design, weights: Weights) -> Network:
+    """A token's number in, the next token's probabilities out."""
+    builder, arrays, tokens = Builder(1), weights.arrays, config.vocabularies["tokens"].tokens
+    table = arrays["embedding.weight"]
+    x = lookup(builder.frame, builder.weight(table), table.shape[1])
+    y = _stack(builder, x, design, _of_stack(weights))
+    if "head.narrow.weight" in arrays:
+        y = builder.linear(y, arrays["head.narrow.weight"])
+    y = _softmax(builder.linear(y, arrays.get("head.weight", table), arrays["head.bias"]))
+    if table.shape != (len(tokens), x.width) or y.width != len(tokens):
+        raise ValueError("the vocabulary and the weights differ in size")
+    interface = Interface(("time", "batch"), ("time", "batch", y.width), len(tokens), labels=tokens)
+    return builder.network(y, interface)
+
+
+def _of_frames(config: StoredConfig, design: Design, weights: Weights) -> Network:
+    """A row of features in, as the data had them; the answer so far out."""
+    facts, scaling = config.facts, Scaling(**config.facts["scaling"])
+    scaling.check()
+    builder = Builder(len(scaling.features))
+    x = _limited(builder.frame, scaling.gappy)
+    y = _stack(builder, x, design, _of_stack(weights), carried=facts["kind"] != "rows")
+    if config.task != "tag":
+        y = _pooled(builder, y, config.options.pooling, carried=facts["kind"] != "rows")
+    y, labels = builder.linear(y, weights.arrays["head.weight"], weights.arrays["head.bias"]), None
+    if config.task == "regress":
+        y = y * float(facts["scale"]) + float(facts["mean"])
+    else:  # one output stands for two classes, of which the first has the logit 0
+        y, labels = _softmax(join([number(0, 1), y]) if y.width == 1 else y), facts["classes"]
+    if y.width != len(labels or [y]):
+        raise ValueError("the labels and the weights differ in number")
+    interface = Interface(
+        ("time", "batch", builder.frame.width),
+        ("time", "batch", y.width),
+        features=list(map(str, scaling.features)),
+        labels=labels and list(map(str, labels)),
+        moments=(np.array(scaling.means, float), np.array(scaling.scales, float)),
+    )
+    return builder.network(y, interface)
+
+
+def _limited(x: Value, gappy: list[int]) -> Value:
+    """What `Scaling.apply` does after it has standardised."""
+    present = pointwise("abs", x) < np.inf
+    bounded = pointwise("minimum", pointwise("maximum", x, -LIMIT), LIMIT)
+    marks = [1.0 - gather(present, gappy)] if gappy else []
+    return join([where(present, bounded, 0.0), *marks])
+
+
+def _pooled(builder: Builder, y: Value, pooling: str | None, carried: bool) -> Value:
+    """Over the steps so far."""
+    pools = [y] if pooling == "last" else []
+    if pooling in ("mean", "both"):
+        pools.append(builder.running_mean(y) if carried else y)
+    if pooling in ("max", "both"):
+        pools.append(builder.running_max(y) if carried else y)
+    return join(pools)
+
+
+def _softmax(logits: Value) -> Value:
+    width = logits.width
+    powers = pointwise("exp", logits - repeat(reduce("max", logits, width), width))
+    return powers * repeat(1.0 / reduce("sum", powers, width), width)
+
+
+def _stack(
+    builder: Builder, x: Value, design: Design, weights: Weights, carried: bool = True
+) -> Value:
+    """Unless the state is `carried`, every step is a first one."""
+    for layer in range(design.layers):
+        cell = _own_cell if weights.programs else _built_in_cell
+        y, changes = cell(builder, x, design, weights, layer)
+        for old, new in changes.items():
+            builder.update(old, new if carried else old)
+        if layer and design.skip == "add" and x.width != y.width:
+            raise ValueError("its layers do not fit each other")
+        x = y if not (layer and design.skip) else x + y if design.skip == "add" else join([x, y])
+    return x
+
+
+def _built_in_cell(
+    builder: Builder, x: Value, design: Design, weights: Weights, layer: int
+) -> tuple[Value, dict[Value, Value]]:
+    """The output, and each state with its next value."""
+    arrays = {name: weights.arrays.get(f"{name}_l{layer}") for name in NAMES}
+    held = {name: builder.weight(array) for name, array in arrays.items() if array is not None}
+    if len(held) * design.layers != len(weights.arrays):
+        raise ValueError(f"its tensors are not those of {design.layers} layers")
+    _, hidden, projection, _ = layer_sizes(weights.arrays)
+    widths = {"h": projection or hidden} | ({"c": hidden} if design.cell == "lstm" else {})
+    old = [builder.state(name, np.zeros(width, np.float32)) for name, width in widths.items()]
+    new = BuiltIn(design.cell, x, old, held).new_state()
+    return new[0], dict(zip(old, new, strict=True))
+
+
+def _own_cell(
+    builder: Builder, x: Value, design: Design, weights: Weights, layer: int
+) -> tuple[Value, dict[Value, Value]]:
+    name = f"layers.{layer}.cell"
+    stored = StoredCell.from_json(weights.programs[name])
+    program, arrays = (
+        stored.program,
+        {key: weights.arrays[f"{name}.{key}"] for key in stored.sizes()},
+    )
+    if {key: a.size for key, a in arrays.items()} != stored.sizes() or program.inputs != (x.width,):
+        raise ValueError(f"{name} does not fit its program")
+    old = [builder.state(f"state{k}", arrays[f"initial.{k}"]) for k in range(len(program.states))]
+    given = {source("input", 0, x.width): x}
+    given |= {source("state", k, state.width): state for k, state in enumerate(old)}
+    for k, size in enumerate(program.weights):
+        given[source("weight", k, size)] = builder.weight(arrays[f"weights.{k}"])
+    y, *new = substitute(program.results, given)
+    return y, dict(zip(old, new, strict=True))
+
+
+def _of_stack(weights: Weights) -> Weights:
+    def inside(named: Mapping[str, Item]) -> dict[str, Item]:
+        return {k.removeprefix("rnn."): item for k, item in named.items() if k.startswith("rnn.")}
+
+    return Weights(inside(weights.arrays), inside(weights.programs))

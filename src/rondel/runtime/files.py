@@ -1,0 +1,130 @@
+"""The file that `rondel.save` writes: a stack of built-in layers, or a whole model's network."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from rondel.errors import RondelError
+from rondel.options import Settled
+from rondel.program.narrow import Precision, narrowed, widened
+from rondel.program.network import Axes, Interface, Network
+from rondel.program.stored import Json, StoredCell
+from rondel.store.files import (
+    FORMAT_VERSION,
+    Arrays,
+    check_finite,
+    check_version,
+    read_arrays,
+    reporting_damage,
+    write_arrays,
+)
+
+_SCALES = ".scales"  # after the name of a narrow matrix
+
+
+class Design(NamedTuple):
+    """What the weights' shapes do not say. A layer file stores it beside them."""
+
+    cell: str  # rnn_tanh, rnn_relu, lstm, gru or gru_cho
+    layers: int
+    skip: str | None
+    bidirectional: bool
+    merge: str = "concat"
+
+    @classmethod
+    def of_model(cls, options: Settled) -> "Design":
+        cell = "rnn_tanh" if options.cell == "rnn" else options.cell
+        return cls(cell, options.layers, options.skip, bool(options.bidirectional))
+
+
+class Layer(NamedTuple):
+    design: Design
+    weights: Arrays  # with the names of its state_dict
+
+
+def write_file(path: Path, content: Layer | Network, precision: Precision) -> None:
+    arrays, about = taken_apart(content)
+    for name, array in list(arrays.items()):
+        if precision != "float32" and array.ndim == 2 and np.isfinite(array).all():
+            arrays[name], arrays[name + _SCALES] = narrowed(array, precision)
+    write_arrays(path, arrays, {"format_version": FORMAT_VERSION, **about})
+
+
+def read_file(path: Path) -> tuple[Layer | Network, Precision]:
+    """The weights come in float32, beside the type that the file holds them in."""
+    arrays, about = read_arrays(path)
+    if "layer" not in about and "network" not in about:
+        raise RondelError(f"{path} is not a layer file; write one with rondel.save")
+    with reporting_damage(path):
+        check_version(path, about["format_version"])
+        precision: Precision = "float32"
+        for name in [name for name in arrays if name + _SCALES in arrays]:
+            precision = "int8" if arrays[name].dtype == np.int8 else "float16"
+            arrays[name] = widened(arrays[name], arrays.pop(name + _SCALES))
+        check_floats(arrays)
+        return put_together(arrays, about), precision
+
+
+def taken_apart(content: Layer | Network) -> tuple[Arrays, Json]:
+    if isinstance(content, Layer):
+        return dict(content.weights), {"layer": content.design._asdict()}
+    arrays = {f"weights.{k}": array for k, array in enumerate(content.weights)}
+    arrays |= {f"initial.{k}": array for k, array in enumerate(content.initial)}
+    step = StoredCell("network", ("weight",) * len(content.weights), content.program).to_json()
+    input_axes, output_axes, tokens, *_ = content.interface
+    about = {"step": step, "input": input_axes, "output": output_axes, "tokens": tokens}
+    return {name: np.ascontiguousarray(array) for name, array in arrays.items()}, {"network": about}
+
+
+def put_together(arrays: Arrays, about: Json) -> Layer | Network:
+    if "layer" in about:
+        design = Design(**about["layer"])
+        if not 1 <= design.layers <= len(arrays) or design.skip not in (None, "add", "concat"):
+            raise ValueError(f"{design.layers} such layers cannot have {len(arrays)} tensors")
+        check_finite(arrays)
+        return Layer(design, arrays)
+    stored = about["network"]
+    step = StoredCell.from_json(stored["step"], whole_model=True)
+    program, tokens = step.program, stored["tokens"]
+    if {name: array.size for name, array in arrays.items()} != step.sizes():
+        raise ValueError("its tensors do not fit its program")
+    if any(np.isnan(array).any() for array in arrays.values()):  # a bound may rightly be infinite
+        raise ValueError("its tensors hold NaN")
+    if type(tokens) is not int or tokens < 0 or (tokens and program.inputs != (1,)):
+        raise ValueError("it has a wrong number of tokens")
+    axes = (
+        _axes(stored["input"], program.inputs[0]),
+        _axes(stored["output"], program.outputs[0].width),
+    )
+    if "time" not in axes[0] or ("batch" in axes[1] and "batch" not in axes[0]):
+        raise ValueError("its axes do not fit each other")
+    count = len(program.states)
+    return Network(
+        program,
+        [arrays[f"weights.{k}"] for k in range(len(program.weights))],
+        [arrays[f"initial.{k}"].ravel() for k in range(count)],
+        {f"state{k}": [k] for k in range(count)},
+        Interface(*axes, tokens),
+    )
+
+
+def _axes(stored: Json, width: int) -> Axes:
+    sizes = [axis for axis in stored if axis not in ("time", "batch")]
+    once = stored.count("time") <= 1 >= stored.count("batch")
+    if not (once and all(type(n) is int and n > 0 for n in sizes) and math.prod(sizes) == width):
+        raise ValueError("its axes do not fit its program")
+    return tuple(stored)
+
+
+def check_floats(weights: Arrays) -> None:
+    if wrong := [name for name, array in weights.items() if array.dtype != np.float32]:
+        raise ValueError(f"{wrong[0]} does not hold float32 numbers")
+
+
+def layer_sizes(weights: Arrays) -> tuple[int, int, int, bool]:
+    """The input, hidden and projected widths, and whether there are layer norms."""
+    projection, hidden = weights.get("weight_hr_l0", weights["weight_hh_l0"]).shape
+    projected = "weight_hr_l0" in weights
+    return weights["weight_ih_l0"].shape[1], hidden, projection * projected, "norm_ih_l0" in weights

@@ -1,0 +1,135 @@
+"""What the streams of one model share: its packed weights, and how its state lies."""
+
+import hashlib
+from pathlib import Path
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from rondel import _core
+from rondel.arrays import Floats32
+from rondel.isa import current_isa
+from rondel.program.built_in import NAMES
+from rondel.program.compiler import compile_program
+from rondel.program.narrow import Precision
+from rondel.program.network import Network
+from rondel.program.stored import Json
+from rondel.runtime.describe import layer_network, model_network
+from rondel.runtime.files import Layer, layer_sizes, put_together, read_file, taken_apart
+from rondel.store.config import StoredConfig
+from rondel.store.files import Arrays, reporting_damage
+from rondel.store.folder import CONFIG, VOCABULARY, WEIGHTS, Folder, Weights
+
+
+class StoredModel(NamedTuple):
+    config: StoredConfig
+    weights: Weights
+
+
+Content = Layer | Network | StoredModel
+
+
+def read_content(path: Path) -> tuple[Content, Precision]:
+    """Of a model folder or a file of `rondel.save`, and the type that it holds its weights in."""
+    if path.is_dir():
+        return StoredModel(Folder(path).read_config(), Folder(path).read_weights()), "float32"
+    return read_file(path)
+
+
+def network_of(content: Content) -> Network:
+    if isinstance(content, Network):
+        return content
+    return layer_network(*content) if isinstance(content, Layer) else model_network(*content)
+
+
+class Shared:
+    """Nothing in it changes.
+
+    Attributes:
+        spans: Where each of the network's states starts in a row's, and its width.
+    """
+
+    def __init__(
+        self, content: Content, rows: int, precision: Precision, digest: bytes | None = None
+    ) -> None:
+        self._content, self._key = content, (digest, rows, precision)
+        self.network = network = network_of(content)
+        model = isinstance(content, StoredModel) and content.config
+        self.vocabulary = model.vocabularies["tokens"] if model and model.task == "lm" else None
+        if isinstance(content, Layer):  # on the hand-written kernels, layer by layer
+            layers, skip = _packed_layers(content, precision), content.design.skip or ""
+        else:
+            flat, skip = network.flat(), ""
+            code = _core.Code(compile_program(flat.program, None))
+            layers = [_packed(code, "", [array.ravel() for array in flat.weights], precision)]
+        self.core = _core.Stack(layers, skip, rows)
+        self.initial = np.concatenate(network.initial)
+        widths = list(map(len, network.initial))
+        self.spans = list(zip(np.cumsum([0, *widths]).tolist(), widths, strict=False))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A program's values are not made for pickling, so a network goes as its file's content."""
+        content = self._content
+        return _unpickled, (
+            taken_apart(content) if isinstance(content, Network) else content,
+            *self._key,
+        )
+
+
+_open: WeakValueDictionary[object, Shared] = WeakValueDictionary()
+
+
+def open_shared(path: Path, rows: int, precision: Precision) -> Shared:
+    with reporting_damage(path):
+        digest = _digest(path)
+        if (shared := _open.get((digest, rows, precision, current_isa()))) is None:
+            content, stored = read_content(path)
+            held = precision if stored == "float32" else stored
+            replaced = _digest(path) != digest
+            shared = Shared(content, rows, held, None if replaced else digest)
+            if not replaced:
+                _open[digest, rows, precision, current_isa()] = shared
+        return shared
+
+
+def _unpickled(
+    content: Content | tuple[Arrays, Json], digest: bytes | None, rows: int, precision: Precision
+) -> Shared:
+    key = digest, rows, precision, current_isa()
+    if digest is None or (shared := _open.get(key)) is None:
+        whole = content if isinstance(content, Content) else put_together(*content)
+        shared = _open[key] = Shared(whole, rows, precision, digest)
+    return shared
+
+
+def _digest(path: Path) -> bytes:
+    """Of all that a stream reads there."""
+    digest, files = hashlib.sha256(), [path]
+    if path.is_dir():
+        folder = Folder(path)
+        files = [folder.file(name) for name in (CONFIG, VOCABULARY, WEIGHTS) if folder.has(name)]
+    for file in files:
+        with file.open("rb") as content:
+            digest.update(hashlib.file_digest(content, "sha256").digest())
+    return digest.digest()
+
+
+def _packed(
+    layout: _core.Layout, names: str, arrays: list[Floats32], precision: Precision
+) -> _core.Packed:
+    dense = [np.require(array, requirements=["C", "W"]) for array in arrays]
+    return _core.Packed(layout, names, dense, precision, current_isa())
+
+
+def _packed_layers(layer: Layer, precision: Precision) -> list[_core.Packed]:
+    design, weights = layer
+    names = [name for name in NAMES if f"{name}_l0" in weights]
+    _, hidden, projection, normed = layer_sizes(weights)
+    packed = []
+    for k in range(design.layers):
+        width = weights[f"weight_ih_l{k}"].shape[1]
+        layout = _core.CellLayout(design.cell, width, hidden, projection, normed)
+        arrays = [weights[f"{name}_l{k}"] for name in names]
+        packed.append(_packed(layout, " ".join(names), arrays, precision))
+    return packed

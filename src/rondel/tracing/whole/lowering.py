@@ -1,0 +1,180 @@
+"""From the tape of a whole model to its network."""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rondel.arrays import Floats32
+from rondel.engine.evaluate import RowAxis, evaluate
+from rondel.program.network import Builder, Interface, Network
+from rondel.program.values import Value, rewrite, source, with_args
+from rondel.tracing.entries import CustomFunction, Entry
+from rondel.tracing.example import Example, RowSpec
+from rondel.tracing.lowering.memory import ANY_ROW, Ids
+from rondel.tracing.lowering.operators import Operators
+from rondel.tracing.lowering.step import Lowering
+from rondel.tracing.refusal import MixesRows, Unfusable, current_line, depends_on_rows
+from rondel.tracing.structure import LEAF, Structure, flatten
+from rondel.tracing.tape import Tape
+from rondel.tracing.tracer import plain_operators
+from rondel.tracing.whole.memory import SequenceComposites, SequenceMemory
+from rondel.tracing.whole.temporal import Temporal, WrongAxis
+
+_FLOAT = torch.empty(0, dtype=torch.float32, device="cpu")
+_MOST_TOKENS = 1 << 24  # that a float counts exactly
+_STAY_CAUSAL = "use only this step and earlier ones: recurrent layers, Conv1d padded on the left"
+
+
+def trace(copy_of_module: Callable[[], nn.Module], frames: RowSpec) -> Network:
+    """Raises Unfusable. The network's interface knows no axes yet."""
+    arguments = Structure(tuple, (LEAF, Structure(tuple)))
+    examples = [Example(_AsCell(copy_of_module()), arguments, (frames,), (), (), ()) for _ in "12"]
+    with torch.no_grad(), plain_operators():
+        two, three = _NamingTape(examples[0], 2, True), _NamingTape(examples[1], 3, False)
+        try:
+            network = _SequenceLowering(examples[0], two, three).network()
+            other = _SequenceLowering(examples[1], three, two).network()
+            if network.program != other.program or not all(
+                map(np.array_equal, network.weights, other.weights)
+            ):
+                raise depends_on_rows()
+        except Unfusable as refusal:
+            raise _in_terms_of_time(refusal, two, three) from None
+    return network
+
+
+def _in_terms_of_time(refusal: Unfusable, two: Tape, three: Tape) -> Unfusable:
+    if isinstance(refusal, MixesRows):
+        problem = refusal.problem.replace("mixes rows", "looks ahead or mixes steps")
+        return Unfusable(problem, _STAY_CAUSAL, refusal.line)
+    if refusal.problem != depends_on_rows().problem:
+        return refusal
+    pairs = zip(two.entries, three.entries, strict=False)
+    parting = next((ours for ours, theirs in pairs if ours.name != theirs.name), None)
+    looped = len(two.entries) != len(three.entries)
+    return Unfusable(
+        "what it computes depends on the number of steps",
+        "replace a loop over time with rondel.Recurrent" if looped else "use it for shapes only",
+        two.lines.get(id(parting or two.entries[-1]), "") if looped else "",
+    )
+
+
+class _AsCell(nn.Module):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, x: Tensor, state: tuple[()]) -> tuple[Tensor, tuple[()]]:
+        return flatten(self.module(x.clone()))[0][0], state
+
+
+class _NamingTape(Tape):
+    """A model's layers are mostly torch's, so a line of the user's may say little."""
+
+    def _append(self, entry: Entry | CustomFunction) -> None:
+        self.entries.append(entry)
+        frame: FrameType | None = sys._getframe()
+        while frame and not isinstance(frame.f_locals.get("self"), nn.Module):
+            frame = frame.f_back
+        module = frame.f_locals["self"]._get_name() if frame else ""
+        self.lines[id(entry)] = f"in {module}, {current_line()}"
+
+
+class _SequenceLowering(Lowering):
+    _memory: SequenceMemory
+
+    def __init__(self, example: Example, tape: Tape, other: Tape) -> None:
+        super().__init__(example, tape, other)
+        self._builder = Builder(math.prod(example.inputs[0].shape))
+        self._memory = memory = SequenceMemory(tape.rows, False)
+        self._composites = SequenceComposites(memory, self._builder)
+        self._operators = Operators(memory, self._composites, holds_integers=True)
+        self._temporal = Temporal(memory, self._composites, self._builder, self._computed)
+        self._leaves = {source("weight", k, x.numel()): x for k, x in enumerate(tape.leaves)}
+        self._reordered: dict[int, Unfusable] = {}  # by buffer: what put its steps out of order
+
+    def network(self) -> Network:
+        memory, builder, (spec,) = self._memory, self._builder, self._example.inputs
+        frames = memory.floats(builder.frame, spec.with_rows(1))
+        memory.define(self._tape.given[0], memory.ids(frames, RowAxis(spec.axis)))
+        for window, leaf in zip(self._tape.leaf_windows, self._leaves, strict=True):
+            memory.define(window, leaf)
+        self._lower_all(self._tape.entries, self._other.entries)
+        if not self._temporal.found_time:
+            raise WrongAxis("it has no recurrent layer and no Conv1d", "there is nothing to stream")
+        result = self._tape.results[0]
+        try:
+            (floats,), _ = memory.one_row([memory.read(result)], "its output")
+        except MixesRows as refusal:
+            raise self._reordered.get(result.buffer, refusal) from None
+        tokens = 0 if spec.dtype.is_floating_point else min(self._temporal.tokens or [_MOST_TOKENS])
+        if not builder.has_state:  # which every stream needs
+            builder.running_sum(builder.frame * 0.0)
+        traced = builder.network(memory.value(floats), Interface((), (), tokens))
+        return self._with_arrays(traced)
+
+    def _with_arrays(self, traced: Network) -> Network:
+        """What depends on weights alone is computed, and becomes a weight."""
+        arrays: list[Floats32] = []
+        held: dict[Value, Value] = {}
+
+        def hold(value: Value) -> Value:
+            if value.shared and value.op != "number" and value not in held:
+                held[value] = source("weight", len(arrays), value.width)
+                arrays.append(self._computed(value))
+            return held.get(value, value)
+
+        def change(value: Value, args: Sequence[Value]) -> Value:
+            if value.shared or value.op == "at_the_end":
+                return value if value.shared else args[0]
+            return with_args(value, list(map(hold, args)))
+
+        program = traced.program.with_results(
+            list(map(hold, rewrite(traced.program.results, change)))
+        )
+        parts = {f"state{k}": [k] for k in range(len(traced.initial))}
+        return traced._replace(program=program, weights=arrays, parts=parts).tidy()
+
+    def _computed(self, value: Value) -> Floats32:
+        (tensor,) = evaluate([value], self._leaves, _FLOAT)
+        return tensor.detach().float().reshape(-1).numpy().copy()
+
+    def _lower(self, entry: Entry, other: Entry, line: str) -> Sequence[Ids | Value | Unfusable]:
+        name, memory = entry.name.strip("_"), self._memory
+        if torch.Tag.nondeterministic_seeded in entry.operator.tags:
+            raise Unfusable(f"{name} draws random numbers in eval mode", "draw only in training")
+        shapes = [[w and w.shape for w in each.results] for each in (entry, other)]
+        varies = not all(map(memory.is_shared, entry.windows))
+        if self._operators.constant(entry) is not None or (not varies and shapes[0] == shapes[1]):
+            return super()._lower(entry, other, line)
+        try:
+            rule = self._temporal.rules.get(entry.operator._schema.name, self._operators.lower)
+            found = rule(entry)
+        except MixesRows as refusal:
+            blamed = (self._reordered.get(window.buffer) for window in entry.windows)
+            raise next(filter(None, blamed), refusal) from None
+        for window, ids in zip(entry.results, found, strict=False):
+            assert window is not None
+            self._check_order(entry, window.buffer, np.asarray(ids), line)
+        problem = f"programs lack {name}" if varies else f"{name} depends on the number of steps"
+        lacking = Unfusable(problem, "write it with other operations", line)
+        return [*found, *[lacking] * (len(entry.results) - len(found))]
+
+    def _check_order(self, entry: Entry, buffer: int, ids: Ids, line: str) -> None:
+        """Steps that are out of order are a fault only once something reads them so."""
+        name = "Conv1d" if entry.name == "convolution" else entry.name.strip("_")
+        refusal = Unfusable(f"{name} looks ahead or mixes steps", _STAY_CAUSAL, line)
+        if entry.name != "convolution" and self._memory.looks_ahead(ids):
+            remedy = "use the last step, or a sum over time, only for the final answer"
+            raise Unfusable(f"{name} gives each step what is known only at the end", remedy, line)
+        try:
+            if (ids & 3 != ANY_ROW).any():
+                self._memory.one_row([ids], name)
+        except MixesRows:
+            earlier = (self._reordered.get(window.buffer) for window in entry.windows)
+            self._reordered[buffer] = next(filter(None, earlier), refusal)

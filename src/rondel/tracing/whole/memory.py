@@ -1,0 +1,86 @@
+"""Elements of a sequence's tensors, and what is computed from its last step or from all."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from rondel.program.network import Builder
+from rondel.program.values import Value, make, order
+from rondel.tracing.entries import Window
+from rondel.tracing.lowering.composites import Axes, Composites, chosen_axes
+from rondel.tracing.lowering.memory import ANY_ROW, Ids, Memory
+
+
+def at_the_end(value: Value) -> Value:
+    """It is known only after the last step. A stream gives it for the steps so far."""
+    return make("at_the_end", value.width, [value])
+
+
+def waits_for_the_end(value: Value) -> bool:
+    return any(each.op == "at_the_end" for each in order([value]))
+
+
+class SequenceMemory(Memory):
+    def read(self, window: Window) -> Ids:
+        """A tensor that holds only the last step no longer has steps."""
+        ids = super().read(window)
+        last = ids & 3 == self.rows - 1
+        if not last.any() or not (last | (ids & 3 == ANY_ROW)).all():
+            return ids
+        owners = self._owners(ids >> 2)
+        for k in np.unique(owners[last]):
+            value = self._values[k]
+            ids[last & (owners == k)] += 4 * (self._start(at_the_end(value)) - self._start(value))
+        return np.asarray(ids | ANY_ROW)
+
+    def looks_ahead(self, ids: Ids) -> bool:
+        """Whether a step's elements are computed from the end."""
+        owners = np.unique(self._owners(ids[ids & 3 != ANY_ROW] >> 2))
+        return any(waits_for_the_end(self._values[k]) for k in owners)
+
+
+class SequenceComposites(Composites):
+    """A sum, a mean or a maximum over time is carried along."""
+
+    def __init__(self, memory: Memory, builder: Builder) -> None:
+        super().__init__(memory)
+        self._builder = builder
+
+    def reduce(self, op: str, x: Ids, axes: Axes, keepdim: bool = True) -> Ids:
+        running = self._builder.running_sum if op == "sum" else self._builder.running_max
+        pooled = self._pooled(x, axes, keepdim, running, lambda y, rest: self.reduce(op, y, rest))
+        return super().reduce(op, x, axes, keepdim) if pooled is None else pooled
+
+    def mean(self, x: Ids, dim: Axes = None, keepdim: bool = False, dtype: object = None) -> Ids:
+        running = self._builder.running_mean
+        pooled = self._pooled(x, dim, keepdim, running, lambda y, rest: self.mean(y, rest, True))
+        return super().mean(x, dim, keepdim) if pooled is None else pooled
+
+    def max(self, x: Ids, dim: int | None = None, keepdim: bool = False) -> list[Ids]:
+        """Over time, without its place."""
+        if self._time_among(x, dim) is None:
+            return super().max(x, dim, keepdim)
+        return [self.amax(x, dim, keepdim)]
+
+    def _time_among(self, x: Ids, axes: Axes) -> int | None:
+        (floats,), steps = self._memory.one_row([x], self.operator)
+        among = steps and steps.axis in chosen_axes(axes, x.ndim) and floats.shape[steps.axis] == 1
+        return steps.axis if steps and among else None
+
+    def _pooled(
+        self,
+        x: Ids,
+        axes: Axes,
+        keepdim: bool,
+        running: Callable[[Value], Value],
+        within_a_step: Callable[[Ids, list[int]], Ids],
+    ) -> Ids | None:
+        if (time := self._time_among(x, axes)) is None:
+            return None
+        memory, chosen = self._memory, chosen_axes(axes, x.ndim)
+        if others := [axis for axis in chosen if axis != time]:
+            x = within_a_step(x, others)
+        (floats,), _ = memory.one_row([x], self.operator)
+        pooled = at_the_end(running(memory.value(floats)))
+        found = memory.ids(memory.floats(pooled, floats.shape), None)
+        return found if keepdim else found.squeeze(tuple(chosen))

@@ -1,0 +1,191 @@
+"""Headers under other compilers and the sanitizers, and on other processors: `make test-targets`."""
+
+import base64
+import os
+import shutil
+import subprocess
+import sys
+import wave
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from headers import GROUPS, STRICT, assert_answers, command, write_program
+
+import rondel
+
+HERE, EXAMPLES = Path(__file__).parent, Path(__file__).parents[2] / "examples"
+pytestmark = [
+    pytest.mark.skipif(not os.environ.get("RONDEL_TARGETS"), reason="`make test-targets`"),
+    pytest.mark.filterwarnings("ignore::rondel.RondelWarning"),
+]
+WASM = ["clang", "--target=wasm32-wasi", "-O3", "-msimd128", "-mexec-model=reactor", "-Wl,-s"]
+
+
+def need(**programs):
+    """By the Debian package that has each."""
+    if missing := [name for name, program in programs.items() if not shutil.which(program)]:
+        names = " ".join(missing).replace("_", "-")
+        pytest.fail(f"missing; on Debian or Ubuntu: apt install {names}", pytrace=False)
+
+
+def need_wasm():
+    need(clang="clang", lld="ld.lld", chromium="chromium")
+    trial = [*WASM, "-include", "math.h", "-xc", os.devnull, "-o", os.devnull]
+    if subprocess.run(trial, capture_output=True, check=False).returncode:
+        pytest.fail("missing; on Debian: apt install wasi-libc libclang-rt-dev-wasm32", False)
+
+
+@pytest.fixture(scope="module", params=[*GROUPS, "int8", "float16"])
+def program(request, tmp_path_factory):
+    """Narrow weights are checked against this machine's own compiler."""
+    torch.manual_seed(0)
+    folder, narrow = tmp_path_factory.mktemp("c"), request.param not in GROUPS
+    makers = GROUPS["whole" if narrow else request.param]
+    cases = {name: make() for name, make in makers.items()}
+    write_program(folder, cases, weights=request.param if narrow else "float32")
+    if narrow:
+        command(folder, "cc", "-O1", "main.c", "-o", "main", "-lm")
+        command(folder, "./main")
+        for name, case in cases.items():
+            y = np.fromfile(folder / f"{name}.out", "<f4").reshape(len(case.x), -1)
+            assert np.abs(y[-len(case.y) :] - case.y).max() < 0.05 * np.abs(case.y).max()
+            cases[name] = case._replace(y=y)
+    return folder, cases
+
+
+@pytest.mark.parametrize(
+    "compiler",
+    [
+        "gcc -std=c99 -O3 -march=native",
+        "gcc -std=c99 -O2 -ffast-math",
+        "gcc -std=c99 -O1 -fsanitize=address,undefined -fno-sanitize-recover=all -march=native",
+        "g++ -std=c++11 -O2 -xc++",
+        "clang -std=c99 -O3 -march=native",
+        "clang -std=c99 -Os",
+        "clang++ -std=c++17 -O2 -xc++",
+    ],
+)
+def test_compilers(program, compiler):
+    (folder, cases), words = program, compiler.split()
+    need(**{words[0].replace("clang++", "clang"): words[0]})
+    command(folder, *words, *STRICT, "main.c", "-o", "main", "-lm")
+    command(folder, "./main")
+    missing = {name for name, case in cases.items() if np.isnan(case.x).any()}
+    skipped = missing if "-ffast-math" in words else ()  # which assumes that nothing is NaN
+    assert_answers(folder, {name: case for name, case in cases.items() if name not in skipped})
+
+
+def test_the_widest_vectors_that_a_header_allows(program):
+    """Without AVX-512, the compiler splits them."""
+    folder, cases = program
+    lanes = [f"-DM_{name.upper()}_LANES=M_{name.upper()}_PAD" for name in cases]
+    command(
+        folder,
+        "gcc",
+        "-O1",
+        "-Wno-psabi",
+        "-fsanitize=address",
+        *lanes,
+        "main.c",
+        "-o",
+        "main",
+        "-lm",
+    )
+    command(folder, "./main")
+    assert_answers(folder, cases)
+
+
+def test_64_bit_arm(program):
+    need(gcc_aarch64_linux_gnu="aarch64-linux-gnu-gcc", qemu_user="qemu-aarch64")
+    folder, cases = program
+    flags = ["-std=c99", "-O2", "-static", *STRICT]
+    command(folder, "aarch64-linux-gnu-gcc", *flags, "main.c", "-o", "main", "-lm")
+    command(folder, "qemu-aarch64", "main")
+    assert_answers(folder, cases)
+
+
+def test_cortex_m4(program):
+    """Its files are this machine's, through semihosting."""
+    need(gcc_arm_none_eabi="arm-none-eabi-gcc", qemu_system_arm="qemu-system-arm")
+    folder, cases = program
+    chip = ["-mcpu=cortex-m4", "-mthumb", "-mfpu=fpv4-sp-d16", "-mfloat-abi=hard"]
+    linking = ["--specs=rdimon.specs", "-Wl,--section-start=.vectors=0", HERE / "cortex_m4.c"]
+    flags = ["-std=c99", "-O2", "-Wdouble-promotion", *STRICT, *chip, *linking]
+    command(folder, "arm-none-eabi-gcc", *flags, "main.c", "-o", "main", "-lm")
+    board = [
+        "-M",
+        "mps2-an386",
+        "-semihosting",
+        "-nographic",
+        "-monitor",
+        "none",
+        "-serial",
+        "none",
+    ]
+    subprocess.run(
+        ["qemu-system-arm", *board, "-kernel", "main"], cwd=folder, check=True, timeout=900
+    )
+    assert_answers(folder, cases)
+
+
+@pytest.fixture(scope="module")
+def page():
+    from playwright.sync_api import sync_playwright
+
+    need_wasm()
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+
+
+def test_webassembly_in_chromium(program, page):
+    folder, cases = program
+    for name, case in cases.items():
+        flags = [
+            f'-DHEADER="m_{name}.h"',
+            f"-DNET(x)=m_{name}_##x",
+            f"-DSIZE(x)=M_{name.upper()}_##x",
+        ]
+        flags += ["-DTOKENS"] * (case.x.dtype.kind == "i")
+        command(folder, *WASM, *STRICT, *flags, "-I.", HERE / "wasm.c", "-o", "net.wasm")
+        code = (folder / "net.wasm").read_bytes()
+        comment = (folder / f"m_{name}.h").read_text("utf-8").partition("Flash: ")[2]
+        assert len(code) <= int(comment.split()[0].replace(",", "")) + 30_000, name
+        given = [
+            base64.b64encode(data).decode() for data in (code, (folder / f"{name}.in").read_bytes())
+        ]
+        answers = page.evaluate((HERE / "wasm.js").read_text(), given)
+        (folder / f"{name}.out").write_bytes(base64.b64decode(answers))
+    assert_answers(folder, cases)
+
+
+def test_the_audio_example(tmp_path):
+    command(tmp_path, sys.executable, EXAMPLES / "audio/train.py")
+    command(
+        tmp_path, "cc", "-O3", *STRICT, "-I.", EXAMPLES / "audio/effect.c", "-o", "effect", "-lm"
+    )
+    command(tmp_path, "./effect", "dry.wav", "out.wav")
+
+    def sound(name):
+        with wave.open(str(tmp_path / name)) as file:
+            return np.frombuffer(file.readframes(file.getnframes()), "<i2").astype(float)
+
+    wet = sound("wet.wav")
+    assert np.square(sound("out.wav") - wet).sum() < 0.01 * np.square(wet).sum()
+
+
+def test_the_web_example(tmp_path, trained, page):
+    shutil.copytree(EXAMPLES / "web", tmp_path, dirs_exist_ok=True)
+    rondel.to_c(trained("lm"), tmp_path / "net.h")
+    command(tmp_path, "sh", "build.sh")
+    page.route(
+        "http://example.test/*",
+        lambda route: route.fulfill(path=tmp_path / route.request.url.split("/")[-1]),
+    )
+    page.goto("http://example.test/index.html")
+    page.fill("#prompt", "The")
+    page.fill("#temperature", "0")
+    page.click("#write")
+    expected = rondel.load(trained("lm")).sample("The", length=500, temperature=0)
+    assert page.text_content("#text") == expected
