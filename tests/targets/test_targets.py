@@ -1,4 +1,4 @@
-"""Headers under other compilers and the sanitizers, and on other processors: `make test-targets`."""
+"""Headers under other compilers and on other processors: `make test-targets`."""
 
 import base64
 import os
