@@ -176,6 +176,7 @@ TABLES = ["csv", "tsv", "txt", "xlsx", "parquet", "jsonl", "json"]
         ("tag", f"predict m {samples.data_of('tag')} --out old.conll"),
         ("regress", f"inspect m {samples.data_of('regress')} --out old.html"),
         ("lm", "export layer.safetensors --onnx old.onnx"),
+        ("lm", "export m --c old.h"),
         ("classify", f"train classify {REVIEWS} --out m --overwrite {QUICK}"),
         ("classify", f"train classify {REVIEWS} --out m --resume --epochs 5"),
     ],

@@ -183,7 +183,7 @@ def test_many_classes_cost_no_matrix_in_training_and_no_table_in_predicting(monk
     [lambda: torch.empty(1 << 60, dtype=torch.uint8), lambda: np.empty(1 << 60, np.uint8)],
 )
 def test_running_out_of_memory_is_no_damage(cli, monkeypatch, allocate):
-    monkeypatch.setattr("rondel.api.put_programs", lambda *_: allocate())
+    monkeypatch.setattr("rondel.tasks.put_programs", lambda *_: allocate())
     assert "out of memory" in cli("eval", CLASSIFIER, samples.data_of("classify")).refusal()
 
 
