@@ -1,6 +1,6 @@
 """How a file was understood: what `preview` shows, and what a model remembers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ class Known(NamedTuple):
     features: Sequence[str] = ()
     calendar: Calendar | None = None  # as a few rows may not show it
     tag_field: tuple[int, int] | None = None  # in CoNLL lines: the tag's, and how many there were
+    categories: Mapping[str, Sequence[str]] = {}  # of series: the levels, by column
 
 
 @dataclass

@@ -1,40 +1,174 @@
 """Forecasts as dated rows, and as the panels of a plot."""
 
-import datetime
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from rondel.data.output.tables import Panel, Predictions
+from rondel.arrays import Floats, Integers
+from rondel.data.output.panels import ErrorPanel, Panel, SeriesPanel, Stretch
+from rondel.data.output.tables import Predictions
 from rondel.data.readers.series import SeriesSet
+from rondel.data.series.groups import cells_of
+
+_USUAL_LEVEL = 80.0
+_FORECAST_PANELS, _BACKTEST_PANELS = 6, 4
+_BACKTEST_STEPS = 200  # that a panel has room for
+
+
+class Bands(NamedTuple):
+    """A row for each origin and target."""
+
+    series: Integers  # [N], index into data.series
+    origin: Integers  # [N], the step number of the first forecast step
+    target: Integers  # [N], index into data.targets
+    middle: Floats  # [N, horizon], already rounded
+    bounds: Mapping[float, tuple[Floats, Floats]]  # by level in percent; always has 80.0
+    actual: Floats | None = None
+
+    @property
+    def horizon(self) -> int:
+        return int(self.middle.shape[1])
+
+
+def forecast_rows(data: SeriesSet, bands: Bands, season: int) -> Predictions:
+    """A row for each series, step and target."""
+    shown = max(4 * bands.horizon, 3 * min(season, 60), 40)
+    chosen, among = _drawn(bands, _FORECAST_PANELS)
+    panels = []
+    for rows in chosen:
+        origin = int(bands.origin[rows[-1]])
+        panels.append(_panel(data, bands, rows[-1:], range(origin - shown, origin), among))
+    return Predictions(_frame(data, bands, backtest=False), panels=panels)
+
+
+def backtest_rows(data: SeriesSet, bands: Bands, season: int) -> Predictions:
+    """A row for each series, origin, step and target, with the value that came true."""
+    horizon = bands.horizon
+    count = max(min(max(_BACKTEST_STEPS, 2 * min(season, 200)) // horizon, 60), 2)
+    chosen, among = _drawn(bands, _BACKTEST_PANELS)
+    panels: list[Panel] = []
+    for rows in chosen:
+        rows = _end_to_end(bands, rows, count)
+        first, end = int(bands.origin[rows[0]]), int(bands.origin[rows[-1]]) + horizon
+        before = max(horizon // 2, 40 - (end - first), 2)
+        panel = _panel(data, bands, rows, range(first - before, end), among)
+        panels.append(panel._replace(backtest=True))
+    panels.append(_errors_by_step(data, bands, among > 1))
+    return Predictions(_frame(data, bands, backtest=True), panels=panels)
 
 
 def dated(data: SeriesSet, bands: NDArray[np.float64], grouped: bool, season: int) -> Predictions:
     """`bands` is [prediction | lower | upper, series, targets, steps after the series' end]."""
-    _, count, targets, horizon = bands.shape
-    times = np.stack([data.local_times(s.end + np.arange(horizon)) for s in data.series.values()])
-    group, step, target = np.indices((count, horizon, targets)).reshape(3, -1)
-    frame = pd.DataFrame({"time": times[group, step]})
-    if data.offset is not None:
-        zone = datetime.timezone(datetime.timedelta(seconds=data.offset))
-        frame["time"] = frame["time"].dt.tz_localize(zone)
-    if grouped:
-        frame["group"] = np.array(list(data.series), object)[group]
-    frame["target"] = np.array(data.targets, object)[target]
-    frame[["prediction", "lower", "upper"]] = bands[:, group, target, step].T
+    series, target = np.indices(bands.shape[1:3]).reshape(2, -1)
+    middle, lower, upper = bands[:, series, target]
+    origin = np.array([own.end for own in data.series.values()])[series]
+    return forecast_rows(data, Bands(series, origin, target, middle, {80: (lower, upper)}), season)
 
-    shown = max(5 * horizon, 3 * min(season, 60), 40)
-    panels = [
-        Panel(
-            f"{name}: {title}" if name else title,
-            (
-                data.local_times(np.arange(series.start, series.end)[-shown:]),
-                series.values[-shown:, c],
-            ),
-            (times[i], *bands[:, i, c]),
+
+def _frame(data: SeriesSet, bands: Bands, backtest: bool) -> pd.DataFrame:
+    row, step = _in_order(bands)
+    origins, origin = np.unique(bands.origin, return_inverse=True)
+    numbers, place = np.unique(origins[:, None] + np.arange(bands.horizon), return_inverse=True)
+    times, place = data.dated(numbers), place.reshape(len(origins), bands.horizon)
+    columns: dict[str, object] = {
+        "target": pd.Index(data.targets).take(bands.target[row]),
+        "prediction": bands.middle[row, step],
+    }
+    for level in sorted(bands.bounds, key=lambda level: (level != _USUAL_LEVEL, level)):
+        suffix = "" if level == _USUAL_LEVEL else f"_{level:g}"
+        lower, upper = bands.bounds[level]
+        columns |= {f"lower{suffix}": lower[row, step], f"upper{suffix}": upper[row, step]}
+    if backtest:
+        columns |= {"origin": times.take(place[origin[row], 0]), "step": step + 1}
+        columns["actual"] = np.nan if bands.actual is None else bands.actual[row, step]
+    groups = {
+        name: pd.Index(cells).take(bands.series[row])
+        for name, cells in _group_cells(data, {"time", *columns}).items()
+    }
+    return pd.DataFrame({"time": times.take(place[origin[row], step])} | groups | columns)
+
+
+def _in_order(bands: Bands) -> tuple[Integers, Integers]:
+    """Every row of the bands with every step, ordered by series, origin, step and target."""
+    order = np.lexsort((bands.target, bands.origin, bands.series))
+    new = np.ones(len(order), bool)
+    new[1:] = (np.diff(bands.series[order]) != 0) | (np.diff(bands.origin[order]) != 0)
+    starts = np.flatnonzero(new)
+    sizes = np.diff(starts, append=len(order))  # the targets of each origin
+    first, size = (np.repeat(own, sizes * bands.horizon) for own in (starts, sizes))
+    step, rank = np.divmod(np.arange(len(first)) - first * bands.horizon, size)
+    return order[first + rank], step
+
+
+def _group_cells(data: SeriesSet, ours: set[str]) -> dict[str, list[str]]:
+    """Each series' cell, by column. A column with one of our names gives way to "…_input"."""
+    if len(data.groups) < 2:
+        return {"group": list(data.series)} if data.groups else {}
+    found: dict[str, list[str]] = {}
+    columns = zip(*map(cells_of, data.series), strict=True)
+    for name, cells in zip(data.groups, columns, strict=True):
+        while name in ours or name in found:
+            name += "_input"
+        found[name] = list(cells)
+    return found
+
+
+def _drawn(bands: Bands, most: int) -> tuple[list[Integers], int]:
+    """For the first few series and targets, their rows by origin; and how many there are in all."""
+    pair = bands.series * (bands.target.max(initial=0) + 1) + bands.target
+    pairs = np.unique(pair)
+    chosen = [np.flatnonzero(pair == own) for own in pairs[:most]]
+    return [rows[np.argsort(bands.origin[rows])] for rows in chosen], len(pairs)
+
+
+def _end_to_end(bands: Bands, rows: Integers, count: int) -> Integers:
+    """The latest forecasts that do not overlap, within `count` horizons."""
+    origins, places = bands.origin[rows], [len(rows) - 1]
+    earliest = origins[-1] - (count - 1) * bands.horizon
+    while True:
+        place = int(np.searchsorted(origins, origins[places[-1]] - bands.horizon, "right")) - 1
+        if place < 0 or origins[place] < earliest:
+            return rows[places[::-1]]
+        places.append(place)
+
+
+def _panel(data: SeriesSet, bands: Bands, rows: Integers, steps: range, among: int) -> SeriesPanel:
+    """The forecasts in these rows, beside their series' values at these steps."""
+    name, target = list(data.series)[bands.series[rows[0]]], bands.target[rows[0]]
+    series = data.series[name]
+    numbers = np.arange(max(steps.start, min(series.start, bands.origin[rows[0]])), steps.stop)
+    held = (series.start <= numbers) & (numbers < series.end)
+    values = np.full(len(numbers), np.nan)
+    values[held] = series.values[numbers[held] - series.start, target]
+    forecasts = [
+        Stretch(
+            data.local_times(bands.origin[row] + np.arange(bands.horizon)),
+            bands.middle[row],
+            {level: (lower[row], upper[row]) for level, (lower, upper) in bands.bounds.items()},
+            np.full(bands.horizon, np.nan) if bands.actual is None else bands.actual[row],
         )
-        for i, (name, series) in enumerate(data.series.items())
-        for c, title in enumerate(data.targets)
+        for row in rows
     ]
-    return Predictions(frame, panels=panels)
+    title = f"{name}: {data.targets[target]}" if name else data.targets[target]
+    return SeriesPanel(title, data.local_times(numbers), values, forecasts, among)
+
+
+def _errors_by_step(data: SeriesSet, bands: Bands, several: bool) -> ErrorPanel:
+    errors = abs(bands.middle - (np.nan if bands.actual is None else bands.actual))
+    title = "Mean absolute error by step"
+    if several:
+        targets = len(data.targets)
+        changes = [abs(np.diff(own.values[:, :targets], axis=0)) for own in data.series.values()]
+        scales = np.stack(list(map(_column_means, changes)))[bands.series, bands.target]
+        errors = errors / np.where(scales > 0, scales, np.nan)[:, None]
+        title += ", in units of each series' mean change in one step"
+    return ErrorPanel(title, _column_means(errors))
+
+
+def _column_means(values: Floats) -> Floats:
+    """Of those that are not NaN."""
+    counts = (~np.isnan(values)).sum(0)
+    return np.nansum(values, 0) / np.where(counts, counts, np.nan)

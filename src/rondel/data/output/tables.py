@@ -5,15 +5,8 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from rondel.arrays import Floats
+from rondel.data.output.panels import Panel
 from rondel.data.tables.table import Table
-from rondel.data.time.calendar import Moments
-
-
-class Panel(NamedTuple):
-    title: str
-    past: tuple[Moments, Floats]
-    future: tuple[Moments, Floats, Floats, Floats]  # times, prediction, lower and upper
 
 
 class Predictions(NamedTuple):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from rondel.arrays import Floats
+from rondel.arrays import Flags, Floats
 from rondel.data.reading import Reading
 from rondel.data.tables import column_names
 from rondel.data.tables.numbers import decimal_style, is_missing, is_number, to_number, to_numbers
@@ -120,6 +120,11 @@ class Table:
             f"{flag(option)}: {self.reading.name} has no column {wanted!r}; it has {self.listing}"
         )
 
+    def lookup_or_blank(self, name: str) -> Column:
+        """A position is not tried, since a table that lacks columns has the rest elsewhere."""
+        found = self.lookup(name) if column_names.key(name) in self._by_key else None
+        return found or Column(name, [""] * len(self))
+
     def reference(self, column: Column) -> str:
         """What `lookup` finds it by."""
         return str(self._positions[column]) if self._name_counts[column.name] > 1 else column.name
@@ -156,8 +161,9 @@ class Table:
     def note(self, what: str, rows: Iterable[int]) -> None:
         self.reading.note(what, (self.lines[row] for row in rows))
 
-    def numbers(self, column: Column) -> Floats:
-        """NaN for whatever is no finite number; each kind of those is noted."""
+    def numbers(self, column: Column, excused: Flags | None = None) -> Floats:
+        """NaN for whatever is no finite number. Each kind of those is noted, but for blanks in
+        the `excused` rows."""
         decimal = self._decimal(column)
         self._remember(decimal, column)
         values, strays = to_numbers(column.cells, decimal)
@@ -167,7 +173,7 @@ class Table:
                 marked | (values == to_number(mark, decimal)) | (values == to_number(mark, "point"))
             ] = np.nan
             strays = [row for row in strays if not marked[row]]
-        absent = np.isnan(values)
+        absent = np.isnan(values) if excused is None else np.isnan(values) & ~excused
         absent[strays] = False
         self.note(f"missing values in {column.name!r}", np.flatnonzero(absent))
         if strays:

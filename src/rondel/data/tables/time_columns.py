@@ -10,6 +10,7 @@ from rondel.data.tables import column_names
 from rondel.data.tables.table import Column, Table
 from rondel.data.time.calendar import Calendar, Moments
 from rondel.data.time.parse import Stamps, to_times
+from rondel.data.time.zone import Zone
 from rondel.errors import RondelError
 from rondel.options import Options
 
@@ -30,11 +31,11 @@ class Timing(NamedTuple):
     columns: list[Column]
     times: Moments
     known: Flags  # the rows that have one
-    offset: float | None = None  # if the times are UTC, the seconds by which the last was ahead
+    zone: Zone | None = None  # if the times are UTC
 
 
 def read_timing(
-    table: Table, options: Options, groups: Integers, taken: list[Column]
+    table: Table, options: Options, groups: Integers, taken: list[Column], wanted: Calendar | None
 ) -> Timing | None:
     """None if rows are steps."""
     columns = _columns(table, options, [c for c in table.columns if c not in taken])
@@ -56,7 +57,8 @@ def read_timing(
             "rondel reads; write it like 2024-01-31, or name another column with --time"
         )
     zoned, gaps = ~np.isnan(offsets) & known, np.diff(np.unique(times[known]))
-    if not zoned.any() or not len(gaps) or np.median(gaps) >= np.timedelta64(1, "D"):
+    daily = not len(gaps) or np.median(gaps) >= np.timedelta64(1, "D")
+    if not zoned.any() or (not wanted.within_days if wanted else daily):
         return Timing(columns, times, known)  # days are local days, whatever the zone
     if (known & ~zoned).any():
         line = table.lines[int((known & ~zoned).argmax())]
@@ -64,8 +66,8 @@ def read_timing(
             f"{table.reading.name}, line {line}: this time names no zone and others do; "
             "give all one"
         )
-    times = times - np.nan_to_num(offsets).astype("timedelta64[s]")
-    return Timing(columns, times, known, float(offsets[known][times[known].argmax()]))
+    zone = Zone.seen(times[known], offsets[known].astype(np.int64), None)
+    return Timing(columns, times - np.nan_to_num(offsets).astype("timedelta64[s]"), known, zone)
 
 
 def _columns(table: Table, options: Options, free: list[Column]) -> list[Column]:

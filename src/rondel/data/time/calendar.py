@@ -112,6 +112,18 @@ class Calendar:
         return name if self.size == unit else f"{self.size // unit} {name}s"
 
     @property
+    def within_days(self) -> bool:
+        """Whether a day has several steps."""
+        return self.unit == "time" and self.size < _DAY
+
+    @property
+    def week_steps(self) -> int | None:
+        """The steps in a week, if that is a whole number above 1."""
+        whole = self.unit == "time" and 7 * _DAY % self.size == 0
+        steps = self.week.count("1") if self.unit == "workday" else whole * 7 * _DAY // self.size
+        return steps if steps > 1 else None
+
+    @property
     def seasons(self) -> list[int]:
         """The steps after which the calendar repeats, the likeliest first."""
         if self.unit == "number":

@@ -1,0 +1,33 @@
+"""What a plot of forecasts shows, in plain arrays."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from rondel.arrays import Floats
+from rondel.data.time.calendar import Moments
+
+
+class Stretch(NamedTuple):
+    """The forecast from one origin."""
+
+    times: Moments
+    middle: Floats
+    bounds: Mapping[float, tuple[Floats, Floats]]  # by level, in percent
+    actual: Floats  # NaN where it is not known
+
+
+class SeriesPanel(NamedTuple):
+    title: str
+    times: Moments
+    values: Floats
+    forecasts: Sequence[Stretch]
+    among: int  # the series and targets that could have had a panel
+    backtest: bool = False  # whether the values go on beside the forecasts
+
+
+class ErrorPanel(NamedTuple):
+    title: str
+    errors: Floats  # [horizon]
+
+
+Panel = SeriesPanel | ErrorPanel

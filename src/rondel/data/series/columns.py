@@ -1,0 +1,189 @@
+"""Which columns of a table of series are forecast, which are inputs, and what they hold."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rondel.arrays import Flags, Floats, Integers
+from rondel.data.reading import counted
+from rondel.data.tables import column_names
+from rondel.data.tables.categories import class_key, class_names
+from rondel.data.tables.numbers import is_missing
+from rondel.data.tables.table import Column, Table
+from rondel.errors import RondelError
+from rondel.options import Options, each, flag
+
+_MOST_LEVELS = 1000
+_MOST_GUESSED = 12  # columns; more that outlast one are series beside a discontinued one
+
+
+class Columns(NamedTuple):
+    targets: list[Column]
+    others: list[Column]
+    known: list[Column]
+
+    @property
+    def every(self) -> list[Column]:
+        return self.targets + self.others + self.known
+
+
+def named(table: Table, options: Options, option: str) -> list[Column]:
+    return list(dict.fromkeys(table.find(option, name) for name in each(getattr(options, option))))
+
+
+def choose_columns(
+    table: Table, options: Options, taken: Mapping[Column, str], parts: list[Integers]
+) -> Columns:
+    """`taken` has the option that each column of times or groups serves, and `parts` each
+    series' rows in order of time."""
+    targets, features, known = (named(table, options, o) for o in ("target", "features", "known"))
+    roles = dict.fromkeys(targets, "target") | dict.fromkeys(features, "features") | dict(taken)
+    for column in known:
+        if column in roles:
+            raise RondelError(
+                f"column {column.name!r} is given as both --known and {flag(roles[column])}; "
+                "it can be only one of them"
+            )
+    numeric = [c for c in table.columns if c.kind == "number" and not table.is_id(c)]
+    numeric = _without(numeric, [*taken, *known])
+    if not targets:
+        coded = named(table, options, "categorical")
+        targets = _ending_first(_without(numeric, features + coded), parts)
+    if not targets:
+        raise RondelError(
+            f"{table.reading.name} has no column of numbers to predict; it has {table.listing}"
+        )
+    for column in targets + features:
+        if column in taken or (column in targets and column.kind not in ("number", "empty")):
+            raise _no_values(column)
+    others = _without(features if features or options.of_model else numeric, targets)
+    columns = Columns(targets, others, known)
+    if not options.of_model:
+        unused = [repr(c.name) for c in _without(table.columns, [*taken, *columns.every])]
+        table.reading.note("columns not used", unused, "column")
+        _suggest_known(table, columns, list(taken), parts)
+    return columns
+
+
+def _without(columns: list[Column], others: list[Column]) -> list[Column]:
+    left_out = set(others)
+    return [column for column in columns if column not in left_out]
+
+
+def _no_values(column: Column) -> RondelError:
+    example = f", such as {column.sample[0][:30]!r}" if column.sample else ""
+    return RondelError(
+        f"column {column.name!r} holds no values to forecast from{example}; "
+        "check --target and --time"
+    )
+
+
+def rows_ahead(columns: list[Column], parts: list[Integers]) -> list[int]:
+    """The rows after each series' last cell in any of these columns."""
+    ahead = []
+    for part in parts:
+        for row in part[::-1]:
+            if not all(is_missing(column.cells[row]) for column in columns):
+                break
+            ahead.append(int(row))
+    return ahead
+
+
+def _ending_first(columns: list[Column], parts: list[Integers]) -> list[Column]:
+    """If some end together and the others go on, those are the future's inputs. Else all."""
+    blanks = {column: rows_ahead([column], parts) for column in columns}
+    ending = [column for column in columns if blanks[column]]
+    lasting = _without(columns, ending)
+    if not ending or not 0 < len(lasting) <= _MOST_GUESSED:
+        return columns
+    ahead = blanks[ending[0]]
+    together = all(blanks[column] == ahead for column in ending)
+    telling = all(c.called(column_names.LABEL) for c in ending) or all(
+        c.distinct <= 2 for c in lasting
+    )
+    least = len(parts) * (1 if telling else 2)  # one empty cell is more often a late report
+    return ending if together and least <= len(ahead) <= sum(map(len, parts)) / 2 else columns
+
+
+def _suggest_known(
+    table: Table, columns: Columns, taken: list[Column], parts: list[Integers]
+) -> None:
+    ahead = rows_ahead(columns.targets, parts)
+    filled = [
+        column
+        for column in _without(table.columns, [*taken, *columns.targets, *columns.known])
+        if not all(is_missing(column.cells[row]) for row in ahead) and not table.is_id(column)
+    ]
+    if filled:
+        shown = filled[:_MOST_GUESSED]
+        flags = " ".join(f"--known {shlex.quote(table.reference(column))}" for column in shown)
+        table.reading.notes.append(
+            f"{', '.join(repr(c.name) for c in columns.targets[:5])} is blank in "
+            f"{counted(len(ahead), 'row')} at the end, where other columns go on; "
+            f"to use their future values, give {flags}"
+        )
+
+
+def read_values(
+    table: Table,
+    columns: Columns,
+    learnt: Mapping[str, Sequence[str]],
+    ahead: Flags,
+) -> tuple[Floats, dict[str, list[str]]]:
+    """[rows, columns], and the levels of those that hold categories. `learnt` has a model's
+    levels. In the rows that lie `ahead`, only a known column is expected to have values."""
+    options = table.options
+    coded = [] if options.of_model else named(table, options, "categorical")
+    if both := [column for column in coded if column in columns.targets]:
+        raise RondelError(f"--categorical: {both[0].name!r} is a target, and must hold numbers")
+    values, categories = [], {}
+    for column, name in zip(columns.every, names_of(table, columns), strict=True):
+        if name in learnt:
+            categories[name] = list(learnt[name])
+        elif not options.of_model and (column in coded or column.kind == "text"):
+            categories[name] = _levels(table, column)
+        elif column.kind not in ("number", "empty"):
+            raise _no_values(column)
+        if name in categories:
+            values.append(_codes(table, column, categories[name]))
+        else:
+            values.append(table.numbers(column, None if column in columns.known else ahead))
+    return np.stack(values, 1), categories
+
+
+def names_of(table: Table, columns: Columns) -> list[str]:
+    """A model's columns keep its names, however this table spells them."""
+    options = table.options
+    stored = [*each(options.target), *each(options.features), *each(options.known)]
+    if options.of_model and len(stored) == len(columns.every):
+        return stored
+    return list(map(table.reference, columns.every))
+
+
+def _levels(table: Table, column: Column) -> list[str]:
+    if column.distinct <= 4 * _MOST_LEVELS:  # beyond that, no joining of spellings will do
+        marks = table.options.missing or []
+        cells = [cell for cell in column.cells if cell.strip() not in marks]
+        levels = sorted(set(filter(None, class_names(cells, table.reading))))
+        if len(levels) <= _MOST_LEVELS:
+            return levels
+    raise RondelError(
+        f"column {column.name!r} has {column.distinct:,} different values, and an input may have "
+        f"{_MOST_LEVELS:,} categories; leave it out, or join its rare values"
+    )
+
+
+def _codes(table: Table, column: Column, levels: list[str]) -> Floats:
+    """Each row's place among the levels: NaN if it is empty, and their count if it is new."""
+    places = {class_key(level): float(place) for place, level in enumerate(levels)}
+    places |= {class_key(mark): np.nan for mark in ["", *(table.options.missing or [])]}
+    found = {cell: places.get(class_key(cell), len(levels)) for cell in set(column.cells)}
+    codes = np.array([found[cell] for cell in column.cells], float)
+    if len(unseen := np.flatnonzero(codes == len(levels))):
+        example = column.cells[unseen[0]][:30]
+        table.note(
+            f"values of {column.name!r} that training never saw, such as {example!r}", unseen
+        )
+    return codes
