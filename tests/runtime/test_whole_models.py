@@ -83,6 +83,10 @@ REFUSED = {
     ),
     "reads a tensor's values": lambda m, x: m.rnn(x if x.sum() > 0 else -x),
     "number of steps .* rondel.Recurrent": _loop,
+    "otherwise than a few.* cut": lambda m, x: m.rnn(x)[0][-100:].mean(0),
+    "otherwise than a few.* not cut": lambda m, x: m.rnn(x[:32])[0][-1],
+    "otherwise than a few.* split": lambda m, x: torch.cat([m.rnn(c)[0] for c in x.split(32)]),
+    "otherwise than a few.* branch": lambda m, x: m.rnn(x * (2 if len(x) > 30 else 1)),
 }
 
 
@@ -108,15 +112,37 @@ def test_what_cannot_stream_is_refused_by_name_and_line(tmp_path, cause):
     assert not (tmp_path / "model").exists()
 
 
-@pytest.mark.parametrize(
-    "compute",
-    [lambda m, x: m.rnn(x - x.mean(1, True) / 2), lambda m, x: m.rnn(x * (2 if len(x) > 4 else 1))],
-)
-def test_the_example_shows_what_a_trace_cannot(tmp_path, compute):
+def test_the_example_shows_what_a_trace_cannot(tmp_path):
+    model = Wrapped(lambda m, x: m.rnn(x - x.mean(1, True) / 2), rnn=nn.GRU(3, 3))
     with pytest.raises(rondel.RondelError, match="on the example, its program gives other results"):
-        rondel.save(
-            Wrapped(compute, rnn=nn.GRU(3, 3)), tmp_path / "m", example=torch.randn(5, 2, 3)
-        )
+        rondel.save(model, tmp_path / "m", example=torch.randn(5, 2, 3))
+
+
+def test_a_layers_hooks_are_kept(tmp_path):
+    layer, x = nn.GRU(3, 4), torch.randn(9, 1, 3)
+    layer.register_forward_pre_hook(lambda _, given: (2 * given[0],))
+    layer.register_forward_hook(lambda _, given, result: (result[0] + 1, result[1]))
+    with pytest.raises(rondel.RondelError, match="has hooks"):
+        rondel.save(layer, tmp_path / "m")
+    rondel.save(layer, tmp_path / "m", example=x)
+    got = Stream.load(tmp_path / "m").run(x[:, 0].numpy())
+    np.testing.assert_allclose(got, layer(x)[0][:, 0].detach(), atol=1e-5)
+
+
+def test_the_state_of_an_earlier_call_is_named(tmp_path):
+    def keeping(m, x):
+        y, m.hidden = m.rnn(x, getattr(m, "hidden", None))
+        return y
+
+    model, x = Wrapped(keeping, rnn=nn.LSTM(3, 3)), torch.randn(5, 2, 3)
+    model(x)
+    with pytest.raises(rondel.RondelError, match="first set hidden to None"):
+        rondel.save(model, tmp_path / "m", example=x)
+
+
+def test_where_no_axis_serves_as_time_each_ones_cause_is_given(tmp_path):
+    with pytest.raises(rondel.RondelError, match=r"time on axis 2, .* padded on the left"):
+        rondel.save(nn.Sequential(nn.Conv1d(3, 4, 3)), tmp_path / "m", example=torch.randn(2, 3, 9))
 
 
 def test_a_whole_model_needs_an_example_and_stays_as_it_was(tmp_path):

@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from rondel.errors import RondelError
 from rondel.export.whole_model import traced_network
@@ -67,7 +70,11 @@ def files_of(source: "Source") -> list[Path]:
 def of_module(module: nn.Module, example: Tensor | None) -> Layer | Network:
     if not isinstance(module, nn.Module):
         raise TypeError(f"layer: expected a torch.nn.Module, got {type(module).__name__}")
-    if is_plain_layer(module):
+    if is_plain_layer(module) and not (example is not None and _has_hooks(module)):
+        if _has_hooks(module):
+            raise NeedsExample(
+                f"{module._get_name()} has hooks, which only tracing can keep: give example=x"
+            )
         plain = snapshot(module, torch.float32)
         design = Design(
             plain.cell, plain.num_layers, plain.skip, bool(plain.bidirectional), plain.merge
@@ -76,6 +83,14 @@ def of_module(module: nn.Module, example: Tensor | None) -> Layer | Network:
             design, {name: x.contiguous().numpy() for name, x in plain.state_dict().items()}
         )
     return traced_network(module, _example_for(module) if example is None else example)
+
+
+def _has_hooks(layer: nn.Module) -> bool:
+    """Other than those with which torch computes a weight, and which a snapshot keeps."""
+    hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
+    return any(
+        not isinstance(hook, WeightNorm | SpectralNorm | BasePruningMethod) for hook in hooks
+    )
 
 
 def _example_for(module: nn.Module) -> Tensor:

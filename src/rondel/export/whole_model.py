@@ -1,6 +1,7 @@
 """A user's module as a network, checked against the module on an example."""
 
 import functools
+import inspect
 import itertools
 from collections.abc import Iterator
 
@@ -27,6 +28,7 @@ _TOLERANCE = 1e-3  # of the largest output
 
 def traced_network(module: nn.Module, example: Tensor) -> Network:
     example = _checked(example)
+    _check_callable(module)
     expected = _output(module, example)  # first, as an error of the module's own is the one to show
     refusals = []
     for axes in _ways_to_read(example):
@@ -36,8 +38,39 @@ def traced_network(module: nn.Module, example: Tensor) -> Network:
             return network
         except Unfusable as refusal:
             refusals.append(refusal)
-    best = min(refusals, key=lambda refusal: isinstance(refusal, WrongAxis))
-    raise RondelError(f"{module._get_name()} cannot run a step at a time: {best}")
+    telling = [refusal for refusal in refusals if not isinstance(refusal, WrongAxis)]
+    causes = telling[0] if telling else _no_axis_serves(refusals, example)
+    raise RondelError(f"{module._get_name()} cannot run a step at a time: {causes}")
+
+
+def _no_axis_serves(refusals: list[Unfusable], example: Tensor) -> str:
+    """Which axis was meant as time cannot be told, so each one's cause is given."""
+    times = (axes.index("time") for axes in _ways_to_read(example))
+    causes = dict(reversed(list(zip(times, map(str, refusals), strict=True))))
+    if len(set(causes.values())) == 1:
+        return str(refusals[0])
+    return "".join(f"\n  with time on axis {k}, {causes[k]}" for k in sorted(causes))
+
+
+def _check_callable(module: nn.Module) -> None:
+    name = module._get_name()
+    if isinstance(module, torch.jit.ScriptModule):
+        raise RondelError(f"{name} is TorchScript; give the module that it was made from")
+    try:
+        inspect.signature(module.forward).bind(None)
+    except TypeError:
+        raise TypeError(
+            f"{name} must take one tensor; give its other arguments defaults, such as state=None"
+        ) from None
+    for path, part in module.named_modules():
+        for attribute, value in vars(part).items():
+            held = flatten(value)[0] if isinstance(value, tuple) else [value]
+            computed = any(isinstance(x, Tensor) and x.grad_fn is not None for x in held)
+            if computed and not part._forward_pre_hooks and not attribute.startswith("_"):
+                raise RondelError(
+                    f"{name} holds the state of an earlier call, and a stream starts afresh; "
+                    f"first set {'.'.join(filter(None, [path, attribute]))} to None"
+                )
 
 
 def _checked(example: object) -> Tensor:
@@ -113,7 +146,8 @@ def _traced(module: nn.Module, example: Tensor, axes: Axes) -> Network:
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         problem = f"on {_shape(axes, 2, 1)}, a trial of two steps, it failed with {cause}"
-        raise WrongAxis(problem, "it must take any number of steps and rows") from error
+        remedy = "it must take any number of steps and rows, with each Conv1d padded on the left"
+        raise WrongAxis(problem, remedy) from error
     interface = network.interface._replace(input_axes=axes, output_axes=output_axes)
     try:  # so that nothing is written which would not be read
         stored = put_together(*taken_apart(network._replace(interface=interface)))
@@ -150,7 +184,7 @@ def _compare(network: Network, example: Tensor, expected: Tensor) -> None:
     if ours.shape != theirs.shape or not torch.allclose(ours, theirs, 0, bound, True):
         raise Unfusable(
             "on the example, its program gives other results than it does",
-            "it must treat each row alone, and all numbers of steps alike",
+            "it must treat each row alone, so check batch_first",
         )
 
 

@@ -22,6 +22,7 @@ from rondel.tracing.refusal import MixesRows, Unfusable, current_line, depends_o
 from rondel.tracing.structure import LEAF, Structure, flatten
 from rondel.tracing.tape import Tape
 from rondel.tracing.tracer import plain_operators
+from rondel.tracing.whole.long_run import affordable_steps, check_alike
 from rondel.tracing.whole.memory import SequenceComposites, SequenceMemory
 from rondel.tracing.whole.temporal import Temporal, WrongAxis
 
@@ -33,7 +34,7 @@ _STAY_CAUSAL = "use only this step and earlier ones: recurrent layers, Conv1d pa
 def trace(copy_of_module: Callable[[], nn.Module], frames: RowSpec) -> Network:
     """Raises Unfusable. The network's interface knows no axes yet."""
     arguments = Structure(tuple, (LEAF, Structure(tuple)))
-    examples = [Example(_AsCell(copy_of_module()), arguments, (frames,), (), (), ()) for _ in "12"]
+    examples = [Example(_AsCell(copy_of_module()), arguments, (frames,), (), (), ()) for _ in "123"]
     with torch.no_grad(), plain_operators():
         two, three = _NamingTape(examples[0], 2, True), _NamingTape(examples[1], 3, False)
         try:
@@ -45,6 +46,7 @@ def trace(copy_of_module: Callable[[], nn.Module], frames: RowSpec) -> Network:
                 raise depends_on_rows()
         except Unfusable as refusal:
             raise _in_terms_of_time(refusal, two, three) from None
+        check_alike(two, three, _NamingTape(examples[2], affordable_steps(two), True))
     return network
 
 
