@@ -1,29 +1,11 @@
 """Series as people export them."""
 
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
+from data.series_files import INPUTS, notes, series, values
 
 from rondel import RondelError
-from rondel.data.readers import read
-from rondel.options import Options
-
-INPUTS = Path(__file__).parents[1] / "inputs"
-
-
-def series(source, **options):
-    return read("forecast", source, Options.checked("forecast", options))
-
-
-def values(data):
-    (own,) = data.series.values()
-    return own.values[:, 0]
-
-
-def notes(data):
-    return "\n".join(data.reading.notes)
 
 
 @pytest.fixture
@@ -125,13 +107,3 @@ def test_a_time_of_day_with_dots(tmp_path, between):
 def test_hours_from_1_to_24(written):
     data = written([f"202101{day:02}{hour:02}" for day in (1, 2) for hour in range(1, 25)])
     assert data.preview()["start"] == "2021-01-01T01:00:00" and len(values(data)) == 48
-
-
-@pytest.mark.parametrize("top", ["2020/01,2020/02,2020/03,2020/04", "2017,2018,2019,2020"])
-@pytest.mark.parametrize("rows", [1, 5])
-def test_times_across_the_columns(tmp_path, top, rows):
-    (tmp_path / "s.csv").write_text(
-        f"item,{top}\n" + "".join(f"n{i},1.5,2,3,4\n" for i in range(rows))
-    )
-    with pytest.raises(RondelError, match="transpose"):
-        series(tmp_path / "s.csv")

@@ -152,6 +152,7 @@ def _panel(data: SeriesSet, bands: Bands, rows: Integers, steps: range, among: i
         )
         for row in rows
     ]
+    name = ", ".join(cells_of(name)) if len(data.groups) > 1 else name
     title = f"{name}: {data.targets[target]}" if name else data.targets[target]
     return SeriesPanel(title, data.local_times(numbers), values, forecasts, among)
 

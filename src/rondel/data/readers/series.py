@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,15 +18,21 @@ from rondel.data.series.columns import (
     read_values,
     rows_ahead,
 )
-from rondel.data.series.grid import agreed, on_grid, step_numbers
-from rondel.data.series.groups import keys_of
+from rondel.data.series.grid import (
+    Rows,
+    calendar_of,
+    on_grid,
+    sorted_rows,
+    step_numbers,
+    while_open,
+)
+from rondel.data.series.load import read_upright
 from rondel.data.tables.load import read_table
-from rondel.data.tables.numbers import is_number
 from rondel.data.tables.source import Source
-from rondel.data.tables.table import Column, Table
-from rondel.data.tables.time_columns import Timing, read_timing
+from rondel.data.tables.table import Table
 from rondel.data.time.calendar import Calendar, Moments, iso
-from rondel.data.time.parse import is_date
+from rondel.data.time.clock import Clock
+from rondel.data.time.numbered import to_year_weeks
 from rondel.data.time.zone import Zone
 from rondel.errors import RondelError
 from rondel.options import Options, each
@@ -64,6 +69,7 @@ class SeriesSet:
     known: list[str] = field(default_factory=list)  # columns whose future the user has
     categories: dict[str, list[str]] = field(default_factory=dict)  # levels, of columns of codes
     groups: list[str] = field(default_factory=list)  # the columns that name a series
+    year_weeks: bool = False  # whether times are written such as 202401
     kind: str = "series"
 
     def __len__(self) -> int:
@@ -79,14 +85,26 @@ class SeriesSet:
     def local_times(self, numbers: ArrayLike) -> Moments:
         """What the clock on the wall shows at these steps."""
         times = self.calendar.times(np.asarray(numbers, np.int64))
+        if self.calendar.wall:
+            return np.add(times, np.timedelta64(self.calendar.offset or 0, "s"))
         return self.zone.local(times.astype("datetime64[us]")) if self.zone else times
+
+    def written_times(self, numbers: ArrayLike) -> Moments:
+        """The local times, or weeks such as 202401 where the data has those."""
+        times = self.local_times(numbers)
+        return to_year_weeks(times.astype("datetime64[us]")) if self.year_weeks else times
 
     def dated(self, numbers: Integers) -> "Index":
         """The times of these steps, with the data's zone if it has one."""
         import pandas as pd
 
-        times = self.calendar.times(numbers)
-        return self.zone.aware(times.astype("datetime64[us]")) if self.zone else pd.Index(times)
+        if self.zone is None:
+            return pd.Index(self.written_times(numbers))
+        if self.calendar.wall:
+            return self.zone.aware(
+                self.zone.utc(self.local_times(numbers).astype("datetime64[us]"))
+            )
+        return self.zone.aware(self.calendar.times(numbers).astype("datetime64[us]"))
 
     def digest(self) -> str:
         digest = hashlib.sha256(
@@ -101,7 +119,7 @@ class SeriesSet:
     def preview(self) -> dict[str, object]:
         earliest = min(self.series.values(), key=lambda series: series.start)
         last = max(series.last(len(self.targets)) for series in self.series.values())
-        start, end = self.local_times([earliest.start, last - 1])
+        start, end = self.written_times([earliest.start, last - 1])
         first = [
             None if np.isnan(v) else v for v in earliest.values[0, : len(self.targets)].tolist()
         ]
@@ -122,21 +140,12 @@ class SeriesSet:
         ) + "".join(f"; {role} {', '.join(map(repr, own))}" for role, own in roles.items() if own)
 
 
-class _Rows(NamedTuple):
-    """Which series each row of a table belongs to, and when."""
-
-    groups: list[Column]
-    timing: Timing
-    parts: dict[str, Integers]  # each series' rows, in order of time
-
-
 def read_series(source: Source, options: Options, labelled: bool, known: Known) -> SeriesSet:
-    table = read_table(source, options)
+    table = read_upright(source, options)
+    options = table.options
     groups = named(table, options, "group")
     given = [c for option in ("target", "features", "known") for c in named(table, options, option)]
-    rows = _sorted_rows(table, groups, given, known.calendar)
-    if not rows.timing.columns and not options.time:
-        _refuse_sideways(table)
+    rows = sorted_rows(table, groups, given, known.calendar)
     parts = list(rows.parts.values())
     taken = dict.fromkeys(rows.timing.columns, "time") | dict.fromkeys(groups, "group")
     columns = choose_columns(table, options, taken, parts)
@@ -149,8 +158,8 @@ def read_series(source: Source, options: Options, labelled: bool, known: Known) 
                 f"--{'known' if column in columns.known else 'target'}: column {column.name!r} of "
                 f"{table.reading.name} holds no numbers"
             )
-    inferred = Calendar.infer([np.unique(rows.timing.times[part]) for part in parts])
-    calendar = agreed(table, inferred, known.calendar, sum(map(len, parts)) // len(parts))
+    calendar = calendar_of(table, rows, known.calendar)
+    rows = while_open(table, rows, calendar)
     found = _series_set(table, rows, calendar, columns, values, categories)
     _record_choices(found, options)
     return found
@@ -168,44 +177,27 @@ def read_future(source: Source, options: Options, known: Known) -> SeriesSet:
         named(table, options, "known"),
     )
     calendar = known.calendar or Calendar("number")
-    rows = _sorted_rows(table, groups, columns.every, calendar)
+    if calendar.offset is None:  # its times name no zone, so an offset here does not count
+        calendar = Clock(0, True).on(calendar)
+    rows = sorted_rows(table, groups, columns.every, calendar)
     if (rows.timing.times.dtype.kind == "M") == (calendar.unit == "number"):
         wanted = "numbered steps" if calendar.unit == "number" else "dates"
         raise RondelError(f"the times of {table.reading.name} must be {wanted}, as the model's are")
     values, categories = read_values(table, columns, known.categories, np.ones(len(table), bool))
+    rows = while_open(table, rows, calendar, most=1)
     return _series_set(table, rows, calendar, columns, values, categories)
-
-
-def _sorted_rows(
-    table: Table, groups: list[Column], inputs: list[Column], wanted: Calendar | None
-) -> _Rows:
-    keys, places = keys_of(groups, len(table))
-    timing = read_timing(table, table.options, places, inputs + groups, wanted)
-    if timing is None:
-        order = np.argsort(places, kind="stable")
-        steps = np.empty(len(table), np.int64)
-        steps[order] = np.arange(len(table)) - np.searchsorted(places[order], places[order])
-        timing = Timing([], steps, np.ones(len(table), bool))
-        table.reading.notes.append("there is no time column, so rows are steps")
-    table.note("rows with no time skipped", np.flatnonzero(~timing.known))
-    rows = np.flatnonzero(timing.known)
-    rows = rows[np.lexsort((timing.times[rows], places[rows]))]
-    if not groups and (np.diff(rows) < 0).any():
-        table.reading.notes.append("rows are sorted by time")
-    parts = np.split(rows, np.flatnonzero(np.diff(places[rows])) + 1)
-    return _Rows(groups, timing, {keys[places[part[0]]]: part for part in parts})
 
 
 def _series_set(
     table: Table,
-    rows: _Rows,
+    rows: Rows,
     calendar: Calendar,
     columns: Columns,
     values: Floats,
     categories: dict[str, list[str]],
 ) -> SeriesSet:
     parts, names = list(rows.parts.values()), names_of(table, columns)
-    numbers = step_numbers(table, calendar, rows.timing, parts, bool(rows.groups))
+    numbers = step_numbers(table, rows, calendar)
     coded = np.array([name in categories for name in names])
     series = {
         key: Series(int(numbers[part[0]]), on_grid(numbers[part], values[part], coded))
@@ -214,20 +206,23 @@ def _series_set(
     first_other, first_known = len(columns.targets), len(names) - len(columns.known)
     found = SeriesSet(
         table.reading,
-        calendar,
+        rows.timing.clock.on(calendar),
         series,
         targets=names[:first_other],
         others=names[first_other:first_known],
         known=names[first_known:],
         rows=sum(map(len, parts)),
         zone=rows.timing.zone,
+        year_weeks=rows.timing.year_weeks,
         categories=categories,
         groups=list(map(table.reference, rows.groups)),
     )
     absent = np.concatenate(
         [np.setdiff1d(np.arange(numbers[p[0]], numbers[p[-1]]), numbers[p]) for p in parts]
     )
-    table.reading.note("absent times, read as missing", map(iso, found.local_times(absent)), "time")
+    table.reading.note(
+        "absent times, read as missing", map(iso, found.written_times(absent)), "time"
+    )
     return found
 
 
@@ -238,17 +233,6 @@ def _record_choices(data: SeriesSet, options: Options) -> None:
         choices["features"] = data.others
     if data.known:
         choices["known"] = data.known
+    choices.pop("group", None)
     if data.groups:
         choices["group"] = data.groups if len(data.groups) > 1 else data.groups[0]
-
-
-def _refuse_sideways(table: Table) -> None:
-    tops = [(c.name if c.named else c.cells[0]).strip() for c in table.columns]
-    years = [top for top in tops if re.fullmatch(r"(19|20)\d\d", top)]
-    dates = [top for top in tops if is_date(top) and not is_number(top)]
-    dates += years if set(np.diff(list(map(int, years)))) in ({1}, {-1}) else []
-    if len(dates) > max(len(table.columns) / 2, 2):
-        raise RondelError(
-            f"{table.reading.name} has its times across the columns, such as {dates[0]!r}; "
-            "transpose it, so that each row is one time"
-        )

@@ -55,9 +55,9 @@ def choose_columns(
         raise RondelError(
             f"{table.reading.name} has no column of numbers to predict; it has {table.listing}"
         )
-    for column in targets + features:
-        if column in taken or (column in targets and column.kind not in ("number", "empty")):
-            raise _no_values(column)
+    unfit = [c for c in targets if c in taken or c.kind not in ("number", "empty")]
+    if unfit := unfit + [column for column in features if taken.get(column) == "time"]:
+        raise _no_values(unfit[0])
     others = _without(features if features or options.of_model else numeric, targets)
     columns = Columns(targets, others, known)
     if not options.of_model:

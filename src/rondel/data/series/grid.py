@@ -1,79 +1,186 @@
 """Puts a table's rows on the steps of a calendar, and refuses times that do not fit one."""
 
 import shlex
+from typing import NamedTuple
 
 import numpy as np
 
 from rondel.arrays import Flags, Floats, Integers
 from rondel.data.reading import counted
-from rondel.data.tables.table import Table
-from rondel.data.tables.time_columns import Timing
+from rondel.data.series.groups import keys_of, telling_apart
+from rondel.data.series.timing import Timing, read_timing
+from rondel.data.tables.table import Column, Table
 from rondel.data.time.calendar import Calendar, iso
+from rondel.data.time.opening import MINUTE, spelt_hours
 from rondel.errors import RondelError
+from rondel.options import each
 
 _MOST_REPEATS = 0.02  # of the rows; a few come from the hour that a clock change repeats
+_MOST_ASTRAY = 0.1  # of the rows
 _SPARSEST = 20  # steps of the grid for each row
+_MOST_STRAYS = 3  # rows at one end of a series
+_STRAY_GAP = 10  # times any other gap in that series
+_MOST_OF_A_YEAR = np.timedelta64(300, "D")
 
 
-def agreed(table: Table, inferred: Calendar, wanted: Calendar | None, rows: int) -> Calendar:
+class Rows(NamedTuple):
+    """Which series each row of a table belongs to, and when."""
+
+    groups: list[Column]
+    timing: Timing
+    parts: dict[str, Integers]  # each series' rows, in order of time
+
+    @property
+    def every(self) -> Integers:
+        return np.concatenate(list(self.parts.values()))
+
+
+def sorted_rows(
+    table: Table, groups: list[Column], inputs: list[Column], wanted: Calendar | None
+) -> Rows:
+    keys, places = keys_of(groups, len(table))
+    timing = read_timing(table, places, inputs + groups, wanted)
+    if timing is None:
+        order = np.argsort(places, kind="stable")
+        steps = np.empty(len(table), np.int64)
+        steps[order] = np.arange(len(table)) - np.searchsorted(places[order], places[order])
+        timing = Timing([], steps, np.ones(len(table), bool))
+        if "series_in" not in table.reading.choices:
+            table.reading.notes.append("there is no time column, so rows are steps")
+    table.note("rows with no time skipped", np.flatnonzero(~timing.known))
+    rows = np.flatnonzero(timing.known)
+    rows = rows[np.lexsort((timing.times[rows], places[rows]))]
+    if not groups and (np.diff(rows) < 0).any():
+        table.reading.notes.append("rows are sorted by time")
+    parts = np.split(rows, np.flatnonzero(np.diff(places[rows])) + 1)
+    return Rows(groups, timing, {keys[places[part[0]]]: part for part in parts})
+
+
+def calendar_of(table: Table, rows: Rows, wanted: Calendar | None) -> Calendar:
+    """The one that the times show, if that agrees with the one that a model wants."""
+    inferred = Calendar.infer([np.unique(rows.timing.times[part]) for part in rows.parts.values()])
     if wanted is None:
+        if inferred.unit == "open":
+            hours = spelt_hours(inferred.open, inferred.size // MINUTE)
+            table.reading.notes.append(f"forecasts keep to the hours that have rows: {hours}")
         return inferred
-    daily = {inferred.name, wanted.name} == {"day", "business day"}
-    if (inferred.unit == "number") != (wanted.unit == "number") or (
-        inferred.name != wanted.name and rows > 4 and not daily
-    ):
+    telling = len(rows.every) // len(rows.parts) > 4
+    compatible = (
+        inferred.name.removesuffix(" while open") == wanted.name
+        or {inferred.name, wanted.name} == {"day", "business day"}
+        or wanted.unit in ("days", "open")  # a short stretch does not show these
+    )
+    if (inferred.unit == "number") != (wanted.unit == "number") or (telling and not compatible):
         raise RondelError(
             f"{table.reading.name} has a row every {inferred.name}, and the model one every "
             f"{wanted.name}"
         )
     # Another phase of the same grid is fine: weeks may start on another day.
-    return (
-        inferred
-        if inferred.name == wanted.name and inferred.unit != "workday" and rows > 4
-        else wanted
-    )
+    phased = wanted.unit in ("time", "month", "number") and inferred.name == wanted.name
+    return inferred if phased and telling else wanted
 
 
-def step_numbers(
-    table: Table, calendar: Calendar, timing: Timing, parts: list[Integers], grouped: bool
-) -> Integers:
-    rows, name = np.concatenate(parts), table.reading.name
-    positions = np.zeros(len(table))
-    positions[rows] = calendar.positions(timing.times[rows])
-    numbers = positions.round().astype(np.int64)
-    moved = rows[abs(positions - numbers)[rows] > 0.2]
-    span = sum(numbers[part[-1]] - numbers[part[0]] + 1 for part in parts)
-    if len(moved) > 0.1 * len(rows) or span > _SPARSEST * len(rows):
-        row = (
-            moved[0] if len(moved) > 0.1 * len(rows) else rows[1 + np.diff(numbers[rows]).argmax()]
-        )
+def while_open(table: Table, rows: Rows, calendar: Calendar, most: float = _MOST_ASTRAY) -> Rows:
+    """Without the rows outside the opening hours, of which there may be this share."""
+    every, closed = rows.every, np.zeros(len(table), bool)
+    closed[every] = calendar.closed(rows.timing.times[every])
+    if not closed.any():
+        return rows
+    if closed[every].all() or closed[every].mean() > most:
+        hours = spelt_hours(calendar.open, calendar.size // MINUTE)
         raise RondelError(
-            f"{name}, line {table.lines[row]}: {iso(timing.times[row])} does not fit a row every "
-            f"{calendar.name}; correct or resample the times, or take rows as steps with --time "
-            "none"
+            f"{_place(table, rows, int(closed.argmax()))} lies outside the model's hours, {hours}; "
+            "leave such rows out, or train on the new hours"
         )
+    table.note("rows outside the usual hours skipped", np.flatnonzero(closed))
+    parts = {key: part[~closed[part]] for key, part in rows.parts.items()}
+    return rows._replace(parts={key: part for key, part in parts.items() if len(part)})
+
+
+def step_numbers(table: Table, rows: Rows, calendar: Calendar) -> Integers:
+    every, parts = rows.every, list(rows.parts.values())
+    positions = np.zeros(len(table))
+    positions[every] = calendar.positions(rows.timing.times[every])
+    numbers = positions.round().astype(np.int64)
+
+    def misfit(row: int) -> RondelError:
+        return RondelError(
+            f"{_place(table, rows, row)} does not fit a row every {calendar.name}; correct or "
+            "resample the times, or take rows as steps with --time none"
+        )
+
+    moved = every[abs(positions - numbers)[every] > 0.2]
+    if len(moved) > _MOST_ASTRAY * len(every):
+        raise misfit(moved[0])
+    _check_strays(table, rows, numbers)
+    if sum(numbers[part[-1]] - numbers[part[0]] + 1 for part in parts) > _SPARSEST * len(every):
+        widest = int(np.diff(numbers[every]).argmax())
+        raise misfit(every[0 if widest == 0 else widest + 1])
     table.note(f"times moved to the nearest {calendar.name}", moved)
     repeats = np.concatenate([part[1:][np.diff(numbers[part]) == 0] for part in parts])
-    if len(repeats) > max(_MOST_REPEATS * len(rows), 1):
-        keys = [
-            c for c in table.columns if c not in timing.columns and 1 < c.distinct <= len(table) / 2
-        ]
-        keys.sort(
-            key=lambda c: (
-                -len(set(zip(c.cells, numbers.tolist(), strict=True))) + c.distinct / len(table)
-            )
-        )
-        advice = (
-            f"if it holds several series, name their column: --group {shlex.quote(keys[0].name)}"
-            if keys and not grouped
-            else ("give each series one row for each time, and name the series with --group")
-        )
+    if len(repeats) > max(_MOST_REPEATS * len(every), 1):
         raise RondelError(
-            f"{name} has {counted(len(repeats), 'repeated time')}, such as "
-            f"{iso(timing.times[repeats[0]])} on line {table.lines[repeats[0]]}; {advice}"
+            f"{table.reading.name} has {counted(len(repeats), 'repeated time')}, such as "
+            f"{_time(rows, repeats[0])} on line {table.lines[repeats[0]]}; "
+            f"{_group_advice(table, rows, numbers)}"
         )
     table.note("repeated times, whose values are averaged", repeats)
     return numbers
+
+
+def _time(rows: Rows, row: int) -> str:
+    timing = rows.timing
+    if timing.clock.offset is None and not timing.year_weeks:
+        return str(iso(timing.times[row]))
+    return " ".join(column.cells[row].strip() for column in timing.columns)
+
+
+def _place(table: Table, rows: Rows, row: int) -> str:
+    return f"{table.reading.name}, line {table.lines[row]}: {_time(rows, row)}"
+
+
+def _check_strays(table: Table, rows: Rows, numbers: Integers) -> None:
+    """A slip in a date puts a row far from all others, and a forecast would start from there."""
+    strays, bulk = [], []
+    for part in rows.parts.values():
+        early, late = _far_ends(numbers[part])
+        bulk += [part[early], part[-1 - late]]
+        strays += [(part[early - 1], part[early], part)] * bool(early)
+        strays += [(part[-late], part[-1 - late], part)] * bool(late)
+    first, last, times = numbers[bulk].min(), numbers[bulk].max(), rows.timing.times
+    for row, neighbour, part in strays:
+        gap = abs(numbers[row] - numbers[neighbour])
+        a_year = times.dtype.kind == "M" and abs(times[row] - times[neighbour]) > _MOST_OF_A_YEAR
+        beyond = max(first - numbers[row], numbers[row] - last) > gap / 2
+        if beyond and (a_year or gap > max(len(part) / 4, 2 * _STRAY_GAP)):
+            side = "after the row before" if numbers[row] > last else "before the row after"
+            raise RondelError(
+                f"{_place(table, rows, row)} lies {gap:,} steps {side} it, "
+                f"{_time(rows, neighbour)}; correct or delete it, or if it is right, add empty "
+                "rows for the times between"
+            )
+    table.note("rows whose time is far from the rest of their series", (row for row, *_ in strays))
+
+
+def _far_ends(steps: Integers) -> tuple[int, int]:
+    """How many rows at the start of a series, and at its end, a very wide gap parts from it."""
+    gaps, few = np.diff(steps), min(_MOST_STRAYS, len(steps) // 8)
+    if not few or gaps.max() < _STRAY_GAP:
+        return 0, 0
+    wide = gaps >= _STRAY_GAP * max(gaps[few:-few].max(), 1)
+    early, late = (np.flatnonzero(end[:few]) for end in (wide, wide[::-1]))
+    return int(early.max(initial=-1)) + 1, int(late.max(initial=-1)) + 1
+
+
+def _group_advice(table: Table, rows: Rows, numbers: Integers) -> str:
+    options = table.options
+    inputs = [table.lookup(name) for name in [*each(options.target), *each(options.known)]]
+    free = [c for c in table.columns if c not in [*rows.timing.columns, *rows.groups, *inputs]]
+    if keys := telling_apart(free, rows.groups, rows.every, numbers):
+        keys.sort(key=table.columns.index)
+        flags = " ".join(f"--group {shlex.quote(table.reference(column))}" for column in keys)
+        return f"if it holds several series, name their column{'s' * (len(keys) > 1)}: {flags}"
+    return "give each series one row for each time, and name the series with --group"
 
 
 def on_grid(numbers: Integers, values: Floats, coded: Flags) -> Floats:

@@ -1,5 +1,6 @@
 """The columns that tell series apart, and the one key that they give each series."""
 
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -7,6 +8,8 @@ import numpy as np
 
 from rondel.arrays import Integers
 from rondel.data.tables.table import Column
+
+_ROWS_TRIED, _COLUMNS_TRIED, _MOST_COLUMNS = 50_000, 8, 4
 
 
 def keys_of(columns: Sequence[Column], rows: int) -> tuple[list[str], Integers]:
@@ -31,3 +34,31 @@ def cells_of(key: str) -> list[str]:
     """Of a key that several columns gave."""
     cells = re.findall(r"((?:\\.|[^\\/])*)/", key + "/", re.DOTALL)
     return [re.sub(r"\\(.)", r"\1", cell) for cell in cells]
+
+
+def telling_apart(
+    free: list[Column], given: list[Column], rows: Integers, steps: Integers
+) -> list[Column]:
+    """The columns that, with the `given` ones, part these rows into the fewest series in which
+    hardly a step is repeated. Empty if there are none."""
+    rows = rows[np.argsort(steps[rows], kind="stable")][-_ROWS_TRIED:]
+    times = np.unique(steps[rows], return_inverse=True)[1]
+    free = [column for column in free if 1 < column.distinct <= len(column.cells) / 2]
+    free = sorted(free, key=lambda c: (c.kind != "text", c.distinct))[:_COLUMNS_TRIED]
+    codes = {
+        column: np.unique([column.cells[row].strip() for row in rows], return_inverse=True)[1]
+        for column in given + free
+    }
+    best, fewest = [], len(rows) // 2 + 1
+    for count in range(1, _MOST_COLUMNS + 1):
+        for added in itertools.combinations(free, count):
+            series = np.zeros(len(rows), np.int64)
+            for column in (*given, *added):
+                series = np.unique(series * len(rows) + codes[column], return_inverse=True)[1]
+            repeats = len(rows) - len(np.unique(series * len(rows) + times))
+            # A quantity parts the rows too, but into series that are mostly gaps.
+            dense = 2 * len(rows) > (series.max() + 1) * (times.max() + 1)
+            worded = all(column.kind == "text" for column in added)
+            if repeats <= 0.02 * len(rows) and series.max() + 1 < fewest and (dense or worded):
+                best, fewest = [*given, *added], series.max() + 1
+    return best

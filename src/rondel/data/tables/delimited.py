@@ -123,6 +123,10 @@ def _guess_separator(text: str, name: str) -> str:
         share = sum(separator in line for line in lines) / max(len(lines), 1)
         if shares[separator] > 0.3 and share >= 0.5 and (separator != "," or not _prose(lines)):
             return separator
+    for separator in _SEPARATORS:  # series of any length, one to a line
+        run = re.compile(rf'(?:[{separator}]"?-?[\d.]+"?){{4}}')
+        if sum(bool(run.search(line)) for line in lines[1:]) > max(0.9 * len(lines[1:]), 1):
+            return separator
     numeric = sum(bool(re.fullmatch(r"[-+\d.eE:/ ]+", line)) for line in lines)
     spaced = _evenness(_rows(head, " ", _PLAIN, 300), 2) >= 0.9 and not name.lower().endswith(
         ".csv"

@@ -1,11 +1,13 @@
 """Finds the table in a sheet of rows: its titles, header, body and footer."""
 
+import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator
 
 from rondel.data.reading import Reading
 from rondel.data.tables import column_names
 from rondel.data.tables.delimited import Row
+from rondel.data.tables.header_rows import asked_for, joined_names, repeats_a_name
 from rondel.data.tables.numbers import is_missing, is_number, to_number
 from rondel.data.time.parse import is_clock, is_date
 from rondel.errors import RondelError
@@ -60,15 +62,17 @@ class Layout:
         self._typed = {c for c in range(self._width) if self._holds_values(c, sample)}
 
         place, start = self._top(header)
+        top, used = (None, range(0)) if place is None else self._levels(place)
+        start = max(start, used.stop)
         reading.note(
-            "title rows skipped", (row.line for i, row in enumerate(rows[:start]) if i != place)
+            "title rows skipped", (row.line for i, row in enumerate(rows[:start]) if i not in used)
         )
         if place is None and header is None and self._stands_out(rows[start]):
             reading.notes.append(
                 f"line {rows[start].line} has a label of its own; "
                 "if it names the columns, give --header"
             )
-        self._names = top = None if place is None else rows[place].cells
+        self._names = None if place is None else rows[place].cells
         self.body = self._body(rows[start:], last)
         if not self.body:
             raise RondelError(
@@ -169,6 +173,37 @@ class Layout:
         ):
             first += 1
         return (first, first + 1) if header or self._is_header(rows[first]) else (None, first)
+
+    def _levels(self, place: int) -> tuple[list[str], range]:
+        """The columns' names and the rows that give them: with the header's neighbours, if it
+        repeats a name, and with the row in which pandas names an index below several levels."""
+        rows, names = self._rows, self._rows[place].cells
+        first, end = place, place + 1
+        while end < min(place + 3, len(rows) - 1) and self._is_level(rows[end]):
+            end += 1
+        if repeats_a_name(names):
+            while first > max(place - 2, 0) and self._is_level(rows[first - 1]):
+                first -= 1
+        levels = [row.cells for row in rows[first:end]]
+        index = _cell(rows[end], 0) if len(levels) > 1 and end < len(rows) - 1 else ""
+        indexed = 0 in self._typed and bool(index) and _filled(rows[end]) == [index]
+        indexed = indexed and not _is_value(index)
+        merged = len(levels) > 1 and repeats_a_name(levels[-1]) and "" in names[1:]
+        unclear = repeats_a_name(names) or merged
+        if unclear and not repeats_a_name(joined := joined_names(levels)):
+            known, cells = self._known, itertools.zip_longest(joined, names, fillvalue="")
+            single = Counter(names)
+            names = [asked_for(own, [old] * (single[old] == 1), known) for own, old in cells]
+        elif not indexed:
+            return names, range(place, place + 1)
+        if indexed:
+            names = [asked_for(index, names[:1], self._known), *names[1:]]
+        return names, range(first, end + indexed)
+
+    def _is_level(self, row: Row) -> bool:
+        """Whether it has words above the numbers, and no value."""
+        words = [_cell(row, c) for c in self._typed if c and not is_missing(_cell(row, c))]
+        return bool(words) and not any(map(_is_value, words)) and not _is_value(row.cells[0])
 
     def _data_between(self, first: int, last: int) -> bool:
         rows = self._rows[first:last]

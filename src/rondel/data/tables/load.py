@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rondel.data.reading import Reading, counted
-from rondel.data.tables import delimited
+from rondel.data.tables import column_names, delimited
 from rondel.data.tables.arff import is_arff, parse_arff
 from rondel.data.tables.delimited import Row
+from rondel.data.tables.header_rows import asked_for
 from rondel.data.tables.layout import Layout
 from rondel.data.tables.source import Piece, Source
 from rondel.data.tables.table import Column, Table
@@ -33,10 +34,16 @@ TABLES = (*TYPED, ".csv", ".tsv")
 
 # Reads a kind of text that only one task knows, or gives None.
 TextReader = Callable[[Piece, Reading], Table | None]
+# Likewise for a sheet of rows, given with its separator.
+RowsReader = Callable[[list[Row], Reading, Options, str], Table | None]
 
 
 def read_table(
-    source: Source, options: Options, special: TextReader = lambda *_: None, aligned: bool = False
+    source: Source,
+    options: Options,
+    special: TextReader = lambda *_: None,
+    aligned: bool = False,
+    rows_reader: RowsReader = lambda *_: None,
 ) -> Table:
     """If `aligned`, an empty line among texts in one column is a row."""
     if hasattr(source, "to_frame"):
@@ -45,7 +52,9 @@ def read_table(
         return _from_frame(source, Reading("the DataFrame", "DataFrame"), options)
     if isinstance(source, Piece):
         reading = Reading(str(source.path))
-        return special(source, reading) or _from_piece(source, reading, options, aligned)
+        return special(source, reading) or _from_piece(
+            source, reading, options, aligned, rows_reader
+        )
     if not isinstance(source, str | Path):
         raise RondelError(f"expected a path or a pandas DataFrame, got {type(source).__name__}")
     path = existing(source)
@@ -53,7 +62,10 @@ def read_table(
     if path.is_dir():
         return _from_folder(path, reading, options)
     if suffix in WORKBOOKS:
-        return _from_layout(_layout(_sheet(path, reading, options), reading, options), options)
+        rows = _sheet(path, reading, options)
+        return rows_reader(rows, reading, options, "") or _from_layout(
+            _layout(rows, reading, options), options
+        )
     if suffix == ".parquet":
         return _from_frame(_parquet(path, reading), reading, options)
     file = TextFile(path, options.encoding)
@@ -61,13 +73,13 @@ def read_table(
     if suffix in _JSON or text.startswith(JSON_START):
         reading.form = f"JSON, {file.encoding}"
         return _from_json(text, reading, options)
-    if suffix == ".arff" or is_arff(text):
+    if suffix == ".arff" or (suffix != ".tsf" and is_arff(text)):
         reading.form = f"ARFF, {file.encoding}"
         names, rows = parse_arff(text, reading.name)
         columns = [Column(name, [row.cells[i] for row in rows]) for i, name in enumerate(names)]
         return Table(reading, columns, [row.line for row in rows], options)
     whole = Piece(path, file.encoding, text, 0, True, {})
-    return special(whole, reading) or _from_piece(whole, reading, options, aligned)
+    return special(whole, reading) or _from_piece(whole, reading, options, aligned, rows_reader)
 
 
 def as_text(value: object) -> str:
@@ -83,7 +95,9 @@ def as_text(value: object) -> str:
     return "" if value is None or type(value).__name__ == "NAType" else str(value)
 
 
-def _from_piece(piece: Piece, reading: Reading, options: Options, aligned: bool) -> Table:
+def _from_piece(
+    piece: Piece, reading: Reading, options: Options, aligned: bool, rows_reader: RowsReader
+) -> Table:
     """Delimited text. A file's first piece settles the separator and the layout for the rest."""
     layout, name = piece.layouts.get(options.separator), reading.name
     mark = (
@@ -91,6 +105,8 @@ def _from_piece(piece: Piece, reading: Reading, options: Options, aligned: bool)
     )
     reading.form = f"{piece.encoding}, " + ("one column" if mark == "\0" else f"separator {mark!r}")
     rows = delimited.parse(piece.text, mark, name, piece.start + 1)
+    if table := rows_reader(rows, reading, options, mark):
+        return table
     if aligned and mark == "\0":
         end = max((i for i, row in enumerate(rows) if row.cells or not piece.last), default=0)
         rows = [Row(line, cells or [""]) for line, cells in rows[: end + 1]]
@@ -106,10 +122,13 @@ def _from_piece(piece: Piece, reading: Reading, options: Options, aligned: bool)
 def _layout(
     rows: list[Row], reading: Reading, options: Options, separator: str = "", last: bool = True
 ) -> Layout:
-    given = options.given("Columns", "Data").values()
-    known = [n for v in given for n in (v if isinstance(v, list) else [v]) if isinstance(n, str)]
     rows = [row for row in rows if row.line > (options.skip_rows or 0)]
-    return Layout(rows, reading, separator, options.header, known, last)
+    return Layout(rows, reading, separator, options.header, _names_in(options), last)
+
+
+def _names_in(options: Options) -> list[str]:
+    given = options.given("Columns", "Data").values()
+    return [n for v in given for n in (v if isinstance(v, list) else [v]) if isinstance(n, str)]
 
 
 def _from_layout(layout: Layout, options: Options) -> Table:
@@ -129,11 +148,20 @@ def _from_frame(frame: "DataFrame", reading: Reading, options: Options) -> Table
         raise RondelError(f"{reading.name} is empty: it has no rows")
     timed = frame.index.dtype.kind == "M" or "period" in str(frame.index.dtype)
     whole = frame.reset_index(allow_duplicates=True) if timed or any(frame.index.names) else frame
+    known = set(map(column_names.key, _names_in(options)))
     columns = [
-        Column(str(name).strip(), list(map(as_text, cells.tolist())))
+        Column(
+            asked_for(_column_name(name), [str(name).strip()], known),
+            list(map(as_text, cells.tolist())),
+        )
         for name, cells in whole.items()
     ]
     return Table(reading, columns, range(1, len(frame) + 1), options, frame=frame)
+
+
+def _column_name(label: object) -> str:
+    """The levels of a DataFrame's column are joined: ("Close", "AAA") is "Close AAA"."""
+    return " ".join(map(str, label if isinstance(label, tuple) else [label])).strip()
 
 
 def _sheet(path: Path, reading: Reading, options: Options) -> list[Row]:

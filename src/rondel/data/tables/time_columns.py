@@ -1,17 +1,15 @@
-"""Finds a table's time, in one column or several, and reads it."""
+"""Finds the columns that hold a table's time, and how they spell it."""
 
 import re
-from typing import NamedTuple
 
 import numpy as np
 
-from rondel.arrays import Flags, Integers
+from rondel.arrays import Integers
 from rondel.data.tables import column_names
+from rondel.data.tables.numbers import to_number
 from rondel.data.tables.table import Column, Table
-from rondel.data.time.calendar import Calendar, Moments
-from rondel.data.time.parse import Stamps, to_times
-from rondel.data.time.zone import Zone
-from rondel.errors import RondelError
+from rondel.data.time.numbered import SERIALS
+from rondel.data.time.parse import month_number, to_times
 from rondel.options import Options
 
 _PARTS = [
@@ -24,53 +22,15 @@ _PARTS = [
         "minute 분",
     )
 ]
-_ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
+YEAR, _MONTH, _, _HOUR, _ = _PARTS
+_WEEK = frozenset(["week", "wk", "주", "주차"])
+_QUARTER = frozenset(["quarter", "qtr", "분기"])
+_COUNTERS = frozenset(["t", "step", "cycle"])
+_YEAR_WEEK = re.compile(r"((?:19|20)\d\d)(?:(\d\d)|[-_/. ](\d\d?))")
 
 
-class Timing(NamedTuple):
-    columns: list[Column]
-    times: Moments
-    known: Flags  # the rows that have one
-    zone: Zone | None = None  # if the times are UTC
-
-
-def read_timing(
-    table: Table, options: Options, groups: Integers, taken: list[Column], wanted: Calendar | None
-) -> Timing | None:
-    """None if rows are steps."""
-    columns = _columns(table, options, [c for c in table.columns if c not in taken])
-    if options.time or not options.of_model:
-        table.reading.choices["time"] = ",".join(map(table.reference, columns)) or "none"
-    if not columns:
-        return None
-    if len(columns) == 1 and columns[0].kind == "number" and not _spells_dates(columns[0]):
-        return _counted(table, columns[0])
-    cells = _joined(columns)
-    readings, offsets = to_times(cells, None if options.of_model else options.date_order)
-    times = _settle_order(table, options, readings, groups, cells)
-    known = ~np.isnat(times)
-    if known.mean() < 0.6:
-        row = int(known.argmin())
-        raise RondelError(
-            f"{table.reading.name}, line {table.lines[row]}: "
-            f"{cells[row][:40]!r} is not a time that "
-            "rondel reads; write it like 2024-01-31, or name another column with --time"
-        )
-    zoned, gaps = ~np.isnan(offsets) & known, np.diff(np.unique(times[known]))
-    daily = not len(gaps) or np.median(gaps) >= np.timedelta64(1, "D")
-    if not zoned.any() or (not wanted.within_days if wanted else daily):
-        return Timing(columns, times, known)  # days are local days, whatever the zone
-    if (known & ~zoned).any():
-        line = table.lines[int((known & ~zoned).argmax())]
-        raise RondelError(
-            f"{table.reading.name}, line {line}: this time names no zone and others do; "
-            "give all one"
-        )
-    zone = Zone.seen(times[known], offsets[known].astype(np.int64), None)
-    return Timing(columns, times - np.nan_to_num(offsets).astype("timedelta64[s]"), known, zone)
-
-
-def _columns(table: Table, options: Options, free: list[Column]) -> list[Column]:
+def time_columns(table: Table, options: Options, free: list[Column]) -> list[Column]:
+    """Those that --time names, or else the likeliest of the `free` ones. Rows may have none."""
     if options.time:
         if found := table.lookup(options.time):
             columns = [found]
@@ -83,14 +43,16 @@ def _columns(table: Table, options: Options, free: list[Column]) -> list[Column]
             c
             for c in free
             if (c.kind == "date" and not _is_clock(c))
-            or (c.kind == "number" and _spells_dates(c) and _leads(table, c))
+            or (c.kind == "number" and spells_dates(c) and _leads(table, c))
         ]
-        parts = [
-            next((c for c in free if c.called(part) and c.kind == "number"), None)
-            for part in _PARTS
-        ]
+        parts = [next((c for c in free if c.called(part) and _is_part(c)), None) for part in _PARTS]
         if parts[0] and parts[1] and all(c in parts for c in dates):
             return [c for c in parts[: [*parts, None].index(None)] if c]
+        if parts[0] and dates == [parts[0]]:
+            finer = [c for c in free if c.called(_WEEK | _QUARTER) and 1 < c.distinct <= 53]
+            if finer:
+                return [parts[0], max(finer, key=lambda c: c.distinct)]
+        dates = dates or [c for c in free if _dates_in_numbers(table, c)]
         dates = [c for c in dates if c.distinct == max(other.distinct for other in dates)]
         counters = [c for c in free if c.kind == "number" and _counts_steps(table, c)]
         columns = (dates or counters or [c for c in free if c.kind == "clock"])[:1]
@@ -99,10 +61,18 @@ def _columns(table: Table, options: Options, free: list[Column]) -> list[Column]
     clocks = [
         c
         for c in free
-        if _is_clock(c) or (c.called(_PARTS[3]) and c.kind == "number" and c.distinct <= 25)
+        if _is_clock(c) or (c.called(_HOUR) and c.kind == "number" and c.distinct <= 25)
     ]
-    timed = any(":" in cell for cell in columns[0].sample)
+    timed = any(":" in cell for cell in columns[0].sample) or (
+        holds_serials(columns[0]) and any(re.search(r"[.,]0*[1-9]", c) for c in columns[0].sample)
+    )
     return columns + ([] if timed else [c for c in clocks if c not in columns][:1])
+
+
+def _is_part(column: Column) -> bool:
+    return column.kind == "number" or (
+        column.called(_MONTH) and column.kind == "text" and all(map(month_number, column.sample))
+    )
 
 
 def _is_clock(column: Column) -> bool:
@@ -113,7 +83,7 @@ def _is_clock(column: Column) -> bool:
     )
 
 
-def _spells_dates(column: Column) -> bool:
+def spells_dates(column: Column) -> bool:
     """Whether its numbers are such as 20240131, 2024.01 or a year."""
     cells = [cell.strip() for cell in column.sample]
     if (
@@ -138,11 +108,7 @@ def _leads(table: Table, column: Column) -> bool:
 
 
 def _counts_steps(table: Table, column: Column) -> bool:
-    timely = column_names.names_a_time(column.name) or column_names.key(column.name) in (
-        "t",
-        "step",
-        "cycle",
-    )
+    timely = column_names.names_a_time(column.name) or column.called(_COUNTERS)
     values = [int(cell) for cell in column.cells[:200] if cell.strip().isdecimal()]
     steps = np.diff(np.unique(values))
     regular = (
@@ -154,24 +120,15 @@ def _counts_steps(table: Table, column: Column) -> bool:
     return bool(timely and regular and not cyclic and len(table.columns) > 1)
 
 
-def _counted(table: Table, column: Column) -> Timing:
-    """Numbers of steps, or seconds or milliseconds since 1970."""
-    values = table.numbers(column)
-    known, middle = ~np.isnan(values), np.nanmedian(values)
-    for scale in (1e6, 1e3):
-        if 1e14 < middle * scale < 5e15:
-            return Timing([column], (np.nan_to_num(values) * scale).astype("datetime64[us]"), known)
-    if (values[known] % 1).any() or np.nanmax(abs(values)) > 2**53:
-        raise RondelError(
-            f"--time: {column.name!r} holds neither dates nor whole numbers; "
-            "--time none takes rows as steps"
-        )
-    return Timing([column], np.nan_to_num(values).astype(np.int64), known)
-
-
-def _joined(columns: list[Column]) -> list[str]:
+def joined_cells(columns: list[Column]) -> list[str]:
     """One text for each row, from a date and a time of day, or from year, month, day and hour."""
-    dated = 3 if len(columns) > 1 and columns[0].called(_PARTS[0]) else 1
+    if len(columns) == 2 and columns[0].called(YEAR) and columns[1].called(_QUARTER):
+        pairs = zip(columns[0].cells, columns[1].cells, strict=True)
+        return [f"{year} q{quarter.strip('qQ분기 ')}" for year, quarter in pairs]
+    if len(columns) == 1 and any(re.fullmatch(r"\d{4}\.0\d", c) for c in columns[0].sample):
+        # A spreadsheet takes October, 2024.10, for a number, and drops its zero.
+        return [cell + "0" * (len(cell) == 6 and cell[4:] == ".1") for cell in columns[0].cells]
+    dated = 3 if len(columns) > 1 and columns[0].called(YEAR) else 1
     dates = map("-".join, zip(*(c.cells for c in columns[:dated]), strict=True))
     if len(columns) <= dated:
         return ["1970-01-01 " * (columns[0].kind == "clock") + date for date in dates]
@@ -182,39 +139,49 @@ def _joined(columns: list[Column]) -> list[str]:
     ]
 
 
-def _settle_order(
-    table: Table,
-    options: Options,
-    readings: dict[str, Stamps],
-    groups: Integers,
-    cells: list[str],
-) -> Stamps:
-    """Of several orders that read all dates, the one that spaces the rows evenly."""
-    if len(readings) > 1 and options.date_order in readings:
-        return readings[options.date_order]
-    order = next(iter(readings))
-    if len(readings) > 1:
-        shares = {candidate: _evenness(times, groups) for candidate, times in readings.items()}
-        order, second = sorted(shares, key=lambda candidate: -shares[candidate])[:2]
-        row = int((readings[order] != readings[second]).argmax())
-        if shares[order] <= shares[second]:
-            raise RondelError(
-                f"{table.reading.name}, line {table.lines[row]}: {cells[row]!r} can be read "
-                f"{_ORDERS[order]} or {_ORDERS[second]}; give --date-order {order} or {second}"
-            )
-        table.reading.notes.append(
-            f"dates such as {cells[row]!r} are read {_ORDERS[order]}, which spaces the rows "
-            "evenly; --date-order changes that"
-        )
-    if not cells[0].strip()[:4].isdigit():
-        table.reading.choices["date_order"] = order
-    return readings[order]
+def year_weeks(columns: list[Column], weekly: bool) -> Integers | None:
+    """Numbers such as 202401, and 0 for other cells, if these columns hold years and weeks. Up to
+    the twelfth, weeks look like months: then the column's name tells, or a `weekly` model."""
+    if len(columns) == 2 and columns[0].called(YEAR) and columns[1].called(_WEEK):
+        pairs = zip(columns[0].cells, columns[1].cells, strict=True)
+        cells, weekly = [f"{year.strip()}-{week.strip()}" for year, week in pairs], True
+    elif len(columns) == 1 and all(_YEAR_WEEK.fullmatch(c.strip()) for c in columns[0].sample[:3]):
+        cells = columns[0].cells
+        weekly = weekly or bool(re.search("week|wk|ww|주차|[년연]주|^주$", columns[0].name.lower()))
+    else:
+        return None
+    matches = {cell: _YEAR_WEEK.fullmatch(cell.strip()) for cell in set(cells)}
+    found = {cell: 100 * int(m[1]) + int(m[2] or m[3]) for cell, m in matches.items() if m}
+    weeks = {number % 100 for number in found.values()}
+    beyond_months = len(weeks - set(range(13))) > (len(weeks) > 4)  # one alone may be a slip
+    in_doubt = len(columns) == 2 or len({number // 100 for number in found.values()}) == 1
+    if not weeks or max(weeks) > 53 or not (beyond_months or (weekly and in_doubt)):
+        return None
+    return np.array([found.get(cell, 0) for cell in cells])
 
 
-def _evenness(times: Stamps, groups: Integers) -> float:
-    """The share of its grid that the longest series fills."""
-    distinct = np.unique(times[(groups == np.bincount(groups).argmax()) & ~np.isnat(times)])
-    if len(distinct) < 3:
-        return 0
-    numbers = Calendar.infer([distinct]).numbers(distinct)
-    return len(set(numbers)) / max(numbers[-1] - numbers[0] + 1, len(distinct))
+def holds_serials(column: Column) -> bool:
+    """Whether its numbers may be a spreadsheet's days, such as 45292."""
+    if column.kind != "number" or column.called(_COUNTERS):
+        return False
+    days = np.array([to_number(c, "point") or to_number(c, "comma") for c in column.sample], float)
+    return bool(((SERIALS[0] <= days) & (days < SERIALS[1])).mean() > 0.9)
+
+
+def _dates_in_numbers(table: Table, column: Column) -> bool:
+    """Whether it holds serial days or weeks, and is not a quantity that looks like them."""
+    timely = column_names.names_a_time(column.name) or "week" in column.name.lower()
+    first = column is table.columns[0] and len(table.columns) > 1
+    if column.kind != "number" or not (timely or first):
+        return False
+    if (weeks := year_weeks([column], False)) is not None:
+        steps = np.diff(np.unique(weeks))
+        return not column_names.names_an_id(column.name) and 2 * (steps == 1).sum() > len(steps)
+    if not holds_serials(column) or (column.named and not timely):
+        return False
+    days = {to_number(c, "point") or to_number(c, "comma") or 0 for c in column.cells[:200]}
+    gaps = np.diff(sorted(days))
+    if not len(gaps):
+        return timely
+    even = abs(gaps / np.median(gaps) - 1) < 0.15
+    return bool(even.mean() > 0.5 if timely else even.all() and np.median(gaps).round(2) in (1, 7))

@@ -7,7 +7,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from rondel.arrays import Floats, Integers
+from rondel.arrays import Flags, Floats, Integers
+from rondel.data.time.opening import DAY_MINUTES, MINUTE, MONDAY, WEEK_MINUTES, opening_hours
 from rondel.store.schema import Step
 
 Moments = NDArray[np.datetime64 | np.int64]  # times, or the plain numbers of steps
@@ -15,7 +16,9 @@ Moments = NDArray[np.datetime64 | np.int64]  # times, or the plain numbers of st
 _SECOND, _DAY = 10**6, 86_400 * 10**6
 _UNITS = {"week": 7 * _DAY, "day": _DAY, "hour": 3600 * _SECOND, "minute": 60 * _SECOND}
 _UNITS |= {"second": _SECOND, "millisecond": 1000, "microsecond": 1}
-_MONDAY = np.datetime64("1970-01-05")
+
+_Day = Annotated[int, msgspec.Meta(ge=1, le=31)]  # of the month; 31 stands for its last
+_Minute = Annotated[int, msgspec.Meta(ge=0, lt=WEEK_MINUTES)]
 
 
 def _commonest(values: Integers) -> int:
@@ -23,17 +26,36 @@ def _commonest(values: Integers) -> int:
     return int(distinct[counts.argmax()])
 
 
+def _in_months(months: Integers, days: Integers | int) -> Moments:
+    first, following = (
+        own.astype("datetime64[M]").astype("datetime64[D]") for own in (months, months + 1)
+    )
+    return np.minimum(first + days - 1, following - 1).astype("datetime64[us]")
+
+
 @dataclass
 class Calendar:
     """Step n lies at origin + n · size, in the unit: microseconds, working days, months, or the
-    plain numbers of a time column that holds no dates."""
+    plain numbers of a time column that holds no dates. Two units have uneven steps instead: the
+    `days` of each month, and the `open` minutes of each week."""
 
-    unit: Literal["time", "workday", "month", "number"]
+    unit: Literal["time", "workday", "month", "number", "days", "open"]
     size: Annotated[int, msgspec.Meta(ge=1, le=2**62)] = 1
     origin: Step = 0
-    day: Annotated[int, msgspec.Meta(ge=1, le=31)] = 1  # of the month; 31 stands for its last
+    day: _Day = 1
     # The working days, from Monday on.
     week: Annotated[str, msgspec.Meta(pattern="^(?=.*1)[01]{7}$")] = "1111100"
+    days: tuple[_Day, ...] = ()
+    open: tuple[_Minute, ...] = ()  # from Monday 00:00 on; `size` is the usual time between them
+    # If the data names its zone, its times are counted in UTC, and the last was `offset` seconds
+    # ahead. Where steps keep to the `wall` clock, they are local times less that one offset.
+    offset: Annotated[int, msgspec.Meta(ge=-(10**6), le=10**6)] | None = None
+    wall: bool = False
+
+    def __post_init__(self) -> None:
+        for unit, places in (("days", self.days), ("open", self.open)):
+            if (self.unit == unit) != bool(places) or list(places) != sorted(set(places)):
+                raise ValueError("its calendar's days or hours are out of order")
 
     @classmethod
     def infer(cls, series: list[Moments]) -> "Calendar":
@@ -51,8 +73,12 @@ class Calendar:
             return cls("month", day=31 if ends and not (fixed and day < 30) else day)._fitted(
                 series
             )
+        if 8 * _DAY < typical < 20 * _DAY and np.ptp(gaps) and (found := cls._of_days(days)):
+            return found
+        if MINUTE <= typical < _DAY and (hours := opening_hours(every.astype("datetime64[us]"))):
+            return cls("open", hours[0] * MINUTE, open=tuple(hours[1]))
         if len(gaps) and gaps.min() + 3600 * _SECOND >= _DAY and gaps.min() < 2 * _DAY:
-            seen = np.isin(range(7), (days - _MONDAY).astype(int) % 7)
+            seen = np.isin(range(7), (days - MONDAY).astype(int) % 7)
             span = int((days.max() - days.min()).astype(int))
             if 4 <= seen.sum() < 7 and span >= 21:
                 return cls("workday", week="".join(map(str, seen.astype(int))))
@@ -60,7 +86,7 @@ class Calendar:
                 return cls("workday")
         # A logger's clock wobbles, so its gaps are rounded to the largest unit that fits them.
         size = _commonest(gaps) if len(gaps) else _DAY
-        size = size if (gaps == size).mean() > 0.3 else int(typical)
+        size = size if (gaps == size).sum() > 0.3 * len(gaps) else int(typical)
         unit = next(
             unit
             for unit in _UNITS.values()
@@ -69,6 +95,22 @@ class Calendar:
         size = round(size / unit) * unit
         phases = every.astype(np.int64) % size
         return cls("time", size, _commonest(phases))
+
+    @classmethod
+    def _of_days(cls, dates: Moments) -> "Calendar | None":
+        """Such as the 1st and the 16th, or the 10th, the 20th and the last."""
+        dates = np.unique(dates).astype("datetime64[D]")
+        months = dates.astype("datetime64[M]")
+        days = (dates - months).astype(np.int64) + 1
+        ends = (dates + 1).astype("datetime64[M]") != months
+        for spelt in (np.where(ends, 31, days), days):
+            counts = np.bincount(spelt)
+            usual = np.flatnonzero(counts >= max(counts.max() / 2, 2))
+            if len(usual) in (2, 3):
+                calendar = cls("days", days=tuple(usual.tolist()))
+                if (calendar.positions(dates) % 1 == 0).mean() > 0.9:
+                    return calendar
+        return None
 
     def _fitted(self, series: list[Moments]) -> "Calendar":
         counts = [self.numbers(times) for times in series]
@@ -81,10 +123,35 @@ class Calendar:
         """Step numbers, with a fraction for a time that lies off the grid."""
         if self.unit == "workday":
             days = times.astype("datetime64[D]")
-            return np.busday_count(_MONDAY, days, self.week) - 0.5 * ~np.is_busday(days, self.week)
+            return np.busday_count(MONDAY, days, self.week) - 0.5 * ~np.is_busday(days, self.week)
+        if self.unit in ("days", "open"):
+            numbers, away = self._nearest(times)
+            return np.clip(away, -0.49, 0.49) + numbers
         counts = (times.astype("datetime64[M]") if self.unit == "month" else times).astype(np.int64)
         whole, rest = np.divmod(counts - self.origin, self.size)
         return whole + rest / self.size
+
+    def _nearest(self, times: Moments) -> tuple[Integers, Floats]:
+        """Of uneven steps the nearest, and the distance from it in usual steps."""
+        if self.unit == "days":
+            times, usual = times.astype("datetime64[D]"), 30 * _DAY / len(self.days)
+            months = times.astype("datetime64[M]")
+            cycles, places = months.astype(np.int64), self.days
+            within = (times - months).astype(np.int64) + 1
+        else:
+            minutes = (times.astype("datetime64[m]") - MONDAY).astype(np.int64)
+            (cycles, within), places, usual = np.divmod(minutes, WEEK_MINUTES), self.open, self.size
+        after = cycles * len(places) + np.searchsorted(places, within)
+        stamps = times.astype("datetime64[us]").astype(np.int64)
+        early, late = (stamps - self.times(n).astype(np.int64) for n in (after, after - 1))
+        back = abs(late) < abs(early)
+        return after - back, np.where(back, late, early) / usual
+
+    def closed(self, times: Moments) -> Flags:
+        """Which of these lie outside the opening hours."""
+        if self.unit != "open":
+            return np.zeros(len(times), bool)
+        return abs(self._nearest(times)[1]) > 0.5
 
     def numbers(self, times: Moments) -> Integers:
         return self.positions(times).round().astype(np.int64)
@@ -94,33 +161,41 @@ class Calendar:
         if self.unit == "number":
             return counts
         if self.unit == "workday":
-            return np.busday_offset(_MONDAY, numbers, "forward", self.week).astype("datetime64[us]")
+            return np.busday_offset(MONDAY, numbers, "forward", self.week).astype("datetime64[us]")
         if self.unit == "month":
-            first, following = (
-                m.astype("datetime64[M]").astype("datetime64[D]") for m in (counts, counts + 1)
-            )
-            return np.minimum(first + self.day - 1, following - 1).astype("datetime64[us]")
+            return _in_months(counts, self.day)
+        if self.unit == "days":
+            months, place = np.divmod(numbers, len(self.days))
+            return _in_months(months, np.array(self.days)[place])
+        if self.unit == "open":
+            weeks, place = np.divmod(numbers, len(self.open))
+            minutes = weeks * WEEK_MINUTES + np.array(self.open)[place]
+            return MONDAY + (minutes * MINUTE).astype("timedelta64[us]")
         return counts.astype("datetime64[us]")
 
     @property
     def name(self) -> str:
         """Such as "hour" or "15 minutes"."""
+        if self.unit == "days":
+            return "half month" if len(self.days) == 2 else "third of a month"
         units = {"year": 12, "quarter": 3, "month": 1} if self.unit == "month" else _UNITS
         if self.unit in ("number", "workday"):
             units = {"step" if self.unit == "number" else "business day": 1}
         name, unit = next(item for item in units.items() if self.size % item[1] == 0)
-        return name if self.size == unit else f"{self.size // unit} {name}s"
+        name = name if self.size == unit else f"{self.size // unit} {name}s"
+        return name + " while open" * (self.unit == "open")
 
     @property
     def within_days(self) -> bool:
         """Whether a day has several steps."""
-        return self.unit == "time" and self.size < _DAY
+        return self.unit == "open" or (self.unit == "time" and self.size < _DAY)
 
     @property
     def week_steps(self) -> int | None:
         """The steps in a week, if that is a whole number above 1."""
-        whole = self.unit == "time" and 7 * _DAY % self.size == 0
-        steps = self.week.count("1") if self.unit == "workday" else whole * 7 * _DAY // self.size
+        steps = self.week.count("1") if self.unit == "workday" else len(self.open)
+        if self.unit == "time" and 7 * _DAY % self.size == 0:
+            steps = 7 * _DAY // self.size
         return steps if steps > 1 else None
 
     @property
@@ -128,6 +203,12 @@ class Calendar:
         """The steps after which the calendar repeats, the likeliest first."""
         if self.unit == "number":
             return []
+        if self.unit == "days":
+            return [12 * len(self.days), len(self.days)]
+        if self.unit == "open":
+            daily = np.unique(np.array(self.open) // DAY_MINUTES, return_counts=True)[1]
+            day, week = _commonest(daily), len(self.open)
+            return [day, week] if (daily == day).all() else [week, day]
         if self.unit != "time":
             return [self.week.count("1") if self.unit == "workday" else max(12 // self.size, 1)]
         if self.size >= _DAY:

@@ -22,6 +22,10 @@ _CLOCK = re.compile(
 _DOTTED = re.compile(r"^(\d+[-/.]\d+[-/.]\d+[ T]+)(\d{1,2}(?:\.\d\d){1,2})$")  # … 18.00.00
 _WEEKDAY = re.compile(r"\(.{1,3}\)|[월화수목금토일]요일|\b(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\b")
 _MONTH = re.compile(r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*")
+_MONTHS = (
+    *("january", "february", "march", "april", "may", "june", "july", "august"),
+    *("september", "october", "november", "december"),
+)
 _QUARTER = re.compile(r"(\d{4})\W*(?:q([1-4])|년?\s*([1-4])(?:q|분기|/4))|q([1-4])\W*(\d{4})")
 # By the shape of a date whose separators are spaces: 9 is a short number, Y a year, b a month.
 _FORMATS = {
@@ -64,7 +68,8 @@ def take_apart(cell: str) -> Clocked:
     if quarter := _QUARTER.fullmatch(text.strip()):
         number = int(quarter[2] or quarter[3] or quarter[4])
         text = f"{quarter[1] or quarter[5]} {3 * number - 2}"
-    text = re.sub(r"^(\d{4})-?w(\d{1,2})$", r"\1 w \2 1", text)
+    text = re.sub(r"^(\d{4})\s*[년年]$", r"\1", text)
+    text = re.sub(r"^(\d{4})[- ]?w(\d{1,2})$", r"\1 w \2 1", text)
     return Clocked(
         " ".join(re.sub(r"[-/.,년월일年月日]|(?<=\d)(?:st|nd|rd|th|m)", " ", text).split()),
         seconds,
@@ -82,6 +87,15 @@ def is_date(cell: str) -> bool:
         return False
     date, seconds, _ = take_apart(cell)
     return _shape(date) in _FORMATS or (seconds is not None and len(date) == 8 and date.isdigit())
+
+
+def month_number(cell: str) -> int | None:
+    """Of a cell that names a month and no more, such as Jan or 1월."""
+    text = cell.strip().lower().removesuffix(".")
+    if match := re.fullmatch(r"(0?[1-9]|1[0-2])\s*[월月]", text):
+        return int(match[1])
+    named = (n for n, name in enumerate(_MONTHS, 1) if len(text) > 2 and name.startswith(text))
+    return next(named, None)
 
 
 def is_clock(cell: str) -> bool:

@@ -1,0 +1,101 @@
+"""What a row says of the columns below it: that they are times, or numbered steps, or neither."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from rondel.data.tables.numbers import is_number
+from rondel.data.time.numbered import SERIALS
+from rondel.data.time.parse import is_date, month_number
+
+_YEAR = r"(?:1[5-9]|2[01])\d\d"
+_DRESSED_YEAR = re.compile(rf"(?:x|y|yr|fy)?\s*({_YEAR})\s*(?:년|年|\[.*\])?", re.IGNORECASE)
+_IN_DIGITS = re.compile(rf"{_YEAR}(?:\.[01]?\d|[0-5]\d|[01]\d[0-3]\d)?")
+_PROVISIONAL = re.compile(r"\s*\(?[pe]\)$|\*+$")
+_NUMBERED = re.compile(r"(\D*?)[ _.-]?(\d{1,6})(\D*)")
+_STEP_WORDS = frozenset(
+    {"t", "day", "week", "wk", "month", "quarter", "year", "period", "step", "time", "hour"}
+    | {"일", "주", "월", "일차", "주차"}
+)
+_INITIALS = frozenset("dwmq")
+
+
+class Heading(NamedTuple):
+    kind: Literal["dates", "digits", "months", "steps", "numbered"]  # digits: dates such as 2024
+    places: list[int]  # the columns of values
+    times: Sequence[str] = ()  # a cell for each of them, if they have times
+
+
+def heading_of(cells: list[str], least: int) -> Heading | None:
+    """If at least so many cells name times or count."""
+    return _times(cells, least) or _months(cells) or _numbered(cells, least)
+
+
+def names_a_step(cell: str, initials: bool) -> bool:
+    """Such as "week 3", "t1" or "March"; with `initials`, "W3" too."""
+    match = _NUMBERED.fullmatch(cell)
+    word = (match[1] + match[3]).strip().lower() if match else ""
+    return word in _STEP_WORDS or (initials and word in _INITIALS) or month_number(cell) is not None
+
+
+def stem(cell: str) -> str | None:
+    """What stands around a name's number: the S of S12."""
+    match = _NUMBERED.fullmatch(cell)
+    return match and match[1] + match[3]
+
+
+def _times(cells: list[str], least: int) -> Heading | None:
+    found = {place: time for place, cell in enumerate(cells) if (time := _time(cell))}
+    others = [cell for place, cell in enumerate(cells) if cell and place not in found]
+    if len(found) < max(least, len(others) / 3) or any(map(is_number, others)):
+        return None
+    times = list(found.values())
+    if sum(map(is_number, times)) <= len(times) / 2:
+        return Heading("dates", list(found), times)
+    # Prices too can lie between 1500 and 2200, but do not stand in order.
+    if not all(map(is_number, times)) or len({len(time.split(".")[0]) for time in times}) > 1:
+        return None
+    gaps = np.diff([float(time) for time in times])
+    ordered = (gaps >= 0).mean() > 0.8 or (gaps <= 0).mean() > 0.8 if len(gaps) else True
+    even = not len(gaps) or (gaps.any() and (others or not cells[0] or np.ptp(gaps) == 0))
+    return Heading("digits", list(found), times) if ordered and even else None
+
+
+def _time(cell: str) -> str | None:
+    cell = _PROVISIONAL.sub("", cell)
+    if year := _DRESSED_YEAR.fullmatch(cell):
+        return year[1]
+    if _IN_DIGITS.fullmatch(cell) or (
+        len(cell) == 5 and cell.isdecimal() and SERIALS[0] <= int(cell) < SERIALS[1]
+    ):
+        return cell
+    cell = re.sub(r"^X(?=\d)", "", cell)  # as R names a column
+    return cell if is_date(cell) and not is_number(cell) else None
+
+
+def _months(cells: list[str]) -> Heading | None:
+    found = {place: month for place, cell in enumerate(cells) if (month := month_number(cell))}
+    if len(found) < 4 or (np.diff(list(found.values())) % 12 != 1).any():
+        return None
+    return Heading("months", list(found), [f"{month:02}" for month in found.values()])
+
+
+def _numbered(cells: list[str], least: int) -> Heading | None:
+    """The longest run such as V1, V2, V3."""
+    best: list[int] = []
+    run: list[int] = []
+    before = None
+    for place, cell in enumerate(cells):
+        match = _NUMBERED.fullmatch(cell)
+        own = match and (stem(cell), int(match[2]) - place)
+        run = run if own and own == before else []
+        run += [place] * bool(own)
+        best, before = max(best, run, key=len), own
+    if len(best) < max(least, sum(map(bool, cells)) / 2):
+        return None
+    first = cells[best[0]]
+    if not stem(first) and first not in ("0", "1"):
+        return None
+    return Heading("steps" if names_a_step(first, initials=True) else "numbered", best)

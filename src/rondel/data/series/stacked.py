@@ -1,0 +1,99 @@
+"""Series that lie one to a line, stacked into a table with a row for each series and step."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+from rondel.data.reading import Reading
+from rondel.data.tables import column_names
+from rondel.data.tables.header_rows import unmerged
+from rondel.data.tables.table import Column, Table
+from rondel.errors import RondelError
+from rondel.options import Options, each
+
+_Cell = TypeVar("_Cell")
+
+
+class Line(NamedTuple):
+    """One series."""
+
+    number: int
+    labels: list[str]  # its cells that are no values, such as its name
+    times: Sequence[str]  # empty if its steps have none
+    values: Sequence[str]
+
+
+def stacked(
+    lines: list[Line], names: list[str], reading: Reading, options: Options, separator: str
+) -> Table:
+    """`names` are those of the lines' labels. The values' column is called as --target says, and
+    the options that read the table are left in `reading.choices`."""
+    if len(each(options.target)) > 1:
+        raise RondelError(
+            f"--target: each row of {reading.name} is a series, so there is one target; "
+            "give one name for it, or none"
+        )
+    labels = [Column(name, [line.labels[i] for line in lines]) for i, name in enumerate(names)]
+    heads = Table(reading, labels, [line.number for line in lines], options)
+    groups = _naming_columns(heads)
+    inputs = [heads.find(o, n) for o in ("features", "known") for n in each(getattr(options, o))]
+    kept = list(dict.fromkeys(groups + inputs))
+    if not options.of_model:
+        reading.note("columns not used", (repr(c.name) for c in labels if c not in kept), "column")
+
+    def repeated(cells: Sequence[_Cell]) -> list[_Cell]:
+        pairs = zip(cells, lines, strict=True)
+        return [cell for cell, line in pairs for _ in range(len(line.values))]
+
+    def unused(name: str) -> str:
+        taken = {column_names.key(column.name) for column in columns}
+        return unused(name + "_") if column_names.key(name) in taken else name
+
+    columns = [Column(column.name, repeated(column.cells)) for column in kept]
+    time = "none"
+    if lines[0].times and (options.time or "").lower() != "none":
+        time = unused(options.time or "time")
+        columns.append(Column(time, [time for line in lines for time in line.times]))
+    target = unused(options.target[0] if options.target else "value")
+    columns.append(Column(target, list(itertools.chain(*(line.values for line in lines)))))
+    reading.choices |= {"series_in": "rows", "time": time, "target": [target]}
+    reading.choices["group"] = [column.name for column in groups]
+    return Table(reading, columns, repeated(heads.lines), options, separator)
+
+
+def _naming_columns(heads: Table) -> list[Column]:
+    """Those of --group, or else the first that tell all series apart, or else the rows' numbers."""
+    asked = each(heads.options.group)
+    if not heads.columns and not asked and len(heads) == 1:
+        return []
+    if not heads.columns and len(asked) < 2:
+        return [Column((asked or ["row"])[0], [str(row + 1) for row in range(len(heads))])]
+    if asked:
+        choices = [[heads.find("group", name) for name in asked]]
+    else:
+        varied = [column for column in heads.columns if len(set(column.cells)) > 1]
+        worded = [column for column in varied if column.kind != "number"]
+        choices = [own[:count] for own in (worded, varied) for count in range(1, len(own) + 1)]
+        choices = choices or [heads.columns[:1]]
+    for columns in choices:
+        if not _twins(columns):
+            return columns
+    for columns in choices:
+        filled = [*(Column(c.name, unmerged(c.cells)) for c in columns[:-1]), columns[-1]]
+        if not _twins(filled):
+            heads.reading.notes.append("an empty name is read as the one above it")
+            return filled
+    first, second = (heads.lines[row] for row in _twins(choices[-1]))
+    raise RondelError(
+        f"{heads.reading.name}: the series on lines {first} and {second} have the same name; "
+        "give each its own" + ", or name more columns with --group" * bool(asked)
+    )
+
+
+def _twins(columns: list[Column]) -> list[int]:
+    """The first two rows that are alike, if any are."""
+    seen: dict[tuple[str, ...], int] = {}
+    for row, cells in enumerate(zip(*(column.cells for column in columns), strict=True)):
+        if seen.setdefault(cells, row) != row:
+            return [seen[cells], row]
+    return []
