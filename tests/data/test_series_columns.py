@@ -6,8 +6,11 @@ import pytest
 from data.series_files import INPUTS, for_model, future, notes, series
 
 from rondel import RondelError, RondelWarning
+from rondel.data.output.files import write_predictions
 from rondel.data.output.forecasts import Bands, backtest_rows, forecast_rows
 from rondel.data.output.plots import draw_forecast
+from rondel.data.tables.load import read_table
+from rondel.options import Options
 
 DAYS = pd.date_range("2024", periods=6)
 
@@ -133,3 +136,14 @@ def test_a_plot_says_what_it_leaves_out(tmp_path, rows, horizon):
     with pytest.warns(RondelWarning, match="of 8 series"):
         draw_forecast(rows(data, bands_of(data, 3, horizon), 1).panels, tmp_path / "p.svg")
     assert (tmp_path / "p.svg").stat().st_size
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".xlsx", ".parquet", ".jsonl"])
+def test_times_with_several_offsets_are_written(tmp_path, suffix):
+    data = series(pd.read_csv(INPUTS / "six_hourly_dst.csv").assign(z=1.5))
+    write_predictions(
+        iter([backtest_rows(data, bands_of(data, 25), 4)]), tmp_path / f"b{suffix}", False
+    )
+    times = read_table(tmp_path / f"b{suffix}", Options()).columns[0].cells
+    assert pd.Timestamp(times[0]) == pd.Timestamp("2023-10-24 12:00+02:00")
+    assert pd.Timestamp(times[-1]) == pd.Timestamp("2023-10-30 18:00+01:00")

@@ -58,6 +58,8 @@ def test_a_model_reads_either_layout(file):
         ("2020.1/4,2020.2/4,2020.3/4,2020.4/4 p)", "2021-01-01"),
         ("2020/01,2020/02,2020/03,2020/04", "2020-05-01"),
         ("2020.08,2020.09,2020.1,2020.11", "2020-12-01"),
+        ("2020.3,2020.4,2021.1,2021.2", "2021-07-01"),
+        ('"2020,01","2020,02","2,020.03",２０２０.04', "2020-05-01"),
         ("202011,202012,202101,202102", "2021-03-01"),
         ("Jan-20,Feb-20,Mar-20,Apr-20", "2020-05-01"),
         ("1/30/20,1/31/20,2/1/20,2/2/20", "2020-02-03"),
@@ -80,6 +82,7 @@ def test_several_naming_columns_among_titles_and_totals(file):
         "north,tea,kg,3,2,1,6",
         "north,rice,kg,6,5,,11",
         "south,tea,kg,9,..,7,16",
+        "Total,,,18,7,8,33",
         "Source: ours",
     )
     data = series(path)
@@ -87,10 +90,20 @@ def test_several_naming_columns_among_titles_and_totals(file):
     np.testing.assert_equal(
         lists(data), {"north/rice": [5, 6], "north/tea": [1, 2, 3], "south/tea": [7, np.nan, 9]}
     )
-    assert "'unit', 'Total'" in notes(data) and "(line 7)" in notes(data)
+    assert (
+        "'unit', 'Total'" in notes(data) and "(line 7)" in notes(data) and "(line 8)" in notes(data)
+    )
     assert series(path, features="region").categories == {"region": ["north", "south"]}
     with pytest.raises(RondelError, match="lines 4 and 5 have the same name"):
         series(path, group="region")
+
+
+def test_a_second_row_beside_the_times(file):
+    data = series(file("area,people,people,people", "area,2020,2021,2022", "a,1,2,3", "b,4,5,6"))
+    assert lists(data) == {"a": [1, 2, 3], "b": [4, 5, 6]}
+    for top in ("area,2020,2020,2021,2021,2022,2022", "area,2020,,2021,,2022,"):
+        with pytest.raises(RondelError, match="one column for each time"):
+            series(file(top, ",m,f,m,f,m,f", *(f"{name},1,2,3,4,5,6" for name in "abc")))
 
 
 def test_merged_names(file):
@@ -159,6 +172,7 @@ def test_a_table_that_could_lie_either_way(file):
         ([], "2020-01-{:02}"),
         (["label,s1,s2,s3,s4"], "week {}"),
         (["V1,V2,V3,V4,V5"], "{}"),
+        (["id,t1,t2,t3,t4"], "{}"),
         (["name,tea,rice,salt,oil"], "P{}"),
     ],
 )

@@ -155,9 +155,10 @@ def _write_workbook(frame: pd.DataFrame, out: Path) -> None:
 
 def _for_workbook(column: pd.Series) -> pd.Series:
     """A workbook has no time zones, and no integers of over 15 digits: those become text."""
-    long = any(isinstance(cell, int) and abs(cell) >= 10**15 for cell in column.tolist())
-    if long or isinstance(column.dtype, pd.DatetimeTZDtype):
-        return pd.Series(list(map(as_text, column.tolist())), column.index, name=column.name)
+    cells = column.tolist()
+    long = any(isinstance(cell, int) and abs(cell) >= 10**15 for cell in cells)
+    if long or any(isinstance(cell, datetime.datetime) and cell.tzinfo for cell in cells):
+        return pd.Series(list(map(as_text, cells)), column.index, name=column.name)
     return column.map(_flat) if column.dtype == object else column
 
 

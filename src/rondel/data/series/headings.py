@@ -1,12 +1,13 @@
 """What a row says of the columns below it: that they are times, or numbered steps, or neither."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from rondel.data.tables.numbers import is_number
+from rondel.data.tables.numbers import is_number, to_number
 from rondel.data.time.numbered import SERIALS
 from rondel.data.time.parse import is_date, month_number
 
@@ -64,7 +65,9 @@ def _times(cells: list[str], least: int) -> Heading | None:
 
 
 def _time(cell: str) -> str | None:
-    cell = _PROVISIONAL.sub("", cell)
+    cell = _PROVISIONAL.sub("", unicodedata.normalize("NFKC", cell))
+    number = None if _IN_DIGITS.fullmatch(cell) else to_number(cell[:64], "point")
+    cell = f"{number:.10g}" if number else re.sub(r"^(\d{4}),(?=\d\d?$)", r"\1.", cell)
     if year := _DRESSED_YEAR.fullmatch(cell):
         return year[1]
     if _IN_DIGITS.fullmatch(cell) or (

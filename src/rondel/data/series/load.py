@@ -3,7 +3,8 @@
 import functools
 from pathlib import Path
 
-from rondel.data.series.sideways import LOOKED_AT, Sheet, read_sideways
+from rondel.data.series.sheet import LOOKED_AT, Sheet
+from rondel.data.series.sideways import read_sideways
 from rondel.data.series.tsf import read_tsf
 from rondel.data.tables.delimited import Row
 from rondel.data.tables.load import read_table

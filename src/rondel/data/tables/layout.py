@@ -13,7 +13,7 @@ from rondel.data.time.parse import is_clock, is_date
 from rondel.errors import RondelError
 
 _TOP = 100  # rows among which the header is looked for
-_TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt", "합계", "총계", "계", "총합")
+TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt", "합계", "총계", "계", "총합")
 
 
 def _is_value(cell: str) -> bool:
@@ -250,7 +250,7 @@ class Layout:
         totals = (
             bool(self._typed)
             and len(words) == 1
-            and column_names.key(words[0]).rstrip(":") in _TOTALS
+            and column_names.key(words[0]).rstrip(":") in TOTALS
         )
         summed = totals and any(self._sums_up(row, column) for column in self._typed)
         return summed or _filled(row) == ["```"]

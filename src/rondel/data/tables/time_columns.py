@@ -125,9 +125,8 @@ def joined_cells(columns: list[Column]) -> list[str]:
     if len(columns) == 2 and columns[0].called(YEAR) and columns[1].called(_QUARTER):
         pairs = zip(columns[0].cells, columns[1].cells, strict=True)
         return [f"{year} q{quarter.strip('qQ분기 ')}" for year, quarter in pairs]
-    if len(columns) == 1 and any(re.fullmatch(r"\d{4}\.0\d", c) for c in columns[0].sample):
-        # A spreadsheet takes October, 2024.10, for a number, and drops its zero.
-        return [cell + "0" * (len(cell) == 6 and cell[4:] == ".1") for cell in columns[0].cells]
+    if len(columns) == 1 and columns[0].kind == "number":
+        return _after_the_point([cell.strip() for cell in columns[0].cells])
     dated = 3 if len(columns) > 1 and columns[0].called(YEAR) else 1
     dates = map("-".join, zip(*(c.cells for c in columns[:dated]), strict=True))
     if len(columns) <= dated:
@@ -137,6 +136,18 @@ def joined_cells(columns: list[Column]) -> list[str]:
         f"{date} {clock}{':00' * clock.strip().isdecimal()}"
         for date, clock in zip(dates, clocks, strict=True)
     ]
+
+
+def _after_the_point(cells: list[str]) -> list[str]:
+    """2024.1 is a quarter among 2023.4 and 2024.2, and among 2024.09 and 2024.11 the October whose
+    zero a spreadsheet dropped."""
+    dotted = [cell.split(".") for cell in set(cells) if re.fullmatch(r"\d{4}\.\d\d?", cell)]
+    years, parts = ({own[i] for own in dotted} for i in (0, 1))
+    if len(years) > 1 and parts == set("1234"):
+        return [cell.replace(".", "q") for cell in cells]
+    if any(part.startswith("0") and len(part) == 2 for part in parts):
+        return [cell + "0" * (cell[4:] == ".1") for cell in cells]
+    return cells
 
 
 def year_weeks(columns: list[Column], weekly: bool) -> Integers | None:

@@ -1,0 +1,85 @@
+"""The top of a table, as it would be if each row were a series."""
+
+from rondel.data.series.headings import Heading, heading_of, stem
+from rondel.data.tables.delimited import Row
+from rondel.data.tables.header_rows import repeats_a_name
+from rondel.data.tables.numbers import is_number
+from rondel.data.tables.table import Column
+from rondel.data.tables.time_columns import YEAR
+from rondel.options import Options
+
+LOOKED_AT = 200  # rows
+
+
+def stripped(row: Row) -> Row:
+    """Without the empty cells at its end."""
+    cells = [cell.strip() for cell in row.cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return Row(row.line, cells)
+
+
+def cell_of(row: Row, place: int) -> str:
+    return row.cells[place] if place < len(row.cells) else ""
+
+
+class Sheet:
+    """`places` are its columns of values, and `labels` the others. `top` is its header, if any."""
+
+    def __init__(
+        self, rows: list[Row], start: int, top: list[str], heading: Heading | None, options: Options
+    ) -> None:
+        self.options, self.top, self.heading = options, top, heading
+        self.titles, self.body = rows[:start], rows[start + bool(top) :]
+        width = max(len(row.cells) for row in rows[start:])
+        self.columns = [
+            Column(cell_of(Row(0, top), i) or str(i + 1), [cell_of(row, i) for row in self.body])
+            for i in range(width)
+        ]
+        self.dated = heading is not None and heading.kind in ("dates", "digits")
+        # A run such as V1, V2, V3 may begin above the names.
+        counted = heading.places if heading else range(width)
+        first = next((i for i in counted if self.columns[i].kind in ("number", "empty")), width)
+        self.places = [i for i in counted if i >= first]
+        self.label_places = sorted(set(range(len(top) if heading else first)) - set(self.places))
+        self.label_places = [i for i in self.label_places if self.columns[i].kind != "empty"]
+        self.labels = [self.columns[i] for i in self.label_places]
+        months = heading is not None and heading.kind == "months"
+        self.year = next((c for c in self.labels if months and _holds_years(c)), None)
+
+    @classmethod
+    def of(cls, rows: list[Row], options: Options) -> "Sheet | None":
+        """None if it cannot be read so."""
+        if options.series_in == "columns" or not rows:
+            return None
+        told = options.series_in == "rows"
+        widest = max(sum(map(bool, row.cells)) for row in rows)
+        for start, row in enumerate(rows):
+            heading = heading_of(row.cells, 1 if told else 3) if start + 1 < len(rows) else None
+            if heading and options.header is not False and not _a_series(row, rows[start + 1]):
+                return cls(rows, start, row.cells, heading, options)
+            numbers = sum(map(is_number, row.cells[:50]))
+            if not numbers and repeats_a_name(row.cells) and _dates_follow(rows[start + 1 :]):
+                continue  # a title over each of them
+            if numbers > 1 or 2 * sum(map(bool, row.cells)) > widest:
+                worded = options.header if options.header is not None else not numbers
+                if worded and (not told or start + 1 == len(rows)):
+                    return None
+                return cls(rows, start, row.cells if worded else [], None, options)
+        return None
+
+
+def _dates_follow(rows: list[Row]) -> bool:
+    heading = heading_of(rows[0].cells, 3) if len(rows) > 1 else None
+    return heading is not None and bool(heading.times)
+
+
+def _a_series(row: Row, below: Row) -> bool:
+    """Whether it is named as the next row is, as S20 and S21 are, whatever its numbers say."""
+    name = stem(row.cells[0])
+    return bool(name) and name == stem(below.cells[0]) and is_number(row.cells[-1])
+
+
+def _holds_years(column: Column) -> bool:
+    years = all(len(cell) == 4 and "1500" < cell < "2200" for cell in column.sample)
+    return column.kind == "number" and (years or column.called(YEAR))
