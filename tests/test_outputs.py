@@ -123,8 +123,7 @@ def test_lines_from_stdin_go_into_a_real_workbook(cli, monkeypatch):
 def test_a_flag_that_takes_one_value_is_given_once(cli):
     data = samples.data_of("regress")
     assert (
-        "--label takes one value"
-        in cli("preview regress --label area --label=price", data).refusal()
+        "--label takes one value" in cli("preview tag --label area --label=price", data).refusal()
     )
     assert cli("preview regress --label price --features area --features floor", data).status == 0
 

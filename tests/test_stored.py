@@ -32,7 +32,8 @@ def folder(request):
 
 
 def test_a_model_predicts_as_it_did(folder):
-    assert answers(folder, folder.name) == expected(folder.parent, folder.name)
+    found, before = answers(folder, folder.name), expected(folder.parent, folder.name)
+    assert {key: found.get(key) for key in before} == before  # figures may have been added
 
 
 def test_a_layer_file_computes_as_it_did(home):

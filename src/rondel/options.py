@@ -26,8 +26,10 @@ CATALOGUE = (
 )
 
 
-Value = str | int | float | bool | list[str]
+Value = str | int | float | bool | list[str] | list[float]
+Names = str | list[str]  # of columns: one as it is, and several in a list
 _TINY = 1e-12
+_MOST_NUMBERS = 100  # of a repeated option
 
 
 class Spec(NamedTuple):
@@ -50,13 +52,16 @@ class Options:
     header: bool | None = _option("File", "Whether the first row names the columns.")
     skip_rows: int | None = _option("File", "Lines to skip at the top.", low=0)
     sheet: str | None = _option("File", "The sheet of a workbook.")
+    series_in: Literal["rows", "columns"] | None = _option("File", "Which way the series lie.")
     decimal: Literal["point", "comma"] | None = _option("File", "The decimal mark.")
     date_order: Literal["dmy", "mdy", "ymd"] | None = _option("File", "How 01/02/03 is read.")
     missing: list[str] | None = _option("File", "A further mark for missing, such as -200.")
 
     text: str | None = _option("Columns", "The column of texts, or for tag of words.")
-    label: str | None = _option("Columns", "The column to predict.")
-    group: str | None = _option("Columns", "The column that names each row's sequence.")
+    label: Names | None = _option("Columns", "The column to predict; regress takes many.")
+    group: Names | None = _option(
+        "Columns", "The column that names each row's sequence; forecast takes many."
+    )
     time: str | None = _option("Columns", "The time column, several as A,B, or none.")
     source: str | None = _option("Columns", "The column, or file suffix, of inputs.")
     target: list[str] | None = _option(
@@ -65,6 +70,7 @@ class Options:
     features: list[str] | None = _option(
         "Columns", "An input column, repeatable; or a file of features."
     )
+    known: list[str] | None = _option("Columns", "An input whose future you have, repeatable.")
     images: str | None = _option("Columns", "The folder of images.")
     categorical: list[str] | None = _option("Columns", "A feature whose numbers are names.")
 
@@ -72,6 +78,7 @@ class Options:
     horizon: int | None = _option("Data", "Steps to forecast.", high=100_000)
     lookback: int | None = _option("Data", "Steps that a forecast reads.", high=100_000)
     season: int | None = _option("Data", "Steps in a season.", high=100_000)
+    holidays: str | None = _option("Data", "A country's public holidays, such as KR or DE-BY.")
     max_length: int | None = _option("Data", "Tokens of a text that are read.")
     vectors: str | None = _option("Data", "A word2vec or GloVe file.")
 
@@ -121,6 +128,11 @@ class Options:
         "Search", "Scores are divided by the length to this power.", low=0, high=10
     )
     max_output: int | None = _option("Search", "Tokens in an output.", high=100_000)
+
+    level: list[float] | None = _option(
+        "Forecast", "An interval in percent, beside the 80%; repeatable.", high=99.9
+    )
+    negative: bool | None = _option("Forecast", "Let forecasts fall below 0, though no value has.")
 
     # Not an option: whether these are a model's, which other data must be read to fit.
     of_model: bool = False
@@ -194,6 +206,16 @@ class Settled(Options):
 _FIELDS = [field for field in dataclasses.fields(Options) if field.metadata]
 SPECS: dict[str, Spec] = {f.name: f.metadata["spec"] for f in _FIELDS}
 TYPES = {f.name: typing.get_args(f.type)[0] for f in _FIELDS}
+ONE_OR_SEVERAL = {f.name for f in _FIELDS if f.type == Names | None}
+
+
+def each(names: Names | None) -> list[str]:
+    return [names] if isinstance(names, str) else names or []
+
+
+def first(names: Names | None) -> str:
+    """For a task that takes only one. It is empty if there is none."""
+    return next(iter(each(names)), "")
 
 
 def flag(name: str) -> str:
@@ -222,19 +244,36 @@ def _checked(task: str, name: str, value: object) -> object:
     if name not in SPECS:
         near = difflib.get_close_matches(name, SPECS, 1)
         raise RondelError(f"there is no option {name!r}" + "".join(f"; try {n!r}" for n in near))
-    spec, kind = SPECS[name], TYPES[name]
+    kind = TYPES[name]
     if task not in (takers := tasks_taking(name)):
         if value is False and kind is bool:
             return None
         reason = TASKS[task].refuses.get(name, f"it is for {', '.join(takers)}")
         raise RondelError(f"{flag(name)} makes no sense for {task}: {reason}")
 
+    if name in ONE_OR_SEVERAL and isinstance(value, list | tuple):
+        names = [_checked(task, name, item) for item in value]
+        if len(names) > 1 and name not in TASKS[task].repeats.split():
+            raise RondelError(
+                f"{flag(name)} takes one value for {task}, and was given {len(names)} times"
+            )
+        return names if len(names) > 1 else next(iter(names), None)
+    if isinstance(kind, types.GenericAlias):
+        items = value if isinstance(value, list | tuple) else [value]
+        if kind == list[str]:
+            return [str(item) for item in items] or None
+        if len(items) > _MOST_NUMBERS:
+            raise RondelError(f"{flag(name)} takes at most {_MOST_NUMBERS} values")
+        return [_checked_value(name, float, item) for item in items] or None
+    return _checked_value(name, kind, value)
+
+
+def _checked_value(name: str, kind: type, value: object) -> object:
+    spec = SPECS[name]
+
     def wrong(expected: str) -> RondelError:
         return RondelError(f"{flag(name)}: expected {expected}, got {value!r}")
 
-    if isinstance(kind, types.GenericAlias):
-        items = value if isinstance(value, list | tuple) else [value]
-        return [str(item) for item in items] or None
     if typing.get_origin(kind) is Literal:
         if value not in typing.get_args(kind):
             raise wrong(f"one of {', '.join(typing.get_args(kind))}")

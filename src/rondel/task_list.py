@@ -13,6 +13,7 @@ class TaskEntry(NamedTuple):
     choices: Mapping[str, tuple[str, ...]] = {}  # where it takes only some of an option's values
     by_kind: Mapping[str, str] = {}  # another class, for this kind of data
     chooses: str = ""  # options that follow from more of the data than they would let be read
+    repeats: str = ""  # options that other tasks take only once
 
 
 _TABLE = "separator header skip_rows sheet"
@@ -41,7 +42,11 @@ TASKS = {
         choices=_NO_BYTES,
     ),
     "regress": TaskEntry(
-        "classify.numbers.Regress", "labelled.read_regress", _ONE_ANSWER, choices=_NO_BYTES
+        "classify.numbers.Regress",
+        "labelled.read_regress",
+        _ONE_ANSWER,
+        choices=_NO_BYTES,
+        repeats="label",
     ),
     "tag": TaskEntry(
         "tag.words.TagWords",
@@ -52,8 +57,10 @@ TASKS = {
     "forecast": TaskEntry(
         "forecast.task.Forecast",
         "series.read_series",
-        f"{_NUMBERS} date_order time target horizon lookback season",
+        f"{_NUMBERS} date_order time target horizon lookback season known categorical holidays "
+        "level negative series_in",
         chooses="features",
+        repeats="group",
     ),
     "translate": TaskEntry(
         "seq2seq.translate.Translate", "pairs.read_pairs", f"{_WRITING} attention"

@@ -14,6 +14,7 @@ from rondel.data.reading import counted
 from rondel.terminal import printable
 
 _WIDEST_MATRIX = 25  # classes; --json has the confusion matrix of any number
+_MOST_STEPS = 8  # of a forecast, likewise
 
 
 def show_json(value: object) -> None:
@@ -48,11 +49,17 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def show_figures(figures: dict[str, Any]) -> None:
-    baseline = figures["baseline"]
-    names = [name for name, value in baseline.items() if isinstance(value, float | None)]
-    show_table(["", "model", baseline["method"]], [(n, figures[n], baseline[n]) for n in names])
-    if "coverage" in figures:
-        print(f"\nThe 80% interval covers {figures['coverage']:.1%} of the values.")
+    baselines = [own for own in figures.values() if isinstance(own, dict) and _is_method(own)]
+    names = [name for name, value in baselines[0].items() if isinstance(value, float | None)]
+    lines = [(name, figures[name], *(own.get(name) for own in baselines)) for name in names]
+    show_table(["", "model", *(own["method"] for own in baselines)], lines)
+    if "by_step" in figures:
+        _show_backtest(figures, names)
+    if len(labels := figures.get("by_label", {})) > 1:
+        print()
+        show_table(
+            ["label", *names], [(name, *map(own.get, names)) for name, own in labels.items()]
+        )
     unknown = figures.get("unknown")
     print(
         f"\n{counted(figures['examples'], 'example')}"
@@ -68,6 +75,29 @@ def show_figures(figures: dict[str, Any]) -> None:
         print()
         rows = zip(per_class, figures["confusion"], strict=True)
         show_table(["true \\ predicted", *per_class], [(name, *row) for name, row in rows])
+
+
+def _is_method(figures: dict[str, object]) -> bool:
+    return isinstance(figures.get("method"), str)
+
+
+def _show_backtest(figures: dict[str, Any], names: list[str]) -> None:
+    if len(targets := figures["by_target"]) > 1:
+        print()
+        show_table(
+            ["target", *names], [(name, *map(own.get, names)) for name, own in targets.items()]
+        )
+    steps = figures["by_step"]
+    shown = steps[:: -(-len(steps) // _MOST_STEPS)]
+    shown += [steps[-1]] * (shown[-1] is not steps[-1])
+    print()
+    rows = [(name, *(step[name] for step in shown)) for name in ("mae", "series_mase")]
+    show_table(["step", *(str(step["step"]) for step in shown)], rows)
+    print()
+    for name in (name for name in figures if name.startswith("coverage")):
+        level = name.partition("_")[2] or "80"
+        print(f"The {level}% interval covers {figures[name]:.1%} of the values.")
+    _show(figures["verdict"])
 
 
 def show_preview(data: Data) -> None:

@@ -41,6 +41,7 @@ class Interface(NamedTuple):
     labels: Sequence[str] | None = None
     # Frames are first standardised with these, in as many bits as they come in.
     moments: tuple[Floats, Floats] | None = None
+    quantities: bool = False  # whether an output is a label's value, and not its probability
 
 
 class Network(NamedTuple):

@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from rondel.errors import RondelError
-from rondel.options import Settled
+from rondel.options import Settled, each
 from rondel.program.built_in import NAMES, BuiltIn
 from rondel.program.network import Axes, Builder, Interface, Network
 from rondel.program.stored import StoredCell
@@ -27,7 +27,7 @@ from rondel.runtime.files import Design, check_floats, layer_sizes
 from rondel.store.config import StoredConfig
 from rondel.store.files import Arrays
 from rondel.store.folder import Weights
-from rondel.store.scaling import LIMIT, Scaling
+from rondel.store.scaling import LIMIT, Scaling, label_moments
 
 Item = TypeVar("Item")
 
@@ -86,11 +86,12 @@ def _of_frames(config: StoredConfig, design: Design, weights: Weights) -> Networ
     builder = Builder(len(scaling.features))
     x = _limited(builder.frame, scaling.gappy)
     y = _stack(builder, x, design, _of_stack(weights), carried=facts["kind"] != "rows")
-    if config.task != "tag":
+    if config.task != "tag" and facts["kind"] != "frames":
         y = _pooled(builder, y, config.options.pooling, carried=facts["kind"] != "rows")
     y, labels = builder.linear(y, weights.arrays["head.weight"], weights.arrays["head.bias"]), None
     if config.task == "regress":
-        y = y * float(facts["scale"]) + float(facts["mean"])
+        names = each(config.options.label)
+        y, labels = _in_units(builder, y, config), names if len(names) > 1 else None
     else:  # one output stands for two classes, of which the first has the logit 0
         y, labels = _softmax(join([number(0, 1), y]) if y.width == 1 else y), facts["classes"]
     if y.width != len(labels or [y]):
@@ -101,8 +102,19 @@ def _of_frames(config: StoredConfig, design: Design, weights: Weights) -> Networ
         features=list(map(str, scaling.features)),
         labels=labels and list(map(str, labels)),
         moments=(np.array(scaling.means, float), np.array(scaling.scales, float)),
+        quantities=config.task == "regress",
     )
     return builder.network(y, interface)
+
+
+def _in_units(builder: Builder, y: Value, config: StoredConfig) -> Value:
+    count = len(each(config.options.label)) or 1
+    means, scales = label_moments(config.facts["mean"], config.facts["scale"], count)
+    if y.width != count:
+        raise ValueError("the labels and the weights differ in number")
+    if count == 1:
+        return y * float(scales[0]) + float(means[0])
+    return y * builder.weight(scales.astype(np.float32)) + builder.weight(means.astype(np.float32))
 
 
 def _limited(x: Value, gappy: list[int]) -> Value:

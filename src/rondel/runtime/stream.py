@@ -27,7 +27,8 @@ class Stream:
         batch: The number of independent streams, or None for one without a batch axis.
         input_size: The numbers in a frame; 1 where a frame is a token.
         output_size: The numbers in an answer.
-        labels: For a model, the token or label that each probability is for; else None.
+        labels: For a model, the token or class that each probability is for, or the names of
+            its several numeric labels; else None.
     """
 
     def __init__(self, shared: Shared, batch: int | None, state: Floats32 | None = None) -> None:

@@ -74,3 +74,15 @@ def moments(values: Floats | Floats32) -> tuple[Floats, Floats]:
         warnings.simplefilter("ignore", RuntimeWarning)
         means, scales = np.nan_to_num(np.nanmean(values, 0)), np.nanstd(values, 0)
     return means, np.where(scales > 1e-14 * np.abs(means), scales, 1.0)
+
+
+def label_moments(
+    mean: float | list[float], scale: float | list[float], count: int
+) -> tuple[Floats, Floats]:
+    """The stored means and scales of `count` numeric labels, checked."""
+    means, scales = np.atleast_1d(np.array(mean, float)), np.atleast_1d(np.array(scale, float))
+    if not means.shape == scales.shape == (count,):
+        raise ValueError("its labels and their scales differ in number")
+    if not np.isfinite([means, scales]).all() or scales.min() <= 0:
+        raise ValueError("its labels' means and scales are out of range")
+    return means, scales

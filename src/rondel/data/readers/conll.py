@@ -22,7 +22,7 @@ from rondel.data.tables.table import Column, Table
 from rondel.data.text.decode import TextFile
 from rondel.data.text.spans import detect
 from rondel.errors import RondelError
-from rondel.options import Options
+from rondel.options import Options, first
 from rondel.store.paths import existing, files_in
 
 _SUFFIXES = (".conll", ".conllu", ".conllup", ".cupt", ".bio", ".iob", ".iob2")
@@ -240,8 +240,8 @@ def _roles(
     if word is columns[0] and len(columns) == 2 and not options.text and _marks_spans(word, places):
         word, columns = columns[1], columns[::-1]  # the tag comes first
     if options.label and labelled and not options.of_model:
-        return word, table.find("label", options.label)
-    tag = table.lookup(options.label) if options.label else None
+        return word, table.find("label", first(options.label))
+    tag = table.lookup(first(options.label)) if options.label else None
     if not tag and [column.name for column in columns] == list(DEFAULT_FIELDS):
         tag = table.lookup("upos")
     if not tag and (others := columns[columns.index(word) + 1 :]):

@@ -12,6 +12,7 @@ import numpy as np
 from rondel.arrays import Floats, Integers
 from rondel.data.reading import Reading, counted
 from rondel.data.tables.table import Table
+from rondel.options import each
 
 _NOUNS = {
     "text": "text",
@@ -22,6 +23,7 @@ _NOUNS = {
 }
 
 Input = str | Floats  # a text, or frames [T, features]
+Quantity = float | list[float]  # a list for several labels, with NaN for a missing one
 Given = TypeVar("Given")
 Label = TypeVar("Label")
 
@@ -71,18 +73,27 @@ class Examples(Generic[Given, Label]):
             columns = ", ".join(choices.get("features") or self.features)
             parts[0] += f" of {counted(len(self.features), 'feature')} ({columns})"
         parts += [
-            f"{name} {choices[name]!r}" for name in ("text", "group", "label") if choices.get(name)
+            f"{name} {', '.join(map(repr, each(choices[name])))}"
+            for name in ("text", "group", "label")
+            if choices.get(name)
         ]
         if classes := self.class_counts():
             shares = [f"{label} {count:,}" for label, count in classes.most_common()]
             parts.append(f"{counted(len(classes), 'class')} ({_some(shares)})")
-        elif values := [label for label in self.labels if isinstance(label, float)]:
-            parts.append(f"values from {min(values):g} to {max(values):g}")
+        elif (values := self.label_values()).size:
+            bounds = zip(np.fmin.reduce(values), np.fmax.reduce(values), strict=True)
+            parts.append(f"values from {_some([f'{low:g} to {high:g}' for low, high in bounds])}")
         return "; ".join(parts)
+
+    def label_values(self) -> Floats:
+        """[examples, labels], of those that are numbers."""
+        numeric = self.kind not in ("words", "frames") and not self.class_counts()
+        values = np.array(self.labels if numeric else [], np.float64)
+        return values[:, None] if values.ndim == 1 else values
 
     def preview(self) -> dict[str, object]:
         first = [
-            {"input": _shown(given), "label": label[:20] if isinstance(label, list) else label}
+            {"input": _shown(given), "label": _shown_label(label)}
             for given, label in zip(self.inputs[:5], self.labels, strict=False)
         ]
         labels = dict(self.class_counts().most_common())
@@ -111,6 +122,12 @@ class Tagged(Examples[Given, list[str | None]]):
 
 def _some(items: Sequence[str]) -> str:
     return ", ".join(item[:30] for item in items[:6]) + ", …" * (len(items) > 6)
+
+
+def _shown_label(label: object) -> object:
+    if isinstance(label, list | np.ndarray):
+        return [_shown_label(item) for item in label[:20]]
+    return None if isinstance(label, float) and np.isnan(label) else label
 
 
 def _shown(given: object) -> object:

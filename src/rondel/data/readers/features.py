@@ -13,13 +13,17 @@ from rondel.errors import RondelError
 
 _MOST_CATEGORIES = 100
 _LEAST_ROWS, _MOST_ROWS = 20, 5000  # in which a column that gives the label away is looked for
+_MOST_LABELS = 10  # for which it is
 _GIVEN_AWAY = 0.02  # of the label's variety, if no more is left
 
 
 def feature_matrix(
-    roles: Roles, known: Known, labels: Sequence[object], rows: Sequence[int] | None = None
+    roles: Roles,
+    known: Known,
+    labels: Sequence[Sequence[object]],
+    rows: Sequence[int] | None = None,
 ) -> tuple[Floats, list[str]]:
-    """[rows, features], and their names. The `labels` are for these `rows`, or for all."""
+    """[rows, features], and their names. Each column of `labels` is for these `rows`, or all."""
     table, options = roles.table, roles.table.options
     worded = [table.find("categorical", name) for name in options.categorical or []]
     remembered = options.features if options.of_model else None
@@ -49,7 +53,8 @@ def feature_matrix(
             blocks.append(inputs[name][:, None])
             names.append(name)
     if not options.of_model:
-        _note_giveaways(table, inputs, labels, range(len(table)) if rows is None else rows)
+        for column_labels in labels[:_MOST_LABELS]:
+            _note_giveaways(table, inputs, column_labels, rows or range(len(table)))
     return np.concatenate(blocks, 1), names
 
 
@@ -108,7 +113,8 @@ def _note_giveaways(
         else:  # nor do those between classes, which any order has
             left = (found.sum() - (0 if numeric else y.max())) / len(found)
         if left <= _GIVEN_AWAY * by_chance.mean() and (numeric or y.max() < len(y) / 4):
-            table.reading.notes.append(
+            note = (
                 f"column {name!r} all but gives the label away; if it is not known beforehand, "
                 "choose the inputs with --features"
             )
+            table.reading.notes += [note] * (note not in table.reading.notes)

@@ -1,14 +1,15 @@
 """The readers of classify, regress and tag."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 
 from rondel.arrays import Floats, Integers
 from rondel.data.readers.conll import read_conll
-from rondel.data.readers.examples import Examples, Input, Tagged
+from rondel.data.readers.examples import Examples, Input, Quantity, Tagged
 from rondel.data.readers.features import feature_matrix
 from rondel.data.readers.labelled_lines import read_labelled_lines
 from rondel.data.readers.sentences import read_sentences
@@ -21,7 +22,7 @@ from rondel.data.tables.roles import Roles, arrays, is_array
 from rondel.data.tables.source import Source
 from rondel.data.tables.table import Column, Table
 from rondel.errors import RondelError
-from rondel.options import Options
+from rondel.options import Options, each
 
 Label = TypeVar("Label")
 
@@ -29,13 +30,15 @@ Label = TypeVar("Label")
 def read_classify(
     source: Source, options: Options, labelled: bool, known: Known
 ) -> Examples[Input, str]:
-    return _read_whole("classify", _classes, source, options, labelled, known)
+    found, labels = _read_whole("classify", _classes, source, options, labelled, known)
+    return _with_labels(found, labels[0] if labelled else None)
 
 
 def read_regress(
     source: Source, options: Options, labelled: bool, known: Known
-) -> Examples[Input, float]:
-    return _read_whole("regress", _numbers, source, options, labelled, known)
+) -> Examples[Input, Quantity]:
+    found, labels = _read_whole("regress", _numbers, source, options, labelled, known)
+    return _with_labels(found, _side_by_side(found.table, labels) if labelled else None)
 
 
 def read_tag(
@@ -56,7 +59,7 @@ def read_tag(
     if roles.text:
         words = [[roles.text.cells[row].strip() for row in rows] for rows in places]
         return Tagged(table.reading, "words", words, tags, [], table, places)
-    matrix, features = feature_matrix(roles, known, labels)
+    matrix, features = feature_matrix(roles, known, [labels])
     frames = [matrix[rows] for rows in places]
     return Tagged(table.reading, "frames", frames, tags, features, table, places)
 
@@ -68,13 +71,15 @@ def _read_whole(
     options: Options,
     labelled: bool,
     known: Known,
-) -> Examples[Input, Label]:
-    """Examples with one label each."""
-    found: Examples[Input, Label]
+) -> tuple[Examples[Input, None], list[list[Label | None]]]:
+    """The examples, and for each column of labels one label of each example."""
+    found: Examples[Input, None]
     if isinstance(source, str | Path) and Path(source).suffix.lower() == ".ts":
+        if len(each(options.label)) > 1:
+            raise RondelError("--label: a .ts file has one label a sequence; several need a table")
         table, sequences = read_ts(source, options, labelled)
         found = Examples(table.reading, "sequences", [*sequences], [], _channels(sequences), table)
-        return _with_labels(found, read_labels(table, table.columns[1])) if labelled else found
+        return found, [read_labels(table, table.columns[1])] if labelled else []
     table = _table(
         source,
         options,
@@ -83,7 +88,7 @@ def _read_whole(
         aligned=not labelled,
     )
     roles = Roles(table, task, options, labelled)
-    labels = read_labels(table, roles.label) if roles.label else []
+    labels = [read_labels(table, column) for column in roles.labels]
     if roles.text:
         if roles.group:
             raise RondelError(
@@ -97,9 +102,12 @@ def _read_whole(
         found = Examples(table.reading, "sequences", [*sequences], [], _channels(sequences), table)
     elif roles.group:
         places = roles.sequences()
-        labels = labels and [_one_label(table, labels, rows) for rows in places]
+        labels = [[_one_label(table, own, rows) for rows in places] for own in labels]
         matrix, features = feature_matrix(roles, known, labels, [rows[-1] for rows in places])
-        shown = [roles.group, *filter(None, [roles.label or table.lookup(options.label or "")])]
+        shown = [
+            roles.group,
+            *(roles.labels or filter(None, map(table.lookup, each(options.label)))),
+        ]
         columns = [Column(c.name, [_last(c, rows) for rows in places]) for c in shown]
         groups = Table(table.reading, columns, [table.lines[rows[0]] for rows in places], options)
         found = Examples(
@@ -108,7 +116,7 @@ def _read_whole(
     else:
         matrix, features = feature_matrix(roles, known, labels)
         found = Examples(table.reading, "rows", list(matrix[:, None]), [], features, table)
-    return _with_labels(found, labels) if labelled else found
+    return found, labels
 
 
 def _table(
@@ -131,6 +139,16 @@ def _numbers(table: Table, column: Column) -> list[float | None]:
     if column.kind != "number":
         raise RondelError(f"--label: column {column.name!r} does not hold numbers; try classify")
     return [None if np.isnan(value) else value for value in table.numbers(column).tolist()]
+
+
+def _side_by_side(table: Table, labels: list[list[float | None]]) -> Sequence[Quantity | None]:
+    if len(labels) == 1:
+        return labels[0]
+    values = np.array(labels, np.float64).T
+    absent = np.isnan(values)
+    partial = np.flatnonzero(absent.any(1) & ~absent.all(1))
+    table.note("rows that lack some labels, used for the others", partial)
+    return [None if all(map(math.isnan, own)) else own for own in values.tolist()]
 
 
 def _classes(table: Table, column: Column) -> list[str | None]:
@@ -169,9 +187,12 @@ def _channels(sequences: list[Floats]) -> list[str]:
 
 
 def _with_labels(
-    examples: Examples[Input, Label], labels: list[Label | None]
+    unlabelled: Examples[Input, None], labels: Sequence[Label | None] | None
 ) -> Examples[Input, Label]:
-    """Without the examples that have none."""
+    """Without the examples that have none, unless no labels were read."""
+    examples = cast(Examples[Input, Label], unlabelled)
+    if labels is None:
+        return examples
     absent = (row for row, label in enumerate(labels) if label is None)
     examples.table.note("rows with no label skipped", absent)
     examples.inputs = [examples.inputs[i] for i, label in enumerate(labels) if label is not None]

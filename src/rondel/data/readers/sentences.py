@@ -11,7 +11,7 @@ from rondel.data.tables.load import as_text
 from rondel.data.tables.roles import is_array
 from rondel.data.tables.table import Column, Table
 from rondel.errors import RondelError
-from rondel.options import Options
+from rondel.options import Options, first
 
 _LITERAL = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^\s,]+""")
 _LOOKED_AT = 200  # rows
@@ -24,7 +24,7 @@ def read_sentences(table: Table, options: Options, labelled: bool) -> Tagged[lis
     lists = [c for c in table.columns if _is_listed(c) or c.words > 1.5 or _has_commas(c)]
     text = options.text and table.lookup(options.text)
     if not text or (len(table.columns) == 1 and not labelled):
-        text = _guess_words([c for c in lists if c is not table.lookup(options.label or "")])
+        text = _guess_words([c for c in lists if c is not table.lookup(first(options.label))])
     if not text or text not in lists:
         return None
     words = _items(text, text.cells)
@@ -103,7 +103,7 @@ def _label(table: Table, options: Options, lists: list[Column], text: Column) ->
     fitting = [
         c for c in lists if c is not text and 2 * _agreeing(_matching(c, words), words) > len(words)
     ]
-    if options.label and (named := table.lookup(options.label)):
+    if options.label and (named := table.lookup(first(options.label))):
         return named if named in lists else None
     fitting = [
         c for c in fitting if len({t for row in _matching(c, words) for t in row}) > 1

@@ -10,7 +10,9 @@ from rondel.data.tables.numbers import is_missing
 from rondel.data.tables.table import Column, Table
 from rondel.data.time.parse import to_times
 from rondel.errors import RondelError
-from rondel.options import Options
+from rondel.options import Options, each
+
+_MOST_LABELS = 1000
 
 
 class Roles:
@@ -19,9 +21,10 @@ class Roles:
     def __init__(self, table: Table, task: str, options: Options, labelled: bool) -> None:
         self.table, self._task, self._options = table, task, options
         self._taken: set[Column] = set()
-        self.group = self._take(table.find("group", options.group)) if options.group else None
+        groups = [self._take(table.find("group", name)) for name in each(options.group)]
+        self.group = groups[0] if groups else None
         self.text: Column | None = None
-        self.label: Column | None = None
+        self.labels: list[Column] = []
         if not labelled and not options.features and len(table.columns) == 1:  # bare texts
             self.text = self._take(table.columns[0])
         elif options.text:
@@ -31,16 +34,30 @@ class Roles:
         ]
         if not labelled:
             return
-        self.label = table.find("label", options.label) if options.label else self._guess_label()
-        if self.label in self._taken:
-            raise RondelError(f"--label: column {self.label.name!r} cannot be an input as well")
-        self._take(self.label)
+        self._take_labels(each(options.label))
         if not (self.text or self.features):
             self._guess_inputs()
         chosen = {"label": self.label, "text": self.text, "group": self.group}
         table.reading.choices |= {name: table.reference(c) for name, c in chosen.items() if c}
+        if len(self.labels) > 1:
+            table.reading.choices["label"] = list(map(table.reference, self.labels))
         if self.features:
             table.reading.choices["features"] = list(map(table.reference, self.features))
+
+    @property
+    def label(self) -> Column | None:
+        """The first of the labels."""
+        return self.labels[0] if self.labels else None
+
+    def _take_labels(self, names: list[str]) -> None:
+        if len(names) > _MOST_LABELS:
+            raise RondelError(f"--label takes at most {_MOST_LABELS:,} columns")
+        for column in [self.table.find("label", name) for name in names] or [self._guess_label()]:
+            if column in self.labels:
+                raise RondelError(f"--label: column {column.name!r} is given twice")
+            if column in self._taken:
+                raise RondelError(f"--label: column {column.name!r} cannot be an input as well")
+            self.labels.append(self._take(column))
 
     def _take(self, column: Column) -> Column:
         self._taken.add(column)
@@ -122,7 +139,7 @@ class Roles:
             )
             if column in self._taken or not ids or not 1 < column.distinct <= len(table) / 2:
                 continue
-            pairs = set(zip(column.cells, self.label.cells, strict=True))
+            pairs = set(zip(column.cells, *(label.cells for label in self.labels), strict=True))
             if self._task == "tag" or len(pairs) == column.distinct:
                 return self._take(column)
         return None

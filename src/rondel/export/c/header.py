@@ -134,11 +134,18 @@ class _Header:
 
     def _outputs(self) -> list[str]:
         labels, count = self._interface.labels, self._network.program.outputs[0].width
+        if self._interface.quantities:
+            what = "the prediction, in the data's own units"
+        elif not labels:
+            what = "the model's answer for the steps so far"
+        elif self._interface.tokens:
+            what = "the probability that each token is the next"
+        else:
+            what = "the probability of each label"
         if not labels:
-            return [f"Outputs: {count}, the model's answer for the steps so far."]
-        what = "that each token is the next" if self._interface.tokens else "of each label"
+            return [f"Outputs: {count}, {what}."]
         return [
-            self._named(f"Outputs: {count}, the probability {what}. net_labels has their texts:"),
+            self._named(f"Outputs: {count}, {what}. net_labels has their texts:"),
             *_listed(labels),
         ]
 

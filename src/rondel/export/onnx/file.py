@@ -68,7 +68,8 @@ def _of_task(source: "Source", task: AnyTask) -> Written:
     if task.stepwise:
         network = network_of(opened(source, None).content)
         words = network.interface.tokens
-        model, more = _of_network(network, "tokens" if words else "input", "probabilities")
+        output = "prediction" if network.interface.quantities else "probabilities"
+        model, more = _of_network(network, "tokens" if words else "input", output)
         named = (
             {}
             if words
@@ -123,6 +124,8 @@ def _with_placeholders(network: Module) -> Module:
 
 
 def _exported(network: nn.Module, graph: Graph) -> "onnx.ModelProto":
+    from onnx import numpy_helper
+
     from rondel.export.onnx.placeholders import fill_placeholders
 
     axes = [
@@ -143,6 +146,9 @@ def _exported(network: nn.Module, graph: Graph) -> "onnx.ModelProto":
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # tracebacks, with this machine's paths
     fill_placeholders(model := program.model_proto)
+    model.graph.initializer.extend(
+        numpy_helper.from_array(value.numpy(), name) for name, value in graph.defaults.items()
+    )
     return model
 
 

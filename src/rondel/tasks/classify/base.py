@@ -26,6 +26,7 @@ from rondel.tasks.shared.batches import Ragged, buckets, random_split
 from rondel.tasks.shared.defaults import refuse_for_numbers, with_defaults
 from rondel.tasks.shared.encoders import TextEncoder, TextOptions
 from rondel.tasks.shared.graph import ROWS, STEPS, Graph, full_lengths, scaled
+from rondel.tasks.shared.quantities import as_line
 from rondel.tasks.shared.specimen import (
     LONGEST,
     Row,
@@ -123,7 +124,7 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Facts]):
             given: str | list[Floats] = line
             if scaling := self.facts.scaling:
                 given = [encoders.parse_frame(scaling, frame) for frame in line.split(";")]
-            yield str(self.answer([given])[0])
+            yield as_line(self.answer([given])[0])
 
     def specimen(self, data: Examples[Input, Label], steps: int) -> Specimen:
         part = data.take(random_rows(len(data), 2000))

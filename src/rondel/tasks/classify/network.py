@@ -5,9 +5,9 @@ from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from rondel.options import Settled
+from rondel.options import Settled, each
 from rondel.store.config import ModelConfig
 from rondel.store.scaling import Scaling
 from rondel.tasks.shared import encoders
@@ -15,6 +15,7 @@ from rondel.tasks.shared.batches import live_steps
 from rondel.tasks.shared.encoders import TextOptions, TraitEmbedding
 from rondel.tasks.shared.labels import ClassCounts, ClassHead
 from rondel.tasks.shared.layers import TaskNetwork, last_state, locked_dropout, recurrent, run_layer
+from rondel.tasks.shared.quantities import NumberHead
 from rondel.training.job import Loss
 
 
@@ -26,13 +27,6 @@ class PoolingOptions(Settled):
 class InputFacts:
     kind: Literal["text", "sequences", "rows"]
     scaling: Scaling | None = None  # unless the inputs are texts
-
-
-class NumberHead(nn.Linear):
-    """Predicts the standardised label."""
-
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return F.mse_loss(outputs[:, 0], targets, reduction="sum")
 
 
 class Network(TaskNetwork):
@@ -52,7 +46,7 @@ class Network(TaskNetwork):
         self.head = (
             ClassHead(width, facts.counts, options.class_weights)
             if isinstance(facts, ClassCounts)
-            else NumberHead(width, 1)
+            else NumberHead(width, len(each(options.label)) or 1)
         )
 
     def outputs(self, x: Tensor, lengths: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A number for each example."""
+"""A number for each example, or several."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,83 +8,86 @@ import torch
 from torch import Tensor
 
 from rondel.arrays import Floats
-from rondel.data.readers.examples import Examples, Input
-from rondel.data.tables.numbers import rounded
-from rondel.errors import RondelError
+from rondel.data.readers.examples import Examples, Input, Quantity
 from rondel.options import Options
 from rondel.store.config import ModelConfig
-from rondel.store.scaling import moments
-from rondel.store.schema import Number, Scale
 from rondel.tasks.base import Figures
 from rondel.tasks.classify.base import Encoded, ManyToOne, design_inputs, split_examples
 from rondel.tasks.classify.network import InputFacts
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.graph import Graph
-from rondel.tasks.shared.metrics import number_scores
+from rondel.tasks.shared.quantities import LabelScales, Quantities, fit_scales
 from rondel.training.job import Validation
+
+Scored = Examples[Input, Quantity]
 
 
 @dataclass
-class RegressFacts(InputFacts):
-    mean: Number  # of the label
-    scale: Scale
+class RegressFacts(InputFacts, LabelScales):
+    pass
 
 
-class Regress(ManyToOne[float, RegressFacts]):
+class Regress(ManyToOne[Quantity, RegressFacts]):
     facts_type = RegressFacts
 
+    def __init__(self, config: ModelConfig[RegressFacts]) -> None:
+        super().__init__(config)
+        self.quantities = Quantities(self.facts, self.options)
+
     @classmethod
-    def split(
-        cls, data: Examples[Input, float], options: Options
-    ) -> tuple[Examples[Input, float], Examples[Input, float]]:
-        _check_varied(data)
+    def split(cls, data: Scored, options: Options) -> tuple[Scored, Scored]:
+        fit_scales(data.label_values(), data.reading)  # which refuses labels that never vary
         return split_examples(data, options, strata=None)
 
     @classmethod
-    def design(cls, data: Examples[Input, float], options: Options) -> ModelConfig[RegressFacts]:
-        _check_varied(data)
-        mean, scale = moments(np.array(data.labels))
+    def design(cls, data: Scored, options: Options) -> ModelConfig[RegressFacts]:
+        scales = fit_scales(data.label_values(), data.reading)
         options, inputs, vocabularies = design_inputs(data, options)
-        facts = RegressFacts(float(mean), float(scale), **vars(inputs))
+        facts = RegressFacts(**vars(scales), **vars(inputs))
         return ModelConfig("regress", options, facts, vocabularies)
 
-    def targets(self, labels: list[float]) -> Tensor:
-        return torch.from_numpy((np.array(labels) - self.facts.mean) / self.facts.scale).float()
+    def encode(self, data: Scored) -> Encoded[Quantity]:
+        self.quantities.check_columns(data.reading)
+        return super().encode(data)
+
+    def targets(self, labels: list[Quantity]) -> Tensor:
+        values = np.array(labels, np.float64).reshape(len(labels), -1)
+        return torch.from_numpy(self.quantities.standardised(values)).float()
 
     def columns(self, sequences: Ragged) -> dict[str, Sequence[object]]:
-        return {"prediction": self._values(sequences).tolist()}
+        return self.quantities.columns(self._values(sequences))
+
+    def answer(self, inputs: Sequence[object]) -> Sequence[object]:
+        return self.quantities.answers(self._values(self.inputs(inputs)))
 
     def _standardised(self, sequences: Ragged) -> Tensor:
-        found = torch.empty(len(sequences))
+        found = torch.empty(len(sequences), len(self.quantities))
         for rows, outputs in self.outputs(sequences):
-            found[rows] = outputs[:, 0]
+            found[rows] = outputs
         return found
 
     def _values(self, sequences: Ragged) -> Floats:
-        values = self._standardised(sequences).double().numpy() * self.facts.scale + self.facts.mean
-        return rounded(values, self.facts.scale)
+        return self.quantities.in_units(self._standardised(sequences))
 
-    def validate(self, examples: Encoded[float]) -> Validation:
-        errors = self._standardised(examples.inputs) - examples.targets
-        mae = errors.abs().mean().item() * self.facts.scale
-        return Validation({"loss": errors.square().mean().item(), "mae": mae})
+    def validate(self, examples: Encoded[Quantity]) -> Validation:
+        outputs = self._standardised(examples.inputs)
+        return Validation(self.quantities.validation_figures(outputs, examples.targets))
 
-    def evaluate(self, data: Examples[Input, float]) -> Figures:
-        true = np.array(data.labels)
-        scores = number_scores(true, self._values(self.encode(data).inputs))
-        baseline = number_scores(true, np.full_like(true, self.facts.mean))
-        return {**scores, "examples": len(true), "baseline": {"method": "mean", **baseline}}
+    def evaluate(self, data: Scored) -> Figures:
+        predicted, true = self._values(self.encode(data).inputs), data.label_values()
+        return self.quantities.figures(true, predicted) | {
+            "examples": len(true),
+            "baseline": self.quantities.figures_of_mean(true),
+        }
 
     def graph(self) -> Graph:
-        bare, facts = self.graph_of_outputs(), self.facts
-        return bare._replace(
-            compute=lambda *inputs: [bare.compute(*inputs)[0][:, 0] * facts.scale + facts.mean],
-            outputs=["prediction"],
-        )
+        """One label gives [batch], and several [batch, labels]."""
+        bare, labels = self.graph_of_outputs(), self.quantities
+        means, scales = (torch.from_numpy(own).float() for own in (labels.means, labels.scales))
 
+        def compute(*inputs: Tensor) -> list[Tensor]:
+            values = bare.compute(*inputs)[0] * scales + means
+            return [values[:, 0] if len(labels) == 1 else values]
 
-def _check_varied(data: Examples[Input, float]) -> None:
-    if len(set(data.labels)) < 2:
-        raise RondelError(
-            f"{data.reading.name}: training needs labels of two values or more; check --label"
-        )
+        named = {"labels": labels.names} if len(labels) > 1 else {}
+        return Graph(compute, bare.inputs, ["prediction"], {**named, **bare.about})

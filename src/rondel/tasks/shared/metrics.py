@@ -66,4 +66,4 @@ def span_f1(true: Sequence[Tags], predicted: Sequence[Tags], scheme: Scheme) -> 
 def number_scores(true: Floats, predicted: Floats) -> dict[str, float]:
     mse, variance = float(np.square(predicted - true).mean()), float(true.var())
     r2 = 1 - mse / variance if variance else float(mse == 0)
-    return {"mae": float(np.abs(predicted - true).mean()), "mse": mse, "r2": r2}
+    return {"mae": float(np.abs(predicted - true).mean()), "mse": mse, "rmse": mse**0.5, "r2": r2}
