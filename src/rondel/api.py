@@ -24,15 +24,18 @@ from rondel.store.files import Arrays
 from rondel.store.folder import Folder, History
 from rondel.store.writing import check_output
 from rondel.tasks import AnyTask, stored_task
+from rondel.tasks.base import Figures
 from rondel.tasks.shared.own_cell import StoredForm
 from rondel.training import distributed
 
 if TYPE_CHECKING:
+    from pandas import DataFrame
+
     from rondel.data.output.tables import Predictions
     from rondel.diagnostics import Probe
     from rondel.diagnostics.report import Report
 
-_CHANGEABLE = ("File", "Columns", "Search")
+_CHANGEABLE = ("File", "Columns", "Search", "Forecast")
 
 
 class Model:
@@ -71,16 +74,30 @@ class Model:
         with self._using(options) as task:
             return task.evaluate(_read(task, data))
 
-    def predict(self, data: Any, *, plot: str | Path | None = None, **options: object) -> Any:
+    def backtest(
+        self, data: Source, *, plot: str | Path | None = None, **options: object
+    ) -> "DataFrame":
+        """Every forecast that `evaluate` scores, as the table of `rondel eval --out`."""
+        return self._backtest(data, options, plot)[1].frame
+
+    def predict(
+        self,
+        data: Any,
+        *,
+        plot: str | Path | None = None,
+        future: Source | None = None,
+        **options: object,
+    ) -> Any:
         """For a Path or a DataFrame, the table of `rondel predict` as a DataFrame.
 
         A str is one text, never a path, and gives its answer. A list of texts or of arrays gives
-        a list of answers. For a forecast, `plot` names a PNG or SVG file to draw.
+        a list of answers. For a forecast or `per_frame`, `plot` names a PNG or SVG file to draw.
+        `future` is a table of the values of a forecast's known columns.
         """
         if isinstance(data, os.PathLike) or hasattr(data, "iloc"):
             from rondel.data.output.tables import joined
 
-            return joined(self._predictions(data, options, plot))
+            return joined(self._predictions(data, options, plot, future))
         with self._using(options) as task:
             return task.answer([data])[0] if isinstance(data, str) else task.answer(list(data))
 
@@ -129,27 +146,42 @@ class Model:
                 task, task.specimen(_read(task, data), steps_to_inspect(task, wide=False))
             )
 
-    def onnx_inputs(self, texts: Iterable[object]) -> Arrays:
-        """The arrays that stand for these texts in the graph that `rondel.to_onnx` writes."""
-        tensors = self._task.graph_inputs(list(texts))
+    def onnx_inputs(self, texts: "Iterable[object] | Path | DataFrame") -> Arrays:
+        """The arrays that stand for these texts in the graph that `rondel.to_onnx` writes. A
+        forecast takes a Path or a DataFrame, and has a row for each series and target."""
+        if isinstance(texts, Path) or hasattr(texts, "columns"):
+            tensors = self._task.graph_inputs_of(_read(self._task, texts, labelled=False))
+        else:
+            tensors = self._task.graph_inputs(list(texts))
         return {name: tensor.contiguous().numpy() for name, tensor in tensors.items()}
 
     def _predictions(
-        self, source: Source, options: Mapping[str, object], plot: str | Path | None
+        self,
+        source: Source,
+        options: Mapping[str, object],
+        plot: str | Path | None,
+        future: Source | None = None,
     ) -> Generator["Predictions", None, None]:
         if plot and not self._task.plots:
-            raise RondelError(f"--plot draws a forecast, and this is a {self.task} model")
+            raise RondelError(
+                f"--plot draws a forecast, or the numbers of --per-frame; this {self.task} model "
+                "gives neither"
+            )
         if plot:
-            self._check_output(plot, source, options)
+            self._check_output(plot, source, options, future)
         with self._using(options) as task:
             rowwise = task.rowwise and not task.options.group
             for piece in in_pieces(source, task.options) if rowwise else [source]:
-                found = task.predict(_read(task, piece, labelled=False))
-                if plot:
-                    from rondel.data.output.plots import draw_forecast
+                yield _drawn(task.predict(_read(task, piece, False, future)), plot)
 
-                    draw_forecast(found.panels, Path(plot))
-                yield found
+    def _backtest(
+        self, source: Source, options: Mapping[str, object], plot: str | Path | None
+    ) -> tuple[Figures, "Predictions"]:
+        if plot:
+            self._check_output(plot, source, options)
+        with self._using(options) as task:
+            figures, rows = task.backtest(_read(task, source))
+        return figures, _drawn(rows, plot)
 
     def _replies(
         self, lines: Iterable[str], options: Mapping[str, object]
@@ -160,10 +192,15 @@ class Model:
             yield from zip(kept, task.reply(asked), strict=True)
 
     def _check_output(
-        self, path: str | Path, source: Source, options: Mapping[str, object]
+        self,
+        path: str | Path,
+        source: Source,
+        options: Mapping[str, object],
+        future: Source | None = None,
     ) -> None:
         with self._using(options) as task:
-            check_output(path, itertools.chain(self._files, files_of(source, task.options)))
+            inputs = (files_of(own, task.options) for own in (source, future) if own is not None)
+            check_output(path, itertools.chain(self._files, *inputs))
 
     @contextlib.contextmanager
     def _using(self, given: Mapping[str, object]) -> Iterator[AnyTask]:
@@ -181,11 +218,23 @@ class Model:
                     module.training = True
 
 
-def _read(task: AnyTask, source: Source, labelled: bool = True) -> Data:
+def _read(
+    task: AnyTask, source: Source, labelled: bool = True, future: Source | None = None
+) -> Data:
     data: Data = task.read(source, labelled)
+    if future is not None:
+        data = task.with_future(data, future)
     for note in data.reading.notes:
         warnings.warn(f"{data.reading.name}: {note}", RondelWarning, stacklevel=3)
     return data
+
+
+def _drawn(found: "Predictions", plot: str | Path | None) -> "Predictions":
+    if plot:
+        from rondel.data.output.plots import draw_panels
+
+        draw_panels(found.panels, Path(plot))
+    return found
 
 
 def train(

@@ -75,6 +75,7 @@ class Options:
     categorical: list[str] | None = _option("Columns", "A feature whose numbers are names.")
 
     tokens: Literal["char", "word", "subword", "byte"] | None = _option("Data", "What a token is.")
+    per_frame: bool | None = _option("Data", "A number for each row of a recording.")
     horizon: int | None = _option("Data", "Steps to forecast.", high=100_000)
     lookback: int | None = _option("Data", "Steps that a forecast reads.", high=100_000)
     season: int | None = _option("Data", "Steps in a season.", high=100_000)

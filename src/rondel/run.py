@@ -9,12 +9,14 @@ import shlex
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import torch
 
 from rondel.data.readers import Data, describe, read
 from rondel.data.reading import Known
 from rondel.data.tables.source import Source
+from rondel.data.time.calendar import Calendar
 from rondel.errors import RondelError
 from rondel.options import Options, cell_file, flag
 from rondel.store.claim import check_room_for_encoder, claimed
@@ -121,7 +123,7 @@ class Run:
             self._display.say(_outcome(checkpoint.position, self._folder))
 
         def refit(job: Job) -> None:
-            _refit(task, job, checkpoint.position.best_step)
+            _refit(task, job, checkpoint.position)
             checkpoint.best = weights_of(task.network)
 
         task.network.eval()
@@ -139,10 +141,10 @@ class Run:
         options = self._resumed_options(stored) if stored else self._options
         if options.own_cell:
             options = options.but(cell_class=find_cell(str(options.cell)))
-        known = Known(classes=stored.facts.get("classes", ()) if stored else ())
-        data = read(self._task, source, options, known=known)
+        data = read(self._task, source, options, known=self._known(stored) if stored else None)
         options = options.but(**data.reading.choices)
         kind = task_class(self._task, data.kind)
+        kind = kind.for_stored(stored) if stored else kind
         train, held_out = kind.split(data, options) if valid is None else (data, data)
         config = kind.design(train, options)
         with torch.device("meta"):
@@ -168,6 +170,13 @@ class Run:
         task = kind(config)
         task.initialise(train)
         return task, train, held_out
+
+    def _known(self, stored: StoredConfig) -> Known:
+        """So that the data is read as it was, though a later release would read it otherwise."""
+        assert self._folder
+        with reporting_damage(self._folder.path):
+            calendar = msgspec.convert(stored.facts.get("calendar"), Calendar | None)
+        return Known(classes=stored.facts.get("classes", ()), calendar=calendar)
 
     def _resumed_options(self, stored: StoredConfig) -> Options:
         if stored.task != self._task:
@@ -209,10 +218,10 @@ class Run:
         return True
 
 
-def _refit(task: AnyTask, job: Job, best_step: int) -> None:
+def _refit(task: AnyTask, job: Job, at: Position) -> None:
     """It starts from the stored best weights and a fixed seed, so it can be done again."""
     torch.manual_seed(task.options.seed + distributed.rank())
-    steps = min(max(best_step // 2, _REFIT_STEPS // 2), _REFIT_STEPS)
+    steps = min(max(at.best_step // 2, _REFIT_STEPS // 2), _REFIT_STEPS, at.step)
     epochs = math.ceil(steps / job.epoch(np.random.default_rng(0)).size)
     options = task.options.but(minutes=None, epochs=epochs, lr=task.options.lr / 2)
     with torch.enable_grad():

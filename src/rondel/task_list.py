@@ -44,8 +44,9 @@ TASKS = {
     "regress": TaskEntry(
         "classify.numbers.Regress",
         "labelled.read_regress",
-        _ONE_ANSWER,
+        f"{_ONE_ANSWER} per_frame",
         choices=_NO_BYTES,
+        by_kind={"frames": "signals.task.RegressFrames"},
         repeats="label",
     ),
     "tag": TaskEntry(

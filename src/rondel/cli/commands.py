@@ -28,6 +28,9 @@ TaskName = Annotated[str, Argument(help=", ".join(TASKS), show_default=False)]
 DataPath = Annotated[str, Argument(help="A file or a folder.", show_default=False)]
 ModelPath = Annotated[Path, Argument(help="A model folder.", show_default=False)]
 Device = Annotated[str | None, Option(help="cpu or cuda; by default cuda where there is one.")]
+Verbatim = Annotated[
+    bool, Option("--verbatim", help="Put no apostrophe before texts that a spreadsheet would run.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -43,7 +46,7 @@ def demo(
 
 
 @app.command(cls=OnceEach)
-@with_options("File", "Columns", "Data", "Network", "Training", "Search")
+@with_options("File", "Columns", "Data", "Network", "Training", "Search", "Forecast")
 def train(
     task: TaskName,
     data: DataPath,
@@ -67,34 +70,46 @@ def train(
 
 
 @app.command("eval", cls=OnceEach)
-@with_options("File", "Columns", "Search")
+@with_options("File", "Columns", "Search", "Forecast")
 def evaluate(
     model: ModelPath,
     data: DataPath,
     as_json: AsJson = False,
+    out: Annotated[Path | None, Option(help="A table for a forecast's backtest.")] = None,
+    plot: Annotated[Path | None, Option(help="A .png or .svg file of the backtest.")] = None,
+    verbatim: Verbatim = False,
     device: Device = None,
     **options: object,
 ) -> None:
     """Score a model on data, beside a trivial baseline."""
     from rondel.cli.show import show_figures, show_json
 
-    figures = rondel.load(model, device=device).evaluate(data, **options)
+    loaded = rondel.load(model, device=device)
+    out, plot = _outputs(out, plot)
+    if out:
+        loaded._check_output(out, data, options)
+    if out or plot:
+        from rondel.data.output.files import write_predictions
+
+        figures, rows = loaded._backtest(data, options, plot)
+        if out:
+            write_predictions(iter([rows]), out, verbatim)
+    else:
+        figures = loaded.evaluate(data, **options)
     (show_json if as_json else show_figures)(figures)
 
 
 @app.command(cls=OnceEach)
-@with_options("File", "Columns", "Search")
+@with_options("File", "Columns", "Search", "Forecast")
 def predict(
     model: ModelPath,
     data: Annotated[str, Argument(help="A file, a folder, or - to answer each line of stdin.")],
     out: Annotated[
         Path | None, Option(help="A .csv, .tsv, .xlsx, .parquet or .jsonl file.")
     ] = None,
-    plot: Annotated[Path | None, Option(help="A .png or .svg file for a forecast.")] = None,
-    verbatim: Annotated[
-        bool,
-        Option("--verbatim", help="Put no apostrophe before texts that a spreadsheet would run."),
-    ] = False,
+    plot: Annotated[Path | None, Option(help="A .png or .svg of a forecast or signal.")] = None,
+    future: Annotated[str | None, Option(help="A forecast's known columns, ahead.")] = None,
+    verbatim: Verbatim = False,
     device: Device = None,
     **options: object,
 ) -> None:
@@ -103,19 +118,24 @@ def predict(
     from rondel.data.text.decode import stdin_lines
 
     loaded = rondel.load(model, device=device)
-    if out and out.suffix.lower() in (".png", ".svg") and not plot:
-        out, plot = None, out
+    out, plot = _outputs(out, plot)
     if out:
-        loaded._check_output(out, "/dev/stdin" if data == "-" else data, options)
-        out = out.expanduser()
+        loaded._check_output(out, "/dev/stdin" if data == "-" else data, options, future)
     if data != "-":
-        with closing(loaded._predictions(data, options, plot)) as parts:
+        with closing(loaded._predictions(data, options, plot, future)) as parts:
             return write_predictions(parts, out, verbatim)
-    if plot:
-        raise RondelError("a plot needs a file of series, not lines from stdin")
+    if plot or future:
+        raise RondelError("a forecast or a plot needs a file, not lines from stdin")
     lines = stdin_lines(Options.checked(loaded.task, options).encoding)
     with closing(loaded._replies(lines, options)) as replies:
         write_replies(replies, out, verbatim)
+
+
+def _outputs(out: Path | None, plot: Path | None) -> tuple[Path | None, Path | None]:
+    """The table's file and the picture's, which --out may name too."""
+    if out and out.suffix.lower() in (".png", ".svg") and not plot:
+        return None, out
+    return out and out.expanduser(), plot
 
 
 @app.command(cls=OnceEach)

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from rondel.errors import RondelError
-from rondel.options import SPECS, TYPES, flag
+from rondel.options import ONE_OR_SEVERAL, SPECS, TYPES, flag
 from rondel.store.paths import existing
 from rondel.task_list import TASKS, tasks_taking
 
@@ -49,6 +49,8 @@ def _parameter(name: str) -> inspect.Parameter:
     spec, kind, metavar = SPECS[name], TYPES[name], None
     if typing.get_origin(kind) is Literal:  # checked with all other values, in one place
         kind, metavar = str, "|".join(typing.get_args(kind))
+    elif name in ONE_OR_SEVERAL:
+        kind = list[str]
     takers = tasks_taking(name)
     option = typer.Option(
         f"{flag(name)}/--no-{flag(name)[2:]}" if kind is bool else flag(name),

@@ -27,7 +27,8 @@ def stored_task(folder: Folder) -> AnyTask:
     with reporting_damage(folder.path):
         # On the meta device, so that sizes which the weights do not bear out cost nothing.
         with torch.device("meta"):
-            task = task_class(config.task, str(config.facts.get("kind"))).restored(config)
+            kind = task_class(config.task, str(config.facts.get("kind")))
+            task = kind.for_stored(config).restored(config)
         put_programs(task.network, stored)
         for name, expected in task.network.state_dict().items():
             if name in weights and weights[name].dtype != expected.dtype:

@@ -94,6 +94,11 @@ class Task(abc.ABC, Generic[Data, Encoded, Facts]):
     # A stored model
 
     @classmethod
+    def for_stored(cls, stored: StoredConfig) -> type["AnyTask"]:
+        """The class that opens and resumes a model with this config."""
+        return cls
+
+    @classmethod
     def stored_facts(cls, stored: StoredConfig) -> Facts:
         return msgspec.convert(stored.facts, cls.facts_type)
 
@@ -126,6 +131,15 @@ class Task(abc.ABC, Generic[Data, Encoded, Facts]):
     def evaluate(self, data: Data) -> Figures:
         """Has "examples", and "baseline": a "method" and some of the same figures."""
 
+    def backtest(self, data: Data) -> tuple[Figures, "Predictions"]:
+        """The same figures, and every forecast that they score."""
+        raise RondelError(
+            f"only a forecast has a backtest, and this is a {self.config.task} model; use predict"
+        )
+
+    def with_future(self, data: Data, future: Source) -> Data:
+        raise RondelError(f"--future is for a forecast, and this is a {self.config.task} model")
+
     def predict(self, data: Data) -> "Predictions":
         raise self._no_predictions()
 
@@ -157,6 +171,10 @@ class Task(abc.ABC, Generic[Data, Encoded, Facts]):
     def graph_inputs(self, texts: Sequence[object]) -> dict[str, Tensor]:
         """What stands for these texts in that graph."""
         raise RondelError("only models that classify, score or tag texts need their inputs made")
+
+    def graph_inputs_of(self, data: Data) -> dict[str, Tensor]:
+        """What stands for a file's or a table's data in that graph."""
+        raise RondelError("only a forecast's inputs are made from a table; give a list of texts")
 
     def placed(self, batch: Tensors) -> Tensors:
         """The batch, on the network's device."""

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from rondel.arrays import Floats, Integers
 from rondel.data.output.panels import ErrorPanel, Panel, SeriesPanel, Stretch
@@ -58,14 +57,6 @@ def backtest_rows(data: SeriesSet, bands: Bands, season: int) -> Predictions:
         panels.append(panel._replace(backtest=True))
     panels.append(_errors_by_step(data, bands, among > 1))
     return Predictions(_frame(data, bands, backtest=True), panels=panels)
-
-
-def dated(data: SeriesSet, bands: NDArray[np.float64], grouped: bool, season: int) -> Predictions:
-    """`bands` is [prediction | lower | upper, series, targets, steps after the series' end]."""
-    series, target = np.indices(bands.shape[1:3]).reshape(2, -1)
-    middle, lower, upper = bands[:, series, target]
-    origin = np.array([own.end for own in data.series.values()])[series]
-    return forecast_rows(data, Bands(series, origin, target, middle, {80: (lower, upper)}), season)
 
 
 def _frame(data: SeriesSet, bands: Bands, backtest: bool) -> pd.DataFrame:

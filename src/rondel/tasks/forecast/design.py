@@ -1,11 +1,14 @@
 """What a forecasting model knows of its series, and how that follows from the training part."""
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sized
+from dataclasses import dataclass, field
+from typing import Annotated, NamedTuple
 
+import msgspec
 import numpy as np
 
+from rondel.arrays import Floats
 from rondel.data.readers.series import Series, SeriesSet
 from rondel.data.time.calendar import Calendar
 from rondel.errors import RondelError
@@ -13,10 +16,15 @@ from rondel.options import Options, Settled
 from rondel.store.config import ModelConfig
 from rondel.store.scaling import moments
 from rondel.store.schema import Number, Scale, Size, Step, check_sizes
-from rondel.tasks.forecast import heuristics
+from rondel.tasks.forecast import dates, heuristics
 from rondel.tasks.shared.defaults import with_defaults
 
 _MOST_SEGMENTS = 32
+_MEMBERS = 4
+_FAR = 48  # steps of a horizon
+_MANY_SERIES = 20  # from which a lookback may be as long as the longest
+_LONGEST_WEEK = 1100  # steps, of one that a lookback reaches over by default
+_MOST_INPUTS = 500
 
 
 class ForecastOptions(Settled):
@@ -43,50 +51,110 @@ class Tail(NamedTuple):
         return Series(self.start, np.array(self.rows, float))
 
 
+class Habits(NamedTuple):
+    """Of one series, for each target."""
+
+    naive_errors: list[Number]
+    floored: list[bool]
+
+
+@dataclass
+class Input:
+    """A feature or a known column."""
+
+    mean: Number = 0.0
+    scale: Scale = 1.0
+    levels: list[str] | None = None  # of a category
+    describes: bool = False  # whether it is constant in each series
+
+
 @dataclass
 class ForecastFacts:
     calendar: Calendar
     segment: Size  # the rows that the network reads in one step
-    period: Size  # of the anchor: the season, or 1
+    period: Size  # the season, or 1 if the network has none
     scales: list[Scale]  # this and the next two have an entry for each target
     naive_errors: list[Number]
-    floored: list[bool]  # a quantity that stops at exactly zero is not forecast below it
+    floored: list[bool]  # a quantity that was never negative is not forecast below 0
     tails: dict[str, Tail]  # by series, so that later data can go on from them
+    # A model of version 1 has none of the rest.
+    members: Annotated[int, msgspec.Meta(ge=1, le=32)] | None = None
+    week: Size | None = None  # the steps of a second season
+    cycles: list[dates.Cycle] = field(default_factory=list)
+    inputs: list[Input] = field(default_factory=list)  # the features, then the known columns
+    habits: dict[str, Habits] = field(default_factory=dict)  # by series
 
     def check(self, options: ForecastOptions) -> None:
-        targets, columns = len(options.target), len(options.target) + len(options.features or [])
-        sizes = len(self.scales), len(self.naive_errors), len(self.floored)
-        check_sizes("targets and scales", targets, *sizes)
+        targets, inputs = len(options.target), len(input_names(options))
+        sizes: list[Sized] = [self.scales, self.naive_errors, self.floored]
+        sizes += [part for habits in self.habits.values() for part in habits]
+        check_sizes("targets and scales", targets, *map(len, sizes))
+        check_sizes("columns and their scales", inputs * bool(self.members), len(self.inputs))
         for tail in self.tails.values():
-            check_sizes("columns and tails", columns, *map(len, tail.rows or [[]]))
-        if max(self.period, self.segment / 2) > options.lookback:
+            check_sizes("columns and tails", targets + inputs, *map(len, tail.rows or [[]]))
+        if max(self.period, self.segment / 2, self.week or 0) > options.lookback:
             raise ValueError("its period or its segment is longer than its lookback")
+        if len(set(self.cycles)) < len(self.cycles) or (
+            self.calendar.unit == "number" and (self.cycles or options.holidays)
+        ):
+            raise ValueError("its calendar does not fit its steps")
+
+    def standardised(self, inputs: Floats) -> Floats:
+        """[..., inputs]. A category's code stays as it is."""
+        if not self.inputs:  # version 1 scales each window, once float32 can hold its changes
+            means, scales = moments(inputs)
+            return (inputs - means) / scales
+        return (inputs - [own.mean for own in self.inputs]) / [own.scale for own in self.inputs]
+
+
+def input_names(options: Options) -> list[str]:
+    return [*(options.features or []), *(options.known or [])]
+
+
+def only_inputs(data: SeriesSet, options: Options) -> SeriesSet:
+    """Without the columns that were only possible inputs, and that the model does not read."""
+    features, names = options.features or [], [*data.targets, *data.others, *data.known]
+    if len(features) == len(data.others):
+        return data
+    kept = [k for k, name in enumerate(names) if name in features or name not in data.others]
+    return data.with_series(
+        {name: Series(start, values[:, kept]) for name, (start, values) in data.series.items()}
+    )
 
 
 def design(data: SeriesSet, options: Options) -> ModelConfig[ForecastFacts]:
-    """All but the tails, which reach into the validation part."""
+    """All but the tails and the habits, which reach into the validation part."""
     horizon = checked_horizon(data, options, 1)
     options = _with_helpful_columns(data, options, horizon)
+    if options.holidays:
+        dates.check_country(options.holidays, data)
     series = [values[:, : len(data.targets)] for _, values in data.series.values()]
     season = options.season or heuristics.find_season(series, data.calendar.seasons)
-    lookback = options.lookback or _lookback(horizon, season, max(map(len, series)))
-    seasonal = season <= lookback and heuristics.is_seasonal(series, season)
-    joined = np.concatenate(series)
+    week = data.calendar.week_steps or 0
+    lookback = options.lookback or _lookback(horizon, season, week, list(map(len, series)))
+    joined, cycles = np.concatenate(series), dates.learnable_cycles(data)
+    decodes = bool(cycles or options.known or options.holidays)  # which doubles a window's cost
     facts = ForecastFacts(
         calendar=data.calendar,
         segment=_segment(lookback, season),
-        period=season if seasonal else 1,
+        period=season if season <= lookback else 1,
         scales=moments(joined)[1].tolist(),
         naive_errors=heuristics.lag_errors(series, season).tolist(),
-        floored=(np.fmin.reduce(joined) == 0).tolist(),
+        floored=(np.fmin.reduce(joined) >= 0).tolist(),
         tails={},
+        members=_MEMBERS - decodes,
+        week=week if 0 < week <= lookback and week != season else None,
+        cycles=cycles,
+        inputs=_inputs(only_inputs(data, options), input_names(options)),
     )
     if joined.size < 5000:
-        sizes = {"hidden": 64, "embedding": 32, "batch_size": 32, "lr": 0.004}
+        sizes: dict[str, float] = {"hidden": 32, "embedding": 32, "batch_size": 32}
     else:
-        sizes = {"hidden": 192, "embedding": 96, "batch_size": 128, "lr": 0.001}
+        sizes = {"hidden": 64, "embedding": 48, "batch_size": 64 if decodes else 128}
+    # Far horizons overlap, so their windows hold little that is new, and are soon learnt by heart.
+    sizes["lr"] = 0.001 if horizon > _FAR else 0.002
     options = options.but(season=season, lookback=lookback)
-    settled = with_defaults(options, cell="gru", dropout=0.4, weight_decay=1.0, **sizes)
+    settled = with_defaults(options, cell="gru", dropout=0.3, weight_decay=1.0, **sizes)
     return ModelConfig("forecast", settled, facts)
 
 
@@ -104,7 +172,8 @@ def checked_horizon(data: SeriesSet, options: Options, parts: int) -> int:
 
 
 def _with_helpful_columns(data: SeriesSet, options: Options, horizon: int) -> Options:
-    whole, targets = [values for _, values in data.series.values()], len(data.targets)
+    targets = len(data.targets)
+    whole = [values[:, : targets + len(data.others)] for _, values in data.series.values()]
     if not options.features and (helpful := heuristics.helpful_columns(whole, targets, horizon)):
         options = options.but(features=[data.others[i - targets] for i in helpful])
     if data.others:
@@ -113,10 +182,33 @@ def _with_helpful_columns(data: SeriesSet, options: Options, horizon: int) -> Op
     return options
 
 
-def _lookback(horizon: int, season: int, longest: int) -> int:
-    """Whole seasons, and at most a third of the longest series."""
-    wanted = min(max(12 * horizon, 14 * season, 48), max(720, 2 * horizon, 2 * season))
-    steps = min(wanted, max(longest // 3, season, 2))
+def _inputs(data: SeriesSet, names: list[str]) -> list[Input]:
+    if len(names) > _MOST_INPUTS:
+        raise RondelError(
+            f"a forecast reads at most {_MOST_INPUTS} input columns, and there are {len(names):,}; "
+            "name fewer with --features and --known"
+        )
+    parts = [values[:, len(data.targets) :] for _, values in data.series.values() if len(values)]
+    means, scales = moments(np.concatenate(parts))
+    varies = np.any([np.fmax.reduce(part) > np.fmin.reduce(part) for part in parts], 0)
+    return [
+        Input(levels=data.categories[name])
+        if name in data.categories
+        else Input(float(means[k]), float(scales[k]), describes=not varies[k])
+        for k, name in enumerate(names)
+    ]
+
+
+def _lookback(horizon: int, season: int, week: int, lengths: list[int]) -> int:
+    """Whole seasons. A few series must leave half their steps to come after it."""
+    weeks = 2 * week if week <= _LONGEST_WEEK else 0
+    wanted = max(
+        min(max((8 if horizon > _FAR else 5) * horizon, 8 * season, 3 * week, 48), 720),
+        2 * max(horizon, season),
+        weeks,
+    )
+    room = max(lengths) // (1 if len(lengths) >= _MANY_SERIES else 2)
+    steps = min(wanted, max(room, season, 2))
     return steps // season * season or steps
 
 

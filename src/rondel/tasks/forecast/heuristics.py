@@ -1,4 +1,4 @@
-"""What the training data says before any network sees it: season, anchor and helpful columns.
+"""What the training data says before any network sees it: season and helpful columns.
 
 Each series is [steps, columns].
 """
@@ -38,18 +38,6 @@ def find_season(series: Sequence[Floats], candidates: list[int]) -> int:
     ]
     rises = (similarity - np.minimum.accumulate(similarity)) / max(similarity[0], 1e-9)
     return int(rises.argmax()) if rises.max() > 0.5 else 1
-
-
-def is_seasonal(series: Sequence[Floats], season: int) -> bool:
-    """Whether a season ago is a better guide than half a season ago."""
-    scales = moments(np.concatenate(series))[1]
-    changes = [
-        np.diff(values, axis=0) if len(values) < 20 * season else values for values in series
-    ]
-    whole, half = (
-        (lag_errors(changes, lag) / scales).sum() for lag in (season, max(season // 2, 1))
-    )
-    return season > 1 and whole < 0.95 * half
 
 
 def helpful_columns(series: Sequence[Floats], targets: int, horizon: int) -> list[int]:

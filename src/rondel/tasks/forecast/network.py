@@ -1,80 +1,281 @@
-"""The forecasting network.
+"""The forecasting network: a few recurrent members, whose forecasts are averaged.
 
-It reads one target at a time, in segments, and corrects a simple forecast, its anchor. Each
-window is centred and scaled by its own values, so shifting or scaling a series does the same
-to its forecast.
+It takes one target at a time. Each window is centred and scaled by its own values, so shifting or
+scaling a series does the same to its forecast. A member's encoder reads the window in segments,
+and weighs the terms of `classical`; its decoder adds what is known of each step ahead.
 """
+
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rondel.tasks.forecast.design import ForecastFacts, ForecastOptions
-from rondel.tasks.shared.layers import TaskNetwork, last_state, recurrent, run_layer
+from rondel.arrays import Floats
+from rondel.nn import GRU
+from rondel.tasks.forecast import classical, dates
+from rondel.tasks.forecast.classical import Parts, mean
+from rondel.tasks.forecast.design import ForecastFacts, ForecastOptions, Input
+from rondel.tasks.forecast.intervals import USUAL_TAILS
+from rondel.tasks.forecast.windows import Inputs
+from rondel.tasks.shared.layers import Layer, TaskNetwork, last_state, recurrent, run_layer
 from rondel.training.job import Loss
 
+_KNOTS = 3  # along the horizon, between which the encoder's weights are interpolated
+_DECODER_UNITS, _CATEGORY_WIDTH = 48, 8
+_OTHERS = 5  # outputs beside the terms' weights
+_SPREAD_WEIGHT = 0.5  # of the interval's loss, beside the forecast's
 
-def _mean(x: Tensor, known: Tensor, dim: int) -> Tensor:
-    """Of the known values, which are the only ones in `x` that are not 0."""
-    return x.sum(dim, keepdim=True) / known.sum(dim, keepdim=True).clamp(min=1)
+
+class Outputs(NamedTuple):
+    """Each is [N, horizon]. The spreads reach the 10% and the 90% quantile, before calibration."""
+
+    middle: Tensor
+    below: Tensor
+    above: Tensor
 
 
-class Network(TaskNetwork):
-    widths: Tensor
+class Forecaster(TaskNetwork):
+    """Its forward takes `Inputs` and the truths, and gives the loss."""
+
+    widths: Tensor  # [targets, horizon]: the 80% interval, in spreads
+
+    def outputs(self, given: Inputs) -> Outputs:
+        """With the target in units of each window's range."""
+        raise NotImplementedError
+
+    def calibrated_tails(self) -> Floats | None:
+        """See `intervals.tails`."""
+        return None
+
+    def with_gaps(self, past: Tensor) -> Tensor:
+        """In training, some windows get gaps to learn from."""
+        if not self.training:
+            return past
+        gaps = (torch.rand(len(past), 1, 1) < 0.1) & (torch.rand(*past.shape[:2], 1) < 0.15)
+        gaps[:, -1] &= past.shape[1] > 8
+        return past.masked_fill(gaps.to(past.device), torch.nan)
+
+
+class _Read(NamedTuple):
+    """What all members read of a batch."""
+
+    parts: Parts
+    segments: Tensor  # [segments, N, width]
+    ahead: Tensor | None  # [horizon, N, width], for a decoder
+    target: Tensor
+
+
+class Network(Forecaster):
+    start: Tensor
+    tails: Tensor
+    stretch: Tensor
 
     def __init__(self, options: ForecastOptions, facts: ForecastFacts) -> None:
         super().__init__()
-        self.horizon, self.dropout, self.bptt = options.horizon, options.dropout, options.bptt
-        self.segment, self.period = facts.segment, facts.period
-        targets, inputs = len(options.target), 1 + len(options.features or [])
-        self.embedding = nn.Linear(self.segment * (1 + inputs), options.embedding)
-        self.identity = nn.Embedding(targets, options.embedding)
-        self.rnn = recurrent(options, options.embedding)
-        self.head = nn.Linear(self.rnn.output_size, self.horizon)
-        for parameter in (self.identity.weight, *self.head.parameters()):
-            nn.init.zeros_(parameter)
-        # Half the width of the 80% interval, in units of the window's scale.
-        self.register_buffer("widths", torch.ones(targets, self.horizon))
-
-    def outputs(self, past: Tensor, column: Tensor) -> tuple[Tensor, Tensor]:
-        """The forecast [N, horizon] and the scale [N, 1]. `past` is [N, steps, inputs], with the
-        target first and NaN for missing; `column` [N] says which target it is."""
-        past = F.pad(past, (0, 0, -past.shape[1] % self.segment, 0), value=torch.nan)
-        known = ~past.isnan()
-        mean = _mean(past.where(known, 0), known, 1)
-        x = (past - mean).where(known, 0)
-        scale = _mean(x.square(), known, 1).sqrt()
-        x = x / scale.clamp(min=1e-12)
-        level, anchor = self._anchor(x[..., 0], known[..., 0])
-        target = (x[..., :1] - level[..., None]).where(known[..., :1], 0)
-        steps = torch.cat([target, x[..., 1:], (~known[..., :1]).float()], -1)
-        segments = steps.unflatten(1, (-1, self.segment)).flatten(2).transpose(0, 1)
-        embedded = (self.embedding(segments) + self.identity(column)).relu()
-        y, _ = run_layer(self.rnn, embedded, bptt=self.bptt)
-        change = self.head(F.dropout(last_state(self.rnn, y), self.dropout, self.training))
-        return mean[..., 0] + scale[..., 0] * (level + anchor + change), scale[..., 0]
-
-    def _anchor(self, x: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
-        """The level of the last period that has values, and the mean shape of a period."""
-        padding = (-x.shape[1] % self.period, 0)
-        x, known = (
-            F.pad(tensor, padding).unflatten(1, (-1, self.period)) for tensor in (x, known.float())
+        assert facts.members
+        self.horizon, self.segment = options.horizon, facts.segment
+        self.seasons = [facts.period, *filter(None, [facts.week])]
+        self.days_off = dates.days_off(facts.cycles, options.holidays)
+        features = len(options.features or [])
+        self.features = _Columns(facts.inputs[:features], known=False)
+        self.known = _Columns(facts.inputs[features:], known=True)
+        terms = classical.count_terms(options.lookback, self.seasons)
+        marks = self.known.width + self.days_off
+        calendar = dates.channels(facts.cycles, options.holidays)
+        self.has_events = bool(options.known or options.holidays)
+        self.decodes = bool(marks + calendar)
+        widths = (
+            self.segment * (classical.CHANNELS + self.features.width + marks),
+            (terms + 3 + calendar + self.known.width + 2 * marks) * self.decodes,
         )
-        levels = _mean(x, known, 2)
-        # A period that is mostly missing has a level that says more about its season.
-        places = torch.arange(1, x.shape[1] + 1, device=x.device)
-        ranks = known.amax(2) * places + (known.mean(2) > 0.7) * x.shape[1]
-        level = levels[..., 0].gather(1, ranks.argmax(1, keepdim=True))
-        shape = _mean((x - levels) * known, known, 1)[:, 0]
-        return level, shape[:, torch.arange(self.horizon, device=x.device) % self.period]
+        self.members = nn.ModuleList(_Member(options, *widths, terms) for _ in range(facts.members))
+        self.register_buffer("start", torch.zeros(terms))  # the terms' weights without a member
+        self.register_buffer("widths", torch.ones(len(options.target), self.horizon))
+        self.register_buffer("stretch", torch.ones(1))
+        self.register_buffer("tails", torch.tensor(USUAL_TAILS, dtype=torch.float32))
 
-    def forward(self, batch: tuple[Tensor, Tensor, Tensor], state: None) -> Loss:
-        """The absolute error, over the truths that are known."""
-        past, column, future = batch
-        if self.training:  # some windows get gaps to learn from
-            gaps = (torch.rand(len(past), 1, 1) < 0.1) & (torch.rand(*past.shape[:2], 1) < 0.15)
-            gaps[:, -1] &= past.shape[1] > 8
-            past = past.masked_fill(gaps.to(past.device), torch.nan)
-        forecast, known = self.outputs(past, column)[0], ~future.isnan()
-        errors = (forecast - future.nan_to_num()).abs() * known
-        return Loss(errors.sum(), int(known.sum()), past.shape[0] * past.shape[1])
+    @property
+    def rnn(self) -> Layer:  # type: ignore[override]
+        return self.get_submodule("members.0.rnn")  # type: ignore[return-value]
+
+    def calibrated_tails(self) -> Floats:
+        return self.tails.cpu().double().numpy()
+
+    def start_from_the_best(self, given: Inputs, future: Tensor) -> None:
+        """Of the simple forecasts, on these windows."""
+        centre, scale, parts = self._taken_apart(given.past[..., 0])
+
+        def error(weights: Tensor) -> float:
+            forecast = centre + scale * (parts.theta + parts.terms @ weights)
+            return float((forecast - future).abs().nansum())
+
+        starts = (torch.tensor(own, dtype=torch.float32) for own in classical.STARTS.values())
+        self.start = min((F.pad(own, (0, len(self.start) - len(own))) for own in starts), key=error)
+
+    def outputs(self, given: Inputs) -> Outputs:
+        middle, below, above = (own.mean(0) for own in self._of_each_member(given))
+        return Outputs(middle, below**self.stretch, above**self.stretch)
+
+    def forward(self, batch: tuple[Inputs, Tensor], state: None) -> Loss:
+        """Each member's absolute error where the truth is known. It trains the spreads too."""
+        given, future = batch
+        past, calendar = self.with_gaps(given.past), given.calendar
+        if self.training:  # so that an exported graph does without dates too
+            calendar = calendar * (torch.rand(len(past), 1, 1) > 0.03).to(calendar)
+        middle, below, above = self._of_each_member(given._replace(past=past, calendar=calendar))
+        known, errors = ~future.isnan(), future.nan_to_num() - middle
+        # The pinball loss's gradient in units of each spread, so that quiet steps count as much.
+        spreads, outside = (
+            torch.stack([below, above]),
+            torch.stack([-errors > below, errors > above]),
+        )
+        pull = ((0.1 - outside.float()) * spreads.clamp(min=1e-30).log()).sum(0)
+        losses = errors.abs() + _SPREAD_WEIGHT * (pull - pull.detach())
+        total = (losses * known).sum() / len(self.members)
+        return Loss(total, int(known.sum()), past.shape[0] * past.shape[1])
+
+    def _of_each_member(self, given: Inputs) -> Outputs:
+        centre, scale, parts = self._taken_apart(given.past[..., 0])
+        read = self._read(given, parts, scale)
+        found = torch.stack([member(read).float() for member in self.members])
+        shift, effect, growth, *spreads = found[..., :_OTHERS].unbind(-1)
+        weights = self.start + found[..., _OTHERS:]
+        middle = parts.theta + (weights * parts.terms).sum(-1) + parts.noise * shift
+        # Errors may grow with the forecast's height in its window, as those of counts do.
+        height = (middle.detach() - parts.lowest).clamp(0.0, 8.0)
+        usual = scale * parts.noise * (0.5 + (growth - 1).clamp(-8.0, 8.0).exp() * height)
+        below, above = (usual * own.clamp(-5.0, 5.0).exp() for own in spreads)
+        middle = centre + scale * middle
+        return Outputs(middle + given.size * effect if self.has_events else middle, below, above)
+
+    def _taken_apart(self, past: Tensor) -> tuple[Tensor, Tensor, Parts]:
+        centre, scale, x, known = _standardised(past)
+        with torch.autocast(past.device.type, enabled=False):
+            return centre, scale, classical.take_apart(x, known, self.seasons, self.horizon)
+
+    def _read(self, given: Inputs, parts: Parts, scale: Tensor) -> _Read:
+        steps, calendar, period = given.past.shape[1], given.calendar, self.seasons[0]
+        known = self.known(given.known)
+        marks = torch.cat([known, calendar[..., calendar.shape[2] - self.days_off :]], -1)
+        past = torch.cat([parts.steps, self.features(given.past[..., 1:]), marks[:, :steps]], -1)
+        past = F.pad(past, (0, 0, -steps % self.segment, 0))
+        segments = past.unflatten(1, (-1, self.segment)).flatten(2).transpose(0, 1)
+        if not self.decodes:
+            return _Read(parts, segments, None, given.target)
+        step = torch.arange(self.horizon, device=past.device)
+        calm = (scale / given.size.clamp(min=1e-12)).clamp(max=4.0)
+        ahead = [
+            *(parts.terms.clamp(-8.0, 8.0), parts.theta[..., None].clamp(-8.0, 8.0)),
+            (step / self.horizon).expand_as(parts.theta)[..., None],
+            (calm * self.has_events).expand_as(parts.theta)[..., None],
+            *(calendar[:, steps:], known[:, steps:]),
+            marks[:, steps:] - marks[:, :steps].mean(1, keepdim=True),
+            marks[:, steps:] - marks[:, steps - period + step % period],
+        ]
+        return _Read(parts, segments, torch.cat(ahead, -1).transpose(0, 1), given.target)
+
+
+def _standardised(x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Along axis 1: the mean, the standard deviation, x by those, and 1 where it is known."""
+    known = (~x.isnan()).to(x.dtype)
+    x = x.where(known > 0, 0)
+    centre = mean(x, known, 1)
+    x = (x - centre) * known
+    scale = mean(x.square(), known, 1).sqrt()
+    return centre, scale, x / scale.clamp(min=1e-6), known
+
+
+class _Columns(nn.Module):
+    """Input columns as channels. A category is a learnt vector, and a number counts against its
+    window; if it is known ahead or describes a series, also against all the training data."""
+
+    def __init__(self, columns: list[Input], known: bool) -> None:
+        super().__init__()
+        numbers = [k for k, column in enumerate(columns) if column.levels is None]
+        self.moving = [k for k in numbers if not columns[k].describes]
+        self.absolute = [k for k in numbers if known or columns[k].describes]
+        self.coded = [k for k in range(len(columns)) if k not in numbers]
+        self.sizes = sizes = [len(columns[k].levels or []) for k in self.coded]
+        self.tables = nn.ModuleList(
+            nn.Embedding(size + 1, min(size + 1, _CATEGORY_WIDTH), padding_idx=size)
+            for size in sizes
+        )
+        vectors = sum(min(size + 1, _CATEGORY_WIDTH) for size in sizes)
+        self.width = len(self.moving) + len(self.absolute) + vectors
+
+    def forward(self, x: Tensor) -> Tensor:
+        """A missing number is the mean, and a missing or new category is zeros."""
+        channels = [x[..., :0]]
+        if self.moving:
+            channels.append(_standardised(x[..., self.moving])[2].clamp(-5.0, 5.0))
+        if self.absolute:
+            numbers = x[..., self.absolute]
+            channels.append(numbers.where(~numbers.isnan(), 0).clamp(-5.0, 5.0))
+        for k, other, table in zip(self.coded, self.sizes, self.tables, strict=True):
+            seen = (x[..., k] >= 0) & (x[..., k] < other)
+            channels.append(table(x[..., k].where(seen, other).long()))
+        return torch.cat(channels, -1)
+
+
+class _Member(nn.Module):
+    """For each step ahead: a shift, the effect of events, three logarithms that set the two
+    spreads, and the terms' weights."""
+
+    def __init__(self, options: ForecastOptions, segment: int, ahead: int, terms: int) -> None:
+        super().__init__()
+        self.horizon, self.dropout, self.bptt = options.horizon, options.dropout, options.bptt
+        self.embedding = nn.Linear(segment, options.embedding)
+        self.summary = nn.Linear(classical.SUMMARY, options.embedding)
+        self.identity = nn.Embedding(len(options.target), options.embedding)
+        self.rnn = recurrent(options, options.embedding)
+        units = self.rnn.output_size
+        self.mix = nn.Linear(units + 2 * options.embedding, units)
+        self.shifts = nn.Linear(units, self.horizon)
+        self.knots = nn.Linear(units, _KNOTS * (terms + _OTHERS))
+        self.decoder = (
+            _Decoder(ahead, units, terms + _OTHERS, bool(options.known)) if ahead else None
+        )
+        for parameter in (
+            self.identity.weight,
+            *self.shifts.parameters(),
+            *self.knots.parameters(),
+        ):
+            nn.init.zeros_(parameter)
+
+    def forward(self, read: _Read) -> Tensor:
+        about = self.summary(read.parts.summary) + self.identity(read.target)
+        embedded = (self.embedding(read.segments) + about).relu()
+        state = last_state(self.rnn, run_layer(self.rnn, embedded, bptt=self.bptt)[0])
+        seen = torch.cat([state, about.relu(), embedded[-1]], 1)
+        state = state + self.mix(F.dropout(seen, self.dropout, self.training)).relu()
+        state = F.dropout(state, self.dropout, self.training)
+        found = self._between_knots(state.device) @ self.knots(state).unflatten(1, (_KNOTS, -1))
+        found = found + F.pad(self.shifts(state)[..., None], (0, found.shape[2] - 1))
+        return found + self.decoder(read.ahead, state) if self.decoder else found
+
+    def _between_knots(self, device: torch.device) -> Tensor:
+        """[horizon, knots]. They lie closer at the first steps, where more changes."""
+        roots = torch.arange(1, self.horizon + 1, device=device).sqrt() - 1
+        places = roots * (_KNOTS - 1) / max(self.horizon**0.5 - 1, 1e-6)
+        return (1 - (places[:, None] - torch.arange(_KNOTS, device=device)).abs()).clamp(min=0.0)
+
+
+class _Decoder(nn.Module):
+    """A known value bears on later steps too, so those are read in order; dates need no state."""
+
+    def __init__(self, inputs: int, context: int, outputs: int, carries: bool) -> None:
+        super().__init__()
+        units = min(_DECODER_UNITS, context)
+        self.embedding = nn.Linear(inputs, units)
+        self.context = nn.Linear(context, units)
+        self.rnn = GRU(units, units) if carries else None
+        self.mix, self.head = nn.Linear((1 + carries) * units, units), nn.Linear(units, outputs)
+        for parameter in self.head.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, ahead: Tensor, context: Tensor) -> Tensor:
+        x = (self.embedding(ahead) + self.context(context)).relu()
+        if self.rnn:
+            x = torch.cat([self.rnn(x)[0], x], -1)
+        return self.head(self.mix(x).relu()).transpose(0, 1)

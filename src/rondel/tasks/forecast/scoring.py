@@ -1,80 +1,168 @@
-"""How good forecasts are, and how wide their interval must be."""
+"""The backtest: errors of the network and of two baselines, summed over batches of forecasts."""
 
-from typing import NamedTuple
+import math
 
 import numpy as np
 
 from rondel.arrays import Floats, Integers
-from rondel.tasks.forecast.design import ForecastFacts
+from rondel.tasks.base import Figures
+from rondel.tasks.forecast.design import ForecastFacts, ForecastOptions
+from rondel.tasks.forecast.forecasts import Forecasts
+from rondel.tasks.forecast.heuristics import seasonal_naive
+from rondel.tasks.forecast.intervals import USUAL_LEVEL
+from rondel.tasks.forecast.windows import Windows
+
+_SURE = 2.8  # standard errors, given much data. It is high, as the weights were chosen there too.
+_LEAST_GAIN = 0.02  # of the baseline's error
 
 
-class Scores(NamedTuple):
-    mae: float
-    mse: float
-    scaled_mse: float
-    mase: float | None  # None if no target ever changed in training
+class _Errors:
+    """One method's."""
+
+    def __init__(self, shape: tuple[int, ...], times: int) -> None:
+        self.absolute, self.squared = np.zeros((2, *shape))
+        self.by_time = np.zeros(times)  # in each series' own unit
 
 
-class Errors:
-    """Sums over batches of one method's errors, for each target."""
+class Backtest:
+    """`naive_errors` is [pieces, targets]: seasonal naive's in each series' training data."""
 
-    def __init__(self, targets: int) -> None:
-        self._absolute, self._squared, self._counts = np.zeros((3, targets))
+    def __init__(
+        self, windows: Windows, naive_errors: Floats, options: ForecastOptions, facts: ForecastFacts
+    ) -> None:
+        self._windows, self._naive_errors = windows, naive_errors
+        self._options, self._facts = options, facts
+        self._times = np.unique(np.unique(windows.origins)[:, None] + np.arange(options.horizon))
+        self._ours, self._seasonal, self._last = (
+            _Errors(naive_errors.shape, len(self._times)) for _ in range(3)
+        )
+        self._counts, self._scored = np.zeros(naive_errors.shape), np.zeros(len(windows), bool)
+        self._seen = np.zeros(len(self._times), bool)
+        self._by_step: dict[str, Floats] = {}
 
-    def add(self, errors: Floats, column: Integers) -> None:
-        """Absolute errors [N, horizon], NaN where the truth is missing, and each row's target."""
-        np.add.at(self._absolute, column, np.nansum(errors, 1))
-        np.add.at(self._squared, column, np.nansum(errors**2, 1))
-        np.add.at(self._counts, column, (~np.isnan(errors)).sum(1))
+    def add(self, found: Forecasts) -> None:
+        windows, past, future = self._windows, found.batch.past, found.batch.future
+        place = windows.pieces[found.chosen], found.batch.target
+        known, horizon = ~np.isnan(future), future.shape[1]
+        times = self._times.searchsorted(windows.origins[found.chosen])[:, None] + np.arange(
+            horizon
+        )
+        np.add.at(self._counts, place, known.sum(1))
+        self._scored[found.chosen], self._seen[times[known]] = True, True
+        for sums, forecast in (
+            (self._seasonal, seasonal_naive(past, self._options.season, horizon)),
+            (self._last, seasonal_naive(past, 1, horizon)),
+            (self._ours, found.middle),
+        ):
+            errors = np.where(known, abs(future - forecast), 0)
+            np.add.at(sums.absolute, place, errors.sum(1))
+            np.add.at(sums.squared, place, np.square(errors).sum(1))
+            np.add.at(sums.by_time, times.ravel(), (errors / self._unit(found.chosen)).ravel())
+        naive = self._naive_errors[place][:, None]
+        by_step = {"count": known, "mae": errors, "varied": known & (naive > 0)}
+        by_step["series_mase"] = errors / np.where(naive > 0, naive, np.inf)
+        for level, (lower, upper) in found.bounds.items():
+            by_step[_coverage(level)] = (lower <= future) & (future <= upper)
+        for name, values in by_step.items():
+            self._by_step[name] = self._by_step.get(name, 0) + values.sum(0)
+
+    def figures(self) -> Figures:
+        windows, sums = self._windows, self._by_step
+        origins = np.stack([windows.pieces, windows.origins], 1)[self._scored]
+        coverages = [name for name in sums if name.startswith("coverage")]
+        by_step = [
+            {"step": step + 1}
+            | {name: _share(sums[name][step], count) for name in ("mae", *coverages)}
+            | {"series_mase": _share(sums["series_mase"][step], sums["varied"][step])}
+            for step, count in enumerate(sums["count"])
+        ]
+        return {
+            **self._scores(self._ours),
+            **{name: _share(sums[name].sum(), sums["count"].sum()) for name in coverages},
+            "examples": len(np.unique(origins, axis=0)),
+            "baseline": {"method": "seasonal naive", "season": self._options.season}
+            | self._scores(self._seasonal),
+            "last_value": {"method": "last value"} | self._scores(self._last),
+            "by_target": {
+                name: self._scores(self._ours, slice(k, k + 1))
+                for k, name in enumerate(self._options.target)
+            },
+            "by_step": by_step,
+        }
+
+    def outcome(self) -> str:
+        """Against the better baseline, with each series and target in its own scale."""
+        return outcome(self._ours.by_time[self._seen], self._rival.by_time[self._seen])
 
     @property
-    def count(self) -> float:
-        return float(self._counts.sum())
-
-    def scores(self, facts: ForecastFacts) -> Scores:
-        naive = np.array(facts.naive_errors)
-        varied = (naive > 0) & (self._counts > 0)  # a constant column has no error to scale by
-        mase = None
-        if varied.any():
-            mase = float(
-                (self._absolute[varied] / naive[varied]).sum() / self._counts[varied].sum()
-            )
-        return Scores(
-            mae=float(self._absolute.sum()) / self.count,
-            mse=float(self._squared.sum()) / self.count,
-            scaled_mse=float((self._squared / np.square(facts.scales)).sum()) / self.count,
-            mase=mase,
-        )
-
-
-class Backtest(NamedTuple):
-    network: Scores
-    naive: Scores
-    season: int  # that the naive forecast repeats
-    coverage: float  # the share of truths inside the interval
-    origins: int
+    def _rival(self) -> _Errors:
+        return min(self._last, self._seasonal, key=lambda errors: errors.by_time.sum())
 
     def verdict(self, where: str) -> str:
-        ours, naive = self.network.mae, self.naive.mae
-        outcome = "loses to" if ours > naive else "beats" if ours < naive else "ties with"
-        advice = " Repeating the last season forecasts better." if ours > naive else ""
+        season, theirs, found = self._options.season, self._rival, self.outcome()
+        name = "the last value" if theirs is self._last else f"seasonal naive (season {season})"
+        alone = np.count_nonzero(self._counts) == 1
+        mine, other = (
+            (errors.absolute if alone else errors.by_time).sum() / self._counts.sum()
+            for errors in (self._ours, theirs)
+        )
+        doubt = ", a difference within the noise" if found == "is no better than" else ""
         return (
-            f"On {where} the network {outcome} seasonal naive (season {self.season}): "
-            f"MAE {ours:.4g} against {naive:.4g}.{advice}"
+            f"On {where} the network {found} {name}: {'MAE' if alone else 'scaled error'} "
+            f"{mine:.4g} against {other:.4g}{doubt}."
         )
 
+    def _unit(self, chosen: Integers) -> Floats:
+        naive = self._naive_errors[
+            self._windows.pieces[chosen], self._windows.targets[chosen], None
+        ]
+        return np.where(naive > 0, naive, self._windows.unit(chosen))
 
-def interval_widths(errors: Floats) -> Floats:
-    """For each step ahead, a bound on 80% of these errors [origins, horizon].
+    def _scores(self, errors: _Errors, targets: slice = slice(None)) -> Figures:
+        """A series or a column that never changed has no error to scale by, and is left out."""
+        absolute, squared, counts, by_series = (
+            own[:, targets]
+            for own in (errors.absolute, errors.squared, self._counts, self._naive_errors)
+        )
+        scales, naive = (
+            np.array(own[targets]) for own in (self._facts.scales, self._facts.naive_errors)
+        )
+        varied, own = naive > 0, (by_series > 0) & (counts > 0)
+        return {
+            "mae": _share(absolute.sum(), counts.sum()),
+            "mse": _share(squared.sum(), counts.sum()),
+            "scaled_mse": _share((squared / scales / scales).sum(), counts.sum()),
+            "mase": _share((absolute[:, varied] / naive[varied]).sum(), counts[:, varied].sum()),
+            "series_mase": _share((absolute[own] / counts[own] / by_series[own]).sum(), own.sum()),
+        }
 
-    A few origins say little about one step, so the bound's growth is fitted as a + b √step and its
-    size is set over all steps together.
+
+def outcome(ours: Floats, theirs: Floats) -> str:
+    """Whether two methods differ by more than chance, from their summed errors at each time.
+
+    Neighbouring times share their luck, so they count as fewer: by how far their differences are
+    correlated, and at most as many as stretches of them bear out.
     """
-    known = ~np.isnan(errors)
-    if not known.any():
-        return np.ones(errors.shape[1])
-    roots = np.sqrt(np.arange(1, errors.shape[1] + 1))
-    at, values = np.broadcast_to(roots, errors.shape)[known], errors[known]
-    slope = max(np.mean((at - at.mean()) * values) / max(at.var(), 1e-9), 0)
-    shape = np.maximum(values.mean() + slope * (roots - at.mean()), 0.2 * values.mean() + 1e-12)
-    return shape * np.quantile((errors / shape)[known], min(0.8 * (1 + 1 / len(errors)), 0.95))
+    gains, count = theirs - ours, len(ours)
+    centred, gain = gains - gains.mean(), gains.mean()
+    if count < 3 or abs(gain) <= _LEAST_GAIN * theirs.mean():
+        return "is no better than"
+    variance = max(centred @ centred / (count - 1), 1e-300)
+    correlation = centred[1:] @ centred[:-1] / ((count - 1) * variance)
+    correlation = min(max(correlation + (1 + 3 * correlation) / count, 0), 0.99)  # unbiased
+    independent = count * (1 - correlation) / (1 + correlation)
+    if count >= 32:
+        means = [stretch.mean() for stretch in np.array_split(gains, 8)]
+        independent = min(independent, 8 * variance / max(float(np.var(means, ddof=1)), 1e-300))
+    needed = _SURE * (1 + 3 / max(independent, 0.1))  # about as Student's t grows
+    if abs(gain) < needed * math.sqrt(variance / max(independent, 1e-9)):
+        return "is no better than"
+    return "beats" if gain > 0 else "loses to"
+
+
+def _coverage(level: float) -> str:
+    return "coverage" if level == USUAL_LEVEL else f"coverage_{level:g}"
+
+
+def _share(total: float, count: float) -> float | None:
+    return float(total / count) if count else None

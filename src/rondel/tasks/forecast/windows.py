@@ -1,88 +1,177 @@
 """The windows that the network reads: a past before each origin, and a future from it on."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from rondel.arrays import Floats, Integers
+from rondel.arrays import Floats, Floats32, Integers
+from rondel.data.readers.series import Series, SeriesSet
 from rondel.store.scaling import moments
-from rondel.tasks.forecast.design import ForecastOptions
+from rondel.tasks.forecast import dates, heuristics
+from rondel.tasks.forecast.design import ForecastFacts, ForecastOptions
+
+_FARTHEST = 1e15  # in any unit; its square must be a float32
+# A calm window says little of what an event does, so that is measured by the target's spread in
+# training, or with several series by the window's level; but at most by so many of its ranges.
+MOST_SIZE = 10
+
+
+class Piece(NamedTuple):
+    """A series or a stretch of it, and the steps at which its forecasts start."""
+
+    name: str
+    series: Series
+    origins: range
+
+
+class Inputs(NamedTuple):
+    """NaN stands for missing, and a category is its code."""
+
+    past: Tensor  # [N, lookback, 1 + features], with the target first
+    known: Tensor  # [N, lookback + horizon, known columns]
+    calendar: Tensor  # [N, lookback + horizon, channels]
+    target: Tensor  # [N], which one it is
+    size: Tensor  # [N, 1], the unit of what a holiday or a known value does to the target
 
 
 class WindowBatch(NamedTuple):
-    """In the data's units."""
+    """The target is in the data's units, and other numbers are standardised."""
 
-    past: Floats  # [N, lookback, inputs], with the target first
+    past: Floats  # [N, lookback]
     future: Floats  # [N, horizon]
-    column: Integers  # which target it is
-    unit: Floats  # [N, 1], in which errors are weighed
+    features: Floats
+    known: Floats
+    calendar: Floats32
+    target: Integers
+    size: Floats
 
     def centre(self) -> Floats:
-        """A known value of each window and input. It is taken off in float64, as float32 cannot
-        hold the changes of a series near 1e12."""
-        return np.nan_to_num(np.fmax.reduce(self.past, 1, keepdims=True))
+        """A known value of each window. It is taken off in float64, as float32 cannot hold the
+        changes of a series near 1e12."""
+        return np.fmax.reduce(self.past, 1, keepdims=True)
 
-    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The past, the column and the future, as the network takes them."""
-        centre = self.centre()
-        past = self.past - centre
-        spreads = np.nan_to_num(-np.fmin.reduce(past[..., 1:], 1, keepdims=True))
-        past /= np.concatenate([self.unit[..., None], np.where(spreads > 0, spreads, 1)], -1)
-        future = (self.future - centre[..., 0]) / self.unit
-        return (
-            torch.from_numpy(past).float(),
-            torch.from_numpy(self.column),
-            torch.from_numpy(future).float(),
+    def range(self) -> Floats:
+        """Of each past, or 1 if it is flat. As a unit it keeps all that comes after the origin
+        from even the rounding."""
+        found = self.centre() - np.fmin.reduce(self.past, 1, keepdims=True)
+        return np.where(found > 0, found, 1)
+
+    def tensors(self, unit: Floats) -> tuple[Inputs, Tensor]:
+        """The network's inputs and the truths, with the target in this unit [N, 1]."""
+        past, future = ((own - self.centre()) / unit for own in (self.past, self.future))
+        arrays = (
+            np.concatenate([past[..., None], self.features], -1),
+            self.known,
+            self.size / unit,
+            future,
         )
+        past_, known, size, truths = (
+            torch.from_numpy(own).float().clamp(-_FARTHEST, _FARTHEST) for own in arrays
+        )
+        calendar, target = map(torch.from_numpy, (self.calendar, self.target))
+        return Inputs(past_, known, calendar, target, size), truths
 
 
 class Windows:
-    """Every origin of some series, for each target. No window's past reaches its origin.
+    """Every origin of some pieces, for each target. Only known columns and the calendar are read
+    at or after the origin.
 
     Attributes:
-        places: Each window's origin, among the steps of all series.
-        columns: Each window's target.
+        pieces, origins, targets: For each window its piece's index, its origin's step, and its
+            target.
+        rows: How many steps have a value.
+        units: [pieces, targets], in which errors are weighed.
     """
 
     def __init__(
         self,
-        series: list[Floats],
-        origins: list[range],
+        data: SeriesSet,
+        pieces: Sequence[Piece],
         options: ForecastOptions,
+        facts: ForecastFacts,
         ahead: bool = False,
     ) -> None:
         """A window needs a known past and, unless it looks `ahead`, a known future."""
-        self._lookback, self._horizon = options.lookback, options.horizon
-        self._targets = len(options.target)
-        # The series lie end to end, with gaps that no window crosses.
-        gap = np.full((max(self._lookback, self._horizon), series[0].shape[1]), np.nan)
-        self._values = np.concatenate([gap, *(part for values in series for part in (values, gap))])
-        self._starts = np.cumsum([len(gap), *(len(values) + len(gap) for values in series[:-1])])
-        self._units = np.array([moments(values)[1] for values in series])
+        self.stretches, self.names = list(pieces), [piece.name for piece in pieces]
+        self._lookback, self._horizon = lookback, horizon = options.lookback, options.horizon
+        targets = len(options.target)
+        self.units = np.array([_units(p.series.values[:, :targets], options) for p in pieces])
 
-        pairs = zip(self._starts, origins, strict=True)
-        places = np.concatenate([start + np.array(steps, np.int64) for start, steps in pairs])
-        known = ~np.isnan(self._values[:, : self._targets])
-        known_before = np.pad(known.cumsum(0), [(1, 0), (0, 0)])
-        usable = known_before[places] > known_before[places - self._lookback]
+        # The pieces lie end to end, each with room for its first and its last window.
+        padding = [(lookback, horizon), (0, 0)]
+        padded = [np.pad(p.series.values, padding, constant_values=np.nan) for p in pieces]
+        values = np.concatenate(padded)
+        steps = np.concatenate(
+            [np.arange(p.series.start - lookback, p.series.end + horizon) for p in pieces]
+        )
+        distinct, self._date = np.unique(steps, return_inverse=True)
+        self._calendar = dates.described(data, distinct, facts.cycles, options.holidays)
+        self._targets = np.ascontiguousarray(values[:, :targets].T)
+        self._inputs = facts.standardised(values[:, targets:])
+        self.rows = int((~np.isnan(self._targets)).any(0).sum())
+        self._grouped, self._scales = bool(options.group), np.array(facts.scales)
+        self._features = len(options.features or [])
+
+        starts = np.cumsum([0, *map(len, padded[:-1])])
+        places = np.concatenate(
+            [
+                start + lookback - piece.series.start + np.array(piece.origins, np.int64)
+                for start, piece in zip(starts, pieces, strict=True)
+            ]
+        )
+        known_before = np.pad((~np.isnan(values[:, :targets])).cumsum(0), [(1, 0), (0, 0)])
+        usable = known_before[places] > known_before[places - lookback]
         if not ahead:
-            usable &= known_before[places + self._horizon] > known_before[places]
-        rows, self.columns = usable.nonzero()
-        self.places = places[rows]
+            usable &= known_before[places + horizon] > known_before[places]
+        rows, self.targets = usable.nonzero()
+        self._places = places[rows]
+        self.pieces, self.origins = (
+            starts.searchsorted(self._places, "right") - 1,
+            steps[self._places],
+        )
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self._places)
 
-    def series_of(self, chosen: Integers) -> Integers:
-        return self._starts.searchsorted(self.places[chosen], "right") - 1
+    def sample(self, most: int) -> Integers:
+        """The same ones in every validation."""
+        return np.random.default_rng(0).permutation(len(self))[:most]
+
+    def drawn(self, count: int, weights: Floats | int, random: np.random.Generator) -> Integers:
+        """In random order. Each series comes alike often, however long it is."""
+        series = np.unique(self.names, return_inverse=True)[1][self.pieces]
+        edges = (weights / np.bincount(series)[series]).cumsum()
+        chosen = edges.searchsorted((np.arange(count) + random.random()) * edges[-1] / count)
+        return random.permutation(chosen.clip(max=len(self) - 1))
+
+    def unit(self, chosen: Integers) -> Floats:
+        return self.units[self.pieces[chosen], self.targets[chosen], None]
 
     def take(self, chosen: Integers) -> WindowBatch:
-        places, column = self.places[chosen, None], self.columns[chosen]
-        steps = places + np.arange(-self._lookback, 0)
-        target = self._values[steps, column[:, None], None]
-        features = self._values[:, self._targets :][steps]
-        future = self._values[places + np.arange(self._horizon), column[:, None]]
-        unit = self._units[self.series_of(chosen), column, None]
-        return WindowBatch(np.concatenate([target, features], -1), future, column, unit)
+        lookback, whole = self._lookback, self._lookback + self._horizon
+        first, target = self._places[chosen] - lookback, self.targets[chosen]
+        values = sliding_window_view(self._targets, whole, 1)[target, first]
+        steps = first[:, None] + np.arange(whole)
+        inputs = self._inputs.take(steps, 0)
+        past = values[:, :lookback]
+        highest = np.fmax.reduce(past, 1, keepdims=True)
+        size = abs(highest) / 2 if self._grouped else self._scales[target, None]
+        return WindowBatch(
+            past=past,
+            future=values[:, lookback:],
+            features=inputs[:, :lookback, : self._features],
+            known=inputs[..., self._features :],
+            calendar=self._calendar.take(self._date[steps], 0),
+            target=target,
+            size=np.minimum(size, MOST_SIZE * (highest - np.fmin.reduce(past, 1, keepdims=True))),
+        )
+
+
+def _units(values: Floats, options: ForecastOptions) -> Floats:
+    """Seasonal naive's error, unless that is next to nothing."""
+    naive, spread = heuristics.lag_errors([values], options.season), moments(values)[1]
+    return np.where(naive > 0, np.maximum(naive, 0.02 * spread), spread)

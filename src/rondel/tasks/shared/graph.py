@@ -17,6 +17,7 @@ class Graph(NamedTuple):
     inputs: Inputs
     outputs: list[str]
     about: Mapping[str, object] = {}  # the file's metadata
+    defaults: Mapping[str, Tensor] = {}  # of the inputs that may be left out
 
 
 def full_lengths() -> tuple[Tensor, str]:

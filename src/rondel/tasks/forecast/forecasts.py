@@ -1,0 +1,121 @@
+"""From the network's outputs to forecasts and their bounds, in the data's units."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from rondel.arrays import Floats, Integers
+from rondel.data.output.forecasts import Bands
+from rondel.data.tables.numbers import rounded
+from rondel.errors import RondelError
+from rondel.tasks.forecast import intervals
+from rondel.tasks.forecast.design import ForecastFacts, ForecastOptions
+from rondel.tasks.forecast.network import Forecaster
+from rondel.tasks.forecast.windows import WindowBatch, Windows
+from rondel.training.loop import on_device
+
+FLAT_SPREAD = 0.01  # of its value, for a window in which nothing changes
+_BATCH_STEPS = 200_000  # of the windows that are forecast at once
+
+
+class Forecasts(NamedTuple):
+    """For some windows."""
+
+    chosen: Integers
+    batch: WindowBatch
+    middle: Floats  # [N, horizon]
+    below: Floats  # the spreads, which are 0 where a window is flat
+    above: Floats
+    bounds: Mapping[float, tuple[Floats, Floats]]  # by level
+
+
+def rows_at_once(options: ForecastOptions) -> int:
+    return min(max(_BATCH_STEPS // (options.lookback + options.horizon), 1), 512)
+
+
+def forecasts(
+    network: Forecaster,
+    windows: Windows,
+    chosen: Integers,
+    options: ForecastOptions,
+    facts: ForecastFacts,
+) -> Iterator[Forecasts]:
+    widths, tails = network.widths.cpu().double().numpy(), network.calibrated_tails()
+    factors = {level: intervals.factor(tails, level) for level in _levels(options)}
+    floored = np.array([facts.habits.get(name, facts).floored for name in windows.names])
+    floored &= not options.negative
+    for start in range(0, len(chosen), size := rows_at_once(options)):
+        batch = windows.take(own := chosen[start : start + size])
+        highest, lowest = batch.centre(), np.fmin.reduce(batch.past, 1, keepdims=True)
+        middle, below, above = _outputs(network, batch)
+        stops = floored[windows.pieces[own], batch.target, None] & (lowest >= 0)
+        floor = np.where(stops, 0, -np.inf)
+        middle = np.maximum(middle + highest, floor)
+        flat = FLAT_SPREAD * abs(middle)
+        if not facts.members:
+            flat = 0.1 * np.array(facts.scales)[batch.target, None]
+        down, up = (
+            np.where(highest > lowest, s, flat) * widths[batch.target] for s in (below, above)
+        )
+        bounds = {
+            level: (np.maximum(middle - factor * down, floor), middle + factor * up)
+            for level, factor in factors.items()
+        }
+        yield Forecasts(own, batch, middle, below, above, bounds)
+
+
+def _outputs(network: Forecaster, batch: WindowBatch) -> list[Floats]:
+    unit = batch.range()
+    outputs = network.outputs(on_device(batch.tensors(unit)[0], network.widths.device))
+    found = [output.cpu().double().numpy() * unit for output in outputs]
+    if not np.isfinite(found).all():  # else they would pass for missing truths
+        raise RondelError(
+            "the model's forecasts are not numbers: its weights are damaged, or training "
+            "diverged and needs a lower --lr"
+        )
+    return found
+
+
+def as_bands(windows: Windows, found: Forecasts) -> Bands:
+    lower, upper = found.bounds[intervals.USUAL_LEVEL]
+    size = np.fmax((upper - lower)[:, :1] / 2, 1e-290)
+    return Bands(
+        windows.pieces[found.chosen],
+        windows.origins[found.chosen],
+        found.batch.target,
+        rounded(found.middle, size),
+        {p: (rounded(low, size), rounded(high, size)) for p, (low, high) in found.bounds.items()},
+        found.batch.future,
+    )
+
+
+def every_series(windows: Windows, batches: Iterable[Forecasts], options: ForecastOptions) -> Bands:
+    """A row for each piece and target, which is NaN if it has no window."""
+    targets = len(options.target)
+    series, target = np.indices((len(windows.stretches), targets)).reshape(2, -1)
+    origins = np.array([piece.origins.start for piece in windows.stretches])[series]
+    middle = np.full((len(series), options.horizon), np.nan)
+    bounds = {level: (middle.copy(), middle.copy()) for level in _levels(options)}
+    for found in batches:
+        own = as_bands(windows, found)
+        rows = own.series * targets + own.target
+        middle[rows] = own.middle
+        for level, (lower, upper) in bounds.items():
+            lower[rows], upper[rows] = own.bounds[level]
+    return Bands(series, origins, target, middle, bounds)
+
+
+def joined(parts: list[Bands]) -> Bands:
+    series, origin, target, middle, bounds, actual = zip(*parts, strict=True)
+    both = {level: np.concatenate([own[level] for own in bounds], 1) for level in bounds[0]}
+    return Bands(
+        *(np.concatenate(series), np.concatenate(origin), np.concatenate(target)),
+        np.concatenate(middle),
+        {level: (lower, upper) for level, (lower, upper) in both.items()},
+        np.concatenate(actual),
+    )
+
+
+def _levels(options: ForecastOptions) -> list[float]:
+    return list(dict.fromkeys([intervals.USUAL_LEVEL, *(options.level or [])]))

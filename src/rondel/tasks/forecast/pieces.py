@@ -1,0 +1,128 @@
+"""Which stretches of the series are trained on, scored and forecast from."""
+
+import shlex
+from collections.abc import Mapping
+
+import numpy as np
+
+from rondel.data.readers.series import Series, SeriesSet
+from rondel.data.time.calendar import iso
+from rondel.errors import RondelError
+from rondel.options import Options
+from rondel.tasks.forecast.design import ForecastOptions, checked_horizon
+from rondel.tasks.forecast.windows import Piece
+
+Context = Mapping[str, Series]  # what came before, by the series' name
+
+
+def held_out_ends(data: SeriesSet, options: Options) -> tuple[SeriesSet, SeriesSet]:
+    """The end of each series is held out. One too short for that only trains."""
+    horizon = checked_horizon(data, options, 2)
+    train, held = {}, {}
+    for name, (start, values) in data.series.items():
+        cut = len(values)
+        if len(values) >= 2 * horizon + 3:
+            cut -= max(horizon, len(values) // 6)
+            held[name] = Series(start + cut, values[cut:])
+        train[name] = Series(start, values[:cut])
+    return data.with_series(train), data.with_series(held)
+
+
+def continued(before: Series | None, later: Series, lookback: int) -> Series:
+    """The two as one, if the later one goes on from the other; else that one alone."""
+    if before is None or not 0 <= later.start - before.end <= lookback // 4:
+        return later
+    gap = np.full((later.start - before.end, later.values.shape[1]), np.nan)
+    return Series(before.start, np.concatenate([before.values, gap, later.values]))
+
+
+def up_to_last_value(series: Series, targets: int) -> Series:
+    return Series(series.start, series.values[: series.last(targets) - series.start])
+
+
+def stretches(train: SeriesSet, valid: SeriesSet, lookback: int) -> list[tuple[str, Series]]:
+    """All rows of both parts. A series has two stretches if its parts do not meet."""
+    found, targets = [], len(train.targets)
+    for name in {**train.series, **valid.series}:
+        parts = [
+            up_to_last_value(d.series[name], targets) for d in (train, valid) if name in d.series
+        ]
+        parts.sort(key=lambda part: part.end)
+        if len(parts) == 2 and (whole := continued(parts[0], parts[1], lookback)) is not parts[1]:
+            parts = [whole]
+        found += [(name, part) for part in parts]
+    return found
+
+
+def to_train_on(named: list[tuple[str, Series]], context: int, horizon: int) -> list[Piece]:
+    """`context` is the steps before the first origin, where a series can spare them."""
+    pieces = []
+    for name, series in named:
+        first = max(min(context, len(series.values) - horizon - 1), 1)
+        pieces.append(Piece(name, series, range(series.start + first, series.end)))
+    return pieces
+
+
+def to_score(
+    data: SeriesSet, context: Context, options: ForecastOptions, full: bool
+) -> list[Piece]:
+    """The origins in `data`: only those with a `full` horizon, or all."""
+    pieces, horizon, targets = [], options.horizon, len(data.targets)
+    for name, later in data.series.items():
+        series = continued(context.get(name), later, options.lookback)
+        end = series.last(targets)
+        unscored = max(min(options.lookback, end - series.start - horizon), 1)
+        first = series.start + unscored if series is later else later.start
+        pieces.append(Piece(name, series, range(first, end - (horizon - 1 if full else 0))))
+    return pieces
+
+
+def to_forecast(data: SeriesSet, context: Context, options: ForecastOptions) -> list[Piece]:
+    """Each series, from the step after its last value."""
+    pieces = []
+    for name, later in data.series.items():
+        series = continued(context.get(name), later, options.lookback)
+        origin = series.last(len(data.targets))
+        pieces.append(Piece(name, series, range(origin, origin + 1)))
+    return pieces
+
+
+def with_future(data: SeriesSet, future: SeriesSet, options: ForecastOptions) -> SeriesSet:
+    """After each series' last value, its known columns have those of `future` where that has any.
+    With no time column, its rows follow the last value in their order."""
+    series, known = {}, slice(-len(data.known), None)
+    timed = (options.time or "none").lower() != "none"
+    for name, own in data.series.items():
+        origin, later = own.last(len(data.targets)), future.series.get(name, future.series.get(""))
+        series[name] = own
+        if later is None:
+            continue
+        steps = np.arange(len(later.values)) + (later.start if timed else origin) - own.start
+        wanted = (steps >= origin - own.start) & (steps < origin - own.start + options.horizon)
+        steps, given = steps[wanted], later.values[wanted, known]
+        more = max(steps.max(initial=0) + 1 - len(own.values), 0)
+        values = np.pad(own.values, [(0, more), (0, 0)], constant_values=np.nan)
+        values[steps, known] = np.where(np.isnan(given), values[steps, known], given)
+        series[name] = Series(own.start, values)
+    return data.with_series(series)
+
+
+def check_future(data: SeriesSet, pieces: list[Piece], horizon: int) -> None:
+    """Every known column needs a value at each step of the forecast."""
+    for name, series, origins in pieces if data.known else []:
+        given = series.values[origins.start - series.start :][:horizon, -len(data.known) :]
+        lacking = np.pad(np.isnan(given), [(0, horizon - len(given)), (0, 0)], constant_values=True)
+        if not lacking.any():
+            continue
+        columns = [column for column, own in zip(data.known, lacking.T, strict=True) if own.any()]
+        steps = origins.start + np.flatnonzero(lacking.any(1))
+        times = [str(iso(time)) for time in data.written_times(steps)]
+        when = (
+            ", ".join(times) if len(times) < 5 else f"{len(times)} steps, {times[0]} to {times[-1]}"
+        )
+        raise RondelError(
+            f"--known {', '.join(map(shlex.quote, columns))}: the forecast"
+            + f" of {name!r}" * bool(name)
+            + f" lacks the values for {when}; add rows with a blank target to "
+            f"{data.reading.name}, or give them with --future FILE"
+        )
