@@ -1,4 +1,5 @@
-"""Frozen layers in each type of weight beside their peers, and loops over single steps."""
+"""Frozen layers in each type of weight beside their peers, loops over single steps, and training in
+bfloat16."""
 
 import argparse
 import statistics
@@ -78,9 +79,28 @@ def loop(cell: str, shape: Shape, seconds: float) -> Ratios:
     return found
 
 
+class Autocast(nn.Module):
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x: Tensor) -> tuple[Tensor]:
+        with torch.autocast("cpu", torch.bfloat16):
+            return (self.layer(x)[0].float(),)
+
+
+def bfloat16(cell: str, shape: Shape, seconds: float) -> Ratios:
+    theirs, x = shape.layer(getattr(nn, cell)), shape.input()
+    ours = rondel.accelerate(theirs)
+    layers = {"bfloat16": Autocast(ours), "float32": ours, "torch's bfloat16": Autocast(theirs)}
+    steps = {name: training(layer, x) for name, layer in layers.items()}
+    check(steps["bfloat16"], steps["float32"], 2e-2)
+    return ratios(steps, [("bfloat16", "float32"), ("bfloat16", "torch's bfloat16")], seconds)
+
+
 def main() -> None:
     tables: dict[str, Callable[[str, Shape, float], Ratios]] = {
-        measure.__name__: measure for measure in (frozen, stream, loop)
+        measure.__name__: measure for measure in (frozen, stream, loop, bfloat16)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=2)

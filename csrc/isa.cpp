@@ -21,14 +21,10 @@ const std::vector<Isa>& supported_isas() {
     std::vector<Isa> found;
 #ifdef __x86_64__
     const X86Features cpu = x86_features();
-    if (cpu.avx512) found.push_back({"avx512", &avx512::kernels});
+    if (cpu.avx512) found.push_back({"avx512", &avx512::kernels, cpu.vnni, cpu.bfloat16, cpu.amd});
     if (cpu.avx2) found.push_back({"avx2", &avx2::kernels});
 #endif
     found.push_back({"baseline", &baseline::kernels});
-#ifdef __x86_64__
-    if (cpu.vnni) found.push_back({"avx512_vnni", &avx512::kernels, true});
-    if (cpu.bfloat16) found.push_back({"avx512_bf16", &avx512::kernels, true, true});
-#endif
     return found;
   }();
   return isas;

@@ -11,11 +11,11 @@ namespace rondel {
 struct Isa {
   std::string name;
   const Kernels* kernels;
-  // Further instructions of AVX-512. No machine has tested them, so they serve only on request.
-  bool vnni = false, bfloat16 = false;
+  bool vnni = false, bfloat16 = false;  // further instructions of AVX-512
+  bool amd = false;
 };
 
-// Best first, apart from those that serve only on request, which are last.
+// Best first.
 const std::vector<Isa>& supported_isas();
 
 }  // namespace rondel

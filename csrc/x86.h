@@ -10,6 +10,7 @@ struct X86Features {
   bool avx2 = false;                    // with FMA and F16C
   bool avx512 = false;                  // F, BW, DQ and VL
   bool vnni = false, bfloat16 = false;  // each with all before it
+  bool amd = false;
 };
 
 inline X86Features x86_features() {
@@ -25,8 +26,9 @@ inline X86Features x86_features() {
   const bool avx512 =
       has(saved, kZmmState) && has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
   const bool vnni = avx512 && has(c, bit_AVX512VNNI);
-  return {true, avx512, vnni,
-          vnni && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, bit_AVX512BF16)};
+  const bool bfloat16 = vnni && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, bit_AVX512BF16);
+  const bool amd = __get_cpuid(0, &a, &b, &c, &d) && b == signature_AMD_ebx;
+  return {true, avx512, vnni, bfloat16, amd};
 }
 
 }  // namespace rondel

@@ -47,6 +47,8 @@ def _of_task(name, **options):
         x = random.normal(facts.scaling.means, facts.scaling.scales, (STEPS, 2)).astype(np.float32)
         x[random.random(x.shape) < 0.01] = np.nan
         scaled = torch.tensor(facts.scaling.apply(x.astype(float)))
+        if model.options.get("per_frame"):
+            return Case(model, None, x, np.array(model.predict([x])[0]))
         if model.task == "regress":
             y = network.outputs(scaled[None], torch.ones(STEPS).long()) * facts.scale + facts.mean
             return Case(model, None, x, y.numpy())
@@ -97,6 +99,7 @@ GROUPS = {
         "own_lm": _of_task("lm", cell="SLSTM", layers=2),
         "frames": _of_task("frames"),
         "sequences": _of_task("sequences", bidirectional=False, pooling="both"),
+        "signals": _of_task("two_signals"),
         "rows": _of_task("regress"),
     },
 }

@@ -47,15 +47,13 @@ NB_MODULE(_core, m) {
     void* data = lend(rows * floats * sizeof(float));
     return nb::ndarray<float>(data, {rows, floats}, nb::capsule(data, take_back));
   });
-  m.def(
-      "supported_isas",
-      [](bool on_request) {
-        std::vector<std::string> names;
-        for (const Isa& isa : supported_isas())
-          if (on_request || !isa.vnni) names.push_back(isa.name);
-        return names;
-      },
-      "on_request"_a = false);
+  m.def("supported_isas", [] {
+    std::vector<std::string> names;
+    for (const Isa& isa : supported_isas()) names.push_back(isa.name);
+    return names;
+  });
+  m.def("has_bfloat16", [](const std::string& isa) { return isa_named(isa).bfloat16; });
+  m.def("is_amd", [](const std::string& isa) { return isa_named(isa).amd; });
 
   m.def("cross_entropy", &cross_entropy, "y"_a.noconvert(), "weight"_a.noconvert(),
         "bias"_a.noconvert(), "targets"_a.noconvert(), "smoothing"_a, "gradients"_a.noconvert(),

@@ -10,7 +10,7 @@ from rondel.errors import RondelError
 @functools.cache
 def current_isa() -> str:
     """The best one that this processor runs, unless RONDEL_ISA names another."""
-    supported = _core.supported_isas(on_request=True)
+    supported = _core.supported_isas()
     isa = os.environ.get("RONDEL_ISA") or supported[0]
     if isa not in supported:
         raise RondelError(f"RONDEL_ISA is {isa!r}, but this machine runs {', '.join(supported)}")
@@ -18,5 +18,10 @@ def current_isa() -> str:
 
 
 def has_bfloat16() -> bool:
-    """Whether the kernels multiply faster in it."""
-    return current_isa() == "avx512_bf16"
+    """Whether the kernels can multiply in it."""
+    return _core.has_bfloat16(current_isa())
+
+
+def bfloat16_is_faster() -> bool:
+    """That has been measured only on AMD's processors."""
+    return has_bfloat16() and _core.is_amd(current_isa())

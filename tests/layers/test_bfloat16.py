@@ -10,7 +10,7 @@ from compare import doubled, draw, results
 import rondel
 from rondel import _core, isa
 
-_USABLE = [name for name in ("avx512_bf16", "avx2") if name in _core.supported_isas(True)]
+_USABLE = [name for name in _core.supported_isas() if name == "avx2" or _core.has_bfloat16(name)]
 
 
 @pytest.fixture
@@ -19,6 +19,7 @@ def bfloat16(monkeypatch):
         pytest.skip("needs AVX2")
     monkeypatch.setenv("RONDEL_ISA", _USABLE[0])
     monkeypatch.setattr(isa, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(isa, "bfloat16_is_faster", lambda: True)
     isa.current_isa.cache_clear()
     yield
     isa.current_isa.cache_clear()
@@ -67,10 +68,9 @@ def test_train_takes_it_where_it_is_faster(bfloat16):
     assert default == pytest.approx(plain, abs=0.01)
 
 
-def test_it_is_never_taken_unasked(monkeypatch):
-    monkeypatch.delenv("RONDEL_ISA", raising=False)
-    isa.current_isa.cache_clear()
+@pytest.mark.parametrize("isa", ["baseline"], indirect=True)
+def test_without_the_instructions_autocast_changes_nothing(isa):
     layer, x = rondel.GRU(8, 200), torch.randn(8, 8, 8)
     assert under_autocast(layer, x, None)[0].equal(layer(x)[0])
-    with pytest.raises(rondel.RondelError, match="RONDEL_ISA=avx512_bf16"):
+    with pytest.raises(rondel.RondelError, match="AVX512-BF16"):
         trained(precision="bfloat16")

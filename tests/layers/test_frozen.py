@@ -102,10 +102,8 @@ def test_a_row_that_is_not_finite_harms_no_other(isa, precision):
     assert y[:, 1].isnan().all() and y[:, ::2].equal(clean[:, ::2])
 
 
-@pytest.mark.skipif("avx512_vnni" not in _core.supported_isas(True), reason="needs VNNI")
-@pytest.mark.parametrize("isa", ["avx512_vnni"], indirect=True)
 @torch.no_grad()
-def test_vnni(isa):
+def test_int8_with_an_odd_depth_past_one_block(isa):
     layer, x = rondel.GRU(601, 130), torch.randn(3, 7, 601)
     assert_near(rondel.freeze(layer, "int8")(x), rounded(layer, "int8")(x.double()), "int8")
 

@@ -20,8 +20,8 @@ def mixed_precision(network: nn.Module, device: torch.device, asked: str | None)
     if asked == "float32" or not (on_gpu or (device.type == "cpu" and isa.has_bfloat16())):
         if asked == "bfloat16":
             raise RondelError(
-                "--precision bfloat16 needs a GPU that has it, or a processor with AVX512-BF16 "
-                "and RONDEL_ISA=avx512_bf16; give --precision float32"
+                "--precision bfloat16 needs a GPU that has it, or a processor with AVX512-BF16; "
+                "give --precision float32"
             )
         yield
     elif on_gpu:
@@ -30,7 +30,7 @@ def mixed_precision(network: nn.Module, device: torch.device, asked: str | None)
     else:
         layers = [module for module in network.modules() if isinstance(module, Stack)]
         for layer in layers:
-            if asked or layer.hidden_size >= _FEWEST_UNITS:
+            if asked or (layer.hidden_size >= _FEWEST_UNITS and isa.bfloat16_is_faster()):
                 layer._products = torch.bfloat16
         try:
             yield

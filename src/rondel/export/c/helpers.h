@@ -99,7 +99,7 @@ NET_INLINE net_v net_from_bits(net_u bits) {
 /* a b + c. In its ISO modes GCC would not fuse the two. */
 NET_INLINE net_v net_mad(net_v a, net_v b, net_v c) {
 #if NET_LANES == 16 && defined(__AVX512F__) && !defined(__clang__)
-  return __builtin_ia32_vfmaddps512_mask(a, b, c, 0xffff, 4);
+  return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
 #elif NET_LANES == 8 && defined(__FMA__) && !defined(__clang__)
   return __builtin_ia32_vfmaddps256(a, b, c);
 #else
