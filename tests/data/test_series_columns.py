@@ -8,7 +8,7 @@ from data.series_files import INPUTS, for_model, future, notes, series
 from rondel import RondelError, RondelWarning
 from rondel.data.output.files import write_predictions
 from rondel.data.output.forecasts import Bands, backtest_rows, forecast_rows
-from rondel.data.output.plots import draw_forecast
+from rondel.data.output.plots import draw_panels
 from rondel.data.tables.load import read_table
 from rondel.options import Options
 
@@ -134,7 +134,7 @@ def test_a_plot_says_what_it_leaves_out(tmp_path, rows, horizon):
     frame = pd.concat([shop().assign(store=name) for name in "abcd"])
     data = series(frame, group="store", target=["y", "price"])
     with pytest.warns(RondelWarning, match="of 8 series"):
-        draw_forecast(rows(data, bands_of(data, 3, horizon), 1).panels, tmp_path / "p.svg")
+        draw_panels(rows(data, bands_of(data, 3, horizon), 1).panels, tmp_path / "p.svg")
     assert (tmp_path / "p.svg").stat().st_size
 
 

@@ -140,7 +140,8 @@ def test_forecasting(exported):
     for rows in (10, 80):
         past = table[["sales"]].to_numpy(np.float32)[None, :rows]
         expected = model.predict(table[:rows])[["prediction", "lower", "upper"]].to_numpy()
-        got = np.concatenate(run("model.onnx", past=past, target=[0])).T
+        calendar = model.onnx_inputs(table[:rows])["calendar"]
+        got = np.concatenate(run("model.onnx", past=past, target=[0], calendar=calendar)).T
         assert got == pytest.approx(expected, rel=1e-4)
 
 

@@ -96,10 +96,10 @@ def test_the_interval_fits_the_hour():
     hours = pd.date_range("2024", periods=2000, freq="6h")
     noise = np.random.default_rng(0).normal(size=2000) * np.where(hours.hour == 6, 10, 1)
     table = pd.DataFrame({"time": hours, "y": 100 + noise})
-    flags = {"horizon": 4, "lookback": 16, "epochs": 6, "batch_size": 128, "lr": 0.02}
+    flags = {"horizon": 4, "lookback": 48, "epochs": 6, "batch_size": 128, "lr": 0.02}
     rows = rondel.train("forecast", table[:1500], **QUICK | flags).backtest(table[1500:])
-    inside = rows["actual"].between(rows["lower"], rows["upper"])
-    assert inside.groupby(rows["time"].dt.hour).mean().tolist() == pytest.approx([0.8] * 4, abs=0.1)
+    widths = (rows["upper"] - rows["lower"]).groupby(rows["time"].dt.hour).mean()
+    assert widths.tolist() == pytest.approx([2.56, 25.6, 2.56, 2.56], rel=0.3)  # the true ones
 
 
 def test_a_flat_series_beside_a_large_one():
