@@ -2,6 +2,8 @@
 
 import argparse
 import random
+import runpy
+import statistics
 import tempfile
 import time
 import warnings
@@ -9,6 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import pandas as pd
 
 import rondel
 
@@ -57,7 +61,7 @@ def spam(data: Path) -> Case:
 def uea(folder: str, name: str) -> Callable[[Path], Case]:
     def case(data: Path) -> Case:
         train, test = (data / folder / f"{name}_{part}.ts" for part in ("TRAIN", "TEST"))
-        return Case("classify", 10 / 60, train, [test], ["accuracy"])
+        return Case("classify", 0, train, [test], ["accuracy", "nearest_neighbour.accuracy"])
 
     return case
 
@@ -80,17 +84,62 @@ def occupancy(data: Path) -> Case:
     return Case("tag", 0.25, train, tests, ["accuracy"])
 
 
+def turbofan(data: Path) -> Case:
+    """Papers score the last row of each test engine, so the first test file has no other label."""
+    train, test = data / "turbofan/train.csv", data / "turbofan/test.csv"
+    table, ends = pd.read_csv(test), Path(SCRATCH.name, "turbofan-ends.csv")
+    table["life"] = table["life"].mask(table["engine"].duplicated(keep="last"))
+    table.to_csv(ends, index=False)
+    flags = {"per_frame": True, "group": "engine", "label": "life"}
+    return Case("regress", 0, train, [ends, test], ["rmse"], flags)
+
+
+def spring(_: Path) -> Case:
+    folder = Path(tempfile.mkdtemp(dir=SCRATCH.name))
+    runpy.run_path(str(Path(__file__).parents[1] / "examples/spring.py"))["write"](folder)
+    flags = {"per_frame": True, "label": "position"}
+    return Case("regress", 0, folder / "train.csv", [folder / "test.csv"], ["rmse"], flags)
+
+
 def etth1(data: Path) -> Case:
     train, valid, test = parts(data / "etth1/ETTh1.csv", [8640, 11520, 14400], header=1)
+    flags = {"valid": valid, "horizon": 96}
     return Case(
-        "forecast", 1, train, [test], ["scaled_mse", "coverage"], {"valid": valid, "horizon": 96}
+        "forecast", 0, train, [test], ["scaled_mse", "classical.scaled_mse", *COVERAGES], flags
     )
+
+
+def competition(name: str, horizon: int) -> Callable[[Path], Case]:
+    def case(data: Path) -> Case:
+        train, test = (data / f"competitions/{name}_{part}.csv" for part in ("train", "test"))
+        flags = {"group": "series", "horizon": horizon}
+        return Case(
+            "forecast",
+            0,
+            train,
+            [test],
+            ["series_mase", "classical.series_mase", *COVERAGES],
+            flags,
+        )
+
+    return case
+
+
+def bikes(*known: str) -> Callable[[Path], Case]:
+    def case(data: Path) -> Case:
+        train, test = (data / f"bike_sharing/{part}.csv" for part in ("train", "test"))
+        flags = {"target": "rentals", "horizon": 24, "known": list(known)}
+        return Case("forecast", 0, train, [test], ["mae", "classical.mae", *COVERAGES], flags)
+
+    return case
 
 
 def classic(name: str, end: float, horizon: int) -> Callable[[Path], Case]:
     def case(data: Path) -> Case:
         train, test = parts(data / f"classic_series/{name}.csv", [end, 1.0], header=1)
-        return Case("forecast", 0, train, [test], ["mae", "coverage"], {"horizon": horizon})
+        return Case(
+            "forecast", 0, train, [test], ["mae", "classical.mae", *COVERAGES], {"horizon": horizon}
+        )
 
     return case
 
@@ -128,6 +177,7 @@ def flickr(data: Path) -> Case:
     return Case("caption", 0.75, part("train"), [part("test"), part("test", 1)], ["bleu"], flags)
 
 
+COVERAGES = ["coverage", "coverage_95"]
 SCRATCH = tempfile.TemporaryDirectory()
 CASES: dict[str, Callable[[Path], Case]] = {
     "shakespeare": shakespeare,
@@ -136,6 +186,8 @@ CASES: dict[str, Callable[[Path], Case]] = {
     "spam": spam,
     "vowels": uea("japanese_vowels", "JapaneseVowels"),
     "motions": uea("basic_motions", "BasicMotions"),
+    "arrowhead": uea("ucr", "ArrowHead"),
+    "osuleaf": uea("ucr", "OSULeaf"),
     "ewt": tagged(
         "ud_english_ewt",
         "en_ewt-ud-train.upos.tsv en_ewt-ud-dev.conllu en_ewt-ud-test.conllu",
@@ -153,7 +205,14 @@ CASES: dict[str, Callable[[Path], Case]] = {
     ),
     "klue": klue,
     "occupancy": occupancy,
+    "turbofan": turbofan,
+    "spring": spring,
     "etth1": etth1,
+    "m3_monthly": competition("m3_monthly", 18),
+    "m3_quarterly": competition("m3_quarterly", 8),
+    "tourism": competition("tourism_monthly", 24),
+    "bikes": bikes(),
+    "bikes_known": bikes("holiday", "weather", "temperature", "humidity", "wind"),
     "airline": classic("airline-passengers", 120, 24),
     "temperatures": classic("daily-min-temperatures", 0.8, 30),
     "sunspots": classic("monthly-sunspots", 0.8, 12),
@@ -163,10 +222,21 @@ CASES: dict[str, Callable[[Path], Case]] = {
 }
 
 
-def figure(figures: Any, key: str) -> str:
+def figure(runs: list[Any], key: str) -> str:
+    """The mean over the runs."""
     for part in key.split("."):
-        figures = figures.get(part, {})
-    return "–" if figures == {} else f"{figures:.4g}"
+        runs = [figures.get(part, {}) for figures in runs]
+    return "–" if {} in runs else f"{statistics.mean(runs):.4g}"
+
+
+def scored(model: rondel.Model, test: Path) -> dict[str, Any]:
+    """A forecast is scored without its networks too, whose weights at 0 correct nothing."""
+    if model.task != "forecast":
+        return model.evaluate(test)
+    figures = model.evaluate(test, level=95)
+    for weight in model.network.parameters():
+        weight.data.zero_()
+    return figures | {"classical": model.evaluate(test)}
 
 
 def main() -> None:
@@ -175,6 +245,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--minutes", type=float, help="in place of each case's own budget")
     parser.add_argument("--stretch", type=float, default=1, help="budgets, on a slower machine")
+    parser.add_argument("--seeds", type=int, default=1, help="runs of each case, for their mean")
     parser.add_argument("--keep", type=Path, help="a folder for the models")
     flags = parser.parse_args()
     warnings.simplefilter("ignore", rondel.RondelWarning)
@@ -183,27 +254,16 @@ def main() -> None:
         case, start = CASES[name](flags.data), time.perf_counter()
         out = flags.keep / name if flags.keep else None
         minutes = flags.stretch * (flags.minutes or case.minutes) or None
-        model = rondel.train(
-            case.task,
-            case.train,
-            minutes=minutes,
-            out=out,
-            overwrite=True,
-            quiet=True,
-            **case.flags,
-        )
-        seconds = time.perf_counter() - start
+        options = {"minutes": minutes, "out": out, "overwrite": True, "quiet": True} | case.flags
+        models = [
+            rondel.train(case.task, case.train, seed=seed, **options) for seed in range(flags.seeds)
+        ]
+        seconds = (time.perf_counter() - start) / flags.seeds
         for test in case.tests:
-            figures = model.evaluate(test)
+            runs = [scored(model, test) for model in models]
             for key in case.keys:
-                cells = [
-                    name,
-                    f"{seconds:.0f}",
-                    key,
-                    figure(figures, key),
-                    figure(figures["baseline"], key),
-                ]
-                print(f"| {' | '.join(cells)} |", flush=True)
+                found = figure(runs, key), figure(runs, f"baseline.{key}")
+                print(f"| {name} | {seconds:.0f} | {key} | {' | '.join(found)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import tempfile
 import time
 import traceback
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -85,6 +86,12 @@ def reader(rng, folder):
         ["lm", "classify", "regress", "tag", "forecast", "forecast", "translate", "caption"]
     )
     options = {"features": samples.DATA / "features.csv"} if task == "caption" else {}
+    if source.name == "stores.csv" and task == "forecast":
+        model, whole = rondel.load(samples.STORED / "v2/stores"), samples.data_of("stores")
+        return rng.choice(
+            [partial(model.backtest, path), partial(model.predict, whole, future=path)]
+        )()
+    options |= {"per_frame": True} if task == "regress" and rng.random() < 0.5 else {}
     data = read(task, path, Options.checked(task, options))
     json.dumps([data.preview(), describe(data)], allow_nan=False)
     if task in ("classify", "tag") and rng.random() < 0.3:
@@ -119,6 +126,8 @@ def model_folder(rng, folder):
         samples.resume(name, folder)
     elif name in ("lm", "own_lm", "frames") and rng.random() < 0.5:
         Stream.load(folder).step([1, 2] if name == "frames" else "a")
+    elif name in ("two_signals", "two_labels") and rng.random() < 0.5:
+        Stream.load(folder).step([1, 2] if name == "two_signals" else [1])
     elif (model := rondel.load(folder)).task == "lm":
         model.sample("a", length=3)
     else:

@@ -17,6 +17,7 @@ CASES = {
     "regress": ("regress", "rooms.csv", {"label": "price"}),
     "tag": ("tag", "names.conll", {"embedding": 6}),
     "frames": ("tag", "sensors.csv", {"label": "busy", "bptt": 8}),
+    "signals": ("regress", "heater.csv", {"label": "core", "per_frame": True, "bptt": 8}),
     "forecast": ("forecast", "sales.csv", {"horizon": 3, "embedding": 6}),
     "translate": ("translate", "numbers.tsv", {"embedding": 6}),
     "caption": ("caption", "captions.csv", {"features": DATA / "features.csv", "embedding": 6}),
@@ -30,6 +31,15 @@ VERSION_2 = {
         CASES["lm"][2] | {"cell": f"{STORED}/cell.py:Mixed", "layers": 2},
     ),
     "own_tag": ("tag", "names.conll", {"embedding": 6, "cell": "SLSTM"}),
+    "stores": (
+        "forecast",
+        "stores.csv",
+        {"horizon": 3, "embedding": 4, "hidden": 4, "holidays": "KR", "target": "sold"}
+        | {"group": ["city", "item"], "known": ["sale", "price"], "features": "area"},
+    ),
+    "two_signals": ("regress", "heater.csv", {"label": ["core", "case"], "per_frame": True}),
+    "two_labels": ("regress", "rooms.csv", {"label": ["price", "floor"]}),
+    "shapes": ("classify", "strokes.ts", {"hidden": 4}),
     "iob1": ("tag", "iob1.conll", {"embedding": 6}),
 }
 ALL = CASES | VERSION_2
@@ -59,7 +69,8 @@ def arguments(name, **more):
     """Those of the command `rondel`."""
     task, _, options = ALL[name]
     flags = [
-        f"--{key.replace('_', '-')}={value}" for key, value in (SMALL | options | more).items()
+        f"--{key.replace('_', '-')}" + f"={value}" * (value is not True)
+        for key, value in (SMALL | options | more).items()
     ]
     return ["train", task, str(data_of(name)), *flags]
 

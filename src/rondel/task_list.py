@@ -40,6 +40,7 @@ TASKS = {
         "labelled.read_classify",
         f"{_ONE_ANSWER} class_weights",
         choices=_NO_BYTES,
+        by_kind={"sequences": "classify.series.ClassifySeries"},
     ),
     "regress": TaskEntry(
         "classify.numbers.Regress",

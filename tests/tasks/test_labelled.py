@@ -142,7 +142,7 @@ def test_numeric_sequences_of_unequal_length(cli):
     found, model = table(cli("predict m a.csv").out), rondel.load("m")
     assert found["unit"].tolist() == [f"s{i}" for i in range(60)]
     assert found["prediction"].tolist() == found["label"].tolist()
-    assert model.network.head.out_features == 1
+    assert model.network.members[0].head.out_features == 1
     assert model.predict([np.array([[1000 + t, 0] for t in range(6)])]) == ["1"]
     with pytest.raises(
         rondel.RondelError, match=r"expected frames of shape \[T, 2\], got \[4, 3\]"

@@ -56,7 +56,7 @@ def model_network(config: StoredConfig, weights: Weights) -> Network:
         )
     design = Design.of_model(Settled.of(config.options))
     check_causal(design)
-    check_floats(weights.arrays)
+    check_floats({n: a for n, a in weights.arrays.items() if not n.startswith("neighbours.")})
     describe = _language if config.task == "lm" else _of_frames
     return describe(config, design, weights)
 

@@ -73,7 +73,9 @@ def moments(values: Floats | Floats32) -> tuple[Floats, Floats]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
         means, scales = np.nan_to_num(np.nanmean(values, 0)), np.nanstd(values, 0)
-    return means, np.where(scales > 1e-14 * np.abs(means), scales, 1.0)
+    # The mean of many equal values may miss them by more than the rounding of one.
+    varies = np.fmax.reduce(values, initial=-np.inf) > np.fmin.reduce(values, initial=np.inf)
+    return means, np.where(varies & (scales > 1e-14 * np.abs(means)), scales, 1.0)
 
 
 def label_moments(

@@ -56,6 +56,7 @@ class Validation(NamedTuple):
     figures: dict[str, float]
     # Buffers that were fitted to the validation part, to be kept with the weights that they fit.
     calibration: Mapping[str, Tensor] = {}
+    decides: bool = True  # False where so few examples would choose by luck: the last weights stay
 
 
 @dataclass

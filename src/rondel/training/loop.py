@@ -123,10 +123,10 @@ class Loop:
         start = time.perf_counter()
         with self.checkpoint.updater.averaged(), torch.no_grad(), packed_once(network):
             network.eval()
-            figures, calibration = distributed.agreed(self._job.validate())
+            figures, calibration, decides = distributed.agreed(self._job.validate())
             if not all(map(math.isfinite, figures.values())):
                 raise self._diverged("validation loss")
-            error = figures.get("error", figures.get("loss", -at.step))
+            error = figures.get("error", figures.get("loss", -at.step)) if decides else -at.step
             if best := error < at.best:
                 at.best, at.best_step, at.best_progress = error, at.step, at.progress
                 self.checkpoint.best = weights_of(network) | dict(calibration)
@@ -146,7 +146,7 @@ class Loop:
         }
         at.history.append(line | {"tokens_per_second": since["tokens"] / since["seconds"]})
         since.clear()
-        self._display.validation(at.history[-1], at.progress, best and bool(figures))
+        self._display.validation(at.history[-1], at.progress, best and decides and bool(figures))
         if self._store:
             self._store.save(self.checkpoint)
         self._budget.validation_seconds = distributed.agreed(time.perf_counter() - start - paused)

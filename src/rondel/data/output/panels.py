@@ -1,4 +1,4 @@
-"""What a plot of forecasts shows, in plain arrays."""
+"""What a plot of forecasts or signals shows, in plain arrays."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -30,4 +30,15 @@ class ErrorPanel(NamedTuple):
     errors: Floats  # [horizon]
 
 
-Panel = SeriesPanel | ErrorPanel
+class TracePanel(NamedTuple):
+    """One label of one recording."""
+
+    title: str
+    axis: str  # the name of the times
+    times: Moments | Floats
+    actual: Floats  # NaN where it is not known
+    predicted: Floats
+    among: int  # the recordings and labels that could have had a panel
+
+
+Panel = SeriesPanel | ErrorPanel | TracePanel

@@ -50,6 +50,10 @@ class Examples(Generic[Given, Label]):
         inputs, labels = [self.inputs[i] for i in chosen], [self.labels[i] for i in chosen]
         return dataclasses.replace(self, inputs=inputs, labels=labels)
 
+    def joined(self, other: Self) -> Self:
+        inputs, labels = self.inputs + other.inputs, self.labels + other.labels
+        return dataclasses.replace(self, inputs=inputs, labels=labels)
+
     def class_counts(self) -> Counter[str]:
         return Counter(label for label in self.labels if isinstance(label, str))
 

@@ -13,6 +13,7 @@ from rondel.data.readers.examples import Examples, Input, Quantity, Tagged
 from rondel.data.readers.features import feature_matrix
 from rondel.data.readers.labelled_lines import read_labelled_lines
 from rondel.data.readers.sentences import read_sentences
+from rondel.data.readers.signals import Signals, read_signals
 from rondel.data.readers.uea import read_ts
 from rondel.data.reading import Known
 from rondel.data.tables.categories import class_names
@@ -36,7 +37,9 @@ def read_classify(
 
 def read_regress(
     source: Source, options: Options, labelled: bool, known: Known
-) -> Examples[Input, Quantity]:
+) -> Examples[Input, Quantity] | Signals:
+    if options.per_frame:
+        return read_signals(source, options, labelled, known)
     found, labels = _read_whole("regress", _numbers, source, options, labelled, known)
     return _with_labels(found, _side_by_side(found.table, labels) if labelled else None)
 
@@ -102,6 +105,8 @@ def _read_whole(
         found = Examples(table.reading, "sequences", [*sequences], [], _channels(sequences), table)
     elif roles.group:
         places = roles.sequences()
+        if task == "regress":
+            _note_changing_labels(table, labels, places)
         labels = [[_one_label(table, own, rows) for rows in places] for own in labels]
         matrix, features = feature_matrix(roles, known, labels, [rows[-1] for rows in places])
         shown = [
@@ -173,9 +178,25 @@ def _one_label(table: Table, labels: list[Label | None], rows: Integers) -> Labe
     if isinstance(first, str) and (others := [row for row in known if labels[row] != first]):
         raise RondelError(
             f"{table.reading.name}, line {table.lines[others[0]]}: the label changes from "
-            f"{first!r} to {labels[others[0]]!r} within a group; use tag for a label on each row"
+            f"{first!r} to {labels[others[0]]!r} within a group; for a label on each row use tag, "
+            "or for a number regress --per-frame"
         )
     return labels[known[-1]]
+
+
+def _note_changing_labels(
+    table: Table, labels: list[list[Label | None]], places: list[Integers]
+) -> None:
+    changing = (
+        rows[0]
+        for rows in places
+        if any(len({own[r] for r in rows} - {None}) > 1 for own in labels)
+    )
+    table.note(
+        "groups whose label changes, of which only the last value counts; for a number on each row "
+        "train with --per-frame",
+        changing,
+    )
 
 
 def _last(column: Column, rows: Integers) -> str:

@@ -32,9 +32,12 @@ class Roles:
         self.features = [
             self._take(table.find("features", name)) for name in options.features or []
         ]
+        if labelled:
+            self._take_labels(each(options.label))
+        if options.per_frame and not self.group:
+            self.group = self._guess_recordings()
         if not labelled:
             return
-        self._take_labels(each(options.label))
         if not (self.text or self.features):
             self._guess_inputs()
         chosen = {"label": self.label, "text": self.text, "group": self.group}
@@ -75,10 +78,7 @@ class Roles:
         """Whether it holds few enough values to be classes."""
         rows = len(self.table)
         if column.kind == "number":
-            whole = all(
-                cell.strip().removesuffix(".0").lstrip("+-").isdigit() for cell in column.sample
-            )
-            return whole and column.distinct <= min(50, max(rows / 2, min(2, rows - 1)))
+            return _is_whole(column) and column.distinct <= min(50, max(rows / 2, min(2, rows - 1)))
         return column.words < 4 and column.distinct <= max(rows / 2, min(3, rows - 1))
 
     def _guess_label(self) -> Column:
@@ -103,7 +103,7 @@ class Roles:
 
     def _guess_inputs(self) -> None:
         table, known = self.table, column_names.WORD if self._task == "tag" else column_names.TEXT
-        if not self.group:
+        if not (self.group or self._options.per_frame):
             self.group = self._guess_group()
         words = self._free("text")
         texts = [c for c in words if (c.called(known) or not self._repeats(c)) and not is_array(c)]
@@ -127,22 +127,34 @@ class Roles:
 
     def _guess_group(self) -> Column | None:
         """An id that runs over several rows of numbers: with one label, unless steps are tagged."""
-        table = self.table
         if self.label is None or (
             self._task != "tag" and any(c.words >= 3 for c in self._free("text"))
         ):
             return None
-        for column in table.columns:
-            ids = column_names.names_an_id(column.name) or column_names.key(column.name) in (
-                "sentence",
-                "sequence",
-            )
-            if column in self._taken or not ids or not 1 < column.distinct <= len(table) / 2:
-                continue
+        for column in self._ids("sentence", "sequence"):
             pairs = set(zip(column.cells, *(label.cells for label in self.labels), strict=True))
             if self._task == "tag" or len(pairs) == column.distinct:
                 return self._take(column)
         return None
+
+    def _guess_recordings(self) -> Column | None:
+        """Not a column of fractions, as `id` may also be a motor's current."""
+        for column in self._ids("sequence", "recording"):
+            if column.kind != "number" or _is_whole(column):
+                if self._options.of_model:
+                    self.table.reading.notes.append(f"{column.name!r} names the recordings")
+                return self._take(column)
+        return None
+
+    def _ids(self, *more_names: str) -> list[Column]:
+        """Those that run over several rows."""
+        return [
+            c
+            for c in self.table.columns
+            if (column_names.names_an_id(c.name) or c.called(frozenset(more_names)))
+            and c not in self._taken
+            and 1 < c.distinct <= len(self.table) / 2
+        ]
 
     def sequences(self, breaks: bool = False) -> list[Integers]:
         """The rows of each group, in time order. With `breaks`, empty rows part groups too."""
@@ -203,6 +215,10 @@ def arrays(table: Table, column: Column) -> list[Floats]:
                 "or of frames as wide as the first row's"
             ) from None
     return found
+
+
+def _is_whole(column: Column) -> bool:
+    return all(cell.strip().removesuffix(".0").lstrip("+-").isdigit() for cell in column.sample)
 
 
 def _is_time(column: Column) -> bool:

@@ -2,7 +2,7 @@
 
 import abc
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -20,12 +20,13 @@ from rondel.store.config import ModelConfig
 from rondel.store.scaling import Scaling
 from rondel.store.vocabulary import Vocabulary
 from rondel.tasks.base import Task
-from rondel.tasks.classify.network import InputFacts, Network, PoolingOptions
+from rondel.tasks.classify.network import InputFacts, Network, PoolingOptions, WholeReader
 from rondel.tasks.shared import encoders
 from rondel.tasks.shared.batches import Ragged, buckets, random_split
 from rondel.tasks.shared.defaults import refuse_for_numbers, with_defaults
 from rondel.tasks.shared.encoders import TextEncoder, TextOptions
 from rondel.tasks.shared.graph import ROWS, STEPS, Graph, full_lengths, scaled
+from rondel.tasks.shared.layers import Head
 from rondel.tasks.shared.quantities import as_line
 from rondel.tasks.shared.specimen import (
     LONGEST,
@@ -35,7 +36,7 @@ from rondel.tasks.shared.specimen import (
     rows_that_fit,
     share_of,
 )
-from rondel.training.job import Epoch
+from rondel.training.job import Epoch, Job, Validation
 
 Label = TypeVar("Label")
 Facts = TypeVar("Facts", bound=InputFacts)
@@ -51,12 +52,19 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Facts]):
     options_type = PoolingOptions
     rowwise = True
     options: PoolingOptions
-    network: Network
+    network: WholeReader
 
     def __init__(self, config: ModelConfig[Facts]) -> None:
         super().__init__(config)
-        self.network = Network(config, self.options)
+        self.network = self.new_network()
         self.encoder = self.facts.scaling or TextEncoder(self.options, config.vocabularies)
+
+    def new_network(self) -> WholeReader:
+        return Network(self.config, self.options, self.new_head)
+
+    @abc.abstractmethod
+    def new_head(self, width: int) -> Head:
+        """It is called before a subclass's `__init__` has gone on."""
 
     @abc.abstractmethod
     def targets(self, labels: list[Label]) -> Tensor: ...
@@ -73,7 +81,7 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Facts]):
         return Known(features=self.facts.scaling.features if self.facts.scaling else ())
 
     def initialise(self, data: Examples[Input, Label]) -> None:
-        if self.options.vectors and self.network.embedding:
+        if self.options.vectors and isinstance(self.network, Network) and self.network.embedding:
             words = self.config.vocabularies["word"]
             self.network.embedding.take_vectors(self.options.vectors, words)
 
@@ -107,6 +115,23 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Facts]):
         enough = 1500 * self.options.batch_size // len(examples.inputs)
         return max(8 if self.facts.kind == "text" else 40, min(300, enough))
 
+    def all_given(
+        self, train: Examples[Input, Label], valid: Examples[Input, Label]
+    ) -> Examples[Input, Label]:
+        """What there is to learn from: a part that was held out here, but no file of --valid."""
+        return train.joined(valid) if valid.reading is train.reading else train
+
+    def refit_on_all(
+        self,
+        train: Examples[Input, Label],
+        valid: Examples[Input, Label],
+        refit: Callable[[Job], None],
+    ) -> list[str]:
+        if (given := self.all_given(train, valid)) is train:
+            return []
+        refit(self._job(self.encode(given), lambda: Validation({})))
+        return [f"The model was then refitted on all {len(given):,} examples, those held out too."]
+
     def outputs(self, sequences: Ragged) -> Iterator[tuple[Integers, Tensor]]:
         """A batch at a time, with its rows: those of all rows and classes may not fit in memory."""
         for rows in buckets(sequences.lengths, 256):
@@ -127,11 +152,14 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Facts]):
             yield as_line(self.answer([given])[0])
 
     def specimen(self, data: Examples[Input, Label], steps: int) -> Specimen:
+        return self.specimen_of_rows(data, steps, LONGEST)
+
+    def specimen_of_rows(self, data: Examples[Input, Label], steps: int, longest: int) -> Specimen:
         part = data.take(random_rows(len(data), 2000))
         encoded = self.encode(part)
         chosen = rows_that_fit(encoded.inputs.lengths, steps)
         x, lengths = encoded.inputs.pad(chosen)
-        x, lengths = x[:LONGEST], lengths.clamp(max=LONGEST)
+        x, lengths = x[:longest], lengths.clamp(max=longest)
         rows = []
         for i, (row, length) in enumerate(zip(chosen, lengths.tolist(), strict=True)):
             title = f"label {part.labels[row]}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.labels import (
     ClassCounts,
     Classes,
+    ClassHead,
     count_classes,
     mean_loss,
     selection_error,
@@ -33,16 +34,19 @@ class ClassifyFacts(InputFacts, ClassCounts):
     pass
 
 
+Facts = TypeVar("Facts", bound=ClassifyFacts)
+
+
 class Choices(NamedTuple):
     names: list[str]
     probabilities: list[float]
     summed_loss: float
 
 
-class Classify(ManyToOne[str, ClassifyFacts]):
-    facts_type = ClassifyFacts
+class ChoosingClass(ManyToOne[str, Facts]):
+    facts_type: ClassVar[type] = ClassifyFacts
 
-    def __init__(self, config: ModelConfig[ClassifyFacts]) -> None:
+    def __init__(self, config: ModelConfig[Facts]) -> None:
         super().__init__(config)
         self.classes = Classes(self.facts)
 
@@ -53,12 +57,15 @@ class Classify(ManyToOne[str, ClassifyFacts]):
         count_classes(data)  # which refuses labels that are no classes
         return split_examples(data, options, strata=data.labels)
 
-    @classmethod
-    def design(cls, data: Examples[Input, str], options: Options) -> ModelConfig[ClassifyFacts]:
+    @staticmethod
+    def design_classes(data: Examples[Input, str], options: Options) -> ModelConfig[ClassifyFacts]:
         counted = count_classes(data)
         options, inputs, vocabularies = design_inputs(data, options, class_weights=counted.skewed)
         facts = ClassifyFacts(**vars(counted), **vars(inputs))
         return ModelConfig("classify", options, facts, vocabularies)
+
+    def new_head(self, width: int) -> ClassHead:
+        return ClassHead(width, self.facts.counts, self.options.class_weights)
 
     def targets(self, labels: list[str]) -> Tensor:
         return integers(self.classes.numbers(labels))
@@ -107,3 +114,9 @@ class Classify(ManyToOne[str, ClassifyFacts]):
             ["probabilities"],
             {"labels": self.classes.names, **bare.about},
         )
+
+
+class Classify(ChoosingClass[ClassifyFacts]):
+    @classmethod
+    def design(cls, data: Examples[Input, str], options: Options) -> ModelConfig[ClassifyFacts]:
+        return cls.design_classes(data, options)

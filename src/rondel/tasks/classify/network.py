@@ -1,5 +1,6 @@
 """The network that reads a whole sequence, and gives one answer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,15 +8,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rondel.options import Settled, each
+from rondel.options import Settled
 from rondel.store.config import ModelConfig
 from rondel.store.scaling import Scaling
 from rondel.tasks.shared import encoders
 from rondel.tasks.shared.batches import live_steps
 from rondel.tasks.shared.encoders import TextOptions, TraitEmbedding
-from rondel.tasks.shared.labels import ClassCounts, ClassHead
-from rondel.tasks.shared.layers import TaskNetwork, last_state, locked_dropout, recurrent, run_layer
-from rondel.tasks.shared.quantities import NumberHead
+from rondel.tasks.shared.layers import (
+    Head,
+    Layer,
+    TaskNetwork,
+    last_state,
+    locked_dropout,
+    recurrent,
+    run_layer,
+)
 from rondel.training.job import Loss
 
 
@@ -29,8 +36,19 @@ class InputFacts:
     scaling: Scaling | None = None  # unless the inputs are texts
 
 
-class Network(TaskNetwork):
-    def __init__(self, config: ModelConfig[InputFacts], options: PoolingOptions) -> None:
+class WholeReader(TaskNetwork):
+    def outputs(self, x: Tensor, lengths: Tensor) -> Tensor:
+        """[N, outputs]: logits, or standardised numbers."""
+        raise NotImplementedError
+
+
+class Network(WholeReader):
+    def __init__(
+        self,
+        config: ModelConfig[InputFacts],
+        options: PoolingOptions,
+        new_head: Callable[[int], Head],
+    ) -> None:
         super().__init__()
         facts = config.facts
         self.dropout, self.pooling, self.bptt = options.dropout, options.pooling, options.bptt
@@ -42,12 +60,7 @@ class Network(TaskNetwork):
             width = TextOptions.of(options).embedding
             self.embedding = TraitEmbedding(config.vocabularies, width, options.dropout / 2)
         self.rnn = recurrent(options, width)
-        width = self.rnn.output_size * (2 if self.pooling == "both" else 1)
-        self.head = (
-            ClassHead(width, facts.counts, options.class_weights)
-            if isinstance(facts, ClassCounts)
-            else NumberHead(width, len(each(options.label)) or 1)
-        )
+        self.head = new_head(pooled_width(self.rnn, self.pooling))
 
     def outputs(self, x: Tensor, lengths: Tensor) -> Tensor:
         if self.embedding:
@@ -55,15 +68,24 @@ class Network(TaskNetwork):
         elif self.training and self.noise:
             x = encoders.jitter(x, self.noise, self.noise / 2)
         y, _ = run_layer(self.rnn, x, lengths=lengths, bptt=self.bptt)
-        pools = [last_state(self.rnn, y, lengths)] if self.pooling == "last" else []
-        if self.pooling in ("mean", "both"):
-            pools.append(y.sum(0) / lengths.clamp(min=1)[:, None])
-        if self.pooling in ("max", "both"):
-            padding = ~live_steps(lengths.clamp(min=1), y.shape[0])[..., None]
-            pools.append(y.masked_fill(padding, -torch.inf).max(0).values)
-        return self.head(F.dropout(torch.cat(pools, -1), self.dropout, self.training))
+        summary = pooled(self.rnn, y, lengths, self.pooling)
+        return self.head(F.dropout(summary, self.dropout, self.training))
 
     def forward(self, batch: tuple[Tensor, Tensor, Tensor], state: None) -> Loss:
         x, lengths, targets = batch
         total = self.head.loss(self.outputs(x, lengths), targets)
         return Loss(total, len(targets), int(lengths.sum()))
+
+
+def pooled_width(layer: Layer, pooling: str) -> int:
+    return layer.output_size * (2 if pooling == "both" else 1)
+
+
+def pooled(layer: Layer, y: Tensor, lengths: Tensor, pooling: str) -> Tensor:
+    pools = [last_state(layer, y, lengths)] if pooling == "last" else []
+    if pooling in ("mean", "both"):
+        pools.append(y.sum(0) / lengths.clamp(min=1)[:, None])
+    if pooling in ("max", "both"):
+        padding = ~live_steps(lengths.clamp(min=1), y.shape[0])[..., None]
+        pools.append(y.masked_fill(padding, -torch.inf).max(0).values)
+    return torch.cat(pools, -1)

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from rondel.arrays import Floats
 from rondel.data.readers.examples import Examples, Input, Quantity
-from rondel.options import Options
+from rondel.options import Options, each
 from rondel.store.config import ModelConfig
 from rondel.tasks.base import Figures
 from rondel.tasks.classify.base import Encoded, ManyToOne, design_inputs, split_examples
 from rondel.tasks.classify.network import InputFacts
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.graph import Graph
-from rondel.tasks.shared.quantities import LabelScales, Quantities, fit_scales
+from rondel.tasks.shared.quantities import LabelScales, NumberHead, Quantities, fit_scales
 from rondel.training.job import Validation
 
 Scored = Examples[Input, Quantity]
@@ -45,6 +45,9 @@ class Regress(ManyToOne[Quantity, RegressFacts]):
         options, inputs, vocabularies = design_inputs(data, options)
         facts = RegressFacts(**vars(scales), **vars(inputs))
         return ModelConfig("regress", options, facts, vocabularies)
+
+    def new_head(self, width: int) -> NumberHead:
+        return NumberHead(width, len(each(self.options.label)) or 1)
 
     def encode(self, data: Scored) -> Encoded[Quantity]:
         self.quantities.check_columns(data.reading)

@@ -18,7 +18,7 @@ from rondel.tasks.forecast.classical import Parts, mean
 from rondel.tasks.forecast.design import ForecastFacts, ForecastOptions, Input
 from rondel.tasks.forecast.intervals import USUAL_TAILS
 from rondel.tasks.forecast.windows import Inputs
-from rondel.tasks.shared.layers import Layer, TaskNetwork, last_state, recurrent, run_layer
+from rondel.tasks.shared.layers import Committee, TaskNetwork, last_state, recurrent, run_layer
 from rondel.training.job import Loss
 
 _KNOTS = 3  # along the horizon, between which the encoder's weights are interpolated
@@ -66,7 +66,7 @@ class _Read(NamedTuple):
     target: Tensor
 
 
-class Network(Forecaster):
+class Network(Committee, Forecaster):
     start: Tensor
     tails: Tensor
     stretch: Tensor
@@ -94,10 +94,6 @@ class Network(Forecaster):
         self.register_buffer("widths", torch.ones(len(options.target), self.horizon))
         self.register_buffer("stretch", torch.ones(1))
         self.register_buffer("tails", torch.tensor(USUAL_TAILS, dtype=torch.float32))
-
-    @property
-    def rnn(self) -> Layer:  # type: ignore[override]
-        return self.get_submodule("members.0.rnn")  # type: ignore[return-value]
 
     def calibrated_tails(self) -> Floats:
         return self.tails.cpu().double().numpy()

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from rondel.data.readers.examples import Labelled
 from rondel.data.tables.categories import class_key
 from rondel.data.tables.numbers import is_number
 from rondel.errors import RondelError, RondelWarning
 from rondel.store.schema import Count, Name, check_sizes
+from rondel.tasks.shared.layers import Head
 
 IGNORED = -100  # in place of a class's number: not scored
 _MOST_CLASSES = 20_000
@@ -81,7 +82,7 @@ class Classes:
             warnings.warn(message, RondelWarning, stacklevel=4)
 
 
-class ClassHead(nn.Linear):
+class ClassHead(Head):
     """One sigmoid output for two classes, and a softmax for more."""
 
     def __init__(self, width: int, class_counts: list[int], weighted: bool | None) -> None:
@@ -96,9 +97,11 @@ class ClassHead(nn.Linear):
         logits = super().forward(input)
         return F.pad(logits, (1, 0)) if self.out_features == 1 else logits
 
-    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        weights = self._weights.to(logits.device)
-        return F.cross_entropy(logits.flatten(0, -2), targets.flatten(), weights, reduction="sum")
+    def loss(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+        logits, weights = logits.flatten(0, -2), self._weights.to(logits.device)
+        return F.cross_entropy(
+            logits, targets.flatten(), weights, reduction="sum", label_smoothing=smoothing
+        )
 
 
 def selection_error(score: float, loss: float) -> float:

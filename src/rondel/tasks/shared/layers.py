@@ -22,6 +22,16 @@ class TaskNetwork(nn.Module):
     rnn: Layer  # the stack that the report looks into
 
 
+class Committee(TaskNetwork):
+    """Several networks whose answers are averaged. The report looks into the first."""
+
+    members: nn.ModuleList
+
+    @property
+    def rnn(self) -> Layer:  # type: ignore[override]
+        return self.get_submodule("members.0.rnn")  # type: ignore[return-value]
+
+
 def recurrent(options: Settled, input_size: int) -> Layer:
     """The stack that the options describe."""
     sizes = input_size, options.hidden, options.layers
@@ -80,6 +90,14 @@ def last_state(layer: Layer, y: Tensor, lengths: Tensor | None = None) -> Tensor
 def locked_dropout(x: Tensor, p: float, training: bool) -> Tensor:
     """Dropout on [T, N, D] with one mask for all steps, which is also T times cheaper to draw."""
     return x * F.dropout(x.new_ones(1, *x.shape[1:]), p) if training and p else x
+
+
+class Head(nn.Linear):
+    """The last layer of a network, which knows its loss."""
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Summed over the batch."""
+        raise NotImplementedError
 
 
 class TokenHead(nn.Module):

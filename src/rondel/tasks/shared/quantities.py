@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from rondel.arrays import Floats
 from rondel.data.reading import Reading, counted
@@ -14,6 +14,7 @@ from rondel.errors import RondelError
 from rondel.options import Options, each
 from rondel.store.scaling import label_moments, moments
 from rondel.store.schema import Number, Scale
+from rondel.tasks.shared.layers import Head
 from rondel.tasks.shared.metrics import number_scores
 
 
@@ -102,7 +103,7 @@ class Quantities:
         return {"method": "mean", **self.figures(true, np.broadcast_to(self.means, true.shape))}
 
 
-class NumberHead(nn.Linear):
+class NumberHead(Head):
     """Predicts the standardised labels."""
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rondel.arrays import Floats
@@ -15,26 +14,28 @@ from rondel.data.readers.examples import Tagged
 from rondel.data.reading import Known
 from rondel.data.text.spans import Tags, detect
 from rondel.errors import RondelError
-from rondel.options import Options, Settled
+from rondel.options import Options
 from rondel.store.config import ModelConfig
 from rondel.store.scaling import Scaling
-from rondel.tasks.shared.batches import Ragged, buckets, integers, live_steps, random_split
+from rondel.tasks.shared.batches import Ragged, random_split
 from rondel.tasks.shared.defaults import refuse_for_numbers, with_defaults
-from rondel.tasks.shared.encoders import encode_frames, jitter, parse_frame
-from rondel.tasks.shared.graph import ROWS, STEPS, Graph, full_lengths, scaled
+from rondel.tasks.shared.encoders import encode_frames, jitter
+from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.labels import IGNORED, ClassHead, count_classes
-from rondel.tasks.shared.layers import TaskNetwork, locked_dropout, recurrent
-from rondel.tasks.shared.specimen import Row, Specimen, row_length, rows_that_fit, share_of
+from rondel.tasks.shared.recordings import (
+    MANY,
+    FrameNetwork,
+    FrameOptions,
+    Window,
+    frame_specimen,
+    ring_epoch,
+)
+from rondel.tasks.shared.specimen import Specimen
 from rondel.tasks.tag.base import Tag, TagFacts
 from rondel.tracing.structure import Tree
 from rondel.training.job import Epoch, Loss
 
-_MANY = 10  # recordings, from which on whole ones are held out
 _DRIFT = 0.3  # standard deviations
-
-
-class FrameOptions(Settled):
-    bptt: int
 
 
 @dataclass
@@ -42,25 +43,20 @@ class FrameFacts(TagFacts):
     scaling: Scaling
 
 
-class Network(TaskNetwork):
+class Network(FrameNetwork):
+    head: ClassHead
+
     def __init__(self, options: FrameOptions, facts: FrameFacts) -> None:
-        super().__init__()
-        self.dropout = options.dropout
-        self.rnn = recurrent(options, facts.scaling.width)
+        super().__init__(options, facts.scaling)
         self.head = ClassHead(self.rnn.output_size, facts.counts, options.class_weights)
 
-    def outputs(self, x: Tensor, state: Tree = None, **timing: Tensor) -> tuple[Tensor, Tree]:
-        y, state = self.rnn(x, state, **timing)
-        return self.head(locked_dropout(y, self.dropout, self.training)), state
-
-    def forward(self, batch: tuple[Tensor, Tensor, Tensor], state: Tree) -> Loss:
-        """Sensors drift, so each window is shifted a little. A reverse direction has no past."""
-        x, resets, targets = batch
-        x = jitter(x, 0, _DRIFT) if self.training else x
-        logits, state = self.outputs(x, state, resets=resets)
-        terms = int((targets != IGNORED).sum())
-        carried = None if self.rnn.bidirectional else state
-        return Loss(self.head.loss(logits, targets), terms, targets.numel(), carried)
+    def forward(self, window: Window, state: Tree) -> Loss:
+        """Sensors drift, so each window is shifted a little."""
+        if self.training:
+            window = window._replace(x=jitter(window.x, 0, _DRIFT))
+        logits, state = self.of_window(window, state)
+        terms = int((window.targets != IGNORED).sum())
+        return Loss(self.head.loss(logits, window.targets), terms, window.targets.numel(), state)
 
 
 class Recordings(NamedTuple):
@@ -88,7 +84,7 @@ class TagFrames(Tag[Floats, Recordings, FrameFacts]):
     @classmethod
     def split(cls, data: Tagged[Floats], options: Options) -> tuple[Tagged[Floats], Tagged[Floats]]:
         """In time order: the last recordings, or of a few the last fifth of each."""
-        if len(data) >= _MANY:
+        if len(data) >= MANY:
             kept = len(random_split(len(data), 0)[0])
             return data.take(range(kept)), data.take(range(kept, len(data)))
         if data.size < 2 * len(data):
@@ -120,7 +116,6 @@ class TagFrames(Tag[Floats, Recordings, FrameFacts]):
             "class_weights": counted.skewed,
         }
         settled = FrameOptions.of(with_defaults(options, **defaults))
-        rows = max(1, min(settled.batch_size, data.size // settled.bptt))
         facts = FrameFacts(
             counted.classes,
             counted.counts,
@@ -128,7 +123,7 @@ class TagFrames(Tag[Floats, Recordings, FrameFacts]):
             scaling,
             scheme=detect(data.labels, bare_types=False),
         )
-        return ModelConfig("tag", settled.but(batch_size=rows), facts)
+        return ModelConfig("tag", settled.within(data.size), facts)
 
     def examples(
         self, inputs: Sequence[object], labels: Sequence[Tags], features: list[str] | None
@@ -139,71 +134,28 @@ class TagFrames(Tag[Floats, Recordings, FrameFacts]):
         return Recordings(labels, frames, self.targets(labels))
 
     def epoch(self, examples: Recordings, random: np.random.Generator) -> Epoch:
-        """All recordings in a ring, with a reset between each two, cut at a random place."""
-        frames = examples.frames
-        order = random.permutation(len(frames))
-        ring = np.concatenate([frames.starts[i] + np.arange(frames.lengths[i]) for i in order])
-        ring = np.roll(ring, random.integers(len(ring)))
-        firsts = np.zeros(len(frames.values), bool)
-        firsts[frames.starts] = True
-        x, resets, targets = map(torch.from_numpy, (frames.values, firsts, examples.targets.values))
-
-        def batch(places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            return x[places], resets[places], targets[places]
-
-        return Epoch.along(batch, [ring], self.options.batch_size, self.options.bptt)
+        return ring_epoch(examples.frames, examples.targets, self.options, random)
 
     def default_epochs(self, examples: Recordings) -> float:
         steps = len(examples.frames.values) / (self.options.batch_size * self.options.bptt)
         return max(20, min(300, 2000 // max(steps, 1)))
 
     def log_probabilities(self, examples: Recordings) -> Iterator[tuple[int, Tensor]]:
-        for rows in buckets(examples.frames.lengths, 64):
-            x, lengths = examples.frames.pad(rows)
-            logs = self.network.outputs(self.placed(x), lengths=lengths)[0].log_softmax(-1).cpu()
-            yield from ((row, logs[: lengths[i], i]) for i, row in enumerate(rows.tolist()))
+        for row, logits in self.network.of_recordings(examples.frames):
+            yield row, logits.log_softmax(-1)
 
     def usual_tags(self, examples: Recordings) -> list[int]:
         commonest = self.classes.names.index(self.classes.commonest)
         return [commonest] * int(examples.frames.lengths.sum())
 
     def reply(self, lines: Iterable[str]) -> Iterator[str]:
-        """A line is the recording's next frame."""
-        if self.options.bidirectional:
-            raise RondelError("a bidirectional tagger needs the whole recording; give it a file")
-        scaling, state = self.facts.scaling, None
-        for line in lines:
-            x = torch.from_numpy(scaling.apply(parse_frame(scaling, line)))
-            logits, state = self.network.outputs(self.placed(x)[None], state)
+        for logits in self.network.of_lines(lines, self.facts.scaling):
             yield self.classes.names[int(logits.argmax())]
 
     def specimen(self, data: Tagged[Floats], steps: int) -> Specimen:
         _, frames, targets = self.encode(data)
-        length = min(row_length(256, self.options.bptt), frames.lengths.max())
-        spans = zip(frames.starts.tolist(), frames.lengths.tolist(), strict=True)
-        pieces = np.array(
-            [(s + t, min(length, n - t)) for s, n in spans for t in range(0, n, length)]
-        )
-        starts, sizes = pieces[rows_that_fit(pieces[:, 1], steps)].T
-        places = np.arange(sizes.max())[:, None] + starts
-        x = torch.from_numpy(frames.values.take(places, 0, mode="clip"))
-        labels = torch.from_numpy(targets.values.take(places, 0, mode="clip"))
-        lengths = integers(sizes)
-        live = live_steps(lengths, len(places))
-        batch = x, torch.zeros_like(live), labels.where(live, IGNORED)
-        rows = [
-            Row(f"from frame {s:,}", series=x[: sizes[i], i].numpy()) for i, s in enumerate(starts)
-        ]
-        return Specimen(
-            batch, rows, share_of(int(sizes.sum()), data.size, "frame"), lengths=lengths
-        )
+        return frame_specimen(frames, targets, IGNORED, self.options.bptt, steps)
 
     def graph(self) -> Graph:
-        scaling = self.facts.scaling
-
-        def compute(x: Tensor, lengths: Tensor) -> list[Tensor]:
-            return [self.network.outputs(scaled(x, scaling), lengths=lengths)[0].softmax(-1)]
-
-        x = torch.zeros(STEPS, ROWS, len(scaling.features)), "time batch _"
-        about = {"labels": self.classes.names, "features": scaling.features}
-        return Graph(compute, {"input": x, "lengths": full_lengths()}, ["probabilities"], about)
+        graph = self.network.graph(self.facts.scaling, "probabilities", lambda y: y.softmax(-1))
+        return graph._replace(about={"labels": self.classes.names, **graph.about})

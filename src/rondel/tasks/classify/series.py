@@ -1,0 +1,120 @@
+"""A class for each numeric sequence. Small sets get a network of their own, and a real baseline."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from rondel.data.readers.examples import Examples, Input
+from rondel.options import Options
+from rondel.store.config import ModelConfig
+from rondel.tasks.base import Figures
+from rondel.tasks.classify import neighbours
+from rondel.tasks.classify.base import Encoded
+from rondel.tasks.classify.classes import ChoosingClass, ClassifyFacts
+from rondel.tasks.classify.neighbours import Neighbours
+from rondel.tasks.classify.network import WholeReader
+from rondel.tasks.classify.shapes import ShapeNetwork, Shapes
+from rondel.tasks.shared.metrics import label_figures
+from rondel.tasks.shared.specimen import Specimen, rows_that_fit
+from rondel.training.job import Job, Validation
+
+Series = Examples[Input, str]
+Size = Annotated[int, msgspec.Meta(ge=1, le=neighbours.MOST_VALUES)]
+
+_SMALL_SET = 5000  # examples
+_FEWEST_TO_CHOOSE_BY = 100  # validation examples; by fewer, the choice of weights would be luck
+_STEPS, _FEWEST_EPOCHS = 500, 30
+_SAMPLE_STEPS = 1 << 16
+
+
+@dataclass
+class SeriesFacts(ClassifyFacts):
+    shapes: Shapes | None = None  # without which the network is that of large sets
+    neighbours: tuple[Size, Size] | None = None  # the series that are kept, and their steps
+
+
+class ClassifySeries(ChoosingClass[SeriesFacts]):
+    facts_type = SeriesFacts
+
+    @classmethod
+    def design(cls, data: Series, options: Options) -> ModelConfig[SeriesFacts]:
+        # What reads one way is to stream, and --bptt and the last state are about the true steps.
+        by_steps = options.bidirectional is False or options.bptt or options.pooling == "last"
+        if small := len(data) <= _SMALL_SET and not by_steps:
+            options = options.otherwise(cell="gru", hidden=32, dropout=0.1)
+            options = options.otherwise(batch_size=16 if len(data) < 1000 else 32)
+        config = cls.design_classes(data, options)
+        assert config.facts.scaling
+        shapes = Shapes.suiting(_typical_steps(data), config.facts.scaling.width) if small else None
+        return config.with_facts(SeriesFacts(**vars(config.facts), shapes=shapes))
+
+    def completed_config(self, train: Series, valid: Series) -> ModelConfig[SeriesFacts]:
+        count, steps = len(self.all_given(train, valid)), _typical_steps(train)
+        if count * steps * self._channels > neighbours.MOST_VALUES:
+            return self.config
+        return self.config.with_facts(dataclasses.replace(self.facts, neighbours=(count, steps)))
+
+    @property
+    def _channels(self) -> int:
+        if not self.facts.scaling:
+            raise KeyError("scaling")
+        return self.facts.scaling.width
+
+    def new_network(self) -> WholeReader:
+        facts = self.facts
+        network = (
+            ShapeNetwork(self.options, facts.shapes, self._channels, facts)
+            if facts.shapes
+            else super().new_network()
+        )
+        self._neighbours = facts.neighbours and Neighbours(*facts.neighbours, self._channels)
+        network.add_module("neighbours", self._neighbours)
+        return network
+
+    def initialise(self, data: Series) -> None:
+        if isinstance(self.network, ShapeNetwork):
+            inputs = self.inputs(data.inputs, data.features)
+            self.network.time_scales.fit(*inputs.pad(rows_that_fit(inputs.lengths, _SAMPLE_STEPS)))
+
+    def job(self, train: Series, valid: Series) -> Job:
+        if self._neighbours:
+            given = self.encode(self.all_given(train, valid))
+            self._neighbours.keep(given.inputs, given.targets)
+        return super().job(train, valid)
+
+    def default_epochs(self, examples: Encoded[str]) -> float:
+        if not self.facts.shapes:
+            return super().default_epochs(examples)
+        batches = -(-len(examples.inputs) // self.options.batch_size)
+        return max(_STEPS // batches, _FEWEST_EPOCHS)
+
+    def validate(self, examples: Encoded[str]) -> Validation:
+        few = bool(self.facts.shapes) and len(examples.inputs) < _FEWEST_TO_CHOOSE_BY
+        return super().validate(examples)._replace(decides=not few)
+
+    def finish(self, train: Series, valid: Series, refit: Callable[[Job], None]) -> list[str]:
+        return self.refit_on_all(train, valid, refit) if self.facts.shapes else []
+
+    def evaluate(self, data: Series) -> Figures:
+        figures = super().evaluate(data)
+        if self._neighbours:
+            nearest = self._neighbours.nearest_classes(self.inputs(data.inputs, data.features))
+            names = [self.classes.names[number] for number in nearest]
+            figures["nearest_neighbour"] = {
+                "method": "nearest neighbour",
+                **label_figures(self.classes.respelt(data.labels), names),
+            }
+        return figures
+
+    def specimen(self, data: Series, steps: int) -> Specimen:
+        if not self.facts.shapes:
+            return super().specimen(data, steps)
+        return self.specimen_of_rows(data, steps, _SAMPLE_STEPS)._replace(step="segment")
+
+
+def _typical_steps(data: Series) -> int:
+    return max(int(np.median([len(series) for series in data.inputs])), 1)

@@ -1,0 +1,146 @@
+"""An answer for each frame of long recordings, whether it is a class or numbers."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rondel.errors import RondelError
+from rondel.options import Settled
+from rondel.store.scaling import Scaling
+from rondel.tasks.shared.batches import Ragged, buckets, integers, live_steps
+from rondel.tasks.shared.encoders import parse_frame
+from rondel.tasks.shared.graph import ROWS, STEPS, Graph, full_lengths, scaled
+from rondel.tasks.shared.layers import TaskNetwork, locked_dropout, recurrent
+from rondel.tasks.shared.specimen import Row, Specimen, row_length, rows_that_fit, share_of
+from rondel.tracing.structure import Tree
+from rondel.training.job import Epoch
+
+MANY = 10  # recordings, from which on whole ones are held out
+_MOST_STEPS = 1 << 15  # that a causal network reads in one call
+_PAST_STEPS = 1 << 10  # likewise, for a whole batch
+
+
+class FrameOptions(Settled):
+    bptt: int
+
+    def within(self, frames: int) -> "FrameOptions":
+        """With no more rows in a batch than so many frames have windows."""
+        return self.but(batch_size=max(1, min(self.batch_size, frames // self.bptt)))
+
+
+class Window(NamedTuple):
+    """Each is [T, N, ...]."""
+
+    x: Tensor
+    resets: Tensor
+    targets: Tensor
+    past: tuple[Tensor, Tensor] | None = None  # the frames and resets before an epoch's first
+
+
+class FrameNetwork(TaskNetwork):
+    head: nn.Linear
+
+    def __init__(self, options: FrameOptions, scaling: Scaling) -> None:
+        super().__init__()
+        self.dropout = options.dropout
+        self.rnn = recurrent(options, scaling.width)
+
+    def outputs(self, x: Tensor, state: Tree = None, **timing: Tensor) -> tuple[Tensor, Tree]:
+        y, state = self.rnn(x, state, **timing)
+        return self.head(locked_dropout(y, self.dropout, self.training)), state
+
+    def of_window(self, window: Window, state: Tree) -> tuple[Tensor, Tree]:
+        """The outputs, and the state to carry on. A reverse direction has no past."""
+        if window.past:
+            with torch.no_grad():
+                for x, resets in zip(
+                    *(part.split(_PAST_STEPS) for part in window.past), strict=True
+                ):
+                    state = self.rnn(x, state, resets=resets)[1]
+        outputs, state = self.outputs(window.x, state, resets=window.resets)
+        return outputs, None if self.rnn.bidirectional else state
+
+    def of_recordings(self, frames: Ragged) -> Iterator[tuple[int, Tensor]]:
+        """Each recording's place and its outputs, in any order."""
+        for rows in buckets(frames.lengths, 64):
+            x, lengths = frames.pad(rows)
+            if len(rows) > 1 or self.rnn.bidirectional:
+                found = self.outputs(x.to(self.head.weight.device), lengths=lengths)[0].cpu()
+            else:
+                found = torch.cat(list(self._in_turn(x.split(_MOST_STEPS))))
+            yield from ((row, found[: lengths[i], i]) for i, row in enumerate(rows.tolist()))
+
+    def of_lines(self, lines: Iterable[str], scaling: Scaling) -> Iterator[Tensor]:
+        """A line is the recording's next frame. Gives [1, outputs] for each."""
+        if self.rnn.bidirectional:
+            raise RondelError("a bidirectional model needs the whole recording; give it a file")
+        frames = (torch.from_numpy(scaling.apply(parse_frame(scaling, line))) for line in lines)
+        return self._in_turn(frame[None] for frame in frames)
+
+    def _in_turn(self, pieces: Iterable[Tensor]) -> Iterator[Tensor]:
+        state = None
+        for x in pieces:
+            outputs, state = self.outputs(x.to(self.head.weight.device), state)
+            yield outputs.cpu()
+
+    def graph(self, scaling: Scaling, output: str, last: Callable[[Tensor], Tensor]) -> Graph:
+        """Over whole recordings. `last` turns the network's outputs into the graph's."""
+
+        def compute(x: Tensor, lengths: Tensor) -> list[Tensor]:
+            return [last(self.outputs(scaled(x, scaling), lengths=lengths)[0])]
+
+        x = torch.zeros(STEPS, ROWS, len(scaling.features)), "time batch _"
+        inputs = {"input": x, "lengths": full_lengths()}
+        return Graph(compute, inputs, [output], {"features": scaling.features})
+
+
+def ring_epoch(
+    frames: Ragged,
+    targets: Ragged,
+    options: FrameOptions,
+    random: np.random.Generator,
+    past: int = 0,
+) -> Epoch:
+    """All recordings in a ring, with a reset between each two, cut at a random place.
+
+    Each row first reads the `past` frames before its cut, which settle its state.
+    """
+    order = random.permutation(len(frames))
+    places = np.concatenate([frames.starts[i] + np.arange(frames.lengths[i]) for i in order])
+    ring = torch.from_numpy(np.roll(places, random.integers(len(places))))
+    firsts = np.zeros(len(frames.values), bool)
+    firsts[frames.starts] = True
+    x, resets, labels = map(torch.from_numpy, (frames.values, firsts, targets.values))
+    to_settle = [past] if past else []
+
+    def window(steps: Tensor) -> Window:
+        here = ring[steps]
+        found = Window(x[here], resets[here], labels[here])
+        if not to_settle:
+            return found
+        before = ring[(steps[0] + torch.arange(-to_settle.pop(), 0)[:, None]) % len(ring)]
+        return found._replace(past=(x[before], resets[before]))
+
+    return Epoch.along(window, [torch.arange(len(ring))], options.batch_size, options.bptt)
+
+
+def frame_specimen(
+    frames: Ragged, targets: Ragged, absent: float, bptt: int, steps: int
+) -> Specimen:
+    """Pieces of the recordings, of about `steps` in all. `absent` is the target of padding."""
+    length = min(row_length(256, bptt), frames.lengths.max())
+    spans = zip(frames.starts.tolist(), frames.lengths.tolist(), strict=True)
+    pieces = np.array([(s + t, min(length, n - t)) for s, n in spans for t in range(0, n, length)])
+    starts, sizes = pieces[rows_that_fit(pieces[:, 1], steps)].T
+    places = np.arange(sizes.max())[:, None] + starts
+    x = torch.from_numpy(frames.values.take(places, 0, mode="clip"))
+    labels = torch.from_numpy(targets.values.take(places, 0, mode="clip"))
+    lengths = integers(sizes)
+    live = live_steps(lengths, len(places))
+    labels[~live] = absent
+    rows = [Row(f"from frame {s:,}", series=x[: sizes[i], i].numpy()) for i, s in enumerate(starts)]
+    source = share_of(int(sizes.sum()), int(frames.lengths.sum()), "frame")
+    return Specimen(Window(x, torch.zeros_like(live), labels), rows, source, lengths=lengths)

@@ -1,0 +1,1 @@
+"""A number for each frame of a recording, or several: `regress --per-frame`."""

@@ -1,0 +1,174 @@
+"""Training, scoring and predicting numbers for each frame."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rondel.arrays import Floats
+from rondel.data.output.panels import TracePanel
+from rondel.data.output.tables import Predictions, beside
+from rondel.data.readers.signals import Signals
+from rondel.data.reading import Known
+from rondel.errors import RondelError
+from rondel.options import Options
+from rondel.store.config import ModelConfig
+from rondel.store.scaling import Scaling
+from rondel.tasks.base import Figures, Task
+from rondel.tasks.shared.batches import Ragged
+from rondel.tasks.shared.defaults import refuse_for_numbers
+from rondel.tasks.shared.encoders import encode_frames
+from rondel.tasks.shared.graph import Graph
+from rondel.tasks.shared.quantities import LabelScales, Quantities, as_line, fit_scales
+from rondel.tasks.shared.recordings import FrameOptions, frame_specimen, ring_epoch
+from rondel.tasks.shared.specimen import Specimen
+from rondel.tasks.signals.network import Network, settling_weights
+from rondel.tasks.signals.sizes import default_epochs, settle_options
+from rondel.tasks.signals.split import split_signals
+from rondel.training.job import Epoch, Validation
+
+_LEAST_PAST = 1024  # frames that settle a row's state before an epoch
+_MOST_PANELS = 6
+
+
+@dataclass
+class SignalFacts(LabelScales):
+    kind: Literal["frames"]
+    scaling: Scaling
+
+
+class Recordings(NamedTuple):
+    frames: Ragged
+    targets: Ragged  # the standardised labels, and then the frame's weight
+
+
+class RegressFrames(Task[Signals, Recordings, SignalFacts]):
+    facts_type, options_type = SignalFacts, FrameOptions
+    plots = True
+    options: FrameOptions
+    network: Network
+
+    def __init__(self, config: ModelConfig[SignalFacts]) -> None:
+        super().__init__(config)
+        self.quantities = Quantities(self.facts, self.options)
+        self.network = Network(self.options, self.facts.scaling, len(self.quantities))
+        self.stepwise = not self.options.bidirectional
+
+    def known(self) -> Known:
+        return Known(features=self.facts.scaling.features)
+
+    def check(self) -> None:
+        self.facts.scaling.check()
+        if not (self.options.per_frame and self.options.label):
+            raise ValueError("its options are not those of a model for frames")
+
+    @classmethod
+    def split(cls, data: Signals, options: Options) -> tuple[Signals, Signals]:
+        fit_scales(data.label_values(), data.reading)  # which refuses labels that never vary
+        return split_signals(data, options.seed)
+
+    @classmethod
+    def design(cls, data: Signals, options: Options) -> ModelConfig[SignalFacts]:
+        refuse_for_numbers(options, "texts", "tokens", "embedding", "max_length", "vectors")
+        if options.pooling:
+            raise RondelError("--pooling gives one answer a sequence, and --per-frame one a frame")
+        scales = fit_scales(data.label_values(), data.reading)
+        scaling = Scaling.fit(np.concatenate(data.inputs), data.features, options.categorical or [])
+        facts = SignalFacts(scales.mean, scales.scale, "frames", scaling)
+        return ModelConfig("regress", settle_options(data, options), facts)
+
+    def initialise(self, data: Signals) -> None:
+        frames, targets = self.encode(data)
+        self.network.baseline.fit(frames, targets.values[:-1, :-1].astype(np.float64))
+        self.network.spread_memories(self.options.bptt * (1 if self.options.bidirectional else 2))
+
+    def encode(self, data: Signals) -> Recordings:
+        self.quantities.check_columns(data.reading)
+        frames = self._frames(data.inputs, data.features)
+        labels = self.quantities.standardised(data.label_values()).clip(-1e15, 1e15)
+        targets = np.column_stack([labels.astype(np.float32), settling_weights(frames.lengths)])
+        return Recordings(frames, Ragged(targets, frames.lengths))
+
+    def _frames(self, inputs: Sequence[object], features: list[str] | None = None) -> Ragged:
+        if any(isinstance(given, str) for given in inputs):
+            raise RondelError("this model reads frames of numbers, not texts")
+        return encode_frames(self.facts.scaling, inputs, features)
+
+    def epoch(self, examples: Recordings, random: np.random.Generator) -> Epoch:
+        lengths = examples.frames.lengths
+        row = lengths.sum() // self.options.batch_size
+        past = 0 if self.options.bidirectional else min(max(_LEAST_PAST, row // 4), lengths.max())
+        return ring_epoch(*examples, self.options, random, int(past))
+
+    def default_epochs(self, examples: Recordings) -> float:
+        frames = int(examples.frames.lengths.sum())
+        return default_epochs(self.options, frames, self.facts.scaling.width)
+
+    def _outputs(self, frames: Ragged) -> Tensor:
+        """[frames, labels], standardised."""
+        found = torch.empty(len(frames.values) - 1, len(self.quantities))
+        for row, outputs in self.network.of_recordings(frames):
+            found[frames.starts[row] :][: len(outputs)] = outputs
+        return found
+
+    def validate(self, examples: Recordings) -> Validation:
+        outputs, both = self._outputs(examples.frames), torch.from_numpy(examples.targets.values)
+        targets, roots = both[:-1, :-1], both[:-1, -1:].sqrt()
+        weighted = self.quantities.validation_figures(outputs * roots, targets * roots)
+        plain = self.quantities.validation_figures(outputs, targets)
+        return Validation(plain | {"loss": weighted["loss"]})
+
+    def evaluate(self, data: Signals) -> Figures:
+        frames, true, labels = self.encode(data).frames, data.label_values(), self.quantities
+        steps = np.flatnonzero(~np.isnan(true).all(1))
+        predicted, true = labels.in_units(self._outputs(frames)[steps]), true[steps]
+        filtered = labels.in_units(self.network.baseline(frames, steps))
+        return labels.figures(true, predicted) | {
+            "examples": len(true),
+            "baseline": {"method": "linear filter", **labels.figures(true, filtered)},
+            "mean": labels.figures_of_mean(true),
+        }
+
+    def _values(self, frames: Ragged) -> list[Floats]:
+        """[T, labels] for each recording."""
+        values = self.quantities.in_units(self._outputs(frames))
+        return np.split(values, frames.starts[1:]) if len(frames) else []
+
+    def predict(self, data: Signals) -> Predictions:
+        values = self._values(self._frames(data.inputs, data.features))
+        back = np.argsort(np.concatenate(data.places))  # from the recordings' order to the file's
+        table = beside(data.table, self.quantities.columns(np.concatenate(values)[back]))
+        return table._replace(panels=self._panels(data, values))
+
+    def _panels(self, data: Signals, values: list[Floats]) -> list[TracePanel]:
+        names, panels = self.quantities.names, []
+        known = data.labels[0].shape[1] == len(names)
+        for recording in range(min(len(data), max(_MOST_PANELS // len(names), 1))):
+            axis, times = data.time_axis(recording)
+            for label, name in enumerate(names[:_MOST_PANELS]):
+                title = ", ".join(filter(None, [name, data.title(recording)]))
+                predicted = values[recording][:, label]
+                true = data.labels[recording][:, label] if known else predicted * np.nan
+                panels.append(
+                    TracePanel(title, axis, times, true, predicted, len(data) * len(names))
+                )
+        return panels
+
+    def answer(self, inputs: Sequence[object]) -> Sequence[object]:
+        return list(map(self.quantities.answers, self._values(self._frames(inputs))))
+
+    def reply(self, lines: Iterable[str]) -> Iterator[str]:
+        for outputs in self.network.of_lines(lines, self.facts.scaling):
+            yield as_line(self.quantities.answers(self.quantities.in_units(outputs))[0])
+
+    def specimen(self, data: Signals, steps: int) -> Specimen:
+        return frame_specimen(*self.encode(data), np.nan, self.options.bptt, steps)
+
+    def graph(self) -> Graph:
+        labels = self.quantities
+        means, scales = (torch.from_numpy(own).float() for own in (labels.means, labels.scales))
+        graph = self.network.graph(self.facts.scaling, "prediction", lambda y: y * scales + means)
+        return graph._replace(about={"labels": len(labels) > 1 and labels.names, **graph.about})
