@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from rondel.diagnostics import Probe
     from rondel.diagnostics.report import Report
 
-_CHANGEABLE = ("File", "Columns", "Search", "Forecast")
+_CHANGEABLE = ("File", "Columns", "Search", "Forecast", "Answer")
 
 
 class Model:
@@ -92,14 +92,19 @@ class Model:
 
         A str is one text, never a path, and gives its answer. A list of texts or of arrays gives
         a list of answers. For a forecast or `per_frame`, `plot` names a PNG or SVG file to draw.
-        `future` is a table of the values of a forecast's known columns.
+        `future` is a table of the values of a forecast's known columns. With `probabilities`,
+        `explain` or `spans`, the result is always a DataFrame.
         """
         if isinstance(data, os.PathLike) or hasattr(data, "iloc"):
             from rondel.data.output.tables import joined
 
             return joined(self._predictions(data, options, plot, future))
         with self._using(options) as task:
-            return task.answer([data])[0] if isinstance(data, str) else task.answer(list(data))
+            inputs = [data] if isinstance(data, str) else list(data)
+            if task.options.wants_table:
+                return task.tabulate(inputs).frame
+            answers = task.answer(inputs)
+            return answers[0] if isinstance(data, str) else answers
 
     def sample(
         self,
@@ -190,6 +195,14 @@ class Model:
         asked, kept = itertools.tee(lines)
         with self._using(options) as task:
             yield from zip(kept, task.reply(asked), strict=True)
+
+    def _tables(
+        self, lines: Iterable[str], options: Mapping[str, object]
+    ) -> Generator["Predictions", None, None]:
+        """The heading at once, and then the rows of each line."""
+        with self._using(options) as task:
+            yield task.tabulate([])
+            yield from (task.tabulate([line], row) for row, line in enumerate(lines, 1))
 
     def _check_output(
         self,

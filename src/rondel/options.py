@@ -58,7 +58,10 @@ class Options:
     missing: list[str] | None = _option("File", "A further mark for missing, such as -200.")
 
     text: str | None = _option("Columns", "The column of texts, or for tag of words.")
-    label: Names | None = _option("Columns", "The column to predict; regress takes many.")
+    label: Names | None = _option(
+        "Columns", "The column to predict, or for classify and regress many."
+    )
+    label_separator: str | None = _option("Columns", "What stands between a cell's labels.")
     group: Names | None = _option(
         "Columns", "The column that names each row's sequence; forecast takes many."
     )
@@ -81,7 +84,9 @@ class Options:
     season: int | None = _option("Data", "Steps in a season.", high=100_000)
     holidays: str | None = _option("Data", "A country's public holidays, such as KR or DE-BY.")
     max_length: int | None = _option("Data", "Tokens of a text that are read.")
-    vectors: str | None = _option("Data", "A word2vec or GloVe file.")
+    vectors: str | None = _option(
+        "Data", "A word2vec or GloVe file, or a model's folder or hub name."
+    )
 
     cell: str | None = _option(
         "Network", f"{', '.join(BUILT_IN_CELLS + CATALOGUE)}, or file.py:Class for your own."
@@ -135,6 +140,10 @@ class Options:
     )
     negative: bool | None = _option("Forecast", "Let forecasts fall below 0, though no value has.")
 
+    probabilities: bool | None = _option("Answer", "Add a column for each class's probability.")
+    explain: bool | None = _option("Answer", "Add the words that weighed most for the answer.")
+    spans: bool | None = _option("Answer", "Read raw text, and write a row for each entity.")
+
     # Not an option: whether these are a model's, which other data must be read to fit.
     of_model: bool = False
     # Nor this: what builds an own cell in the run that trains it. A stored model has programs.
@@ -143,6 +152,11 @@ class Options:
     @property
     def own_cell(self) -> bool:
         return self.cell is not None and self.cell not in BUILT_IN_CELLS
+
+    @property
+    def wants_table(self) -> bool:
+        """Whether more is asked than a bare answer."""
+        return any(self.given("Answer").values())
 
     @classmethod
     def checked(cls, task: str, values: Mapping[str, object]) -> "Options":

@@ -38,7 +38,7 @@ TASKS = {
     "classify": TaskEntry(
         "classify.classes.Classify",
         "labelled.read_classify",
-        f"{_ONE_ANSWER} class_weights",
+        f"{_ONE_ANSWER} class_weights label_separator probabilities explain",
         choices=_NO_BYTES,
         by_kind={"sequences": "classify.series.ClassifySeries"},
     ),
@@ -53,7 +53,7 @@ TASKS = {
     "tag": TaskEntry(
         "tag.words.TagWords",
         "labelled.read_tag",
-        f"{_LABELLED} class_weights",
+        f"{_LABELLED} class_weights spans",
         by_kind={"frames": "tag.frames.TagFrames"},
     ),
     "forecast": TaskEntry(

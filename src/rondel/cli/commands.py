@@ -100,7 +100,7 @@ def evaluate(
 
 
 @app.command(cls=OnceEach)
-@with_options("File", "Columns", "Search", "Forecast")
+@with_options("File", "Columns", "Search", "Forecast", "Answer")
 def predict(
     model: ModelPath,
     data: Annotated[str, Argument(help="A file, a folder, or - to answer each line of stdin.")],
@@ -126,7 +126,11 @@ def predict(
             return write_predictions(parts, out, verbatim)
     if plot or future:
         raise RondelError("a forecast or a plot needs a file, not lines from stdin")
-    lines = stdin_lines(Options.checked(loaded.task, options).encoding)
+    asked = Options.checked(loaded.task, options)
+    lines = stdin_lines(asked.encoding)
+    if asked.wants_table:
+        with closing(loaded._tables(lines, options)) as parts:
+            return write_predictions(parts, out, verbatim)
     with closing(loaded._replies(lines, options)) as replies:
         write_replies(replies, out, verbatim)
 

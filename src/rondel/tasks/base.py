@@ -147,6 +147,10 @@ class Task(abc.ABC, Generic[Data, Encoded, Facts]):
         """The bare prediction for each text or array."""
         raise self._no_predictions()
 
+    def tabulate(self, inputs: Sequence[object], first_row: int = 1) -> "Predictions":
+        """In the place of `answer` and `reply`, where an option of the group Answer is given."""
+        raise self._no_predictions()
+
     def reply(self, lines: Iterable[str]) -> Iterator[str]:
         """One line for each line, at once."""
         return (str(self.answer([line])[0]) for line in lines)
