@@ -13,18 +13,15 @@ from rondel.arrays import Floats, Integers
 from rondel.data.output.tables import Predictions, beside
 from rondel.data.readers.examples import Examples, Input
 from rondel.data.reading import Known
-from rondel.data.text.traits import default_tokens
 from rondel.errors import RondelError, RondelWarning
-from rondel.options import Options, Settled
+from rondel.options import Options
 from rondel.store.config import ModelConfig
 from rondel.store.scaling import Scaling
-from rondel.store.vocabulary import Vocabulary
 from rondel.tasks.base import Task
 from rondel.tasks.classify.network import InputFacts, Network, PoolingOptions, WholeReader
 from rondel.tasks.shared import encoders
 from rondel.tasks.shared.batches import Ragged, buckets, random_split
-from rondel.tasks.shared.defaults import refuse_for_numbers, with_defaults
-from rondel.tasks.shared.encoders import TextEncoder, TextOptions
+from rondel.tasks.shared.encoders import TextEncoder
 from rondel.tasks.shared.graph import ROWS, STEPS, Graph, full_lengths, scaled
 from rondel.tasks.shared.layers import Head
 from rondel.tasks.shared.quantities import as_line
@@ -81,9 +78,8 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Facts]):
         return Known(features=self.facts.scaling.features if self.facts.scaling else ())
 
     def initialise(self, data: Examples[Input, Label]) -> None:
-        if self.options.vectors and isinstance(self.network, Network) and self.network.embedding:
-            words = self.config.vocabularies["word"]
-            self.network.embedding.take_vectors(self.options.vectors, words)
+        if isinstance(self.network, Network):
+            self.network.take_vectors(self.config)
 
     def encode(self, data: Examples[Input, Label]) -> Encoded[Label]:
         if not len(data):
@@ -176,7 +172,7 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Facts]):
         if scaling:
             x = torch.zeros(STEPS, ROWS, len(scaling.features))
         else:
-            x = torch.zeros(STEPS, ROWS, len(self.config.vocabularies), dtype=torch.int64)
+            x = torch.zeros(STEPS, ROWS, self.inputs(["a"]).values.shape[1], dtype=torch.int64)
 
         def compute(x: Tensor, lengths: Tensor) -> list[Tensor]:
             return [self.network.outputs(scaled(x, scaling) if scaling else x, lengths)]
@@ -200,31 +196,3 @@ def split_examples(
             f"{data.reading.name} has too few examples to hold any out; add some, or give --valid"
         )
     return data.take(train), data.take(held)
-
-
-def design_inputs(
-    data: Examples[Input, Label], options: Options, **defaults: object
-) -> tuple[Settled, InputFacts, dict[str, Vocabulary]]:
-    """All that follows from the inputs."""
-    rows = int(np.clip(2 ** round(np.log2(len(data)) / 2 - 1.5), 8, 128))
-    defaults |= {
-        "bidirectional": data.kind != "rows",
-        "batch_size": rows,
-        "pooling": "both",
-        "lr": 0.005,
-    }
-    if data.kind == "text":
-        texts = list(map(str, data.inputs))
-        tokens = options.tokens or ("word" if options.vectors else default_tokens(texts))
-        defaults |= {"tokens": tokens, "max_length": 1000, "embedding": 64, "hidden": 96}
-        defaults |= {"dropout": 0.45, "weight_decay": 0.1}
-        defaults |= encoders.vector_options(options, tokens == "word")
-        settled = TextOptions.of(with_defaults(options, **defaults))
-        return settled, InputFacts(kind="text"), encoders.fit_texts(texts, settled)
-    refuse_for_numbers(options, "texts", "tokens", "embedding", "max_length", "vectors")
-    scaling = Scaling.fit(np.concatenate(data.inputs), data.features, options.categorical or [])
-    defaults |= {"hidden": 64, "dropout": 0.2, "weight_decay": 0.05}
-    if data.kind == "rows":
-        defaults |= {"hidden": 128, "layers": 2, "pooling": "last", "dropout": 0.1}
-    facts = InputFacts(kind="rows" if data.kind == "rows" else "sequences", scaling=scaling)
-    return with_defaults(options, **defaults), facts, {}

@@ -12,7 +12,8 @@ from rondel.data.reading import Known
 from rondel.options import Options
 from rondel.store.config import ModelConfig
 from rondel.tasks.base import Figures
-from rondel.tasks.classify.base import Encoded, ManyToOne, design_inputs, split_examples
+from rondel.tasks.classify.base import Encoded, ManyToOne, split_examples
+from rondel.tasks.classify.design import design_inputs
 from rondel.tasks.classify.network import InputFacts
 from rondel.tasks.shared.batches import Ragged, integers
 from rondel.tasks.shared.graph import Graph

@@ -62,6 +62,10 @@ class Network(WholeReader):
         self.rnn = recurrent(options, width)
         self.head = new_head(pooled_width(self.rnn, self.pooling))
 
+    def take_vectors(self, config: ModelConfig[InputFacts]) -> None:
+        if config.options.vectors and self.embedding:
+            self.embedding.take_vectors(config.options.vectors, config.vocabularies["word"])
+
     def outputs(self, x: Tensor, lengths: Tensor) -> Tensor:
         if self.embedding:
             x = locked_dropout(self.embedding(x), self.dropout, self.training)
