@@ -40,7 +40,13 @@ TASKS = {
         "labelled.read_classify",
         f"{_ONE_ANSWER} class_weights label_separator probabilities explain",
         choices=_NO_BYTES,
-        by_kind={"sequences": "classify.series.ClassifySeries"},
+        by_kind={
+            "sequences": "classify.series.ClassifySeries",
+            "text_sets": "classify.label_sets.ClassifySets",
+            "row_sets": "classify.label_sets.ClassifySets",
+            "sequence_sets": "classify.label_sets.ClassifySets",
+        },
+        repeats="label",
     ),
     "regress": TaskEntry(
         "classify.numbers.Regress",

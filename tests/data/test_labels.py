@@ -108,8 +108,6 @@ def test_fasttext(reading):
         "classify", "__label__a one, two\nthree, four __label__b\n__label__a , five\n", "a.txt"
     )
     assert (found.labels, found.inputs) == (list("aba"), ["one, two", "three, four", "five"])
-    with pytest.raises(RondelError, match="line 2 has 2 labels"):
-        reading("classify", "__label__a one\n__label__a __label__b two\n", "a.txt")
 
 
 def test_arff(reading):

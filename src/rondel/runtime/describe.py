@@ -85,13 +85,16 @@ def _of_frames(config: StoredConfig, design: Design, weights: Weights) -> Networ
     scaling.check()
     builder = Builder(len(scaling.features))
     x = _limited(builder.frame, scaling.gappy)
-    y = _stack(builder, x, design, _of_stack(weights), carried=facts["kind"] != "rows")
+    carried = facts["kind"] not in ("rows", "row_sets")
+    y = _stack(builder, x, design, _of_stack(weights), carried)
     if config.task != "tag" and facts["kind"] != "frames":
-        y = _pooled(builder, y, config.options.pooling, carried=facts["kind"] != "rows")
+        y = _pooled(builder, y, config.options.pooling, carried)
     y, labels = builder.linear(y, weights.arrays["head.weight"], weights.arrays["head.bias"]), None
     if config.task == "regress":
         names = each(config.options.label)
         y, labels = _in_units(builder, y, config), names if len(names) > 1 else None
+    elif "head.thresholds" in weights.arrays:
+        y, labels = _each_on_its_own(builder, y, weights.arrays), facts["classes"]
     else:  # one output stands for two classes, of which the first has the logit 0
         y, labels = _softmax(join([number(0, 1), y]) if y.width == 1 else y), facts["classes"]
     if y.width != len(labels or [y]):
@@ -133,6 +136,14 @@ def _pooled(builder: Builder, y: Value, pooling: str | None, carried: bool) -> V
     if pooling in ("max", "both"):
         pools.append(builder.running_max(y) if carried else y)
     return join(pools)
+
+
+def _each_on_its_own(builder: Builder, logits: Value, arrays: Arrays) -> Value:
+    """The calibrated probabilities of labels of which any number may hold."""
+    slope, shifts = arrays["head.slope"], arrays["head.shifts"]
+    if slope.shape != (1,) or shifts.shape != (logits.width,):
+        raise ValueError("the labels and the weights differ in number")
+    return pointwise("sigmoid", logits * float(slope[0]) + builder.weight(shifts))
 
 
 def _softmax(logits: Value) -> Value:

@@ -24,8 +24,22 @@ _NOUNS = {
 
 Input = str | Floats  # a text, or frames [T, features]
 Quantity = float | list[float]  # a list for several labels, with NaN for a missing one
+InputKind = Literal["text", "rows", "sequences"]
+SetKind = Literal["text_sets", "row_sets", "sequence_sets"]  # the same, with several labels each
 Given = TypeVar("Given")
 Label = TypeVar("Label")
+
+
+@dataclass(frozen=True, slots=True)
+class LabelSet:
+    """The labels of one example that may have several."""
+
+    names: tuple[str, ...]
+    unknown: tuple[str, ...] = ()  # those that it may have or not
+    blank: bool = False  # whether it has none because its cell is empty
+
+    def __str__(self) -> str:
+        return ", ".join(self.names) or "none"
 
 
 class Labelled(Protocol):
@@ -37,7 +51,7 @@ class Labelled(Protocol):
 @dataclass
 class Examples(Generic[Given, Label]):
     reading: Reading
-    kind: Literal["text", "rows", "sequences", "words", "frames"]
+    kind: InputKind | SetKind | Literal["words", "frames"]
     inputs: list[Given]
     labels: list[Label]  # empty for data that is only to be predicted
     features: list[str]
@@ -62,6 +76,10 @@ class Examples(Generic[Given, Label]):
         """What `examples` counts."""
         return len(self)
 
+    @property
+    def noun(self) -> str:
+        return _NOUNS[self.kind]
+
     def digest(self) -> str:
         digest = hashlib.sha256(repr(self.labels).encode())
         for given in self.inputs:
@@ -72,7 +90,7 @@ class Examples(Generic[Given, Label]):
 
     def summary(self) -> str:
         choices = self.reading.choices
-        parts = [counted(self.size, _NOUNS[self.kind])]
+        parts = [counted(self.size, self.noun)]
         if self.features:
             columns = ", ".join(choices.get("features") or self.features)
             parts[0] += f" of {counted(len(self.features), 'feature')} ({columns})"
@@ -91,7 +109,7 @@ class Examples(Generic[Given, Label]):
 
     def label_values(self) -> Floats:
         """[examples, labels], of those that are numbers."""
-        numeric = self.kind not in ("words", "frames") and not self.class_counts()
+        numeric = self.kind in ("text", "rows", "sequences") and not self.class_counts()
         values = np.array(self.labels if numeric else [], np.float64)
         return values[:, None] if values.ndim == 1 else values
 
@@ -129,6 +147,8 @@ def _some(items: Sequence[str]) -> str:
 
 
 def _shown_label(label: object) -> object:
+    if isinstance(label, LabelSet):
+        return list(label.names)
     if isinstance(label, list | np.ndarray):
         return [_shown_label(item) for item in label[:20]]
     return None if isinstance(label, float) and np.isnan(label) else label

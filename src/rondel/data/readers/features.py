@@ -94,7 +94,7 @@ def _note_giveaways(
     if len(chosen) < _LEAST_ROWS:
         return
     numeric = isinstance(labels[chosen[0]], float)
-    y = np.array([labels[i] for i in chosen])
+    y = np.array([labels[i] if numeric else str(labels[i]) for i in chosen])
     y = y / (abs(y).max() or 1) if numeric else np.unique(y, return_inverse=True)[1].astype(float)
     places = np.array(rows)[chosen]
 

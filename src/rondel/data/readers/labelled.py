@@ -9,10 +9,17 @@ import numpy as np
 
 from rondel.arrays import Floats, Integers
 from rondel.data.readers.conll import read_conll
-from rondel.data.readers.examples import Examples, Input, Quantity, Tagged
+from rondel.data.readers.examples import Examples, Input, LabelSet, Quantity, Tagged
 from rondel.data.readers.features import feature_matrix
 from rondel.data.readers.labelled_lines import read_labelled_lines
 from rondel.data.readers.sentences import read_sentences
+from rondel.data.readers.several_labels import (
+    SET_KINDS,
+    LabelSets,
+    label_separator,
+    note_joined_labels,
+    read_sets,
+)
 from rondel.data.readers.signals import Signals, read_signals
 from rondel.data.readers.uea import read_ts
 from rondel.data.reading import Known
@@ -30,9 +37,21 @@ Label = TypeVar("Label")
 
 def read_classify(
     source: Source, options: Options, labelled: bool, known: Known
-) -> Examples[Input, str]:
-    found, labels = _read_whole("classify", _classes, source, options, labelled, known)
-    return _with_labels(found, labels[0] if labelled else None)
+) -> Examples[Input, str] | LabelSets:
+    label_separator(options)  # which refuses an empty one
+    if options.of_model and _has_sets(options) and not known.sets:
+        raise RondelError(
+            "this model gives one label an example; for several, train with --label repeated or "
+            "with --label-separator"
+        )
+    found, labels = _read_whole("classify", _classes_or_sets, source, options, labelled, known)
+    examples = _with_labels(found, labels[0] if labelled else None)
+    if not _has_sets(found.table.options):
+        return cast(Examples[Input, str], examples)
+    columns = each(found.reading.choices.get("label"))
+    sets = LabelSets(**vars(examples), columns=columns if len(columns) > 1 else [])
+    sets.kind = SET_KINDS[found.kind]
+    return sets
 
 
 def read_regress(
@@ -40,7 +59,7 @@ def read_regress(
 ) -> Examples[Input, Quantity] | Signals:
     if options.per_frame:
         return read_signals(source, options, labelled, known)
-    found, labels = _read_whole("regress", _numbers, source, options, labelled, known)
+    found, labels = _read_whole("regress", _each_as_numbers, source, options, labelled, known)
     return _with_labels(found, _side_by_side(found.table, labels) if labelled else None)
 
 
@@ -69,7 +88,7 @@ def read_tag(
 
 def _read_whole(
     task: str,
-    read_labels: Callable[[Table, Column], list[Label | None]],
+    read_labels: Callable[[Table, list[Column]], list[list[Label | None]]],
     source: Source,
     options: Options,
     labelled: bool,
@@ -82,16 +101,18 @@ def _read_whole(
             raise RondelError("--label: a .ts file has one label a sequence; several need a table")
         table, sequences = read_ts(source, options, labelled)
         found = Examples(table.reading, "sequences", [*sequences], [], _channels(sequences), table)
-        return found, [read_labels(table, table.columns[1])] if labelled else []
+        return found, read_labels(table, table.columns[1:2]) if labelled else []
     table = _table(
         source,
         options,
         labelled,
-        lambda piece, reading: read_labelled_lines(piece, reading, options, known, labelled),
+        lambda piece, reading: read_labelled_lines(
+            piece, reading, options, known, labelled, takes_sets=task == "classify"
+        ),
         aligned=not labelled,
     )
     roles = Roles(table, task, options, labelled)
-    labels = [read_labels(table, column) for column in roles.labels]
+    labels = read_labels(table, roles.labels) if labelled else []
     if roles.text:
         if roles.group:
             raise RondelError(
@@ -140,6 +161,22 @@ def _table(
     return table
 
 
+def _has_sets(options: Options) -> bool:
+    return bool(options.label_separator) or len(each(options.label)) > 1
+
+
+def _classes_or_sets(table: Table, columns: list[Column]) -> list[list[str | LabelSet | None]]:
+    if _has_sets(table.options):
+        return [[*read_sets(table, columns)]]
+    if not table.options.of_model:
+        note_joined_labels(table, columns[0])
+    return [[*_classes(table, columns[0])]]
+
+
+def _each_as_numbers(table: Table, columns: list[Column]) -> list[list[float | None]]:
+    return [_numbers(table, column) for column in columns]
+
+
 def _numbers(table: Table, column: Column) -> list[float | None]:
     if column.kind != "number":
         raise RondelError(f"--label: column {column.name!r} does not hold numbers; try classify")
@@ -174,12 +211,13 @@ def _one_label(table: Table, labels: list[Label | None], rows: Integers) -> Labe
     known = [row for row in rows.tolist() if labels[row] is not None]
     if not known:
         return None
+    known = [row for row in known if labels[row] != LabelSet((), blank=True)] or known
     first = labels[known[0]]
-    if isinstance(first, str) and (others := [row for row in known if labels[row] != first]):
+    if not isinstance(first, float) and (others := [r for r in known if labels[r] != first]):
         raise RondelError(
             f"{table.reading.name}, line {table.lines[others[0]]}: the label changes from "
-            f"{first!r} to {labels[others[0]]!r} within a group; for a label on each row use tag, "
-            "or for a number regress --per-frame"
+            f"{str(first)!r} to {str(labels[others[0]])!r} within a group; for a label on each "
+            "row use tag, or for a number regress --per-frame"
         )
     return labels[known[-1]]
 

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from rondel.data.readers.several_labels import label_separator
 from rondel.data.reading import Known, Reading
 from rondel.data.tables import column_names, delimited
 from rondel.data.tables.categories import class_key
@@ -21,7 +22,7 @@ Line = tuple[int, str]
 
 
 def read_labelled_lines(
-    piece: Piece, reading: Reading, options: Options, known: Known, labelled: bool
+    piece: Piece, reading: Reading, options: Options, known: Known, labelled: bool, takes_sets: bool
 ) -> Table | None:
     """None if the text is some other kind of table."""
     head = [line for _, line in _lines(piece, options, _LOOKED_AT)]
@@ -29,7 +30,19 @@ def read_labelled_lines(
         return None
     if _is_fasttext(head, known):
         form, lines = "fastText lines", _lines(piece, options)
-        pairs = [_fasttext_pair(line, f"{reading.name}, line {number}") for number, line in lines]
+        sets = [list(dict.fromkeys(_FASTTEXT.findall(line))) for _, line in lines]
+        several = next((row for row, own in enumerate(sets) if len(own) > 1), None)
+        if labelled and several is not None and not options.label_separator:
+            if options.of_model or not takes_sets:
+                raise RondelError(
+                    f"{reading.name}, line {lines[several][0]} has {len(sets[several])} labels, "
+                    "and this model gives a text one"
+                )
+            options = options.but(label_separator=",")
+        pairs = [
+            (label_separator(options).join(own), _FASTTEXT.sub("", line).strip())
+            for own, (_, line) in zip(sets, lines, strict=True)
+        ]
     else:
         first = head[0].split()
         header = (
@@ -40,7 +53,9 @@ def read_labelled_lines(
         if not _starts_with_labels(head[header:], reading.name, known, labelled):
             return None
         form, lines = "a label and a text on each line", _lines(piece, options)[header:]
-        pairs = [(*line.split(None, 1), "")[:2] for _, line in lines]
+        pairs = [
+            (label, "".join(text)) for label, *text in (line.split(None, 1) for _, line in lines)
+        ]
     reading.form = f"{piece.encoding}, {form}"
     columns = [
         Column(name, [pair[i] for pair in pairs]) for i, name in enumerate(["label", "text"])
@@ -59,13 +74,6 @@ def _is_fasttext(head: list[str], known: Known) -> bool:
         return False
     marked, tabs = [bool(_FASTTEXT.search(line)) for line in head], head[0].count("\t")
     return marked[0] and tabs <= 1 and 2 * sum(marked) > len(head)
-
-
-def _fasttext_pair(line: str, place: str) -> tuple[str, ...]:
-    labels = list(dict.fromkeys(_FASTTEXT.findall(line)))
-    if len(labels) > 1:
-        raise RondelError(f"{place} has {len(labels)} labels, and a text may have one")
-    return "".join(labels), _FASTTEXT.sub("", line).strip()
 
 
 def _starts_with_labels(head: Sequence[str], name: str, known: Known, labelled: bool) -> bool:

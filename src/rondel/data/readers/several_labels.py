@@ -1,0 +1,186 @@
+"""Several labels a row: joined in a cell, or as a column of 0 and 1 for each."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from rondel.data.readers.examples import Examples, Input, InputKind, LabelSet, SetKind
+from rondel.data.tables.categories import class_key, class_names
+from rondel.data.tables.numbers import is_missing
+from rondel.data.tables.table import Column, Table
+from rondel.errors import RondelError
+from rondel.options import Options
+
+SET_KINDS: dict[str, SetKind] = {
+    "text": "text_sets",
+    "rows": "row_sets",
+    "sequences": "sequence_sets",
+}
+INPUT_KINDS: dict[str, InputKind] = {
+    "text_sets": "text",
+    "row_sets": "rows",
+    "sequence_sets": "sequences",
+}
+
+_NAMED = {"space": " ", "tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";"}
+_YES = frozenset({"1", "true", "t", "yes", "y", "x", "✓", "✔"})
+_NO = frozenset({"0", "false", "f", "no", "n"})
+_LIST_ITEM = re.compile(r""""([^"]*)"|'([^']*)'|([^\s,][^,]*)""")
+
+
+@dataclass
+class LabelSets(Examples[Input, LabelSet]):
+    columns: list[str] = field(default_factory=list)  # the classes, where each has a column
+
+    @property
+    def input_kind(self) -> InputKind:
+        return INPUT_KINDS[self.kind]
+
+    def class_counts(self) -> Counter[str]:
+        return Counter(name for label in self.labels for name in label.names)
+
+    def summary(self) -> str:
+        mean = self.class_counts().total() / max(len(self), 1)
+        return f"{super().summary()}; {mean:.3g} labels each on average"
+
+    def preview(self) -> dict[str, object]:
+        return super().preview() | {"kind": self.input_kind}
+
+    @property
+    def noun(self) -> str:
+        return self.input_kind.removesuffix("s")
+
+
+def label_separator(options: Options) -> str:
+    if options.label_separator == "":
+        raise RondelError("--label-separator is empty; give a mark such as , or | or space")
+    given = options.label_separator or ","
+    return _NAMED.get(given, given)
+
+
+def read_sets(table: Table, columns: Sequence[Column]) -> list[LabelSet | None]:
+    """None for a row of whose labels nothing is known."""
+    table.reading.choices["label_separator"] = table.options.label_separator or ","
+    return _from_columns(table, columns) if len(columns) > 1 else _from_cells(table, columns[0])
+
+
+def _from_cells(table: Table, column: Column) -> list[LabelSet | None]:
+    separator, marks = label_separator(table.options), set(table.options.missing or [])
+    parts = {cell: _split(cell, separator) for cell in set(column.cells)}
+    numeric = column.kind == "number"  # among words, NA or None may be a class
+    unknown = {
+        cell
+        for cell in parts
+        if cell.strip() in marks or (numeric and cell.strip() and is_missing(cell))
+    }
+    flat = [part for cell in column.cells if cell not in unknown for part in parts[cell]]
+    spelt = dict(zip(flat, class_names(flat, table.reading), strict=True))
+    if not (spelt or table.options.of_model):
+        raise RondelError(f"{table.reading.name}: column {column.name!r} holds no labels")
+    _check_names([name for name in spelt.values() if name], separator)
+    if not table.options.of_model and all(len(own) < 2 for own in parts.values()):
+        table.reading.notes.append(
+            f"no cell of {column.name!r} has two labels with {separator!r} between them"
+        )
+    sets = {
+        cell: LabelSet(tuple(sorted({spelt[p] or p for p in own})), blank=not cell.strip())
+        for cell, own in parts.items()
+        if cell not in unknown
+    }
+    blanks = (row for row, cell in enumerate(column.cells) if not cell.strip())
+    table.note(f"blanks in {column.name!r}, read as none of the labels", blanks)
+    return [sets.get(cell) for cell in column.cells]
+
+
+def _split(cell: str, separator: str) -> list[str]:
+    """A list, as JSON, Python or NumPy print it, needs no separator."""
+    if _is_list(cell):
+        inside = cell.strip()[1:-1]
+        bare = not re.search("[,'\"]", inside)
+        parts = inside.split() if bare else map("".join, _LIST_ITEM.findall(inside))
+    else:
+        parts = cell.split(None if separator == " " else separator.strip(" ") or None)
+    return [part.strip() for part in parts if part.strip()]
+
+
+def _is_list(cell: str) -> bool:
+    cell = cell.strip()
+    return cell.startswith("[") and cell.find("]") == len(cell) - 1
+
+
+def _from_columns(table: Table, columns: Sequence[Column]) -> list[LabelSet | None]:
+    names = list(map(table.reference, columns))
+    _check_names(names, label_separator(table.options))
+    if len(set(map(class_key, names))) < len(names):
+        raise RondelError("--label: two of the columns differ only in spelling; rename one")
+    answers = [_answers(table, column) for column in columns]
+    ticked = [False not in own for own in answers]
+    unlabelled = [not all(ticked) and set(row) == {None} for row in zip(*answers, strict=True)]
+    for column, own, only_ticks in zip(columns, answers, ticked, strict=True):
+        blanks = [
+            row for row, cell in enumerate(column.cells) if not (cell.strip() or unlabelled[row])
+        ]
+        if only_ticks:
+            table.note(f"blanks in {column.name!r}, read as 0 since it has no 0", blanks)
+            for row in blanks:
+                own[row] = False
+    found = [
+        LabelSet(
+            tuple(name for name, answer in zip(names, row, strict=True) if answer),
+            tuple(name for name, answer in zip(names, row, strict=True) if answer is None),
+        )
+        for row in zip(*answers, strict=True)
+    ]
+    partial = (row for row, label in enumerate(found) if 0 < len(label.unknown) < len(names))
+    table.note("rows that are blank for some labels, used for the others", partial)
+    return [None if len(label.unknown) == len(names) else label for label in found]
+
+
+def _answers(table: Table, column: Column) -> list[bool | None]:
+    marks = set(table.options.missing or [])
+    meanings: dict[str, bool | None] = {}
+    for cell in dict.fromkeys(column.cells):
+        word = class_key(cell).casefold()
+        if cell.strip() in marks or is_missing(cell):
+            meanings[cell] = None
+        elif word in _YES | _NO:
+            meanings[cell] = word in _YES
+        else:
+            raise RondelError(
+                f"{table.reading.name}, line {table.lines[column.cells.index(cell)]}: "
+                f"{column.name!r} holds {cell[:30]!r}, and each of several --label columns must "
+                "hold 0 or 1, true or false, yes or no; if it means unknown, give it to --missing"
+            )
+    if not any(meanings.values()) and not table.options.of_model:
+        table.reading.notes.append(f"no row has the label {column.name!r}")
+    return [meanings[cell] for cell in column.cells]
+
+
+def _check_names(names: Sequence[str], separator: str) -> None:
+    if clash := next((name for name in names if separator in name), None):
+        raise RondelError(
+            f"the label {clash[:30]!r} holds {separator!r}, which stands between the labels of a "
+            "prediction; choose another mark with --label-separator"
+        )
+
+
+def note_joined_labels(table: Table, column: Column) -> None:
+    """Joined cells are made of parts that other cells have too."""
+    cells = {cell.strip() for cell in column.cells} - {""}
+    for separator in ",;|+/& ":
+        parts = {cell: set(_split(cell, separator)) for cell in cells}
+        joined = [cell for cell, own in parts.items() if len(own) > 1]
+        if separator in ",;|":
+            uses = Counter(part for own in parts.values() for part in own)
+            shared = {part for part, count in uses.items() if count > 1}
+        else:  # "very good" and "sport/golf" are single classes
+            shared = cells
+        likely = [cell for cell in joined if parts[cell] <= shared]
+        if 2 * len(likely) > len(joined):
+            table.reading.notes.append(
+                f"cells of {column.name!r} such as {min(likely)[:40]!r} look like several labels, "
+                "and each combination is now a class; to learn them one by one, give "
+                f"--label-separator {'space' if separator == ' ' else repr(separator)}"
+            )
+            return

@@ -1,0 +1,266 @@
+"""Any number of classes for each example: a sigmoid and a threshold for each class."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rondel.arrays import Floats, Integers
+from rondel.data.readers.examples import Examples, Input, LabelSet, SetKind
+from rondel.data.readers.several_labels import INPUT_KINDS, SET_KINDS, LabelSets, label_separator
+from rondel.data.reading import Known
+from rondel.errors import RondelError
+from rondel.options import Options
+from rondel.store.config import ModelConfig
+from rondel.store.schema import Count
+from rondel.tasks.base import Figures
+from rondel.tasks.classify.base import Encoded, ManyToOne, split_examples
+from rondel.tasks.classify.design import design_inputs
+from rondel.tasks.classify.network import InputFacts, Network, WholeReader
+from rondel.tasks.classify.thresholds import UNKNOWN, Decision, fit_decision, summed_entropy
+from rondel.tasks.shared.batches import Ragged
+from rondel.tasks.shared.encoders import parse_frame
+from rondel.tasks.shared.graph import Graph
+from rondel.tasks.shared.labels import IGNORED, ClassCounts, Classes, selection_error
+from rondel.tasks.shared.layers import Head
+from rondel.training.job import Validation
+
+Sets = Examples[Input, LabelSet]
+
+_MOST_CLASSES, _MOST_TARGETS = 5000, 2 * 10**9  # a target is a byte for an example and a class
+
+
+@dataclass(kw_only=True)
+class SetFacts(InputFacts, ClassCounts):
+    kind: SetKind  # type: ignore[assignment]  # the data's, which chooses the task's class
+    examples: Count  # in training
+    at_least_one: bool  # whether all of those have a label
+
+
+Facts = TypeVar("Facts", bound=SetFacts)
+
+
+class SetHead(Head):
+    """Its buffers are those of a `Decision`, which validation fits to the weights."""
+
+    slope: Tensor
+    shifts: Tensor
+    thresholds: Tensor
+
+    def __init__(self, width: int, facts: SetFacts, weighted: bool | None) -> None:
+        super().__init__(width, len(facts.counts))
+        ones = np.array(facts.counts, np.float32) + 0.5
+        odds = ones / np.maximum(facts.examples + 1 - ones, 0.5)
+        self._positive = torch.from_numpy(np.maximum(odds**-0.5, 1)) if weighted else None
+        # Starting at the classes' frequencies saves the steps that would only learn those.
+        self.bias = torch.nn.Parameter(torch.from_numpy(np.log(odds)))
+        self.register_buffer("slope", torch.ones(1))
+        self.register_buffer("shifts", torch.zeros(len(ones)))
+        self.register_buffer("thresholds", torch.full([len(ones)], 0.5))
+
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        positive = None if self._positive is None else self._positive.to(logits.device)
+        return summed_entropy(logits.float(), targets, positive)
+
+
+class ChoosingSet(ManyToOne[LabelSet, Facts]):
+    facts_type: ClassVar[type] = SetFacts
+
+    def __init__(self, config: ModelConfig[Facts]) -> None:
+        super().__init__(config)
+        self.classes = Classes(self.facts)
+
+    @classmethod
+    def split(cls, data: Sets, options: Options) -> tuple[Sets, Sets]:
+        """By each example's rarest label, so that both parts have the rare ones."""
+        _count_classes(data)
+        counts = data.class_counts()
+        rarest = [min(own.names, key=counts.__getitem__, default="") for own in data.labels]
+        return split_examples(data, options, strata=rarest)
+
+    @staticmethod
+    def design_sets(data: Sets, options: Options) -> ModelConfig[SetFacts]:
+        counted, plain = (
+            _count_classes(data),
+            dataclasses.replace(data, kind=INPUT_KINDS[data.kind]),
+        )
+        options, inputs, vocabularies = design_inputs(plain, options, class_weights=False)
+        facts = SetFacts(
+            **vars(counted),
+            kind=SET_KINDS[inputs.kind],
+            scaling=inputs.scaling,
+            examples=len(data),
+            at_least_one=all(own.names for own in data.labels),
+        )
+        return ModelConfig("classify", options, facts, vocabularies)
+
+    def new_network(self) -> WholeReader:
+        inputs = InputFacts(kind=INPUT_KINDS[self.facts.kind], scaling=self.facts.scaling)
+        return Network(self.config.with_facts(inputs), self.options, self.new_head)
+
+    def new_head(self, width: int) -> SetHead:
+        return SetHead(width, self.facts, self.options.class_weights)
+
+    def default_epochs(self, examples: Encoded[LabelSet]) -> float:
+        """At least 1,500 steps."""
+        enough = 1500 * self.options.batch_size // len(examples.inputs)
+        return max(40 if self.facts.scaling else 8, min(300, enough))
+
+    def known(self) -> Known:
+        return super().known()._replace(classes=self.classes.names, sets=True)
+
+    def targets(self, labels: list[LabelSet]) -> Tensor:
+        """[examples, classes], of 0, 1 and UNKNOWN."""
+        found = np.zeros((len(labels), len(self.classes.names)), np.int8)
+        for value, names in (1, [s.names for s in labels]), (UNKNOWN, [s.unknown for s in labels]):
+            rows = np.repeat(np.arange(len(labels)), list(map(len, names)))
+            numbers = np.array(self.classes.numbers([n for own in names for n in own]), np.int64)
+            found[rows[numbers != IGNORED], numbers[numbers != IGNORED]] = value
+        return torch.from_numpy(found)
+
+    @property
+    def decision(self) -> Decision:
+        head = cast(SetHead, self.network.head)
+        return Decision(head.slope.cpu(), head.shifts.cpu(), head.thresholds.cpu())
+
+    def _probabilities(self, sequences: Ragged) -> Iterator[tuple[Integers, Tensor]]:
+        decision = self.decision
+        return ((rows, decision.probabilities(own)) for rows, own in self.outputs(sequences))
+
+    def _choices(self, sequences: Ragged, kept: Tensor | None = None) -> list[list[str]]:
+        """Each example's classes. The probabilities go into `kept`."""
+        found: list[list[str]] = [[] for _ in range(len(sequences))]
+        for rows, probabilities in self._probabilities(sequences):
+            chosen = self.decision.chosen(probabilities, self.facts.at_least_one)
+            for row, number in chosen.nonzero().tolist():
+                found[rows[row]].append(self.classes.names[number])
+            if kept is not None:
+                kept[rows] = probabilities
+        return found
+
+    def columns(self, sequences: Ragged) -> dict[str, Sequence[object]]:
+        names, separator = self.classes.names, label_separator(self.options)
+        kept = torch.empty(len(sequences), len(names)) if self.options.probabilities else None
+        found: dict[str, Sequence[object]] = {
+            "prediction": list(map(separator.join, self._choices(sequences, kept)))
+        }
+        if kept is not None:
+            for name, own in zip(names, kept.T, strict=True):
+                found[f"probability_{name}"] = own.double().round(decimals=6).tolist()
+        return found
+
+    def answer(self, inputs: Sequence[object]) -> Sequence[object]:
+        return self._choices(self.inputs(inputs))
+
+    def reply(self, lines: Iterable[str]) -> Iterator[str]:
+        """As the column has them, where `answer` gives lists."""
+        for line in lines:
+            given: str | list[Floats] = line
+            if scaling := self.facts.scaling:
+                given = [parse_frame(scaling, frame) for frame in line.split(";")]
+            yield str(self.columns(self.inputs([given]))["prediction"][0])
+
+    def validate(self, examples: Encoded[LabelSet]) -> Validation:
+        logits, targets = torch.empty(examples.targets.shape), examples.targets
+        for rows, own in self.outputs(examples.inputs):
+            logits[rows] = own
+        decision = fit_decision(logits, targets, self.facts.at_least_one)
+        chosen = decision.chosen(decision.probabilities(logits), self.facts.at_least_one)
+        hits = (chosen & (targets == 1)).sum(0)
+        sizes = (chosen & (targets != UNKNOWN)).sum(0) + (targets == 1).sum(0)
+        micro = float(2 * hits.sum() / sizes.sum().clamp(min=1))
+        macro = float((2 * hits / sizes.clamp(min=1)).sum() / sizes.count_nonzero().clamp(min=1))
+        loss = summed_entropy(logits, targets).item() / len(targets)
+        error = selection_error((micro + macro) / 2, loss)
+        return Validation(
+            {"loss": loss, "micro_f1": micro, "macro_f1": macro, "error": error},
+            {f"head.{name}": own for name, own in decision._asdict().items()},
+        )
+
+    def evaluate(self, data: Sets) -> Figures:
+        self.classes.warn_of_unseen(data)
+        guesses = self._choices(self.encode(data).inputs)
+        columns = self.classes.respelt(_columns(data))
+        true = [set(self.classes.respelt(own.names)) for own in data.labels]
+        # Where classes have columns, nothing is known of a class that has none.
+        absent = set(self.classes.names) - set(columns) if columns else set()
+        unknown = [absent.union(self.classes.respelt(own.unknown)) for own in data.labels]
+
+        def figures(guesses: Sequence[Collection[str]]) -> Figures:
+            scored = [set(own) - left for own, left in zip(guesses, unknown, strict=True)]
+            return set_figures(true, scored, columns)
+
+        baseline = figures([[self.classes.commonest]] * len(true))
+        return figures(guesses) | {
+            "examples": len(true),
+            "baseline": {"method": "commonest label", **baseline},
+        }
+
+    def graph(self) -> Graph:
+        bare, decision = self.graph_of_outputs(), self.decision
+        about = {
+            "labels": self.classes.names,
+            "thresholds": decision.thresholds.tolist(),
+            "at_least_one": self.facts.at_least_one,
+        }
+        return Graph(
+            lambda *inputs: [decision.probabilities(bare.compute(*inputs)[0])],
+            bare.inputs,
+            ["probabilities"],
+            {**about, **bare.about},
+        )
+
+
+class ClassifySets(ChoosingSet[SetFacts]):
+    @classmethod
+    def design(cls, data: Sets, options: Options) -> ModelConfig[SetFacts]:
+        return cls.design_sets(data, options)
+
+
+def _columns(data: Sets) -> list[str]:
+    return data.columns if isinstance(data, LabelSets) else []
+
+
+def _count_classes(data: Sets) -> ClassCounts:
+    """Refuses labels from which nothing can be learnt."""
+    counts, name = data.class_counts(), data.reading.name
+    classes = _columns(data) or sorted(counts)
+    if len({own.names for own in data.labels}) < 2:
+        raise RondelError(f"{name}: every example has the same labels; check --label")
+    if len(classes) > _MOST_CLASSES or len(classes) * len(data) > _MOST_TARGETS:
+        raise RondelError(
+            f"{name} has {len(classes):,} different labels in {len(data):,} examples; the limits "
+            f"are {_MOST_CLASSES:,} labels, and {_MOST_TARGETS:,} labels times examples"
+        )
+    return ClassCounts(classes, [counts[own] for own in classes])
+
+
+def set_figures(
+    true: Sequence[set[str]], predicted: Sequence[set[str]], classes: Collection[str] = ()
+) -> Figures:
+    """As scikit-learn's, over `classes` and every class that is true or predicted."""
+    pairs = list(zip(true, predicted, strict=True))
+    trues, guesses, hits = (
+        Counter(name for own in side for name in own)
+        for side in (true, predicted, [a & b for a, b in pairs])
+    )
+    per_class = {
+        name: {
+            "precision": hits[name] / max(guesses[name], 1),
+            "recall": hits[name] / max(trues[name], 1),
+            "f1": 2 * hits[name] / max(trues[name] + guesses[name], 1),
+            "support": trues[name],
+        }
+        for name in sorted({*classes, *trues, *guesses})
+    }
+    return {
+        "micro_f1": 2 * hits.total() / max(trues.total() + guesses.total(), 1),
+        "macro_f1": sum(own["f1"] for own in per_class.values()) / max(len(per_class), 1),
+        "accuracy": sum(a == b for a, b in pairs) / len(pairs),
+        "per_class": per_class,
+    }
