@@ -26,6 +26,7 @@ from rondel.tasks.shared.labels import (
     summed_loss,
 )
 from rondel.tasks.shared.metrics import label_figures, label_scores, span_f1
+from rondel.tasks.tag.crf import Crf
 from rondel.tasks.tag.decoding import penalties, viterbi
 from rondel.training.job import Validation
 
@@ -35,6 +36,11 @@ class TagFacts(ClassCounts):
     kind: Literal["words", "frames"]
     scheme: Scheme | None = field(default=None, kw_only=True)  # format version 1 has none
     tag_field: tuple[Count, Count] | None = field(default=None, kw_only=True)  # see Known
+    crf: bool = field(default=False, kw_only=True)
+
+    @property
+    def spelling(self) -> Scheme:
+        return self.scheme or scheme_of_version_1(self.classes)
 
 
 class Tagging(NamedTuple):
@@ -63,7 +69,11 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
     def __init__(self, config: ModelConfig[Facts]) -> None:
         super().__init__(config)
         self.classes = Classes(self.facts)
-        self.scheme = self.facts.scheme or scheme_of_version_1(self.classes.names)
+        self.scheme = self.facts.spelling
+
+    @property
+    def crf(self) -> Crf | None:
+        return getattr(self.network, "crf", None)
 
     @abc.abstractmethod
     def examples(
@@ -72,7 +82,7 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
 
     @abc.abstractmethod
     def log_probabilities(self, examples: Encoded) -> Iterator[tuple[int, Tensor]]:
-        """Each sequence's place and its [T, classes], in any order."""
+        """Each sequence's place and its [T, classes], in any order; before the CRF, if any."""
 
     @abc.abstractmethod
     def usual_tags(self, examples: Encoded) -> list[int]:
@@ -154,10 +164,8 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
         return self._tagged(self.examples(inputs, [], None)).tags
 
     def _tagged(self, examples: Encoded, scored: bool = False) -> Tagging:
-        costs = penalties(self.classes.names, self.scheme) if self.scheme.marks_spans else None
         tags, probabilities, total = {}, {}, 0.0
-        for row, logs in self.log_probabilities(examples):
-            path = logs.argmax(-1).tolist() if costs is None else viterbi(logs.numpy(), costs)
+        for row, logs, path in self._decoded(self.log_probabilities(examples)):
             tags[row] = [self.classes.names[number] for number in path]
             chosen = logs.numpy()[np.arange(len(path)), path]
             probabilities[row] = np.exp(chosen, dtype=np.float64).round(6).tolist()
@@ -166,6 +174,18 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
                 total += summed_loss(logs, integers(examples.targets.values[start:][: len(logs)]))
         rows = range(len(tags))
         return Tagging([tags[row] for row in rows], [probabilities[row] for row in rows], total)
+
+    def _decoded(
+        self, sequences: Iterator[tuple[int, Tensor]]
+    ) -> Iterator[tuple[int, Tensor, list[int]]]:
+        """Each sequence's place, its final log probabilities, and its tags."""
+        if self.crf:
+            yield from self.crf.decoded(sequences)
+            return
+        costs = penalties(self.classes.names, self.scheme) if self.scheme.marks_spans else None
+        for row, logs in sequences:
+            path = logs.argmax(-1).tolist() if costs is None else viterbi(logs.numpy(), costs)
+            yield row, logs, path
 
     def _scored_steps(
         self, labels: Sequence[Tags], predicted: Sequence[Tags]

@@ -25,6 +25,14 @@ from rondel.tasks.shared.labels import IGNORED, ClassHead, count_classes
 from rondel.tasks.shared.layers import TaskNetwork, last_state, locked_dropout, recurrent, run_layer
 from rondel.tasks.shared.specimen import LONGEST, Row, Specimen, rows_that_fit, share_of
 from rondel.tasks.tag.base import Tag, TagFacts
+from rondel.tasks.tag.crf import Crf
+from rondel.tasks.tag.design import has_crf, word_defaults
+from rondel.tasks.tag.neighbours import (
+    are_characters,
+    encode_neighbours,
+    fit_neighbours,
+    neighbour_traits,
+)
 from rondel.training.job import Epoch, Loss
 
 _WORD, _LETTER = TRAITS_OF["word"], ("char", "coda")
@@ -45,7 +53,7 @@ class WordOptions(Settled):
 
 
 class Batch(NamedTuple):
-    """Each distinct word of the batch is encoded once."""
+    """Each distinct word of the batch is encoded once. With neighbours, every step is distinct."""
 
     traits: Tensor  # [distinct, traits]
     letters: Tensor  # [longest, distinct, traits]
@@ -62,7 +70,8 @@ class Network(TaskNetwork):
     ) -> None:
         super().__init__()
         self.dropout, self.bptt = options.dropout, options.bptt
-        self.embedding = TraitEmbedding(_only(known, _WORD), options.embedding, options.dropout / 3)
+        traits = _only(known, [*_WORD, *neighbour_traits(known)])
+        self.embedding = TraitEmbedding(traits, options.embedding, options.dropout / 3)
         width, units = min(options.embedding, 48), min(options.hidden, 64)
         self.letters = TraitEmbedding(_only(known, _LETTER), width, 0.02)
         plain = Settled(
@@ -75,10 +84,16 @@ class Network(TaskNetwork):
         self.speller = recurrent(plain, width)
         self.rnn = recurrent(options, options.embedding + self.speller.output_size)
         self.head = ClassHead(self.rnn.output_size, facts.counts, options.class_weights)
+        self.crf = Crf(facts, facts.spelling, bool(options.class_weights)) if facts.crf else None
         # The baseline: each word's most frequent tag.
         self.register_buffer("usual", torch.zeros(len(known["word"]), dtype=torch.int64))
 
     def outputs(self, batch: Batch) -> Tensor:
+        """The logits of each word's tag, for a graph."""
+        scores = self.scores(batch)
+        return self.crf.logits(scores, batch.lengths) if self.crf else scores
+
+    def scores(self, batch: Batch) -> Tensor:
         letters = locked_dropout(3 * self.letters(batch.letters), self.dropout / 2, self.training)
         y, _ = run_layer(self.speller, letters, lengths=batch.letter_counts)
         spelt = last_state(self.speller, y, batch.letter_counts)
@@ -92,7 +107,10 @@ class Network(TaskNetwork):
     def forward(self, batch: tuple[Batch, Tensor], state: None) -> Loss:
         sentences, targets = batch
         words = int(sentences.lengths.sum())
-        return Loss(self.head.loss(self.outputs(sentences), targets), words, words)
+        scores = self.scores(sentences)
+        if self.crf:
+            return Loss(self.crf.loss(scores, targets, sentences.lengths), words, words)
+        return Loss(self.head.loss(scores, targets), words, words)
 
 
 class Sentences(NamedTuple):
@@ -100,12 +118,19 @@ class Sentences(NamedTuple):
     words: Ragged  # among the distinct ones
     traits: Tensor
     letters: Ragged
+    neighbours: Ragged  # further traits, for each step
     targets: Ragged
 
     def batch(self, rows: Integers) -> Batch:
         words, lengths = self.words.pad(rows)
-        distinct, words = words.unique(return_inverse=True)
-        return Batch(self.traits[distinct], *self.letters.pad(distinct.numpy()), words, lengths)
+        neighbours = self.neighbours.pad(rows)[0].flatten(0, 1)
+        if neighbours.shape[1]:
+            distinct, words = words.flatten(), torch.arange(words.numel()).view_as(words)
+            traits = torch.cat([self.traits[distinct], neighbours], 1)
+        else:
+            distinct, words = words.unique(return_inverse=True)
+            traits = self.traits[distinct]
+        return Batch(traits, *self.letters.pad(distinct.numpy()), words, lengths)
 
     def labelled(self, rows: Integers) -> tuple[Batch, Tensor]:
         targets, lengths = self.targets.pad(rows)
@@ -141,21 +166,18 @@ class TagWords(Tag[Words, Sentences, TagFacts]):
         sentences = [list(map(normal, words)) for words in data.inputs]
         spelt = [_letters(word) for words in sentences for word in words]
         vocabularies = fit_traits(sentences, _WORD, least=1) | fit_traits(spelt, _LETTER, least=2)
+        if characters := are_characters(vocabularies["word"]):
+            vocabularies |= fit_neighbours(sentences)
         add_vector_words(options, vocabularies)
-        spans_are_rare = max(counted.counts) > 0.9 * sum(counted.counts)
-        defaults = {
-            "bidirectional": True,
-            "hidden": 128,
-            "embedding": 64,
-            "dropout": 0.3,
-            "lr": 0.005,
-            "batch_size": int(np.clip(len(data) // 100, 4, 48)),
-            "weight_decay": 0.05,
-            "class_weights": scheme.marks_spans and spans_are_rare,
-        }
+        defaults = word_defaults(len(data), counted, scheme, characters)
         settled = with_defaults(options, **defaults | vector_options(options, True))
         facts = TagFacts(
-            counted.classes, counted.counts, "words", scheme=scheme, tag_field=data.tag_field
+            counted.classes,
+            counted.counts,
+            "words",
+            scheme=scheme,
+            tag_field=data.tag_field,
+            crf=has_crf(counted, scheme),
         )
         return ModelConfig("tag", settled, facts, vocabularies)
 
@@ -176,17 +198,16 @@ class TagWords(Tag[Words, Sentences, TagFacts]):
         self, inputs: Sequence[object], labels: Sequence[Tags], features: list[str] | None
     ) -> Sentences:
         distinct = {"": 0}
+        sentences = list(map(_words, inputs))
         words = Ragged.of(
-            [
-                [distinct.setdefault(word, len(distinct)) for word in _words(given)]
-                for given in inputs
-            ]
+            [[distinct.setdefault(word, len(distinct)) for word in own] for own in sentences]
         )
         forms, known = list(map(normal, distinct)), self.config.vocabularies
         spelt = list(map(_letters, forms))
         letters = Ragged(encode_traits(spelt, _only(known, _LETTER)), list(map(len, spelt)))
         traits = integers(encode_traits([forms], _only(known, _WORD)))
-        return Sentences(labels, words, traits, letters, self.targets(labels))
+        neighbours = Ragged(encode_neighbours(sentences, known), words.lengths)
+        return Sentences(labels, words, traits, letters, neighbours, self.targets(labels))
 
     def epoch(self, examples: Sentences, random: np.random.Generator) -> Epoch:
         found = buckets(examples.words.lengths, self.options.batch_size, random)
@@ -198,7 +219,7 @@ class TagWords(Tag[Words, Sentences, TagFacts]):
     def log_probabilities(self, examples: Sentences) -> Iterator[tuple[int, Tensor]]:
         lengths = examples.words.lengths
         for rows in buckets(lengths, 256):
-            logs = self.network.outputs(self.placed(examples.batch(rows))).log_softmax(-1).cpu()
+            logs = self.network.scores(self.placed(examples.batch(rows))).log_softmax(-1).cpu()
             yield from ((row, logs[: lengths[row], i]) for i, row in enumerate(rows.tolist()))
 
     def usual_tags(self, examples: Sentences) -> list[int]:

@@ -1,0 +1,27 @@
+"""The word tagger's defaults."""
+
+import numpy as np
+
+from rondel.data.text.spans import Scheme
+from rondel.tasks.shared.labels import ClassCounts
+from rondel.tasks.tag.crf import MOST_TAGS
+
+
+def has_crf(counted: ClassCounts, scheme: Scheme) -> bool:
+    return scheme.marks_spans and len(counted.classes) <= MOST_TAGS
+
+
+def word_defaults(
+    sentences: int, counted: ClassCounts, scheme: Scheme, characters: bool
+) -> dict[str, object]:
+    spans_are_rare = max(counted.counts) > 0.9 * sum(counted.counts)
+    return {
+        "bidirectional": True,
+        "hidden": 128,
+        "embedding": 64,
+        "dropout": 0.3,
+        "lr": 0.005,
+        "batch_size": int(np.clip(sentences // 100, 4, 48)),
+        "weight_decay": 0.05,
+        "class_weights": scheme.marks_spans and spans_are_rare,
+    }
