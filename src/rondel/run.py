@@ -20,12 +20,15 @@ from rondel.data.time.calendar import Calendar
 from rondel.errors import RondelError
 from rondel.options import Options, cell_file, flag
 from rondel.store.claim import check_room_for_encoder, claimed
-from rondel.store.config import StoredConfig
+from rondel.store.config import ModelConfig, StoredConfig
 from rondel.store.files import reporting_damage
 from rondel.store.folder import RESUME, WEIGHTS, Folder, History
+from rondel.store.paths import existing
+from rondel.store.token_table import PRETRAINED, table_in
 from rondel.store.writing import same_file
 from rondel.task_list import TASKS
 from rondel.tasks import AnyTask, task_class
+from rondel.tasks.pretrained import find_table
 from rondel.tasks.shared.own_cell import StoredForm, find_cell, fingerprint
 from rondel.training import distributed
 from rondel.training.checkpoint import CheckpointStore, Position, weights_of
@@ -146,7 +149,7 @@ class Run:
         kind = task_class(self._task, data.kind)
         kind = kind.for_stored(stored) if stored else kind
         train, held_out = kind.split(data, options) if valid is None else (data, data)
-        config = kind.design(train, options)
+        config = _with_table(kind.design(train, options), stored)
         with torch.device("meta"):
             draft = kind(config)
         if (weights := _weight_count(draft)) > _MOST_WEIGHTS:
@@ -216,6 +219,17 @@ class Run:
             return False
         self._display.say(f"Resuming at step {loop.checkpoint.position.step:,}.")
         return True
+
+
+def _with_table(config: ModelConfig[object], stored: StoredConfig | None) -> ModelConfig[object]:
+    """With the token table that --vectors names. A resumed run has its own copy."""
+    if not (name := config.options.vectors):
+        return config
+    table = table_in(stored.vocabularies) if stored else find_table(name)
+    if not table:
+        existing(name)  # a file of words, which is read again on resuming
+        return config
+    return dataclasses.replace(config, vocabularies={**config.vocabularies, PRETRAINED: table})
 
 
 def _refit(task: AnyTask, job: Job, at: Position) -> None:

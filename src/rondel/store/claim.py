@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import filelock
 
 from rondel.errors import RondelError
-from rondel.store.folder import CONFIG, ENCODER, FILES, RESUME, WEIGHTS, Folder
+from rondel.store.folder import CONFIG, ENCODER, FILES, RESUME, TOKEN_TABLE, WEIGHTS, Folder
 from rondel.store.writing import PARTIAL, keep_permissions
 
 _LOCK = ".lock"
@@ -91,7 +91,8 @@ def _ours(folder: Folder) -> list[str]:
         options = None
     if options is None:
         return []
-    return [name for name in FILES if "encoder" in options or not name.startswith(ENCODER)]
+    names = [name for name in FILES if name != TOKEN_TABLE or "token_table" in config]
+    return [name for name in names if "encoder" in options or not name.startswith(ENCODER)]
 
 
 def _has_encoder(folder: Folder) -> bool:

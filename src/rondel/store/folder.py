@@ -21,14 +21,20 @@ from rondel.store.files import (
     write_arrays,
 )
 from rondel.store.paths import existing
+from rondel.store.token_table import PRETRAINED, TokenTable, learnt, table_in
 from rondel.store.vocabulary import Vocabulary
 from rondel.store.writing import write_whole
 
 CONFIG, VOCABULARY, HISTORY = "config.json", "vocabulary.json", "history.jsonl"
 WEIGHTS, RESUME = "model.safetensors", "resume.safetensors"
 ENCODER, ENCODER_FILES = "encoder", ("config.json", "model.safetensors", "preprocessor_config.json")
+TOKEN_TABLE = "token_table.safetensors"
 # In the order of writing: a folder that has weights has all that they need.
-FILES = (CONFIG, VOCABULARY, *(f"{ENCODER}/{n}" for n in ENCODER_FILES), HISTORY, RESUME, WEIGHTS)
+FILES = (
+    *(CONFIG, VOCABULARY, TOKEN_TABLE),
+    *(f"{ENCODER}/{name}" for name in ENCODER_FILES),
+    *(HISTORY, RESUME, WEIGHTS),
+)
 _HISTORY_KEYS = ("step", "epoch", "train_loss", "valid_loss", "grad_norm", "clipped")
 
 History = list[dict[str, float]]  # the figures of each validation
@@ -80,6 +86,10 @@ class Folder:
         with reporting_damage(self.path / VOCABULARY):
             stored = json.loads(self.file(VOCABULARY).read_bytes())
             vocabularies = {name: Vocabulary(**fields) for name, fields in stored.items()}
+        if "token_table" in config:
+            vocabularies[PRETRAINED] = TokenTable.read(
+                self.file(TOKEN_TABLE), config["token_table"]
+            )
         encoder = None
         if options.encoder:
             for name in {*ENCODER_FILES[:2], *(p.name for p in self.path.glob(f"{ENCODER}/*"))}:
@@ -128,9 +138,15 @@ class Folder:
             "options": config.options.given(),
             "facts": config.facts | {"asked": config.asked},
         }
+        if table := table_in(config.vocabularies):
+            about["token_table"] = table.checksum()
+        else:  # a run that was killed before it saved its weights may have left one
+            (self.path / TOKEN_TABLE).unlink(missing_ok=True)
         write_whole(self.path / CONFIG, _json(about, indent=2))
-        stored = {name: vocabulary.to_json() for name, vocabulary in config.vocabularies.items()}
+        stored = {name: own.to_json() for name, own in learnt(config.vocabularies).items()}
         write_whole(self.path / VOCABULARY, _json(stored))
+        if table and not self.has(RESUME):
+            table.write(self.path / TOKEN_TABLE)
 
     def copy_encoder(self, source: Path) -> None:
         (self.path / ENCODER).mkdir(exist_ok=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
+from rondel.data.text.pieces import Located
 from rondel.store.vocabulary import UNKNOWN, Vocabulary, normal
 
 SPACE = "▁"  # starts a word's first piece
@@ -48,6 +49,11 @@ class Subwords:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return [found.ids for found in self._tokenizer.encode_batch(_tidy(texts))]
+
+    def locate(self, texts: Sequence[str]) -> list[Located]:
+        """Where the subwords of `encode` lie."""
+        found = self._tokenizer.encode_batch(texts := _tidy(texts))
+        return [Located(text, own.offsets) for text, own in zip(texts, found, strict=True)]
 
     def decode(self, numbers: Sequence[int]) -> str:
         return "".join(self._tokens[number] for number in numbers).replace(SPACE, " ").strip()

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from rondel.data.text.pieces import Located
 from rondel.store.vocabulary import Vocabulary, normal
 
 Tokens = Sequence[str]
@@ -70,6 +71,13 @@ TRAITS_OF = {"char": ("char", "pair", "triple"), "word": ("word", "prefix", "suf
 def split_text(text: str, kind: str) -> Tokens:
     """Into lower-case characters, or into words and single marks."""
     return " ".join(normal(text).lower().split()) if kind == "char" else _WORD.findall(normal(text))
+
+
+def locate(text: str, kind: str) -> Located:
+    """Where the tokens of `split_text` lie."""
+    if kind == "char":
+        return Located.joining(split_text(text, kind), "")
+    return Located(text := normal(text), [word.span() for word in _WORD.finditer(text)])
 
 
 def fit_traits(

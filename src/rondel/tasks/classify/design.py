@@ -29,7 +29,9 @@ def design_inputs(
     }
     if data.kind == "text":
         texts = list(map(str, data.inputs))
-        tokens = options.tokens or ("word" if options.vectors else default_tokens(texts))
+        tokens = options.tokens or (
+            "word" if encoders.word_file(options) else default_tokens(texts)
+        )
         defaults |= {"tokens": tokens, "max_length": 1000, "embedding": 64, "hidden": 96}
         defaults |= {"dropout": 0.45, "weight_decay": 0.1}
         defaults |= encoders.vector_options(options, tokens == "word")

@@ -8,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rondel.data.text.pieces import PIECES
 from rondel.options import Settled
 from rondel.store.config import ModelConfig
 from rondel.store.scaling import Scaling
+from rondel.store.token_table import learnt, table_in
 from rondel.tasks.shared import encoders
 from rondel.tasks.shared.batches import live_steps
-from rondel.tasks.shared.encoders import TextOptions, TraitEmbedding
+from rondel.tasks.shared.encoders import FrozenEmbedding, TextOptions, TraitEmbedding
 from rondel.tasks.shared.layers import (
     Head,
     Layer,
@@ -54,20 +56,28 @@ class Network(WholeReader):
         self.dropout, self.pooling, self.bptt = options.dropout, options.pooling, options.bptt
         self.noise = 0.2 if facts.kind == "sequences" else 0.0
         self.embedding: TraitEmbedding | None = None
+        self.pretrained: FrozenEmbedding | None = None
         if facts.scaling:
             width = facts.scaling.width
         else:
-            width = TextOptions.of(options).embedding
-            self.embedding = TraitEmbedding(config.vocabularies, width, options.dropout / 2)
+            width, table = TextOptions.of(options).embedding, table_in(config.vocabularies)
+            traits = learnt(config.vocabularies)
+            self.embedding = TraitEmbedding(traits, width, options.dropout / 2, damped=bool(table))
+            if table:
+                self.pretrained = FrozenEmbedding(table, length=2)
+                width += self.pretrained.size
         self.rnn = recurrent(options, width)
         self.head = new_head(pooled_width(self.rnn, self.pooling))
 
     def take_vectors(self, config: ModelConfig[InputFacts]) -> None:
-        if config.options.vectors and self.embedding:
-            self.embedding.take_vectors(config.options.vectors, config.vocabularies["word"])
+        if self.embedding and (path := encoders.word_file(config.options)):
+            self.embedding.take_vectors(path, config.vocabularies["word"])
 
     def outputs(self, x: Tensor, lengths: Tensor) -> Tensor:
-        if self.embedding:
+        if self.embedding and self.pretrained:
+            x = torch.cat([self.embedding(x[..., :-PIECES]), self.pretrained(x[..., -PIECES:])], -1)
+            x = locked_dropout(x, self.dropout, self.training)
+        elif self.embedding:
             x = locked_dropout(self.embedding(x), self.dropout, self.training)
         elif self.training and self.noise:
             x = encoders.jitter(x, self.noise, self.noise / 2)

@@ -1,24 +1,30 @@
 """From texts, words and numeric frames to the vectors that a recurrent stack reads."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from rondel.arrays import Floats
 from rondel.data.tables.numbers import to_numbers
+from rondel.data.text.pieces import encode_pieces
 from rondel.data.text.subwords import SPACE, Subwords, fit_subwords
-from rondel.data.text.traits import TRAITS_OF, Tokens, encode_traits, fit_traits, split_text
+from rondel.data.text.traits import TRAITS_OF, Tokens, encode_traits, fit_traits, locate, split_text
 from rondel.data.text.vectors import read_vectors, vector_size
 from rondel.errors import RondelError
 from rondel.options import Options, Settled
 from rondel.store.scaling import Scaling, listed
+from rondel.store.token_table import TokenTable, learnt, table_in
 from rondel.store.vocabulary import UNKNOWN, Vocabulary
 from rondel.tasks.shared.batches import Ragged, floats
 
 _SUBWORDS = 8000
+_DAMPED_GAIN, _HALF_DAMPED = 0.3, 100  # a trait that occurs so often has half of that gain
 _CHARACTERS_A_TOKEN = 40  # at most; the rest of a text is cut off before it is split
 
 
@@ -32,10 +38,13 @@ class TraitEmbedding(nn.Module):
     """The sum of a vector for each trait of a token: [..., traits] to [..., size].
 
     In training a trait is sometimes hidden, a rare one more often, which teaches the network to
-    read tokens that it has never seen.
+    read tokens that it has never seen. Beside pretrained vectors, which say more of a rare token
+    than a few examples can, the vectors are `damped`: the rarer, the shorter.
     """
 
-    def __init__(self, vocabularies: Mapping[str, Vocabulary], size: int, hiding: float) -> None:
+    def __init__(
+        self, vocabularies: Mapping[str, Vocabulary], size: int, hiding: float, damped: bool = False
+    ) -> None:
         super().__init__()
         sizes = [len(vocabulary) for vocabulary in vocabularies.values()]
         self.table = nn.Embedding(sum(sizes), size)
@@ -44,13 +53,18 @@ class TraitEmbedding(nn.Module):
         # Not buffers: they follow from the vocabularies, and so are not stored.
         self._starts = torch.from_numpy(np.cumsum([0, *sizes[:-1]]))
         self._hiding = torch.from_numpy(hiding + (1 - hiding) / (1.0 + counts)).float()
+        gains = _DAMPED_GAIN * counts / (counts + _HALF_DAMPED)
+        self._gains = torch.from_numpy(gains).float() if damped else None
 
     def forward(self, numbers: Tensor) -> Tensor:
         starts = self._starts.to(numbers.device)
         if self.training:
             chances = self._hiding.to(numbers.device)[numbers + starts]
             numbers = numbers.masked_fill(torch.rand_like(chances) < chances, UNKNOWN)
-        return self.table(numbers + starts).sum(-2)
+        vectors = self.table(numbers + starts)
+        if self._gains is not None:
+            vectors = vectors * self._gains.to(numbers.device)[numbers + starts].unsqueeze(-1)
+        return vectors.sum(-2)
 
     def take_vectors(self, path: str, words: Vocabulary) -> int:
         """Starts the words, which are the first trait, from a file. Returns how many it has."""
@@ -62,13 +76,41 @@ class TraitEmbedding(nn.Module):
         return len(found)
 
 
+class FrozenEmbedding(nn.Module):
+    """A token's pretrained pieces as one vector: [..., PIECES] to [..., size]."""
+
+    rows: Tensor
+    scales: Tensor
+
+    def __init__(self, table: TokenTable, length: float) -> None:
+        """`length` is that of a typical vector."""
+        super().__init__()
+        self.size = table.rows.shape[1]
+        scales = table.scales * np.float32(length / self.size**0.5)
+        # Outside the state_dict, as the folder holds the table once, in a file of its own.
+        self.register_buffer("rows", torch.from_numpy(table.rows), persistent=False)
+        self.register_buffer("scales", torch.from_numpy(scales), persistent=False)
+
+    def forward(self, pieces: Tensor) -> Tensor:
+        """Their sum over the root of their number, which is about as long as one of them."""
+        counts = (pieces > 0).sum(-1, keepdim=True).clamp(min=1)
+        weights = self.scales[pieces] * counts.float().rsqrt()
+        return (weights.unsqueeze(-2) @ F.embedding(pieces, self.rows).float()).squeeze(-2)
+
+
+def word_file(options: Options) -> str | None:
+    """--vectors, if it names a file of word vectors and not a model."""
+    name = options.vectors
+    return name if name and Path(name).expanduser().is_file() else None
+
+
 def vector_options(options: Options, words: bool) -> dict[str, int]:
-    """The default that --vectors implies."""
-    if not options.vectors:
+    """The default that a file of word vectors implies."""
+    if not (path := word_file(options)):
         return {}
     if not words:
         raise RondelError("--vectors holds words, so it needs texts read with --tokens word")
-    size = vector_size(options.vectors)
+    size = vector_size(path)
     if options.embedding not in (None, size):
         raise RondelError(
             f"--embedding is {options.embedding}, but --vectors has {size} numbers a word"
@@ -78,9 +120,9 @@ def vector_options(options: Options, words: bool) -> dict[str, int]:
 
 def add_vector_words(options: Options, vocabularies: dict[str, Vocabulary]) -> None:
     """Words that training lacks still mean something if the file has them: its commonest join."""
-    if options.vectors:
+    if path := word_file(options):
         words = vocabularies["word"]
-        extra = [word for word in read_vectors(options.vectors, None) if word not in words.numbers]
+        extra = [word for word in read_vectors(path, None) if word not in words.numbers]
         vocabularies["word"] = Vocabulary(
             "word", words.tokens + extra, words.counts + [0] * len(extra)
         )
@@ -102,8 +144,11 @@ def fit_texts(texts: Sequence[str], options: TextOptions) -> dict[str, Vocabular
 
 
 class TextEncoder:
+    """A column for each learnt vocabulary; then, with a token table, `PIECES` columns for that."""
+
     def __init__(self, options: Options, vocabularies: Mapping[str, Vocabulary]) -> None:
-        self._options, self._vocabularies = TextOptions.of(options), vocabularies
+        self._options, self._vocabularies = TextOptions.of(options), learnt(vocabularies)
+        self._table = table_in(vocabularies)
         self._subwords = Subwords(vocabularies["subword"]) if options.tokens == "subword" else None
 
     def tokens(self, text: str) -> list[str]:
@@ -126,10 +171,21 @@ class TextEncoder:
             tokens = _split(texts, self._options)
             numbers = encode_traits([row[:most] for row in tokens], self._vocabularies)
             lengths = list(map(len, tokens))
+        if self._table:
+            numbers = np.hstack([numbers, self._pieces(self._table, texts)])
         cut = sum(
             n > most or len(text) > characters for n, text in zip(lengths, texts, strict=True)
         )
         return Ragged(numbers, [min(length, most) for length in lengths]), cut
+
+    def _pieces(self, table: TokenTable, texts: Sequence[str]) -> NDArray[np.int32]:
+        most = self._options.max_length
+        texts = [text[: _CHARACTERS_A_TOKEN * most] for text in texts]
+        if self._subwords:
+            found = self._subwords.locate([text.lower() for text in texts])
+        else:
+            found = [locate(text, self._options.tokens) for text in texts]
+        return encode_pieces(table, [located.first(most) for located in found])
 
 
 def encode_frames(
