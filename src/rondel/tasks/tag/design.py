@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from rondel.data.readers.examples import Tagged
 from rondel.data.text.spans import Scheme
 from rondel.tasks.shared.labels import ClassCounts
 from rondel.tasks.tag.crf import MOST_TAGS
@@ -12,7 +13,7 @@ def has_crf(counted: ClassCounts, scheme: Scheme) -> bool:
 
 
 def word_defaults(
-    sentences: int, counted: ClassCounts, scheme: Scheme, characters: bool
+    data: Tagged[list[str]], counted: ClassCounts, scheme: Scheme
 ) -> dict[str, object]:
     spans_are_rare = max(counted.counts) > 0.9 * sum(counted.counts)
     return {
@@ -21,7 +22,7 @@ def word_defaults(
         "embedding": 64,
         "dropout": 0.3,
         "lr": 0.005,
-        "batch_size": int(np.clip(sentences // 100, 4, 48)),
+        "batch_size": int(np.clip(len(data) // 100, 4, 48)),
         "weight_decay": 0.05,
         "class_weights": scheme.marks_spans and spans_are_rare,
     }

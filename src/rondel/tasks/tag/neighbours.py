@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from rondel.data.text.spans import Scheme
 from rondel.store.vocabulary import Vocabulary, normal
 
 # The tokens that a trait joins, as a slice of five with its own in the middle.
@@ -19,7 +20,11 @@ def are_characters(tokens: Vocabulary) -> bool:
     return sum(n for token, n in pairs if len(token) <= 1) > _SINGLE * sum(tokens.counts[1:])
 
 
-def fit_neighbours(sentences: Sequence[Sequence[str]]) -> dict[str, Vocabulary]:
+def fit_neighbours(
+    sentences: Sequence[Sequence[str]], tokens: Vocabulary, scheme: Scheme
+) -> dict[str, Vocabulary]:
+    if not are_characters(tokens):
+        return {}
     return {
         trait: Vocabulary.fit(trait, Counter(_values(sentences, trait)), _MOST, 2)
         for trait in _TRAITS

@@ -28,7 +28,6 @@ from rondel.tasks.tag.base import Tag, TagFacts
 from rondel.tasks.tag.crf import Crf
 from rondel.tasks.tag.design import has_crf, word_defaults
 from rondel.tasks.tag.neighbours import (
-    are_characters,
     encode_neighbours,
     fit_neighbours,
     neighbour_traits,
@@ -53,7 +52,7 @@ class WordOptions(Settled):
 
 
 class Batch(NamedTuple):
-    """Each distinct word of the batch is encoded once. With neighbours, every step is distinct."""
+    """Each distinct word of the batch is encoded once. Other neighbours make it another."""
 
     traits: Tensor  # [distinct, traits]
     letters: Tensor  # [longest, distinct, traits]
@@ -123,14 +122,11 @@ class Sentences(NamedTuple):
 
     def batch(self, rows: Integers) -> Batch:
         words, lengths = self.words.pad(rows)
-        neighbours = self.neighbours.pad(rows)[0].flatten(0, 1)
-        if neighbours.shape[1]:
-            distinct, words = words.flatten(), torch.arange(words.numel()).view_as(words)
-            traits = torch.cat([self.traits[distinct], neighbours], 1)
-        else:
-            distinct, words = words.unique(return_inverse=True)
-            traits = self.traits[distinct]
-        return Batch(traits, *self.letters.pad(distinct.numpy()), words, lengths)
+        steps = torch.cat([words[..., None], self.neighbours.pad(rows)[0]], -1).flatten(0, 1)
+        distinct, places = np.unique(steps.numpy(), axis=0, return_inverse=True)
+        traits = torch.cat([self.traits[distinct[:, 0]], integers(distinct[:, 1:])], 1)
+        letters = self.letters.pad(distinct[:, 0])
+        return Batch(traits, *letters, integers(places).view_as(words), lengths)
 
     def labelled(self, rows: Integers) -> tuple[Batch, Tensor]:
         targets, lengths = self.targets.pad(rows)
@@ -166,10 +162,9 @@ class TagWords(Tag[Words, Sentences, TagFacts]):
         sentences = [list(map(normal, words)) for words in data.inputs]
         spelt = [_letters(word) for words in sentences for word in words]
         vocabularies = fit_traits(sentences, _WORD, least=1) | fit_traits(spelt, _LETTER, least=2)
-        if characters := are_characters(vocabularies["word"]):
-            vocabularies |= fit_neighbours(sentences)
+        vocabularies |= fit_neighbours(sentences, vocabularies["word"], scheme)
         add_vector_words(options, vocabularies)
-        defaults = word_defaults(len(data), counted, scheme, characters)
+        defaults = word_defaults(data, counted, scheme)
         settled = with_defaults(options, **defaults | vector_options(options, True))
         facts = TagFacts(
             counted.classes,
