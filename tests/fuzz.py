@@ -31,7 +31,11 @@ MADE_UP = {
     "a.conllup": "# global.columns = ID FORM NE\n" + "1\ta\tB-A\n2\tb\tO\n\n" * 3,
     "a.ts": "@timeStamps true\n@classLabel true a\n@data\n" + "(0,1),(2,2):(1,5):a\n" * 3,
     "lists.csv": "words,tags\n" + "\"['a', 'b']\",['O' 'B-A']\n" * 3,
+    "joined.csv": "text,label\n" + 'so good,"a,b"\nso so,\nnot good,"[\'b\']"\n' * 3,
+    "ticks.csv": "text,a,b\n" + "so good,1,no\nso so,0,\nnot good,,yes\n" * 3,
+    "sets.txt": "__label__a __label__b so good\n__label__b not good\n" * 3,
 }
+SETS = {"joined.csv": {"label_separator": ","}, "ticks.csv": {"label": ["a", "b"]}, "sets.txt": {}}
 PIECES = [
     *(bytes([own]) for own in b"\0\n\r\t\"',;:#@ -.%?\xff"),
     *(b"\n\n", b"\xef\xbb\xbf", b"NaN", b"1e999", b"9" * 30, b"0000-00-00", b"9999-12-31"),
@@ -92,6 +96,8 @@ def reader(rng, folder):
             [partial(model.backtest, path), partial(model.predict, whole, future=path)]
         )()
     options |= {"per_frame": True} if task == "regress" and rng.random() < 0.5 else {}
+    if source.name in SETS:
+        task, options = "classify", SETS[source.name]
     data = read(task, path, Options.checked(task, options))
     json.dumps([data.preview(), describe(data)], allow_nan=False)
     if task in ("classify", "tag") and rng.random() < 0.3:

@@ -140,10 +140,10 @@ def _pooled(builder: Builder, y: Value, pooling: str | None, carried: bool) -> V
 
 def _each_on_its_own(builder: Builder, logits: Value, arrays: Arrays) -> Value:
     """The calibrated probabilities of labels of which any number may hold."""
-    slope, shifts = arrays["head.slope"], arrays["head.shifts"]
-    if slope.shape != (1,) or shifts.shape != (logits.width,):
+    slopes, shifts = arrays["head.slopes"], arrays["head.shifts"]
+    if not slopes.shape == shifts.shape == (logits.width,):
         raise ValueError("the labels and the weights differ in number")
-    return pointwise("sigmoid", logits * float(slope[0]) + builder.weight(shifts))
+    return pointwise("sigmoid", logits * builder.weight(slopes) + builder.weight(shifts))
 
 
 def _softmax(logits: Value) -> Value:

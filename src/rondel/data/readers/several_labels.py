@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from rondel.data.readers.examples import Examples, Input, InputKind, LabelSet, SetKind
 from rondel.data.tables.categories import class_key, class_names
-from rondel.data.tables.numbers import is_missing
+from rondel.data.tables.numbers import is_missing, to_number
 from rondel.data.tables.table import Column, Table
 from rondel.errors import RondelError
 from rondel.options import Options
@@ -142,6 +142,8 @@ def _answers(table: Table, column: Column) -> list[bool | None]:
     meanings: dict[str, bool | None] = {}
     for cell in dict.fromkeys(column.cells):
         word = class_key(cell).casefold()
+        if (value := to_number(cell, "comma" if "," in cell else "point")) in (0, 1):
+            word = f"{abs(value):.0f}"
         if cell.strip() in marks or is_missing(cell):
             meanings[cell] = None
         elif word in _YES | _NO:

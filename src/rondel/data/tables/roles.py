@@ -97,9 +97,9 @@ class Roles:
         found = [c for c in found if c.distinct > 1] or found
         if len(found) > 1 and [c for c in free if c.kind == "text"] == [free[-1]] == found[-1:]:
             return free[-1]  # numbers, and then a word
-        return table.only(
-            "label", found, column_names.LABEL - {"tag", "tags", "category"}, "labels"
-        )
+        several = self._task == "classify" and sum(c.distinct == 2 for c in found) > 2
+        what = "labels, or each of several 0/1 columns," if several else "labels"
+        return table.only("label", found, column_names.LABEL - {"tag", "tags", "category"}, what)
 
     def _guess_inputs(self) -> None:
         table, known = self.table, column_names.WORD if self._task == "tag" else column_names.TEXT

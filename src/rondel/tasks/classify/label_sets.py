@@ -1,6 +1,7 @@
 """Any number of classes for each example: a sigmoid and a threshold for each class."""
 
 import dataclasses
+import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from rondel.arrays import Floats, Integers
 from rondel.data.readers.examples import Examples, Input, LabelSet, SetKind
 from rondel.data.readers.several_labels import INPUT_KINDS, SET_KINDS, LabelSets, label_separator
 from rondel.data.reading import Known
-from rondel.errors import RondelError
+from rondel.errors import RondelError, RondelWarning
 from rondel.options import Options
 from rondel.store.config import ModelConfig
 from rondel.store.schema import Count
@@ -48,7 +49,7 @@ Facts = TypeVar("Facts", bound=SetFacts)
 class SetHead(Head):
     """Its buffers are those of a `Decision`, which validation fits to the weights."""
 
-    slope: Tensor
+    slopes: Tensor
     shifts: Tensor
     thresholds: Tensor
 
@@ -59,7 +60,7 @@ class SetHead(Head):
         self._positive = torch.from_numpy(np.maximum(odds**-0.5, 1)) if weighted else None
         # Starting at the classes' frequencies saves the steps that would only learn those.
         self.bias = torch.nn.Parameter(torch.from_numpy(np.log(odds)))
-        self.register_buffer("slope", torch.ones(1))
+        self.register_buffer("slopes", torch.ones(len(ones)))
         self.register_buffer("shifts", torch.zeros(len(ones)))
         self.register_buffer("thresholds", torch.full([len(ones)], 0.5))
 
@@ -126,7 +127,7 @@ class ChoosingSet(ManyToOne[LabelSet, Facts]):
     @property
     def decision(self) -> Decision:
         head = cast(SetHead, self.network.head)
-        return Decision(head.slope.cpu(), head.shifts.cpu(), head.thresholds.cpu())
+        return Decision(head.slopes.cpu(), head.shifts.cpu(), head.thresholds.cpu())
 
     def _probabilities(self, sequences: Ragged) -> Iterator[tuple[Integers, Tensor]]:
         decision = self.decision
@@ -189,6 +190,10 @@ class ChoosingSet(ManyToOne[LabelSet, Facts]):
         true = [set(self.classes.respelt(own.names)) for own in data.labels]
         # Where classes have columns, nothing is known of a class that has none.
         absent = set(self.classes.names) - set(columns) if columns else set()
+        if absent:
+            names = ", ".join(map(repr, sorted(absent)[:5])) + ", …" * (len(absent) > 5)
+            message = f"{data.reading.name}: labels without a column are not scored: {names}"
+            warnings.warn(message, RondelWarning, stacklevel=3)
         unknown = [absent.union(self.classes.respelt(own.unknown)) for own in data.labels]
 
         def figures(guesses: Sequence[Collection[str]]) -> Figures:

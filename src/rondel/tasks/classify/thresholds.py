@@ -13,25 +13,27 @@ from torch import Tensor
 
 UNKNOWN = -1  # among targets of 0 and 1
 
-_SLOPE_SPREAD, _SHIFT_SPREAD = 0.3, 0.5  # of the priors, around logits that are right as they are
+_SHARED_SPREAD, _OWN_SPREAD = 0.5, 0.3  # of the priors, around logits that are right as they are
 _NEWTON_STEPS, _HALVINGS, _ROUNDS = 8, 12, 5
+_MOST_FITTED = 4_000_000  # logits
 _PRIOR_SIZE = 4  # labels and guesses by which a class's F1 is drawn to that of all
 
 
 class Decision(NamedTuple):
-    slope: Tensor  # [1]
-    shifts: Tensor  # [classes]
-    thresholds: Tensor  # [classes], of the probabilities
+    """Each is [classes]."""
+
+    slopes: Tensor
+    shifts: Tensor
+    thresholds: Tensor  # of the probabilities
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        return (logits * self.slope + self.shifts).sigmoid()
+        return (logits * self.slopes + self.shifts).sigmoid()
 
     def chosen(self, probabilities: Tensor, at_least_one: bool) -> Tensor:
         found = probabilities >= self.thresholds
         if not at_least_one:
             return found
-        likeliest = torch.arange(found.shape[1]) == probabilities.argmax(1, keepdim=True)
-        return found | (likeliest & ~found.any(1, keepdim=True))
+        return found.scatter(1, probabilities.argmax(1, keepdim=True), True)
 
 
 def fit_decision(logits: Tensor, targets: Tensor, at_least_one: bool) -> Decision:
@@ -57,27 +59,49 @@ def summed_entropy(logits: Tensor, targets: Tensor, positive: Tensor | None = No
 
 
 def _calibrated(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Platt's scaling by Newton's method, with one slope, and a shift for each class."""
-    known, true = targets != UNKNOWN, (targets == 1).double()
-    # The slope turns about the logit of each class's frequency, which a model has learnt best.
-    centres = ((true.sum(0) + 0.5) / (known.sum(0) + 1)).logit()
-    z = logits.double() - centres
+    """Platt's scaling. All classes share the weights of the logit, of the logit of the class's
+    frequency and of a constant; each then gets a small slope and shift of its own."""
+    stride = 1 + logits.numel() // _MOST_FITTED
+    logits, targets = logits[::stride].double().T, targets[::stride].T
+    known = (targets != UNKNOWN).sum(1, keepdim=True)
+    centres = (((targets == 1).sum(1, keepdim=True) + 0.5) / (known + 1)).logit().double()
+    ones = torch.ones_like(logits)
 
-    def cost(at: Tensor) -> Tensor:
-        prior = ((at[0] - 1) / _SLOPE_SPREAD) ** 2 + (at[1:] / _SHIFT_SPREAD).square().sum()
-        return summed_entropy(at[0] * z + at[1:] + centres, targets) + prior / 2
+    terms = torch.stack([logits, centres * ones, ones], -1).reshape(1, -1, 3)
+    (shared,) = _regression(logits.reshape(1, -1), terms, targets.reshape(1, -1), _SHARED_SPREAD)
+    slopes, shifts = 1 + shared[0], shared[1] * centres + shared[2]
+    logits = logits * slopes + shifts
 
-    at = F.pad(torch.zeros_like(centres), (1, 0), value=1.0)
+    terms = torch.stack([logits - centres, ones], -1)
+    turns, moves = _regression(logits, terms, targets, _OWN_SPREAD).split(1, 1)
+    slopes, shifts = slopes * (1 + turns), shifts + turns * (shifts - centres) + moves
+    return slopes.flatten().float(), shifts.flatten().float()
+
+
+def _regression(logits: Tensor, terms: Tensor, targets: Tensor, spread: float) -> Tensor:
+    """The weights with which [problems, examples, terms] best correct the logits, by Newton's
+    method. The first stays over -1, so that the order of the logits is kept."""
+    known, true = (targets != UNKNOWN).double(), (targets == 1).double()
+
+    def corrected(weights: Tensor) -> Tensor:
+        return logits + (terms @ weights[..., None])[..., 0]
+
+    def cost(weights: Tensor) -> Tensor:
+        each = F.binary_cross_entropy_with_logits(corrected(weights), true, known, reduction="none")
+        return each.sum(1) + (weights / spread).square().sum(1) / 2
+
+    weights = terms.new_zeros(len(terms), terms.shape[2])
     for _ in range(_NEWTON_STEPS):
-        p = (at[0] * z + at[1:] + centres).sigmoid()
-        errors, bends = (p - true) * known, p * (1 - p) * known
-        by_slope = (errors * z).sum() + (at[0] - 1) / _SLOPE_SPREAD**2
-        by_shifts = errors.sum(0) + at[1:] / _SHIFT_SPREAD**2
-        # The Hessian is diagonal but for the slope's row and column.
-        corner, edge = (bends * z * z).sum() + _SLOPE_SPREAD**-2, (bends * z).sum(0)
-        diagonal = bends.sum(0) + _SHIFT_SPREAD**-2
-        turn = (by_slope - edge @ (by_shifts / diagonal)) / (corner - edge @ (edge / diagonal))
-        step, before = torch.cat([turn[None], (by_shifts - edge * turn) / diagonal]), cost(at)
-        tries = (at - step / 2**k for k in range(_HALVINGS))
-        at = next((own for own in tries if own[0] > 0 and cost(own) <= before), at)
-    return at[:1].float(), (at[1:] + (1 - at[0]) * centres).float()
+        p = corrected(weights).sigmoid()
+        slopes = (((p - true) * known)[..., None] * terms).sum(1) + weights / spread**2
+        bends = terms.mT @ ((p * (1 - p) * known)[..., None] * terms)
+        step = torch.linalg.solve_ex(bends + torch.eye(terms.shape[2]) / spread**2, slopes).result
+        before = cost(weights) + 1e-9
+        for _ in range(_HALVINGS):
+            tried = weights - step
+            worse = (cost(tried) > before) | (tried[:, 0] <= -1)
+            if not worse.any():
+                break
+            step[worse] /= 2
+        weights = weights.where(worse[:, None], tried)
+    return weights

@@ -43,6 +43,8 @@ def count_classes(data: Labelled) -> ClassCounts:
         advice = (
             "use regress for numbers" if all(map(is_number, list(counts)[:50])) else "check --label"
         )
+        if any("--label-separator" in note for note in data.reading.notes):
+            advice = "if a cell holds several, give --label-separator"
         raise RondelError(
             f"{place} has {len(counts):,} distinct values in {counts.total():,} labels, too many "
             f"for classes (the limit is {_MOST_CLASSES:,}); {advice}"
