@@ -61,8 +61,8 @@ class Network(WholeReader):
             width = facts.scaling.width
         else:
             width, table = TextOptions.of(options).embedding, table_in(config.vocabularies)
-            traits = learnt(config.vocabularies)
-            self.embedding = TraitEmbedding(traits, width, options.dropout / 2, damped=bool(table))
+            traits, damped = learnt(config.vocabularies), bool(table) and options.tokens == "word"
+            self.embedding = TraitEmbedding(traits, width, options.dropout / 2, damped)
             if table:
                 self.pretrained = FrozenEmbedding(table, length=2)
                 width += self.pretrained.size
