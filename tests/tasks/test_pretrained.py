@@ -224,6 +224,26 @@ def test_unusable_models_are_refused(source, tmp_path, monkeypatch):
     refused(source, "has no tokenizer.json")
 
 
+@pytest.mark.parametrize("characters", [False, True])
+def test_a_tagger_finds_words_that_training_lacks(source, tmp_path, characters):
+    def tagged(text):
+        for word in text.split():
+            kind = next((k for k in SEEN if word in (*SEEN[k], UNSEEN[k])), None)
+            for i, token in enumerate(word if characters else [word]):
+                yield token, f"{'I' if i else 'B'}-{kind}" if kind else "O"
+            if characters:
+                yield " ", "O"
+
+    lines = ["".join(f"{t}\t{tag}\n" for t, tag in tagged(text)) for text in reviews().text]
+    (tmp_path / "a.conll").write_text("\n".join(lines))
+    options = QUICK | {"epochs": 3, "hidden": 16, "batch_size": 8, "lr": 0.01}
+    rondel.train("tag", tmp_path / "a.conll", vectors=source, out=tmp_path / "m", **options)
+    shutil.rmtree(source)
+    for word in UNSEEN.values():
+        tokens, tags = map(list, zip(*tagged(f"so {word} film"), strict=True))
+        assert rondel.load(tmp_path / "m").predict([tokens, []]) == [tags, []]
+
+
 def test_the_graph_and_the_report_of_a_classifier(source, tmp_path):
     model = rondel.train("classify", reviews(), vectors=source, **QUICK | {"epochs": 4})
     texts = [f"so {word}" for word in UNSEEN.values()] + ["a bit poorly and so dull !"]

@@ -11,15 +11,23 @@ from torch import Tensor
 
 from rondel.arrays import Integers
 from rondel.data.readers.examples import Tagged
+from rondel.data.text.pieces import PIECES, Located, encode_pieces
 from rondel.data.text.spans import Tags, detect
 from rondel.data.text.traits import TRAITS_OF, encode_traits, fit_traits
 from rondel.errors import RondelError
 from rondel.options import Options, Settled
 from rondel.store.config import ModelConfig
+from rondel.store.token_table import table_in
 from rondel.store.vocabulary import Vocabulary, normal
 from rondel.tasks.shared.batches import Ragged, buckets, integers, live_steps, random_split
 from rondel.tasks.shared.defaults import with_defaults
-from rondel.tasks.shared.encoders import TraitEmbedding, add_vector_words, vector_options
+from rondel.tasks.shared.encoders import (
+    FrozenEmbedding,
+    TraitEmbedding,
+    add_vector_words,
+    vector_options,
+    word_file,
+)
 from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.labels import IGNORED, ClassHead, count_classes
 from rondel.tasks.shared.layers import TaskNetwork, last_state, locked_dropout, recurrent, run_layer
@@ -54,7 +62,7 @@ class WordOptions(Settled):
 class Batch(NamedTuple):
     """Each distinct word of the batch is encoded once. Other neighbours make it another."""
 
-    traits: Tensor  # [distinct, traits]
+    traits: Tensor  # [distinct, traits], and then any pretrained pieces
     letters: Tensor  # [longest, distinct, traits]
     letter_counts: Tensor
     words: Tensor  # [T, N], among the distinct ones
@@ -70,7 +78,10 @@ class Network(TaskNetwork):
         super().__init__()
         self.dropout, self.bptt = options.dropout, options.bptt
         traits = _only(known, [*_WORD, *neighbour_traits(known)])
-        self.embedding = TraitEmbedding(traits, options.embedding, options.dropout / 3)
+        table = table_in(known)
+        damped = bool(table) and not neighbour_traits(known)
+        self.embedding = TraitEmbedding(traits, options.embedding, options.dropout / 3, damped)
+        self.pretrained = FrozenEmbedding(table, length=8) if table else None
         width, units = min(options.embedding, 48), min(options.hidden, 64)
         self.letters = TraitEmbedding(_only(known, _LETTER), width, 0.02)
         plain = Settled(
@@ -81,7 +92,8 @@ class Network(TaskNetwork):
             bidirectional=True,
         )
         self.speller = recurrent(plain, width)
-        self.rnn = recurrent(options, options.embedding + self.speller.output_size)
+        given = self.pretrained.size if self.pretrained else 0
+        self.rnn = recurrent(options, options.embedding + given + self.speller.output_size)
         self.head = ClassHead(self.rnn.output_size, facts.counts, options.class_weights)
         self.crf = Crf(facts, facts.spelling, bool(options.class_weights)) if facts.crf else None
         # The baseline: each word's most frequent tag.
@@ -96,9 +108,11 @@ class Network(TaskNetwork):
         letters = locked_dropout(3 * self.letters(batch.letters), self.dropout / 2, self.training)
         y, _ = run_layer(self.speller, letters, lengths=batch.letter_counts)
         spelt = last_state(self.speller, y, batch.letter_counts)
-        x = torch.cat(
-            [self.embedding(batch.traits[batch.words]), F.embedding(batch.words, spelt)], -1
-        )
+        traits = batch.traits
+        if self.pretrained:
+            spelt = torch.cat([spelt, self.pretrained(traits[:, -PIECES:])], -1)
+            traits = traits[:, :-PIECES]
+        x = torch.cat([self.embedding(traits[batch.words]), F.embedding(batch.words, spelt)], -1)
         x = locked_dropout(x, self.dropout, self.training)
         y, _ = run_layer(self.rnn, x, lengths=batch.lengths, bptt=self.bptt)
         return self.head(locked_dropout(y, self.dropout, self.training))
@@ -178,8 +192,8 @@ class TagWords(Tag[Words, Sentences, TagFacts]):
 
     def initialise(self, data: Tagged[Words]) -> None:
         words = self.config.vocabularies["word"]
-        if self.options.vectors:
-            self.network.embedding.take_vectors(self.options.vectors, words)
+        if path := word_file(self.options):
+            self.network.embedding.take_vectors(path, words)
         examples = self.encode(data)
         tags = examples.targets.values[:-1]
         pairs = np.stack([examples.word_numbers(), tags])[:, tags != IGNORED]
@@ -200,9 +214,16 @@ class TagWords(Tag[Words, Sentences, TagFacts]):
         forms, known = list(map(normal, distinct)), self.config.vocabularies
         spelt = list(map(_letters, forms))
         letters = Ragged(encode_traits(spelt, _only(known, _LETTER)), list(map(len, spelt)))
-        traits = integers(encode_traits([forms], _only(known, _WORD)))
-        neighbours = Ragged(encode_neighbours(sentences, known), words.lengths)
-        return Sentences(labels, words, traits, letters, neighbours, self.targets(labels))
+        traits = encode_traits([forms], _only(known, _WORD))
+        around = encode_neighbours(sentences, known)
+        if (table := table_in(known)) and neighbour_traits(known):  # a piece spans characters
+            texts = [Located.joining([normal(c) or " " for c in own], "") for own in sentences]
+            around = np.hstack([around, encode_pieces(table, texts)])
+        elif table:
+            texts = [Located.joining([form], "") for form in forms]
+            traits = np.hstack([traits, encode_pieces(table, texts)])
+        neighbours = Ragged(around, words.lengths)
+        return Sentences(labels, words, integers(traits), letters, neighbours, self.targets(labels))
 
     def epoch(self, examples: Sentences, random: np.random.Generator) -> Epoch:
         found = buckets(examples.words.lengths, self.options.batch_size, random)
