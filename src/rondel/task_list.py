@@ -42,7 +42,8 @@ TASKS = {
         choices=_NO_BYTES,
         by_kind={
             "sequences": "classify.series.ClassifySeries",
-            "text_sets": "classify.label_sets.ClassifySets",
+            "text": "classify.texts.ClassifyTexts",
+            "text_sets": "classify.texts.ClassifyTextSets",
             "row_sets": "classify.label_sets.ClassifySets",
             "sequence_sets": "classify.label_sets.ClassifySets",
         },

@@ -24,7 +24,8 @@ def beside(table: Table, added: Mapping[str, Sequence[object]]) -> Predictions:
         frame = pd.DataFrame(dict(enumerate(c.cells for c in table.columns)), dtype=object)
         frame.columns = [column.name for column in table.columns]
     frame = frame.rename(columns={name: f"{name}_input" for name in added})
-    frame = frame.assign(**{name: pd.Series(values).to_numpy() for name, values in added.items()})
+    columns = {name: pd.Series(values).to_numpy() for name, values in added.items()}
+    frame = pd.concat([frame, pd.DataFrame(columns, frame.index)], axis=1)
     return Predictions(frame, len(table.columns) if table.frame is None else 0)
 
 

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
-from rondel.arrays import Floats, Integers
+from rondel.arrays import Integers
 from rondel.data.output.tables import Predictions, beside
 from rondel.data.readers.examples import Examples, Input
 from rondel.data.reading import Known
@@ -37,6 +38,8 @@ from rondel.training.job import Epoch, Job, Validation
 
 Label = TypeVar("Label")
 Facts = TypeVar("Facts", bound=InputFacts)
+# A batch at a time, with its rows: those of all rows and classes may not fit in memory.
+Outputs = Iterable[tuple[Integers, Tensor]]
 
 
 class Encoded(NamedTuple, Generic[Label]):
@@ -109,7 +112,13 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Facts]):
     def default_epochs(self, examples: Encoded[Label]) -> float:
         """At least 1,500 steps."""
         enough = 1500 * self.options.batch_size // len(examples.inputs)
-        return max(8 if self.facts.kind == "text" else 40, min(300, enough))
+        return max(40 if self.facts.scaling else 8, min(300, enough))
+
+    def validate(self, examples: Encoded[Label]) -> Validation:
+        return self.validation_of(examples, self.outputs(examples.inputs))
+
+    @abc.abstractmethod
+    def validation_of(self, examples: Encoded[Label], outputs: Outputs) -> Validation: ...
 
     def all_given(
         self, train: Examples[Input, Label], valid: Examples[Input, Label]
@@ -128,24 +137,44 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Facts]):
         refit(self._job(self.encode(given), lambda: Validation({})))
         return [f"The model was then refitted on all {len(given):,} examples, those held out too."]
 
-    def outputs(self, sequences: Ragged) -> Iterator[tuple[Integers, Tensor]]:
-        """A batch at a time, with its rows: those of all rows and classes may not fit in memory."""
+    def outputs(self, sequences: Ragged) -> Outputs:
         for rows in buckets(sequences.lengths, 256):
             yield rows, self.network.outputs(*self.placed(sequences.pad(rows))).cpu()
 
     def predict(self, data: Examples[Input, Label]) -> Predictions:
-        return beside(data.table, self.columns(self.inputs(data.inputs, data.features)))
+        return beside(data.table, self._all_columns(data.inputs, data.features))
+
+    def tabulate(self, inputs: Sequence[object], first_row: int = 1) -> Predictions:
+        """Texts stand beside their answers. For a model of numbers they are lines of stdin."""
+        texts = [item for item in inputs if isinstance(item, str)]
+        columns = self._all_columns(list(map(self._parsed, inputs)), None)
+        shown = {} if self.facts.scaling else {"text": texts}
+        return Predictions(pd.DataFrame(shown | columns))
+
+    def _all_columns(
+        self, inputs: Sequence[object], features: list[str] | None
+    ) -> dict[str, Sequence[object]]:
+        found = self.columns(self.inputs(inputs, features))
+        return found | ({"explanation": self.explanations(inputs)} if self.options.explain else {})
+
+    def explanations(self, inputs: Sequence[object]) -> list[str]:
+        raise RondelError("--explain names the words of a text, and this model reads numbers")
 
     def answer(self, inputs: Sequence[object]) -> Sequence[object]:
         return self.columns(self.inputs(inputs))["prediction"]
 
     def reply(self, lines: Iterable[str]) -> Iterator[str]:
-        """A line is a text, or frames of numbers with semicolons between them."""
         for line in lines:
-            given: str | list[Floats] = line
-            if scaling := self.facts.scaling:
-                given = [encoders.parse_frame(scaling, frame) for frame in line.split(";")]
-            yield as_line(self.answer([given])[0])
+            yield self.as_line(self.answer([self._parsed(line)])[0])
+
+    def as_line(self, answer: object) -> str:
+        return as_line(answer)
+
+    def _parsed(self, line: object) -> object:
+        """A line is a text, or frames of numbers with semicolons between them."""
+        if not (isinstance(line, str) and (scaling := self.facts.scaling)):
+            return line
+        return [encoders.parse_frame(scaling, frame) for frame in line.split(";")]
 
     def specimen(self, data: Examples[Input, Label], steps: int) -> Specimen:
         return self.specimen_of_rows(data, steps, LONGEST)

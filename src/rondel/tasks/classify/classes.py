@@ -12,7 +12,7 @@ from rondel.data.reading import Known
 from rondel.options import Options
 from rondel.store.config import ModelConfig
 from rondel.tasks.base import Figures
-from rondel.tasks.classify.base import Encoded, ManyToOne, split_examples
+from rondel.tasks.classify.base import Encoded, ManyToOne, Outputs, split_examples
 from rondel.tasks.classify.design import design_inputs
 from rondel.tasks.classify.network import InputFacts
 from rondel.tasks.shared.batches import Ragged, integers
@@ -74,25 +74,36 @@ class ChoosingClass(ManyToOne[str, Facts]):
     def known(self) -> Known:
         return super().known()._replace(classes=self.classes.names)
 
-    def _choices(self, sequences: Ragged, targets: Tensor | None = None) -> Choices:
-        numbers, chances = (
-            torch.zeros(len(sequences), dtype=torch.int64),
-            torch.zeros(len(sequences)),
-        )
-        total = 0.0
-        for rows, logits in self.outputs(sequences):
+    def _choices(
+        self,
+        outputs: Outputs,
+        count: int,
+        targets: Tensor | None = None,
+        kept: Tensor | None = None,
+    ) -> Choices:
+        """All probabilities go into `kept`."""
+        numbers, chances, total = torch.zeros(count, dtype=torch.int64), torch.zeros(count), 0.0
+        for rows, logits in outputs:
             chances[rows], numbers[rows] = logits.softmax(-1).max(-1)
+            if kept is not None:
+                kept[rows] = logits.softmax(-1)
             if targets is not None:
                 total += summed_loss(logits.log_softmax(-1), targets[rows])
         names = [self.classes.names[number] for number in numbers.tolist()]
         return Choices(names, chances.double().round(decimals=6).tolist(), total)
 
     def columns(self, sequences: Ragged) -> dict[str, Sequence[object]]:
-        found = self._choices(sequences)
-        return {"prediction": found.names, "probability": found.probabilities}
+        names = self.classes.names
+        kept = torch.empty(len(sequences), len(names)) if self.options.probabilities else None
+        found = self._choices(self.outputs(sequences), len(sequences), kept=kept)
+        columns: dict[str, Sequence[object]] = {
+            "prediction": found.names,
+            "probability": found.probabilities,
+        }
+        return columns if kept is None else columns | probability_columns(names, kept)
 
-    def validate(self, examples: Encoded[str]) -> Validation:
-        found = self._choices(examples.inputs, examples.targets)
+    def validation_of(self, examples: Encoded[str], outputs: Outputs) -> Validation:
+        found = self._choices(outputs, len(examples.inputs), examples.targets)
         scores = label_scores(self.classes.respelt(examples.labels), found.names)
         loss = mean_loss(found.summed_loss, examples.targets)
         error = selection_error((scores["accuracy"] + scores["macro_f1"]) / 2, loss)
@@ -102,7 +113,8 @@ class ChoosingClass(ManyToOne[str, Facts]):
         self.classes.warn_of_unseen(data)
         true = self.classes.respelt(data.labels)
         baseline = label_figures(true, [self.classes.commonest] * len(true))
-        return label_figures(true, self._choices(self.encode(data).inputs).names) | {
+        found = self._choices(self.outputs(self.encode(data).inputs), len(true))
+        return label_figures(true, found.names) | {
             "examples": len(true),
             "baseline": {"method": "majority class", **baseline},
         }
@@ -121,3 +133,8 @@ class Classify(ChoosingClass[ClassifyFacts]):
     @classmethod
     def design(cls, data: Examples[Input, str], options: Options) -> ModelConfig[ClassifyFacts]:
         return cls.design_classes(data, options)
+
+
+def probability_columns(names: list[str], probabilities: Tensor) -> dict[str, Sequence[object]]:
+    columns = probabilities.T.double().round(decimals=6).tolist()
+    return {f"probability_{name}": own for name, own in zip(names, columns, strict=True)}

@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar, cast
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rondel.arrays import Floats, Integers
+from rondel.arrays import Integers
 from rondel.data.readers.examples import Examples, Input, LabelSet, SetKind
 from rondel.data.readers.several_labels import INPUT_KINDS, SET_KINDS, LabelSets, label_separator
 from rondel.data.reading import Known
@@ -20,12 +20,12 @@ from rondel.options import Options
 from rondel.store.config import ModelConfig
 from rondel.store.schema import Count
 from rondel.tasks.base import Figures
-from rondel.tasks.classify.base import Encoded, ManyToOne, split_examples
+from rondel.tasks.classify.base import Encoded, ManyToOne, Outputs, split_examples
+from rondel.tasks.classify.classes import probability_columns
 from rondel.tasks.classify.design import design_inputs
 from rondel.tasks.classify.network import InputFacts, Network, WholeReader
 from rondel.tasks.classify.thresholds import UNKNOWN, Decision, fit_decision, summed_entropy
 from rondel.tasks.shared.batches import Ragged
-from rondel.tasks.shared.encoders import parse_frame
 from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.labels import IGNORED, ClassCounts, Classes, selection_error
 from rondel.tasks.shared.layers import Head
@@ -107,11 +107,6 @@ class ChoosingSet(ManyToOne[LabelSet, Facts]):
     def new_head(self, width: int) -> SetHead:
         return SetHead(width, self.facts, self.options.class_weights)
 
-    def default_epochs(self, examples: Encoded[LabelSet]) -> float:
-        """At least 1,500 steps."""
-        enough = 1500 * self.options.batch_size // len(examples.inputs)
-        return max(40 if self.facts.scaling else 8, min(300, enough))
-
     def known(self) -> Known:
         return super().known()._replace(classes=self.classes.names, sets=True)
 
@@ -150,25 +145,18 @@ class ChoosingSet(ManyToOne[LabelSet, Facts]):
         found: dict[str, Sequence[object]] = {
             "prediction": list(map(separator.join, self._choices(sequences, kept)))
         }
-        if kept is not None:
-            for name, own in zip(names, kept.T, strict=True):
-                found[f"probability_{name}"] = own.double().round(decimals=6).tolist()
-        return found
+        return found if kept is None else found | probability_columns(names, kept)
 
     def answer(self, inputs: Sequence[object]) -> Sequence[object]:
         return self._choices(self.inputs(inputs))
 
-    def reply(self, lines: Iterable[str]) -> Iterator[str]:
-        """As the column has them, where `answer` gives lists."""
-        for line in lines:
-            given: str | list[Floats] = line
-            if scaling := self.facts.scaling:
-                given = [parse_frame(scaling, frame) for frame in line.split(";")]
-            yield str(self.columns(self.inputs([given]))["prediction"][0])
+    def as_line(self, answer: object) -> str:
+        assert isinstance(answer, list)
+        return label_separator(self.options).join(answer)
 
-    def validate(self, examples: Encoded[LabelSet]) -> Validation:
+    def validation_of(self, examples: Encoded[LabelSet], outputs: Outputs) -> Validation:
         logits, targets = torch.empty(examples.targets.shape), examples.targets
-        for rows, own in self.outputs(examples.inputs):
+        for rows, own in outputs:
             logits[rows] = own
         decision = fit_decision(logits, targets, self.facts.at_least_one)
         chosen = decision.chosen(decision.probabilities(logits), self.facts.at_least_one)

@@ -12,7 +12,7 @@ from rondel.data.readers.examples import Examples, Input, Quantity
 from rondel.options import Options, each
 from rondel.store.config import ModelConfig
 from rondel.tasks.base import Figures
-from rondel.tasks.classify.base import Encoded, ManyToOne, split_examples
+from rondel.tasks.classify.base import Encoded, ManyToOne, Outputs, split_examples
 from rondel.tasks.classify.design import design_inputs
 from rondel.tasks.classify.network import InputFacts
 from rondel.tasks.shared.batches import Ragged
@@ -64,18 +64,18 @@ class Regress(ManyToOne[Quantity, RegressFacts]):
     def answer(self, inputs: Sequence[object]) -> Sequence[object]:
         return self.quantities.answers(self._values(self.inputs(inputs)))
 
-    def _standardised(self, sequences: Ragged) -> Tensor:
-        found = torch.empty(len(sequences), len(self.quantities))
-        for rows, outputs in self.outputs(sequences):
-            found[rows] = outputs
+    def _standardised(self, outputs: Outputs, count: int) -> Tensor:
+        found = torch.empty(count, len(self.quantities))
+        for rows, own in outputs:
+            found[rows] = own
         return found
 
     def _values(self, sequences: Ragged) -> Floats:
-        return self.quantities.in_units(self._standardised(sequences))
+        return self.quantities.in_units(self._standardised(self.outputs(sequences), len(sequences)))
 
-    def validate(self, examples: Encoded[Quantity]) -> Validation:
-        outputs = self._standardised(examples.inputs)
-        return Validation(self.quantities.validation_figures(outputs, examples.targets))
+    def validation_of(self, examples: Encoded[Quantity], outputs: Outputs) -> Validation:
+        found = self._standardised(outputs, len(examples.inputs))
+        return Validation(self.quantities.validation_figures(found, examples.targets))
 
     def evaluate(self, data: Scored) -> Figures:
         predicted, true = self._values(self.encode(data).inputs), data.label_values()

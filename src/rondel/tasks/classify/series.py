@@ -81,9 +81,10 @@ class ClassifySeries(ChoosingClass[SeriesFacts]):
             self.network.time_scales.fit(*inputs.pad(rows_that_fit(inputs.lengths, _SAMPLE_STEPS)))
 
     def job(self, train: Series, valid: Series) -> Job:
-        if self._neighbours:
-            given = self.encode(self.all_given(train, valid))
-            self._neighbours.keep(given.inputs, given.targets)
+        given = self.all_given(train, valid)
+        # They fit, unless the data of a resumed run has changed, which is refused later.
+        if self._neighbours and len(given) == len(self._neighbours.classes):
+            self._neighbours.keep(*self.encode(given)[:2])
         return super().job(train, valid)
 
     def default_epochs(self, examples: Encoded[str]) -> float:

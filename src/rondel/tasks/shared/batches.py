@@ -40,6 +40,11 @@ class Ragged:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def take(self, rows: Integers) -> "Ragged":
+        lengths = self.lengths[rows]
+        shifts = np.repeat(self.starts[rows] - (lengths.cumsum() - lengths), lengths)
+        return Ragged(self.values[shifts + np.arange(len(shifts))], lengths)
+
     def pad(self, rows: Integers) -> tuple[Tensor, Tensor]:
         """[T, N, ...], padded with zeros to at least one step, and the lengths."""
         lengths = self.lengths[rows]

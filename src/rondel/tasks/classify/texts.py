@@ -1,0 +1,254 @@
+"""Classes for texts: the network beside a linear path, and the words that weighed most."""
+
+import abc
+import dataclasses
+import functools
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, TypeVar
+
+import msgspec
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rondel.arrays import Floats
+from rondel.data.readers.examples import Examples, Input, LabelSet
+from rondel.errors import RondelWarning
+from rondel.options import Options
+from rondel.store.config import ModelConfig
+from rondel.tasks.classify.base import Encoded, Label, ManyToOne, Outputs
+from rondel.tasks.classify.classes import ChoosingClass, ClassifyFacts
+from rondel.tasks.classify.explanation import heaviest_words
+from rondel.tasks.classify.label_sets import ChoosingSet, SetFacts
+from rondel.tasks.classify.linear_path import (
+    MOST_NGRAMS,
+    LinearPath,
+    commonest_ngrams,
+    fitted_shares,
+)
+from rondel.tasks.classify.network import InputFacts, Network, WholeReader
+from rondel.tasks.classify.thresholds import summed_entropy
+from rondel.tasks.shared.batches import Ragged
+from rondel.tasks.shared.graph import Graph
+from rondel.tasks.shared.labels import ClassCounts
+from rondel.training.job import Job, Validation
+
+# Past these the linear path would take minutes, and the network has enough to learn from.
+_MOST_CHARACTERS, _MOST_CLASSES, _MOST_WORK = 40_000_000, 600, 400_000_000
+_CHARACTERS_A_TOKEN = 10  # that the linear path reads, for each of --max-length
+_EXPLAINED_AT_ONCE = 200
+# Of the network and the linear path, for want of validation data: without and with --vectors.
+_USUAL_SHARES = {False: (0.25, 1.0), True: (0.55, 0.6)}
+
+
+@dataclass(kw_only=True)
+class TextFacts(InputFacts, ClassCounts):
+    ngrams: Annotated[int, msgspec.Meta(ge=1, le=MOST_NGRAMS)] | None = None  # of the linear path
+
+
+Facts = TypeVar("Facts", bound=TextFacts)
+
+
+class Texts(Ragged):
+    """Their tokens, with the texts themselves for the linear path."""
+
+    def __init__(self, tokens: Ragged, texts: list[str]) -> None:
+        super().__init__(tokens.values[:-1], tokens.lengths)
+        self.texts = texts
+
+
+class ReadingTexts(ManyToOne[Label, Facts]):
+    @abc.abstractmethod
+    def marks(self, targets: Tensor) -> Tensor:
+        """[N, classes]: 1 where an example has a class."""
+
+    @abc.abstractmethod
+    def plain_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Summed, with no class weighed more."""
+
+    @abc.abstractmethod
+    def support(self, logits: Tensor, originals: Tensor) -> Tensor:
+        """[N]: the log-probability that logits give to the answers of `originals`."""
+
+    def completed_config(
+        self, train: Examples[Input, Label], valid: Examples[Input, Label]
+    ) -> ModelConfig[Facts]:
+        texts, classes = self._read_by_path(self.all_given(train, valid).inputs), self._classes
+        characters = sum(map(len, texts))
+        if characters > min(_MOST_CHARACTERS, _MOST_WORK // classes) or classes > _MOST_CLASSES:
+            return self.config
+        ngrams = len(commonest_ngrams(texts, classes)) or None
+        return self.config.with_facts(dataclasses.replace(self.facts, ngrams=ngrams))
+
+    @property
+    def _classes(self) -> int:
+        return len(self.facts.classes)
+
+    def new_network(self) -> WholeReader:
+        network, ngrams = super().new_network(), self.facts.ngrams
+        assert isinstance(network, Network)
+        self._head = network.head
+        self._linear = LinearPath(ngrams, network.head.out_features) if ngrams else None
+        network.add_module("linear", self._linear)
+        return network
+
+    def _read_by_path(self, texts: Sequence[object]) -> list[str]:
+        return [str(text)[: _CHARACTERS_A_TOKEN * (self.options.max_length or 0)] for text in texts]
+
+    def inputs(self, given: Sequence[object], features: list[str] | None = None) -> Ragged:
+        return Texts(super().inputs(given, features), self._read_by_path(given))
+
+    def _widened(self, logits: Tensor) -> Tensor:
+        """The first of two classes has the logit 0."""
+        return F.pad(logits, (self._classes - logits.shape[-1], 0))
+
+    def outputs(self, sequences: Ragged) -> Outputs:
+        if not (self._linear and isinstance(sequences, Texts)):
+            yield from super().outputs(sequences)
+            return
+        ngrams, shares = self._linear.numbers(sequences.texts), self._linear.shares.cpu()
+        for rows, logits in super().outputs(sequences):
+            linear = self._widened(self._linear.logits(ngrams.take(rows)))
+            yield rows, _blend(shares, torch.stack([logits, linear]))
+
+    # Training
+
+    def job(self, train: Examples[Input, Label], valid: Examples[Input, Label]) -> Job:
+        """The linear path answers for the validation part, and only then learns that too. The
+        network never does, as more steps would undo its calibration."""
+        if not (linear := self._linear):
+            return super().job(train, valid)
+        given, held_out = self.all_given(train, valid), self.encode(valid)
+        texts, targets = self._read_by_path(given.inputs), self.targets(given.labels)
+        linear.know(commonest_ngrams(texts, self._classes))
+        ngrams = linear.numbers(texts)
+        self._fit(linear, ngrams.take(np.arange(len(train))), targets[: len(train)])
+        answers = self._widened(linear.logits(linear.numbers(self._read_by_path(valid.inputs))))
+        if given is not train:
+            self._fit(linear, ngrams, targets)
+        return self._job(self.encode(train), lambda: self._validate_blend(held_out, answers))
+
+    def _fit(self, linear: LinearPath, ngrams: Ragged, targets: Tensor) -> None:
+        linear.fit(
+            ngrams, self.marks(targets), lambda own: self._head.loss(self._widened(own), targets)
+        )
+
+    def _validate_blend(self, examples: Encoded[Label], linear_logits: Tensor) -> Validation:
+        """Weights are chosen by the blend's loss, which is steadier than its accuracy."""
+        paths = linear_logits.repeat(2, 1, 1)
+        for rows, logits in super().outputs(examples.inputs):
+            paths[0, rows] = logits
+        usual = torch.tensor(_USUAL_SHARES[bool(self.options.vectors)])
+        loss = functools.partial(self.plain_loss, targets=examples.targets)
+        shares = fitted_shares(paths.nan_to_num(), loss, usual)
+        blend = np.arange(len(examples.targets)), _blend(shares, paths)
+        figures, calibration, _ = self.validation_of(examples, [blend])
+        return Validation(
+            figures | {"error": figures["loss"]}, {**calibration, "linear.shares": shares}
+        )
+
+    # Answers
+
+    def explanations(self, inputs: Sequence[object]) -> list[str]:
+        found: list[str] = []
+        for start in range(0, len(inputs), _EXPLAINED_AT_ONCE):
+            found += self._explained(list(map(str, inputs[start : start + _EXPLAINED_AT_ONCE])))
+        return found
+
+    def _explained(self, texts: list[str]) -> list[str]:
+        originals = self._logits(texts)
+
+        def support(changed: list[str], rows: list[int]) -> Floats:
+            return self.support(self._logits(changed), originals[rows]).double().numpy()
+
+        return list(map(" ".join, heaviest_words(texts, support)))
+
+    def _logits(self, texts: list[str]) -> Tensor:
+        found = torch.empty(len(texts), self._classes)
+        with warnings.catch_warnings(action="ignore", category=RondelWarning):  # said already
+            for rows, logits in self.outputs(self.inputs(texts)):
+                found[rows] = logits
+        return found
+
+    # Export. A text's n-grams fill further columns of `input`, step after step.
+
+    def graph_of_outputs(self) -> Graph:
+        bare, linear = super().graph_of_outputs(), self._linear
+        if not linear:
+            return bare
+        tokens = bare.inputs["input"][0]
+        width = tokens.shape[2]
+
+        def compute(x: Tensor, lengths: Tensor) -> list[Tensor]:
+            ngrams = x[..., width:].transpose(0, 1).flatten(1)
+            paths = [bare.compute(x[..., :width], lengths)[0], self._widened(linear(ngrams))]
+            return [_blend(linear.shares, torch.stack(paths))]
+
+        inputs = bare.inputs | {"input": (F.pad(tokens, (0, 7)), "time batch columns")}
+        return bare._replace(compute=compute, inputs=inputs)
+
+    def graph_inputs(self, texts: Sequence[object]) -> dict[str, Tensor]:
+        found = super().graph_inputs(texts)
+        if not self._linear:
+            return found
+        tokens = found["input"]
+        ngrams, _ = self._linear.numbers(self._read_by_path(texts)).pad(np.arange(len(texts)))
+        ngrams = F.pad(ngrams.T, (0, -len(ngrams) % len(tokens))).unflatten(1, (len(tokens), -1))
+        return found | {"input": torch.cat([tokens, ngrams.transpose(0, 1)], 2)}
+
+
+def _blend(shares: Tensor, paths: Tensor) -> Tensor:
+    return (shares[:, None, None] * paths).sum(0)
+
+
+@dataclass
+class TextClassFacts(ClassifyFacts, TextFacts):
+    pass
+
+
+class ClassifyTexts(ReadingTexts[str, TextClassFacts], ChoosingClass[TextClassFacts]):
+    facts_type = TextClassFacts
+
+    @classmethod
+    def design(cls, data: Examples[Input, str], options: Options) -> ModelConfig[TextClassFacts]:
+        config = cls.design_classes(data, options)
+        return config.with_facts(TextClassFacts(**vars(config.facts)))
+
+    def marks(self, targets: Tensor) -> Tensor:
+        return F.one_hot(targets, self._classes).float()
+
+    def plain_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(logits, targets, reduction="sum")
+
+    def support(self, logits: Tensor, originals: Tensor) -> Tensor:
+        """As log-odds, which go on rising where the probability is all but 1."""
+        answers = originals.argmax(1, keepdim=True)
+        return logits.gather(1, answers)[:, 0] - logits.scatter(1, answers, -torch.inf).logsumexp(1)
+
+
+@dataclass
+class TextSetFacts(SetFacts, TextFacts):
+    pass
+
+
+class ClassifyTextSets(ReadingTexts[LabelSet, TextSetFacts], ChoosingSet[TextSetFacts]):
+    facts_type = TextSetFacts
+
+    @classmethod
+    def design(cls, data: Examples[Input, LabelSet], options: Options) -> ModelConfig[TextSetFacts]:
+        config = cls.design_sets(data, options)
+        return config.with_facts(TextSetFacts(**vars(config.facts)))
+
+    def marks(self, targets: Tensor) -> Tensor:
+        return (targets == 1).float()
+
+    def plain_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return summed_entropy(logits, targets)
+
+    def support(self, logits: Tensor, originals: Tensor) -> Tensor:
+        decision = self.decision
+        chosen = decision.chosen(decision.probabilities(originals), self.facts.at_least_one)
+        return (logits * chosen).sum(1)
