@@ -65,16 +65,16 @@ def show_figures(figures: dict[str, Any]) -> None:
         f"\n{counted(figures['examples'], 'example')}"
         + (f", {unknown:,} unseen in training" if unknown else "")
     )
-    if per_class := figures.get("per_class", {}):
-        print()
-        keys = ["precision", "recall", "f1", "support"]
-        show_table(
-            ["class", *keys], [(name, *map(scores.get, keys)) for name, scores in per_class.items()]
-        )
+    per_class = figures.get("per_class", {})
+    for title, rows in (("type", figures.get("per_type")), ("class", per_class)):
+        if rows:
+            print()
+            keys = ["precision", "recall", "f1", "support"]
+            show_table([title, *keys], [(name, *map(own.get, keys)) for name, own in rows.items()])
     if 0 < len(per_class) <= _WIDEST_MATRIX:
         print()
-        rows = zip(per_class, figures["confusion"], strict=True)
-        show_table(["true \\ predicted", *per_class], [(name, *row) for name, row in rows])
+        matrix = zip(per_class, figures["confusion"], strict=True)
+        show_table(["true \\ predicted", *per_class], [(name, *row) for name, row in matrix])
 
 
 def _is_method(figures: dict[str, object]) -> bool:

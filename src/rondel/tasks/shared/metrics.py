@@ -20,20 +20,21 @@ def _f1(hits: int, true: int, predicted: int) -> float:
     return 2 * hits / (true + predicted) if hits else 0.0
 
 
+def _scores(hits: int, true: int, predicted: int) -> dict[str, float]:
+    return {
+        "precision": hits / max(predicted, 1),
+        "recall": hits / max(true, 1),
+        "f1": _f1(hits, true, predicted),
+        "support": true,
+    }
+
+
 def label_scores(true: Sequence[str], predicted: Sequence[str]) -> LabelScores:
     """Over every class that is true or predicted."""
     pairs = Counter(zip(true, predicted, strict=True))
     trues, guesses = Counter(true), Counter(predicted)
     classes = sorted(trues | guesses)
-    per_class = {
-        c: {
-            "precision": pairs[c, c] / max(guesses[c], 1),
-            "recall": pairs[c, c] / max(trues[c], 1),
-            "f1": _f1(pairs[c, c], trues[c], guesses[c]),
-            "support": trues[c],
-        }
-        for c in classes
-    }
+    per_class = {c: _scores(pairs[c, c], trues[c], guesses[c]) for c in classes}
     return {
         "accuracy": sum(pairs[c, c] for c in classes) / len(true),
         "macro_f1": sum(scores["f1"] for scores in per_class.values()) / len(classes),
@@ -55,12 +56,30 @@ def label_figures(true: Sequence[str], predicted: Sequence[str]) -> dict[str, ob
     return {**label_scores(true, predicted), "confusion": confusion(true, predicted)}
 
 
-def span_f1(true: Sequence[Tags], predicted: Sequence[Tags], scheme: Scheme) -> float:
+def _span_counts(
+    true: Sequence[Tags], predicted: Sequence[Tags], scheme: Scheme
+) -> list[Counter[str]]:
+    """By type: those that are right, the true ones and the predicted ones."""
     trues, guesses = (
         {(i, span) for i, tags in enumerate(side) for span in scheme.spans(tags)}
         for side in (true, predicted)
     )
-    return _f1(len(trues & guesses), len(trues), len(guesses))
+    return [Counter(span.type for _, span in own) for own in (trues & guesses, trues, guesses)]
+
+
+def span_f1(true: Sequence[Tags], predicted: Sequence[Tags], scheme: Scheme) -> float:
+    return _f1(*(counts.total() for counts in _span_counts(true, predicted, scheme)))
+
+
+def span_figures(
+    true: Sequence[Tags], predicted: Sequence[Tags], scheme: Scheme
+) -> dict[str, object]:
+    """For `eval`."""
+    hits, trues, guesses = _span_counts(true, predicted, scheme)
+    return {
+        "span_f1": _f1(hits.total(), trues.total(), guesses.total()),
+        "per_type": {t: _scores(hits[t], trues[t], guesses[t]) for t in sorted(trues | guesses)},
+    }
 
 
 def number_scores(true: Floats, predicted: Floats) -> dict[str, float]:

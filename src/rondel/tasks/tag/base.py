@@ -4,15 +4,18 @@ import abc
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar, cast
 
 import numpy as np
 from torch import Tensor
 
 from rondel.data.output.tables import Predictions, beside
+from rondel.data.raw_texts import read_raw_texts
 from rondel.data.readers.examples import Tagged
 from rondel.data.reading import Known
+from rondel.data.tables.source import Source
 from rondel.data.text.spans import Scheme, Tags, scheme_of_version_1
+from rondel.data.text.splitting import splitter_of
 from rondel.errors import RondelError
 from rondel.store.config import ModelConfig
 from rondel.store.schema import Count
@@ -25,10 +28,12 @@ from rondel.tasks.shared.labels import (
     selection_error,
     summed_loss,
 )
-from rondel.tasks.shared.metrics import label_figures, label_scores, span_f1
+from rondel.tasks.shared.metrics import label_figures, label_scores, span_f1, span_figures
 from rondel.tasks.tag.crf import Crf
-from rondel.tasks.tag.decoding import penalties, viterbi
-from rondel.training.job import Validation
+from rondel.tasks.tag.decoding import Tagging, penalties, viterbi
+from rondel.tasks.tag.entities import entity_table
+from rondel.tasks.tag.variation import Variation
+from rondel.training.job import Epoch, Job, Validation
 
 
 @dataclass
@@ -41,14 +46,6 @@ class TagFacts(ClassCounts):
     @property
     def spelling(self) -> Scheme:
         return self.scheme or scheme_of_version_1(self.classes)
-
-
-class Tagging(NamedTuple):
-    """For each sequence."""
-
-    tags: list[list[str]]
-    probabilities: list[list[float]]
-    summed_loss: float
 
 
 class WithLabels(Protocol):
@@ -91,6 +88,13 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
     def known(self) -> Known:
         return Known(classes=self.classes.names, tag_field=self.facts.tag_field)
 
+    def read(self, source: Source, labelled: bool = True) -> Tagged[Input]:
+        if self.options.spans and not labelled:
+            self._check_spans()
+            table = read_raw_texts(source, self.options, self.config.options, self.classes.names)
+            return Tagged(table.reading, "words", [], [], [], table)
+        return super().read(source, labelled)
+
     def encode(self, data: Tagged[Input]) -> Encoded:
         if data.kind != self.facts.kind:
             raise RondelError(
@@ -99,6 +103,26 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
         theirs = self.scheme.of_file(data.labels)
         labels = [theirs.converted(tags, self.scheme) for tags in data.labels]
         return self.examples(data.inputs, labels, data.features)
+
+    def job(self, train: Tagged[Input], valid: Tagged[Input]) -> Job:
+        job = super().job(train, valid)
+        outside = max(self.facts.counts)
+        # Where spans cover the text, as in chunking, other ones would leave no sentence whole.
+        sparse = (
+            self.classes.commonest == self.scheme.outside and outside > sum(self.facts.counts) / 2
+        )
+        if not (self.facts.crf and sparse):
+            return job
+        theirs = self.scheme.of_file(train.labels)
+        labels = [theirs.converted(tags, self.scheme) for tags in train.labels]
+        # Pretrained vectors know something of a name, and nothing that helps of a random word.
+        renames = not self.options.vectors
+        variation = Variation(cast(list[list[str]], train.inputs), labels, self.scheme, renames)
+
+        def epoch(random: np.random.Generator) -> Epoch:
+            return self.epoch(self.examples(*variation.drawn(random), None), random)
+
+        return dataclasses.replace(job, epoch=epoch)
 
     def targets(self, labels: Sequence[Tags]) -> Ragged:
         numbers = np.array(self.classes.numbers(_flat(labels)), np.int64)
@@ -135,9 +159,7 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
             converted = [self.scheme.converted(tags, theirs) for tags in predicted]
             true, guessed = self._scored_steps(data.labels, converted)
             found = label_figures(_labels(true), _labels(guessed))
-            return found | (
-                {"span_f1": span_f1(true, guessed, theirs)} if theirs.marks_spans else {}
-            )
+            return found | (span_figures(true, guessed, theirs) if theirs.marks_spans else {})
 
         usual = (self.classes.names[number] for number in self.usual_tags(examples))
         baseline = figures([[next(usual) for _ in tags] for tags in data.labels])
@@ -147,6 +169,8 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
         }
 
     def predict(self, data: Tagged[Input]) -> Predictions:
+        if self.options.spans:
+            return self.tabulate(data.table.columns[0].cells)
         found, theirs = self._tagged(self.encode(data)), self.scheme.of_file(data.labels)
         answers = [_labels([self.scheme.converted(tags, theirs)]) for tags in found.tags]
         if data.as_cell:
@@ -162,6 +186,23 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
 
     def answer(self, inputs: Sequence[object]) -> list[list[str]]:
         return self._tagged(self.examples(inputs, [], None)).tags
+
+    def tabulate(self, inputs: Sequence[object], first_row: int = 1) -> Predictions:
+        self._check_spans()
+        return entity_table(
+            inputs,
+            first_row,
+            splitter_of(self.config.vocabularies["word"]),
+            self.scheme,
+            lambda sentences: self._tagged(self.examples(sentences, [], None)),
+        )
+
+    def _check_spans(self) -> None:
+        if self.facts.kind != "words":
+            raise RondelError("--spans finds entities in text, and this model tags frames")
+        if not self.scheme.marks_spans:
+            some = ", ".join(self.classes.names[:3])
+            raise RondelError(f"--spans needs tags such as B-PER, and this model has {some}")
 
     def _tagged(self, examples: Encoded, scored: bool = False) -> Tagging:
         tags, probabilities, total = {}, {}, 0.0

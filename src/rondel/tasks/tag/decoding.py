@@ -1,9 +1,19 @@
 """The likeliest tags among those that a scheme allows."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from rondel.arrays import Floats32
 from rondel.data.text.spans import Scheme
+
+
+class Tagging(NamedTuple):
+    """For each sequence."""
+
+    tags: list[list[str]]
+    probabilities: list[list[float]]
+    summed_loss: float
 
 
 def penalties(names: list[str], scheme: Scheme) -> Floats32:

@@ -1,51 +1,85 @@
-"""Where tokens are characters, each also has traits that it shares with those around it."""
+"""Traits of a token that rest on the text around it: for characters their pairs, and for words
+what a capital letter is worth there."""
 
+import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rondel.data.text.spans import Scheme
+from rondel.data.text.splitting import are_characters
 from rondel.store.vocabulary import Vocabulary, normal
 
-# The tokens that a trait joins, as a slice of five with its own in the middle.
-_TRAITS = {"pair_before": slice(1, 3), "pair_after": slice(2, 4), "trio": slice(1, 4)}
+Tokens = Sequence[str]
+Vocabularies = Mapping[str, Vocabulary]
+
 _MOST = 40_000  # of a trait's values
-_SINGLE = 0.98  # a few characters become two in lower case
+_LOWER = "lower_case"  # no trait, but the words that training wrote so
 
 
-def are_characters(tokens: Vocabulary) -> bool:
-    pairs = zip(tokens.tokens[1:], tokens.counts[1:], strict=True)
-    return sum(n for token, n in pairs if len(token) <= 1) > _SINGLE * sum(tokens.counts[1:])
+def _joined(before: int, after: int, tokens: Tokens, known: Vocabularies) -> list[str]:
+    padded = [" "] * before + [token.lower() or " " for token in tokens] + [" "] * after
+    return ["".join(padded[i : i + before + 1 + after]) for i in range(len(tokens))]
+
+
+def _case(word: str) -> str:
+    return "X" if word.isupper() else "Xx" if word[:1].isupper() else "x" * word.islower()
+
+
+def _familiarity(tokens: Tokens, known: Vocabularies) -> list[str]:
+    """A capitalised word that is seldom written in lower case is likely a name."""
+    lower = known[_LOWER]
+    counts = [lower.counts[n] if n else 0 for n in lower.encode(map(str.lower, tokens))]
+    pairs = zip(tokens, counts, strict=True)
+    return [f"{_case(word)} {(n > 1) + (n > 4) + (n > 20)}" for word, n in pairs]
+
+
+def _capitals(tokens: Tokens, known: Vocabularies) -> list[str]:
+    """They say little in a headline, or at the start of a sentence."""
+    words = [word for word in tokens if word.isalpha()]
+    share = sum(word[0].isupper() for word in words) / max(len(words), 1)
+    return [
+        f"{_case(word)} {(share > 0.35) + (share > 0.7)} {int(before in '.!?:')}"
+        for before, word in zip([".", *tokens], tokens, strict=False)
+    ]
+
+
+_OF_CHARACTERS = {"pair_before": (1, 0), "pair_after": (0, 1), "trio": (1, 1)}
+_TRAITS: dict[str, Callable[[Tokens, Vocabularies], list[str]]] = {
+    **{trait: functools.partial(_joined, *reach) for trait, reach in _OF_CHARACTERS.items()},
+    "familiarity": _familiarity,
+    "capitals": _capitals,
+}
 
 
 def fit_neighbours(
-    sentences: Sequence[Sequence[str]], tokens: Vocabulary, scheme: Scheme
+    sentences: Sequence[Tokens], tokens: Vocabulary, scheme: Scheme
 ) -> dict[str, Vocabulary]:
-    if not are_characters(tokens):
-        return {}
-    return {
-        trait: Vocabulary.fit(trait, Counter(_values(sentences, trait)), _MOST, 2)
-        for trait in _TRAITS
-    }
+    found: dict[str, Vocabulary] = {}
+    traits = list(_OF_CHARACTERS) if are_characters(tokens) else []
+    if scheme.marks_spans and not traits:
+        lower = Counter(word for words in sentences for word in words if word.islower())
+        found[_LOWER], traits = Vocabulary.fit(_LOWER, lower, _MOST, 2), ["familiarity", "capitals"]
+    for trait in traits:
+        found[trait] = Vocabulary.fit(trait, Counter(_values(sentences, trait, found)), _MOST, 2)
+    return found
 
 
-def neighbour_traits(known: Mapping[str, Vocabulary]) -> list[str]:
+def neighbour_traits(known: Vocabularies) -> list[str]:
+    if "familiarity" in known and _LOWER not in known:
+        raise KeyError(_LOWER)
     return [trait for trait in _TRAITS if trait in known]
 
 
-def encode_neighbours(
-    sentences: Sequence[Sequence[str]], known: Mapping[str, Vocabulary]
-) -> NDArray[np.int64]:
+def encode_neighbours(sentences: Sequence[Tokens], known: Vocabularies) -> NDArray[np.int64]:
     """[all tokens, traits]."""
-    columns = [known[trait].encode(_values(sentences, trait)) for trait in neighbour_traits(known)]
-    return np.array(columns, np.int64).reshape(len(columns), sum(map(len, sentences))).T
+    traits = neighbour_traits(known)
+    forms = [list(map(normal, tokens)) for tokens in sentences] if traits else []
+    columns = [known[trait].encode(_values(forms, trait, known)) for trait in traits]
+    return np.array(columns, np.int64).reshape(len(traits), sum(map(len, sentences))).T
 
 
-def _values(sentences: Sequence[Sequence[str]], trait: str) -> list[str]:
-    part, found = _TRAITS[trait], []
-    for tokens in sentences:
-        padded = [" ", " ", *(normal(token).lower() or " " for token in tokens), " ", " "]
-        found += ["".join(padded[i + part.start : i + part.stop]) for i in range(len(tokens))]
-    return found
+def _values(sentences: Sequence[Tokens], trait: str, known: Vocabularies) -> list[str]:
+    return [value for tokens in sentences for value in _TRAITS[trait](tokens, known)]
