@@ -194,8 +194,13 @@ def test_a_mistyped_path_is_not_looked_for_on_the_hub(cli, source, hub, name):
 
 
 def test_offline_the_refusal_says_what_to_do():
-    with pytest.raises(rondel.RondelError, match=r"no file or folder.*go online once, or copy"):
+    with pytest.raises(rondel.RondelError, match=r"^--vectors: some/model is no .* or copy"):
         rondel.train("classify", reviews(40), vectors="some/model", **QUICK)
+
+
+def test_a_table_for_another_language_gets_a_warning(source):
+    with pytest.warns(rondel.RondelWarning, match="a multilingual one"):
+        rondel.train("classify", reviews().replace("a|o", "ø", regex=True), vectors=source, **QUICK)
 
 
 def test_unusable_models_are_refused(source, tmp_path, monkeypatch):

@@ -86,6 +86,8 @@ def _read(name: str, files: _Files) -> TokenTable:
             if tokenizer := files(place + _TOKENIZER):
                 return TokenTable.of(_json_bytes(tokenizer), _vectors(_weights(files, place)))
         raise ValueError(f"it has no {_TOKENIZER}")
+    except RondelError:
+        raise
     except (ValueError, LookupError, TypeError, RuntimeError, OSError, SafetensorError) as error:
         raise RondelError(f"--vectors: cannot use {name}: {str(error)[:200]}") from None
 

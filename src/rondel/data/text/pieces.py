@@ -1,17 +1,20 @@
 """The pieces of a pretrained tokeniser that lie in each word or character of a text."""
 
 import itertools
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rondel.errors import RondelError
+from rondel.errors import RondelError, RondelWarning
 from rondel.store.token_table import TokenTable
 
 PIECES = 6  # of a token that has more, the first are read
 _TEXTS_AT_ONCE = 1000
+_UNKNOWN = ("[UNK]", "<unk>")
+_ENOUGH_TO_JUDGE = 500  # tokens
 
 
 class Located(NamedTuple):
@@ -38,7 +41,15 @@ def encode_pieces(table: TokenTable, texts: Sequence[Located]) -> NDArray[np.int
         _pieces(table, texts[start : start + _TEXTS_AT_ONCE])
         for start in range(0, len(texts), _TEXTS_AT_ONCE)
     ]
-    return np.concatenate([np.empty((0, PIECES), np.int32), *parts])
+    found = np.concatenate([np.empty((0, PIECES), np.int32), *parts])
+    unknown = [table.numbers[name] for name in _UNKNOWN if name in table.numbers]
+    if len(found) >= _ENOUGH_TO_JUDGE and np.isin(found, unknown).any(1).mean() > 0.25:
+        message = (
+            "the model of --vectors does not know over a quarter of these tokens; "
+            "a multilingual one may suit them better"
+        )
+        warnings.warn(message, RondelWarning, stacklevel=2)
+    return found
 
 
 def _pieces(table: TokenTable, texts: Sequence[Located]) -> NDArray[np.int32]:

@@ -13,6 +13,7 @@ from rondel.arrays import Integers
 from rondel.data.readers.examples import Tagged
 from rondel.data.text.pieces import PIECES, Located, encode_pieces
 from rondel.data.text.spans import Tags, detect
+from rondel.data.text.splitting import are_characters
 from rondel.data.text.traits import TRAITS_OF, encode_traits, fit_traits
 from rondel.errors import RondelError
 from rondel.options import Options, Settled
@@ -79,7 +80,7 @@ class Network(TaskNetwork):
         self.dropout, self.bptt = options.dropout, options.bptt
         traits = _only(known, [*_WORD, *neighbour_traits(known)])
         table = table_in(known)
-        damped = bool(table) and not neighbour_traits(known)
+        damped = bool(table) and not are_characters(known["word"])
         self.embedding = TraitEmbedding(traits, options.embedding, options.dropout / 3, damped)
         self.pretrained = FrozenEmbedding(table, length=8) if table else None
         width, units = min(options.embedding, 48), min(options.hidden, 64)
@@ -214,16 +215,14 @@ class TagWords(Tag[Words, Sentences, TagFacts]):
         forms, known = list(map(normal, distinct)), self.config.vocabularies
         spelt = list(map(_letters, forms))
         letters = Ragged(encode_traits(spelt, _only(known, _LETTER)), list(map(len, spelt)))
-        traits = encode_traits([forms], _only(known, _WORD))
+        traits = integers(encode_traits([forms], _only(known, _WORD)))
         around = encode_neighbours(sentences, known)
-        if (table := table_in(known)) and neighbour_traits(known):  # a piece spans characters
-            texts = [Located.joining([normal(c) or " " for c in own], "") for own in sentences]
+        if table := table_in(known):
+            between = "" if are_characters(known["word"]) else " "
+            texts = [Located.joining([normal(t) or " " for t in own], between) for own in sentences]
             around = np.hstack([around, encode_pieces(table, texts)])
-        elif table:
-            texts = [Located.joining([form], "") for form in forms]
-            traits = np.hstack([traits, encode_pieces(table, texts)])
         neighbours = Ragged(around, words.lengths)
-        return Sentences(labels, words, integers(traits), letters, neighbours, self.targets(labels))
+        return Sentences(labels, words, traits, letters, neighbours, self.targets(labels))
 
     def epoch(self, examples: Sentences, random: np.random.Generator) -> Epoch:
         found = buckets(examples.words.lengths, self.options.batch_size, random)
