@@ -15,14 +15,15 @@ def has_crf(counted: ClassCounts, scheme: Scheme) -> bool:
 def word_defaults(
     data: Tagged[list[str]], counted: ClassCounts, scheme: Scheme
 ) -> dict[str, object]:
-    spans_are_rare = max(counted.counts) > 0.9 * sum(counted.counts)
+    # A few entities are soon learnt by heart, and missing them all costs little loss.
+    spans_are_rare = scheme.marks_spans and max(counted.counts) > 0.9 * sum(counted.counts)
     return {
         "bidirectional": True,
         "hidden": 128,
         "embedding": 64,
-        "dropout": 0.3,
+        "dropout": 0.45 if spans_are_rare else 0.3,
         "lr": 0.005,
         "batch_size": int(np.clip(len(data) // 100, 4, 48)),
-        "weight_decay": 0.05,
-        "class_weights": scheme.marks_spans and spans_are_rare,
+        "weight_decay": 0.3 if spans_are_rare else 0.05,
+        "class_weights": spans_are_rare,
     }

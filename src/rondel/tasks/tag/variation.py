@@ -11,7 +11,6 @@ from rondel.data.text.spans import Scheme, Span, Tags
 _EXCHANGED = 0.5  # the chance that an entity gives way to another of its type
 _RENAMED = 0.4  # that a word of one becomes some rare word
 _LOWERED = 0.05  # that a sentence is written in lower case
-_PLAIN_KEPT = 0.4  # that a sentence without entities is used, where most have none
 _RARE, _COMMON = 2, 30  # counts of a word; a common one, as "of" or "Street", is never renamed
 
 
@@ -31,13 +30,10 @@ class Variation:
         for words, spans in zip(sentences, self._spans, strict=True):
             for start, end, kind in spans:
                 self._names[kind].append(words[start:end])
-        self._plain = [row for row, spans in enumerate(self._spans) if not spans]
 
     def drawn(self, random: np.random.Generator) -> tuple[list[list[str]], list[Tags]]:
         """An epoch's sentences, and their tags."""
-        thinned = len(self._plain) * (2 * len(self._plain) > len(self._spans))
-        resting = set(random.permutation(self._plain)[: int(thinned * (1 - _PLAIN_KEPT))].tolist())
-        pairs = [self._varied(row, random) for row in range(len(self._spans)) if row not in resting]
+        pairs = [self._varied(row, random) for row in range(len(self._spans))]
         return [words for words, _ in pairs], [tags for _, tags in pairs]
 
     def _varied(self, row: int, random: np.random.Generator) -> tuple[list[str], Tags]:
