@@ -74,6 +74,7 @@ format: $(INSTALLED)
 	$(BIN)/clang-format -i $(NATIVE)
 
 docs: $(INSTALLED)
+	$(BIN)/python docs/make_keywords.py > src/rondel/keywords.py
 	$(BIN)/python docs/make_reference.py > docs/reference.md
 
 install: $(INSTALLED)

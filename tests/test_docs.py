@@ -40,6 +40,11 @@ def test_the_reference_is_what_make_docs_writes():
     assert "`--length-penalty" in page and "### `rondel.Recurrent`" in page
 
 
+def test_the_keywords_are_what_make_docs_writes():
+    source = runpy.run_path(str(ROOT / "docs/make_keywords.py"))["source"]()
+    assert source == (ROOT / "src/rondel/keywords.py").read_text("utf-8")
+
+
 def test_commands_have_the_arguments_and_flags_that_they_need():
     text = "".join(page.read_text("utf-8") for page in PAGES)
     blocks = "".join(re.findall(r"^```(?:sh|console)\n(.*?)^```", text, re.S | re.M))

@@ -64,8 +64,28 @@ def serves(now, before):
     if ": " in before and "(" not in before:
         (name, keys), (own_name, own_keys) = before.split(": "), (*now.split(": "), "")[:2]
         return name == own_name and {*keys.split()} <= {*own_keys.split()}
-    added = re.escape(before.removesuffix(")")) + r"((, )?(\*|\w+=[^,]+))*\)"
-    return now == before or (before.endswith(")") and bool(re.fullmatch(added, now)))
+    if not (before.endswith(")") and now.startswith(before.partition("(")[0] + "(")):
+        return now == before
+    (old, old_named), (new, new_named) = arguments(before), arguments(now)
+    added = [*new[len(old) :], *(new_named - old_named)]
+    optional = all("=" in own or own.startswith("*") for own in added)
+    return new[: len(old)] == old and old_named <= new_named and optional
+
+
+def arguments(line):
+    """Those that have a position, and the others."""
+    parts = re.split(r", (?=[\w*/]+(?:=|,|$))", line.partition("(")[2][:-1])
+    parts = list(filter(None, parts))
+    star = next((i for i, own in enumerate(parts) if own.startswith("*")), len(parts))
+    return parts[:star], set(parts[star:])
+
+
+def test_only_optional_arguments_may_be_added():
+    before = "f(a, b=1, *, c=2, **more)"
+    assert serves("f(a, b=1, d=0, *, e=3, c=2, **more)", before)
+    for now in "a, d=0, b=1, *, c=2", "a, b=1, *, c=3", "a, b=1, *, c=2, e", "a, *, b=1, c=2":
+        assert not serves(f"f({now}, **more)", before)
+    assert not serves("f(a, b=1, *, c=2)", before)
 
 
 def test_the_public_surface_is_recorded_and_has_lost_nothing(cli, trained):

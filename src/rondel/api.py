@@ -3,30 +3,36 @@
 import contextlib
 import itertools
 import os
+import tempfile
 import threading
 import warnings
+import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import torch
 from torch import nn
 
 from rondel.data.readers import Data
+from rondel.data.reading import counted
 from rondel.data.tables.pieces import in_pieces
 from rondel.data.tables.source import Source, files_of
 from rondel.errors import RondelError, RondelWarning
+from rondel.keywords import Keywords
 from rondel.nn.freezing import packed_once
-from rondel.options import SPECS, Options, flag
+from rondel.options import SPECS, Options, flag, listing_options
 from rondel.run import Run, choose_device
 from rondel.runtime.sampler import Sampler, generate
+from rondel.store.claim import check_room_for_encoder, claimed
 from rondel.store.files import Arrays
-from rondel.store.folder import Folder, History
+from rondel.store.folder import CONFIG, FILES, Folder, History
 from rondel.store.writing import check_output
 from rondel.tasks import AnyTask, stored_task
 from rondel.tasks.base import Figures
 from rondel.tasks.shared.own_cell import StoredForm
 from rondel.training import distributed
+from rondel.training.loop import Callback
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -52,8 +58,40 @@ class Model:
         task.network.eval()
 
     def __repr__(self) -> str:
-        options = self._task.options
-        return f"<rondel.Model {self.task}: {options.cell} {options.layers}×{options.hidden}>"
+        options, classes = self._task.options, self._task.known().classes
+        weights = sum(parameter.numel() for parameter in self.network.parameters())
+        parts = [f"{options.cell} {options.layers}×{options.hidden}", counted(weights, "weight")]
+        parts += [counted(len(classes), "class")] if classes else []
+        if self.history:
+            best = min(self.history, key=lambda line: line.get("valid_error", line["valid_loss"]))
+            parts += [
+                f"{name.replace('_', ' ', 1)} {value:.4g}"
+                for name, value in best.items()
+                if name.startswith("valid_") and name != "valid_error"
+            ]
+        return f"<rondel.Model {self.task}: {', '.join(parts)}>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A pickle or a copy holds the files of a model folder, so it opens in later releases."""
+        with tempfile.TemporaryDirectory() as path:
+            self._write(folder := Folder(path))
+            files = {name: folder.file(name).read_bytes() for name in FILES if folder.has(name)}
+        return _from_files, (files, next(self.network.parameters()).device.type == "cpu")
+
+    def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
+        """Writes a model folder, for `rondel.load` and the commands. It cannot be resumed."""
+        out = Folder(folder)
+        if out.has(CONFIG) and not overwrite:
+            raise RondelError(f"{out.path} already holds a model; overwrite=True replaces it")
+        with claimed(out, resume=False, overwrite=overwrite) as home:
+            if self._task.config.encoder:
+                check_room_for_encoder(out)
+            self._write(home)
+        self._files += [path.absolute() for path in out.files()]
+
+    def _write(self, folder: Folder) -> None:
+        with self._turn:
+            folder.write_model(self._task.config.stored(), StoredForm(self.network)(), self.history)
 
     @property
     def task(self) -> str:
@@ -90,21 +128,36 @@ class Model:
     ) -> Any:
         """For a Path or a DataFrame, the table of `rondel predict` as a DataFrame.
 
-        A str is one text, never a path, and gives its answer. A list of texts or of arrays gives
-        a list of answers. For a forecast or `per_frame`, `plot` names a PNG or SVG file to draw.
-        `future` is a table of the values of a forecast's known columns. With `probabilities`,
-        `explain` or `spans`, the result is always a DataFrame.
+        A str is one text, never a path, and an array [steps, channels] one sequence: each gives
+        its answer. A list or an array of examples gives a list of answers, and with
+        `probabilities`, `explain` or `spans` the result is always a DataFrame. For a forecast or
+        `per_frame`, `plot` names a PNG or SVG file to draw. `future` is a table of the values of a
+        forecast's known columns.
         """
-        if isinstance(data, os.PathLike) or hasattr(data, "iloc"):
+        if isinstance(data, os.PathLike) or hasattr(data, "iloc") or self._is_series(data):
             from rondel.data.output.tables import joined
 
-            return joined(self._predictions(data, options, plot, future))
+            return self._typed(joined(self._predictions(data, options, plot, future)))
         with self._using(options) as task:
-            inputs = [data] if isinstance(data, str) else list(data)
+            single = isinstance(data, str) or task.is_one_sequence(getattr(data, "shape", ()))
+            inputs = [data] if single else list(data)
             if task.options.wants_table:
-                return task.tabulate(inputs).frame
-            answers = task.answer(inputs)
-            return answers[0] if isinstance(data, str) else answers
+                return self._typed(task.tabulate(inputs).frame)
+            answers, label_type = task.answer(inputs), task.config.label_type
+            answers = list(map(label_type.restored, answers)) if label_type else answers
+            return answers[0] if single else answers
+
+    def _is_series(self, data: object) -> bool:
+        return self.task == "forecast" and not isinstance(data, str)
+
+    def _typed(self, table: "DataFrame") -> "DataFrame":
+        """Several labels a row stay joined in one text."""
+        from rondel.data.in_memory import typed_column
+
+        label_type = self._task.config.label_type
+        if label_type and "prediction" in table and not self._task.known().sets:
+            table["prediction"] = typed_column(table["prediction"], label_type)
+        return table
 
     def sample(
         self,
@@ -250,6 +303,7 @@ def _drawn(found: "Predictions", plot: str | Path | None) -> "Predictions":
     return found
 
 
+@listing_options
 def train(
     task: str,
     data: Source,
@@ -260,15 +314,25 @@ def train(
     overwrite: bool = False,
     device: str | torch.device | None = None,
     quiet: bool = False,
-    **options: object,
+    callback: Callback | None = None,
+    **options: Unpack[Keywords],
 ) -> Model:
     """Trains a model, as `rondel train` does. `options` are its flags: `batch_size=16`.
 
-    Without `out` nothing is written. `quiet` silences the progress on stderr.
+    `data` is a path, a DataFrame, a Series, a pair `(X, y)`, or `(X, y, weights)`. Without `out`
+    nothing is written. `quiet` silences the progress on stderr. `callback` gets each line of the
+    history, and a true result ends the run as its budget would.
     """
     checked, folder = Options.checked(task, options), None if out is None else Folder(out)
-    with distributed.joined(choose_device(device)) as place:
+    if callback is not None and not callable(callback):
+        raise RondelError(f"callback: expected a function, got {callback!r}")
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        distributed.joined(choose_device(device)) as place,
+    ):
         run = Run(task, checked, folder, quiet)
+        run.callback = callback
         return Model(*run.train(data, valid, place, resume, overwrite), folder)
 
 
@@ -278,3 +342,17 @@ def load(folder: str | Path, *, device: str | torch.device | None = None) -> Mod
     task = stored_task(files)
     task.network.to(choose_device(device))
     return Model(task, files.read_history(), files)
+
+
+def _from_files(files: Mapping[str, bytes], on_cpu: bool) -> Model:
+    """Pickles name this function, so it stays."""
+    scratch = tempfile.TemporaryDirectory()
+    for name in filter(files.__contains__, FILES):
+        Path(scratch.name, name).parent.mkdir(exist_ok=True)
+        Path(scratch.name, name).write_bytes(files[name])
+    model = load(scratch.name, device="cpu" if on_cpu else None)
+    if model._task.config.encoder:  # which is read when images come
+        weakref.finalize(model, scratch.cleanup)
+    else:
+        scratch.cleanup()
+    return model

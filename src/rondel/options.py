@@ -10,7 +10,7 @@ import types
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeVar
 
 from rondel.errors import RondelError
 from rondel.task_list import TASKS, tasks_taking
@@ -28,6 +28,7 @@ CATALOGUE = (
 
 Value = str | int | float | bool | list[str] | list[float]
 Names = str | list[str]  # of columns: one as it is, and several in a list
+Function = TypeVar("Function", bound=Callable[..., object])
 _TINY = 1e-12
 _MOST_NUMBERS = 100  # of a repeated option
 
@@ -222,6 +223,16 @@ _FIELDS = [field for field in dataclasses.fields(Options) if field.metadata]
 SPECS: dict[str, Spec] = {f.name: f.metadata["spec"] for f in _FIELDS}
 TYPES = {f.name: typing.get_args(f.type)[0] for f in _FIELDS}
 ONE_OR_SEVERAL = {f.name for f in _FIELDS if f.type == Names | None}
+
+
+def listing_options(function: Function) -> Function:
+    """Shows each option among its arguments, for `help` and a notebook's completion."""
+    signature = inspect.signature(function)
+    *declared, others = signature.parameters.values()
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    added = [inspect.Parameter(f.name, keyword, default=None, annotation=f.type) for f in _FIELDS]
+    vars(function)["__signature__"] = signature.replace(parameters=[*declared, *added, others])
+    return function
 
 
 def each(names: Names | None) -> list[str]:

@@ -33,7 +33,7 @@ from rondel.tasks.shared.own_cell import StoredForm, find_cell, fingerprint
 from rondel.training import distributed
 from rondel.training.checkpoint import CheckpointStore, Position, weights_of
 from rondel.training.job import Job
-from rondel.training.loop import Loop
+from rondel.training.loop import Callback, Loop
 from rondel.training.progress import Display, clock
 
 _BUDGET = ("minutes", "epochs")
@@ -56,6 +56,7 @@ class Run:
         self._display = Display(quiet or distributed.rank() > 0)
         # Called before the first step and at each validation, with the share of the budget spent.
         self.watch: Callable[[AnyTask, float], None] = lambda task, progress: None
+        self.callback: Callback | None = None
 
     def train(
         self,
@@ -116,14 +117,14 @@ class Run:
     ) -> History:
         loop = Loop(task.job(train, held_out), task.options, store, self._display)
         loop.on_validation = lambda progress: self.watch(task, progress)
-        checkpoint = loop.checkpoint
+        loop.callback, checkpoint = self.callback, loop.checkpoint
         if resume and store and not self._take_up(loop, store):
             task.network.load_state_dict(checkpoint.best)
         else:
             self._display.say(_network_line(task))
             self.watch(task, 0)
             loop.run()
-            self._display.say(_outcome(checkpoint.position, self._folder))
+            self._display.say(_outcome(loop, self._folder))
 
         def refit(job: Job) -> None:
             _refit(task, job, checkpoint.position)
@@ -164,7 +165,9 @@ class Run:
                 self._display.say(line)
 
         asked = stored.asked if stored else self._options.given()
-        config = dataclasses.replace(draft.completed_config(train, held_out), asked=asked)
+        label_type = stored.label_type if stored else data.reading.label_type
+        config = draft.completed_config(train, held_out)
+        config = dataclasses.replace(config, asked=asked, label_type=label_type)
         if stored and self._folder and stored.facts.get("kind", data.kind) == data.kind:
             # An earlier release may have drawn other facts from the data
             with reporting_damage(self._folder.path):
@@ -253,8 +256,12 @@ def _fingerprints(task: AnyTask, train: Data, held_out: Data) -> dict[str, str]:
     }
 
 
-def _outcome(at: Position, folder: Folder | None) -> str:
-    early = "" if at.progress == 1 else ", until validation stalled"
+def _outcome(loop: Loop, folder: Folder | None) -> str:
+    at, cause = (
+        loop.checkpoint.position,
+        "the callback said stop" if loop.called_off else "validation stalled",
+    )
+    early = "" if at.progress == 1 else f", until {cause}"
     kept = f"kept the weights of step {at.best_step:,} of {at.step:,}"
     return f"Trained for {clock(at.seconds)}{early}; {kept}" + (
         f" in {folder.path}." if folder else "."

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rondel.data.time.calendar import Calendar
+from rondel.store.label_type import LabelType
 
 _NAMED = 5
 
@@ -28,6 +29,7 @@ class Reading:
         default_factory=dict
     )  # options that the reader settled
     notes: list[str] = field(default_factory=list)  # what was skipped, repaired or assumed
+    label_type: LabelType | None = None  # of labels that were given in Python
 
     def note(self, what: str, places: Iterable[object], unit: str = "line") -> None:
         """Counts the places where `what` was met, if there are any, and names the first few."""

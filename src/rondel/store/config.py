@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from rondel.options import Options
+from rondel.store.label_type import LabelType
 from rondel.store.vocabulary import Vocabulary
 
 Facts = TypeVar("Facts", covariant=True)
@@ -21,11 +22,10 @@ class ModelConfig(Generic[Facts]):
     vocabularies: Mapping[str, Vocabulary] = field(default_factory=dict)
     encoder: Path | None = None  # the folder of a frozen image encoder, which is copied in
     asked: Mapping[str, object] = field(default_factory=dict)  # the options that were given
+    label_type: LabelType | None = None
 
     def with_facts(self, facts: Other) -> "ModelConfig[Other]":
-        return ModelConfig(
-            self.task, self.options, facts, self.vocabularies, self.encoder, self.asked
-        )
+        return cast("ModelConfig[Other]", dataclasses.replace(self, facts=cast(Facts, facts)))
 
     def stored(self) -> "StoredConfig":
         """With the facts as JSON has them. Those that are None are left out."""

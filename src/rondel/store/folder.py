@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from rondel.errors import RondelError
@@ -20,6 +21,7 @@ from rondel.store.files import (
     reporting_damage,
     write_arrays,
 )
+from rondel.store.label_type import LabelType
 from rondel.store.paths import existing
 from rondel.store.token_table import PRETRAINED, TokenTable, learnt, table_in
 from rondel.store.vocabulary import Vocabulary
@@ -83,6 +85,9 @@ class Folder:
                 raise ValueError(error) from None
             facts = dict(config["facts"])
             asked = dict(facts.pop("asked", {}))
+            label_type = msgspec.convert(config.get("label_type"), LabelType | None)
+            if label_type:
+                label_type.restored([*facts["classes"], *(label_type.categories or [])])
         with reporting_damage(self.path / VOCABULARY):
             stored = json.loads(self.file(VOCABULARY).read_bytes())
             vocabularies = {name: Vocabulary(**fields) for name, fields in stored.items()}
@@ -96,7 +101,7 @@ class Folder:
                 encoder = self.file(f"{ENCODER}/{name}").parent
                 if name not in ENCODER_FILES and not name.startswith("."):
                     raise RondelError(f"{encoder} is damaged: {name} does not belong there")
-        return ModelConfig(config["task"], options, facts, vocabularies, encoder, asked)
+        return ModelConfig(config["task"], options, facts, vocabularies, encoder, asked, label_type)
 
     def read_weights(self) -> Weights:
         arrays, about = read_arrays(self.file(WEIGHTS))
@@ -138,6 +143,8 @@ class Folder:
             "options": config.options.given(),
             "facts": config.facts | {"asked": config.asked},
         }
+        if config.label_type:
+            about["label_type"] = vars(config.label_type)
         if table := table_in(config.vocabularies):
             about["token_table"] = table.checksum()
         else:  # a run that was killed before it saved its weights may have left one
@@ -147,6 +154,14 @@ class Folder:
         write_whole(self.path / VOCABULARY, _json(stored))
         if table and not self.has(RESUME):
             table.write(self.path / TOKEN_TABLE)
+
+    def write_model(self, config: StoredConfig, weights: Weights, history: History) -> None:
+        """All but the state for resuming, which only a run has."""
+        self.write_config(config)
+        if config.encoder:
+            self.copy_encoder(config.encoder)
+        self.write_history(history)
+        self.write_weights(weights)
 
     def copy_encoder(self, source: Path) -> None:
         (self.path / ENCODER).mkdir(exist_ok=True)

@@ -147,6 +147,11 @@ class Task(abc.ABC, Generic[Data, Encoded, Facts]):
         """The bare prediction for each text or array."""
         raise self._no_predictions()
 
+    def is_one_sequence(self, shape: Sequence[int]) -> bool:
+        """Whether an array of this shape is a single example, and no list of them."""
+        channels = len(self.known().features)
+        return tuple(shape[1:]) == (channels,) or (len(shape), channels) == (1, 1)
+
     def tabulate(self, inputs: Sequence[object], first_row: int = 1) -> "Predictions":
         """In the place of `answer` and `reply`, where an option of the group Answer is given."""
         raise self._no_predictions()

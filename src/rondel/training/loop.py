@@ -26,6 +26,7 @@ from rondel.training.precision import mixed_precision
 from rondel.training.progress import Display
 
 Tensors = TypeVar("Tensors")  # a tensor, or tuples of them
+Callback = Callable[[dict[str, float]], object]  # gets a line of the history; true ends the run
 
 
 class Interrupted(KeyboardInterrupt):
@@ -42,6 +43,8 @@ class Loop:
     ) -> None:
         self.checkpoint = Checkpoint(job.network, Updater(job.network, options, job.average))
         self.on_validation: Callable[[float], None] = lambda progress: None
+        self.callback: Callback | None = None
+        self.called_off = False
         self._job, self._options, self._store, self._display = job, options, store, display
         self._budget = Budget(options, job.epochs)
         self._device = next(job.network.parameters()).device
@@ -147,9 +150,22 @@ class Loop:
         at.history.append(line | {"tokens_per_second": since["tokens"] / since["seconds"]})
         since.clear()
         self._display.validation(at.history[-1], at.progress, best and decides and bool(figures))
-        if self._store:
-            self._store.save(self.checkpoint)
+        try:
+            paused += self._call_back()
+        finally:
+            if self._store:
+                self._store.save(self.checkpoint)
         self._budget.validation_seconds = distributed.agreed(time.perf_counter() - start - paused)
+
+    def _call_back(self) -> float:
+        """In the first process. Returns its seconds, which the budget does not pay for."""
+        at, start = self.checkpoint.position, time.perf_counter()
+        if self.callback:
+            stop = distributed.rank() == 0 and bool(self.callback(dict(at.history[-1])))
+            self.called_off = distributed.agreed(stop)
+            at.finished |= self.called_off
+        self._origin += (seconds := time.perf_counter() - start)
+        return seconds
 
     def _stop(self, number: int) -> None:
         if self._store:

@@ -1,10 +1,12 @@
 """The readers of the tasks. Each takes the arguments of `read`, but for the first."""
 
+import os
 import pkgutil
 from typing import Protocol
 
 from rondel.data.reading import Known, Reading
-from rondel.data.tables.source import Source
+from rondel.data.tables.source import Piece, Source
+from rondel.errors import RondelError
 from rondel.options import Options
 from rondel.task_list import TASKS
 
@@ -33,7 +35,19 @@ def read(
 ) -> Data:
     """`labelled` is false for data that is only to be predicted."""
     reader = pkgutil.resolve_name(f"rondel.data.readers.{TASKS[task].reader}")
-    return reader(source, options, labelled, known or Known())
+    if isinstance(source, str | os.PathLike | Piece):
+        return reader(source, options, labelled, known or Known())
+    from rondel.data import in_memory
+
+    given = in_memory.converted(task, source, options)
+    data = reader(given.source, given.options, labelled, known or Known())
+    if task in ("classify", "tag"):
+        data.reading.label_type = in_memory.label_type_in(given, data.reading.choices.get("label"))
+    if given.weights is not None:
+        if len(data) != len(given.weights):
+            raise RondelError("with weights, each row must be one example, and have a label")
+        data.weights = given.weights
+    return data
 
 
 def describe(data: Data) -> list[str]:

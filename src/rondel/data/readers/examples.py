@@ -56,17 +56,21 @@ class Examples(Generic[Given, Label]):
     labels: list[Label]  # empty for data that is only to be predicted
     features: list[str]
     table: Table  # the file's rows, which predictions go beside
+    weights: Floats | None = field(default=None, kw_only=True)  # of the examples, around 1
 
     def __len__(self) -> int:
         return len(self.inputs)
 
     def take(self, chosen: Sequence[int]) -> Self:
         inputs, labels = [self.inputs[i] for i in chosen], [self.labels[i] for i in chosen]
-        return dataclasses.replace(self, inputs=inputs, labels=labels)
+        weights = None if self.weights is None else self.weights[list(chosen)]
+        return dataclasses.replace(self, inputs=inputs, labels=labels, weights=weights)
 
     def joined(self, other: Self) -> Self:
         inputs, labels = self.inputs + other.inputs, self.labels + other.labels
-        return dataclasses.replace(self, inputs=inputs, labels=labels)
+        both = [own.weights for own in (self, other) if own.weights is not None]
+        weights = np.concatenate(both) if both else None
+        return dataclasses.replace(self, inputs=inputs, labels=labels, weights=weights)
 
     def class_counts(self) -> Counter[str]:
         return Counter(label for label in self.labels if isinstance(label, str))
@@ -86,6 +90,8 @@ class Examples(Generic[Given, Label]):
             digest.update(
                 given.tobytes() if isinstance(given, np.ndarray) else repr(given).encode()
             )
+        if self.weights is not None:
+            digest.update(self.weights.tobytes())
         return digest.hexdigest()
 
     def summary(self) -> str:

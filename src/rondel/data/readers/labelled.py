@@ -27,7 +27,7 @@ from rondel.data.tables.categories import class_names
 from rondel.data.tables.load import TextReader, read_table
 from rondel.data.tables.numbers import is_missing
 from rondel.data.tables.roles import Roles, arrays, is_array
-from rondel.data.tables.source import Source
+from rondel.data.tables.source import NumericExamples, Source
 from rondel.data.tables.table import Column, Table
 from rondel.errors import RondelError
 from rondel.options import Options, each
@@ -96,6 +96,9 @@ def _read_whole(
 ) -> tuple[Examples[Input, None], list[list[Label | None]]]:
     """The examples, and for each column of labels one label of each example."""
     found: Examples[Input, None]
+    if isinstance(source, NumericExamples):
+        found = _from_arrays(source, options, known)
+        return found, read_labels(found.table, found.table.columns)
     if isinstance(source, str | Path) and Path(source).suffix.lower() == ".ts":
         if len(each(options.label)) > 1:
             raise RondelError("--label: a .ts file has one label a sequence; several need a table")
@@ -143,6 +146,22 @@ def _read_whole(
         matrix, features = feature_matrix(roles, known, labels)
         found = Examples(table.reading, "rows", list(matrix[:, None]), [], features, table)
     return found, labels
+
+
+def _from_arrays(source: NumericExamples, options: Options, known: Known) -> Examples[Input, None]:
+    """A row's features are named by their positions, as which a file's columns can be found."""
+    table, inputs = read_table(source.labels, options), source.inputs
+    table.reading.name, table.reading.form = "the arrays", f"{len(inputs):,} of them"
+    table.reading.choices["label"] = options.label or ""
+    if source.rows and len(known.features) == 1:  # the steps of a model's one channel
+        inputs = [row.T for row in inputs]
+    positions = [str(k + 1) for k in range(inputs[0].shape[1])]
+    features = list(known.features) or (positions if source.rows else _channels(inputs))
+    if source.rows:
+        table.reading.choices["features"] = options.features or positions
+    return Examples(
+        table.reading, "rows" if source.rows else "sequences", [*inputs], [], features, table
+    )
 
 
 def _table(

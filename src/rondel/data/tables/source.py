@@ -13,6 +13,8 @@ from rondel.store.paths import files_in
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+    from rondel.arrays import Floats
+
 
 @dataclass
 class Piece(TextFile):
@@ -27,7 +29,17 @@ class Piece(TextFile):
         yield self.text
 
 
-Source = Union[str, Path, Piece, "DataFrame"]
+@dataclass
+class NumericExamples:
+    """Arrays, which need not go through a table's cells."""
+
+    inputs: "list[Floats]"  # each [steps, channels]
+    rows: bool  # whether they are plain rows, of one step each
+    labels: "DataFrame"
+
+
+InMemory = Union[tuple[object, ...], list[float], "Floats"]  # (X, y), or a series
+Source = Union[str, Path, Piece, "DataFrame", NumericExamples, InMemory]
 
 
 def files_of(source: Source, options: Options) -> Iterator[Path]:

@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from rondel.arrays import Integers
+from rondel.arrays import Floats, Integers
 from rondel.data.output.tables import Predictions, beside
 from rondel.data.readers.examples import Examples, Input
 from rondel.data.reading import Known
@@ -46,6 +46,7 @@ class Encoded(NamedTuple, Generic[Label]):
     inputs: Ragged
     targets: Tensor
     labels: list[Label]
+    weights: Floats | None = None
 
 
 class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Facts]):
@@ -88,7 +89,7 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Facts]):
         if not len(data):
             raise RondelError(f"{data.reading.name} has no labelled examples")
         inputs = self.inputs(data.inputs, data.features)
-        return Encoded(inputs, self.targets(data.labels), data.labels)
+        return Encoded(inputs, self.targets(data.labels), data.labels, data.weights)
 
     def inputs(self, given: Sequence[object], features: list[str] | None = None) -> Ragged:
         texts = [item for item in given if isinstance(item, str)]
@@ -106,13 +107,18 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Facts]):
         return found
 
     def epoch(self, examples: Encoded[Label], random: np.random.Generator) -> Epoch:
-        found = buckets(examples.inputs.lengths, self.options.batch_size, random)
+        drawn = drawn_by(examples.weights, len(examples.inputs), random)
+        lengths = examples.inputs.lengths[drawn]
+        found = [drawn[rows] for rows in buckets(lengths, self.options.batch_size, random)]
         return Epoch.of(lambda rows: (*examples.inputs.pad(rows), examples.targets[rows]), found)
 
     def default_epochs(self, examples: Encoded[Label]) -> float:
         """At least 1,500 steps."""
         enough = 1500 * self.options.batch_size // len(examples.inputs)
         return max(40 if self.facts.scaling else 8, min(300, enough))
+
+    def job(self, train: Examples[Input, Label], valid: Examples[Input, Label]) -> Job:
+        return super().job(train, as_weighed(valid))
 
     def validate(self, examples: Encoded[Label]) -> Validation:
         return self.validation_of(examples, self.outputs(examples.inputs))
@@ -143,6 +149,9 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Facts]):
 
     def predict(self, data: Examples[Input, Label]) -> Predictions:
         return beside(data.table, self._all_columns(data.inputs, data.features))
+
+    def is_one_sequence(self, shape: Sequence[int]) -> bool:
+        return not self.facts.kind.startswith("row") and super().is_one_sequence(shape)
 
     def tabulate(self, inputs: Sequence[object], first_row: int = 1) -> Predictions:
         """Texts stand beside their answers. For a model of numbers they are lines of stdin."""
@@ -214,6 +223,21 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Facts]):
             return super().graph_inputs(texts)
         x, lengths = self.inputs(texts).pad(np.arange(len(texts)))
         return {"input": x, "lengths": lengths}
+
+
+def drawn_by(weights: Floats | None, count: int, random: np.random.Generator) -> Integers:
+    """So many rows, each as often as its weight says, give or take one."""
+    if weights is None:
+        return np.arange(count)
+    marks = (np.arange(count) + random.random()) / count * weights.sum()
+    return weights.cumsum().searchsorted(marks).clip(max=len(weights) - 1)
+
+
+def as_weighed(data: Examples[Input, Label]) -> Examples[Input, Label]:
+    """With repeats in the place of weights."""
+    if data.weights is None:
+        return data
+    return data.take(drawn_by(data.weights, 4 * len(data), np.random.default_rng(0)).tolist())
 
 
 def split_examples(

@@ -19,7 +19,7 @@ from rondel.data.readers.examples import Examples, Input, LabelSet
 from rondel.errors import RondelWarning
 from rondel.options import Options
 from rondel.store.config import ModelConfig
-from rondel.tasks.classify.base import Encoded, Label, ManyToOne, Outputs
+from rondel.tasks.classify.base import Encoded, Label, ManyToOne, Outputs, as_weighed, drawn_by
 from rondel.tasks.classify.classes import ChoosingClass, ClassifyFacts
 from rondel.tasks.classify.explanation import heaviest_words
 from rondel.tasks.classify.label_sets import ChoosingSet, SetFacts
@@ -121,20 +121,27 @@ class ReadingTexts(ManyToOne[Label, Facts]):
         network never does, as more steps would undo its calibration."""
         if not (linear := self._linear):
             return super().job(train, valid)
-        given, held_out = self.all_given(train, valid), self.encode(valid)
+        given, valid = self.all_given(train, valid), as_weighed(valid)
+        held_out = self.encode(valid)
         texts, targets = self._read_by_path(given.inputs), self.targets(given.labels)
         linear.know(commonest_ngrams(texts, self._classes))
         ngrams = linear.numbers(texts)
-        self._fit(linear, ngrams.take(np.arange(len(train))), targets[: len(train)])
+        self._fit(linear, ngrams.take(np.arange(len(train))), targets[: len(train)], train.weights)
         answers = self._widened(linear.logits(linear.numbers(self._read_by_path(valid.inputs))))
         if given is not train:
-            self._fit(linear, ngrams, targets)
+            self._fit(linear, ngrams, targets, given.weights)
         return self._job(self.encode(train), lambda: self._validate_blend(held_out, answers))
 
-    def _fit(self, linear: LinearPath, ngrams: Ragged, targets: Tensor) -> None:
-        linear.fit(
-            ngrams, self.marks(targets), lambda own: self._head.loss(self._widened(own), targets)
-        )
+    def _fit(
+        self, linear: LinearPath, ngrams: Ragged, targets: Tensor, weights: Floats | None
+    ) -> None:
+        times = 1 if weights is None else 8
+        rows = torch.from_numpy(drawn_by(weights, times * len(targets), np.random.default_rng(0)))
+
+        def loss(logits: Tensor) -> Tensor:
+            return self._head.loss(self._widened(logits[rows]), targets[rows]) / times
+
+        linear.fit(ngrams, self.marks(targets), loss)
 
     def _validate_blend(self, examples: Encoded[Label], linear_logits: Tensor) -> Validation:
         """Weights are chosen by the blend's loss, which is steadier than its accuracy."""

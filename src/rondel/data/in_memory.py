@@ -1,0 +1,255 @@
+"""Arrays and lists, as the sources that readers take; and the types of labels, there and back."""
+
+from collections.abc import Iterable, Sequence, Sized
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from rondel.arrays import Floats
+from rondel.data.tables.load import as_text
+from rondel.data.tables.source import NumericExamples, Source
+from rondel.errors import RondelError
+from rondel.options import Options, each, first
+from rondel.store.label_type import LabelType
+
+_KINDS: dict[str, LabelType] = {
+    "integer": LabelType("integer"),
+    "floating": LabelType("number"),
+    "mixed-integer-float": LabelType("number"),
+    "boolean": LabelType("boolean"),
+}
+_SEPARATORS = ",;|\t"
+
+
+class Converted(NamedTuple):
+    source: Source
+    options: Options  # which name its columns
+    weights: Floats | None = None
+    label_type: LabelType | None = None  # where no single column shows it
+
+
+def converted(task: str, given: object, options: Options) -> Converted:
+    """Of `(X, y)`, `(X, y, weights)`, or the values of series. Tables stay as they are."""
+    if isinstance(given, pd.DataFrame | pd.Series):
+        return Converted(given, options)
+    if task == "forecast" and not isinstance(given, tuple):
+        values = _numbers(given, "the series")
+        if values.ndim not in (1, 2):
+            raise RondelError(
+                f"expected a series of [steps] or [steps, series], got {values.shape}"
+            )
+        table = pd.DataFrame(values)
+        named = options.target if len(options.target or []) == table.shape[1] else None
+        return Converted(
+            table.set_axis(named or _numbered("series", table.shape[1]), axis=1), options
+        )
+    if task not in ("classify", "regress", "tag", "translate"):
+        wanted = "a Series, a DataFrame or an array" if task == "forecast" else "a file"
+        raise RondelError(f"{task} takes {wanted}, not a {type(given).__name__}")
+    if not isinstance(given, tuple) or len(given) not in (2, 3):
+        raise RondelError(
+            f"{task} takes a file, a DataFrame, or inputs and labels as a pair (X, y)"
+        )
+    x, y, *more = (
+        _listed(part, name) for part, name in zip(given, ("X", "y", "weights"), strict=False)
+    )
+    sizes = [len(part) for part in (x, y, *more)]
+    if len(set(sizes)) > 1 or not sizes[0]:
+        raise RondelError(f"X and y need an entry for each example; their lengths are {sizes}")
+    if task == "translate" or task == "tag" or options.per_frame:
+        if more:
+            raise RondelError("weights are for one answer an example: classify and regress")
+        return _pairs(x, y, options) if task == "translate" else _steps(task, x, y, options)
+    if not more:
+        return _examples(task, x, y, options)
+    weights = _numbers(more[0], "weights")
+    if weights.ndim != 1 or not (np.isfinite(weights).all() and weights.min() >= 0 < weights.max()):
+        raise RondelError("weights must be finite numbers, none negative and not all zero")
+    kept = np.flatnonzero(weights)
+    found = _examples(task, x.iloc[kept], y.iloc[kept], options)
+    return found._replace(weights=weights[kept] / weights[kept].mean())
+
+
+def label_type_in(given: Converted, column: object) -> LabelType | None:
+    table = given.source.labels if isinstance(given.source, NumericExamples) else given.source
+    columns = table.items() if isinstance(table, pd.DataFrame) else []
+    types = (label_type_of(own) for name, own in columns if str(name).strip() == column)
+    return given.label_type or next(types, None)
+
+
+def _listed(part: object, name: str) -> pd.Series | pd.DataFrame:
+    """A row for each example, whatever index it had. Arrays of more axes become its cells."""
+    if isinstance(part, pd.Series | pd.DataFrame):
+        return part.reset_index(drop=True)
+    if isinstance(part, pd.Categorical | pd.Index):
+        return pd.Series(part)
+    if hasattr(part, "toarray"):
+        raise RondelError(f"{name} is sparse; give texts as they are, or {name}.toarray()")
+    part = _plain(part)
+    if isinstance(part, str | bytes | dict | set) or not isinstance(part, Iterable):
+        raise RondelError(f"{name} must be a list or an array, not {type(part).__name__}")
+    if isinstance(part, np.ndarray) and part.ndim == 2:
+        return pd.DataFrame(part).infer_objects()
+    return pd.Series(list(map(_plain, part)), dtype=object).infer_objects()
+
+
+def _plain(value: object) -> object:
+    """A tensor as an array, or as a number."""
+    if hasattr(value, "detach"):
+        tensor = value.detach().cpu()
+        value = (tensor.double() if tensor.is_floating_point() else tensor).numpy()
+    return value.item() if isinstance(value, np.ndarray) and not value.ndim else value
+
+
+def _numbers(values: object, name: str) -> Floats:
+    try:
+        return np.asarray(_plain(values), np.float64)
+    except (TypeError, ValueError) as error:
+        raise RondelError(f"{name} must hold numbers: {str(error)[:100]}") from None
+
+
+def _numbered(stem: str, count: int) -> list[str]:
+    return [f"{stem} {k + 1}" for k in range(count)]
+
+
+def _is_several(cell: object) -> bool:
+    return isinstance(cell, list | tuple | set | frozenset | np.ndarray)
+
+
+def _examples(
+    task: str, x: pd.Series | pd.DataFrame, y: pd.Series | pd.DataFrame, options: Options
+) -> Converted:
+    labels, options, label_type = _labels(task, y, options)
+    if isinstance(x, pd.DataFrame) and isinstance(x.columns, pd.RangeIndex):  # a bare array
+        if all(pd.api.types.is_numeric_dtype(kind) for kind in x.dtypes):
+            x = pd.Series(list(x.to_numpy(np.float64)), dtype=object)
+        else:
+            x = x.rename(columns=lambda k: str(k + 1))
+    if isinstance(x, pd.Series):
+        if not any(isinstance(cell, str) for cell in x):
+            return Converted(_numeric(x, labels), options, None, label_type)
+        options = options.otherwise(text="text")
+        x = x.to_frame(options.text)
+    if shared := set(x.columns) & set(labels.columns):
+        raise RondelError(f"X has a column {shared.pop()!r}, like y; leave the labels out of X")
+    return Converted(pd.concat([x, labels], axis=1), options, None, label_type)
+
+
+def _numeric(x: pd.Series, labels: pd.DataFrame) -> NumericExamples:
+    """Lists of one length are rows; of several lengths, they are the steps of one channel."""
+    arrays = [np.atleast_1d(_numbers(cell, "X")) for cell in x]
+    rows = arrays[0].ndim == 1 and len({own.shape for own in arrays}) == 1
+    arrays = [own[None] if rows else own[:, None] if own.ndim == 1 else own for own in arrays]
+    for number, own in enumerate(arrays):
+        if own.ndim != 2 or own.shape[1] != arrays[0].shape[1] or not own.shape[1]:
+            raise RondelError(
+                "expected X of [examples, steps, channels], with the same channels in each; "
+                f"X[{number}] has the shape {list(own.shape)}"
+            )
+    return NumericExamples(arrays, rows, labels)
+
+
+def _labels(
+    task: str, y: pd.Series | pd.DataFrame, options: Options
+) -> tuple[pd.DataFrame, Options, LabelType | None]:
+    if isinstance(y, pd.Series) and len(y) and all(map(_is_several, y)):
+        if task == "classify" and not _is_matrix(y):
+            return _label_lists(y, options)
+        y = pd.DataFrame(list(y))
+    if isinstance(y, pd.DataFrame) and y.shape[1] == 1:
+        y = y.iloc[:, 0]
+    if isinstance(y, pd.Series):
+        name = first(options.label) or (y.name if isinstance(y.name, str) else "label")
+        return y.to_frame(name), options.but(label=name), None
+    if not isinstance(y.columns, pd.RangeIndex):
+        return y, options.but(label=list(map(str, y.columns))), None
+    names = each(options.label) or list(map(str, y.columns))
+    if len(names) != y.shape[1]:
+        raise RondelError(f"y has {y.shape[1]} columns, and there are {len(names)} labels")
+    numbered = task == "classify" and not options.label
+    return (
+        y.set_axis(names, axis=1),
+        options.but(label=names),
+        _KINDS["integer"] if numbered else None,
+    )
+
+
+def _is_matrix(y: pd.Series) -> bool:
+    """Equally long lists of 0 and 1, unless they could only be the classes 0 and 1 themselves."""
+    ordered = not any(isinstance(own, set | frozenset) for own in y)
+    marks = all(value in (0, 1) for own in y for value in own)
+    return ordered and marks and len(set(map(len, y))) == 1
+
+
+def _label_lists(y: pd.Series, options: Options) -> tuple[pd.DataFrame, Options, LabelType | None]:
+    names = {as_text(label) for own in y for label in own}
+    free = (mark for mark in _SEPARATORS if not any(mark in name for name in names))
+    options = options.otherwise(label_separator=next(free, ","), label="labels")
+    if len(each(options.label)) > 1:
+        options = options.but(label="labels")
+    cells = y.map(lambda own: str(options.label_separator).join(sorted(map(as_text, own))))
+    return cells.to_frame(options.label), options, label_type_of(y)
+
+
+def _pairs(x: pd.Series | pd.DataFrame, y: pd.Series | pd.DataFrame, options: Options) -> Converted:
+    if isinstance(x, pd.DataFrame) or isinstance(y, pd.DataFrame):
+        raise RondelError("translate takes two lists of texts")
+    table = pd.DataFrame({"source": x, "target": y})
+    return Converted(table, options.but(source="source", target=["target"]))
+
+
+def _steps(
+    task: str, x: pd.Series | pd.DataFrame, y: pd.Series | pd.DataFrame, options: Options
+) -> Converted:
+    """Sentences or recordings with a label at each step; or a single recording."""
+    single = isinstance(x, pd.DataFrame) and len(x.select_dtypes("number").columns) > 0
+    single |= isinstance(x, pd.Series) and pd.api.types.is_numeric_dtype(x)
+    inputs, labels = ([part.to_numpy()] if single else _rows(part) for part in (x, y))
+    inputs = [own.split() if isinstance(own, str) else own for own in inputs]
+    for number, (own, answers) in enumerate(zip(inputs, labels, strict=True)):
+        if not (isinstance(own, Sized) and _is_several(answers) and len(own) == len(answers)):
+            raise RondelError(f"y[{number}] must have a label for each step of X[{number}]")
+    flat = _listed([label for own in labels for label in own], "y")
+    if all(isinstance(step, str) for own in inputs for step in own):
+        options = options.otherwise(text="tokens", label="tags")
+        tags = [list(map(as_text, own)) for own in labels]
+        table = pd.DataFrame({options.text: list(map(list, inputs)), options.label: tags})
+        return Converted(table, options, None, label_type_of(flat))
+    frames = _numeric(pd.Series([_numbers(own, "X").reshape(len(own), -1) for own in inputs]), flat)
+    values = np.concatenate(frames.inputs)
+    table, options, _ = _labels(task, flat, options)
+    options = options.otherwise(features=_numbered("channel", values.shape[1]))
+    if len(options.features or []) != values.shape[1]:
+        raise RondelError(f"X has {values.shape[1]} channels; expected {options.features}")
+    table[options.features] = values
+    if options.group or not single:
+        options = options.otherwise(group="sequence")
+        table[first(options.group)] = np.repeat(np.arange(len(inputs)), list(map(len, inputs)))
+    return Converted(table, options)
+
+
+def _rows(part: pd.Series | pd.DataFrame) -> list[Sequence[object] | NDArray[np.generic]]:
+    return list(part.to_numpy())
+
+
+def label_type_of(labels: pd.Series) -> LabelType | None:
+    """None for plain texts. The cells may be lists of labels."""
+    if isinstance(labels.dtype, pd.CategoricalDtype):
+        names = labels.cat.categories
+        kind = (label_type_of(pd.Series(names)) or LabelType("text")).kind
+        return LabelType(kind, list(map(as_text, names)), bool(labels.cat.ordered))
+    if labels.dtype == object:
+        labels = labels.map(lambda cell: list(cell) if _is_several(cell) else cell).explode()
+    return _KINDS.get(pd.api.types.infer_dtype(labels.dropna()))
+
+
+def typed_column(names: pd.Series, label_type: LabelType) -> pd.Series:
+    """Of predictions."""
+    values = pd.Series(list(map(label_type.restored, names)), names.index)
+    if label_type.categories is None:
+        return values
+    known = list(map(label_type.restored, label_type.categories))
+    categories = list(dict.fromkeys([*known, *values]))  # a class may have been respelt
+    return values.astype(pd.CategoricalDtype(categories, label_type.ordered))

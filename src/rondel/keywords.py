@@ -1,0 +1,137 @@
+"""The options as an editor and a type checker see them. `make docs` writes this file."""
+
+from collections.abc import Sequence
+from os import PathLike
+from typing import Literal, TypedDict
+
+Name = str | int | PathLike[str]  # a column may be given by its position
+
+
+class Keywords(TypedDict, total=False):
+    encoding: Name | None
+    """The text's encoding, such as utf-8 or cp949."""
+    separator: Name | None
+    """Between cells: a character, tab, space or none."""
+    header: bool | None
+    """Whether the first row names the columns."""
+    skip_rows: int | None
+    """Lines to skip at the top."""
+    sheet: Name | None
+    """The sheet of a workbook."""
+    series_in: Literal["rows", "columns"] | None
+    """Which way the series lie."""
+    decimal: Literal["point", "comma"] | None
+    """The decimal mark."""
+    date_order: Literal["dmy", "mdy", "ymd"] | None
+    """How 01/02/03 is read."""
+    missing: Name | Sequence[Name] | None
+    """A further mark for missing, such as -200."""
+    text: Name | None
+    """The column of texts, or for tag of words."""
+    label: Name | Sequence[Name] | None
+    """The column to predict, or for classify and regress many."""
+    label_separator: Name | None
+    """What stands between a cell's labels."""
+    group: Name | Sequence[Name] | None
+    """The column that names each row's sequence; forecast takes many."""
+    time: Name | None
+    """The time column, several as A,B, or none."""
+    source: Name | None
+    """The column, or file suffix, of inputs."""
+    target: Name | Sequence[Name] | None
+    """The column or suffix to predict; forecast takes many."""
+    features: Name | Sequence[Name] | None
+    """An input column, repeatable; or a file of features."""
+    known: Name | Sequence[Name] | None
+    """An input whose future you have, repeatable."""
+    images: Name | None
+    """The folder of images."""
+    categorical: Name | Sequence[Name] | None
+    """A feature whose numbers are names."""
+    tokens: Literal["char", "word", "subword", "byte"] | None
+    """What a token is."""
+    per_frame: bool | None
+    """A number for each row of a recording."""
+    horizon: int | None
+    """Steps to forecast."""
+    lookback: int | None
+    """Steps that a forecast reads."""
+    season: int | None
+    """Steps in a season."""
+    holidays: Name | None
+    """A country's public holidays, such as KR or DE-BY."""
+    max_length: int | None
+    """Tokens of a text that are read."""
+    vectors: Name | None
+    """A word2vec or GloVe file, or a model's folder or hub name."""
+    cell: Name | None
+    """rnn, lstm, gru, PeepholeLSTM, CoupledLSTM, SLSTM, MultiplicativeLSTM, MGU, LiGRU, IndRNN,
+    MinGRU, CfC, LIF, or file.py:Class for your own."""
+    hidden: int | None
+    """Units in a layer."""
+    layers: int | None
+    """Layers in the stack."""
+    bidirectional: bool | None
+    """Read in both directions."""
+    merge: Literal["concat", "sum", "mean"] | None
+    """How the two directions are joined."""
+    skip: Literal["add", "concat"] | None
+    """Skip connections between layers."""
+    pooling: Literal["last", "mean", "max", "both"] | None
+    """The read-out: the final state, or a pool over the steps."""
+    attention: bool | None
+    """Look back at the source."""
+    feedback: bool | None
+    """Feed the last word back, not zeros."""
+    encoder: Name | None
+    """An image encoder's folder or hub name."""
+    layer_norm: bool | None
+    """Layer norm inside the cell."""
+    embedding: int | None
+    """The width of a token's vector."""
+    dropout: float | None
+    """Dropout around the layers."""
+    recurrent_dropout: float | None
+    """Dropout on the state."""
+    weight_dropout: float | None
+    """Dropout on W_hh."""
+    minutes: float | None
+    """Time for training and validation."""
+    epochs: int | None
+    """Passes over the data; repeats exactly."""
+    seed: int | None
+    """The seed of all randomness."""
+    batch_size: int | None
+    """Rows in a batch."""
+    bptt: int | None
+    """Steps after which the gradient is cut."""
+    clip: float | None
+    """The gradient's largest norm; 0 for none."""
+    optimizer: Literal["adamw", "sgd", "rmsprop", "adagrad"] | None
+    """The optimiser."""
+    lr: float | None
+    """The learning rate at its peak."""
+    weight_decay: float | None
+    """AdamW's weight decay."""
+    precision: Literal["float32", "bfloat16"] | None
+    """Of the products. By default bfloat16 where it is faster."""
+    class_weights: bool | None
+    """Give rare classes more weight."""
+    label_smoothing: float | None
+    """The share of a target spread over all tokens."""
+    beam: int | None
+    """Outputs kept at each step; 1 is greedy."""
+    length_penalty: float | None
+    """Scores are divided by the length to this power."""
+    max_output: int | None
+    """Tokens in an output."""
+    level: float | Sequence[float] | None
+    """An interval in percent, beside the 80%; repeatable."""
+    negative: bool | None
+    """Let forecasts fall below 0, though no value has."""
+    probabilities: bool | None
+    """Add a column for each class's probability."""
+    explain: bool | None
+    """Add the words that weighed most for the answer."""
+    spans: bool | None
+    """Read raw text, and write a row for each entity."""
