@@ -27,6 +27,8 @@ from rondel.tasks.shared.layers import (
 )
 from rondel.training.job import Loss
 
+_NUDGE, _NUDGED_STEPS = 0.025, 50  # a share of the length of a text's vectors, up to so many
+
 
 class PoolingOptions(Settled):
     pooling: Literal["last", "mean", "max", "both"]
@@ -74,21 +76,42 @@ class Network(WholeReader):
             self.embedding.take_vectors(path, config.vocabularies["word"])
 
     def outputs(self, x: Tensor, lengths: Tensor) -> Tensor:
-        if self.embedding and self.pretrained:
+        return self._of_vectors(self._vectors(x), lengths)
+
+    def forward(self, batch: tuple[Tensor, Tensor, Tensor], state: None) -> Loss:
+        x, lengths, targets = batch
+
+        def loss(vectors: Tensor) -> Tensor:
+            return self.head.loss(self._of_vectors(vectors, lengths), targets)
+
+        x = self._vectors(x)
+        if self.training and self.embedding and not self.pretrained:
+            x = x + _harmful_nudge(x.detach(), lengths, loss)
+        return Loss(loss(x), len(targets), int(lengths.sum()))
+
+    def _vectors(self, x: Tensor) -> Tensor:
+        if not self.embedding:
+            noisy = self.training and self.noise
+            return encoders.jitter(x, self.noise, self.noise / 2) if noisy else x
+        if self.pretrained:
             x = torch.cat([self.embedding(x[..., :-PIECES]), self.pretrained(x[..., -PIECES:])], -1)
-            x = locked_dropout(x, self.dropout, self.training)
-        elif self.embedding:
-            x = locked_dropout(self.embedding(x), self.dropout, self.training)
-        elif self.training and self.noise:
-            x = encoders.jitter(x, self.noise, self.noise / 2)
+        else:
+            x = self.embedding(x)
+        return locked_dropout(x, self.dropout, self.training)
+
+    def _of_vectors(self, x: Tensor, lengths: Tensor) -> Tensor:
         y, _ = run_layer(self.rnn, x, lengths=lengths, bptt=self.bptt)
         summary = pooled(self.rnn, y, lengths, self.pooling)
         return self.head(F.dropout(summary, self.dropout, self.training))
 
-    def forward(self, batch: tuple[Tensor, Tensor, Tensor], state: None) -> Loss:
-        x, lengths, targets = batch
-        total = self.head.loss(self.outputs(x, lengths), targets)
-        return Loss(total, len(targets), int(lengths.sum()))
+
+def _harmful_nudge(x: Tensor, lengths: Tensor, loss: Callable[[Tensor], Tensor]) -> Tensor:
+    """The small change of each row that raises its loss most. Learnt vectors overfit much later
+    under it, as in Miyato, Dai and Goodfellow's adversarial training."""
+    squares = (x.square().sum(2) * live_steps(lengths, len(x))).sum(0)
+    sizes = _NUDGE * (squares * (_NUDGED_STEPS / lengths.clamp(min=1)).clamp(max=1)).sqrt()
+    (slopes,) = torch.autograd.grad(loss(x.requires_grad_()), x)
+    return slopes * (sizes / slopes.square().sum((0, 2)).sqrt().clamp(min=1e-12))[:, None]
 
 
 def pooled_width(layer: Layer, pooling: str) -> int:
