@@ -85,7 +85,8 @@ def test_explain(isa):
     wide = rondel.GRU(3, 5).double()
     assert wide.explain(X.double()).startswith("torch:")
     assert wide.explain(X.double(), lengths=[1, 2]).startswith("torch:")
-    assert wide.explain(X.double(), resets=X[..., 0] > 0).startswith("reference:")
+    assert wide.explain(X.double(), resets=X[..., 0] > 0).startswith("torch:")
+    assert rondel.GRU(3, 5, layer_norm=True).double().explain(X.double()).startswith("reference:")
     with rondel.backend("reference"):
         assert "forces" in rondel.GRU(3, 5).explain(X)
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from rondel.engine import cpu, onnx, reference
-from rondel.engine.backends import BACKENDS, Backend, choose, kernels_take
+from rondel.engine import cpu, cudnn, onnx, reference
+from rondel.engine.backends import BACKENDS, Backend, backend_of, kernels_take
 from rondel.engine.call import Call, check_lengths
 
 _ORDINARY = {Tensor, torch.nn.Parameter}
@@ -31,9 +31,12 @@ def run(call: Call) -> Sequence[Tensor]:
             return onnx.forward(call)
         # An exported program mostly infers; if it is trained, its backward runs forward again.
         return torch.ops.rondel.forward(*call, save and not torch.compiler.is_exporting())[2:]
-    if save:
+    if not save:
+        return _forward(backend_of(call), call, False)[0]
+    if call.recompute or backend_of(call) is not cudnn:
         return _Layer.apply(call, *call.inputs)
-    return _forward(choose(call.x), call, False)[0]
+    with torch.autocast(call.x.device.type, enabled=False):
+        return cudnn.run(call)
 
 
 def transformed() -> bool:
@@ -82,7 +85,7 @@ def _recall(ctx: Any) -> tuple[Call, Sequence[Any]]:
 class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.backend = choose(call.x)
+        ctx.backend = backend_of(call)
         outputs, saved = _forward(ctx.backend, call, True)
         _keep(ctx, call, saved)
         return tuple(outputs)
@@ -114,7 +117,7 @@ def _room_to_save(call: Call, save: bool) -> Tensor:
 @torch.library.impl("rondel::forward", "default")
 def _forward_operator(*arguments: Any) -> list[Tensor]:
     call, save = Call(*arguments[:-1]), arguments[-1]
-    backend = choose(call.x)
+    backend = backend_of(call)
     if save and backend is cpu:  # all of an operator's results must follow from its arguments
         check_lengths(call.lengths, call.x.shape[0])
         outputs, saved = cpu.forward(call, save, zeroed=True)
@@ -142,7 +145,7 @@ def _forward_shapes(*arguments: Any) -> list[Tensor]:
 def _backward_operator(*arguments: Any) -> list[Tensor]:
     call, (number, saved, d_outputs, wanted) = Call(*arguments[:-4]), arguments[-4:]
     backend = BACKENDS[int(number)]
-    if saved.dim() == 1 and backend is not reference:
+    if saved.dim() == 1 and backend not in (reference, cudnn):
         saved = backend.forward(call, True)[1]
     grads = backend.backward(call, saved, d_outputs, wanted)
     return [grad.contiguous() for grad in grads if grad is not None]

@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-from rondel.engine import cpu, cuda, reference
+from rondel.engine import cpu, cuda, cudnn, reference
 from rondel.engine.call import Call
 from rondel.engine.cuda.tiling import tiling
 
@@ -21,7 +21,7 @@ class Backend(Protocol):
     ) -> list[Tensor | None]: ...
 
 
-BACKENDS: list[Backend] = [reference, cpu, cuda]
+BACKENDS: list[Backend] = [reference, cpu, cuda, cudnn]
 _NAMES = ("auto", "reference", "cpu", "cuda")
 _KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _forced = ContextVar("rondel_backend", default="auto")
@@ -63,8 +63,13 @@ def choose(x: Tensor) -> Backend:
     return cpu if name != "reference" and kernels_take(x) else reference
 
 
+def backend_of(call: Call) -> Backend:
+    found = choose(call.x)
+    return cudnn if found is reference and forced() == "auto" and cudnn.takes(call) else found
+
+
 def torch_serves(x: Tensor) -> bool:
-    """Whether a layer without rondel's options does best to call torch's own operator."""
+    """Whether a stack without rondel's options does best to call torch's own operator, once."""
     if torch.jit.is_tracing():  # a trace is made to run where rondel is not
         return True
     if kernels_take(x) or x.is_meta or x.numel() == 0 or torch.compiler.is_compiling():
@@ -78,7 +83,7 @@ def describe(x: Tensor, call: Call, plain: bool) -> str:
     if choose(x) is cuda:
         blocks = tiling(call).blocks
         return f"cuda: Triton kernels of {blocks} block(s) a tile, as rondel.backend forces them"
-    if plain and torch_serves(x):
+    if (plain and torch_serves(x)) or backend_of(call) is cudnn:
         return f"torch: its own operator, as rondel has no proven kernel for {kind}"
     if choose(x) is cpu:
         return f"cpu: the fused SIMD kernel ({cpu.description()}), for {kind}"

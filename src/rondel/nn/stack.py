@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from rondel import engine
+from rondel.engine import cudnn, reference
 from rondel.nn.accelerated import Accelerated, check_call, through_fx
 from rondel.nn.arguments import Arguments, Lengths, read_arguments, write_results
 from rondel.nn.depth import Depth, check_probability, check_wiring
-from rondel.nn.fallback import run_torch
 from rondel.nn.frozen_call import frozen_call, is_guarded
 from rondel.nn.recast import OPTIONS, acts_as_torch, options_beyond_torch
 from rondel.nn.truncation import run_cut
@@ -116,7 +116,7 @@ class Stack(Depth, Accelerated, nn.RNNBase):
         check_call(self, weights[0][0])
         given = read_arguments(self, weights[0][0], input, hx, lengths, resets)
         if engine.torch_serves(given.x) and self._plain(given) and not engine.transformed():
-            y, *state = run_torch(self, given, weights)
+            y, *state = self._run_torch(given, weights)
         else:
             y, *state = self._run(given, weights)
         return write_results(self, input, y, state)
@@ -137,10 +137,36 @@ class Stack(Depth, Accelerated, nn.RNNBase):
         ]
 
     def _plain(self, given: Arguments) -> bool:
-        """Whether torch's operator can do the same. It packs lengths that are known to the host."""
-        lengths = given.lengths
-        packable = lengths is None or (lengths.is_cpu and not torch.jit.is_tracing())
-        return packable and given.resets is None and acts_as_torch(self)
+        """Whether one call of torch's operator can do the same."""
+        if torch.jit.is_tracing():
+            return given.lengths is None and given.resets is None and acts_as_torch(self)
+        steps = len(given.x if given.batch_sizes is None else given.batch_sizes)
+        return steps <= cudnn.MOST_STEPS and acts_as_torch(self)
+
+    def _run_torch(self, given: Arguments, weights: list[list[Tensor]]) -> Sequence[Tensor]:
+        """Autocast would run cuDNN in float16 even where bfloat16 was asked for, and without a
+        scaled loss the gradients would underflow. So then the layer keeps its own dtype."""
+        device, dropout = given.x.device.type, self.dropout if self.training else 0.0
+        layers = cudnn.Layers(
+            self.cell, weights, self.bias, self.bidirectional, dropout, self.training
+        )
+        x, state, *steps = given
+        if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != torch.float16:
+            x, *state = (tensor.to(weights[0][0].dtype) for tensor in (x, *state))
+            with torch.autocast(device, enabled=False):
+                return self._run_torch(given._replace(x=x, state=state), weights)
+        found = cudnn.run_layers(layers, x, state, *steps)
+        if torch.jit.is_tracing() or (dropout and self.num_layers > 1):  # whose masks are torch's
+            return found
+
+        def again(inputs: Sequence[Tensor]) -> list[Tensor]:
+            rest = iter(inputs[1 + len(state) :])
+            same = given._replace(x=inputs[0], state=list(inputs[1 : 1 + len(state)]))
+            regrouped = [[next(rest) for _ in direction] for direction in weights]
+            return self._run(same, regrouped, lambda call: reference.forward(call)[0])
+
+        flat = [weight for direction in weights for weight in direction]
+        return cudnn.twice_differentiable(found, [x, *state, *flat], again)
 
     def _run(
         self, given: Arguments, weights: list[list[Tensor]], run: Run | None = None

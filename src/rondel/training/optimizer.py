@@ -76,8 +76,11 @@ class Updater:
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state})
 
     def _swap(self) -> None:
+        """The values, not the tensors: cuDNN needs a layer's weights to stay in one block."""
         for parameter, average in zip(self._parameters, self._averages, strict=False):
-            parameter.data, average.data = average.data, parameter.data
+            own = parameter.data.clone()
+            parameter.data.copy_(average)
+            average.copy_(own)
 
 
 def _optimizer(parameters: list[nn.Parameter], options: Settled) -> torch.optim.Optimizer:
