@@ -48,9 +48,19 @@ def shakespeare(data: Path) -> Case:
     return Case("lm", 2, train, [test], ["loss"])
 
 
-def nsmc(data: Path) -> Case:
-    train, test = data / "nsmc/train_sample.txt", data / "nsmc/ratings_test_small.txt"
-    return Case("classify", 100 / 60, train, [test], ["accuracy"])
+def nsmc(rows: int, minutes: float) -> Callable[[Path], Case]:
+    def case(data: Path) -> Case:
+        (train,) = parts(data / "nsmc/train_sample.txt", [rows], header=1)
+        keys = ["accuracy", "recurrent.accuracy", "linear.accuracy", "calibration_error"]
+        return Case("classify", minutes, train, [data / "nsmc/ratings_test_small.txt"], keys)
+
+    return case
+
+
+def goemotions(data: Path) -> Case:
+    train, valid, test = (data / f"goemotions/{part}.csv" for part in ("train", "dev", "test"))
+    keys = [path + f1 for path in ("", "recurrent.", "linear.") for f1 in ("micro_f1", "macro_f1")]
+    return Case("classify", 2, train, [test], keys, {"valid": valid, "label_separator": ","})
 
 
 def spam(data: Path) -> Case:
@@ -76,7 +86,7 @@ def tagged(folder: str, names: str, minutes: float, key: str) -> Callable[[Path]
 
 def klue(data: Path) -> Case:
     train, test = data / "klue_ner/train.tsv", data / "klue_ner/test.tsv"
-    return Case("tag", 2, train, [test], ["span_f1"])
+    return Case("tag", 3, train, [test], ["span_f1"])
 
 
 def occupancy(data: Path) -> Case:
@@ -182,7 +192,10 @@ SCRATCH = tempfile.TemporaryDirectory()
 CASES: dict[str, Callable[[Path], Case]] = {
     "shakespeare": shakespeare,
     "ptb": ptb,
-    "nsmc": nsmc,
+    "nsmc_1000": nsmc(1000, 0.5),
+    "nsmc_5000": nsmc(5000, 1),
+    "nsmc": nsmc(40_000, 2),
+    "goemotions": goemotions,
     "spam": spam,
     "vowels": uea("japanese_vowels", "JapaneseVowels"),
     "motions": uea("basic_motions", "BasicMotions"),
@@ -201,7 +214,7 @@ CASES: dict[str, Callable[[Path], Case]] = {
         "accuracy",
     ),
     "wnut": tagged(
-        "wnut17", "wnut17train.conll emerging.dev.conll emerging.test.annotated", 0.5, "span_f1"
+        "wnut17", "wnut17train.conll emerging.dev.conll emerging.test.annotated", 3, "span_f1"
     ),
     "klue": klue,
     "occupancy": occupancy,
@@ -231,12 +244,33 @@ def figure(runs: list[Any], key: str) -> str:
 
 def scored(model: rondel.Model, test: Path) -> dict[str, Any]:
     """A forecast is scored without its networks too, whose weights at 0 correct nothing."""
+    if getattr(model.network, "linear", None):
+        return with_each_path(model, test)
     if model.task != "forecast":
         return model.evaluate(test)
     figures = model.evaluate(test, level=95)
     for weight in model.network.parameters():
         weight.data.zero_()
     return figures | {"classical": model.evaluate(test)}
+
+
+def with_each_path(model: rondel.Model, test: Path) -> dict[str, Any]:
+    figures, shares = model.evaluate(test), model.network.linear.shares
+    if "confusion" in figures:
+        figures["calibration_error"] = calibration_error(
+            model.predict(test), model.options["label"]
+        )
+    total = shares.sum()
+    for place, name in enumerate(["recurrent", "linear"]):
+        shares.zero_()[place] = total
+        figures[name] = model.evaluate(test)
+    return figures
+
+
+def calibration_error(rows: pd.DataFrame, label: str) -> float:
+    """The mean gap between probability and accuracy, over 15 equal bins."""
+    gaps = rows["probability"] - (rows["prediction"] == rows[label].astype(str))
+    return gaps.groupby((15 * rows["probability"]).astype(int)).sum().abs().sum() / len(rows)
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pandas as pd
 import torch
 
 import rondel
@@ -40,6 +41,10 @@ VERSION_2 = {
     "two_signals": ("regress", "heater.csv", {"label": ["core", "case"], "per_frame": True}),
     "two_labels": ("regress", "rooms.csv", {"label": ["price", "floor"]}),
     "shapes": ("classify", "strokes.ts", {"hidden": 4}),
+    "texts": ("classify", "reviews.csv", {"embedding": 4, "hidden": 4}),
+    "topics": ("classify", "topics.csv", {"embedding": 4, "hidden": 4, "label_separator": ","}),
+    "table": ("classify", "reviews.csv", {"embedding": 4, "hidden": 4, "vectors": DATA / "table"}),
+    "crf": ("tag", "names.conll", {"embedding": 4, "hidden": 4}),
     "iob1": ("tag", "iob1.conll", {"embedding": 6}),
 }
 ALL = CASES | VERSION_2
@@ -62,7 +67,10 @@ def resume(name, out):
 
 def train(name, **more):
     task, _, options = ALL[name]
-    return rondel.train(task, data_of(name), quiet=True, **SMALL | options | more)
+    data = data_of(name)
+    if name == "texts":  # so that its labels have a type
+        data = pd.read_csv(data, dtype={"label": "category"})
+    return rondel.train(task, data, quiet=True, **SMALL | options | more)
 
 
 def arguments(name, **more):
