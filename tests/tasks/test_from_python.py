@@ -14,6 +14,7 @@ import rondel
 
 pytestmark = pytest.mark.filterwarnings("ignore::rondel.RondelWarning")
 QUICK = {"hidden": 8, "epochs": 12, "lr": 0.03, "quiet": True}
+ONCE = QUICK | {"epochs": 1}
 RANDOM = np.random.default_rng(0)
 Y = np.arange(60) % 2
 ROWS = RANDOM.normal(size=(60, 3)) + 6 * Y[:, None]
@@ -103,11 +104,84 @@ def test_a_label_for_each_step():
     assert np.corrcoef(model.predict(x), x.sum(1))[0, 1] > 0.9
 
 
+def test_steps_in_other_forms():
+    model = rondel.train("tag", (TEXTS, ["A B C"] * 60), **ONCE)
+    assert model.evaluate((TEXTS, [[*"ABC"]] * 60))["examples"] == 60
+    one_channel = SEQUENCES[..., 0]
+    model = rondel.train("tag", (one_channel, one_channel > 2), **ONCE)
+    assert np.array(model.predict(one_channel)).shape == (60, 7)
+    recording = pd.DataFrame(SEQUENCES.reshape(-1, 2), columns=["heat", "light"])
+    model = rondel.train("tag", (recording, recording.heat.to_numpy() > 2), **ONCE)
+    assert model.predict(recording[["light", "heat"]]).prediction.dtype == bool
+
+
+def chances(model, x):
+    return model.predict(x, probabilities=True).probability_1.to_numpy()
+
+
+def test_a_dataframe_without_column_names_is_read_as_its_array(tmp_path):
+    rondel.train("classify", (pd.DataFrame(ROWS), Y, None), out=tmp_path, **ONCE)
+    model = rondel.train("classify", (ROWS, Y), out=tmp_path, resume=True, epochs=2, quiet=True)
+    np.testing.assert_array_equal(chances(model, pd.DataFrame(ROWS)), chances(model, ROWS))
+
+
+def test_what_marks_a_missing_number():
+    def trained_on(x, **options):
+        return rondel.train("classify", (x, Y), **ONCE, **options)
+
+    gaps = np.arange(180).reshape(60, 3) % 7 == 0
+    expected = trained_on(np.where(gaps, np.nan, ROWS))
+    samples.assert_same_weights(trained_on(np.ma.array(ROWS, mask=gaps)), expected)
+    samples.assert_same_weights(trained_on(np.where(gaps, -200, ROWS), missing=-200), expected)
+    with pytest.warns(rondel.RondelWarning, match="infinite values, read as missing: 26"):
+        samples.assert_same_weights(trained_on(np.where(gaps, np.inf, ROWS)), expected)
+
+
+def test_integers_beside_a_missing_label_stay_integers():
+    model = rondel.train("classify", (ROWS, [None, *Y[1:].tolist()]), **ONCE)
+    assert type(model.predict(ROWS)[0]) is int
+
+
+MIXED = [[row[0], "ab"[y]] for row, y in zip(ROWS.tolist(), Y, strict=True)]
+CODES = np.c_[ROWS, Y * 5]
+
+
+@pytest.mark.parametrize(
+    ("x", "options", "features"),
+    [
+        (MIXED, {}, ["column 1", "column 2=a", "column 2=b"]),
+        (np.array(MIXED, object), {}, ["column 1", "column 2=a", "column 2=b"]),
+        (CODES, {"features": [2, 1]}, ["column 2", "column 1"]),
+        (CODES[:, 2:], {"categorical": 2}, ["column 1", "column 2=0", "column 2=5"]),
+        (pd.DataFrame({"shop": pd.Categorical(Y * 5)}), {}, ["shop=0", "shop=5"]),
+        ([{"a": a, "b": b} for a, b, _ in ROWS], {}, ["a", "b"]),
+        (np.rec.fromarrays(ROWS.T, names="a,b,c"), {}, ["a", "b", "c"]),
+    ],
+)
+def test_tables_in_other_forms(x, options, features, tmp_path):
+    data = x, np.stack([Y, 1 - Y, Y], 1)  # whose columns are called 0, 1 and 2
+    rondel.train("classify", data, out=tmp_path, **ONCE, **options)
+    model = rondel.train("classify", data, out=tmp_path, resume=True, epochs=2, quiet=True)
+    assert list(model._task.known().features) == features
+    assert model.evaluate(data)["examples"] == len(model.predict(pd.DataFrame(x))) == 60
+
+
+def test_a_series_of_examples_with_any_name_and_index():
+    texts = pd.Series(TEXTS, pd.Index(range(60), name="id"))
+    model = rondel.train("classify", (texts, pd.Series(Y, name="text")), **ONCE)
+    np.testing.assert_array_equal(chances(model, texts), chances(model, TEXTS))
+    model = rondel.train("classify", (texts.rename("review"), Y), **ONCE)
+    assert len(model.predict(pd.DataFrame({"stars": Y, "review": TEXTS}))) == 60
+    model = rondel.train("classify", (sequences := pd.Series(list(SEQUENCES)), Y), **ONCE)
+    np.testing.assert_array_equal(chances(model, sequences), chances(model, SEQUENCES))
+
+
 def test_a_series_is_forecast_with_its_dates_or_without():
     series = pd.Series(np.arange(60.0) % 12, pd.period_range("2020-01", periods=60, freq="M"))
     for given, start in (
         (series, "2025-01"),
         (series.to_timestamp(), "2025-01"),
+        (series.set_axis(series.to_timestamp().index.date), "2025-01"),
         (series.values, ""),
     ):
         model = rondel.train("forecast", given, horizon=3, **QUICK | {"epochs": 1})
@@ -134,6 +208,10 @@ def test_weights_tip_what_the_inputs_leave_open(x, heavy):
         ((ROWS, Y, 0 * Y), "not all zero"),
         ((pd.DataFrame({"a": Y, "label": Y}), Y), "leave the labels out"),
         (("text", "label"), "not str"),
+        ((ROWS + 1j, Y), "complex"),
+        ((SEQUENCES + 1j, Y), "complex"),
+        (([text.split() for text in TEXTS], Y), "lists of words"),
+        ((SEQUENCES, SEQUENCES), "three axes"),
     ],
 )
 def test_what_cannot_be_meant_is_refused(given, message):

@@ -1,6 +1,7 @@
 """Arrays and lists, as the sources that readers take; and the types of labels, there and back."""
 
-from collections.abc import Iterable, Sequence, Sized
+import warnings
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +10,9 @@ from numpy.typing import NDArray
 
 from rondel.arrays import Floats
 from rondel.data.tables.load import as_text
+from rondel.data.tables.numbers import to_number
 from rondel.data.tables.source import NumericExamples, Source
-from rondel.errors import RondelError
+from rondel.errors import RondelError, RondelWarning
 from rondel.options import Options, each, first
 from rondel.store.label_type import LabelType
 
@@ -32,8 +34,10 @@ class Converted(NamedTuple):
 
 def converted(task: str, given: object, options: Options) -> Converted:
     """Of `(X, y)`, `(X, y, weights)`, or the values of series. Tables stay as they are."""
-    if isinstance(given, pd.DataFrame | pd.Series):
-        return Converted(given, options)
+    if isinstance(given, pd.Series):
+        return _series(task, given, options)
+    if isinstance(given, pd.DataFrame):
+        return Converted(_with_names_of_model(given, options), options)
     if task == "forecast" and not isinstance(given, tuple):
         values = _numbers(given, "the series")
         if values.ndim not in (1, 2):
@@ -52,6 +56,7 @@ def converted(task: str, given: object, options: Options) -> Converted:
         raise RondelError(
             f"{task} takes a file, a DataFrame, or inputs and labels as a pair (X, y)"
         )
+    given = given[:2] if given[2:] and given[2] is None else given
     x, y, *more = (
         _listed(part, name) for part, name in zip(given, ("X", "y", "weights"), strict=False)
     )
@@ -66,10 +71,44 @@ def converted(task: str, given: object, options: Options) -> Converted:
         return _examples(task, x, y, options)
     weights = _numbers(more[0], "weights")
     if weights.ndim != 1 or not (np.isfinite(weights).all() and weights.min() >= 0 < weights.max()):
-        raise RondelError("weights must be finite numbers, none negative and not all zero")
+        raise RondelError(
+            "weights must be one finite number an example, none negative and not all zero"
+        )
     kept = np.flatnonzero(weights)
     found = _examples(task, x.iloc[kept], y.iloc[kept], options)
     return found._replace(weights=weights[kept] / weights[kept].mean())
+
+
+def _series(task: str, given: pd.Series, options: Options) -> Converted:
+    """The values of a series; or examples to predict, whatever their name and index."""
+    if task == "forecast" and given.index.inferred_type in ("date", "datetime"):
+        return Converted(given.set_axis(pd.to_datetime(given.index)), options)
+    if task in ("classify", "regress") and options.of_model:
+        if options.text and any(given.index.names) and options.text not in given.index.names:
+            return Converted(given.to_frame(options.text), options)
+        if not (options.text or options.features) and len(given) and all(map(_is_several, given)):
+            return Converted(given.to_frame("sequence"), options.but(features=["sequence"]))
+    return Converted(given, options)
+
+
+def _is_bare(table: pd.DataFrame) -> bool:
+    """Whether its columns have no names, as those of an array."""
+    return isinstance(table.columns, pd.RangeIndex) or list(table) == list(range(table.shape[1]))
+
+
+def with_column_names(table: pd.DataFrame) -> pd.DataFrame:
+    return table.set_axis(_numbered("column", table.shape[1]), axis=1) if _is_bare(table) else table
+
+
+def _with_names_of_model(table: pd.DataFrame, options: Options) -> pd.DataFrame:
+    """pandas numbers columns from 0, and a model of an array its features from 1."""
+    if not (options.of_model and _is_bare(table)):
+        return table
+    read, positions = options.features or each(options.text), range(1, table.shape[1] + 1)
+    if read == list(map(str, positions)):
+        return table.set_axis(read, axis=1)
+    named = with_column_names(table)
+    return named if read and set(read) <= set(named.columns) else table
 
 
 def label_type_in(given: Converted, column: object) -> LabelType | None:
@@ -87,16 +126,31 @@ def _listed(part: object, name: str) -> pd.Series | pd.DataFrame:
         return pd.Series(part)
     if hasattr(part, "toarray"):
         raise RondelError(f"{name} is sparse; give texts as they are, or {name}.toarray()")
-    part = _plain(part)
+    part = plain(part)
     if isinstance(part, str | bytes | dict | set) or not isinstance(part, Iterable):
         raise RondelError(f"{name} must be a list or an array, not {type(part).__name__}")
-    if isinstance(part, np.ndarray) and part.ndim == 2:
+    if isinstance(part, np.ndarray) and (part.ndim == 2 or part.dtype.names):
         return pd.DataFrame(part).infer_objects()
-    return pd.Series(list(map(_plain, part)), dtype=object).infer_objects()
+    cells = list(map(plain, part))
+    if name == "X" and cells and all(map(_is_record, cells)):
+        return pd.DataFrame(cells)
+    listed = pd.Series(cells, dtype=object)
+    with_gaps = listed.hasnans and pd.api.types.infer_dtype(listed.dropna()) == "integer"
+    return listed.astype("Int64") if with_gaps else listed.infer_objects()
 
 
-def _plain(value: object) -> object:
-    """A tensor as an array, or as a number."""
+def _is_record(cell: object) -> bool:
+    """A table's row, with names or with both words and numbers."""
+    if not isinstance(cell, list | tuple):
+        return isinstance(cell, Mapping)
+    return len({isinstance(value, str) for value in cell}) == 2
+
+
+def plain(value: object) -> object:
+    """A tensor as an array, or as a number. What is masked is missing."""
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        numeric = value.dtype.kind == "f"
+        value = np.where(value.mask, np.nan, value.data if numeric else value.data.astype(object))
     if hasattr(value, "detach"):
         tensor = value.detach().cpu()
         value = (tensor.double() if tensor.is_floating_point() else tensor).numpy()
@@ -105,7 +159,9 @@ def _plain(value: object) -> object:
 
 def _numbers(values: object, name: str) -> Floats:
     try:
-        return np.asarray(_plain(values), np.float64)
+        if np.iscomplexobj(values := np.asarray(plain(values))):
+            raise ValueError("give the two parts of a complex number as two channels")
+        return values.astype(np.float64, copy=False)
     except (TypeError, ValueError) as error:
         raise RondelError(f"{name} must hold numbers: {str(error)[:100]}") from None
 
@@ -122,24 +178,70 @@ def _examples(
     task: str, x: pd.Series | pd.DataFrame, y: pd.Series | pd.DataFrame, options: Options
 ) -> Converted:
     labels, options, label_type = _labels(task, y, options)
-    if isinstance(x, pd.DataFrame) and isinstance(x.columns, pd.RangeIndex):  # a bare array
-        if all(pd.api.types.is_numeric_dtype(kind) for kind in x.dtypes):
-            x = pd.Series(list(x.to_numpy(np.float64)), dtype=object)
-        else:
-            x = x.rename(columns=lambda k: str(k + 1))
+    if isinstance(x, pd.DataFrame) and _is_matrix_of_features(x, options):
+        real = not any(map(pd.api.types.is_complex_dtype, x.dtypes))
+        x = pd.Series(list(x.to_numpy(np.float64) if real else _numbers(x, "X")), dtype=object)
     if isinstance(x, pd.Series):
         if not any(isinstance(cell, str) for cell in x):
-            return Converted(_numeric(x, labels), options, None, label_type)
-        options = options.otherwise(text="text")
+            return Converted(_numeric(x, labels, options), options, None, label_type)
+        names = [x.name if isinstance(x.name, str) else "text", "text", "input"]
+        options = options.otherwise(text=next(n for n in names if n not in labels.columns))
         x = x.to_frame(options.text)
+    table, options = _beside(x, labels, options)
+    return Converted(table, options, None, label_type)
+
+
+def _is_matrix_of_features(x: pd.DataFrame, options: Options) -> bool:
+    """Whether it is a bare array whose numbers are all read, and as they are."""
+    features = options.features or []
+    chosen = len(features) not in (0, x.shape[1]) and not options.of_model
+    if chosen or options.categorical or any(name.startswith("column ") for name in features):
+        return False
+    return _is_bare(x) and all(map(pd.api.types.is_numeric_dtype, x.dtypes))
+
+
+def _beside(
+    x: pd.DataFrame, labels: pd.DataFrame, options: Options
+) -> tuple[pd.DataFrame, Options]:
+    """One table. The labels' columns may be called 0, 1, …, so a position in X becomes a name."""
+    x = with_column_names(x)
     if shared := set(x.columns) & set(labels.columns):
         raise RondelError(f"X has a column {shared.pop()!r}, like y; leave the labels out of X")
-    return Converted(pd.concat([x, labels], axis=1), options, None, label_type)
+    if not options.of_model:
+        names = [str(name).strip() for name in x.columns]
+        at = {str(k + 1): name for k, name in enumerate(names) if str(k + 1) not in names}
+        features, worded = (
+            [at.get(name, name) for name in own or []]
+            for own in (options.features, options.categorical)
+        )
+        worded += [  # numbers that stand for names
+            name
+            for name, kind in zip(names, x.dtypes, strict=True)
+            if isinstance(kind, pd.CategoricalDtype)
+            and pd.api.types.is_numeric_dtype(kind.categories)
+            and name in (features or names)
+            and name not in (*worded, *each(options.group))
+        ]
+        text = at.get(options.text or "", options.text)
+        options = options.but(text=text, features=features or None, categorical=worded or None)
+    return pd.concat([x, labels], axis=1), options
 
 
-def _numeric(x: pd.Series, labels: pd.DataFrame) -> NumericExamples:
+def _without_marks(arrays: list[Floats], options: Options) -> list[Floats]:
+    """With NaN for infinity and for the numbers of `missing`, as in a file."""
+    if count := sum(int(np.isinf(own).sum()) for own in arrays):
+        message = f"X: infinite values, read as missing: {count:,}"
+        warnings.warn(message, RondelWarning, stacklevel=2)
+    given = (to_number(mark, "point") for mark in options.missing or [])
+    marks = [mark for mark in given if mark is not None] + [np.inf, -np.inf] * bool(count)
+    return [np.where(np.isin(own, marks), np.nan, own) for own in arrays] if marks else arrays
+
+
+def _numeric(x: pd.Series, labels: pd.DataFrame, options: Options) -> NumericExamples:
     """Lists of one length are rows; of several lengths, they are the steps of one channel."""
-    arrays = [np.atleast_1d(_numbers(cell, "X")) for cell in x]
+    if isinstance(x.iloc[0], list) and any(isinstance(word, str) for word in x.iloc[0]):
+        raise RondelError("X holds lists of words; give texts, or a table as a DataFrame")
+    arrays = _without_marks([np.atleast_1d(_numbers(cell, "X")) for cell in x], options)
     rows = arrays[0].ndim == 1 and len({own.shape for own in arrays}) == 1
     arrays = [own[None] if rows else own[:, None] if own.ndim == 1 else own for own in arrays]
     for number, own in enumerate(arrays):
@@ -155,6 +257,8 @@ def _labels(
     task: str, y: pd.Series | pd.DataFrame, options: Options
 ) -> tuple[pd.DataFrame, Options, LabelType | None]:
     if isinstance(y, pd.Series) and len(y) and all(map(_is_several, y)):
+        if any(isinstance(own, np.ndarray) and own.ndim > 1 for own in y):
+            raise RondelError("y has three axes; for an answer at each step, use tag or per_frame")
         if task == "classify" and not _is_matrix(y):
             return _label_lists(y, options)
         y = pd.DataFrame(list(y))
@@ -206,8 +310,15 @@ def _steps(
     """Sentences or recordings with a label at each step; or a single recording."""
     single = isinstance(x, pd.DataFrame) and len(x.select_dtypes("number").columns) > 0
     single |= isinstance(x, pd.Series) and pd.api.types.is_numeric_dtype(x)
+    single &= task != "tag" or y.ndim == 1 or y.shape[1] == 1  # a step has one tag
+    if single and isinstance(x, pd.DataFrame) and not _is_bare(x):
+        columns, options, _ = _labels(task, y, options)
+        features = [str(name) for name in x.columns if name not in each(options.group)]
+        return Converted(*_beside(x, columns, options.otherwise(features=features)))
     inputs, labels = ([part.to_numpy()] if single else _rows(part) for part in (x, y))
-    inputs = [own.split() if isinstance(own, str) else own for own in inputs]
+    inputs, labels = (
+        [own.split() if isinstance(own, str) else own for own in part] for part in (inputs, labels)
+    )
     for number, (own, answers) in enumerate(zip(inputs, labels, strict=True)):
         if not (isinstance(own, Sized) and _is_several(answers) and len(own) == len(answers)):
             raise RondelError(f"y[{number}] must have a label for each step of X[{number}]")
@@ -217,7 +328,8 @@ def _steps(
         tags = [list(map(as_text, own)) for own in labels]
         table = pd.DataFrame({options.text: list(map(list, inputs)), options.label: tags})
         return Converted(table, options, None, label_type_of(flat))
-    frames = _numeric(pd.Series([_numbers(own, "X").reshape(len(own), -1) for own in inputs]), flat)
+    recordings = pd.Series([_numbers(own, "X").reshape(len(own), -1) for own in inputs])
+    frames = _numeric(recordings, flat, options)
     values = np.concatenate(frames.inputs)
     table, options, _ = _labels(task, flat, options)
     options = options.otherwise(features=_numbered("channel", values.shape[1]))
