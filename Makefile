@@ -34,7 +34,7 @@ $(RECIPES)/installed: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE)
 	$(RECIPES)/bin/pip install --quiet --constraint constraints.txt torch
 	$(RECIPES)/bin/pip install --quiet --constraint constraints.txt --editable ".[onnx]" \
 	  -C build-dir=build/recipes/objects pytest "darts[torch]==0.48.*" "neuralforecast==3.3.*" \
-	  "pytorch-forecasting==1.8.*" "sb3-contrib==2.9.*"
+	  "pytorch-forecasting==1.8.*" "sb3-contrib==2.9.*" "optuna==5.1.*" "tensorboard==2.22.*"
 	touch $@
 
 test-recipes: $(RECIPES)/installed

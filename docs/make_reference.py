@@ -55,7 +55,7 @@ def _table(rows: list[str]) -> str:
 
 def python_names() -> Iterator[str]:
     yield "## Python"
-    for module in (rondel, rondel.cells, rondel.runtime, rondel.diagnostics):
+    for module in (rondel, rondel.cells, rondel.runtime, rondel.diagnostics, rondel.estimators):
         for name in module.__all__:
             yield from _described(f"{module.__name__}.{name}", getattr(module, name))
     yield from _described("Report", Report)

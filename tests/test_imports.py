@@ -58,3 +58,19 @@ for layer in (rondel.LSTM(3, 5), model, cell, rondel.Stacked(rondel.cells.SLSTM,
 """
     brought_by_torch = {"filelock", "jinja2"}
     assert output_with_only({"torch", "numpy", *brought_by_torch}, code).split() == ["4"] * 4
+
+
+def test_only_the_estimators_need_scikit_learn():
+    code = """
+import rondel.keywords
+assert 'torch' not in sys.modules
+import rondel.api
+try:
+    import rondel.estimators
+except ImportError as error:
+    print(error)
+"""
+    hide = "import sys; sys.modules['sklearn'] = None"
+    assert b"pip install 'rondel[sklearn]'" in subprocess.check_output(
+        [sys.executable, "-c", hide + code]
+    )

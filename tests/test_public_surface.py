@@ -19,13 +19,14 @@ def signature(name, own):
 
 
 def python_names():
-    modules = rondel, rondel.cells, rondel.runtime, rondel.diagnostics
+    modules = rondel, rondel.cells, rondel.runtime, rondel.diagnostics, rondel.estimators
     found = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
     for name, own in (found | {"Report": Report}).items():
         made_by_users = not name.endswith(("Model", "Stream", "Error", "Warning", "Report"))
         yield signature(name, own) if made_by_users else name
         for base in getattr(own, "__mro__", []):
-            for member, value in vars(base).items() if "rondel" in base.__module__ else []:
+            ours = "rondel" in base.__module__ and base.__module__ != "rondel.keywords"
+            for member, value in vars(base).items() if ours else []:
                 if not member.startswith("_") and base is not Accelerated:
                     method = inspect.isfunction(value) or isinstance(value, classmethod)
                     full = f"{name}.{member}"

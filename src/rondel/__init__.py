@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rondel import cells as cells
+    from rondel import estimators as estimators
     from rondel.api import Model, load, train
     from rondel.engine import backend
     from rondel.errors import RondelError, RondelWarning
@@ -78,7 +79,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name in ("cells", "diagnostics", "runtime"):
+    if name in ("cells", "diagnostics", "estimators", "runtime"):
         return importlib.import_module(f"rondel.{name}")
     for home, names in _HOMES.items():
         if name in names:

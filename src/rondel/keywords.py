@@ -1,6 +1,7 @@
 """The options as an editor and a type checker see them. `make docs` writes this file."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from os import PathLike
 from typing import Literal, TypedDict
 
@@ -135,3 +136,68 @@ class Keywords(TypedDict, total=False):
     """Add the words that weighed most for the answer."""
     spans: bool | None
     """Read raw text, and write a row for each entity."""
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class EstimatorOptions:
+    text: Name | None = None
+    """The column of texts, or for tag of words."""
+    features: Name | Sequence[Name] | None = None
+    """An input column, repeatable; or a file of features."""
+    categorical: Name | Sequence[Name] | None = None
+    """A feature whose numbers are names."""
+    tokens: Literal["char", "word", "subword", "byte"] | None = None
+    """What a token is."""
+    max_length: int | None = None
+    """Tokens of a text that are read."""
+    vectors: Name | None = None
+    """A word2vec or GloVe file, or a model's folder or hub name."""
+    cell: Name | None = None
+    """rnn, lstm, gru, PeepholeLSTM, CoupledLSTM, SLSTM, MultiplicativeLSTM, MGU, LiGRU, IndRNN,
+    MinGRU, CfC, LIF, or file.py:Class for your own."""
+    hidden: int | None = None
+    """Units in a layer."""
+    layers: int | None = None
+    """Layers in the stack."""
+    bidirectional: bool | None = None
+    """Read in both directions."""
+    merge: Literal["concat", "sum", "mean"] | None = None
+    """How the two directions are joined."""
+    skip: Literal["add", "concat"] | None = None
+    """Skip connections between layers."""
+    pooling: Literal["last", "mean", "max", "both"] | None = None
+    """The read-out: the final state, or a pool over the steps."""
+    layer_norm: bool | None = None
+    """Layer norm inside the cell."""
+    embedding: int | None = None
+    """The width of a token's vector."""
+    dropout: float | None = None
+    """Dropout around the layers."""
+    recurrent_dropout: float | None = None
+    """Dropout on the state."""
+    weight_dropout: float | None = None
+    """Dropout on W_hh."""
+    minutes: float | None = None
+    """Time for training and validation."""
+    epochs: int | None = None
+    """Passes over the data; repeats exactly."""
+    batch_size: int | None = None
+    """Rows in a batch."""
+    bptt: int | None = None
+    """Steps after which the gradient is cut."""
+    clip: float | None = None
+    """The gradient's largest norm; 0 for none."""
+    optimizer: Literal["adamw", "sgd", "rmsprop", "adagrad"] | None = None
+    """The optimiser."""
+    lr: float | None = None
+    """The learning rate at its peak."""
+    weight_decay: float | None = None
+    """AdamW's weight decay."""
+    precision: Literal["float32", "bfloat16"] | None = None
+    """Of the products. By default bfloat16 where it is faster."""
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class ClassifierOptions(EstimatorOptions):
+    class_weights: bool | None = None
+    """Give rare classes more weight."""

@@ -101,7 +101,8 @@ def replaced(code, old, new):
 
 def test_every_example_has_a_test():
     assert list(SECTIONS) == [
-        *("Darts", "neuralforecast", "pytorch-forecasting", "sb3-contrib", EXPORT)
+        *("Darts", "neuralforecast", "pytorch-forecasting", "sb3-contrib", EXPORT),
+        *("Optuna", "TensorBoard"),
     ]
     assert "".join(SECTIONS.values()) == "".join(PYTHON.findall(PAGE.read_text("utf-8")))
 
@@ -208,3 +209,23 @@ torch.testing.assert_close(torch.tensor(y), model(longer))
 def test_torchs_own_ways_round(tmp_path):
     result = without_rondel(SECTIONS[EXPORT].partition("program = ")[0] + WAYS_ROUND, tmp_path)
     assert result.returncode == 0, result.stderr
+
+
+def test_optuna_prunes_trials_early(run):
+    study = run(SECTIONS["Optuna"]).study
+    whole = list(study.best_trial.intermediate_values)
+    pruned = [trial for trial in study.trials if trial.state.name == "PRUNED"]
+    assert {trial.state.name for trial in study.trials} == {"PRUNED", "COMPLETE"}
+    assert min(len(trial.intermediate_values) for trial in pruned) < len(whole) / 2
+    assert all(set(trial.intermediate_values) <= set(whole) for trial in study.trials)
+    assert study.best_value < 0.1
+
+
+def test_tensorboard_reads_the_history_back(run):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    history = run(SECTIONS["TensorBoard"]).model.history
+    events = EventAccumulator("runs/first").Reload()
+    assert set(events.Tags()["scalars"]) == history[0].keys() - {"step"} and len(history) > 2
+    found = [(event.step, event.value) for event in events.Scalars("valid_loss")]
+    close(found, [(line["step"], line["valid_loss"]) for line in history])
