@@ -23,7 +23,7 @@ def test_every_task_has_a_report(cli, trained, name):
     figures = cli("inspect --json --out r.html", trained(name), samples.data_of(name)).json()
     assert json.dumps(figures, allow_nan=False) and figures["summary"] + figures["findings"]
     assert all(layer["gradient_norms"][0] > 0 for layer in figures["layers"])
-    assert ("<h2>Attention</h2>" in Path("r.html").read_text("utf-8")) == (name == "translate")
+    assert ("<h3>Attention</h3>" in Path("r.html").read_text("utf-8")) == (name == "translate")
 
 
 def invented_code(functions):
@@ -69,6 +69,32 @@ def test_overfitting(tmp_path):
     (tmp_path / "valid.txt").write_text(STORY.read_text("utf-8")[::-1], "utf-8")
     rising = findings(samples.train("lm", valid=tmp_path / "valid.txt", epochs=10))["rising"]
     assert "overfits" in rising["text"] and rising["flag"].startswith("--dropout")
+
+
+def with_history(name, **columns):
+    model = rondel.load(samples.STORED / "v1" / name)
+    model.history = [
+        model.history[0] | {"step": 10 * (i + 1)} | dict(zip(columns, values, strict=True))
+        for i, values in enumerate(zip(*columns.values(), strict=True))
+    ]
+    return {own["name"]: own for own in model.inspect(samples.data_of(name)).figures["findings"]}
+
+
+def test_overfitting_is_judged_by_the_figure_that_chooses_the_weights():
+    losses = {"train_loss": [0.5, 0.1], "valid_loss": [0.2, 0.4]}
+    better = with_history("tag", **losses, valid_span_f1=[0.31, 0.68], valid_error=[0.7, 0.34])
+    assert "rising" not in better
+    worse = with_history("tag", **losses, valid_span_f1=[0.68, 0.31], valid_error=[0.33, 0.71])
+    assert "span F1 is falling, from 0.68 at step 10 to 0.31" in worse["rising"]["text"]
+
+
+def test_a_unit_is_named_only_if_it_tracks_something(tmp_path):
+    """The pattern marks a letter by the one after it, which nothing can know."""
+    (tmp_path / "a.txt").write_text("".join(random.Random(0).choices("ae", k=4000)))
+    report = rondel.load(samples.STORED / "v1/lm").inspect(tmp_path / "a.txt", pattern=".(?=a)")
+    assert abs(report.figures["units"]["pattern"]["held_out"]) < 0.1
+    assert any("No unit tracks your pattern" in line for line in report.figures["summary"])
+    assert "tracking your pattern" not in report.html and "<button" not in report.html
 
 
 def test_a_pattern_and_a_sample_of_large_data(cli, trained, tmp_path):

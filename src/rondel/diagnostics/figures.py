@@ -1,6 +1,6 @@
 """What `rondel inspect --json` prints."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 
 class LayerFigures(TypedDict):
@@ -37,6 +37,21 @@ class Finding(TypedDict):
     flag: str
 
 
+class Example(TypedDict):
+    input: str
+    truth: str
+    prediction: str
+    probability: NotRequired[float]
+    explanation: NotRequired[str]
+
+
+class ResultFigures(TypedDict):
+    sample: str  # what was scored, or why nothing was
+    figures: dict[str, object]  # those of `eval --json`
+    examples: list[Example]  # the worst mistakes, or sample outputs
+
+
 class ReportFigures(Measurements):
+    results: ResultFigures
     findings: list[Finding]
     summary: list[str]

@@ -3,9 +3,14 @@
 import statistics
 from collections.abc import Iterator
 
-from rondel.diagnostics.figures import Finding, Measurements
+from rondel.data.reading import counted
+from rondel.diagnostics.anatomy import chosen_by_validation, needs_no_reach
+from rondel.diagnostics.figures import Finding, Measurements, TrackingUnit
+from rondel.diagnostics.results.scores import MEASURES, comparison
 from rondel.options import Options
 from rondel.store.folder import History
+from rondel.tasks import AnyTask
+from rondel.tasks.base import Figures
 
 TRACKED = {
     "quotes": "being inside quotation marks",
@@ -20,29 +25,69 @@ TRACKED = {
 _SHORT_VANILLA, _SHORT = 16, 8
 _GROWTH = 100
 _CUT_OFF = 0.5
-_RISE = 1.05
+_RISE = 0.05
+_TRACKS = 0.3  # the held-out correlation from which a unit is named
+_LONGER = "--minutes, with more"
 
 _Found = tuple[str, float, str, str]  # a Finding's values
 
 
-def findings(figures: Measurements, options: Options, history: History) -> list[Finding]:
-    found = [*_gradients(figures, options), *_training(history, options), *_units(figures, options)]
+def findings(
+    figures: Measurements, scores: Figures, task: AnyTask, history: History
+) -> list[Finding]:
+    options = task.options
+    found = [
+        *_results(scores),
+        *_gradients(figures, task),
+        *_clipping(history, options),
+        *_rising(history if chosen_by_validation(task) else [], options),
+        *_units(figures, options),
+    ]
     return [Finding(name=n, figure=figure, text=text, flag=flag) for n, figure, text, flag in found]
 
 
 def summary(figures: Measurements, faults: list[Finding]) -> list[str]:
     """What is worth knowing of a healthy model too."""
     lines = [] if faults else ["No fault stands out."]
-    horizon, step = _horizon(figures), figures["step"]
-    if horizon is None:
-        lines.append(f"Gradients stay above 1% over all {_reach(figures):,} {step}s examined.")
+    horizon, step, tracking = _horizon(figures), figures["step"], tracking_units(figures)
+    if _reach(figures) < 2:
+        lines.append("Each example is one step, so no gradient travels through time.")
+    elif horizon is None:
+        lines.append(f"Gradients stay above 1% over all {_steps(_reach(figures), step)} examined.")
     elif not any(fault["name"] == "vanishing" for fault in faults):
-        lines.append(f"Gradients reach back {horizon:,} {step}s before they fall to 1%.")
+        lines.append(f"Gradients reach back {_steps(horizon, step)} before they fall to 1%.")
+    if "pattern" in figures["units"] and "pattern" not in tracking:
+        lines.append(f"No unit tracks your pattern with a correlation of {_TRACKS} or more.")
     return lines + [
         f"Unit {unit['unit']} of {unit['layer']} ({unit['state']}) is the best at tracking "
         f"{TRACKED[name]}: correlation {unit['held_out']:.2f} on held-out text."
-        for name, unit in figures["units"].items()
+        for name, unit in tracking.items()
     ]
+
+
+def tracking_units(figures: Measurements) -> dict[str, TrackingUnit]:
+    """Those that do track something: the user's pattern first, and then the best."""
+    found = [own for own in figures["units"].items() if own[1]["held_out"] >= _TRACKS]
+    return dict(sorted(found, key=lambda own: (own[0] != "pattern", -own[1]["held_out"])))
+
+
+def best_line(history: History) -> dict[str, float]:
+    """By the figure that chooses the weights."""
+    return min(history, key=_error)
+
+
+def validation_scores(history: History) -> list[str]:
+    """The names of the figures beside the loss."""
+    return [name for name in MEASURES if name != "loss" and f"valid_{name}" in history[-1]]
+
+
+def _steps(count: int, step: str) -> str:
+    """Two numbers are kept apart, as in 9 of its 24-row segments."""
+    return f"{count:,} of its {step}s" if step[0].isdigit() else counted(count, step)
+
+
+def _error(line: dict[str, float]) -> float:
+    return line.get("valid_error", line["valid_loss"])
 
 
 def _horizon(figures: Measurements) -> int | None:
@@ -54,15 +99,26 @@ def _reach(figures: Measurements) -> int:
     return max(len(layer["gradient_norms"]) for layer in figures["layers"])
 
 
-def _gradients(figures: Measurements, options: Options) -> Iterator[_Found]:
-    horizon, step = _horizon(figures), figures["step"]
-    short = _SHORT_VANILLA if options.cell == "rnn" else _SHORT
-    if horizon is not None and horizon <= min(short, _reach(figures) / 4):
+def _results(scores: Figures) -> Iterator[_Found]:
+    """A forecast's verdict allows for noise, and weighs its series alike."""
+    found = comparison(scores)
+    if not found or (
+        " loses to " not in str(scores["verdict"]) if "verdict" in scores else found.is_won
+    ):
+        return
+    text = "The model does not beat its baseline on this data."
+    yield "baseline", found.ours, text, _LONGER
+
+
+def _gradients(figures: Measurements, task: AnyTask) -> Iterator[_Found]:
+    horizon, step, options = _horizon(figures), figures["step"], task.options
+    short = min(_SHORT_VANILLA if options.cell == "rnn" else _SHORT, _reach(figures) / 4)
+    if horizon is not None and horizon <= short and not needs_no_reach(task):
         text = (
-            f"Gradients die after {horizon} {step}s: there they have fallen to 1%. If the answer "
-            "rests on anything further back, the model is not learning it."
+            f"Gradients die after {_steps(horizon, step)}: there they have fallen to 1%. If "
+            f"answers rest on how {step}s further apart relate, the layer is not learning that."
         )
-        other = "--layer-norm" if _lacks_norm(options) else "--minutes, with more"
+        other = "--layer-norm" if _lacks_norm(options) else _LONGER
         yield "vanishing", horizon, text, "--cell lstm" if options.cell == "rnn" else other
     curves = [layer["gradient_norms"] for layer in figures["layers"]]
     growth = max((max(curve) / curve[0] for curve in curves if curve and curve[0]), default=0)
@@ -79,7 +135,7 @@ def _gradients(figures: Measurements, options: Options) -> Iterator[_Found]:
         yield "truncation", error, text, f"--bptt {max(min(enough, default=0), 2 * options.bptt)}"
 
 
-def _training(history: History, options: Options) -> Iterator[_Found]:
+def _clipping(history: History, options: Options) -> Iterator[_Found]:
     if not history:
         return
     steps = [line["step"] for line in history]
@@ -93,20 +149,29 @@ def _training(history: History, options: Options) -> Iterator[_Found]:
             f"and the limit {options.clip:g}. It rescales every step instead of catching rare ones."
         )
         yield "clipping", clipped, text, f"--clip {float(f'{2 * norm:.1g}'):g}"
-    best, last = min(history, key=lambda line: line["valid_loss"]), history[-1]
-    rise = last["valid_loss"] - best["valid_loss"]
-    if rise > max((_RISE - 1) * best["valid_loss"], 0.01):
+
+
+def _rising(history: History, options: Options) -> Iterator[_Found]:
+    """A loss rises with mere overconfidence, so where a score chooses the weights, that judges."""
+    if not history:
+        return
+    best, last = best_line(history), history[-1]
+    by_loss = all(_error(line) == line["valid_loss"] for line in history)
+    name = "loss" if by_loss else [*validation_scores(history), "loss"][0]
+    before, after, measure = best[f"valid_{name}"], last[f"valid_{name}"], MEASURES[name]
+    worsening = before - after if measure.rises else after - before
+    if worsening > max(_RISE * before, 0.01):
         learning = last["train_loss"] < best["train_loss"]
         text = (
-            f"Validation loss is rising, from {best['valid_loss']:.3g} at step {best['step']:,} to "
-            f"{last['valid_loss']:.3g}, "
+            f"Validation {measure.title} is {'falling' if measure.rises else 'rising'}, from "
+            f"{before:.3g} at step {best['step']:,} to {after:.3g}, "
         ) + (
             "while training loss falls: the model overfits, and the best weights were kept."
             if learning
-            else "and training too."
+            else "and training loss is not falling."
         )
         dropout = f"--dropout {min((options.dropout or 0) + 0.2, 0.7):.2g}"
-        yield "rising", rise, text, dropout if learning else _slower(options)
+        yield "rising", worsening, text, dropout if learning else _slower(options)
 
 
 def _units(figures: Measurements, options: Options) -> Iterator[_Found]:

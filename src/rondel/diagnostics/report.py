@@ -9,10 +9,14 @@ import numpy as np
 
 from rondel.data.readers import Data
 from rondel.diagnostics.activity import Activity, Array
-from rondel.diagnostics.charts import charts
+from rondel.diagnostics.anatomy import unseen_parts
 from rondel.diagnostics.figures import LayerFigures, Measurements, ReportFigures, TrackingUnit
 from rondel.diagnostics.findings import TRACKED, findings, summary
-from rondel.diagnostics.page import render, viewer
+from rondel.diagnostics.page.charts import gradient_charts, learning_charts
+from rondel.diagnostics.page.render import Inside, render
+from rondel.diagnostics.page.viewer import viewer
+from rondel.diagnostics.results import results_of
+from rondel.diagnostics.results.scores import headline
 from rondel.diagnostics.specimens import masks_of, probe_of, steps_to_inspect
 from rondel.diagnostics.units import find_units
 from rondel.errors import RondelError
@@ -81,11 +85,29 @@ def make_report(task: AnyTask, data: Data, history: History, pattern: str | None
         "contributions": {name: norms.tolist() for name, norms in shares.items()},
         "units": _best_units(activity, masks, wide.source, names),
     }
-    faults = findings(measured, options, history)
-    figures: ReportFigures = {**measured, "findings": faults, "summary": summary(measured, faults)}
-    plots = charts(figures, history, activity.memory, options.bptt)
-    shown = viewer(figures, wide, masks, activity)
-    page = render(task, Path(data.reading.name).name, figures, plots, shown, task.alignments(wide))
+    results, notes = results_of(task, data)
+    faults = findings(measured, results.figures, task, history)
+    lead = headline(results.figures) or f"There are no results: {results.sample}."
+    name = Path(data.reading.name).name
+    figures: ReportFigures = {
+        **measured,
+        "results": {
+            "sample": results.sample,
+            "figures": results.figures,
+            "examples": [case.example for case in results.cases],
+        },
+        "findings": faults,
+        "summary": [lead.replace(data.reading.name, name, 1), *summary(measured, faults)],
+    }
+    inside = Inside(
+        str(task.network.rnn),
+        unseen_parts(task),
+        learning_charts(task, history),
+        gradient_charts(figures, activity.memory, options.bptt),
+        viewer(figures, wide, list(task.known().features), masks, activity),
+        task.alignments(wide),
+    )
+    page = render(name, figures, results, notes, inside)
     return Report(dict(figures), page)
 
 

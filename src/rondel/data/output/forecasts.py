@@ -59,6 +59,11 @@ def backtest_rows(data: SeriesSet, bands: Bands, season: int) -> Predictions:
     return Predictions(_frame(data, bands, backtest=True), panels=panels)
 
 
+def title_of(data: SeriesSet, series: str, target: int) -> str:
+    name = ", ".join(cells_of(series)) if len(data.groups) > 1 else series
+    return f"{name}: {data.targets[target]}" if name else data.targets[target]
+
+
 def _frame(data: SeriesSet, bands: Bands, backtest: bool) -> pd.DataFrame:
     row, step = _in_order(bands)
     origins, origin = np.unique(bands.origin, return_inverse=True)
@@ -143,21 +148,23 @@ def _panel(data: SeriesSet, bands: Bands, rows: Integers, steps: range, among: i
         )
         for row in rows
     ]
-    name = ", ".join(cells_of(name)) if len(data.groups) > 1 else name
-    title = f"{name}: {data.targets[target]}" if name else data.targets[target]
-    return SeriesPanel(title, data.local_times(numbers), values, forecasts, among)
+    title = title_of(data, name, target)
+    return SeriesPanel(
+        title, data.local_times(numbers), values, forecasts, among, data.targets[target]
+    )
 
 
 def _errors_by_step(data: SeriesSet, bands: Bands, several: bool) -> ErrorPanel:
     errors = abs(bands.middle - (np.nan if bands.actual is None else bands.actual))
-    title = "Mean absolute error by step"
+    title, quantity = "Mean absolute error by step", f"error in {data.targets[0]}"
     if several:
         targets = len(data.targets)
         changes = [abs(np.diff(own.values[:, :targets], axis=0)) for own in data.series.values()]
         scales = np.stack(list(map(_column_means, changes)))[bands.series, bands.target]
         errors = errors / np.where(scales > 0, scales, np.nan)[:, None]
         title += ", in units of each series' mean change in one step"
-    return ErrorPanel(title, _column_means(errors))
+        quantity = "error, in mean changes"
+    return ErrorPanel(title, _column_means(errors), quantity)
 
 
 def _column_means(values: Floats) -> Floats:

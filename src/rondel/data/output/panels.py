@@ -22,12 +22,14 @@ class SeriesPanel(NamedTuple):
     values: Floats
     forecasts: Sequence[Stretch]
     among: int  # the series and targets that could have had a panel
+    quantity: str  # the name of the values
     backtest: bool = False  # whether the values go on beside the forecasts
 
 
 class ErrorPanel(NamedTuple):
     title: str
     errors: Floats  # [horizon]
+    quantity: str
 
 
 class TracePanel(NamedTuple):
@@ -39,6 +41,7 @@ class TracePanel(NamedTuple):
     actual: Floats  # NaN where it is not known
     predicted: Floats
     among: int  # the recordings and labels that could have had a panel
+    quantity: str = "value"
 
 
 Panel = SeriesPanel | ErrorPanel | TracePanel

@@ -10,6 +10,7 @@ from pathlib import Path
 import matplotlib
 import numpy as np
 from matplotlib import dates, font_manager, ticker
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -22,6 +23,7 @@ PICTURES = (".png", ".svg")
 _TRUTH, _FORECAST, _OUTSIDE = "#334155", "#2563eb", "#dc2626"
 _MEASURED = "#f59e0b"
 _CLOSE_UP, _MOST_POINTS = 300, 4000  # frames, and points of a line
+_LONGEST_NAME = 26  # of an axis
 
 
 def korean_font() -> str:
@@ -56,29 +58,71 @@ def draw_panels(panels: Sequence[Panel], path: Path) -> None:
     if not drawn:
         raise RondelError("--plot: there is no forecast to draw")
     with styled():
-        figure = Figure(figsize=(10, 1.2 + 2.2 * len(panels)), layout="constrained")
+        figure = Figure(figsize=(10, 1.2 + 2.4 * len(panels)), layout="constrained")
         if drawn[0].among > len(drawn):
             shown = f"the first {len(drawn)} of {drawn[0].among:,} series"
             warnings.warn(f"the plot shows {shown}", RondelWarning, stacklevel=2)
             figure.suptitle(shown.capitalize(), x=0.99, ha="right", size="medium", color=_TRUTH)
         grid = figure.add_gridspec(len(panels), 2, width_ratios=[2, 1])
         for row, panel in enumerate(panels):
-            dense = isinstance(panel, TracePanel) and len(panel.times) > 5 * _CLOSE_UP
-            axes = figure.add_subplot(grid[row, 0] if dense else grid[row, :])
+            part = close_up(panel) if isinstance(panel, TracePanel) else None
+            axes = figure.add_subplot(grid[row, 0] if part else grid[row, :])
             axes.set_title(panel.title, loc="left")
-            if isinstance(panel, ErrorPanel):
-                _draw_errors(axes, panel)
-            elif isinstance(panel, SeriesPanel):
-                _draw_series(axes, panel)
-            else:
-                _draw_trace(axes, panel)
-                if dense:
-                    _draw_close_up(figure.add_subplot(grid[row, 1]), panel)
-        handles, labels = figure.axes[0].get_legend_handles_labels()
-        legend = dict(zip(labels, handles, strict=True))
+            draw_panel(axes, panel)
+            if part:
+                draw_panel(axes := figure.add_subplot(grid[row, 1]), part)
+                axes.set_title(part.title, loc="left", size="medium", color=_TRUTH)
+        legend = legend_of(figure.axes[0])
         figure.legend(legend.values(), legend, loc="outside lower center", ncols=5)
         figure.savefig(content := io.BytesIO(), format=path.suffix[1:].lower(), dpi=110)
     write_whole(path, content.getvalue())
+
+
+def draw_panel(axes: Axes, panel: Panel) -> None:
+    """With the names of its axes, but without its title and legend."""
+    axes.set_ylabel(axis_name(panel.quantity))
+    if isinstance(panel, ErrorPanel):
+        _draw_errors(axes, panel)
+        return
+    if isinstance(panel, SeriesPanel):
+        _draw_series(axes, panel)
+    else:
+        _draw_trace(axes, panel)
+    dated = panel.times.dtype.kind == "M"
+    axis = panel.axis if isinstance(panel, TracePanel) else "time" if dated else "step"
+    axes.set_xlabel(axis_name(axis))
+    inches = axes.bbox.width / axes.figure.dpi
+    if dated:
+        # The formatter's own offset names the last tick's month, and so misdates the others.
+        first, last = panel.times[[0, -1]].astype("datetime64[D]")
+        axes.set_xlabel(f"{axis_name(axis)}, {first}" + (f" to {last}" if last != first else ""))
+        locator = dates.AutoDateLocator(minticks=3, maxticks=max(int(1.2 * inches), 7))
+        axes.xaxis.set_major_locator(locator)
+        axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, show_offset=False))
+    else:
+        whole = panel.times.dtype.kind != "f"
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(max(int(inches), 3), integer=whole))
+
+
+def legend_of(axes: Axes) -> dict[str, Artist]:
+    """Each label once."""
+    handles, labels = axes.get_legend_handles_labels()
+    return dict(zip(labels, handles, strict=True))
+
+
+def axis_name(name: str) -> str:
+    """Short enough to fit beside a panel."""
+    return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"
+
+
+def close_up(panel: TracePanel) -> TracePanel | None:
+    """Of one that has too many frames to tell apart."""
+    if len(panel.times) <= 5 * _CLOSE_UP:
+        return None
+    part = slice(start := len(panel.times) // 2, start + _CLOSE_UP)
+    times, actual, predicted = panel.times[part], panel.actual[part], panel.predicted[part]
+    title = f"{_CLOSE_UP} frames from the middle"
+    return panel._replace(title=title, times=times, actual=actual, predicted=predicted)
 
 
 def _draw_series(axes: Axes, panel: SeriesPanel) -> None:
@@ -100,10 +144,6 @@ def _draw_series(axes: Axes, panel: SeriesPanel) -> None:
             )
     if panel.backtest:
         _mark_outside(axes, panel)
-    if panel.times.dtype.kind == "M":
-        axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(axes.xaxis.get_major_locator()))
-    else:
-        axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
 
 
 def _as_one(forecasts: Sequence[Stretch]) -> Stretch:
@@ -144,18 +184,6 @@ def _draw_trace(axes: Axes, panel: TracePanel) -> None:
         lw=0.9,
         label="prediction",
     )
-    axes.set_xlabel(panel.axis)
-    if panel.times.dtype.kind == "M":
-        axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(axes.xaxis.get_major_locator()))
-
-
-def _draw_close_up(axes: Axes, panel: TracePanel) -> None:
-    part = slice(start := len(panel.times) // 2, start + _CLOSE_UP)
-    times, actual, predicted = panel.times[part], panel.actual[part], panel.predicted[part]
-    _draw_trace(axes, panel._replace(times=times, actual=actual, predicted=predicted))
-    if times.dtype.kind != "M":
-        axes.xaxis.set_major_locator(ticker.MaxNLocator(3))
-    axes.set_title(f"{_CLOSE_UP} frames from the middle", loc="left", size="medium", color=_TRUTH)
 
 
 def _extremes(values: Floats) -> Integers:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from rondel.arrays import Floats32, Integers
+from rondel.arrays import Floats, Floats32, Integers
 from rondel.data.reading import counted
+from rondel.data.time.calendar import Moments
 from rondel.errors import RondelError
 from rondel.training.job import Batch
 
@@ -17,7 +18,9 @@ LONGEST = 512  # steps of a row
 class Row(NamedTuple):
     title: str
     tokens: list[str] | None = None  # one a step
-    series: Floats32 | None = None  # [points, channels]
+    series: Floats | Floats32 | None = None  # [points, channels]
+    times: Moments | None = None  # of the points
+    unit: str = ""  # of the series, where it is in the data's own
 
 
 class Passage(NamedTuple):

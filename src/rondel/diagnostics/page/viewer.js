@@ -13,12 +13,31 @@ function add(parent, tag, attributes = {}, text = "") {
   return element;
 }
 
-function outline(values, width) {
-  const known = values.filter((value) => value !== null);
-  const low = Math.min(...known), span = Math.max(...known) - low || 1;
-  const point = (value, i) =>
-    `${values[i - 1] == null ? "M" : "L"}${((i + 0.5) * width) / values.length} ${0.95 - (0.9 * (value - low)) / span}`;
-  return values.map((value, i) => (value === null ? "" : point(value, i))).join("");
+function outline(heights, width) {
+  const point = (height, i) =>
+    `${heights[i - 1] == null ? "M" : "L"}${((i + 0.5) * width) / heights.length} ${0.95 - 0.9 * height}`;
+  return heights.map((height, i) => (height === null ? "" : point(height, i))).join("");
+}
+
+function addChart(box, row) {
+  const inks = ["#0f172a", "#15803d", "#a21caf", "#78716c"];
+  const legend = add(box, "div", { class: "legend" });
+  const chart = add(box, "div", { class: "chart" });
+  const addLabels = (name, texts) => {
+    const labels = add(chart, "div", { class: name });
+    for (const text of texts) add(labels, "span", {}, text);
+  };
+  addLabels("unit", [row.unit]);
+  addLabels("range", row.range);
+  const svg = add(chart, "svg", { viewBox: `0 0 ${row.steps} 1`, preserveAspectRatio: "none" });
+  for (let x = 0; x < row.steps; x++) cells.push(add(svg, "rect", { x, width: 1, height: 1 }));
+  row.curves.forEach(({ name, heights }, i) => {
+    add(svg, "path", { d: outline(heights, row.steps), stroke: inks[i] });
+    add(legend, "span", { style: `color: ${inks[i]}` }, `— ${name}`);
+  });
+  if (row.more) add(legend, "span", { class: "quiet" }, `and ${row.more} more, not drawn`);
+  addLabels("ticks", row.ticks);
+  addLabels("axis", [row.axis]);
 }
 
 for (const row of data.rows) {
@@ -28,9 +47,7 @@ for (const row of data.rows) {
     const text = add(box, "div", { class: "text" });
     for (const token of row.tokens) cells.push(add(text, "span", {}, token.replace("\n", " \n")));
   } else {
-    const svg = add(box, "svg", { viewBox: `0 0 ${row.steps} 1`, preserveAspectRatio: "none" });
-    for (let x = 0; x < row.steps; x++) cells.push(add(svg, "rect", { x, width: 1, height: 1 }));
-    for (const values of row.series) add(svg, "path", { d: outline(values, row.steps) });
+    addChart(box, row);
   }
 }
 
@@ -52,8 +69,8 @@ function colour() {
     cell.style.setProperty("--colour", `rgb(${hue} / ${0.7 * Math.abs(value)})`);
     cell.setAttribute("title", (value * scale).toFixed(2));
   });
+  [byId("lowest").textContent, byId("highest").textContent] = [`−${scale}`, `+${scale}`];
   byId("about").textContent =
-    `White is 0, blue +${scale}, orange negative.` +
     (own.memory ? ` Memory time ${own.memory[i]}.` : "") +
     (own.units.length < own.size ? ` The ${own.units.length} liveliest of ${own.size} units.` : "");
 }

@@ -1,0 +1,54 @@
+"""What the results consist of."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rondel.diagnostics.drawing import Picture
+from rondel.diagnostics.figures import Example
+from rondel.tasks.base import Figures
+
+SHOWN = 8  # examples
+_LONGEST = 600  # characters of a text
+
+
+class Piece(NamedTuple):
+    text: str
+    marked: bool = False
+    tag: str = ""
+
+
+class Case(NamedTuple):
+    """One example, as data and as the page shows it."""
+
+    example: Example
+    lines: dict[str, Sequence[Piece]]  # by what stands before each
+    image: bytes = b""  # a JPEG
+
+
+@dataclass
+class Results:
+    sample: str  # what was scored, or why nothing was
+    figures: Figures = field(default_factory=dict)  # those of `eval`
+    pictures: list[Picture] = field(default_factory=list)
+    heading: str = ""  # of the cases
+    note: str = ""
+    cases: list[Case] = field(default_factory=list)
+    inputs: list[Picture] = field(default_factory=list)  # of the first few cases
+
+
+def plain(text: str) -> list[Piece]:
+    return [Piece(shortened(text))]
+
+
+def shortened(text: str, most: int = _LONGEST) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def as_number(value: float) -> str:
+    return f"{value:#.4g}" if abs(value) < 1000 else f"{value:,.0f}"
+
+
+def as_percent(probability: float) -> str:
+    """Never 100%, which no softmax means."""
+    return f"{min(probability, 0.999):.1%}"
