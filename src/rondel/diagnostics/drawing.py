@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
@@ -15,6 +16,7 @@ Draw = Callable[[Axes], None]
 
 _NARROW, _WIDE = (4.6, 3.1), (10.4, 3.0)  # inches
 _MOST_NAMED = 8  # curves in a legend
+_MOST_DOTS = 1500  # past which pixels take less room than shapes
 _LETTERS_AN_INCH = 13.5
 
 
@@ -35,6 +37,9 @@ def _svg(draw: Draw, size: tuple[float, float]) -> bytes:
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure = Figure(figsize=size, layout="constrained")
         draw(axes := figure.add_subplot())
+        for line in axes.lines:
+            dots = line.get_marker() != "None" and np.size(line.get_xdata()) > _MOST_DOTS
+            line.set_rasterized(dots)
         if axes.get_yscale() == "log":  # the default labels are mathematics, which is turned off
             low, high = axes.get_ylim()
             if high < 200 * low:
@@ -44,5 +49,5 @@ def _svg(draw: Draw, size: tuple[float, float]) -> bytes:
         if 0 < len(named := legend_of(axes)) <= _MOST_NAMED:
             room = _LETTERS_AN_INCH * size[0] // (max(map(len, named)) + 7)
             figure.legend(named.values(), named, loc="outside upper left", ncols=int(max(room, 1)))
-        figure.savefig(content := io.BytesIO(), format="svg", metadata={"Date": None})
+        figure.savefig(content := io.BytesIO(), format="svg", dpi=150, metadata={"Date": None})
     return content.getvalue()

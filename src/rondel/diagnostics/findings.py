@@ -160,7 +160,7 @@ def _rising(history: History, options: Options) -> Iterator[_Found]:
     name = "loss" if by_loss else [*validation_scores(history), "loss"][0]
     before, after, measure = best[f"valid_{name}"], last[f"valid_{name}"], MEASURES[name]
     worsening = before - after if measure.rises else after - before
-    if worsening > max(_RISE * before, 0.01):
+    if worsening > max(_RISE * before, 0.02 if measure.rises else 0.01):
         learning = last["train_loss"] < best["train_loss"]
         text = (
             f"Validation {measure.title} is {'falling' if measure.rises else 'rising'}, from "

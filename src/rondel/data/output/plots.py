@@ -13,6 +13,7 @@ from matplotlib import dates, font_manager, ticker
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from rich.cells import cell_len, set_cell_size
 
 from rondel.arrays import Floats, Integers
 from rondel.data.output.panels import ErrorPanel, Panel, SeriesPanel, Stretch, TracePanel
@@ -112,7 +113,7 @@ def legend_of(axes: Axes) -> dict[str, Artist]:
 
 def axis_name(name: str) -> str:
     """Short enough to fit beside a panel."""
-    return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"
+    return name if cell_len(name) <= _LONGEST_NAME else set_cell_size(name, _LONGEST_NAME - 1) + "…"
 
 
 def close_up(panel: TracePanel) -> TracePanel | None:

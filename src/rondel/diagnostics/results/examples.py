@@ -64,7 +64,7 @@ class _Sample(Generic[Label]):
         if len(given) > 1:
             return f"{name}, of {len(given):,} steps"
         values = [
-            feature if "=" in feature and value == 1 else f"{feature} {value:g}"
+            feature if "=" in feature and value == 1 else f"{feature} = {value:g}"
             for feature, value in zip(self.data.features, given[0], strict=True)
             if not (np.isnan(value) or ("=" in feature and value == 0))
         ]
@@ -81,7 +81,7 @@ class _Sample(Generic[Label]):
             given, names = self.data.inputs[row], self.data.features
             if not isinstance(given, str) and len(given) > 1:
                 title = case.example["input"].capitalize()
-                note = f"The truth is {case.example['truth']}; the model says "
+                note = f"The truth is {case.example['truth']}. The model says "
                 note += f"{case.lines['model'][0].text}."
                 if len(names) > _CHANNELS:
                     note += f" The first {_CHANNELS} of {len(names):,} channels."
@@ -139,7 +139,7 @@ def number_results(task: Regress, whole: Examples[Input, Quantity]) -> Results:
 
     def spelt(values: Floats) -> str:
         pairs = zip(labels.names, values, strict=True)
-        return ", ".join(f"{n} {'unknown' if np.isnan(v) else as_number(v)}" for n, v in pairs)
+        return "; ".join(f"{n} = {'unknown' if np.isnan(v) else as_number(v)}" for n, v in pairs)
 
     cases = [sample.case(row, spelt(true[row]), spelt(predicted[row]), None) for row in rows]
     pictures, inputs = scatters(labels.names, true, predicted), sample.sequences(rows, cases)
@@ -156,7 +156,7 @@ def scatters(names: list[str], true: Floats, predicted: Floats) -> list[Picture]
             values = share_of(len(shown), len(known), "value")
             note = f"Right answers lie on the line. It shows {values}."
             draw = functools.partial(_draw_scatter, name, own[shown], guessed[shown])
-            found.append(picture(f"{name}: the prediction against the truth", note, draw))
+            found.append(picture(f"Predictions against the truth, for {name}", note, draw))
     return found
 
 

@@ -48,11 +48,11 @@ def forecast_results(task: Forecast, whole: SeriesSet) -> Results:
         sample += f", within the last {origins + window:,} steps"
     pictures = []
     for panel in rows.panels:
-        if isinstance(panel, ErrorPanel):
-            pictures.append(_drawn(panel, panel.title, "Over all forecasts that were scored."))
-        else:
+        if not isinstance(panel, ErrorPanel):
             note = "The latest ones that do not overlap." + _one_of(panel.among)
             pictures.append(_drawn(panel, f"Forecasts beside the truth, for {panel.title}", note))
+        elif len(panel.errors) > 1:
+            pictures.append(_drawn(panel, panel.title, "Over all forecasts that were scored."))
     return Results(sample, figures, pictures)
 
 

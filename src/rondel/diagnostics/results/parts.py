@@ -46,7 +46,7 @@ def shortened(text: str, most: int = _LONGEST) -> str:
 
 
 def as_number(value: float) -> str:
-    return f"{value:#.4g}" if abs(value) < 1000 else f"{value:,.0f}"
+    return f"{value:#.4g}" if not 1000 <= abs(value) < 1e9 else f"{value:,.0f}"
 
 
 def as_percent(probability: float) -> str:
