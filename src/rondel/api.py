@@ -1,6 +1,7 @@
 """`train`, `load`, and the `Model` that they return."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import tempfile
@@ -26,10 +27,11 @@ from rondel.run import Run, choose_device
 from rondel.runtime.sampler import Sampler, generate
 from rondel.store.claim import check_room_for_encoder, claimed
 from rondel.store.files import Arrays
-from rondel.store.folder import CONFIG, FILES, Folder, History
+from rondel.store.folder import CONFIG, ENCODER, FILES, Folder, History
 from rondel.store.writing import check_output
 from rondel.tasks import AnyTask, stored_task
 from rondel.tasks.base import Figures
+from rondel.tasks.parent import Parent
 from rondel.tasks.shared.own_cell import StoredForm
 from rondel.training import distributed
 from rondel.training.loop import Callback
@@ -54,6 +56,7 @@ class Model:
     def __init__(self, task: AnyTask, history: History, folder: Folder | None) -> None:
         self._task, self.history = task, history
         self._files = [path.absolute() for path in folder.files()] if folder else []
+        self._folder = folder and Folder(folder.path.absolute())
         self._turn = threading.RLock()
         task.network.eval()
 
@@ -314,6 +317,7 @@ def train(
     overwrite: bool = False,
     device: str | torch.device | None = None,
     quiet: bool = False,
+    start_from: "str | Path | Model | None" = None,
     callback: Callback | None = None,
     **options: Unpack[Keywords],
 ) -> Model:
@@ -321,7 +325,8 @@ def train(
 
     `data` is a path, a DataFrame, a Series, a pair `(X, y)`, or `(X, y, weights)`. Without `out`
     nothing is written. `quiet` silences the progress on stderr. `callback` gets each line of the
-    history, and a true result ends the run as its budget would.
+    history, and a true result ends the run as its budget would. `start_from` is a model or its
+    folder, as for `--from`.
     """
     checked, folder = Options.checked(task, options), None if out is None else Folder(out)
     if callback is not None and not callable(callback):
@@ -332,8 +337,31 @@ def train(
         distributed.joined(choose_device(device)) as place,
     ):
         run = Run(task, checked, folder, quiet)
-        run.callback = callback
-        return Model(*run.train(data, valid, place, resume, overwrite), folder)
+        run.callback, run.parent = callback, _as_parent(start_from)
+        model = Model(*run.train(data, valid, place, resume, overwrite), folder)
+    if (config := model._task.config).parent and config.encoder:
+        model._task.config = dataclasses.replace(config, encoder=_own_copy(config.encoder, model))
+    return model
+
+
+def _as_parent(start_from: object) -> Parent | None:
+    if isinstance(start_from, Model):
+        return Parent(start_from._folder, start_from._files, start_from._task)
+    if isinstance(start_from, str | Path):
+        return Parent(folder := Folder(start_from), folder.files())
+    if start_from is not None:
+        raise RondelError(f"start_from: expected a Model or its folder, got {start_from!r:.60}")
+    return None
+
+
+def _own_copy(encoder: Path, model: Model) -> Path:
+    """Of a parent's image encoder, so that the model can be saved when the parent is gone."""
+    if model._folder:
+        return model._folder.path / ENCODER
+    scratch = tempfile.TemporaryDirectory()
+    weakref.finalize(model, scratch.cleanup)
+    Folder(scratch.name).copy_encoder(encoder)
+    return Path(scratch.name, ENCODER)
 
 
 def load(folder: str | Path, *, device: str | torch.device | None = None) -> Model:
@@ -351,6 +379,7 @@ def _from_files(files: Mapping[str, bytes], on_cpu: bool) -> Model:
         Path(scratch.name, name).parent.mkdir(exist_ok=True)
         Path(scratch.name, name).write_bytes(files[name])
     model = load(scratch.name, device="cpu" if on_cpu else None)
+    model._folder = None
     if model._task.config.encoder:  # which is read when images come
         weakref.finalize(model, scratch.cleanup)
     else:

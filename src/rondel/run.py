@@ -19,7 +19,7 @@ from rondel.data.tables.source import Source
 from rondel.data.time.calendar import Calendar
 from rondel.errors import RondelError
 from rondel.options import Options, cell_file, flag
-from rondel.store.claim import check_room_for_encoder, claimed
+from rondel.store.claim import check_apart, check_room_for_encoder, claimed
 from rondel.store.config import ModelConfig, StoredConfig
 from rondel.store.files import reporting_damage
 from rondel.store.folder import RESUME, WEIGHTS, Folder, History
@@ -28,10 +28,11 @@ from rondel.store.token_table import PRETRAINED, table_in
 from rondel.store.writing import same_file
 from rondel.task_list import TASKS
 from rondel.tasks import AnyTask, task_class
+from rondel.tasks.parent import Parent, news, sparing_lacking_classes
 from rondel.tasks.pretrained import find_table
 from rondel.tasks.shared.own_cell import StoredForm, find_cell, fingerprint
 from rondel.training import distributed
-from rondel.training.checkpoint import CheckpointStore, Position, weights_of
+from rondel.training.checkpoint import CheckpointStore, Position, stored_group, weights_of
 from rondel.training.job import Job
 from rondel.training.loop import Callback, Loop
 from rondel.training.progress import Display, clock
@@ -57,6 +58,7 @@ class Run:
         # Called before the first step and at each validation, with the share of the budget spent.
         self.watch: Callable[[AnyTask, float], None] = lambda task, progress: None
         self.callback: Callback | None = None
+        self.parent: Parent | None = None
 
     def train(
         self,
@@ -73,7 +75,14 @@ class Run:
             )
             if len(set(distributed.gathered(bool(stored)))) > 1:
                 raise RondelError("cannot resume: --out must be a folder that all machines share")
-            task, train, held_out = self._prepare(source, valid, stored)
+            if stored and self.parent and not (stored.parent and self.parent.is_at(stored.parent)):
+                raise RondelError("cannot resume with this --from: the run did not start from it")
+            if stored and stored.parent and home:
+                task, train, held_out = self._prepare_resumed_child(source, valid, stored, home)
+            elif self.parent:
+                task, train, held_out = self._prepare_child(source, valid, self.parent)
+            else:
+                task, train, held_out = self._prepare(source, valid, stored)
             if self._folder and task.config.encoder:
                 check_room_for_encoder(self._folder)
             stored_form = StoredForm(task.network)
@@ -85,7 +94,9 @@ class Run:
             store, fingerprints = None, _fingerprints(task, train, held_out)
             if home:
                 store = CheckpointStore(home, task.config.stored(), fingerprints, stored_form)
-            return task, self._fit(task, train, held_out, store, resume=stored is not None)
+                store.inherited = _buffers(task) if task.config.parent else {}
+            with sparing_lacking_classes(task, train):
+                return task, self._fit(task, train, held_out, store, resume=stored is not None)
 
     @contextlib.contextmanager
     def _claimed(
@@ -101,6 +112,7 @@ class Run:
         for path in (Path(s).expanduser() for s in sources if isinstance(s, str | Path)):
             if any(same_file(path, file) for file in out.files() if file.exists()):
                 raise RondelError(f"{path} is an input, and would be lost; choose another --out")
+        check_apart(out, self.parent.files if self.parent else [])
         claim = (
             contextlib.nullcontext(out) if distributed.rank() else claimed(out, resume, overwrite)
         )
@@ -115,7 +127,10 @@ class Run:
         store: CheckpointStore | None,
         resume: bool,
     ) -> History:
-        loop = Loop(task.job(train, held_out), task.options, store, self._display)
+        job = task.job(train, held_out)
+        if task.config.parent:
+            job = dataclasses.replace(job, epochs=job.epochs * task.further_budget, trained=True)
+        loop = Loop(job, task.options, store, self._display)
         loop.on_validation = lambda progress: self.watch(task, progress)
         loop.callback, checkpoint = self.callback, loop.checkpoint
         if resume and store and not self._take_up(loop, store):
@@ -151,18 +166,10 @@ class Run:
         kind = kind.for_stored(stored) if stored else kind
         train, held_out = kind.split(data, options) if valid is None else (data, data)
         config = _with_table(kind.design(train, options), stored)
-        with torch.device("meta"):
-            draft = kind(config)
-        if (weights := _weight_count(draft)) > _MOST_WEIGHTS:
-            raise RondelError(
-                f"the network would have {weights:,} weights, and the limit is {_MOST_WEIGHTS:,}; "
-                "lower --hidden, --layers or --embedding"
-            )
+        draft = _draft(kind, config)
         if valid is not None:
             held_out = draft.read(valid)
-        for part in [data] if valid is None else [data, held_out]:
-            for line in describe(part):
-                self._display.say(line)
+        self._describe([data] if valid is None else [data, held_out])
 
         asked = stored.asked if stored else self._options.given()
         label_type = stored.label_type if stored else data.reading.label_type
@@ -176,6 +183,52 @@ class Run:
         task = kind(config)
         task.initialise(train)
         return task, train, held_out
+
+    def _prepare_child(
+        self, source: Source, valid: Source | None, start: Parent
+    ) -> tuple[AnyTask, Data, Data]:
+        """The same, with the parent's weights in the network."""
+        parent = start.for_child(self._task, self._options)
+        data, train, held_out = _further_parts(parent, source, valid)
+        draft = _draft(type(parent), parent.grown(train))
+        if valid is not None:
+            held_out = draft.read(valid)
+        self._describe([data] if valid is None else [data, held_out])
+        label_type = parent.config.label_type or data.reading.label_type
+        config = dataclasses.replace(
+            draft.completed_from(parent, train, held_out),
+            asked=self._options.given(),
+            label_type=label_type and label_type.covering(draft.known().classes),
+        )
+        torch.manual_seed(draft.options.seed)
+        task = type(parent)(config)
+        task.inherit(parent, train, held_out)
+        self._display.say(news(parent, task, train))
+        return task, train, held_out
+
+    def _prepare_resumed_child(
+        self, source: Source, valid: Source | None, stored: StoredConfig, home: Folder
+    ) -> tuple[AnyTask, Data, Data]:
+        """Its config cannot be drawn from its data again, so the stored one counts."""
+        options = self._resumed_options(stored)
+        if options.own_cell:
+            options = options.but(cell_class=find_cell(str(options.cell)))
+        stored = dataclasses.replace(stored, options=options)
+        with reporting_damage(home.path):
+            kind = task_class(self._task, str(stored.facts.get("kind"))).for_stored(stored)
+            _draft(kind, stored.with_facts(kind.stored_facts(stored)))
+            task = kind.restored(stored)
+            task.network.load_state_dict(stored_group(home, "inherited"), strict=False)
+        data, train, held_out = _further_parts(task, source, valid)
+        if valid is not None:
+            held_out = task.read(valid)
+        self._describe([data] if valid is None else [data, held_out])
+        return task, train, held_out
+
+    def _describe(self, parts: list[Data]) -> None:
+        for part in parts:
+            for line in describe(part):
+                self._display.say(line)
 
     def _known(self, stored: StoredConfig) -> Known:
         """So that the data is read as it was, though a later release would read it otherwise."""
@@ -207,7 +260,8 @@ class Run:
                     "and only --minutes or --epochs may change"
                 )
         chosen = set(TASKS[self._task].chooses.split()) - stored.asked.keys()
-        before = before.but(**dict.fromkeys(chosen))  # so that the data is read as it was at first
+        if not stored.parent:  # so that the data is read as it was at first
+            before = before.but(**dict.fromkeys(chosen))
         return before.but(**budget) if any(budget.values()) else before
 
     def _take_up(self, loop: Loop, store: CheckpointStore) -> bool:
@@ -222,6 +276,34 @@ class Run:
             return False
         self._display.say(f"Resuming at step {loop.checkpoint.position.step:,}.")
         return True
+
+
+def _draft(kind: type[AnyTask], config: ModelConfig[object]) -> AnyTask:
+    """With a network that takes no memory, so that its size is refused at no cost."""
+    with torch.device("meta"):
+        draft = kind(config)
+    if (weights := _weight_count(draft)) > _MOST_WEIGHTS:
+        raise RondelError(
+            f"the network would have {weights:,} weights, and the limit is {_MOST_WEIGHTS:,}; "
+            "lower --hidden, --layers or --embedding"
+        )
+    return draft
+
+
+def _further_parts(task: AnyTask, source: Source, valid: Source | None) -> tuple[Data, Data, Data]:
+    """A child's data, and its parts to train and to validate on."""
+    data: Data = task.read_further(source)
+    if (kind := getattr(task.facts, "kind", data.kind)) != data.kind:
+        raise RondelError(
+            f"the model of --from reads {kind}, and {data.reading.name} holds {data.kind}"
+        )
+    train, held_out = task.split_further(data) if valid is None else (data, data)
+    return data, train, held_out
+
+
+def _buffers(task: AnyTask) -> dict[str, torch.Tensor]:
+    names = dict(task.network.named_buffers())
+    return {name: own for name, own in weights_of(task.network).items() if name in names}
 
 
 def _with_table(config: ModelConfig[object], stored: StoredConfig | None) -> ModelConfig[object]:
@@ -239,6 +321,7 @@ def _refit(task: AnyTask, job: Job, at: Position) -> None:
     """It starts from the stored best weights and a fixed seed, so it can be done again."""
     torch.manual_seed(task.options.seed + distributed.rank())
     steps = min(max(at.best_step // 2, _REFIT_STEPS // 2), _REFIT_STEPS, at.step)
+    steps = math.ceil(min(steps, at.step / 2)) if task.config.parent else steps
     epochs = math.ceil(steps / job.epoch(np.random.default_rng(0)).size)
     options = task.options.but(minutes=None, epochs=epochs, lr=task.options.lr / 2)
     with torch.enable_grad():
@@ -263,6 +346,7 @@ def _outcome(loop: Loop, folder: Folder | None) -> str:
     )
     early = "" if at.progress == 1 else f", until {cause}"
     kept = f"kept the weights of step {at.best_step:,} of {at.step:,}"
+    kept = kept if at.best_step else "no step did better on validation, so kept the first weights"
     return f"Trained for {clock(at.seconds)}{early}; {kept}" + (
         f" in {folder.path}." if folder else "."
     )

@@ -103,6 +103,12 @@ def test_every_task_trains_and_resumes_in_two_processes(team, name):
     samples.assert_same_weights(rondel.load(team / f"{name}-resumed"), whole)
 
 
+@pytest.mark.parametrize("name", ["classify", "tag", "forecast"])
+def test_a_child_trains_and_resumes_in_two_processes(team, name):
+    runs = (rondel.load(team / f"{name}-child{end}") for end in ("", "-resumed"))
+    samples.assert_same_weights(*runs)
+
+
 def test_the_command_trains_an_own_cell_in_two_processes(team):
     figures = rondel.load(team / "own_lm").evaluate(samples.data_of("lm"))
     assert figures["loss"] < figures["baseline"]["loss"]
@@ -122,6 +128,14 @@ def work(out, rank):
             samples.train(name, out=out / f"{name}-resumed", epochs=2)
         torch.distributed.barrier()
         samples.train(name, out=out / f"{name}-resumed", epochs=2, resume=True)
+    for name in "classify", "tag", "forecast":
+        task, data = samples.ALL[name][0], samples.data_of(name)
+        further = {"start_from": samples.STORED / "v1" / name, "epochs": 2, "quiet": True}
+        rondel.train(task, data, out=out / f"{name}-child", **further)
+        with stopped_at(1 if rank else -1):
+            rondel.train(task, data, out=out / f"{name}-child-resumed", **further)
+        torch.distributed.barrier()
+        rondel.train(task, data, out=out / f"{name}-child-resumed", resume=True, **further)
     main(samples.arguments("own_lm", out=out / "own_lm"))
 
 

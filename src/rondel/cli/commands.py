@@ -52,6 +52,9 @@ def train(
     data: DataPath,
     out: Annotated[Path | None, Option(help="The model folder to write. Required.")] = None,
     valid: Annotated[str | None, Option(help="Data to validate on, in place of a split.")] = None,
+    start_from: Annotated[
+        Path | None, Option("--from", help="A trained model to start from, on new data.")
+    ] = None,
     resume: Annotated[bool | None, Option("--resume", help="Go on with the run in --out.")] = None,
     overwrite: Annotated[bool | None, Option("--overwrite", help="Replace its model.")] = None,
     device: Device = None,
@@ -60,7 +63,7 @@ def train(
 ) -> None:
     """Train a model. Flags are needed only where the data is ambiguous."""
     named = {"out": out, "valid": valid, "resume": resume, "overwrite": overwrite, "device": device}
-    flags = with_config(named | options, config)
+    flags = with_config(named | {"start_from": start_from} | options, config)
     if not isinstance(flags.get("out"), str | Path):
         raise RondelError("--out is missing: name the model folder to write")
     try:

@@ -76,6 +76,8 @@ def with_config(flags: dict[str, object], config: Path | None) -> dict[str, Any]
         stored = tomllib.loads(TextFile(existing(config), None).read())
     except tomllib.TOMLDecodeError as error:
         raise RondelError(f"{config} is not TOML: {error}") from None
+    if "from" in stored:  # which Python cannot have as a keyword
+        stored["start_from"] = stored.pop("from")
     # Either of a pair on the command line replaces both in the file.
     pairs = [{"minutes", "epochs"}, {"resume", "overwrite"}]
     replaced = {name for pair in pairs if pair & given.keys() for name in pair}

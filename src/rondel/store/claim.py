@@ -6,13 +6,14 @@ A model that is to be replaced stays whole while the new one is trained in a fol
 import contextlib
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import filelock
 
 from rondel.errors import RondelError
 from rondel.store.folder import CONFIG, ENCODER, FILES, RESUME, TOKEN_TABLE, WEIGHTS, Folder
-from rondel.store.writing import PARTIAL, keep_permissions
+from rondel.store.writing import PARTIAL, keep_permissions, same_file
 
 _LOCK = ".lock"
 _NEW, _READY = ".rondel-new", ".rondel-ready"  # the new model, in training and then on its way in
@@ -49,6 +50,17 @@ def claimed(out: Folder, resume: bool, overwrite: bool) -> Iterator[Folder]:
             _settle(out, succeeded=False)
             raise
         _settle(out, succeeded=home is new)
+
+
+def check_apart(out: Folder, kept: Iterable[Path]) -> None:
+    """Refuses an `out` in which a run would replace or remove any of a parent's files."""
+    ours = [Folder(out.path / name) for name in ("", _NEW, _READY)]
+    for path in kept:
+        if any(same_file(path, file) for folder in ours for file in folder.files()):
+            raise RondelError(
+                f"--out: {out.path} holds the model of --from, which stays as it is; "
+                "name a new folder"
+            )
 
 
 def check_room_for_encoder(out: Folder) -> None:

@@ -15,6 +15,14 @@ Other = TypeVar("Other")
 
 
 @dataclass(frozen=True)
+class Origin:
+    """The model that another was started from."""
+
+    path: str | None  # as it was given, and never read again; None for a Model in Python
+    checksum: int  # of its weights
+
+
+@dataclass(frozen=True)
 class ModelConfig(Generic[Facts]):
     task: str
     options: Options
@@ -23,6 +31,7 @@ class ModelConfig(Generic[Facts]):
     encoder: Path | None = None  # the folder of a frozen image encoder, which is copied in
     asked: Mapping[str, object] = field(default_factory=dict)  # the options that were given
     label_type: LabelType | None = None
+    parent: Origin | None = None
 
     def with_facts(self, facts: Other) -> "ModelConfig[Other]":
         return cast("ModelConfig[Other]", dataclasses.replace(self, facts=cast(Facts, facts)))

@@ -55,17 +55,17 @@ def read_arrays(path: Path) -> tuple[Arrays, Any]:
         about = json.loads((file.metadata() or {}).get("rondel", "{}"))
         arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         stored = about.pop("checksum", None)  # version 1 has none
-        if stored not in (None, _checksum(arrays, about)):
+        if stored not in (None, checksum(arrays, about)):
             raise ValueError("its checksum does not match")
         return arrays, about
 
 
 def write_arrays(path: Path, arrays: Arrays, about: Mapping[str, object]) -> None:
-    metadata = {"rondel": json.dumps({**about, "checksum": _checksum(arrays, about)})}
+    metadata = {"rondel": json.dumps({**about, "checksum": checksum(arrays, about)})}
     write_whole(path, safetensors.numpy.save(arrays, metadata))
 
 
-def _checksum(arrays: Arrays, about: Mapping[str, object]) -> int:
+def checksum(arrays: Arrays, about: Mapping[str, object]) -> int:
     total = zlib.crc32(json.dumps(about).encode())
     for name in sorted(arrays):
         total = zlib.crc32(arrays[name].tobytes(), zlib.crc32(name.encode(), total))

@@ -11,7 +11,7 @@ import numpy as np
 
 from rondel.errors import RondelError
 from rondel.options import SPECS, Options
-from rondel.store.config import ModelConfig, StoredConfig
+from rondel.store.config import ModelConfig, Origin, StoredConfig
 from rondel.store.files import (
     FORMAT_VERSION,
     Arrays,
@@ -86,6 +86,7 @@ class Folder:
             facts = dict(config["facts"])
             asked = dict(facts.pop("asked", {}))
             label_type = msgspec.convert(config.get("label_type"), LabelType | None)
+            parent = msgspec.convert(config.get("parent"), Origin | None)
             if label_type:
                 label_type.restored([*facts["classes"], *(label_type.categories or [])])
         with reporting_damage(self.path / VOCABULARY):
@@ -101,7 +102,9 @@ class Folder:
                 encoder = self.file(f"{ENCODER}/{name}").parent
                 if name not in ENCODER_FILES and not name.startswith("."):
                     raise RondelError(f"{encoder} is damaged: {name} does not belong there")
-        return ModelConfig(config["task"], options, facts, vocabularies, encoder, asked, label_type)
+        return ModelConfig(
+            config["task"], options, facts, vocabularies, encoder, asked, label_type, parent
+        )
 
     def read_weights(self) -> Weights:
         arrays, about = read_arrays(self.file(WEIGHTS))
@@ -145,6 +148,8 @@ class Folder:
         }
         if config.label_type:
             about["label_type"] = vars(config.label_type)
+        if config.parent:
+            about["parent"] = vars(config.parent)
         if table := table_in(config.vocabularies):
             about["token_table"] = table.checksum()
         else:  # a run that was killed before it saved its weights may have left one

@@ -1,6 +1,7 @@
 """The type that labels had in Python, in which they come back. Inside, classes are texts."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 
@@ -9,6 +10,17 @@ class LabelType:
     kind: Literal["text", "integer", "number", "boolean"]
     categories: list[str] | None = None  # of a pandas column that had them
     ordered: bool = False
+
+    def covering(self, classes: Sequence[str]) -> "LabelType | None":
+        """For a model with these classes, unless one of them cannot have this type."""
+        if self.kind == "boolean" and not {c.casefold() for c in classes} <= {"true", "false"}:
+            return None
+        try:
+            self.restored(list(classes))
+        except ValueError:
+            return None
+        categories = self.categories and list(dict.fromkeys([*self.categories, *classes]))
+        return replace(self, categories=categories)
 
     def restored(self, answer: object) -> object:
         """Of a class's name, or of lists of names."""

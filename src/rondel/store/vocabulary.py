@@ -21,7 +21,8 @@ def split(text: str, kind: str) -> Sequence[str]:
 
 
 class Vocabulary:
-    """Tokens by falling frequency. Number 0 stands for every token that is not listed."""
+    """Tokens by falling frequency, a parent's first. Number 0 stands for every token that is not
+    listed."""
 
     def __init__(
         self,
@@ -43,6 +44,19 @@ class Vocabulary:
         kept = [token for token in ranked[:size] if counts[token] >= least]
         kept_counts = [counts[token] for token in kept]
         return cls(kind, ["", *kept], [sum(counts.values()) - sum(kept_counts), *kept_counts])
+
+    def joined(self, other: "Vocabulary") -> "Vocabulary":
+        """With the other's new tokens at the end, and the counts of both. Of subwords, the
+        other's merges must begin with these."""
+        tokens = self.tokens + [token for token in other.numbers if token not in self.numbers]
+        both = Vocabulary(
+            self.kind, tokens, self.counts + [0] * (len(tokens) - len(self)), other.merges
+        )
+        for number, count in zip(
+            [UNKNOWN, *both.encode(other.tokens[1:])], other.counts, strict=True
+        ):
+            both.counts[number] += count
+        return both
 
     def __len__(self) -> int:
         return len(self.tokens)

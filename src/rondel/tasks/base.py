@@ -2,6 +2,7 @@
 
 import abc
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast
@@ -16,7 +17,9 @@ from rondel.data.tables.source import Source
 from rondel.errors import RondelError
 from rondel.options import Options, Settled, Value
 from rondel.store.config import ModelConfig, StoredConfig
+from rondel.store.vocabulary import Vocabulary
 from rondel.tasks.shared.graph import Graph
+from rondel.tasks.shared.inheriting import inherit_weights
 from rondel.tasks.shared.layers import TaskNetwork
 from rondel.tasks.shared.specimen import Alignment, Specimen
 from rondel.training.job import Epoch, Job, Validation
@@ -39,6 +42,8 @@ class Task(abc.ABC, Generic[Data, Encoded, Facts]):
     average: ClassVar[bool] = True  # whether a moving average of the weights is what is kept
     rowwise: ClassVar[bool] = False  # whether a row's prediction rests on that row alone
     plots: ClassVar[bool] = False  # whether its predictions have panels to draw
+    further_rate: ClassVar[float] = 0.5  # a child's default, as a share of a new model's
+    further_budget: ClassVar[float] = 0.5  # likewise
     stepwise: bool = False  # whether its graph is the stream's step, and not `graph`
     network: TaskNetwork
 
@@ -64,6 +69,41 @@ class Task(abc.ABC, Generic[Data, Encoded, Facts]):
 
     def initialise(self, data: Data) -> None:
         """Sets the parts of a new network that come from the training data."""
+
+    # A child of a trained model. All that a parent has keeps its place, and what is new follows.
+
+    def as_parent(self, options: Options) -> Self:
+        """The same network, with its child's options."""
+        parent = copy.copy(self)
+        parent.config = dataclasses.replace(self.config, options=options)
+        parent.options = self.options_type.of(options)
+        return parent
+
+    def read_further(self, source: Source) -> Data:
+        """The child's data. It must come out alike from the parent and from the resumed child."""
+        return self.read(source)
+
+    def split_further(self, data: Data) -> tuple[Data, Data]:
+        """As `split`, and likewise. The data need not be enough for a new model."""
+        return self.split(data, self.options)
+
+    def vocabularies_of(self, data: Data) -> Mapping[str, Vocabulary]:
+        """Those of the data alone, for each of this model's that may grow."""
+        return {}
+
+    def grown(self, data: Data) -> ModelConfig[Facts]:
+        """In the place of `design`: the parent's config, with the data's tokens and classes."""
+        known, found = self.config.vocabularies, self.vocabularies_of(data)
+        joined = {name: known[name].joined(own) for name, own in found.items()}
+        return dataclasses.replace(self.config, vocabularies={**known, **joined})
+
+    def completed_from(self, parent: Self, train: Data, valid: Data) -> ModelConfig[Facts]:
+        """In the place of `completed_config`."""
+        return self.config
+
+    def inherit(self, parent: Self, train: Data, valid: Data) -> None:
+        """In the place of `initialise`."""
+        inherit_weights(self.network, parent.network)
 
     # Training
 

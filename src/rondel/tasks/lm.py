@@ -1,6 +1,7 @@
 """Language models: predict the next character, byte or word."""
 
 import codecs
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -91,19 +92,17 @@ class LanguageModel(Task[Corpus, Text, NoFacts]):
     @classmethod
     def design(cls, data: Corpus, options: Options) -> ModelConfig[NoFacts]:
         _check_size(data, _LEAST_TOKENS - _LEAST_TOKENS // 10)
-        counts = data.counts()
-        if data.kind == "byte":
-            counts = dict.fromkeys(map(chr, range(256)), 0) | counts
-        size = _MOST_WORDS if data.kind == "word" else len(counts)
-        vocabulary = Vocabulary.fit(data.kind, counts, size, least=0)
+        vocabulary = _vocabulary(data)
         defaults = _defaults(data, len(vocabulary), options)
         settled = LanguageOptions.of(with_defaults(options, **defaults))
-        rows = max(1, min(settled.batch_size, (len(data) - 1) // settled.bptt))
-        if rows != settled.batch_size:
-            data.reading.notes.append(
-                f"the text fills only {rows} of a batch's {settled.batch_size} rows"
-            )
-        return ModelConfig("lm", settled.but(batch_size=rows), NoFacts(), {"tokens": vocabulary})
+        return ModelConfig("lm", _filled_by(data, settled), NoFacts(), {"tokens": vocabulary})
+
+    def vocabularies_of(self, data: Corpus) -> dict[str, Vocabulary]:
+        return {"tokens": _vocabulary(data)}
+
+    def grown(self, data: Corpus) -> ModelConfig[NoFacts]:
+        _check_size(data, _LEAST_TOKENS - _LEAST_TOKENS // 10)
+        return dataclasses.replace(super().grown(data), options=_filled_by(data, self.options))
 
     def encode(self, data: Corpus) -> Text:
         return Text(torch.from_numpy(data.numbers), integers(self.vocabulary.encode(data.tokens)))
@@ -192,6 +191,24 @@ def _check_size(data: Corpus, least: int) -> None:
             f"{data.reading.name} is too short: training needs at least {_LEAST_TOKENS} "
             f"{NOUNS[data.kind]}s, and it has {len(data)}"
         )
+
+
+def _vocabulary(data: Corpus) -> Vocabulary:
+    counts = data.counts()
+    if data.kind == "byte":
+        counts = dict.fromkeys(map(chr, range(256)), 0) | counts
+    size = _MOST_WORDS if data.kind == "word" else len(counts)
+    return Vocabulary.fit(data.kind, counts, size, least=0)
+
+
+def _filled_by(data: Corpus, options: LanguageOptions) -> LanguageOptions:
+    """With no more rows in a batch than the text has windows."""
+    rows = max(1, min(options.batch_size, (len(data) - 1) // options.bptt))
+    if rows != options.batch_size:
+        data.reading.notes.append(
+            f"the text fills only {rows} of a batch's {options.batch_size} rows"
+        )
+    return options.but(batch_size=rows)
 
 
 def _defaults(data: Corpus, tokens: int, options: Options) -> dict[str, float]:

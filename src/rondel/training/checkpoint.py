@@ -56,6 +56,14 @@ def to_tensors(arrays: Arrays) -> dict[str, Tensor]:
     return {name: torch.tensor(value) for name, value in arrays.items()}
 
 
+def stored_group(folder: Folder, group: str) -> dict[str, Tensor]:
+    """Of the resume state: the "best" weights, or the buffers that a child "inherited"."""
+    arrays, prefix = read_arrays(folder.file(RESUME))[0], f"{group}/"
+    return to_tensors(
+        {k.removeprefix(prefix): a for k, a in arrays.items() if k.startswith(prefix)}
+    )
+
+
 class CheckpointStore:
     """A run's folder. `fingerprints` name the examples, so that a resumed run knows them again.
     `stored` gives a network's state_dict the form in which a model is stored.
@@ -76,6 +84,7 @@ class CheckpointStore:
             fingerprints,
             stored,
         )
+        self.inherited: dict[str, Tensor] = {}  # a parent's buffers, from which a job is made
         self._started = False
         self._written: dict[str, Tensor] | None = None
 
@@ -100,7 +109,7 @@ class CheckpointStore:
                 self.folder.copy_encoder(self._config.encoder)
             self._started = True
         groups |= {"weights": checkpoint.network.state_dict(), "best": checkpoint.best}
-        groups["updater"] = checkpoint.updater.tensors()
+        groups |= {"updater": checkpoint.updater.tensors(), "inherited": self.inherited}
         tensors = {
             f"{group}/{n}": v for group, members in groups.items() for n, v in members.items()
         }

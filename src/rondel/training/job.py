@@ -66,3 +66,4 @@ class Job:
     validate: Callable[[], Validation]
     epochs: float  # the budget if none is given
     average: bool = False  # whether to validate and keep a moving average of the weights
+    trained: bool = False  # whether the first weights are a parent's, and so may be the best

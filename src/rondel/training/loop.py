@@ -60,6 +60,10 @@ class Loop:
         at.budget = self._budget.size
         self._job.network.train()
         with _deferred_signals(self._signals), self._display:
+            if self._job.trained and not at.step:
+                figures = self._score()[0].items()
+                shown = [f"{name} {value:.4g}" for name, value in figures if name != "error"]
+                self._display.say(f"Before the first step  valid: {', '.join(shown)} *")
             for batch, size in self._batches():
                 at.progress = self._budget.progress(at.seconds, at.epoch + at.batch / size)
                 self._step(batch)
@@ -121,9 +125,10 @@ class Loop:
         mean = since["loss"] / max(since["terms"], 1)
         self._display.step(at.progress, at.seconds, mean, since["tokens"] / since["seconds"])
 
-    def _validate(self, epochs: float) -> None:
-        at, since, network = self.checkpoint.position, self._since, self._job.network
-        start = time.perf_counter()
+    def _score(self) -> tuple[dict[str, float], bool, float]:
+        """Keeps the weights if they are the best. Returns the figures, whether those chose them,
+        and the seconds that the budget does not pay for."""
+        at, network = self.checkpoint.position, self._job.network
         with self.checkpoint.updater.averaged(), torch.no_grad(), packed_once(network):
             network.eval()
             figures, calibration, decides = distributed.agreed(self._job.validate())
@@ -134,9 +139,15 @@ class Loop:
                 at.best, at.best_step, at.best_progress = error, at.step, at.progress
                 self.checkpoint.best = weights_of(network) | dict(calibration)
             paused = time.perf_counter()
-            self.on_validation(at.progress)
+            if at.step:
+                self.on_validation(at.progress)
             paused = time.perf_counter() - paused
             network.train()
+        return figures, best and decides and bool(figures), paused
+
+    def _validate(self, epochs: float) -> None:
+        at, since, start = self.checkpoint.position, self._since, time.perf_counter()
+        figures, best, paused = self._score()
         self._origin += paused
         at.seconds = distributed.agreed(time.perf_counter() - self._origin)
         at.finished = at.progress == 1 or self._budget.stalled(at)
@@ -149,7 +160,7 @@ class Loop:
         }
         at.history.append(line | {"tokens_per_second": since["tokens"] / since["seconds"]})
         since.clear()
-        self._display.validation(at.history[-1], at.progress, best and decides and bool(figures))
+        self._display.validation(at.history[-1], at.progress, best)
         try:
             paused += self._call_back()
         finally:

@@ -18,6 +18,7 @@ from rondel.errors import RondelError, RondelWarning
 from rondel.options import Options
 from rondel.store.config import ModelConfig
 from rondel.store.scaling import Scaling
+from rondel.store.vocabulary import Vocabulary
 from rondel.tasks.base import Task
 from rondel.tasks.classify.network import InputFacts, Network, PoolingOptions, WholeReader
 from rondel.tasks.shared import encoders
@@ -84,6 +85,22 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Facts]):
     def initialise(self, data: Examples[Input, Label]) -> None:
         if isinstance(self.network, Network):
             self.network.take_vectors(self.config)
+
+    def split_further(
+        self, data: Examples[Input, Label]
+    ) -> tuple[Examples[Input, Label], Examples[Input, Label]]:
+        return split_examples(data, self.options, self.strata(data))
+
+    @staticmethod
+    def strata(data: Examples[Input, Label]) -> Sequence[str] | None:
+        """The kinds of example, each of which is to be in both parts."""
+        return None
+
+    def vocabularies_of(self, data: Examples[Input, Label]) -> dict[str, Vocabulary]:
+        if self.facts.scaling:
+            return {}
+        texts, options = list(map(str, data.inputs)), encoders.TextOptions.of(self.options)
+        return encoders.further_texts(texts, options, self.config.vocabularies)
 
     def encode(self, data: Examples[Input, Label]) -> Encoded[Label]:
         if not len(data):

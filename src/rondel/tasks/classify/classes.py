@@ -25,6 +25,7 @@ from rondel.tasks.shared.labels import (
     mean_loss,
     selection_error,
     summed_loss,
+    with_classes_of,
 )
 from rondel.tasks.shared.metrics import label_figures, label_scores
 from rondel.training.job import Validation
@@ -56,7 +57,14 @@ class ChoosingClass(ManyToOne[str, Facts]):
         cls, data: Examples[Input, str], options: Options
     ) -> tuple[Examples[Input, str], Examples[Input, str]]:
         count_classes(data)  # which refuses labels that are no classes
-        return split_examples(data, options, strata=data.labels)
+        return split_examples(data, options, cls.strata(data))
+
+    @staticmethod
+    def strata(data: Examples[Input, str]) -> Sequence[str]:
+        return data.labels
+
+    def grown(self, data: Examples[Input, str]) -> ModelConfig[Facts]:
+        return super().grown(data).with_facts(with_classes_of(self.facts, data))
 
     @staticmethod
     def design_classes(data: Examples[Input, str], options: Options) -> ModelConfig[ClassifyFacts]:

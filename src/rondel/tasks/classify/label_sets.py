@@ -15,6 +15,7 @@ from rondel.arrays import Integers
 from rondel.data.readers.examples import Examples, Input, LabelSet, SetKind
 from rondel.data.readers.several_labels import INPUT_KINDS, SET_KINDS, LabelSets, label_separator
 from rondel.data.reading import Known
+from rondel.data.tables.source import Source
 from rondel.errors import RondelError, RondelWarning
 from rondel.options import Options
 from rondel.store.config import ModelConfig
@@ -27,13 +28,14 @@ from rondel.tasks.classify.network import InputFacts, Network, WholeReader
 from rondel.tasks.classify.thresholds import UNKNOWN, Decision, fit_decision, summed_entropy
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.graph import Graph
-from rondel.tasks.shared.labels import IGNORED, ClassCounts, Classes, selection_error
+from rondel.tasks.shared.labels import IGNORED, ClassCounts, Classes, selection_error, with_classes
 from rondel.tasks.shared.layers import Head
 from rondel.training.job import Validation
 
 Sets = Examples[Input, LabelSet]
 
 _MOST_CLASSES, _MOST_TARGETS = 5000, 2 * 10**9  # a target is a byte for an example and a class
+_FEWEST_TO_DECIDE = 3
 
 
 @dataclass(kw_only=True)
@@ -78,11 +80,38 @@ class ChoosingSet(ManyToOne[LabelSet, Facts]):
 
     @classmethod
     def split(cls, data: Sets, options: Options) -> tuple[Sets, Sets]:
-        """By each example's rarest label, so that both parts have the rare ones."""
         _count_classes(data)
+        return split_examples(data, options, cls.strata(data))
+
+    @staticmethod
+    def strata(data: Sets) -> Sequence[str]:
+        """Each example's rarest label, so that both parts have the rare ones."""
         counts = data.class_counts()
-        rarest = [min(own.names, key=counts.__getitem__, default="") for own in data.labels]
-        return split_examples(data, options, strata=rarest)
+        return [min(own.names, key=counts.__getitem__, default="") for own in data.labels]
+
+    def grown(self, data: Sets) -> ModelConfig[Facts]:
+        facts = with_classes(self.facts, _count_classes(data, least=1))
+        _check_size(facts.classes, data)
+        facts.examples += len(data)
+        facts.at_least_one &= all(own.names for own in data.labels) or bool(
+            self._without_column(data)
+        )
+        return super().grown(data).with_facts(facts)
+
+    def read(self, source: Source, labelled: bool = True) -> Sets:
+        """Where classes have columns, nothing is known of a class that has none."""
+        data = super().read(source, labelled)
+        return _not_knowing(data, self._without_column(data))
+
+    def read_further(self, source: Source) -> Sets:
+        """A class that no cell names would be learnt as one that never occurs."""
+        data = self.read(source)
+        named = set(self.classes.respelt(list(data.class_counts())))
+        return data if _columns(data) else _not_knowing(data, sorted({*self.classes.names} - named))
+
+    def _without_column(self, data: Sets) -> list[str]:
+        columns = set(self.classes.respelt(_columns(data)))
+        return sorted(set(self.classes.names) - columns) if columns else []
 
     @staticmethod
     def design_sets(data: Sets, options: Options) -> ModelConfig[SetFacts]:
@@ -159,6 +188,11 @@ class ChoosingSet(ManyToOne[LabelSet, Facts]):
         for rows, own in outputs:
             logits[rows] = own
         decision = fit_decision(logits, targets, self.facts.at_least_one)
+        if self.config.parent:  # whose decision stays for a class that hardly occurs here
+            enough = (targets == 1).sum(0) >= _FEWEST_TO_DECIDE
+            decision = Decision(
+                *(a.where(enough, b) for a, b in zip(decision, self.decision, strict=True))
+            )
         chosen = decision.chosen(decision.probabilities(logits), self.facts.at_least_one)
         hits = (chosen & (targets == 1)).sum(0)
         sizes = (chosen & (targets != UNKNOWN)).sum(0) + (targets == 1).sum(0)
@@ -176,13 +210,11 @@ class ChoosingSet(ManyToOne[LabelSet, Facts]):
         guesses = self._choices(self.encode(data).inputs)
         columns = self.classes.respelt(_columns(data))
         true = [set(self.classes.respelt(own.names)) for own in data.labels]
-        # Where classes have columns, nothing is known of a class that has none.
-        absent = set(self.classes.names) - set(columns) if columns else set()
-        if absent:
-            names = ", ".join(map(repr, sorted(absent)[:5])) + ", …" * (len(absent) > 5)
+        if absent := self._without_column(data):
+            names = ", ".join(map(repr, absent[:5])) + ", …" * (len(absent) > 5)
             message = f"{data.reading.name}: labels without a column are not scored: {names}"
             warnings.warn(message, RondelWarning, stacklevel=3)
-        unknown = [absent.union(self.classes.respelt(own.unknown)) for own in data.labels]
+        unknown = [set(self.classes.respelt(own.unknown)) for own in data.labels]
 
         def figures(guesses: Sequence[Collection[str]]) -> Figures:
             scored = [set(own) - left for own, left in zip(guesses, unknown, strict=True)]
@@ -215,22 +247,31 @@ class ClassifySets(ChoosingSet[SetFacts]):
         return cls.design_sets(data, options)
 
 
+def _not_knowing(data: Sets, classes: list[str]) -> Sets:
+    labels = [dataclasses.replace(own, unknown=(*own.unknown, *classes)) for own in data.labels]
+    return dataclasses.replace(data, labels=labels) if classes else data
+
+
 def _columns(data: Sets) -> list[str]:
     return data.columns if isinstance(data, LabelSets) else []
 
 
-def _count_classes(data: Sets) -> ClassCounts:
+def _count_classes(data: Sets, least: int = 2) -> ClassCounts:
     """Refuses labels from which nothing can be learnt."""
     counts, name = data.class_counts(), data.reading.name
     classes = _columns(data) or sorted(counts)
-    if len({own.names for own in data.labels}) < 2:
+    if len({own.names for own in data.labels}) < least:
         raise RondelError(f"{name}: every example has the same labels; check --label")
+    _check_size(classes, data)
+    return ClassCounts(classes, [counts[own] for own in classes])
+
+
+def _check_size(classes: list[str], data: Sets) -> None:
     if len(classes) > _MOST_CLASSES or len(classes) * len(data) > _MOST_TARGETS:
         raise RondelError(
-            f"{name} has {len(classes):,} different labels in {len(data):,} examples; the limits "
-            f"are {_MOST_CLASSES:,} labels, and {_MOST_TARGETS:,} labels times examples"
+            f"{data.reading.name} has {len(classes):,} different labels in {len(data):,} examples; "
+            f"the limits are {_MOST_CLASSES:,} labels, and {_MOST_TARGETS:,} labels times examples"
         )
-    return ClassCounts(classes, [counts[own] for own in classes])
 
 
 def set_figures(

@@ -14,22 +14,28 @@ from torch import Tensor, nn
 from rondel.arrays import Integers
 from rondel.data.text.ngrams import KIND_SHIFT, KINDS, ngrams_of
 from rondel.tasks.shared.batches import Ragged
+from rondel.tasks.shared.inheriting import for_more_classes
 
 MOST_NGRAMS = 400_000
 _MOST_WEIGHTS = 6_000_000
 _KIND_SIZES = (0.5, 1.0, 1.0)  # the length of a text's vector of words, characters and letters
 _VARIANCE = 2.5  # of a weight, before any data: scikit-learn's C
+_BIAS_PRECISION = 10.0  # around a parent's; a new model's bias is free
 _ITERATIONS = 40
 _SHARES_SPREAD = 0.5  # of their logarithms, around the usual ones
 
 
-def commonest_ngrams(texts: Sequence[str], outputs: int) -> Integers:
-    """Their keys, in order."""
+def commonest_ngrams(texts: Sequence[str], outputs: int, known: Integers | None = None) -> Integers:
+    """Their keys, in order. The `known` ones are among them, and others as far as there is room."""
     keys, counts = np.unique(
         np.concatenate([chunk.keys for chunk in ngrams_of(texts)]), return_counts=True
     )
     most = min(MOST_NGRAMS, _MOST_WEIGHTS // outputs)
-    return np.sort(keys[np.argsort(-counts, kind="stable")[:most]])
+    ranked = keys[np.argsort(-counts, kind="stable")]
+    if known is None:
+        return np.sort(ranked[:most])
+    new = ranked[~np.isin(ranked, known, assume_unique=True)]
+    return np.sort(np.concatenate([known, new[: max(most - len(known), 0)]]))
 
 
 class _Sparse(NamedTuple):
@@ -52,6 +58,13 @@ class _Sparse(NamedTuple):
         return _Sparse(rows[order], starts, self.values[order])
 
 
+class Prior(NamedTuple):
+    """A parent's weights, around which its child's are expected."""
+
+    weight: Tensor
+    bias: Tensor
+
+
 class LinearPath(nn.Module):
     """Number 0 stands for no n-gram. With one output, that is the second of two classes."""
 
@@ -72,6 +85,22 @@ class LinearPath(nn.Module):
     def know(self, keys: Integers) -> None:
         """They fit, unless the data of a resumed run has changed, which is refused later."""
         self.keys[1 : len(keys) + 1] = torch.from_numpy(keys[: len(self.keys) - 1])
+
+    def start_from(self, old: "LinearPath", texts: Sequence[str], total: int, sets: bool) -> None:
+        """The old n-grams keep their weights and rarities. There are `total` texts, old and new.
+        With `sets`, each output is a sigmoid of its own."""
+        outputs = len(self.bias)
+        places = 1 + torch.searchsorted(self.keys[1:], old.keys[1:])
+        self._count_rarities(self.numbers(texts), total)
+        self.rarity[places] = old.rarity[1:]
+        before = torch.cat([old.bias[None], old.weight[1:]])
+        after = (
+            F.pad(before, (0, outputs - len(old.bias)))
+            if sets
+            else for_more_classes(before.T, outputs).T
+        )
+        self.weight.zero_()[places], self.bias[:] = after[1:], after[0]
+        self.shares.copy_(old.shares)
 
     def numbers(self, texts: Sequence[str]) -> Ragged:
         """Of each text's known n-grams."""
@@ -107,29 +136,42 @@ class LinearPath(nn.Module):
         values *= (np.tile(_KIND_SIZES, len(numbers)) / sizes).astype(np.float32)[parts]
         return _Sparse(*map(torch.from_numpy, (columns, numbers.starts.astype(np.int32), values)))
 
-    def fit(self, numbers: Ragged, marks: Tensor, loss: Callable[[Tensor], Tensor]) -> None:
-        """`marks` is [N, classes], with 1 where a text has a class; `loss` takes all logits."""
+    def _count_rarities(self, numbers: Ragged, total: int) -> None:
         counts = np.bincount(numbers.values[:-1], minlength=len(self.keys))
-        rarity = np.where(counts, 1 + np.log((1 + len(numbers)) / (1 + counts)), 0)
+        rarity = np.where(counts, 1 + np.log((1 + total) / (1 + counts)), 0)
         self.rarity.copy_(torch.from_numpy(rarity))
+
+    def fit(
+        self,
+        numbers: Ragged,
+        marks: Tensor,
+        loss: Callable[[Tensor], Tensor],
+        prior: Prior | None = None,
+    ) -> None:
+        """`marks` is [N, classes], with 1 where a text has a class; `loss` takes all logits."""
+        if not prior:
+            self._count_rarities(numbers, len(numbers))
         matrix = self._matrix(numbers)
         transposed = matrix.transposed(len(self.keys))
         present = transposed._replace(values=torch.ones_like(transposed.values))
         spread = _VARIANCE**0.5 * (0.5 + 0.5 * _telling(present @ marks))[:, None]
         # In units of each weight's spread, so that the prior is the same for all.
         free, bias = torch.zeros(self.weight.shape), torch.zeros(self.bias.shape)
+        start, firmness = torch.zeros(()), 0.0  # the prior's logits, and its precision of a bias
+        if prior:
+            start, firmness = matrix @ prior.weight + prior.bias, _BIAS_PRECISION
 
         def objective() -> Tensor:
-            logits = (matrix @ (free * spread) + bias).requires_grad_()
+            logits = (matrix @ (free * spread) + bias + start).requires_grad_()
             total = loss(logits)
             (slopes,) = torch.autograd.grad(total, logits)
             free.grad = (transposed @ slopes).mul_(spread).add_(free)
-            bias.grad = slopes.sum(0)
-            return total.detach() + free.square().sum() / 2
+            bias.grad = slopes.sum(0) + firmness * bias
+            return total.detach() + (free.square().sum() + firmness * bias.square().sum()) / 2
 
         _minimise([free, bias], objective, _ITERATIONS)
-        self.weight.copy_(free * spread)
-        self.bias.copy_(bias)
+        self.weight.copy_(free * spread + (prior.weight if prior else 0))
+        self.bias.copy_(bias + (prior.bias if prior else 0))
 
 
 def _telling(counts: Tensor) -> Tensor:

@@ -22,8 +22,9 @@ class Neighbours(nn.Module):
         self.register_buffer("classes", torch.zeros(count, dtype=torch.int64))
 
     def keep(self, sequences: Ragged, classes: Tensor) -> None:
-        self.series.copy_(self._stretched(sequences, np.arange(len(sequences))))
-        self.classes.copy_(classes)
+        """In the last places. A parent's have the first."""
+        self.series[-len(classes) :] = self._stretched(sequences, np.arange(len(sequences)))
+        self.classes[-len(classes) :] = classes
 
     def nearest_classes(self, sequences: Ragged) -> list[int]:
         kept, found = self.series.cpu().flatten(1).double(), []

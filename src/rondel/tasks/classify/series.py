@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Self
 
 import msgspec
 import numpy as np
@@ -53,10 +53,20 @@ class ClassifySeries(ChoosingClass[SeriesFacts]):
         return config.with_facts(SeriesFacts(**vars(config.facts), shapes=shapes))
 
     def completed_config(self, train: Series, valid: Series) -> ModelConfig[SeriesFacts]:
-        count, steps = len(self.all_given(train, valid)), _typical_steps(train)
-        if count * steps * self._channels > neighbours.MOST_VALUES:
+        return self._with_neighbours(len(self.all_given(train, valid)), _typical_steps(train))
+
+    def completed_from(
+        self, parent: Self, train: Series, valid: Series
+    ) -> ModelConfig[SeriesFacts]:
+        if not self.facts.neighbours:
             return self.config
-        return self.config.with_facts(dataclasses.replace(self.facts, neighbours=(count, steps)))
+        count, steps = self.facts.neighbours
+        return self._with_neighbours(count + len(self.all_given(train, valid)), steps)
+
+    def _with_neighbours(self, count: int, steps: int) -> ModelConfig[SeriesFacts]:
+        fit = count * steps * self._channels <= neighbours.MOST_VALUES
+        kept = (count, steps) if fit else None
+        return self.config.with_facts(dataclasses.replace(self.facts, neighbours=kept))
 
     @property
     def _channels(self) -> int:
@@ -83,7 +93,7 @@ class ClassifySeries(ChoosingClass[SeriesFacts]):
     def job(self, train: Series, valid: Series) -> Job:
         given = self.all_given(train, valid)
         # They fit, unless the data of a resumed run has changed, which is refused later.
-        if self._neighbours and len(given) == len(self._neighbours.classes):
+        if self._neighbours and len(given) <= len(self._neighbours.classes):
             self._neighbours.keep(*self.encode(given)[:2])
         return super().job(train, valid)
 
@@ -95,7 +105,7 @@ class ClassifySeries(ChoosingClass[SeriesFacts]):
 
     def validate(self, examples: Encoded[str]) -> Validation:
         few = bool(self.facts.shapes) and len(examples.inputs) < _FEWEST_TO_CHOOSE_BY
-        return super().validate(examples)._replace(decides=not few)
+        return super().validate(examples)._replace(decides=bool(self.config.parent) or not few)
 
     def finish(self, train: Series, valid: Series, refit: Callable[[Job], None]) -> list[str]:
         return self.refit_on_all(train, valid, refit) if self.facts.shapes else []

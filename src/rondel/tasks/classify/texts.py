@@ -6,7 +6,7 @@ import functools
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, TypeVar
+from typing import Annotated, Self, TypeVar
 
 import msgspec
 import numpy as np
@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rondel.arrays import Floats
+from rondel.arrays import Floats, Integers
 from rondel.data.readers.examples import Examples, Input, LabelSet
 from rondel.errors import RondelWarning
 from rondel.options import Options
@@ -26,6 +26,7 @@ from rondel.tasks.classify.label_sets import ChoosingSet, SetFacts
 from rondel.tasks.classify.linear_path import (
     MOST_NGRAMS,
     LinearPath,
+    Prior,
     commonest_ngrams,
     fitted_shares,
 )
@@ -76,11 +77,34 @@ class ReadingTexts(ManyToOne[Label, Facts]):
     def completed_config(
         self, train: Examples[Input, Label], valid: Examples[Input, Label]
     ) -> ModelConfig[Facts]:
-        texts, classes = self._read_by_path(self.all_given(train, valid).inputs), self._classes
+        return self._with_ngrams(self.all_given(train, valid), None)
+
+    def completed_from(
+        self, parent: Self, train: Examples[Input, Label], valid: Examples[Input, Label]
+    ) -> ModelConfig[Facts]:
+        if not parent._linear:
+            return self.config
+        return self._with_ngrams(self.all_given(train, valid), parent._linear.keys[1:].numpy())
+
+    def inherit(
+        self, parent: Self, train: Examples[Input, Label], valid: Examples[Input, Label]
+    ) -> None:
+        super().inherit(parent, train, valid)
+        if (linear := self._linear) and (old := parent._linear):
+            texts = self._read_by_path(self.all_given(train, valid).inputs)
+            linear.know(commonest_ngrams(texts, self._classes, old.keys[1:].numpy()))
+            total = getattr(parent.facts, "examples", sum(parent.facts.counts)) + len(texts)
+            linear.start_from(old, texts, total, self.known().sets)
+
+    def _with_ngrams(
+        self, given: Examples[Input, Label], known: Integers | None
+    ) -> ModelConfig[Facts]:
+        texts, classes = self._read_by_path(given.inputs), self._classes
         characters = sum(map(len, texts))
         if characters > min(_MOST_CHARACTERS, _MOST_WORK // classes) or classes > _MOST_CLASSES:
-            return self.config
-        ngrams = len(commonest_ngrams(texts, classes)) or None
+            ngrams = None
+        else:
+            ngrams = len(commonest_ngrams(texts, classes, known)) or None
         return self.config.with_facts(dataclasses.replace(self.facts, ngrams=ngrams))
 
     @property
@@ -124,16 +148,26 @@ class ReadingTexts(ManyToOne[Label, Facts]):
         given, valid = self.all_given(train, valid), as_weighed(valid)
         held_out = self.encode(valid)
         texts, targets = self._read_by_path(given.inputs), self.targets(given.labels)
-        linear.know(commonest_ngrams(texts, self._classes))
-        ngrams = linear.numbers(texts)
-        self._fit(linear, ngrams.take(np.arange(len(train))), targets[: len(train)], train.weights)
+        usual, prior = torch.tensor(_USUAL_SHARES[bool(self.options.vectors)]), None
+        if self.config.parent:
+            usual = linear.shares.to("cpu", copy=True)
+            prior = Prior(*(own.to("cpu", copy=True) for own in (linear.weight, linear.bias)))
+        else:
+            linear.know(commonest_ngrams(texts, self._classes))
+        ngrams, first = linear.numbers(texts), np.arange(len(train))
+        self._fit(linear, ngrams.take(first), targets[: len(train)], train.weights, prior)
         answers = self._widened(linear.logits(linear.numbers(self._read_by_path(valid.inputs))))
         if given is not train:
-            self._fit(linear, ngrams, targets, given.weights)
-        return self._job(self.encode(train), lambda: self._validate_blend(held_out, answers))
+            self._fit(linear, ngrams, targets, given.weights, prior)
+        return self._job(self.encode(train), lambda: self._validate_blend(held_out, answers, usual))
 
     def _fit(
-        self, linear: LinearPath, ngrams: Ragged, targets: Tensor, weights: Floats | None
+        self,
+        linear: LinearPath,
+        ngrams: Ragged,
+        targets: Tensor,
+        weights: Floats | None,
+        prior: Prior | None,
     ) -> None:
         times = 1 if weights is None else 8
         rows = torch.from_numpy(drawn_by(weights, times * len(targets), np.random.default_rng(0)))
@@ -141,14 +175,15 @@ class ReadingTexts(ManyToOne[Label, Facts]):
         def loss(logits: Tensor) -> Tensor:
             return self._head.loss(self._widened(logits[rows]), targets[rows]) / times
 
-        linear.fit(ngrams, self.marks(targets), loss)
+        linear.fit(ngrams, self.marks(targets), loss, prior)
 
-    def _validate_blend(self, examples: Encoded[Label], linear_logits: Tensor) -> Validation:
+    def _validate_blend(
+        self, examples: Encoded[Label], linear_logits: Tensor, usual: Tensor
+    ) -> Validation:
         """Weights are chosen by the blend's loss, which is steadier than its accuracy."""
         paths = linear_logits.repeat(2, 1, 1)
         for rows, logits in super().outputs(examples.inputs):
             paths[0, rows] = logits
-        usual = torch.tensor(_USUAL_SHARES[bool(self.options.vectors)])
         loss = functools.partial(self.plain_loss, targets=examples.targets)
         shares = fitted_shares(paths.nan_to_num(), loss, usual)
         blend = np.arange(len(examples.targets)), _blend(shares, paths)

@@ -83,6 +83,7 @@ class ForecastFacts:
     cycles: list[dates.Cycle] = field(default_factory=list)
     inputs: list[Input] = field(default_factory=list)  # the features, then the known columns
     habits: dict[str, Habits] = field(default_factory=dict)  # by series
+    earlier: dict[str, Tail] | None = None  # a parent's tails, which its child's data goes on from
 
     def check(self, options: ForecastOptions) -> None:
         targets, inputs = len(options.target), len(input_names(options))
@@ -90,7 +91,7 @@ class ForecastFacts:
         sizes += [part for habits in self.habits.values() for part in habits]
         check_sizes("targets and scales", targets, *map(len, sizes))
         check_sizes("columns and their scales", inputs * bool(self.members), len(self.inputs))
-        for tail in self.tails.values():
+        for tail in [*self.tails.values(), *(self.earlier or {}).values()]:
             check_sizes("columns and tails", targets + inputs, *map(len, tail.rows or [[]]))
         if max(self.period, self.segment / 2, self.week or 0) > options.lookback:
             raise ValueError("its period or its segment is longer than its lookback")

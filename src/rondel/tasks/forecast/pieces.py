@@ -15,14 +15,16 @@ from rondel.tasks.forecast.windows import Piece
 Context = Mapping[str, Series]  # what came before, by the series' name
 
 
-def held_out_ends(data: SeriesSet, options: Options) -> tuple[SeriesSet, SeriesSet]:
-    """The end of each series is held out. One too short for that only trains."""
+def held_out_ends(data: SeriesSet, options: Options, seen: Context) -> tuple[SeriesSet, SeriesSet]:
+    """The end of each series is held out. One too short for that only trains. What a parent has
+    `seen` would flatter it, so that is held out only to fill a horizon."""
     horizon = checked_horizon(data, options, 2)
     train, held = {}, {}
     for name, (start, values) in data.series.items():
         cut = len(values)
         if len(values) >= 2 * horizon + 3:
-            cut -= max(horizon, len(values) // 6)
+            new = start + cut - seen[name].end if name in seen else 0
+            cut -= max(horizon, min(len(values) // 6, new if new > 0 else cut))
             held[name] = Series(start + cut, values[cut:])
         train[name] = Series(start, values[:cut])
     return data.with_series(train), data.with_series(held)
@@ -34,6 +36,15 @@ def continued(before: Series | None, later: Series, lookback: int) -> Series:
         return later
     gap = np.full((later.start - before.end, later.values.shape[1]), np.nan)
     return Series(before.start, np.concatenate([before.values, gap, later.values]))
+
+
+def after(before: Series | None, later: Series, lookback: int) -> Series:
+    """As `continued`, where the two may overlap. The later one's rows count."""
+    if before is None or later.start <= before.start:
+        return later
+    return continued(
+        Series(before.start, before.values[: later.start - before.start]), later, lookback
+    )
 
 
 def up_to_last_value(series: Series, targets: int) -> Series:

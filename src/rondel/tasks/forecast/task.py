@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterator
+from typing import Self
 
 import numpy as np
 import torch
@@ -49,7 +50,8 @@ from rondel.tasks.shared.specimen import Row, Specimen, rows_that_fit, share_of
 from rondel.training.job import Epoch, Job, Validation
 
 _VALIDATION_WINDOWS, _VERDICT_WINDOWS, _REFIT_WINDOWS = 3000, 12_000, 300
-_DEFAULT_STEPS, _MOST_EPOCHS = 1200, 100
+_DEFAULT_STEPS, _MOST_EPOCHS, _MOST_FURTHER_EPOCHS = 1200, 100, 3
+_PARENT_HORIZONS = 50  # that a parent's calibration counts for, beside a child's validation part
 _REFIT_BATCHES = 10  # that count as an epoch of the refit
 _MOST_BACKTEST_ROWS = 50_000_000
 
@@ -57,6 +59,7 @@ _MOST_BACKTEST_ROWS = 50_000_000
 class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
     facts_type, options_type = ForecastFacts, ForecastOptions
     plots = True
+    further_rate, further_budget = 0.2, 0.1
     options: ForecastOptions
     network: Forecaster
 
@@ -78,11 +81,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
 
     @classmethod
     def split(cls, data: SeriesSet, options: Options) -> tuple[SeriesSet, SeriesSet]:
-        targets = len(data.targets)
-        filled = {name: pieces.up_to_last_value(s, targets) for name, s in data.series.items()}
-        return pieces.held_out_ends(
-            data.with_series({n: s for n, s in filled.items() if len(s.values)}), options
-        )
+        return pieces.held_out_ends(_filled(data), options, {})
 
     @classmethod
     def design(cls, data: SeriesSet, options: Options) -> ModelConfig[ForecastFacts]:
@@ -105,6 +104,40 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
             chosen = windows.sample(4 * rows_at_once(self.options))
             self.network.start_from_the_best(*windows.take(chosen).tensors(windows.unit(chosen)))
 
+    def as_parent(self, options: Options) -> Self:
+        parent = super().as_parent(options)
+        parent.facts = dataclasses.replace(self.facts, earlier=self.facts.tails)
+        parent.config = parent.config.with_facts(parent.facts)
+        return parent
+
+    def read_further(self, source: Source) -> SeriesSet:
+        """New rows get the parent's last ones before them."""
+        data, earlier, steps = self.read(source), self._earlier(), self.options.lookback
+        series = {n: pieces.after(earlier.get(n), own, steps) for n, own in data.series.items()}
+        if new := [name for name in series if name not in earlier]:
+            data.reading.note("series that are new to the model", map(repr, new), "name")
+        return data.with_series(series)
+
+    def split_further(self, data: SeriesSet) -> tuple[SeriesSet, SeriesSet]:
+        return pieces.held_out_ends(_filled(data), self.options, self._earlier())
+
+    def completed_from(
+        self, parent: Self, train: SeriesSet, valid: SeriesSet
+    ) -> ModelConfig[ForecastFacts]:
+        """A series keeps its scale, and its later tail. One value below 0 lifts its floor."""
+        old, found = self.facts, self.completed_config(train, valid).facts
+        tails, habits = found.tails | old.tails, found.habits | old.habits
+        for name, own in found.habits.items():
+            tails[name] = max(found.tails[name], tails[name], key=lambda t: t.start + len(t.rows))
+            floored = np.logical_and(own.floored, habits[name].floored).tolist()
+            habits[name] = habits[name]._replace(floored=floored)
+        floored = np.all([old.floored, *(own.floored for own in habits.values())], 0).tolist()
+        facts = dataclasses.replace(old, tails=tails, habits=habits, floored=floored)
+        return self.config.with_facts(facts)
+
+    def _earlier(self) -> dict[str, Series]:
+        return {name: tail.series() for name, tail in (self.facts.earlier or {}).items()}
+
     def job(self, train: SeriesSet, valid: SeriesSet) -> Job:
         held_out = self._held_out(train, valid)
         return self._job(self.encode(train), lambda: self.validate(held_out))
@@ -116,7 +149,9 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
         return self._batches(examples, examples.drawn(len(examples), 1, random))
 
     def default_epochs(self, examples: Windows) -> float:
-        return min(_MOST_EPOCHS, _DEFAULT_STEPS * self.options.batch_size / len(examples))
+        # A child that passes often over a few rows forgets the many that it has not got.
+        most = _MOST_FURTHER_EPOCHS / self.further_budget if self.config.parent else _MOST_EPOCHS
+        return min(most, _DEFAULT_STEPS * self.options.batch_size / len(examples))
 
     def validate(self, examples: Windows) -> Validation:
         losses, errors, spreads, targets = [], [], [], []
@@ -131,10 +166,18 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
             len(self.options.target),
             learnt=bool(self.facts.members),
         )
-        return Validation(
-            {"loss": float(np.nanmean(np.concatenate(losses)))},
-            {name: torch.from_numpy(own).float() for name, own in calibration.items()},
-        )
+        buffers = {name: torch.from_numpy(own).float() for name, own in calibration.items()}
+        if self.config.parent:
+            buffers = self._with_inherited(buffers, len(examples) / len(self.options.target))
+        return Validation({"loss": float(np.nanmean(np.concatenate(losses)))}, buffers)
+
+    def _with_inherited(self, found: dict[str, Tensor], origins: float) -> dict[str, Tensor]:
+        """A few new rows say less of the errors than the parent's calibration does."""
+        old = {name: self.network.get_buffer(name).cpu() for name in found}
+        if "stretch" in found:  # which was fitted to spreads that had the parent's
+            found = found | {"stretch": found["stretch"] * old["stretch"]}
+        share = origins / (origins + _PARENT_HORIZONS * self.options.horizon)
+        return {name: old[name].lerp(own, share) for name, own in found.items()}
 
     def finish(self, train: SeriesSet, valid: SeriesSet, refit: Callable[[Job], None]) -> list[str]:
         held_out = self._held_out(train, valid)
@@ -306,7 +349,13 @@ class _FirstForecast(Forecast):
 
     @classmethod
     def split(cls, data: SeriesSet, options: Options) -> tuple[SeriesSet, SeriesSet]:
-        return pieces.held_out_ends(data, options)
+        return pieces.held_out_ends(data, options, {})
+
+
+def _filled(data: SeriesSet) -> SeriesSet:
+    """Without the blank rows at each series' end."""
+    filled = {n: pieces.up_to_last_value(s, len(data.targets)) for n, s in data.series.items()}
+    return data.with_series({name: own for name, own in filled.items() if len(own.values)})
 
 
 def _as_set(data: SeriesSet, own: list[Piece]) -> SeriesSet:

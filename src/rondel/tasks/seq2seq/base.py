@@ -7,7 +7,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -28,6 +28,7 @@ from rondel.tasks.base import Figures, Task
 from rondel.tasks.seq2seq.decoder import STOP, Decoder, WritingOptions
 from rondel.tasks.seq2seq.search import search
 from rondel.tasks.shared.batches import Ragged, buckets, integers, random_split
+from rondel.tasks.shared.encoders import further_subwords
 from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.specimen import Row, Specimen, random_rows, rows_that_fit, share_of
 from rondel.training.job import Epoch, Validation
@@ -69,6 +70,12 @@ def fit_side(texts: list[str], richness: float) -> Vocabulary:
     """The more text, the more subwords it can teach."""
     merges = richness * math.sqrt(sum(len(text.split()) for text in texts))
     return fit_subwords(texts, len(set("".join(texts))) + min(int(merges), 30_000), [END])
+
+
+def further_side(known: Vocabulary, texts: list[str], richness: float) -> Vocabulary:
+    further = further_subwords(known, fit_side(texts, richness), texts)
+    further.counts[STOP] = len(texts)
+    return further
 
 
 def longest_in_tokens(texts: list[str], vocabulary: Vocabulary) -> int:
@@ -116,6 +123,15 @@ class Seq2Seq(Task[Pairs[Input], Encoded, Facts]):
         if not held:
             raise RondelError(f"{data.reading.name} has one example, and training needs two")
         return data.take(train), data.take(held)
+
+    def vocabularies_of(self, data: Pairs[Input]) -> dict[str, Vocabulary]:
+        return {"target": further_side(self.config.vocabularies["target"], data.texts, 6)}
+
+    def grown(self, data: Pairs[Input]) -> ModelConfig[Facts]:
+        config = super().grown(data)
+        longest = longest_in_tokens(data.texts, config.vocabularies["target"])
+        longest = max(longest, self.facts.longest_output)
+        return config.with_facts(replace(self.facts, longest_output=longest))
 
     def encode(self, data: Pairs[Input]) -> Encoded:
         most, targets = self.options.max_length, self.subwords.encode(data.texts)

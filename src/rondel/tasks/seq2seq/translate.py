@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import torch
@@ -24,6 +24,7 @@ from rondel.tasks.seq2seq.base import (
     OutputFacts,
     Seq2Seq,
     fit_side,
+    further_side,
     longest_in_tokens,
     output_facts,
 )
@@ -119,6 +120,16 @@ class Translate(Seq2Seq[str, TranslateFacts]):
             "lr": round(0.004 * min(192 / size, 1) ** 0.5, 4),
         }
         return ModelConfig("translate", with_defaults(options, **DEFAULTS | defaults), facts, known)
+
+    def vocabularies_of(self, data: Pairs[str]) -> dict[str, Vocabulary]:
+        source = further_side(self.config.vocabularies["source"], data.inputs, 10)
+        return super().vocabularies_of(data) | {"source": source}
+
+    def grown(self, data: Pairs[str]) -> ModelConfig[TranslateFacts]:
+        config = super().grown(data)
+        longest = longest_in_tokens(data.inputs, config.vocabularies["source"])
+        longest = max(longest, self.facts.longest_input)
+        return config.with_facts(replace(config.facts, longest_input=longest))
 
     def inputs(self, given: Sequence[object]) -> Ragged:
         texts = [text for text in given if isinstance(text, str)]

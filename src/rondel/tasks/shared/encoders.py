@@ -1,8 +1,9 @@
 """From texts, words and numeric frames to the vectors that a recurrent stack reads."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from rondel.store.scaling import Scaling, listed
 from rondel.store.token_table import TokenTable, learnt, table_in
 from rondel.store.vocabulary import UNKNOWN, Vocabulary
 from rondel.tasks.shared.batches import Ragged, floats
+from rondel.tasks.shared.inheriting import Growing
 
 _SUBWORDS = 8000
 _DAMPED_GAIN, _HALF_DAMPED = 0.3, 100  # a trait that occurs so often has half of that gain
@@ -34,7 +36,7 @@ class TextOptions(Settled):
     embedding: int
 
 
-class TraitEmbedding(nn.Module):
+class TraitEmbedding(Growing):
     """The sum of a vector for each trait of a token: [..., traits] to [..., size].
 
     In training a trait is sometimes hidden, a rare one more often, which teaches the network to
@@ -65,6 +67,20 @@ class TraitEmbedding(nn.Module):
         if self._gains is not None:
             vectors = vectors * self._gains.to(numbers.device)[numbers + starts].unsqueeze(-1)
         return vectors.sum(-2)
+
+    def take_over(self, old: Self) -> None:
+        """A new value of a trait starts as the unknown one, which it was to the parent."""
+        before = old.table.weight * (1 if old._gains is None else old._gains[:, None])
+        traits = zip(
+            self.table.weight.tensor_split(self._starts[1:]),
+            before.tensor_split(old._starts[1:]),
+            strict=True,
+        )
+        for own, theirs in traits:
+            own[:] = theirs[UNKNOWN]
+            own[: len(theirs)] = theirs
+        if self._gains is not None:
+            self.table.weight.div_(self._gains.clamp(min=1e-12)[:, None])
 
     def take_vectors(self, path: str, words: Vocabulary) -> int:
         """Starts the words, which are the first trait, from a file. Returns how many it has."""
@@ -141,6 +157,32 @@ def fit_texts(texts: Sequence[str], options: TextOptions) -> dict[str, Vocabular
     vocabularies = fit_traits(_split(texts, options), TRAITS_OF[options.tokens], least=2)
     add_vector_words(options, vocabularies)
     return vocabularies
+
+
+def further_texts(
+    texts: Sequence[str], options: TextOptions, known: Mapping[str, Vocabulary]
+) -> dict[str, Vocabulary]:
+    """To be joined to a parent's vocabularies."""
+    found = fit_texts(texts, options.but(vectors=None))
+    if options.tokens != "subword":
+        return found
+    texts = [text[:100_000].lower() for text in texts]
+    return {"subword": further_subwords(known["subword"], found["subword"], texts)}
+
+
+def further_subwords(known: Vocabulary, found: Vocabulary, texts: Sequence[str]) -> Vocabulary:
+    """The known ones, and those found that have a new character, with their counts in the texts.
+    What the parent could read is split as it was."""
+    letters = [token for token in found.numbers if len(token) == 1 and token not in known.numbers]
+    tokens, merges = dict.fromkeys([*known.tokens, *letters]), list(known.merges)
+    for left, right in found.merges:
+        if left in tokens and right in tokens and not all(map(known.numbers.get, left + right)):
+            tokens[left + right] = None
+            merges.append([left, right])
+    further = Vocabulary(known.kind, list(tokens), [0] * len(tokens), merges)
+    for number in itertools.chain.from_iterable(Subwords(further).encode(texts)):
+        further.counts[number] += 1
+    return further
 
 
 class TextEncoder:

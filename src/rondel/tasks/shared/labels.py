@@ -1,24 +1,30 @@
 """What classify and tag share: the list of classes, and the layer that chooses among them."""
 
+import contextlib
+import dataclasses
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from rondel.data.readers.examples import Labelled
 from rondel.data.tables.categories import class_key
 from rondel.data.tables.numbers import is_number
 from rondel.errors import RondelError, RondelWarning
 from rondel.store.schema import Count, Name, check_sizes
+from rondel.tasks.shared.inheriting import Growing, for_more_classes
 from rondel.tasks.shared.layers import Head
 
 IGNORED = -100  # in place of a class's number: not scored
 _MOST_CLASSES = 20_000
+_NEVER = -100.0  # a logit
+_LEAD_WEIGHT = 0.02  # more teaches a new class no better, and costs the lacking ones
 
 
 @dataclass
@@ -31,12 +37,12 @@ class ClassCounts:
         return max(self.counts) > 10 * min(self.counts)
 
 
-def count_classes(data: Labelled) -> ClassCounts:
-    """Refuses labels from which nothing can be learnt."""
+def count_classes(data: Labelled, least: int = 2) -> ClassCounts:
+    """Refuses labels from which nothing can be learnt. A child needs only one class."""
     counts = data.class_counts()
     column = data.reading.choices.get("label")
     place = data.reading.name + (f": column {column!r}" if column else "")
-    if len(counts) < 2:
+    if len(counts) < least:
         found = f"only the class {next(iter(counts))!r}" if counts else "no labels"
         raise RondelError(f"{place} has {found}, and training needs two classes; check --label")
     if len(counts) > min(max(0.9 * counts.total(), 3), _MOST_CLASSES):
@@ -50,6 +56,31 @@ def count_classes(data: Labelled) -> ClassCounts:
             f"for classes (the limit is {_MOST_CLASSES:,}); {advice}"
         )
     return ClassCounts(sorted(counts), [counts[name] for name in sorted(counts)])
+
+
+Counted = TypeVar("Counted", bound=ClassCounts)
+
+
+def with_classes(facts: Counted, found: ClassCounts) -> Counted:
+    """With the new classes at the end, and the counts of both."""
+    counts = Counter(dict(zip(facts.classes, facts.counts, strict=True)))
+    for name, count in zip(Classes(facts).respelt(found.classes), found.counts, strict=True):
+        counts[name] += count
+    if len(counts) > _MOST_CLASSES:
+        raise RondelError(f"that makes {len(counts):,} classes, and the limit is {_MOST_CLASSES:,}")
+    return dataclasses.replace(facts, classes=list(counts), counts=list(counts.values()))
+
+
+def with_classes_of(facts: Counted, data: Labelled) -> Counted:
+    """Where each example or step has one class."""
+    found = count_classes(data, least=1)
+    grown = with_classes(facts, found)
+    if len(found.classes) == 1 and len(grown.classes) > len(facts.classes):
+        raise RondelError(
+            f"{data.reading.name} has only the new class {found.classes[0]!r:.40}, so nothing "
+            "would tell it from the old ones; add examples of those"
+        )
+    return grown
 
 
 class Classes:
@@ -84,7 +115,7 @@ class Classes:
             warnings.warn(message, RondelWarning, stacklevel=4)
 
 
-class ClassHead(Head):
+class ClassHead(Head, Growing):
     """One sigmoid output for two classes, and a softmax for more."""
 
     def __init__(self, width: int, class_counts: list[int], weighted: bool | None) -> None:
@@ -93,17 +124,59 @@ class ClassHead(Head):
         # The root of the inverse frequency: the full inverse buys recall with too much precision.
         weights = counts**-0.5 if weighted else np.ones_like(counts)
         self._weights = torch.from_numpy(weights * counts.sum() / (weights @ counts))
+        self.present: Tensor | None = None  # see `sparing`
+
+    def take_over(self, old: Self) -> None:
+        self.weight.copy_(for_more_classes(old.weight, self.out_features))
+        self.bias.copy_(for_more_classes(old.bias, self.out_features))
 
     def forward(self, input: Tensor) -> Tensor:
         """A logit for each class. That of the first of two is 0, so softmax gives the sigmoid."""
         logits = super().forward(input)
         return F.pad(logits, (1, 0)) if self.out_features == 1 else logits
 
-    def loss(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
-        logits, weights = logits.flatten(0, -2), self._weights.to(logits.device)
-        return F.cross_entropy(
-            logits, targets.flatten(), weights, reduction="sum", label_smoothing=smoothing
+    def without_lacking(self, logits: Tensor) -> Tensor:
+        return (
+            logits if self.present is None else logits.where(self.present.to(logits.device), _NEVER)
         )
+
+    def lead_of_lacking(self, logits: Tensor, targets: Tensor) -> Tensor | float:
+        """Summed, over the true class. A right answer costs nothing, however narrow."""
+        if self.present is None:
+            return 0.0
+        true = logits.gather(-1, targets.clamp(min=0)[..., None])[..., 0]
+        leads = (logits[..., ~self.present].amax(-1) - true).relu()
+        return _LEAD_WEIGHT * leads.where(targets != IGNORED, 0).sum()
+
+    def loss(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+        logits, targets, weights = logits.flatten(0, -2), targets.flatten(), self._weights
+        lead = self.lead_of_lacking(logits, targets)
+        if self.present is not None:
+            numbers = self.present.cumsum(0).to(targets.device) - 1
+            targets = numbers[targets.clamp(min=0)].where(targets != IGNORED, IGNORED)
+            logits, weights = logits[:, self.present], weights[self.present]
+        return lead + F.cross_entropy(
+            logits, targets, weights.to(logits.device), reduction="sum", label_smoothing=smoothing
+        )
+
+
+def present_classes(facts: ClassCounts, data: Labelled) -> list[bool]:
+    found = set(Classes(facts).respelt(list(data.class_counts())))
+    return [name in found for name in facts.classes]
+
+
+@contextlib.contextmanager
+def sparing(network: nn.Module, present: list[bool]) -> Iterator[None]:
+    """Inside, the loss chooses among the present classes, and minds another only where that is
+    the answer. Otherwise a child would learn in a few steps that those never occur."""
+    heads = [own for own in network.modules() if isinstance(own, ClassHead) and not all(present)]
+    for head in heads:
+        head.present = torch.tensor(present)
+    try:
+        yield
+    finally:
+        for head in heads:
+            head.present = None
 
 
 def selection_error(score: float, loss: float) -> float:

@@ -1,7 +1,7 @@
 """Training, scoring and predicting numbers for each frame."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -84,6 +84,12 @@ class RegressFrames(Task[Signals, Recordings, SignalFacts]):
         frames, targets = self.encode(data)
         self.network.baseline.fit(frames, targets.values[:-1, :-1].astype(np.float64))
         self.network.spread_memories(self.options.bptt * (1 if self.options.bidirectional else 2))
+
+    def split_further(self, data: Signals) -> tuple[Signals, Signals]:
+        return split_signals(data, self.options.seed)
+
+    def grown(self, data: Signals) -> ModelConfig[SignalFacts]:
+        return replace(self.config, options=self.options.within(data.size))
 
     def encode(self, data: Signals) -> Recordings:
         self.quantities.check_columns(data.reading)

@@ -28,9 +28,10 @@ from rondel.tasks.shared.labels import (
     mean_loss,
     selection_error,
     summed_loss,
+    with_classes_of,
 )
 from rondel.tasks.shared.metrics import label_figures, label_scores, span_f1, span_figures
-from rondel.tasks.tag.crf import Crf
+from rondel.tasks.tag.crf import MOST_TAGS, Crf
 from rondel.tasks.tag.decoding import Tagging, penalties, viterbi
 from rondel.tasks.tag.entities import entity_table
 from rondel.tasks.tag.neighbours import neighbour_traits
@@ -104,14 +105,26 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
             return Tagged(table.reading, "words", [], [], [], table)
         return super().read(source, labelled)
 
+    def read_further(self, source: Source) -> Tagged[Input]:
+        """In the model's scheme, so that only a new type brings new tags."""
+        data = self.read(source)
+        return dataclasses.replace(data, labels=self._in_own_scheme(data))
+
+    def grown(self, data: Tagged[Input]) -> ModelConfig[Facts]:
+        facts = with_classes_of(self.facts, data)
+        facts.scheme, facts.crf = self.scheme, facts.crf and len(facts.classes) <= MOST_TAGS
+        return super().grown(data).with_facts(facts)
+
+    def _in_own_scheme(self, data: Tagged[Input]) -> list[list[str | None]]:
+        theirs = self.scheme.of_file(data.labels)
+        return [theirs.converted(tags, self.scheme) for tags in data.labels]
+
     def encode(self, data: Tagged[Input]) -> Encoded:
         if data.kind != self.facts.kind:
             raise RondelError(
                 f"this model tags {self.facts.kind}, and {data.reading.name} holds {data.kind}"
             )
-        theirs = self.scheme.of_file(data.labels)
-        labels = [theirs.converted(tags, self.scheme) for tags in data.labels]
-        return self.examples(data.inputs, labels, data.features)
+        return self.examples(data.inputs, self._in_own_scheme(data), data.features)
 
     def job(self, train: Tagged[Input], valid: Tagged[Input]) -> Job:
         job = super().job(train, valid)
@@ -122,8 +135,7 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
         )
         if not (self.facts.crf and sparse):
             return job
-        theirs = self.scheme.of_file(train.labels)
-        labels = [theirs.converted(tags, self.scheme) for tags in train.labels]
+        labels = self._in_own_scheme(train)
         # Pretrained vectors know something of a name, and nothing that helps of a random word.
         renames = not self.options.vectors
         variation = Variation(cast(list[list[str]], train.inputs), labels, self.scheme, renames)

@@ -7,7 +7,7 @@ of each is the sentence's edge.
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rondel.data.text.spans import Scheme
 from rondel.tasks.shared.batches import buckets, integers, live_steps
+from rondel.tasks.shared.inheriting import Growing
 from rondel.tasks.shared.labels import IGNORED, ClassCounts
 from rondel.tasks.tag.decoding import penalties
 
@@ -29,7 +30,7 @@ _MARGIN = 0.5
 _AT_ONCE = 256  # sentences that are decoded; fewer if there are over 20 tags
 
 
-class Crf(nn.Module):
+class Crf(Growing):
     def __init__(self, counted: ClassCounts, scheme: Scheme, weighted: bool) -> None:
         super().__init__()
         self._penalties = torch.from_numpy(penalties(counted.classes, scheme))
@@ -37,6 +38,11 @@ class Crf(nn.Module):
         # With class weights, a rare tag must win by a margin.
         counts = np.array(counted.counts, np.float64)
         self._margins = torch.from_numpy(np.log(counts.max() / counts) * _MARGIN * weighted)
+
+    def take_over(self, old: Self) -> None:
+        """The edge stays last."""
+        places = torch.tensor([*range(len(old.transitions) - 1), len(self.transitions) - 1])
+        self.transitions[places[:, None], places] = old.transitions
 
     def loss(self, scores: Tensor, targets: Tensor, lengths: Tensor) -> Tensor:
         """The summed -log probability of the labels. An ignored step may have any tag."""

@@ -125,6 +125,9 @@ class TagFrames(Tag[Floats, Recordings, FrameFacts]):
         )
         return ModelConfig("tag", settled.within(data.size), facts)
 
+    def grown(self, data: Tagged[Floats]) -> ModelConfig[FrameFacts]:
+        return dataclasses.replace(super().grown(data), options=self.options.within(data.size))
+
     def examples(
         self, inputs: Sequence[object], labels: Sequence[Tags], features: list[str] | None
     ) -> Recordings:

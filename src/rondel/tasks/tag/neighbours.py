@@ -67,6 +67,14 @@ def fit_neighbours(
     return found
 
 
+def further_neighbours(sentences: Sequence[Tokens], known: Vocabularies) -> dict[str, Vocabulary]:
+    """For a parent's traits. Its lower-case words stay, as a trait's values rest on them."""
+    return {
+        trait: Vocabulary.fit(trait, Counter(_values(sentences, trait, known)), _MOST, 2)
+        for trait in neighbour_traits(known)
+    }
+
+
 def neighbour_traits(known: Vocabularies) -> list[str]:
     if "familiarity" in known and _LOWER not in known:
         raise KeyError(_LOWER)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -39,6 +39,7 @@ from rondel.tasks.tag.design import has_crf, word_defaults
 from rondel.tasks.tag.neighbours import (
     encode_neighbours,
     fit_neighbours,
+    further_neighbours,
     neighbour_traits,
 )
 from rondel.training.job import Epoch, Loss
@@ -123,7 +124,8 @@ class Network(TaskNetwork):
         words = int(sentences.lengths.sum())
         scores = self.scores(sentences)
         if self.crf:
-            return Loss(self.crf.loss(scores, targets, sentences.lengths), words, words)
+            total = self.crf.loss(self.head.without_lacking(scores), targets, sentences.lengths)
+            return Loss(total + self.head.lead_of_lacking(scores, targets), words, words)
         return Loss(self.head.loss(scores, targets), words, words)
 
 
@@ -175,8 +177,7 @@ class TagWords(Tag[Words, Sentences, TagFacts]):
     def design(cls, data: Tagged[Words], options: Options) -> ModelConfig[TagFacts]:
         counted, scheme = count_classes(data), detect(data.labels, bare_types=True)
         sentences = [list(map(normal, words)) for words in data.inputs]
-        spelt = [_letters(word) for words in sentences for word in words]
-        vocabularies = fit_traits(sentences, _WORD, least=1) | fit_traits(spelt, _LETTER, least=2)
+        vocabularies = _fit_words(sentences)
         vocabularies |= fit_neighbours(sentences, vocabularies["word"], scheme)
         add_vector_words(options, vocabularies)
         defaults = word_defaults(data, counted, scheme)
@@ -195,6 +196,18 @@ class TagWords(Tag[Words, Sentences, TagFacts]):
         words = self.config.vocabularies["word"]
         if path := word_file(self.options):
             self.network.embedding.take_vectors(path, words)
+        self._count_usual_tags(data)
+
+    def vocabularies_of(self, data: Tagged[Words]) -> dict[str, Vocabulary]:
+        sentences = [list(map(normal, words)) for words in data.inputs]
+        return _fit_words(sentences) | further_neighbours(sentences, self.config.vocabularies)
+
+    def inherit(self, parent: Self, train: Tagged[Words], valid: Tagged[Words]) -> None:
+        self._count_usual_tags(train)  # of which those of the new words stay
+        super().inherit(parent, train, valid)
+
+    def _count_usual_tags(self, data: Tagged[Words]) -> None:
+        words = self.config.vocabularies["word"]
         examples = self.encode(data)
         tags = examples.targets.values[:-1]
         pairs = np.stack([examples.word_numbers(), tags])[:, tags != IGNORED]
@@ -265,6 +278,11 @@ class TagWords(Tag[Words, Sentences, TagFacts]):
 
     def graph_inputs(self, texts: Sequence[object]) -> dict[str, Tensor]:
         return self.examples(texts, [], None).batch(np.arange(len(texts)))._asdict()
+
+
+def _fit_words(sentences: list[Words]) -> dict[str, Vocabulary]:
+    spelt = [_letters(word) for words in sentences for word in words]
+    return fit_traits(sentences, _WORD, least=1) | fit_traits(spelt, _LETTER, least=2)
 
 
 def _only(known: Mapping[str, Vocabulary], traits: Sequence[str]) -> dict[str, Vocabulary]:

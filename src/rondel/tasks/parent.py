@@ -1,0 +1,165 @@
+"""The model of `--from`: opening it, and which of its options a child keeps."""
+
+import dataclasses
+import shlex
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import NamedTuple, cast
+
+from rondel.data.readers import Data
+from rondel.data.readers.examples import Labelled
+from rondel.data.reading import counted
+from rondel.errors import RondelError
+from rondel.options import SPECS, Options, cell_file, each, flag
+from rondel.store.config import Origin
+from rondel.store.files import checksum
+from rondel.store.folder import RESUME, Folder
+from rondel.tasks import AnyTask, stored_task
+from rondel.tasks.shared.defaults import with_defaults
+from rondel.tasks.shared.labels import ClassCounts, present_classes, sparing
+from rondel.tasks.shared.own_cell import StoredForm, find_cell
+from rondel.training.checkpoint import stored_group, weights_of
+
+_RATE = 0.001  # of AdamW, after a parent that had another optimiser
+_DROPOUTS = ("dropout", "recurrent_dropout", "weight_dropout")
+
+
+class Parent(NamedTuple):
+    """A folder that is yet to be opened, or a model with the folder that it came from, if any."""
+
+    folder: Folder | None
+    files: list[Path]  # which a run must leave alone
+    task: AnyTask | None = None
+
+    def is_at(self, origin: Origin) -> bool:
+        """Whether it is the one that a run began with. Its folder may be gone by now."""
+        if self.folder and str(self.folder.path) == origin.path:
+            return True
+        return _checksum(self._opened()) == origin.checksum
+
+    def for_child(self, name: str, given: Options) -> AnyTask:
+        """A copy on the CPU, whose config has the child's options and origin."""
+        task = self._opened()
+        if task.config.task != name:
+            raise RondelError(f"--from: that is a model for {task.config.task}, not for {name}")
+        options, weights = _options(task, given), weights_of(task.network)
+        if options.own_cell and not options.cell_class:
+            _check_cell(task.options, given)
+            options = options.but(cell_class=find_cell(str(options.cell)))
+            weights = stored_group(self._with_resume_state(task), "best")
+        origin = Origin(str(self.folder.path) if self.folder else None, _checksum(task))
+        parent = type(task)(dataclasses.replace(task.config, options=options, parent=origin))
+        try:
+            parent.network.load_state_dict(weights)
+        except RuntimeError:
+            what = f"--cell {options.cell}" if options.own_cell else "its network"
+            raise RondelError(
+                f"--from: {what} has other weights than it was trained with"
+            ) from None
+        return parent.as_parent(options)
+
+    def _opened(self) -> AnyTask:
+        if self.task:
+            return self.task
+        assert self.folder
+        return stored_task(self.folder)
+
+    def _with_resume_state(self, task: AnyTask) -> Folder:
+        """A program's weights are no parameters: they hold constants, and values that the cell
+        keeps in a range. Only the resume state has the cell's own."""
+        folder = self.folder
+        if not (
+            folder and folder.has(RESUME) and _checksum(stored_task(folder)) == _checksum(task)
+        ):
+            raise RondelError(
+                f"--from: this model has its cell {task.options.cell} only as a program, which "
+                f"cannot be trained; give the folder that training wrote, with its {RESUME}"
+            )
+        return folder
+
+
+def sparing_lacking_classes(task: AnyTask, train: Data) -> AbstractContextManager[None]:
+    if task.config.parent and isinstance(task.facts, ClassCounts):
+        return sparing(task.network, present_classes(task.facts, cast(Labelled, train)))
+    return nullcontext()
+
+
+def news(parent: AnyTask, child: AnyTask, train: Data) -> str:
+    """Where the child comes from, what it has gained, and what it may lose."""
+    assert child.config.parent
+    tokens, classes = (
+        [sum(map(len, own.config.vocabularies.values())) for own in (parent, child)],
+        child.known().classes[len(parent.known().classes) :],
+    )
+    gains = [counted(tokens[1] - tokens[0], "new token")] if tokens[1] > tokens[0] else []
+    if classes:
+        gains.append(f"{counted(len(classes), 'new class')} ({_some(classes)})")
+    start = f"Starting from {child.config.parent.path or 'a trained model'}"
+    start += f", with {' and '.join(gains)}" * bool(gains) + "."
+    if isinstance(child.facts, ClassCounts):
+        present = present_classes(child.facts, cast(Labelled, train))
+        if lacking := [n for n, own in zip(child.facts.classes, present, strict=True) if not own]:
+            start += (
+                f"\n  note: no example has {_some(lacking)}. Training leaves such classes alone, "
+                "but only examples of them keep them safe"
+            )
+    return start
+
+
+def _some(classes: Sequence[str]) -> str:
+    return ", ".join(repr(name[:30]) for name in classes[:6]) + ", …" * (len(classes) > 6)
+
+
+def _checksum(task: AnyTask) -> int:
+    return checksum(StoredForm(task.network)().arrays, {})
+
+
+def _options(parent: AnyTask, given: Options) -> Options:
+    before, changes = parent.options, given.given()
+    if (file := cell_file(before.cell)) and file[1:] == (cell_file(given.cell or "") or ())[1:]:
+        before = before.but(cell=given.cell)  # the file may have moved
+    for name, value in given.given().items():
+        if _may_change(parent.config.task, name):
+            continue
+        was = getattr(before, name)
+        if value not in (was, parent.config.asked.get(name)) and (value or was):
+            raise RondelError(
+                f"{flag(name)} {_shown(value)} cannot go with --from: that model has "
+                f"{_shown(was or 'none')}, and its network stays as it is"
+            )
+        del changes[name]
+    if parent.config.task == "regress" and len(each(given.label)) not in (
+        0,
+        len(each(before.label)) or 1,
+    ):
+        raise RondelError(f"--label: the model of --from predicts {_shown(before.label)}")
+    kept = before.but(minutes=None, epochs=None, precision=None)
+    # The rate falls once, and not again with each generation.
+    kept = kept.but(lr=before.lr * (1 if parent.config.parent else parent.further_rate))
+    if given.optimizer not in (None, before.optimizer):
+        kept = kept.but(lr=None, weight_decay=None)
+    options = with_defaults(kept.but(**changes), lr=_RATE)
+    Options.checked(parent.config.task, options.given())  # as they must fit each other
+    return options
+
+
+def _may_change(task: str, name: str) -> bool:
+    if name == "features":
+        return task == "caption"  # where it is a file
+    if name in ("target", "known", "categorical"):
+        return task in ("translate", "caption")
+    return SPECS[name].group not in ("Data", "Network") or name in (*_DROPOUTS, "max_length")
+
+
+def _shown(value: object) -> str:
+    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _check_cell(before: Options, given: Options) -> None:
+    """A path in a folder is never imported."""
+    if cell_file(str(before.cell)) and not given.cell:
+        raise RondelError(
+            "--from needs the cell's code, which a model folder never holds; "
+            f"give --cell {shlex.quote(str(before.cell))} again"
+        )
