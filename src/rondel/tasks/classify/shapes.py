@@ -21,10 +21,10 @@ from rondel.tasks.shared.labels import ClassCounts, ClassHead
 from rondel.tasks.shared.layers import Committee, recurrent, run_layer
 from rondel.training.job import Loss
 
-_SEGMENTS = (32, 16, 48)  # of each member
+_SEGMENTS = (32, 48, 64, 96)  # of each member
 _MOST_SCALES, _MOST_CHANNELS = 6, 256
-_EMBEDDING, _SMOOTHING = 48, 0.1
-_CROP, _WARP, _GAIN = 0.1, 0.03, 0.1  # of the distortions in training
+_EMBEDDING, _SMOOTHING = 64, 0.1
+_CROP, _WARP, _GAIN = 0.06, 0.02, 0.1  # of the distortions in training
 
 
 @dataclass
