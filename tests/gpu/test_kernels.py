@@ -1,22 +1,16 @@
 """The Triton kernels against the float64 reference: on a GPU, or else in Triton's interpreter."""
 
 import copy
-import functools
-import inspect
-import os
 import random
-import threading
 
 import pytest
 import torch
 from compare import assert_close, doubled, random_state, results
 from torch.nn.utils.rnn import pack_padded_sequence
+from triton_rig import DEVICE, GPU, MARKS, needs_gpu, rig, several_blocks, slow
 
 import rondel
-from rondel.engine.cuda import tiling
 
-GPU = torch.cuda.is_available()
-DEVICE = "cuda" if GPU else "cpu"
 DTYPES = [torch.float32, torch.float16, torch.bfloat16] if GPU else [torch.float32]
 CELLS = [
     ("RNN", {}),
@@ -30,51 +24,8 @@ CELLS = [
     ("GRU", {"layer_norm": True}),
     ("RNN", {"layer_norm": True}),
 ]
-pytestmark = [
-    pytest.mark.skipif(
-        not GPU and os.environ.get("TRITON_INTERPRET") != "1", reason="see `make test-triton`"
-    ),
-    pytest.mark.filterwarnings("ignore:overflow encountered in exp"),
-]
-needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
-
-
-@pytest.fixture(autouse=True)
-def exact_products(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
-
-
-@pytest.fixture
-def blocks_at_once(monkeypatch):
-    """The interpreter runs blocks one after another, so blocks that meet get a thread each."""
-    monkeypatch.setattr(tiling, "_ONE_BLOCK", 0)
-    if GPU:
-        return
-    from triton.runtime import interpreter
-
-    own, start = threading.local(), interpreter.GridExecutor.__init__
-    place = property(lambda _: own.place, lambda _, value: setattr(own, "place", value))
-    monkeypatch.setattr(interpreter.InterpreterBuilder, "grid_idx", place, raising=False)
-
-    def threaded(self, fn, *rest, **named):
-        start(self, fn, *rest, **named)
-        waiting = []
-
-        def block(place, arguments):
-            own.place = place
-            fn(**arguments)
-
-        @functools.wraps(fn)
-        def gather(**arguments):
-            waiting.append(threading.Thread(target=block, args=(own.place, arguments), daemon=True))
-            if own.place == tuple(size - 1 for size in self.grid):
-                for action in (threading.Thread.start, lambda thread: thread.join(60)):
-                    list(map(action, waiting))
-
-        monkeypatch.setitem(globals(), "tl", fn.__globals__["tl"])  # which the interpreter patches
-        self.fn, gather.__signature__ = gather, inspect.signature(fn)
-
-    monkeypatch.setattr(interpreter.GridExecutor, "__init__", threaded)
+pytestmark = MARKS
+__all__ = ["rig", "several_blocks"]  # fixtures, as a GPU runs this folder without conftest.py
 
 
 def compare(layer, steps, rows, form, dtype=torch.float32):
@@ -108,7 +59,7 @@ def compare(layer, steps, rows, form, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("form", ["whole", "ragged", "packed"])
+@pytest.mark.parametrize("form", [pytest.param("whole", marks=slow), "ragged", "packed"])
 @pytest.mark.parametrize("cell, options", CELLS, ids=str)
 def test_one_block(cell, options, form, dtype):
     draw = random.Random(f"{cell}{options}{form}").choice
@@ -120,12 +71,16 @@ def test_one_block(cell, options, form, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("cell", ["RNN", "LSTM", "GRU"])
-def test_blocks_that_share_the_units(cell, dtype, blocks_at_once):
-    layer = getattr(rondel, cell)(5, 37, bidirectional=True, recurrent_dropout=0.3)
+@pytest.mark.parametrize(
+    "cell, options",
+    [pytest.param(*case, marks=[slow] * (k not in (2, 4, 6))) for k, case in enumerate(CELLS)],
+    ids=str,
+)
+def test_blocks_that_share_the_units(cell, options, dtype, several_blocks):
+    layer = getattr(rondel, cell)(5, 37, bidirectional=True, recurrent_dropout=0.3, **options)
     with rondel.backend("cuda"):
         assert "3 block" in layer.to(DEVICE).explain(torch.zeros(1, 5, device=DEVICE))
-    compare(layer, 4, 18, "ragged", dtype)
+    compare(layer, 3, 18 if not options else 3, "ragged", dtype)
 
 
 def test_a_stack_with_skips_and_merges():
@@ -138,13 +93,8 @@ def test_no_steps_or_no_rows(steps, rows):
 
 
 def test_what_does_not_fit_is_refused_with_the_reason():
-    x = torch.zeros(1, 1, device=DEVICE)
-    for layer, reason in [
-        (rondel.LSTM(1, 256, layer_norm=True), "need one block"),
-        (rondel.LSTM(1, 4096), "do not fit"),
-    ]:
-        with rondel.backend("cuda"), pytest.raises(RuntimeError, match=reason):
-            layer.to(DEVICE)(x)
+    with rondel.backend("cuda"), pytest.raises(RuntimeError, match="4096 units do not fit"):
+        rondel.GRU(1, 4096, device=DEVICE)(torch.zeros(1, 1, device=DEVICE))
 
 
 @needs_gpu

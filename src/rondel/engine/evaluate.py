@@ -13,6 +13,8 @@ from torch import Tensor
 
 from rondel.program.values import COMPARISONS, Block, Rule, Value, order, source
 
+_CPU = torch.device("cpu")
+
 
 class RowAxis(NamedTuple):
     """Where a tensor has the rows: its `axis` is [outer, rows, inner], flattened."""
@@ -71,13 +73,17 @@ class TorchCall(NamedTuple):
     rows: RowAxis | None
     mutates: bool
 
-    def __call__(self, values: Sequence[Tensor], rows: int) -> Tensor:
+    def __call__(self, values: Sequence[Tensor], rows: int, device: torch.device = _CPU) -> Tensor:
+        """It was traced on the CPU, whatever the device."""
+
         def given(item: object) -> Any:
             if isinstance(item, Argument):
                 return item.tensor(values[item.position], rows)
             if isinstance(item, list):
                 return list(map(given, item))
-            return item.tensor() if isinstance(item, Known) else item
+            if isinstance(item, torch.device):
+                return device
+            return item.tensor().to(device) if isinstance(item, Known) else item
 
         args = list(map(given, self.args))
         if self.mutates:
@@ -119,9 +125,9 @@ def compute_into(found: dict[Value, Tensor], ordered: Sequence[Value], like: Ten
 def _compute(value: Value, given: list[Tensor], like: Tensor) -> Tensor:
     if value.op == "torch":
         if value.shared:
-            return value.attrs[0](given, 1)
+            return value.attrs[0](given, 1, like.device)
         counts = (x.numel() // arg.width for x, arg in zip(given, value.args, strict=True))
-        return value.attrs[0](given, max(counts))
+        return value.attrs[0](given, max(counts), like.device)
     if value.op == "number":
         return like.new_tensor(value.attrs[0]).expand(1, value.width)
     if value.op == "detach":

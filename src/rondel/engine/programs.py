@@ -1,4 +1,4 @@
-"""A program over time on the CPU kernels, as a differentiable torch function."""
+"""A program over time on the kernels, as a differentiable torch function."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -10,12 +10,15 @@ from torch.utils.dlpack import to_dlpack
 from rondel import _core
 from rondel.engine import cpu
 from rondel.engine.autograd import needs_reference
+from rondel.engine.cuda.launch import Course, Operands, run_pass
+from rondel.engine.cuda.passes import cuts, for_inference, passes_of, with_resets
+from rondel.engine.cuda.tiling import tilings
 from rondel.engine.evaluate import evaluate, named
 from rondel.engine.loop import Timing, run_loop
 from rondel.engine.packed import PackedWeights
 from rondel.isa import current_isa
 from rondel.program.compiler import compile_program
-from rondel.program.values import Program, order, source
+from rondel.program.values import Program, Value, order, source
 
 Item = TypeVar("Item")
 
@@ -49,13 +52,7 @@ class Kernel:
     def code(self, wanted: tuple[bool, ...] | None, restarts: bool) -> _core.Code:
         """`wanted` has a flag for each input, constant and weight; None is for inference."""
         if (wanted, restarts) not in self._codes:
-            program = self.program
-            kinds = {
-                "input": program.inputs,
-                "constant": program.constants,
-                "weight": program.weights,
-            }
-            sources = [source(kind, k, n) for kind in kinds for k, n in enumerate(kinds[kind])]
+            program, sources = self.program, _sources(self.program)
             asked = (
                 {leaf for leaf, want in zip(sources, wanted, strict=True) if want}
                 if wanted
@@ -63,6 +60,38 @@ class Kernel:
             )
             self._codes[wanted, restarts] = _core.Code(compile_program(program, asked, restarts))
         return self._codes[wanted, restarts]
+
+
+class GpuKernel(Kernel):
+    """The same call on Triton kernels, whose products round their operands to `precision`."""
+
+    def __init__(self, program: Program, precision: torch.dtype) -> None:
+        super().__init__(program)
+        self.precision = precision
+
+    def __call__(
+        self,
+        inputs: Sequence[Tensor],
+        state: Sequence[Tensor],
+        constants: Sequence[Tensor],
+        restart: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        timing: Timing,
+        packs: PackedWeights | None,
+    ) -> Sequence[Tensor]:
+        tensors = [*inputs, *state, *constants, *restart, *weights]
+        if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
+            raise RuntimeError(f"expected one device, got {' and '.join(sorted(devices))}")
+        run = _Run(self, timing, bool(restart), 1)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            return _GpuLoop.apply(run, self.precision, *tensors)
+        program, given, course = _for_gpu(run, tensors, self.precision)
+        return _one_direction(*run_pass(for_inference(program), given, course))
+
+
+def _sources(program: Program) -> list[Value]:
+    kinds = {"input": program.inputs, "constant": program.constants, "weight": program.weights}
+    return [source(kind, k, n) for kind in kinds for k, n in enumerate(kinds[kind])]
 
 
 class _Run(NamedTuple):
@@ -228,3 +257,73 @@ class _Loop(torch.autograd.Function):
         if needs_reference([d for d in d_results if d is not None]):
             return None, *ctx.run.backward_in_torch(tensors, d_results, wanted)
         return None, *ctx.run.backward(ctx.code, tensors, saved, d_results, wanted)
+
+
+def _for_gpu(
+    run: _Run, tensors: Sequence[Tensor], precision: torch.dtype
+) -> tuple[Program, Operands, Course]:
+    inputs, state, constants, restart, weights = run.split(tensors)
+    (lengths, resets, reverse), program = run.timing, run.kernel.program
+    (steps, rows, _), device = inputs[0].shape, inputs[0].device
+    lengths = torch.full([rows], steps, device=device) if lengths is None else lengths
+    lengths = lengths.to(device, torch.int64).clamp(0, steps).contiguous()
+    sequences = [x[:, :, None] for x in inputs]
+    if resets is not None:
+        program = with_resets(program, run.restarts)
+        sequences.append(cuts(resets, lengths, [reverse]))
+    fixed = [x[None] for x in (*constants, *restart)]
+    given = Operands(
+        sequences, [x[None] for x in state], fixed, [x.reshape(1, -1) for x in weights]
+    )
+    backends: Any = torch.backends
+    tf32 = backends.cuda.matmul.fp32_precision == "tf32"
+    return program, given, Course(lengths, reverse, precision, tf32)
+
+
+def _one_direction(ys: Sequence[Tensor], final: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Detached, as autograd lets nobody write into views that a function returns."""
+    return *(y[:, :, 0].detach() for y in ys), *(part[0].detach() for part in final)
+
+
+class _GpuLoop(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, run: _Run, precision: torch.dtype, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        program, given, course = _for_gpu(run, tensors, precision)
+        # The source that each tensor is. The state has none, and the cuts have no tensor.
+        sources, count = _sources(program), len(run.kernel.program.inputs)
+        ctx.leaves = [*sources[:count], *[None] * len(given.state), *sources[len(given.inputs) :]]
+        asked = zip(ctx.leaves, ctx.needs_input_grad[2:], strict=True)
+        ctx.passes = passes_of(program, frozenset(leaf for leaf, want in asked if leaf and want))
+        tilings(ctx.passes.back, tensors[0], precision, 1)  # which refuses before any work is done
+        ys, final, record = ctx.passes.forward(given, course)
+        ctx.run, ctx.precision = run, precision
+        ctx.save_for_backward(record, run.timing.lengths, run.timing.resets, *tensors)
+        ctx.set_materialize_grads(False)
+        return _one_direction(ys, final)
+
+    @staticmethod
+    def backward(ctx: Any, *d_results: Tensor | None) -> tuple[Tensor | None, ...]:
+        (record, _, _, *tensors), wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        program, given, course = _for_gpu(ctx.run, tensors, ctx.precision)
+        used = (y for y, dy in zip(program.outputs, d_results, strict=False) if dy is not None)
+        reached = {None, *order([*used, *program.states])}  # as in `_Run.reached`
+        wanted = [want and leaf in reached for want, leaf in zip(wanted, ctx.leaves, strict=True)]
+        if needs_reference([d for d in d_results if d is not None]):
+            return None, None, *ctx.run.backward_in_torch(tensors, d_results, wanted)
+        dys = [
+            record.new_zeros(*record.shape[:3], y.width) if dy is None else dy[:, :, None]
+            for y, dy in zip(program.outputs, d_results, strict=False)
+        ]
+        d_final = [
+            torch.zeros_like(part) if d is None else d[None]
+            for part, d in zip(given.state, d_results[len(dys) :], strict=True)
+        ]
+        d_state, grads = ctx.passes.backward(given, course, record, dys, d_final)
+        found = [grads.get(leaf) if leaf else d_state.pop(0) for leaf in ctx.leaves]
+        shaped = [
+            grad.reshape(x.shape) if want and grad is not None else None
+            for grad, x, want in zip(found, tensors, wanted, strict=True)
+        ]
+        return None, None, *shaped

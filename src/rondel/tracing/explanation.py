@@ -1,32 +1,29 @@
 """What `Recurrent.explain` says of a fused step."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 
+from torch import Tensor
+
+from rondel.engine import cpu
+from rondel.engine.cuda.passes import for_inference
+from rondel.engine.cuda.tiling import tilings
+from rondel.engine.programs import GpuKernel
 from rondel.program.code import Phase
 from rondel.program.compiler import compile_program
-from rondel.program.values import SOURCES, Value, order
+from rondel.program.values import SOURCES, Program, Value, order
 from rondel.tracing.fused import Fused
 
 _UNNAMED = {*SOURCES, "number", "slice", "join", "repeat", "detach"}
 
 
-def explanation(fused: Fused) -> Iterator[str]:
-    """A line for each part that has work to do."""
-    parts, routine = fused.parts, compile_program(fused.parts.kernel, None).forward
-    once = order([*parts.weights, *parts.constants])
-
-    def native(phase: Phase) -> str:
-        computed = [
-            each for each in routine.phases[phase] if each.op not in ("read", "write", "copy")
-        ]
-        matrices = [routine.matrices[each.numbers[0]] for each in computed if each.op == "product"]
-        products = [f"product {matrix.rows}×{matrix.columns}" for matrix in matrices]
-        others = len(computed) - len(products)
-        return ", ".join(
-            [*products, *[f"{others} other operation{'s' * (others > 1)}"] * bool(others)]
-        )
-
+def explanation(fused: Fused, state: Tensor) -> str:
+    """Which kernel runs, and a line for each part that has work to do."""
+    parts, once = fused.parts, order([*fused.parts.weights, *fused.parts.constants])
+    if isinstance(fused.kernel, GpuKernel):
+        title, native = _on_gpu(fused.kernel, state)
+    else:
+        title, native = _on_cpu(parts.kernel)
     lines = {
         "once a call, in torch": _names(once),
         "drawn for each step, in torch": ", ".join(
@@ -35,14 +32,41 @@ def explanation(fused: Fused) -> Iterator[str]:
         "before the loop, in torch": _names(
             value for value in order(parts.inputs) if value not in once
         ),
-        "hoisted before the loop": native(Phase.BEFORE),
-        "in the loop": native(Phase.LOOP),
-        "hoisted after the loop": native(Phase.AFTER),
+        "hoisted before the loop": native.get(Phase.BEFORE),
+        "in the loop": native.get(Phase.LOOP),
+        "hoisted after the loop": native.get(Phase.AFTER),
         "after the loop, in torch": _names(
             value for value in order(parts.outputs) if value not in once
         ),
     }
-    return (f"{place}: {work}" for place, work in lines.items() if work)
+    return "\n  ".join([title, *(f"{place}: {work}" for place, work in lines.items() if work)])
+
+
+def _on_cpu(program: Program) -> tuple[str, dict[Phase, str]]:
+    routine, native = compile_program(program, None).forward, {}
+    for phase in (Phase.BEFORE, Phase.LOOP, Phase.AFTER):
+        computed = [
+            each for each in routine.phases[phase] if each.op not in ("read", "write", "copy")
+        ]
+        matrices = [routine.matrices[each.numbers[0]] for each in computed if each.op == "product"]
+        native[phase] = _work([(matrix.rows, matrix.columns) for matrix in matrices], len(computed))
+    return f"cpu: fused into a SIMD kernel ({cpu.description()})", native
+
+
+def _on_gpu(kernel: GpuKernel, state: Tensor) -> tuple[str, dict[Phase, str]]:
+    program = for_inference(kernel.program)
+    plan = tilings(program, state, kernel.precision, 1)[0]
+    computed = [value for value in order(program.results) if value.op not in _UNNAMED]
+    shapes = [(value.args[0].width, value.width) for value in computed if value.op == "product"]
+    meetings = f" that meet {plan.schedule.meetings} time(s) a step" * plan.meets
+    title = f"cuda: fused into Triton kernels of {plan.blocks} block(s) a tile{meetings}"
+    return title, {Phase.LOOP: _work(shapes, len(computed))}
+
+
+def _work(matrices: Sequence[tuple[int, int]], operations: int) -> str:
+    products = [f"product {rows}×{columns}" for rows, columns in matrices]
+    others = operations - len(products)
+    return ", ".join([*products, *[f"{others} other operation{'s' * (others > 1)}"] * bool(others)])
 
 
 def _names(values: Iterable[Value]) -> str:

@@ -9,12 +9,15 @@ from torch import Tensor
 from rondel.engine.evaluate import compute_into, evaluate, named
 from rondel.engine.loop import Timing
 from rondel.engine.packed import PackedWeights
-from rondel.engine.programs import Kernel
+from rondel.engine.programs import GpuKernel, Kernel
 from rondel.program.values import Value, order, source
 from rondel.tracing.cut import Cut
+from rondel.tracing.hoist import hoist
 from rondel.tracing.lowering.noise import draw
 from rondel.tracing.lowering.step import Lowered
 from rondel.tracing.structure import Structure
+
+_FLOAT = torch.empty(0, dtype=torch.float32, device="cpu")
 
 
 class Fused:
@@ -24,11 +27,21 @@ class Fused:
         hosted = [*parts.weights, *parts.constants, *parts.inputs, *parts.outputs]
         self._prepared = [value for value in order(hosted) if value.shared]
         self._leaves = [source("weight", k, width) for k, width in enumerate(step.program.weights)]
+        self._for_gpu: dict[torch.dtype, Fused] = {}
 
-    def prepare(self, leaves: Sequence[Tensor]) -> dict[Value, Tensor]:
+    def for_gpu(self, precision: torch.dtype) -> "Fused":
+        """The same step on the Triton kernels."""
+        if precision not in self._for_gpu:
+            parts = hoist(self.step.program)
+            fused = Fused(self.step, parts, self.output_structure, self.state_structure)
+            fused.kernel = GpuKernel(parts.kernel, precision)
+            self._for_gpu[precision] = fused
+        return self._for_gpu[precision]
+
+    def prepare(self, leaves: Sequence[Tensor], like: Tensor = _FLOAT) -> dict[Value, Tensor]:
         """The values that depend on weights alone."""
         shared = dict(zip(self._leaves, leaves, strict=True))
-        compute_into(shared, self._prepared, _FLOAT)
+        compute_into(shared, self._prepared, like)
         return shared
 
     def __call__(
@@ -44,14 +57,15 @@ class Fused:
         """Returns the outputs and the final state."""
         parts, program, (steps, rows) = self.parts, self.step.program, inputs[0].shape[:2]
         inputs = [_flat(x, 2) for x in inputs]
+        like = _FLOAT if state[0].is_cpu else _FLOAT.to(state[0].device)
         if self.step.noises:
-            inputs += draw(self.step.noises, timing.times(steps), rows)
+            inputs += (x.to(like) for x in draw(self.step.noises, timing.times(steps), rows))
         constants = [_flat(x, 1) for x in constants]
-        shared = self.prepare(leaves)
-        frames = _Frames(inputs, constants, shared, timing)
+        shared = self.prepare(leaves, like)
+        frames = _Frames(inputs, constants, shared, timing, like)
         if parts.constants:
             sources = shared | named("constant", constants, program.constants)
-            constants = evaluate(parts.constants, sources, _FLOAT)
+            constants = evaluate(parts.constants, sources, like)
         results = self.kernel(
             list(map(_floats, frames.compute(parts.inputs))),
             [_flat(part, 1) for part in state],
@@ -81,7 +95,9 @@ class _Frames:
         constants: list[Tensor],
         shared: dict[Value, Tensor],
         timing: Timing,
+        like: Tensor,
     ) -> None:
+        self._like = like
         self.inputs, self._constants, self._shared, self._timing = inputs, constants, shared, timing
 
     def compute(self, values: Sequence[Value]) -> list[Tensor]:
@@ -95,7 +111,7 @@ class _Frames:
                 given = self.inputs if value.op == "input" else self._constants
                 x = given[value.attrs[0]].expand(steps, rows, -1)
                 sources[value] = x.flatten(0, 1) if live is None else x[live]
-        found = evaluate(values, sources, _FLOAT)
+        found = evaluate(values, sources, self._like)
         if live is None:
             return [
                 x.reshape(steps, rows, value.width) for x, value in zip(found, values, strict=True)
@@ -104,9 +120,6 @@ class _Frames:
             x.new_zeros(steps, rows, value.width).index_put((live,), x.reshape(-1, value.width))
             for x, value in zip(found, values, strict=True)
         ]
-
-
-_FLOAT = torch.empty(0, dtype=torch.float32, device="cpu")
 
 
 def _floats(x: Tensor) -> Tensor:

@@ -1,10 +1,10 @@
 """The CUDA backend: the time loop in persistent Triton kernels, and all else as large products.
 
-Forward keeps only the state before each step. Backward's kernel gives the gradient of the state
-after each step. With both known, steps are independent, and `cells` differentiates many at once.
+The kernels are generated from a program. This file gives them the built-in layers.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,71 +12,86 @@ from torch import Tensor
 
 from rondel.engine import reference
 from rondel.engine.call import Call
-from rondel.engine.cells import CELLS, Named, affine
-from rondel.engine.cuda.launch import launch
-
-_GATES_AT_ONCE = 1 << 26  # values, in the products outside the time loop
+from rondel.engine.cells import Named, affine
+from rondel.engine.cuda.launch import Course, Operands, run_pass
+from rondel.engine.cuda.layer import layer_program, looped_names
+from rondel.engine.cuda.passes import Passes, cuts, mixed, passes_of, with_resets
+from rondel.engine.cuda.tiling import tilings
+from rondel.program import values
 
 
 def forward(call: Call, save: bool) -> tuple[list[Tensor], Tensor | None]:
-    """Returns [y, *final state], and the state before each step if backward is to have it."""
-    x, lengths = _frames(call)
-    return _forward(call, _input_products(call, x), lengths, save and not call.recompute)
+    """Returns [y, *final state], and the record if backward is to have it."""
+    # Which refuses before any work is done.
+    tilings(
+        _passes(call).back if save else _program(call), call.x, call.precision, len(call.state[0])
+    )
+    _, given, course = _prepare(call)
+    if save and not call.recompute:
+        (y,), final, record = _passes(call).forward(given, course)
+    else:
+        ((y,), final), record = run_pass(_program(call), given, course), None
+    return [reference.like_input(call, y.flatten(2)), *final], record
 
 
 def backward(
     call: Call, saved: Tensor | None, d_outputs: Sequence[Tensor], wanted: Sequence[bool]
 ) -> list[Tensor | None]:
     """The gradients of `call.inputs`, from those of [y, *final state]."""
-    x, lengths = _frames(call)
-    products = _input_products(call, x)
-    before = _forward(call, products, lengths, True)[1] if saved is None else saved
-    assert before is not None
-    dy = reference.padded(call, d_outputs[0]).contiguous()
-    d_state, d_after = torch.cat(list(d_outputs[1:]), -1), torch.zeros_like(before)
-    launch(call, products, lengths, d_state, dy, before, d_after)
-    del products  # as large as all gates, which the spans below avoid holding
+    (x, given, course), passes = _prepare(call), _passes(call)
+    record = passes.forward(given, course)[2] if saved is None else saved
+    dy = reference.padded(call, d_outputs[0]).unflatten(2, call.state[0].shape[::2])
+    d_state, looped = passes.backward(given, course, record, [dy], d_outputs[1:])
+    d_products = looped[values.source("input", 0, given.inputs[0].shape[-1])].flatten(0, 1)
+    del given, record  # each as large as all gates
 
-    widths, dx = [part.shape[-1] for part in call.state], torch.zeros_like(x)
-    d_parameters: list[Tensor] = []
+    dx, d_parameters = torch.zeros_like(x), list[Tensor]()
     for direction, p in enumerate(call.split(call.inputs)[2]):
-        total = {name: torch.zeros_like(value) for name, value in p.items()}
-        for steps in _spans(x, len(p["weight_ih"])):
-            state, d = (tensor[steps, :, direction].flatten(0, 1) for tensor in (before, d_after))
-            mask = 1 if call.masks is None else call.masks[direction].repeat(len(x[steps]), 1)
-            grads: Named = {}
-            with _mixed(call):
-                step = CELLS[call.cell](p, x[steps].flatten(0, 1), state.split(widths, -1), mask)
-                dx[steps] += step.back(d.split(widths, -1), grads)[0].view_as(dx[steps])
-            total = {name: total[name] + grads[name] for name in total}
-        d_parameters += total.values()
-    found = [reference.like_input(call, dx), *d_state.split(widths, -1), *d_parameters]
+        grads: Named = {
+            name: looped[values.source("weight", k, p[name].numel())][direction].view_as(p[name])
+            for k, name in enumerate(looped_names(call))
+        }
+        with mixed(x, call.precision):
+            dx += affine(p, "ih", x.flatten(0, 1))[1](d_products[:, direction], grads).view_as(x)
+        # Copies, as a view would keep the other direction's gradient alive.
+        d_parameters += (grads[name].to(x.dtype, copy=True) for name in p)
+    found = [reference.like_input(call, dx), *d_state, *d_parameters]
     return [grad if want else None for grad, want in zip(found, wanted, strict=True)]
 
 
-def _forward(
-    call: Call, products: Tensor, lengths: Tensor, save: bool
-) -> tuple[list[Tensor], Tensor | None]:
-    state, frames = torch.cat(list(call.state), -1), products.shape[:2]
-    widths = [part.shape[-1] for part in call.state]
-    y = call.x.new_zeros(*frames, len(state) * widths[0])
-    before = call.x.new_zeros(*frames, len(state), sum(widths)) if save else None
-    launch(call, products, lengths, state, y, before, None)
-    final = [part.clone(memory_format=torch.contiguous_format) for part in state.split(widths, -1)]
-    return [reference.like_input(call, y), *final], before
+def _program(call: Call) -> values.Program:
+    program = layer_program(call)
+    return program if call.resets is None else with_resets(program, False)
 
 
-def _frames(call: Call) -> tuple[Tensor, Tensor]:
-    """The input as [T, N, D] with zeros for padding, and the lengths."""
-    live = reference.live_steps(call)
-    return reference.padded(call, call.x).where(live, 0).contiguous(), live.sum(0)[:, 0]
+def _passes(call: Call) -> Passes:
+    program = _program(call)
+    weights = (values.source("weight", k, size) for k, size in enumerate(program.weights))
+    return passes_of(program, frozenset([values.source("input", 0, program.inputs[0]), *weights]))
+
+
+def _prepare(call: Call) -> tuple[Tensor, Operands, Course]:
+    """Also the input, as [T, N, D] with zeros for padding."""
+    live, parameters = reference.live_steps(call), call.split(call.inputs)[2]
+    x, lengths = reference.padded(call, call.x).where(live, 0).contiguous(), live.sum(0)[:, 0]
+    inputs = [_input_products(call, x)]
+    if call.resets is not None:
+        inputs.append(cuts(call.resets, lengths, (False, True)[: len(parameters)]))
+    weights = [torch.stack([p[name] for p in parameters]).flatten(1) for name in looped_names(call)]
+    given = Operands(inputs, call.state, [] if call.masks is None else [call.masks], weights)
+    backends: Any = torch.backends
+    return (
+        x,
+        given,
+        Course(lengths, False, call.precision, backends.cudnn.rnn.fp32_precision == "tf32"),
+    )
 
 
 def _input_products(call: Call, x: Tensor) -> Tensor:
     """[T, N, directions, gates × H], with their biases and norms."""
     parameters = call.split(call.inputs)[2]
     gates = len(parameters[0]["weight_ih"])
-    with _mixed(call):
+    with mixed(x, call.precision):
         if "norm_ih" not in call.names:
             weight = torch.cat([p["weight_ih"] for p in parameters])
             bias = (
@@ -84,13 +99,3 @@ def _input_products(call: Call, x: Tensor) -> Tensor:
             )
             return F.linear(x, weight, bias).unflatten(-1, (len(parameters), gates))
         return torch.stack([affine(p, "ih", x)[0] for p in parameters], 2)
-
-
-def _mixed(call: Call) -> torch.autocast:
-    lower = call.precision != torch.float32
-    return torch.autocast(call.x.device.type, call.precision if lower else None, enabled=lower)
-
-
-def _spans(x: Tensor, gates: int) -> Iterator[slice]:
-    steps = max(_GATES_AT_ONCE // max(x.shape[1] * gates, 1), 1)
-    return (slice(start, start + steps) for start in range(0, len(x), steps))

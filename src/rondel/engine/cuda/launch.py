@@ -1,79 +1,119 @@
-"""From a call's tensors to the kernels' arguments."""
+"""One pass of a program over time: from its tensors to a generated kernel and its arguments."""
 
-from typing import Any
+import functools
+import hashlib
+import linecache
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from rondel.engine.call import Call
-from rondel.engine.cuda.tiling import ROWS, tiling
+from rondel.engine.cuda.source import ROWS, WARPS, Source, table_of
+from rondel.engine.cuda.tiling import Tiling, does_not_fit, tilings
+from rondel.program.values import Block, Program, Value
 
 
-def launch(
-    call: Call,
-    products: Tensor,
-    lengths: Tensor,
-    state: Tensor,
-    y: Tensor,
-    before: Tensor | None,
-    d_after: Tensor | None,
-) -> None:
-    """Takes `state` [directions, N, R + H] through time in place, and fills `y` and `before`.
+class Operands(NamedTuple):
+    """Of a program, or their gradients. All but the inputs are float32."""
 
-    Given `d_after` it fills that instead, going backward: `state` and `y` are then gradients.
-    """
-    plan, parameters = tiling(call), call.split(call.inputs)[2]
-    (directions, rows, hidden), width = call.state[-1].shape, call.state[0].shape[-1]
-    gates, tiles = products.shape[-1] // hidden, -(-rows // ROWS)
-    if not products.numel():
-        return
+    inputs: Sequence[Tensor]  # [T, N, directions, width]
+    state: Sequence[Tensor]  # [directions, N, width]
+    constants: Sequence[Tensor]  # the same
+    weights: Sequence[Tensor]  # [directions, size]
 
-    def matrix(name: str) -> Tensor:
-        return torch.stack([p.get(name, p["weight_hh"]) for p in parameters]).to(call.precision)
 
-    zeros = state.new_zeros(gates * hidden)
-    sizes = {"bias_hh": gates, "norm_hh": gates, "norm_c": 1, "norm_c_bias": 1}
-    vectors = torch.cat(
-        [p.get(n, zeros[: g * hidden]) for p in parameters for n, g in sizes.items()]
-    )
-    shares = 1 if d_after is None else plan.blocks
-    tf32 = call.precision == torch.float32 and _cudnn_precision() == "tf32"
+class Course(NamedTuple):
+    """How a pass goes."""
+
+    lengths: Tensor  # [N], from 0 to T
+    reverse: bool  # of the first direction; a second goes the other way
+    precision: torch.dtype  # to which the operands of products are rounded
+    tf32: bool  # whether float32 may be rounded to that
+
+
+def run_pass(
+    program: Program, given: Operands, course: Course
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Returns the outputs, with zeros for padding, and the final state."""
+    like, frames = given.state[0], given.inputs[0].shape[:3]
+    plans = tilings(program, like, course.precision, len(like))
+    outputs = [like.new_zeros(*frames, value.width) for value in program.outputs]
+    final = [part.clone(memory_format=torch.contiguous_format) for part in given.state]
+    if not frames.numel():
+        return outputs, final
+    from triton.runtime.errors import OutOfResources  # `tilings` has found Triton
+
+    given = Operands(*([x.resolve_neg().contiguous() for x in kind] for kind in given))
+    for plan in plans:
+        try:
+            with torch.cuda.device_of(like):
+                _launch(plan, given, [*outputs, *final], course)
+        except OutOfResources:  # known only once it is compiled, and raised before it runs
+            continue
+        return outputs, final
+    raise does_not_fit(plans[0].schedule.division.span)
+
+
+def _launch(plan: Tiling, given: Operands, results: list[Tensor], course: Course) -> None:
+    source, like = _source(plan.schedule, plan.units, plan.blocks), given.state[0]
+    directions, rows, _ = like.shape
+    tiles = -(-rows // ROWS)
     arguments = [
-        *(products, matrix("weight_hh"), matrix("weight_hr"), vectors, lengths),
-        None if call.resets is None else call.resets.contiguous(),
-        None if call.masks is None else call.masks.contiguous(),
-        *(state, y, before, *([] if d_after is None else [d_after])),
-        state.new_zeros(directions, tiles, 2, shares, ROWS, plan.depth * (plan.blocks > 1) or 1),
-        state.new_zeros(directions, tiles, dtype=torch.int32),
+        *(x for kind in given for x in kind),
+        *results,
+        *(_matrix(product, given.weights, course.precision) for product in source.products),
+        *(_table(value, like.device) for value in source.tables),
+        course.lengths,
+        like.new_empty(directions, tiles, 2, ROWS, source.board or 1),
+        like.new_zeros(directions, tiles, dtype=torch.int64),
     ]
-    constants = {
-        "CELL": call.cell,
-        "G": gates,
-        "H": hidden,
-        "R": width,
-        "NORMED": "norm_hh" in call.names,
-        "ROWS": ROWS,
-        "UNITS": plan.units,
-        "DEPTH": plan.depth,
-        "BLOCKS": plan.blocks,
-        "MATH": "tf32" if tf32 else "ieee",
-    }
-    from rondel.engine.cuda import kernels  # needs Triton, which `tiling` has found
-
-    kernel: Any = kernels.forward if d_after is None else kernels.backward
-    with torch.cuda.device_of(state):
-        for first in range(0, tiles, plan.tiles):
-            kernel[plan.blocks, min(plan.tiles, tiles - first), directions](
-                *arguments,
-                rows,
-                first,
-                **constants,
-                num_warps=8 if plan.depth > 32 else 4,
-                num_stages=1,
-                launch_cooperative_grid=plan.blocks > 1,
-            )
+    for first in range(0, tiles, plan.tiles):
+        kernel_of(source.text)[plan.blocks, min(plan.tiles, tiles - first), directions](
+            *arguments,
+            rows,
+            first,
+            int(course.reverse),
+            MATH="tf32" if course.tf32 and course.precision == torch.float32 else "ieee",
+            num_warps=WARPS if plan.units * plan.blocks > 32 else 4,
+            num_stages=1,
+            launch_cooperative_grid=plan.meets,
+        )
 
 
-def _cudnn_precision() -> str:
-    backends: Any = torch.backends
-    return backends.cudnn.rnn.fp32_precision
+_source = functools.lru_cache(512)(Source)
+
+
+@functools.lru_cache(512)
+def kernel_of(text: str) -> Any:
+    """Triton reads a function's source with `inspect`, which finds this one in `linecache`."""
+    import triton
+
+    from rondel.engine.cuda import kernels
+
+    name = f"<rondel kernel {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+    linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name
+    scope = dict(vars(kernels))
+    exec(compile(text, name, "exec"), scope)
+    return triton.jit(scope["through_time"], do_not_specialize=["rows", "first", "reverse"])
+
+
+def window(weight: Tensor, block: Block) -> Tensor:
+    """[directions, rows, columns], in a contiguous weight."""
+    strides = weight.shape[1], block.row_stride, block.column_stride
+    return weight[:, block.offset :].as_strided((len(weight), block.rows, block.columns), strides)
+
+
+def _matrix(product: Value, weights: Sequence[Tensor], precision: torch.dtype) -> Tensor:
+    """[directions, columns, rows]."""
+    shape = len(weights[0]), product.width, product.args[0].width
+    matrix = weights[0].new_empty(shape, dtype=precision)
+    for weight, block in zip(product.args[2:], product.attrs, strict=True):
+        place = matrix.mT.narrow(1, block.row, block.rows).narrow(2, block.column, block.columns)
+        place.copy_(window(weights[weight.attrs[0]], block))
+    return matrix
+
+
+@functools.lru_cache(512)
+def _table(value: Value, device: torch.device) -> Tensor:
+    return torch.tensor(table_of(value), dtype=torch.int32, device=device)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from rondel import engine
-from rondel.engine import backends, cpu
+from rondel.engine import backends
+from rondel.engine.cuda.tiling import device_of
 from rondel.engine.loop import Timing, run_loop
 from rondel.engine.packed import PackedWeights
 from rondel.errors import RondelError, RondelWarning
@@ -23,6 +24,7 @@ from rondel.nn.own_cells.cell_arguments import (
     read_sequences,
     read_state,
 )
+from rondel.nn.own_cells.twins import TwinTracer
 from rondel.tracing.explanation import explanation
 from rondel.tracing.purity import keeping_the_seed
 from rondel.tracing.refusal import CellFailed, MixesRows, Unfusable, callers_level
@@ -103,12 +105,10 @@ class Recurrent(nn.Module):
         if reason := _reason_for_loop(call):
             return f"loop: the cell is called at every step, as {reason}"
         try:
-            fused = self._find(call).fused
+            fused = self._find_for_backend(call, _precision(call.inputs[0])).fused
         except Unfusable as refusal:
             return f"loop: {self._cannot_fuse(refusal)}"
-        return "\n  ".join(
-            [f"cpu: fused into a SIMD kernel ({cpu.description()})", *explanation(fused)]
-        )
+        return explanation(fused, call.state[0])
 
     def _call(self, given: Sequences, state: Tree, constants: Sequence[object]) -> CellCall:
         needed = state is None or given.resets is not None
@@ -131,13 +131,18 @@ class Recurrent(nn.Module):
         )
 
     def _run(self, call: CellCall) -> StepResult:
-        if torch.is_autocast_enabled("cpu") and call.inputs[0].is_cpu:
-            with torch.autocast("cpu", enabled=False):  # as the built-in layers
-                return self._run(_in_dtype_of(self.cell, call))
+        x = call.inputs[0]
+        if (precision := _precision(x)) == torch.float32:
+            return self._run_in(call, precision)
+        with torch.autocast(x.device.type, enabled=False):  # as the built-in layers
+            return self._run_in(_in_dtype_of(self.cell, call), precision)
+
+    def _run_in(self, call: CellCall, precision: torch.dtype) -> StepResult:
+        """Only a GPU's products take a lower precision."""
         if _reason_for_loop(call):
             return self._loop(call)
         try:
-            fused, leaves, with_rows = self._find(call)
+            fused, leaves, with_rows = self._find_for_backend(call, precision)
         except Unfusable as refusal:
             return self._refused(call, refusal)
         constants = [
@@ -150,14 +155,26 @@ class Recurrent(nn.Module):
         )
         return StepResult(outputs, state, fused.output_structure, fused.state_structure)
 
-    def _find(self, call: CellCall) -> Found:
+    def _find_for_backend(self, call: CellCall, precision: torch.dtype) -> Found:
+        if backends.forced() != "cuda":
+            return self._find(call)
+        fused, leaves, with_rows = self._find(call, self._twin_tracer)
+        device = call.state[0].device
+        leaves = [x.to(device) for x in leaves]  # a cell may hold scalars and indices on the CPU
+        return Found(fused.for_gpu(precision), leaves, with_rows)
+
+    @functools.cached_property
+    def _twin_tracer(self) -> Tracer:
+        return TwinTracer()
+
+    def _find(self, call: CellCall, tracer: Tracer | None = None) -> Found:
         if wrong := [part.dtype for part in call.state if part.dtype != torch.float32]:
             raise Unfusable(f"a part of its state is {wrong[0]}", "carry it as float32")
-        return self._tracer.find(call.example(self.cell), call.inputs[0].shape[1])
+        return (tracer or self._tracer).find(call.example(self.cell), call.inputs[0].shape[1])
 
     def _refused(self, call: CellCall, refusal: Unfusable) -> StepResult:
         message = self._cannot_fuse(refusal)
-        must_fuse = self.strict or backends.forced() == "cpu"
+        must_fuse = self.strict or backends.forced() in ("cpu", "cuda")
         if must_fuse and not isinstance(refusal, CellFailed):
             self._check_guess(call)
             raise RondelError(message) from None
@@ -228,13 +245,23 @@ def _reason_for_loop(call: CellCall) -> str | None:
         return "rondel.backend forces that"
     if engine.traced(tensors) or engine.transformed():
         return "torch is tracing or transforming the model"
-    if not x.is_cpu or torch.float32 not in floats:
-        dtype = (floats or [x.dtype])[-1]
-        reason = f"the kernels take float32 on the CPU, not {dtype} on {x.device.type}"
+    if on_gpu := backends.forced() == "cuda":
+        device_of(x)  # which refuses any other device
+    if not (x.is_cpu or on_gpu) or torch.float32 not in floats:
+        dtype, place = (floats or [x.dtype])[-1], "a GPU" if on_gpu else "the CPU"
+        reason = f"the kernels take float32 on {place}, not {dtype} on {x.device.type}"
         if backends.forced() != "auto":
             raise RuntimeError(f"the {backends.forced()} backend cannot serve: {reason}")
         return reason
     return None if all(tensor.numel() for tensor in tensors) else "the input is empty"
+
+
+def _precision(x: Tensor) -> torch.dtype:
+    """That of autocast, if it is on and the kernels would run."""
+    ours = x.is_cpu or (x.is_cuda and backends.forced() == "cuda")
+    if ours and torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    return torch.float32
 
 
 def _in_dtype_of(cell: nn.Module, call: CellCall) -> CellCall:
