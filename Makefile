@@ -8,7 +8,7 @@ KERNEL_TESTS ?= tests/layers/test_against_torch.py tests/layers/test_bad_calls.p
   tests/layers/test_bfloat16.py tests/layers/test_frozen.py tests/layers/test_steps.py \
   tests/runtime/test_stream.py tests/runtime/test_whole_models.py tests/cells
 
-.PHONY: demo test test-triton test-gpu test-programs test-recipes test-targets sanitize fuzz lint format docs install
+.PHONY: demo test test-triton test-gpu gpu-run test-programs test-recipes test-targets sanitize fuzz lint format docs install
 
 demo: $(INSTALLED)
 	$(BIN)/rondel demo
@@ -45,11 +45,20 @@ test-triton: $(INSTALLED)
 	TRITON_INTERPRET=1 $(BIN)/pytest tests/gpu/test_kernels.py
 	RONDEL_COMPILE=1 $(BIN)/pytest tests/gpu/test_compilation.py
 
-# With the torch, Triton, pytest, scikit-build-core and nanobind that $(PYTHON) already has.
-test-gpu:
+# With the torch, Triton, pytest, scikit-build-core and nanobind that $(PYTHON) already has. Training
+# the tasks needs rondel's other dependencies too.
+build/gpu/built: pyproject.toml CMakeLists.txt $(NATIVE) $(shell find src -type f ! -name '*.pyc')
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU.')"
 	$(PYTHON) -m pip install --quiet --no-deps --no-build-isolation --upgrade --target build/gpu .
-	PYTHONPATH=build/gpu $(PYTHON) -m pytest --noconftest tests/gpu/test_kernels.py
+	touch $@
+
+ON_GPU := PYTHONPATH=$(CURDIR)/build/gpu:$$PYTHONPATH $(PYTHON)
+
+test-gpu: build/gpu/built
+	$(ON_GPU) -m pytest --noconftest tests/gpu
+
+gpu-run: build/gpu/built
+	$(ON_GPU) benchmarks/gpu_run.py $(or $(OUT),build/gpu-logs)
 
 # Linux and GCC. `python -S` leaves out the editable install, which would hide this build.
 sanitize: $(INSTALLED)
