@@ -165,6 +165,14 @@ def test_images_through_a_local_encoder(cli, photographs):
     Image.new("RGB", (9, 9), "blue").save("new.png")
     assert "blue" in cli("predict m new.png").out
 
+    child = rondel.train(
+        "caption", samples.data_of("caption"), start_from="m", epochs=1, quiet=True
+    )
+    assert cli("train caption --from m --out n --epochs 1", samples.data_of("caption")).status == 0
+    shutil.rmtree("m")
+    child.save("saved")
+    assert "blue" in cli("predict n new.png").out and "blue" in cli("predict saved new.png").out
+
 
 def test_a_missing_extra(cli, photographs, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
