@@ -50,7 +50,7 @@ from rondel.tasks.shared.specimen import Row, Specimen, rows_that_fit, share_of
 from rondel.training.job import Epoch, Job, Validation
 
 _VALIDATION_WINDOWS, _VERDICT_WINDOWS, _REFIT_WINDOWS = 3000, 12_000, 300
-_DEFAULT_STEPS, _MOST_EPOCHS, _MOST_FURTHER_EPOCHS = 1200, 100, 3
+_DEFAULT_STEPS, _MOST_EPOCHS = 1200, 100
 _PARENT_HORIZONS = 50  # that a parent's calibration counts for, beside a child's validation part
 _REFIT_BATCHES = 10  # that count as an epoch of the refit
 _MOST_BACKTEST_ROWS = 50_000_000
@@ -59,7 +59,7 @@ _MOST_BACKTEST_ROWS = 50_000_000
 class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
     facts_type, options_type = ForecastFacts, ForecastOptions
     plots = True
-    further_rate, further_budget = 0.2, 0.1
+    further_rate, further_budget = 0.1, 0.1
     options: ForecastOptions
     network: Forecaster
 
@@ -149,8 +149,14 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
         return self._batches(examples, examples.drawn(len(examples), 1, random))
 
     def default_epochs(self, examples: Windows) -> float:
-        # A child that passes often over a few rows forgets the many that it has not got.
-        most = _MOST_FURTHER_EPOCHS / self.further_budget if self.config.parent else _MOST_EPOCHS
+        """A child that lacks its parent's rows passes once over the new ones: more often, and
+        they would outweigh all the others."""
+        tails, steps = self.facts.earlier or {}, self.options.lookback
+        lacks_rows = any(
+            name in tails and len(tails[name].rows) == steps and series.start >= tails[name].start
+            for name, series, _ in examples.stretches
+        )
+        most = 1 / self.further_budget if lacks_rows else _MOST_EPOCHS
         return min(most, _DEFAULT_STEPS * self.options.batch_size / len(examples))
 
     def validate(self, examples: Windows) -> Validation:
