@@ -82,7 +82,7 @@ def damage(rng, path):
 
 def reader(rng, folder):
     source = rng.choice(
-        [*sorted(INPUTS.iterdir()), *sorted(samples.DATA.iterdir()), *map(Path, MADE_UP)]
+        [*sorted(INPUTS.iterdir()), *sorted(samples.DATA.glob("*.*")), *map(Path, MADE_UP)]
     )
     content = source.read_bytes() if source.exists() else MADE_UP[source.name].encode()
     (path := folder / source.name).write_bytes(damaged_bytes(rng, content))

@@ -44,6 +44,7 @@ VERSION_2 = {
     "texts": ("classify", "reviews.csv", {"embedding": 4, "hidden": 4}),
     "topics": ("classify", "topics.csv", {"embedding": 4, "hidden": 4, "label_separator": ","}),
     "table": ("classify", "reviews.csv", {"embedding": 4, "hidden": 4, "vectors": DATA / "table"}),
+    "child": ("classify", "topics.csv", {"start_from": STORED / "v2/topics", "hidden": 4}),
     "crf": ("tag", "names.conll", {"embedding": 4, "hidden": 4}),
     "iob1": ("tag", "iob1.conll", {"embedding": 6}),
 }

@@ -10,12 +10,13 @@ import warnings
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
 import torch
 from torch import nn
 
 from rondel.data.readers import Data
+from rondel.data.readers.examples import Examples
 from rondel.data.reading import counted
 from rondel.data.tables.pieces import in_pieces
 from rondel.data.tables.source import Source, files_of
@@ -143,7 +144,7 @@ class Model:
             return self._typed(joined(self._predictions(data, options, plot, future)))
         with self._using(options) as task:
             single = isinstance(data, str) or task.is_one_sequence(getattr(data, "shape", ()))
-            inputs = [data] if single else list(data)
+            inputs = [data] if single else _examples(task, data)
             if task.options.wants_table:
                 return self._typed(task.tabulate(inputs).frame)
             answers, label_type = task.answer(inputs), task.config.label_type
@@ -296,6 +297,20 @@ def _read(
     for note in data.reading.notes:
         warnings.warn(f"{data.reading.name}: {note}", RondelWarning, stacklevel=3)
     return data
+
+
+def _examples(task: AnyTask, data: Iterable[object]) -> list[object]:
+    """The rows of a table with words are read as they were in training."""
+    from rondel.data.in_memory import to_predict
+
+    if task.config.task not in ("classify", "regress"):
+        return list(data)
+    found = to_predict(data, task.options)
+    return (
+        found
+        if isinstance(found, list)
+        else cast(Examples[object, object], _read(task, found, False)).inputs
+    )
 
 
 def _drawn(found: "Predictions", plot: str | Path | None) -> "Predictions":

@@ -304,8 +304,9 @@ def _checked_value(name: str, kind: type, value: object) -> object:
         if value not in typing.get_args(kind):
             raise wrong(f"one of {', '.join(typing.get_args(kind))}")
     elif kind is bool:
-        if not isinstance(value, bool):
+        if not (isinstance(value, bool) or str(getattr(value, "dtype", "")) == "bool"):
             raise wrong("true or false")
+        return bool(value)
     elif kind is str:
         if not isinstance(value, str | int | os.PathLike):
             raise wrong("text")

@@ -69,7 +69,8 @@ class Run:
         overwrite: bool,
     ) -> tuple[AnyTask, History]:
         """Returns the task, with the best weights in its network, and the history."""
-        with self._claimed(resume, overwrite, [source, valid]) as home, torch.random.fork_rng():
+        seeded = torch.random.fork_rng([device] if device.type == "cuda" else [])
+        with self._claimed(resume, overwrite, [source, valid]) as home, seeded:
             stored = (
                 home.read_config() if home and (home.has(RESUME) or home.has(WEIGHTS)) else None
             )

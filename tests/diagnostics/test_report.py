@@ -139,3 +139,10 @@ def test_the_page_in_a_browser(trained, tmp_path):
     assert [url for url in requests if not url.startswith("data:")] == [
         (tmp_path / "r.html").as_uri()
     ]
+
+
+def test_a_forecasts_units_are_shown_on_dated_axes():
+    page = rondel.load(samples.STORED / "v2/stores").inspect(samples.data_of("stores")).html
+    row = json.loads(page.split('id="data">')[1].split("</script>")[0])["rows"][0]
+    assert row["axis"] == "time" and row["unit"] == "sold" and row["title"].endswith(": sold")
+    assert all(tick in samples.data_of("stores").read_text("utf-8") for tick in row["ticks"][1:])

@@ -48,6 +48,7 @@ def test_one_sequence_is_one_example_and_a_table_of_rows_is_many(tmp_path):
     model = rondel.train("classify", (ROWS, Y), **QUICK)
     pd.DataFrame(ROWS, columns=[*"abc"]).to_csv(tmp_path / "a.csv", index=False)
     assert list(model.predict(tmp_path / "a.csv").prediction) == list(Y)
+    assert model.predict(ROWS[1]) == 1
     assert list(model.predict(ROWS[:2], probabilities=True).prediction) == [0, 1]
 
 
@@ -164,6 +165,7 @@ def test_tables_in_other_forms(x, options, features, tmp_path):
     model = rondel.train("classify", data, out=tmp_path, resume=True, epochs=2, quiet=True)
     assert list(model._task.known().features) == features
     assert model.evaluate(data)["examples"] == len(model.predict(pd.DataFrame(x))) == 60
+    np.testing.assert_array_equal(chances(model, x), chances(model, pd.DataFrame(x)))
 
 
 def test_a_series_of_examples_with_any_name_and_index():

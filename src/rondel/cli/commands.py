@@ -193,7 +193,7 @@ def inspect(
     as_json: AsJson = False,
     **options: object,
 ) -> None:
-    """Report on a model's gradients, gates and units, and on what to change."""
+    """Report a model's results and mistakes, its gradients and units, and what to change."""
     from rondel.cli.show import show_findings, show_json
     from rondel.diagnostics.report import check_replaceable
 

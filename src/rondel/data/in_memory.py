@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence, Sized
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -109,6 +109,24 @@ def _with_names_of_model(table: pd.DataFrame, options: Options) -> pd.DataFrame:
         return table.set_axis(read, axis=1)
     named = with_column_names(table)
     return named if read and set(read) <= set(named.columns) else table
+
+
+def to_predict(given: Iterable[object], options: Options) -> list[object] | pd.DataFrame:
+    """A table, where a model's columns must be found or its words numbered; or else examples."""
+    examples = list(given := cast(Iterable[object], plain(given)))
+    worded = isinstance(given, np.ndarray) and given.dtype.kind in "OUV"
+    rows = worded and (np.ndim(cast(NDArray[np.generic], given)) == 2 or not options.text)
+    chosen = any(name.startswith("column ") for name in options.features or [])
+    if examples and (
+        chosen or ((options.features or options.text) and rows) or _is_record(examples[0])
+    ):
+        table = _listed(given, "X")
+        return table if isinstance(table, pd.DataFrame) else pd.DataFrame(examples)
+    if options.text:  # of which a missing one is empty
+        return ["" if pd.api.types.is_scalar(own) and pd.isna(own) else own for own in examples]
+    if options.missing and not any(isinstance(own, str) for own in examples):
+        return [*_without_marks([_numbers(own, "X") for own in examples], options)]
+    return examples
 
 
 def label_type_in(given: Converted, column: object) -> LabelType | None:

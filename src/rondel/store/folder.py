@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
 from rondel.errors import RondelError
@@ -85,8 +84,8 @@ class Folder:
                 raise ValueError(error) from None
             facts = dict(config["facts"])
             asked = dict(facts.pop("asked", {}))
-            label_type = msgspec.convert(config.get("label_type"), LabelType | None)
-            parent = msgspec.convert(config.get("parent"), Origin | None)
+            label_type = LabelType(**config["label_type"]) if "label_type" in config else None
+            parent = Origin(**config["parent"]) if "parent" in config else None
             if label_type:
                 label_type.restored([*facts["classes"], *(label_type.categories or [])])
         with reporting_damage(self.path / VOCABULARY):

@@ -2,14 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
+
+Kind = Literal["text", "integer", "number", "boolean"]
 
 
 @dataclass
 class LabelType:
-    kind: Literal["text", "integer", "number", "boolean"]
+    kind: Kind
     categories: list[str] | None = None  # of a pandas column that had them
     ordered: bool = False
+
+    def __post_init__(self) -> None:
+        names = [] if self.categories is None else self.categories
+        texts = isinstance(names, list) and all(isinstance(name, str) for name in names)
+        if self.kind not in get_args(Kind) or not texts or not isinstance(self.ordered, bool):
+            raise ValueError("its label_type is none that rondel knows")
 
     def covering(self, classes: Sequence[str]) -> "LabelType | None":
         """For a model with these classes, unless one of them cannot have this type."""

@@ -18,7 +18,7 @@ _AROUND = 40  # tokens that are shown on each side of a mistake
 def word_results(task: TagWords, whole: Tagged[Words]) -> Results:
     data = whole.take(chosen_within(list(map(len, whole.inputs)), _MOST_SENTENCES, _MOST_WORDS))
     figures, examples = task.evaluate(data), task.encode(data)
-    found, mistakes = task._tagged(examples), []
+    found, mistakes = task.tagged(examples), []
     for row, given in enumerate(examples.labels):
         guesses = found.tags[row]
         spelt = task.classes.respelt([tag or guesses[i] for i, tag in enumerate(given)])

@@ -168,7 +168,9 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Facts]):
         return beside(data.table, self._all_columns(data.inputs, data.features))
 
     def is_one_sequence(self, shape: Sequence[int]) -> bool:
-        return not self.facts.kind.startswith("row") and super().is_one_sequence(shape)
+        if not self.facts.kind.startswith("row"):
+            return super().is_one_sequence(shape)
+        return tuple(shape) == (len(self.known().features),) != (1,)
 
     def tabulate(self, inputs: Sequence[object], first_row: int = 1) -> Predictions:
         """Texts stand beside their answers. For a model of numbers they are lines of stdin."""

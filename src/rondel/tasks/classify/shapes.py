@@ -33,12 +33,13 @@ class Shapes:
     segments: Annotated[
         list[Annotated[int, msgspec.Meta(ge=1, le=1024)]], msgspec.Meta(min_length=1, max_length=16)
     ]
+    embedding: Annotated[int, msgspec.Meta(ge=1, le=1024)]  # of a step
 
     @classmethod
     def suiting(cls, steps: int, channels: int) -> "Shapes":
         """For series that are typically so long."""
         scales = min(int(np.log2(max(steps / 4, 2))), _MOST_CHANNELS // channels // 2, _MOST_SCALES)
-        return cls(scales, [min(count, steps) for count in _SEGMENTS])
+        return cls(scales, [min(count, steps) for count in _SEGMENTS], _EMBEDDING)
 
 
 class ShapeNetwork(Committee, WholeReader):
@@ -48,7 +49,7 @@ class ShapeNetwork(Committee, WholeReader):
         super().__init__()
         self.time_scales = TimeScales(shapes.scales, channels)
         self.members = nn.ModuleList(
-            _Member(options, self.time_scales.width, segments, classes)
+            _Member(options, self.time_scales.width, shapes.embedding, segments, classes)
             for segments in shapes.segments
         )
 
@@ -95,12 +96,17 @@ class TimeScales(nn.Module):
 
 class _Member(nn.Module):
     def __init__(
-        self, options: PoolingOptions, width: int, segments: int, classes: ClassCounts
+        self,
+        options: PoolingOptions,
+        width: int,
+        embedding: int,
+        segments: int,
+        classes: ClassCounts,
     ) -> None:
         super().__init__()
         self.segments, self.pooling, self.dropout = segments, options.pooling, options.dropout
-        self.embedding = nn.Linear(width, _EMBEDDING)
-        self.rnn = recurrent(options, _EMBEDDING)
+        self.embedding = nn.Linear(width, embedding)
+        self.rnn = recurrent(options, embedding)
         width = pooled_width(self.rnn, self.pooling)
         self.head = ClassHead(width, classes.counts, options.class_weights)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rondel.arrays import Integers
-from rondel.data.output.forecasts import Bands, backtest_rows, forecast_rows
+from rondel.data.output.forecasts import Bands, backtest_rows, forecast_rows, title_of
 from rondel.data.output.tables import Predictions
 from rondel.data.readers.series import Series, SeriesSet, read_future
 from rondel.data.reading import Known
@@ -282,9 +282,15 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
     def specimen(self, data: SeriesSet, steps: int) -> Specimen:
         windows, segment = self._to_score(data, self._tails(), full=False), self.facts.segment
         chosen = rows_that_fit(np.full(len(windows), -(-self.options.lookback // segment)), steps)
-        given, _ = batch = windows.take(chosen).tensors(windows.unit(chosen))
-        titles = [self.options.target[target] for target in given.target]
-        rows = [Row(title, series=x.numpy()) for title, x in zip(titles, given.past, strict=True)]
+        taken, rows = windows.take(chosen), []
+        batch = taken.tensors(windows.unit(chosen))
+        padding = [(0, 0), (-self.options.lookback % segment, 0)]  # of the first segment
+        pasts = np.pad(taken.past, padding, constant_values=np.nan)
+        for window, past in zip(chosen, pasts, strict=True):
+            name, target = windows.names[windows.pieces[window]], windows.targets[window]
+            title = title_of(data, name, target)
+            times = data.local_times(windows.origins[window] + np.arange(-len(past), 0))
+            rows.append(Row(title, series=past[:, None], times=times, unit=data.targets[target]))
         step = f"{segment}-row segment" if segment > 1 else "step"
         return Specimen(batch, rows, share_of(len(rows), len(windows), "window"), step=step)
 

@@ -120,7 +120,7 @@ class Encoder:
         library = _library("transformers")
         library.logging.set_verbosity_error()
         library.logging.disable_progress_bar()
-        with reporting_damage(self._folder), torch.random.fork_rng():
+        with reporting_damage(self._folder), torch.random.fork_rng([]):
             stored = json.loads((self._folder / ENCODER_FILES[0]).read_bytes())
             if stored["model_type"] not in _FAMILIES:
                 raise RondelError(

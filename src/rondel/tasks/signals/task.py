@@ -159,7 +159,7 @@ class RegressFrames(Task[Signals, Recordings, SignalFacts]):
                 predicted = values[recording][:, label]
                 true = data.labels[recording][:, label] if known else predicted * np.nan
                 panels.append(
-                    TracePanel(title, axis, times, true, predicted, len(data) * len(names))
+                    TracePanel(title, axis, times, true, predicted, len(data) * len(names), name)
                 )
         return panels
 

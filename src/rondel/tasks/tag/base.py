@@ -150,7 +150,7 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
         return Ragged(numbers, list(map(len, labels)))
 
     def validate(self, examples: Encoded) -> Validation:
-        found = self._tagged(examples, scored=True)
+        found = self.tagged(examples, scored=True)
         true, guessed = self._scored_steps(examples.labels, found.tags)
         loss = mean_loss(found.summed_loss, integers(examples.targets.values[:-1]))
         if self.scheme.marks_spans:
@@ -184,7 +184,7 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
 
         usual = (self.classes.names[number] for number in self.usual_tags(examples))
         baseline = figures([[next(usual) for _ in tags] for tags in data.labels])
-        return figures(self._tagged(examples).tags) | {
+        return figures(self.tagged(examples).tags) | {
             "examples": data.size,
             "baseline": {"method": "most frequent tag", **baseline},
         }
@@ -192,7 +192,7 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
     def predict(self, data: Tagged[Input]) -> Predictions:
         if self.options.spans:
             return self.tabulate(data.table.columns[0].cells)
-        found, theirs = self._tagged(self.encode(data)), self.scheme.of_file(data.labels)
+        found, theirs = self.tagged(self.encode(data)), self.scheme.of_file(data.labels)
         answers = [_labels([self.scheme.converted(tags, theirs)]) for tags in found.tags]
         if data.as_cell:
             least = [min(chances, default=1.0) for chances in found.probabilities]
@@ -206,7 +206,7 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
         return table._replace(text=data.with_tags(tags) if data.with_tags else None)
 
     def answer(self, inputs: Sequence[object]) -> list[list[str]]:
-        return self._tagged(self.examples(inputs, [], None)).tags
+        return self.tagged(self.examples(inputs, [], None)).tags
 
     def tabulate(self, inputs: Sequence[object], first_row: int = 1) -> Predictions:
         self._check_spans()
@@ -215,7 +215,7 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
             first_row,
             splitter_of(self.config.vocabularies["word"]),
             self.scheme,
-            lambda sentences: self._tagged(self.examples(sentences, [], None)),
+            lambda sentences: self.tagged(self.examples(sentences, [], None)),
         )
 
     def _check_spans(self) -> None:
@@ -225,7 +225,7 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
             some = ", ".join(self.classes.names[:3])
             raise RondelError(f"--spans needs tags such as B-PER, and this model has {some}")
 
-    def _tagged(self, examples: Encoded, scored: bool = False) -> Tagging:
+    def tagged(self, examples: Encoded, scored: bool = False) -> Tagging:
         tags, probabilities, total = {}, {}, 0.0
         for row, logs, path in self._decoded(self.log_probabilities(examples)):
             tags[row] = [self.classes.names[number] for number in path]
