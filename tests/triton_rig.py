@@ -93,7 +93,7 @@ class EveryOperation(nn.Module):
         square = (x + h).view(-1, 3, 6)
         mixed = (square @ square.mT).flatten(1).softmax(1)
         moved = h[:, [4, 4, 0, *range(17, 2, -1)]] * self.narrow(h)
-        summed = square.amax(1).repeat(1, 3) + square.sum(2).repeat_interleave(6, 1)
+        summed = square.amax(1).repeat_interleave(3, 1) + square.sum(2).repeat_interleave(6, 1)
         a = (self.wide(mixed) + moved + summed / 4).tanh()
         b = a.atan() + a.expm1() + F.softplus(a) + (2 + a) ** h.sin() + a.erf() * a.cos()
         return (b / 8).minimum(a + 1) + (h.abs() + 7).sqrt().fmod(2) / 8 + (a / 4).round().relu()

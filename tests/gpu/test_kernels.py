@@ -59,7 +59,7 @@ def compare(layer, steps, rows, form, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("form", [pytest.param("whole", marks=slow), "ragged", "packed"])
+@pytest.mark.parametrize("form", ["whole", "ragged", "packed"])
 @pytest.mark.parametrize("cell, options", CELLS, ids=str)
 def test_one_block(cell, options, form, dtype):
     draw = random.Random(f"{cell}{options}{form}").choice

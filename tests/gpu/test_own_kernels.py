@@ -162,6 +162,15 @@ def test_a_stack_in_both_directions():
     )
 
 
+def test_a_whole_layer_of_torch_in_a_cell():
+    cell = Step(lambda s, x, h: s.layer(x[None], h[None])[1][0], layer=nn.GRU(2, 3))
+    x, h = torch.randn(2, 2, 2), torch.randn(2, 3)
+    expected = cell.layer(x, h[None])[0]
+    with rondel.backend("cuda"):
+        got = rondel.Recurrent(cell.to(DEVICE))(x.to(DEVICE), h.to(DEVICE))[0]
+    torch.testing.assert_close(got.cpu(), expected)
+
+
 def test_a_stored_program():
     cell = as_program(storable_copy(rondel.cells.LIF(3, 5)), 3)
     check(cell, 3 * torch.randn(3, 2, 3), cell.initial_state(2))

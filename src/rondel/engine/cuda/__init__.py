@@ -22,10 +22,8 @@ from rondel.program import values
 
 def forward(call: Call, save: bool) -> tuple[list[Tensor], Tensor | None]:
     """Returns [y, *final state], and the record if backward is to have it."""
-    # Which refuses before any work is done.
-    tilings(
-        _passes(call).back if save else _program(call), call.x, call.precision, len(call.state[0])
-    )
+    for program in (_program(call), _passes(call).back) if save else (_program(call),):
+        tilings(program, call.x, call.precision, len(call.state[0]))  # refuses before any work
     _, given, course = _prepare(call)
     if save and not call.recompute:
         (y,), final, record = _passes(call).forward(given, course)

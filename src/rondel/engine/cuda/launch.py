@@ -52,7 +52,7 @@ def run_pass(
         except OutOfResources:  # known only once it is compiled, and raised before it runs
             continue
         return outputs, final
-    raise does_not_fit(plans[0].schedule.division.span)
+    raise does_not_fit(program)
 
 
 def _launch(plan: Tiling, given: Operands, results: list[Tensor], course: Course) -> None:

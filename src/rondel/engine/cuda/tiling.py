@@ -73,11 +73,12 @@ def tilings(
         if each.tiles and sized.shared_bytes(each.units, precision) <= device.shared_bytes
     ]
     if not fitting:
-        raise does_not_fit(span)
+        raise does_not_fit(program)
     return fitting
 
 
-def does_not_fit(units: int) -> RuntimeError:
+def does_not_fit(program: Program) -> RuntimeError:
+    units = max(state.width for state in program.states)
     return refusal(
         f"the recurrent weights and states of {units} units do not fit on this GPU's chip"
     )

@@ -1,6 +1,7 @@
 """Tracing a cell that lies on a GPU. Traces are made on the CPU, so they are made of its twin."""
 
 import types
+import weakref
 from collections import OrderedDict
 
 import torch
@@ -29,6 +30,8 @@ class Twins:
             return self.of_module(item)
         if isinstance(item, types.MethodType):
             return types.MethodType(item.__func__, self.of(item.__self__))
+        if isinstance(item, weakref.ref) and isinstance(item(), Tensor):  # as in torch.nn.GRU
+            return weakref.ref(self.of(item()))
         if isinstance(item, dict) and type(item) in (dict, OrderedDict) and item:
             return type(item)({key: self.of(member) for key, member in item.items()})
         if isinstance(item, list | tuple) and type(item) in (list, tuple):
