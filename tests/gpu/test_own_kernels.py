@@ -283,3 +283,9 @@ def test_only_known_names_and_whole_numbers_reach_the_source(op, attrs):
     value = make(op, 1, [source("state", 0, 1)], attrs)
     with pytest.raises(RuntimeError, match="cuda backend cannot serve"):
         Division(Program((1,), (), (), (), (value,)))
+
+
+def test_an_index_that_repeats_without_measure_is_refused():
+    value = make("scatter", 5000, [source("state", 0, 5000)], (0,) * 5000)
+    with pytest.raises(RuntimeError, match="more than 16,777,216 places"):
+        Division(Program((1,), (), (), (), (value,)))

@@ -8,11 +8,13 @@ in its registers. A piece of width 1 is the same in all lanes.
 
 import graphlib
 import itertools
+from collections import Counter
 from typing import NamedTuple
 
 from rondel.program.values import POINTWISE, Program, Value, order, placed, source
 
 MOST_PIECES = 2000
+_LARGEST_TABLE = 1 << 24  # of the places that a scatter sums
 _MOST_CHOPS = 8  # into which one value is chopped, so that a wide one does not unroll without end
 IN_MEMORY = ("input", "constant", "weight")
 BY_UNIT = (*POINTWISE, "relu_back", "sigmoid_back", "tanh_back")
@@ -61,6 +63,7 @@ class Division:
         for value in values:
             _check(value)
             self._cuts[value] = {0, value.width, *self._inner_cuts(value)}
+            _check_count(len(self._cuts[value]))
         computed = [*program.results, *(value for value in values if not in_memory(value))]
         self.span = max(
             *map(self._widest, program.states), -(-max(map(self._widest, computed)) // _MOST_CHOPS)
@@ -68,7 +71,7 @@ class Division:
         self._new = {source("state", k, x.width): x for k, x in enumerate(program.states)}
 
     def ranges(self, value: Value) -> list[tuple[int, int]]:
-        """The start and the width of each piece. A state is cut as its successor is."""
+        """The start and the width of each piece."""
         return [
             (start, min(self.span, end - start))
             for begin, end in itertools.pairwise(sorted(self._cuts[value]))
@@ -76,7 +79,7 @@ class Division:
         ]
 
     def pieces(self, value: Value) -> list[tuple[int, Piece]]:
-        """Each with its offset in the value."""
+        """Each with its offset in the value. A state is cut as its successor is."""
         ranges = self.ranges(self._new.get(value, value))
         return [(start, piece(value, start, width)) for start, width in ranges]
 
@@ -126,8 +129,7 @@ class Schedule:
             else:
                 waits[item] = [each for _, each in division.pieces(item)]
             left += waits[item]
-            if len(self.needs) > MOST_PIECES:
-                raise refusal(f"a pass of its step has more than {MOST_PIECES:,} operations")
+            _check_count(len(self.needs))
 
         ready: dict[Piece | Value, int] = {}  # after how many meetings
         for item in graphlib.TopologicalSorter(waits).static_order():
@@ -157,6 +159,11 @@ def _by_unit(value: Value) -> tuple[Value, ...]:
     return value.args[1:2] if value.op == "product" else value.args * (value.op in BY_UNIT)
 
 
+def _check_count(pieces: int) -> None:
+    if pieces > MOST_PIECES:
+        raise refusal(f"a pass of its step has more than {MOST_PIECES:,} operations")
+
+
 def _check(value: Value) -> None:
     """Only known operations and whole numbers are let through to the source of a kernel."""
     if value.op not in _KNOWN:
@@ -164,5 +171,7 @@ def _check(value: Value) -> None:
     numbers = () if value.op in ("number", "product") else value.attrs
     if not all(type(number) is int for number in (value.width, *numbers)):
         raise refusal(f"a size of {value.op} is not a whole number")
+    if value.op == "scatter" and max(Counter(numbers).values()) * value.width > _LARGEST_TABLE:
+        raise refusal(f"the gradient of an index needs more than {_LARGEST_TABLE:,} places")
     if value.op == "product" and any(weight.op != "weight" for weight in value.args[2:]):
         raise refusal("a matrix in its step is not a weight")
