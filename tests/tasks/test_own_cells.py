@@ -127,8 +127,7 @@ def test_a_bidirectional_classifier_in_onnx(source):
         ["a dull and slow film", "warm"],
     )
     inputs = model.onnx_inputs(texts)
-    with torch.no_grad():
-        expected = model.network.outputs(*map(torch.from_numpy, inputs.values())).softmax(-1)
+    expected = model.predict(texts, probabilities=True).filter(like="probability_")
     np.testing.assert_allclose(exported(model).run(None, inputs)[0], expected, atol=1e-5)
 
 
