@@ -36,6 +36,12 @@ def test_a_model_predicts_as_it_did(folder):
     assert {key: found.get(key) for key in before} == before  # figures may have been added
 
 
+def test_eval_prints_every_kind_of_model(folder, cli, monkeypatch):
+    monkeypatch.chdir(samples.DATA)
+    result = cli("eval", folder, samples.data_of(folder.name))
+    assert result.status == 0 and "model" in result.out and "example" in result.out
+
+
 def test_a_layer_file_computes_as_it_did(home):
     for path in home.glob("*.safetensors"):
         assert layer_answers(path) == expected(home, path.stem)

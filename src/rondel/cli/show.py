@@ -71,7 +71,7 @@ def show_figures(figures: dict[str, Any]) -> None:
             print()
             keys = ["precision", "recall", "f1", "support"]
             show_table([title, *keys], [(name, *map(own.get, keys)) for name, own in rows.items()])
-    if 0 < len(per_class) <= _WIDEST_MATRIX:
+    if "confusion" in figures and len(per_class) <= _WIDEST_MATRIX:
         print()
         matrix = zip(per_class, figures["confusion"], strict=True)
         show_table(["true \\ predicted", *per_class], [(name, *row) for name, row in matrix])
