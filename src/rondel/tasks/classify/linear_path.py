@@ -63,6 +63,7 @@ class Prior(NamedTuple):
 
     weight: Tensor
     bias: Tensor
+    news: float  # the share of all examples that are new, by which learnt weights may vary
 
 
 class LinearPath(nn.Module):
@@ -160,6 +161,7 @@ class LinearPath(nn.Module):
         start, firmness = torch.zeros(()), 0.0  # the prior's logits, and its precision of a bias
         if prior:
             start, firmness = matrix @ prior.weight + prior.bias, _BIAS_PRECISION
+            spread = spread * torch.where(prior.weight == 0, 1.0, prior.news**0.5)
 
         def objective() -> Tensor:
             logits = (matrix @ (free * spread) + bias + start).requires_grad_()

@@ -41,6 +41,7 @@ from rondel.training.job import Job, Validation
 _MOST_CHARACTERS, _MOST_CLASSES, _MOST_WORK = 40_000_000, 600, 400_000_000
 _CHARACTERS_A_TOKEN = 10  # that the linear path reads, for each of --max-length
 _EXPLAINED_AT_ONCE = 200
+_LEAST_NEWS = 0.1  # so that a few new rows still count
 # Of the network and the linear path, for want of validation data: without and with --vectors.
 _USUAL_SHARES = {False: (0.25, 1.0), True: (0.55, 0.6)}
 
@@ -93,7 +94,7 @@ class ReadingTexts(ManyToOne[Label, Facts]):
         if (linear := self._linear) and (old := parent._linear):
             texts = self._read_by_path(self.all_given(train, valid).inputs)
             linear.know(commonest_ngrams(texts, self._classes, old.keys[1:].numpy()))
-            total = getattr(parent.facts, "examples", sum(parent.facts.counts)) + len(texts)
+            total = parent._examples + len(texts)
             linear.start_from(old, texts, total, self.known().sets)
 
     def _with_ngrams(
@@ -106,6 +107,11 @@ class ReadingTexts(ManyToOne[Label, Facts]):
         else:
             ngrams = len(commonest_ngrams(texts, classes, known)) or None
         return self.config.with_facts(dataclasses.replace(self.facts, ngrams=ngrams))
+
+    @property
+    def _examples(self) -> int:
+        """That it has been trained on, with those of its parents."""
+        return getattr(self.facts, "examples", sum(self.facts.counts))
 
     @property
     def _classes(self) -> int:
@@ -151,7 +157,8 @@ class ReadingTexts(ManyToOne[Label, Facts]):
         usual, prior = torch.tensor(_USUAL_SHARES[bool(self.options.vectors)]), None
         if self.config.parent:
             usual = linear.shares.to("cpu", copy=True)
-            prior = Prior(*(own.to("cpu", copy=True) for own in (linear.weight, linear.bias)))
+            weight, bias = (own.to("cpu", copy=True) for own in (linear.weight, linear.bias))
+            prior = Prior(weight, bias, max(len(train) / max(self._examples, 1), _LEAST_NEWS))
         else:
             linear.know(commonest_ngrams(texts, self._classes))
         ngrams, first = linear.numbers(texts), np.arange(len(train))
