@@ -15,3 +15,4 @@ jobs:
           python-version: "3.11"
           cache: pip
       - run: .ci/run
+      - run: make sanitize
