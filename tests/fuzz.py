@@ -120,7 +120,7 @@ def layer_file(rng, folder):
     if rng.random() < 0.3:
         return rondel.to_c(path, folder / "net.h")
     stream = Stream.load(path)
-    stream.step(np.ones(stream._in, int))
+    stream.step(np.zeros(stream._in, int))
 
 
 def model_folder(rng, folder):
@@ -158,7 +158,7 @@ def whole_model(rng, folder):
     change_a_number(rng, about["network"]["step"])
     write_arrays(path := folder / "model", arrays, about)
     stream = Stream.load(path)
-    stream.step(np.ones(stream._in, int))
+    stream.step(np.zeros(stream._in, int))
     rng.choice([rondel.to_c, rondel.to_onnx])(path, folder / "out")
 
 
