@@ -87,6 +87,7 @@ def results(run, cell, arguments, dtype=torch.float32):
         for name, own in (given | dict(cell.named_parameters())).items()
         if getattr(own, "requires_grad", False)
     }
+    loss = loss + torch.zeros((), requires_grad=True)  # a random cell may depend on no leaf at all
     grads = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
     return found | {f"d {name}": grad for name, grad in zip(leaves, grads, strict=True)}
 
