@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-NATIVE := $(wildcard csrc/*.cpp csrc/*.h csrc/bindings/* csrc/simd/*)
+NATIVE := $(wildcard csrc/*.c csrc/*.cpp csrc/*.h csrc/bindings/* csrc/simd/*)
 
 KERNEL_TESTS ?= tests/layers/test_against_torch.py tests/layers/test_bad_calls.py \
   tests/layers/test_entropy.py tests/layers/test_options.py tests/layers/test_time.py \

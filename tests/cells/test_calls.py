@@ -1,6 +1,7 @@
 """All that a call of a built-in layer can do."""
 
 import copy
+import functools
 import io
 import pickle
 
@@ -11,6 +12,7 @@ from compare import assert_close
 from own_cells import Step, assert_equals_the_loop, plain_loop, results
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import rondel
 from rondel.cells import LIF, MGU, PeepholeLSTM
@@ -102,6 +104,34 @@ def test_packed_and_batch_first_input():
     torch.testing.assert_close((y.transpose(0, 1), final), expected)
 
 
+@pytest.mark.parametrize("lengths", [LENGTHS, sorted(LENGTHS, reverse=True)])
+def test_packed_inputs_and_their_gradients(lengths):
+    layer = rondel.Recurrent(Step(lambda s, x, h: (x[0] @ s.w + h * x[1][:, None]).tanh(), w=(3, 5)))
+
+    def packed(frames, h):
+        packs = [pack_padded_sequence(x, lengths, enforce_sorted=lengths[0] == 6) for x in frames]
+        y, final = layer(packs, h)
+        return pad_packed_sequence(y)[0], final
+
+    arguments = (X, torch.rand(6, 4)), torch.randn(4, 5)
+    expected = results(lambda *given: layer(*given, lengths=lengths), layer, arguments)
+    torch.testing.assert_close(results(packed, layer, arguments), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", [MGU, LIF])
+@pytest.mark.parametrize("selective", [False, True])
+def test_activation_checkpointing(kind, selective):
+    layer = rondel.Recurrent(kind(3, 5), strict=True)
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    options = {"context_fn": contexts} if selective else {}
+
+    def recomputed(x):
+        return checkpoint(layer, x, use_reentrant=False, **options)
+
+    for x in (X, X, 3 * X[:, :3]):  # which trace, replay, and check another batch size
+        assert_close(results(recomputed, layer, (x,)), results(layer, layer, (x,)), 24 * 5)
+
+
 @pytest.mark.parametrize("shape", [(0, 4), (6, 0)])
 def test_an_empty_input(shape):
     y, h = rondel.Recurrent(MGU(3, 5), strict=True)(torch.zeros(*shape, 3))
@@ -144,7 +174,9 @@ def test_torch_func_and_vectorised_backward():
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_other_dtypes_run_the_loop(dtype):
     cell = MGU(3, 5).to(dtype)
-    layer, x = rondel.Recurrent(cell, strict=True), X.to(dtype)
+    layer, x = rondel.Recurrent(cell), X.to(dtype)
+    with pytest.raises(rondel.RondelError, match=f"cannot be fused.*not {dtype}"):
+        rondel.Recurrent(cell, strict=True)(x)
     assert layer.explain(x).startswith("loop:") and str(dtype) in layer.explain(x)
     torch.testing.assert_close(layer(x)[0][0], cell(x[0], torch.zeros(4, 5, dtype=dtype)))
 

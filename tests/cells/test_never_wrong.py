@@ -1,7 +1,11 @@
 """Every change is seen at the next call, and what cannot be fused says why."""
 
+import contextlib
+import functools
+import math
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -185,6 +189,136 @@ def test_what_cannot_be_fused_runs_as_the_loop_and_says_why(reason):
     torch.testing.assert_close(cell.state_dict(), twin.state_dict())
     assert len(cell.notes["h"]) == len(twin.notes["h"])
     assert (cell.count, len(cell.log)) == (twin.count, len(twin.log))
+
+
+def halve(rows):
+    def step(s, x, h):
+        y = h + x
+        y[rows] *= 0.5
+        return y
+
+    return step
+
+
+def cleared(s, x, h):
+    y = h + x
+    y[5:] = 0
+    return y
+
+
+def scripted_halving(x, h):
+    y = h + x
+    y[:4] *= 0.5
+    return y
+
+
+BY_PLACE = {
+    "the first four": halve(slice(4)),
+    "the last four": halve(slice(-4, None)),
+    "from the fifth": halve(slice(4, None)),
+    "cleared": cleared,
+    "split": lambda s, x, h: torch.cat([y / (k + 1) for k, y in enumerate((h + x).split(4))]),
+    "rolled": lambda s, x, h: x + h.roll(6, 0) / 2,
+    "rolled flat": lambda s, x, h: x + h.roll(18) / 2,
+    "indexed": lambda s, x, h: x + h[torch.arange(len(h)) % 4] / 2,
+    "a triangle": lambda s, x, h: x.triu(-5) + h / 2,
+    "a slice of weights": lambda s, x, h: x + h / 2 + s.w[4 : len(x)].sum(0),
+    "squeezed": lambda s, x, h: h / 2 + (x[:, None] * s.w[:3]).squeeze(0).sum(1),
+    "scripted": lambda s, x, h: s.script(x, h),
+}
+
+
+@pytest.mark.filterwarnings("ignore::rondel.RondelWarning")
+@pytest.mark.parametrize("name", BY_PLACE)
+def test_sequences_that_are_treated_by_their_place_in_the_batch(name):
+    cell = Step(BY_PLACE[name], w=(9, 3))
+    cell.script = torch.jit.script(scripted_halving) if name == "scripted" else None
+    layer = rondel.Recurrent(cell)
+    for rows in (2, 8, 4, 1, 8, 9):
+        x, first = torch.randn(5, rows, 3), torch.randn(rows, 3)
+        with torch.no_grad():
+            torch.testing.assert_close(layer(x, first)[1], functools.reduce(flipped(cell), x, first))
+
+
+def flipped(cell):
+    return lambda h, x: cell(x, h)
+
+
+LITERALS = {
+    "tensor": lambda h, dt: torch.tensor([[1.0, dt], [0.0, 1.0]]),
+    "as_tensor": lambda h, dt: torch.as_tensor(((1.0, dt), (-dt, 1.0))),
+    "new_tensor": lambda h, dt: h.new_tensor(data=[[1.0, dt.sin()], [0.0, 1.0]]),
+    "Tensor": lambda h, dt: torch.Tensor([[1.0, dt], [0.0, 1.0]]),
+    "NumPy": lambda h, dt: torch.from_numpy(np.array([[1.0, dt], [0.0, 1.0]], np.float32)),
+    "math": lambda h, dt: torch.eye(2) * math.exp(dt),
+    "full": lambda h, dt: torch.full((2, 2), dt),
+    "an index": lambda h, dt: torch.arange(8.0).view(4, 2)[[(3 * dt).long(), 0], :] / 8,
+}
+
+
+@pytest.mark.filterwarnings("ignore::rondel.RondelWarning", "ignore:Converting a tensor")
+@pytest.mark.parametrize("source", ["constant", "buffer", "frame"])
+@pytest.mark.parametrize("name", LITERALS)
+def test_a_tensor_inside_a_literal_is_each_calls_own(name, source):
+    def step(s, x, h, dt):
+        dt = {"constant": dt, "buffer": s.dt, "frame": x[0, 0].detach()}[source]
+        return h @ LITERALS[name](h, dt) + x
+
+    cell = Step(step, dt=torch.zeros(()))
+    layer = rondel.Recurrent(cell, strict=source != "frame")
+    for dt in torch.tensor([0.1, 0.1, 0.7, 0.4]):
+        x, first = torch.rand(5, 4, 2), torch.randn(4, 2)
+        cell.dt.copy_(dt)
+        expected = functools.reduce(lambda h, x, dt=dt: cell(x, h, dt), x, first)
+        torch.testing.assert_close(layer(x, first, dt)[1], expected)
+
+
+def test_numbers_that_compare_equal_or_never_do():
+    cell = Step(lambda s, x, h: torch.where(x > 1, float(s.fill), h + 1 / (x.abs() * s.zero)))
+    layer = rondel.Recurrent(cell, strict=True)
+    for cell.fill, cell.zero in [("nan", 0.0), ("nan", 0.0), ("nan", -0.0), ("1", np.float32(2))]:
+        expected = functools.reduce(flipped(cell), X, H)
+        torch.testing.assert_close(layer(X, H)[1], expected, equal_nan=True)
+    literal = Step(lambda s, x, h: h + x * torch.tensor([1.0, float("nan"), 2.0]))
+    final = rondel.Recurrent(literal, strict=True)(X, H)[1]
+    assert final.isnan().all(0).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("with_output", [False, True])
+@pytest.mark.parametrize("by_order", [False, True])
+def test_a_dict_state_that_comes_back_in_another_order(with_output, by_order):
+    def step(s, x, state):
+        a, b = state.values() if by_order else (state["a"], state["b"])
+        new = {"b": b / 2 + x, "a": (a - b).tanh()}
+        return (a, new) if with_output else new
+
+    cell, state, outputs = Step(step), {"a": H, "b": -H}, []
+    with pytest.warns(match="order of its state's keys") if by_order else contextlib.nullcontext():
+        y, final = rondel.Recurrent(cell)(X, state)
+    for x in X:
+        result = cell(x, state)
+        shown, state = result if with_output else (result["b"], result)
+        outputs.append(shown)
+    torch.testing.assert_close((y, final), (torch.stack(outputs), state))
+    assert list(final) == ["b", "a"]
+
+
+def test_a_reset_restores_a_dict_state_by_its_keys():
+    class Keyed(nn.Module):
+        def __init__(self, *sizes):
+            super().__init__()
+
+        def initial_state(self, rows):
+            return {"a": torch.zeros(rows, 3), "b": torch.ones(rows, 3)}
+
+        def forward(self, x, state):
+            return state["a"] - state["b"], state
+
+    resets, state = torch.arange(5)[:, None].expand(5, 4) == 2, {"b": H, "a": 3 * H}
+    expected = torch.stack([2 * H] * 2 + [-torch.ones(4, 3)] * 3)
+    torch.testing.assert_close(rondel.Recurrent(Keyed())(X, state, resets=resets)[0], expected)
+    stacked = {key: part[None] for key, part in state.items()}
+    torch.testing.assert_close(rondel.Stacked(Keyed, 3, 3)(X, stacked, resets=resets)[0], expected)
 
 
 def test_large_integers_come_out_whole():

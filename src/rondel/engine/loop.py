@@ -25,6 +25,12 @@ class Timing(NamedTuple):
             return None
         return torch.arange(x.shape[0], device=x.device)[:, None] < self.lengths.to(x.device)
 
+    def window(self, start: int, stop: int) -> "Timing":
+        """The timing of the steps from `start` to `stop` as a call of their own."""
+        lengths = None if self.lengths is None else (self.lengths - start).clamp(0, stop - start)
+        resets = None if self.resets is None else self.resets[start:stop]
+        return Timing(lengths, resets, self.reverse)
+
     def times(self, steps: int) -> range:
         return range(steps)[:: -1 if self.reverse else 1]
 
@@ -56,20 +62,20 @@ def run_loop(
     frames, outputs = list(zip(*(x.unbind() for x in inputs), strict=True)), []
     for t in timing.times(steps):
         if cuts is not None:
-            state = _choose(cuts[t], restart, state)
+            state = choose(cuts[t], restart, state)
         shown, new = step(t, frames[t], state)
-        state = new if live is None else _choose(live[t], new, state)
+        state = new if live is None else choose(live[t], new, state)
         outputs.append(shown)
     ys = [
         torch.stack(by_step)
         for by_step in zip(*outputs[:: -1 if timing.reverse else 1], strict=True)
     ]
     if live is not None:
-        ys = _choose(live, ys, [y.new_zeros(()) for y in ys])
+        ys = choose(live, ys, [y.new_zeros(()) for y in ys])
     return ys, list(state)
 
 
-def _choose(mask: Tensor, chosen: Sequence[Tensor], otherwise: Sequence[Tensor]) -> list[Tensor]:
+def choose(mask: Tensor, chosen: Sequence[Tensor], otherwise: Sequence[Tensor]) -> list[Tensor]:
     return [
         a.where(mask.view(*mask.shape, *[1] * (a.dim() - mask.dim())), b)
         for a, b in zip(chosen, otherwise, strict=True)
@@ -82,4 +88,4 @@ def _without_padding(x: Tensor, live: Tensor, keep: bool) -> Tensor:
         return x
     first = x[0].index_select(0, live[0].int().argmax()[None]).detach()
     first = first.where(live.any(), x.new_ones(()))
-    return _choose(live, [x], [x.where(x.isfinite(), first) if keep else first])[0]
+    return choose(live, [x], [x.where(x.isfinite(), first) if keep else first])[0]

@@ -19,7 +19,7 @@ from rondel.runtime.files import put_together, taken_apart
 from rondel.runtime.shared import Shared
 from rondel.tracing.example import RowSpec
 from rondel.tracing.refusal import Unfusable, current_line
-from rondel.tracing.structure import StepResult, flatten
+from rondel.tracing.structure import StepResult, flatten, with_leaves
 from rondel.tracing.whole.lowering import trace
 from rondel.tracing.whole.temporal import WrongAxis, takes_lengths
 
@@ -126,7 +126,9 @@ def _all_steps_at_once(layer: Recurrent, call: CellCall) -> StepResult:
         for x in call.constants
     ]
     frames = [x[:, 0] for x in call.inputs]
-    result = layer._step(call._replace(constants=constants), [*frames, *earlier], layer.cell)
+    result = layer._step(
+        call, [*frames, *earlier], with_leaves(call.passed, iter(constants)), layer.cell
+    )
     final = [torch.ops.rondel.carry(*pair)[-1:] for pair in zip(earlier, result.state, strict=True)]
     return result._replace(outputs=[y[:, None] for y in result.outputs], state=final)
 

@@ -1,12 +1,13 @@
 """One call of a cell, known by its shapes, which can be made for any number of rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from rondel.tracing.structure import StepResult, Structure, read_result
+from rondel.tracing.purity.guard import Guard
+from rondel.tracing.structure import StepResult, Structure, containers, read_result, with_leaves
 
 
 class RowSpec(NamedTuple):
@@ -31,8 +32,9 @@ class Example(NamedTuple):
     arguments: Structure  # of (frame, state, *constants)
     inputs: tuple[RowSpec, ...]
     states: tuple[RowSpec, ...]
-    constants: Sequence[object]
+    constants: Sequence[object]  # the leaves of `passed`, or what takes their places
     with_rows: RowAxes
+    passed: tuple[object, ...] = ()  # the constants as the caller passed them
 
     def specs(self) -> list[tuple[str, int, RowSpec]]:
         """The kind, the index and the spec of each tensor that has rows."""
@@ -53,9 +55,14 @@ class Example(NamedTuple):
             for x in made
         ]
 
-    def step(self, tensors: Sequence[Tensor]) -> Callable[[], StepResult]:
-        count, constants = len(self.inputs) + len(self.states), list(self.constants)
+    def step(self, tensors: Sequence[Tensor], guard: Guard | None) -> StepResult:
+        """A step may change the containers of its frame and state, which are new each time."""
+        count, leaves = len(self.inputs) + len(self.states), list(self.constants)
         for (k, _), tensor in zip(self.with_rows, tensors[count:], strict=True):
-            constants[k] = tensor
-        arguments = self.arguments.build([*tensors[:count], *constants])
-        return lambda: read_result(self.cell(*arguments), self.arguments.children[1])
+            leaves[k] = tensor
+        structures = self.arguments.children[:2]
+        carried = Structure(tuple, structures).build(tensors)
+        cell, arguments = self.cell, (*carried, *with_leaves(self.passed, iter(leaves)))
+        if guard is None:
+            return read_result(cell(*arguments), structures[1])
+        return read_result(guard.run(lambda: cell(*arguments), containers(carried)), structures[1])

@@ -5,11 +5,13 @@ import sys
 from pathlib import Path
 from types import FrameType
 
+import numpy as np
 import torch
 
 _RONDEL = Path(__file__).parent.parent
 _ROOMS = [_RONDEL / room for room in ("engine", "tracing", "nn", "export")]
-_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, *_ROOMS))
+_DEPENDENCIES = [Path(package.__file__ or "").parent for package in (np, torch)]
+_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (*_DEPENDENCIES, *_ROOMS))
 
 
 class Unfusable(BaseException):
@@ -31,6 +33,14 @@ class MixesRows(Unfusable):
     """One row's results depend on the others."""
 
 
+class HasEffect(Unfusable):
+    """The step does more than compute its results."""
+
+
+class FillsCache(HasEffect):
+    """The step stores something where nothing was, which its later runs may only read."""
+
+
 def depends_on_rows() -> Unfusable:
     return Unfusable(
         "what it computes depends on the number of rows", "use that number for shapes only"
@@ -41,11 +51,16 @@ def mixes_rows(what: str) -> Unfusable:
     return MixesRows(f"{what} mixes rows", "work on each row alone, or do it outside the cell")
 
 
+def _is_library(frame: FrameType) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package in sys.stdlib_module_names or frame.f_code.co_filename.startswith(_LIBRARIES)
+
+
 def _users_frame() -> tuple[FrameType | None, int]:
     """The innermost one that runs the user's code, and its level."""
     frame: FrameType | None = sys._getframe(2)
     level = 1
-    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame and _is_library(frame):
         frame, level = frame.f_back, level + 1
     return frame, level
 

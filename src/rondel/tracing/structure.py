@@ -1,5 +1,8 @@
 """Tuples, lists and dicts of tensors, taken apart and put together again."""
 
+import copy
+import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +14,8 @@ Tree = Any  # what the user's cell takes or gives: a tensor, or containers of th
 class Structure(NamedTuple):
     kind: type[Any] | None  # None for a leaf
     children: tuple["Structure", ...] = ()
-    keys: tuple[object, ...] = ()  # of a dict
+    keys: tuple[object, ...] = ()  # of a dict, in the order of its leaves
+    order: tuple[object, ...] = ()  # of the keys in the dict itself, if that is another
 
     def build(self, leaves: Sequence[object]) -> Tree:
         return self._build(iter(leaves)) if self.kind else leaves[0]
@@ -21,8 +25,12 @@ class Structure(NamedTuple):
             return next(leaves)
         children = [child._build(leaves) for child in self.children]
         if issubclass(self.kind, dict):
-            return self.kind(zip(self.keys, children, strict=True))
+            members = dict(zip(self.keys, children, strict=True))
+            return self.kind((key, members[key]) for key in self.order or self.keys)
         return getattr(self.kind, "_make", self.kind)(children)
+
+    def is_reordered(self) -> bool:
+        return bool(self.order) or any(child.is_reordered() for child in self.children)
 
     def matches(self, other: "Structure") -> bool:
         """A list may stand for a tuple."""
@@ -36,17 +44,47 @@ class Structure(NamedTuple):
 LEAF = Structure(None)
 
 
-def flatten(tree: Tree) -> tuple[list[Any], Structure]:
+def flatten(tree: Tree, like: Structure = LEAF) -> tuple[list[Any], Structure]:
+    """A dict that has the keys of its counterpart in `like` gives its leaves in that order."""
     if not isinstance(tree, tuple | list | dict):
         return [tree], LEAF
+    members, keys, order = tree, (), ()
+    if isinstance(tree, dict):
+        keys = tuple(tree)
+        if keys != like.keys and set(keys) == set(like.keys):
+            keys, order = like.keys, keys
+        members = [tree[key] for key in keys]
     leaves, children = [], []
-    for child in tree.values() if isinstance(tree, dict) else tree:
-        of_child, structure = flatten(child)
-        leaves += of_child
+    counterparts = itertools.chain(like.children, itertools.repeat(LEAF))
+    for member, counterpart in zip(members, counterparts, strict=False):
+        of_member, structure = flatten(member, counterpart)
+        leaves += of_member
         children.append(structure)
-    return leaves, Structure(
-        type(tree), tuple(children), tuple(tree) if isinstance(tree, dict) else ()
-    )
+    return leaves, Structure(type(tree), tuple(children), keys, order)
+
+
+def containers(tree: Tree) -> Iterator[Tree]:
+    if isinstance(tree, tuple | list | dict):
+        yield tree
+        for member in tree.values() if isinstance(tree, dict) else tree:
+            yield from containers(member)
+
+
+def with_leaves(tree: Tree, leaves: Iterator[object]) -> Tree:
+    """Copies only the containers in which a leaf changes. All others stay the caller's own."""
+    if not isinstance(tree, tuple | list | dict):
+        return next(leaves)
+    places = list(tree) if isinstance(tree, dict) else range(len(tree))
+    old = [tree[place] for place in places]
+    new = [with_leaves(member, leaves) for member in old]
+    if all(map(operator.is_, old, new)):
+        return tree
+    if isinstance(tree, tuple):
+        return getattr(tree, "_make", type(tree))(new)
+    changed = copy.copy(tree)
+    for place, member in zip(places, new, strict=True):
+        changed[place] = member
+    return changed
 
 
 class StepResult(NamedTuple):
@@ -59,16 +97,18 @@ class StepResult(NamedTuple):
 def read_result(result: Tree, state: Structure) -> StepResult:
     """A result like the state is the new state, and its first tensor the output. Any other is
     (output, state)."""
-    leaves, structure = flatten(result)
+    leaves, structure = flatten(result, state)
     if not all(isinstance(leaf, Tensor) for leaf in leaves):
         wrong = next(leaf for leaf in leaves if not isinstance(leaf, Tensor))
         raise TypeError(f"the cell must return tensors, and returned a {type(wrong).__name__}")
     if structure.matches(state):
-        return StepResult(leaves[:1], leaves, LEAF, structure)
-    if len(structure.children) != 2 or structure.keys or not structure.children[1].matches(state):
-        raise TypeError(
-            "the cell must return its new state, in the structure of the state that it was given, "
-            "or (output, state)"
-        )
-    count = len(flatten(result[0])[0])
-    return StepResult(leaves[:count], leaves[count:], *structure.children)
+        as_returned = flatten(result)[0] if structure.is_reordered() else leaves
+        return StepResult(as_returned[:1], leaves, LEAF, structure)
+    if len(structure.children) == 2 and not structure.keys:
+        (outputs, shown), (leaves, structure) = flatten(result[0]), flatten(result[1], state)
+        if structure.matches(state):
+            return StepResult(outputs, leaves, shown, structure)
+    raise TypeError(
+        "the cell must return its new state, in the structure of the state that it was given, "
+        "or (output, state)"
+    )

@@ -1,11 +1,14 @@
 """Recording a step as the list of torch's operators that it ran."""
 
-from collections.abc import Callable, Sequence
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, is_tensor
 from torch._ops import OpOverload
 from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -13,27 +16,39 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from rondel.engine.evaluate import Known
 from rondel.tracing.entries import CustomFunction, Entry, Window
 from rondel.tracing.example import Example
+from rondel.tracing.purity.guard import Guard, unwatched
 from rondel.tracing.refusal import MixesRows, Unfusable, current_line
 from rondel.tracing.structure import StepResult
 from rondel.tracing.watch import Function, Recording, run_backward, seed_for
 
 aten = torch.ops.aten
 
-_READS_VALUES = (
-    *("item", "tolist", "numpy", "data_ptr", "__array__", "__dlpack__"),
-    *("__repr__", "__format__", "__deepcopy__"),
+# What a step may ask of a tensor without getting a tensor back. All else reads its values.
+_METADATA = {
+    *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "stride"),
+    *("dtype", "type", "element_size", "itemsize", "result_type", "is_floating_point"),
+    *("is_complex", "is_signed", "is_same_size", "is_contiguous", "layout", "is_sparse"),
+    *("device", "get_device", "is_cpu", "is_cuda", "is_mps", "is_xpu", "is_meta", "is_nested"),
+    *("is_quantized", "is_mkldnn", "requires_grad", "__hash__", "__setitem__"),
+}
+_STEERS_AUTOGRAD = (
+    *("register_hook", "register_post_accumulate_grad_hook", "retain_grad", "backward"),
+    *("grad", "grad_fn", "requires_grad_"),
 )
-_STEERS_AUTOGRAD = ("register_hook", "retain_grad", "backward", "grad", "requires_grad_")
+_KNOWN_LIBRARIES = ("aten", "prims", "prim", "rondel")
 _INDEXING = ("index", "index_select", "gather", "index_put", "index_put_", "index_copy")
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 class _Functions(Recording):
-    def __init__(self, given: Sequence[Tensor], tape: "Tape") -> None:
-        super().__init__(given)
+    def __init__(self, given: Sequence[Tensor], tape: "Tape", guard: Guard | None) -> None:
+        super().__init__(given, guard)
         self.running, self._tape = False, tape
+        self._doubt: Unfusable | None = None
 
     def finish(self, result: StepResult) -> None:
+        if self._doubt:
+            raise self._doubt
         super().finish(result)
         self._tape.finish(result)
 
@@ -42,27 +57,62 @@ class _Functions(Recording):
         return None
 
     def execute(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
-        name = getattr(function, "__name__", "")
+        name, tape = getattr(function, "__name__", ""), self._tape
+        if name == "__get__":
+            name = getattr(function.__self__, "__name__", "")  # type: ignore[attr-defined]
+        given, count = [*args, *kwargs.values()], len(tape.entries)
+        with tape.refusing():
+            self._check_call(function, name, args)
+            self.running = True
+            try:
+                answer = self._run(function, args, kwargs)
+            finally:
+                self.running = False
+            if name not in _METADATA and answer is not NotImplemented and not _tensors_in([answer]):
+                tape.note_values_read(name, _tensors_in(given))
+            elif any(entry.name == "lift_fresh" for entry in tape.entries[count:]):
+                # No operator shows that torch.tensor([[1.0, dt]]) reads dt.
+                is_index = name in ("__getitem__", "__setitem__") and type(args[1]) is tuple
+                lists = [*args[1], *args[2:]] if is_index else given
+                tape.note_values_read(name, _tensors_in([x for x in lists if not is_tensor(x)]))
+        return answer
+
+    def _check_call(self, function: Function, name: str, args: Sequence[Any]) -> None:
         if name in _STEERS_AUTOGRAD:
-            raise Unfusable(f"it calls {name}", "do that outside the cell", current_line())
+            raise Unfusable(f"it uses {name}", "do that outside the cell")
+        if name == "requires_grad" and self._tape.varies(args[0]):
+            # What the step then does, such as register_hook, may be the better reason.
+            self._doubt = Unfusable(
+                "it reads requires_grad, which can differ between time steps",
+                "ask torch.is_grad_enabled() instead",
+                current_line(),
+            )
         if name == "__set__":
             raise Unfusable(
                 "it assigns to a tensor's data or settings",
                 "write x + (new - x).detach() to let the gradient pass",
-                current_line(),
             )
-        if name in _READS_VALUES:
-            self._tape.note_values_read(name, args[:1])
-        self.running = True
-        try:
-            if function is F.one_hot:  # which would read its input's values, only to check them
-                with _disable_current_modes():
-                    return self._tape.__torch_dispatch__(
-                        aten.one_hot.default, (), tuple(args), kwargs
-                    )
-            return function(*args, **kwargs)
-        finally:
-            self.running = False
+        in_place = name.endswith("_") and not name.endswith("__")
+        is_outside = in_place and any(x is y for x in args[:1] for y in (*self.given, *self.leaves))
+        if is_outside and not self._tape.may_change(args[0]):
+            raise _changes_in_place(name)
+        package = (getattr(function, "__module__", None) or "torch").partition(".")[0]
+        if self.unknown or package not in ("torch", "rondel"):
+            culprit = f"a {self.unknown.__name__}" if self.unknown else "code of its own"
+            raise Unfusable(f"{name} hides {culprit} from the tracer", "use tensors and numbers")
+
+    def _run(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+        if function is F.one_hot:  # which would read its input's values, only to check them
+            with _disable_current_modes():
+                return self._tape.__torch_dispatch__(aten.one_hot.default, (), tuple(args), kwargs)
+        return function(*args, **kwargs)
+
+
+def _changes_in_place(name: str) -> Unfusable:
+    return Unfusable(
+        f"{name} changes an argument, a weight or a buffer in place",
+        "make a new tensor, and carry what must last in the state",
+    )
 
 
 class Tape(TorchDispatchMode):
@@ -77,7 +127,9 @@ class Tape(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # skipping it would import it, which takes seconds
 
-    def __init__(self, example: Example, rows: int, lines: bool) -> None:
+    def __init__(
+        self, example: Example, rows: int, lines: bool, guard: Guard | None = None
+    ) -> None:
         super().__init__()
         self.rows, self.watchable = rows, True
         self.entries: list[Entry | CustomFunction] = []
@@ -96,18 +148,22 @@ class Tape(TorchDispatchMode):
         given = example.tensors(rows)
         self.given = [self._new_buffer(tensor, True) for tensor in given]
         self._read_only.update(window.buffer for window in self.given)
-        self.recording = _Functions(given, self)
+        self.recording = _Functions(given, self, guard)
         self._refusal: Unfusable | None = None
         with self:
             try:
                 self.result = self.recording.run(example)
-            except RuntimeError as error:  # as which a refusal comes out of TorchScript
+            except Exception as error:  # as which a refusal comes out of TorchScript
                 raise self._refusal or error from None
             for function, (entry, results) in self._functions.items():
                 if not entry.seeds:  # no torch function made its results, so no watch finds it
                     self.watchable = False
                     seeds = {x.output_nr: seed_for(x) for x in results}
-                    self.record_backward(function, seeds, run_backward)
+                    self.record_backward(
+                        function, seeds, functools.partial(run_backward, guard=guard)
+                    )
+        if self._refusal:  # which the step caught
+            raise self._refusal
         watched = set(map(id, self.recording.leaves))
         self.watchable &= watched.issuperset(map(id, self.leaves))
 
@@ -115,8 +171,10 @@ class Tape(TorchDispatchMode):
     def signature(self) -> tuple[object, ...]:
         """Equal for tapes that give the same program."""
         calls = self.recording.tokens
-        return self.entries, self.given, self.leaf_windows, self.results, self.watchable, calls
+        entries = repr(self.entries)  # as NaN != NaN
+        return entries, self.given, self.leaf_windows, self.results, self.watchable, calls
 
+    @unwatched
     def __torch_dispatch__(
         self,
         operator: OpOverload,
@@ -124,12 +182,24 @@ class Tape(TorchDispatchMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> object:
-        with torch._C.DisableTorchFunction():
-            try:
-                return self._record(operator, args, kwargs or {})
-            except Unfusable as refusal:
-                self._refusal = refusal.at(current_line())
-                raise self._refusal from None
+        with torch._C.DisableTorchFunction(), self.refusing():
+            return self._record(operator, args, kwargs or {})
+
+    @contextlib.contextmanager
+    def refusing(self) -> Iterator[None]:
+        """Gives a refusal its line, and remembers it."""
+        try:
+            yield
+        except Unfusable as refusal:
+            self._refusal = self._refusal or refusal.at(current_line())
+            raise self._refusal from None
+
+    def may_change(self, x: Tensor) -> bool:
+        return id(x) in self._buffers and self._buffers[id(x)][0] not in self._read_only
+
+    def varies(self, x: Tensor) -> bool:
+        """Whether a tensor depends on more than weights."""
+        return self._buffers.get(id(x), (None,))[0] in self._varying
 
     def finish(self, result: StepResult) -> None:
         self.results = [self._window(x) for x in result.outputs + result.state]
@@ -140,9 +210,8 @@ class Tape(TorchDispatchMode):
                 f"it reads a tensor's values with {name}, as a branch on them does",
                 "choose with torch.where, keep numbers in tensors, and give a distribution "
                 "validate_args=False",
-                current_line(),
             )
-        self.watchable = False
+        self.watchable &= not tensors
 
     def _record(
         self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -164,6 +233,8 @@ class Tape(TorchDispatchMode):
         several = isinstance(answer, tuple | list)
         made = list(answer) if several else [answer]
         if not _tensors_in(made):
+            if name in ("_assert_async", "_print"):
+                raise Unfusable(f"it calls {name}", "do that outside the cell")
             if tensors and answer is not None and not several:
                 self.note_values_read("item" if name == "_local_scalar_dense" else name, tensors)
             return answer
@@ -196,11 +267,16 @@ class Tape(TorchDispatchMode):
         self._append(
             Entry(aten.lift_fresh.default, (known,), {}, (self._new_buffer(x, False),), False)
         )
+        if not x.untyped_storage().resizable():  # its memory is a NumPy array's
+            self._read_only.add(self._buffers[id(x)][0])
         return x
 
     def _check_operator(
         self, operator: OpOverload, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
+        if operator.namespace not in _KNOWN_LIBRARIES:
+            problem = f"it calls {operator.name()}, which is not known to be free of side effects"
+            raise Unfusable(problem, "do that outside the cell")
         if "batch_norm" in name and any(arg is True for arg in args):
             raise MixesRows("batch norm mixes rows in training", "use layer norm, or eval mode")
         if kwargs.get("generator") is not None:
@@ -218,10 +294,7 @@ class Tape(TorchDispatchMode):
         ):
             raise Unfusable(f"{name} writes into a tensor that it is given", "take its result")
         if self._window(args[0]).buffer in self._read_only:
-            raise Unfusable(
-                f"{name} changes an argument, a weight or a buffer in place",
-                "make a new tensor, and carry what must last in the state",
-            )
+            raise _changes_in_place(name)
 
     def _argument(self, item: object, indexes: bool) -> object:
         if isinstance(item, tuple | list):
@@ -358,5 +431,10 @@ def _share_memory(a: Tensor, b: Tensor) -> bool:
 
 
 def _tensors_in(items: Sequence[object]) -> list[Tensor]:
-    nested = (item if isinstance(item, tuple | list) else [item] for item in items)
-    return [x for items in nested for x in items if isinstance(x, Tensor)]
+    tensors = []
+    for item in items:
+        if isinstance(item, tuple | list | collections.deque):
+            tensors += _tensors_in(item)
+        elif isinstance(item, Tensor):
+            tensors.append(item)
+    return tensors

@@ -1,8 +1,6 @@
 """Finding the trace that holds for a call. Every call looks at a step, so none is stale."""
 
-import contextlib
 import itertools
-import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,18 +9,20 @@ from torch import Tensor
 
 from rondel.tracing.cut import cut
 from rondel.tracing.example import Example, RowAxes
+from rondel.tracing.extrapolation import Outline, first_uneven, grows_evenly, outline
 from rondel.tracing.fused import Fused
 from rondel.tracing.lowering.step import Lowering
-from rondel.tracing.purity import Contents, keeping_the_seed, only_torch_draws
-from rondel.tracing.refusal import CellFailed, Unfusable, depends_on_rows
+from rondel.tracing.purity.guard import Guard
+from rondel.tracing.purity.modules import check_modules
+from rondel.tracing.refusal import CellFailed, HasEffect, Unfusable, depends_on_rows
 from rondel.tracing.tape import Tape
-from rondel.tracing.watch import Recording, Script, Token, follows_rows
+from rondel.tracing.trial import trial, without_saved_tensor_hooks
+from rondel.tracing.watch import Script, Token
 
 _MOST_TRACES = 16
 _MOST_CALLS = 256
 _MOST_OPERATORS = 5000  # in one step
 _MOST_GUESSES = 32  # at which constants have rows
-_SETTINGS_LOCK = threading.RLock()
 
 
 class Found(NamedTuple):
@@ -35,6 +35,7 @@ class _Trace(NamedTuple):
     signature: tuple[object, ...]
     outcome: Fused | Unfusable
     tokens: tuple[list[Token], list[Token]]  # of the step on two rows and on three
+    outlines: tuple[Outline, Outline]
 
 
 class _Call(NamedTuple):
@@ -61,20 +62,23 @@ class Tracer:
         constants = [
             (c.shape, c.dtype) if isinstance(c, Tensor) else None for c in example.constants
         ]
-        modes = example.cell.training, torch.is_grad_enabled()
+        modes = example.cell.training, torch.is_grad_enabled(), torch.get_default_dtype()
         key = (example.arguments, example.inputs, example.states, rows, *modes, *constants)
+        check_modules(example.cell)
         call = self._calls.get(key)
         if call and call.script and isinstance(call.trace.outcome, Fused):
-            with Contents(example.cell):
+            with without_saved_tensor_hooks():
                 leaves = call.script.replay(example._replace(with_rows=call.with_rows))
             if leaves is not None:
                 return Found(call.trace.outcome, [leaves[k] for k in call.leaves], call.with_rows)
 
         refusals = []
-        with torch.inference_mode(False), torch.set_grad_enabled(modes[1]), keeping_the_seed():
+        with trial():
             for with_rows in [call.with_rows] if call else _guesses(example, rows):
                 try:
                     return self._look_again(example._replace(with_rows=with_rows), rows, key)
+                except HasEffect:
+                    raise
                 except Unfusable as refusal:
                     refusals.append(refusal)
         raise min(refusals, key=lambda refusal: isinstance(refusal, CellFailed))
@@ -97,7 +101,7 @@ class Tracer:
         if not call or call.trace is not trace or tape.watchable:
             if len(self._calls) >= _MOST_CALLS:
                 self._calls.clear()
-            self._calls[key] = _check_rows(example, rows, trace, tape)
+            self._calls[key] = _check_rows(example, rows, trace)
         return Found(trace.outcome, tape.leaves, example.with_rows)
 
 
@@ -113,69 +117,63 @@ def _guesses(example: Example, rows: int) -> Iterator[RowAxes]:
 
 
 def record_tape(example: Example, rows: int, lines: bool = False) -> Tape:
+    """Runs a step inside `trial`."""
     try:
-        with Contents(example.cell, deep=True), plain_operators():
-            return Tape(example, rows, lines)
+        return Tape(example, rows, lines, Guard(example.cell))
     except Exception as error:
-        raise _failed(rows, error) from error
-
-
-@contextlib.contextmanager
-def plain_operators() -> Iterator[None]:
-    """Otherwise an nn.LSTM or an attention in a cell would be one opaque operator, and
-    TorchScript would change its graph as it warms up. The settings are the whole process's."""
-    with _SETTINGS_LOCK, torch.jit.optimized_execution(False):
-        onednn, flash = torch._C._get_mkldnn_enabled(), torch.backends.cuda.flash_sdp_enabled()
-        torch._C._set_mkldnn_enabled(False)
-        torch.backends.cuda.enable_flash_sdp(False)  # which also governs the CPU
-        try:
-            yield
-        finally:
-            torch._C._set_mkldnn_enabled(onednn)
-            torch.backends.cuda.enable_flash_sdp(flash)
-
-
-def _failed(rows: int, error: Exception) -> CellFailed:
-    cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-    remedy = "pass a tensor that has rows as a constant, and do not keep it in the cell"
-    return CellFailed(f"a trial step on {rows} rows failed with {cause}", remedy)
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        remedy = "pass a tensor that has rows as a constant, and do not keep it in the cell"
+        raise CellFailed(f"a trial step on {rows} rows failed with {cause}", remedy) from error
 
 
 def _trace(example: Example) -> _Trace:
-    with only_torch_draws():
-        two, three = record_tape(example, 2, lines=True), record_tape(example, 3)
-    tokens = two.recording.tokens, three.recording.tokens
+    two, three = record_tape(example, 2, lines=True), record_tape(example, 3)
+    outcome: Fused | Unfusable
     try:
-        if len(two.entries) > _MOST_OPERATORS:
-            raise Unfusable(
-                f"a step has more than {_MOST_OPERATORS:,} operations",
-                "work on whole tensors, not on their elements",
-            )
-        lowering = Lowering(example, two, three)
-        step = lowering.run()
-        if step != Lowering(example, three, two).run():
-            raise depends_on_rows()
-        structures = two.result.output_structure, two.result.state_structure
-        return _Trace(
-            two.signature, Fused(step, cut(step.program, lowering.origins), *structures), tokens
-        )
+        outcome = _fuse(example, two, three)
     except Unfusable as refusal:
-        return _Trace(two.signature, refusal, tokens)
+        outcome = refusal
+    tokens = two.recording.tokens, three.recording.tokens
+    return _Trace(two.signature, outcome, tokens, (outline(two), outline(three)))
 
 
-def _check_rows(example: Example, rows: int, trace: _Trace, tape: Tape) -> _Call:
-    """Runs a step on the call's own number of rows, which the cell could treat differently."""
-    recording = Recording(example.tensors(rows))
-    try:
-        with Contents(example.cell), plain_operators():
-            recording.run(example)
-    except Exception as error:
-        raise _failed(rows, error) from error
-    if not follows_rows(*trace.tokens, recording.tokens, rows):
+def _fuse(example: Example, two: Tape, three: Tape) -> Fused:
+    if len(two.entries) > _MOST_OPERATORS:
+        raise Unfusable(
+            f"a step has more than {_MOST_OPERATORS:,} operations",
+            "work on whole tensors, not on their elements",
+        )
+    outputs, state = two.result.output_structure, two.result.state_structure
+    if state.is_reordered():
+        frame, _, *constants = example.arguments.children
+        arguments = example.arguments._replace(children=(frame, state, *constants))
+        if record_tape(example._replace(arguments=arguments), 2).signature != two.signature:
+            raise Unfusable(
+                "it depends on the order of its state's keys, and returns them in another",
+                "return them in the order in which it gets them",
+            )
+    lowering = Lowering(example, two, three)
+    step = lowering.run()
+    if step != Lowering(example, three, two).run():
         raise depends_on_rows()
+    return Fused(step, cut(step.program, lowering.origins), outputs, state)
+
+
+def _check_rows(example: Example, rows: int, trace: _Trace) -> _Call:
+    """Runs a step on the call's own number of rows, which the cell could treat differently."""
+    tape = record_tape(example, rows, lines=True)
+    recording = tape.recording
+    assert recording.guard
+    if not grows_evenly(*trace.tokens, recording.tokens, rows):
+        raise depends_on_rows()
+    # For one row torch's functions choose other operators, so the step's own calls must do.
+    if rows > 1 or recording.guard.ran_script:
+        line = first_uneven(*trace.outlines, outline(tape), rows)
+        if line is not None:
+            raise depends_on_rows().at(line)
     if not tape.watchable:
         return _Call(trace, example.with_rows, None, [])
-    watched = list(map(id, tape.recording.leaves))
+    watched = list(map(id, recording.leaves))
     return _Call(
         trace, example.with_rows, Script(recording), [watched.index(id(x)) for x in tape.leaves]
     )

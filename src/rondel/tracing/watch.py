@@ -4,6 +4,8 @@ A `Recording` runs a step. A `Replay` runs only the cell's Python: it checks eac
 recording and answers it from there, so it costs the same whatever the sizes.
 """
 
+import collections
+import enum
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -14,13 +16,21 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from rondel import _bytecode
 from rondel.tracing.example import Example
+from rondel.tracing.purity.guard import Guard, unwatched
+from rondel.tracing.refusal import Unfusable
 from rondel.tracing.structure import StepResult
 
 Token = object
 Function = Callable[..., Any]  # any of torch's
 
-_PLAIN = {int, float, bool, str, type(None)}
+_PLAIN = {int, str, type(None)}
+_NUMBERS = (int, float, complex, np.generic, np.dtype)  # compared as text: 1 == 1.0, NaN != NaN
+_IMMUTABLE = (
+    *(str, type, range, type(...), enum.Enum),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator),
+)
 _SET_GRAD_MODE = torch._C._set_grad_enabled
 
 
@@ -30,17 +40,35 @@ class _Mismatch(BaseException):
 
 class _Watch(TorchFunctionMode):
     """Tensors have numbers. Those that the step neither got nor made are its *leaves*, such as
-    parameters, and are numbered from -1 down."""
+    parameters, and are numbered from -1 down.
+
+    Attributes:
+        unknown: The type of an argument that tokens cannot describe, if there was one.
+    """
 
     def __init__(self, numbers: dict[int, int]) -> None:
         super().__init__()
         self.leaves: list[Tensor] = []
         self.numbers = numbers
+        self.unknown: type | None = None
+
+    @unwatched
+    def __torch_function__(
+        self,
+        function: Function,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
+        return _bytecode.unwatched(self._answer, function, args, kwargs or {})
+
+    def _answer(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+        raise NotImplementedError
 
     def _call(
         self, function: Function, args: Sequence[object], kwargs: dict[str, object] | None
     ) -> list[Token]:
-        tokens: list[Token] = [function, torch.is_grad_enabled()]
+        tokens: list[Token] = [function, torch.is_grad_enabled(), _autocast()]
         self._describe(args, tokens)
         if kwargs:
             tokens += kwargs
@@ -58,16 +86,21 @@ class _Watch(TorchFunctionMode):
                 number = self.numbers[id(item)] = -len(self.leaves)
                 tokens += (type(item), *item.shape, item.dtype, item.is_cpu, item.requires_grad)
                 tokens += (Tensor, number)
-            elif isinstance(item, tuple | list):
+            elif isinstance(item, tuple | list | collections.deque):
                 tokens += (isinstance(item, list), len(item))
                 self._describe(item, tokens)
             elif isinstance(item, slice):
                 tokens.append(slice)
                 self._describe((item.start, item.stop, item.step), tokens)
+            elif isinstance(item, _NUMBERS):
+                tokens += (type(item), repr(item))
+            elif isinstance(item, _IMMUTABLE):
+                tokens.append(item)
+            elif isinstance(item, np.ndarray):
+                tokens.append((item.shape, item.dtype.str, item.tobytes()))
             else:
-                tokens.append(
-                    (item.shape, item.tobytes()) if isinstance(item, np.ndarray) else item
-                )
+                self.unknown = type(item)
+                tokens.append(type(item))
 
     def _ending(self, result: StepResult) -> list[Token]:
         tokens: list[Token] = [result.output_structure, result.state_structure]
@@ -75,16 +108,24 @@ class _Watch(TorchFunctionMode):
         return tokens
 
 
-def run_backward(function: BackwardCFunction, seeds: dict[int, Tensor]) -> object:
+def _autocast() -> torch.dtype | None:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+
+
+def run_backward(
+    function: BackwardCFunction, seeds: dict[int, Tensor], guard: Guard | None
+) -> object:
     """`seeds` are the gradients of an autograd.Function's results, by their places."""
-    return function.apply(*map(seeds.get, range(len(function._input_metadata))))  # type: ignore[attr-defined]
+    gradients = list(map(seeds.get, range(len(function._input_metadata))))  # type: ignore[attr-defined]
+    return guard.run(lambda: function.apply(*gradients)) if guard else function.apply(*gradients)
 
 
 class Recording(_Watch):
     """It takes in the backward of each autograd.Function, which may read settings of its own."""
 
-    def __init__(self, given: Sequence[Tensor]) -> None:
+    def __init__(self, given: Sequence[Tensor], guard: Guard | None) -> None:
         super().__init__({id(tensor): k for k, tensor in enumerate(given)})
+        self.guard = guard
         self.calls: list[list[Token]] = []
         self.answers: list[object] = []
         self.tensors, self.given = list(given), list(given)
@@ -93,9 +134,11 @@ class Recording(_Watch):
         self.tokens: list[Token] = []
 
     def run(self, example: Example) -> StepResult:
-        step = example.step(self.given)
+        modes = torch.is_grad_enabled(), _autocast()
         with self:
-            result = step()
+            result = example.step(self.given, self.guard)
+        if modes != (torch.is_grad_enabled(), _autocast()):
+            raise Unfusable("it leaves torch's grad mode changed", "set that in a with block")
         self.finish(result)
         made: dict[BackwardCFunction, list[Tensor]] = {}
         for tensor in self.tensors:
@@ -106,7 +149,7 @@ class Recording(_Watch):
             self.functions.append((results, seeds))
             self.backward(function, seeds)
         self.tokens = [token for call in self.calls for token in call]
-        self.tokens += (n for x in result.outputs + result.state for n in (x.dim(), *x.shape))
+        self.tokens += (n for x in self.tensors for n in (x.dim(), *x.shape))
         return result
 
     def finish(self, result: StepResult) -> None:
@@ -115,7 +158,7 @@ class Recording(_Watch):
 
     def backward(self, function: BackwardCFunction, seeds: dict[int, Tensor]) -> object:
         with self:
-            gradients = run_backward(function, seeds)
+            gradients = run_backward(function, seeds, self.guard)
         self.calls.append(self._call(run_backward, [gradients], None))
         self.answers.append(None)
         return gradients
@@ -123,17 +166,11 @@ class Recording(_Watch):
     def execute(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         return function(*args, **kwargs)
 
-    def __torch_function__(
-        self,
-        function: Function,
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> object:
+    def _answer(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         self.calls.append(self._call(function, args, kwargs))
         # For one row alone `contiguous` may return the tensor itself, which would get no number.
         answer = self.execute(
-            _contiguous_view if function is Tensor.contiguous else function, args, kwargs or {}
+            _contiguous_view if function is Tensor.contiguous else function, args, kwargs
         )
         for item in answer if isinstance(answer, tuple | list) else [answer]:
             if isinstance(item, Tensor) and id(item) not in self.numbers:
@@ -180,22 +217,25 @@ class Script:
 
     def replay(self, example: Example) -> list[Tensor] | None:
         """The step's leaves, if it does just what was recorded."""
-        watch, step, mode = _Replay(self), example.step(self._given), torch.is_grad_enabled()
+        watch, guard, mode = _Replay(self), Guard(example.cell), torch.is_grad_enabled()
         try:
             with watch:
-                result = step()
+                result = example.step(self._given, guard)
             watch.expect(watch._ending(result))
             for made, seeds in self._functions:
                 function = watch.made[made].grad_fn
                 assert isinstance(function, BackwardCFunction)
                 with watch:
-                    gradients = run_backward(function, seeds)
+                    gradients = run_backward(function, seeds, guard)
                 watch.expect(watch._call(run_backward, [gradients], None))
-        except (_Mismatch, Exception):
+        except (_Mismatch, Unfusable, Exception):
             return None
         finally:
             _SET_GRAD_MODE(mode)
-        return watch.leaves
+            for memoised, misses in guard.memoised.items():
+                if memoised.cache_info().misses != misses:
+                    memoised.cache_clear()  # as it may now hold stand-ins
+        return None if watch.has_left else watch.leaves
 
 
 def _stand_in(x: Tensor) -> Tensor:
@@ -206,22 +246,18 @@ def _stand_in(x: Tensor) -> Tensor:
 class _Replay(_Watch):
     def __init__(self, script: Script) -> None:
         super().__init__(script.numbers.copy())
+        self.has_left = False  # the recording, even if the step caught the error
         self.made: dict[int, Tensor] = {}  # by the id of a stand-in, its copy for this replay
         self._fresh, self._script = script.fresh, zip(script.calls, script.answers, strict=True)
 
     def expect(self, tokens: list[Token]) -> object:
         expected, answer = next(self._script, (None, None))
         if tokens != expected:
+            self.has_left = True
             raise _Mismatch
         return answer
 
-    def __torch_function__(
-        self,
-        function: Function,
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> object:
+    def _answer(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         if function is _SET_GRAD_MODE:
             tokens = self._call(function, args, kwargs)
             function(*args)
@@ -233,13 +269,3 @@ class _Replay(_Watch):
                 self.numbers[id(copy)] = self.numbers[id(answer)]
             return self.made[id(answer)]
         return list(answer) if type(answer) is list else answer
-
-
-def follows_rows(
-    two: Sequence[Token], three: Sequence[Token], found: Sequence[Token], rows: int
-) -> bool:
-    """Whether the tokens of a step on `rows` rows are what those on two and three rows predict."""
-    return len(two) == len(three) == len(found) and all(
-        now == (a + (b - a) * (rows - 2) if type(a) is int and type(b) is int else a)
-        for a, b, now in zip(two, three, found, strict=True)
-    )

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
+from torch.nn.utils.rnn import PackedSequence
 
 from rondel.engine.call import check_lengths
 from rondel.engine.loop import Timing
 from rondel.errors import RondelError
 from rondel.nn.arguments import Lengths, read_lengths, read_resets
 from rondel.tracing.example import Example, RowSpec
-from rondel.tracing.structure import LEAF, Structure, Tree, flatten
+from rondel.tracing.structure import LEAF, StepResult, Structure, Tree, flatten
 
 
 class Sequences(NamedTuple):
@@ -31,15 +31,14 @@ class Sequences(NamedTuple):
     def like_input(self, y: Tensor) -> Tensor | PackedSequence:
         if self.packed is None:
             return y.transpose(0, 1) if self.batch_first else y
-        _, batch_sizes, order, _ = self.packed
-        live = (torch.arange(self.rows) < batch_sizes[:, None]).to(y.device)
-        return self.packed._replace(data=(y if order is None else y[:, order])[live])
+        return self.packed._replace(data=y.flatten(0, 1).index_select(0, _places(self.packed)))
 
 
 class CellCall(NamedTuple):
     inputs: list[Tensor]  # [T, N, ...]
     state: list[Tensor]
-    constants: list[object]
+    constants: list[object]  # the leaves of `passed`, or what takes their places
+    passed: tuple[object, ...]  # the constants as the caller passed them
     structure: Structure  # of (frame, state, *constants)
     restart: list[Tensor]  # what a reset restores; empty for zeros
     timing: Timing
@@ -48,7 +47,27 @@ class CellCall(NamedTuple):
     def example(self, cell: nn.Module) -> Example:
         inputs = tuple(RowSpec(x.shape[2:], x.dtype) for x in self.inputs)
         state = tuple(RowSpec(part.shape[1:], part.dtype) for part in self.state)
-        return Example(cell, self.structure, inputs, state, self.constants, ())
+        return Example(cell, self.structure, inputs, state, self.constants, (), self.passed)
+
+    def window(self, start: int, stop: int, state: list[Tensor]) -> "CellCall":
+        """The steps from `start` to `stop` as a call of their own."""
+        inputs = [x[start:stop] for x in self.inputs]
+        timing = self.timing.window(start, start + len(inputs[0]))
+        return self._replace(inputs=inputs, state=state, timing=timing)
+
+    def after(self, result: StepResult) -> "CellCall":
+        """As in a loop, a dict of states comes back with its keys in the order that it went."""
+        if not result.state_structure.is_reordered():
+            return self
+        frame, _, *constants = self.structure.children
+        children = (frame, result.state_structure, *constants)
+        return self._replace(structure=self.structure._replace(children=children))
+
+
+def joined(results: Sequence[StepResult], reverse: bool) -> StepResult:
+    """Joins the results of a call's windows, which are given in the order in which they ran."""
+    in_time = zip(*(result.outputs for result in results[:: -1 if reverse else 1]), strict=True)
+    return results[-1]._replace(outputs=list(map(torch.cat, in_time)))
 
 
 def read_sequences(
@@ -83,10 +102,27 @@ def read_sequences(
 
 
 def _unpacked(packs: Sequence[PackedSequence], structure: Structure) -> Sequences:
-    inputs, lengths = zip(*map(pad_packed_sequence, packs), strict=True)
-    if not all(other.equal(lengths[0]) for other in lengths):
+    """One copy pads each. torch's `pad_packed_sequence` takes one for each length, and its
+    backward copies the whole batch each time."""
+    inputs, lengths = [], []
+    for pack in packs:
+        steps, rows = len(pack.batch_sizes), int(pack.batch_sizes[0])
+        padded = pack.data.new_zeros(steps * rows, *pack.data.shape[1:])
+        inputs.append(padded.index_copy_(0, _places(pack), pack.data).unflatten(0, (steps, rows)))
+        counts = (torch.arange(rows, device="cpu") < pack.batch_sizes[:, None]).sum(0)
+        order = pack.unsorted_indices
+        lengths.append(counts if order is None else counts[order.cpu()])
+    if not all(other.equal(lengths[0]) for other in lengths[1:]):
         raise ValueError("input: the packed sequences differ in their lengths")
-    return Sequences(list(inputs), structure, lengths[0], None, packs[0], False)
+    return Sequences(inputs, structure, lengths[0], None, packs[0], False)
+
+
+def _places(pack: PackedSequence) -> Tensor:
+    """Where each frame of a packed sequence lies among the [T × N] frames of the padded one."""
+    rows, device = int(pack.batch_sizes[0]), pack.data.device
+    live = torch.arange(rows, device="cpu") < pack.batch_sizes[:, None]
+    times, ranks = live.nonzero().to(device).unbind(1)
+    return times * rows + (ranks if pack.sorted_indices is None else pack.sorted_indices[ranks])
 
 
 def default_state(cell: nn.Module, rows: int, like: Tensor) -> Tree:
@@ -100,8 +136,8 @@ def default_state(cell: nn.Module, rows: int, like: Tensor) -> Tree:
     return (zeros, torch.zeros_like(zeros)) if isinstance(cell, nn.LSTMCell) else zeros
 
 
-def read_state(state: Tree, rows: int) -> tuple[list[Tensor], Structure]:
-    parts, structure = flatten(state)
+def read_state(state: Tree, rows: int, like: Structure = LEAF) -> tuple[list[Tensor], Structure]:
+    parts, structure = flatten(state, like)
     for part in parts or [state]:
         if not isinstance(part, Tensor):
             raise TypeError(

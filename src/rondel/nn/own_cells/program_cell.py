@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rondel.engine.evaluate import evaluate, named
 from rondel.errors import RondelError
-from rondel.nn.own_cells.cell_arguments import read_sequences
+from rondel.nn.own_cells.cell_arguments import CellCall, read_sequences
 from rondel.nn.own_cells.recurrent import Recurrent
 from rondel.nn.own_cells.stacked import Stacked
 from rondel.program.stored import StoredCell
@@ -16,6 +16,7 @@ from rondel.program.values import Value, order
 from rondel.tracing.explanation import name_of
 from rondel.tracing.refusal import Unfusable
 from rondel.tracing.structure import Tree, flatten
+from rondel.tracing.tracer import Found
 
 
 class ProgramCell(nn.Module):
@@ -81,9 +82,8 @@ def as_program(layer: Recurrent, width: int) -> ProgramCell:
         layer.requires_grad_()
         call = layer._call(frames, None, ())
         try:
-            fused, leaves, _ = layer._find(call)
+            fused, leaves, _ = _settled_trace(layer, call)
         except Unfusable as refusal:
-            layer._loop(call)  # which shows an error of the cell's own
             raise _cannot_store(name, str(refusal)) from None
     parts, program = fused.parts, fused.parts.kernel
     if fused.step.noises:
@@ -124,6 +124,14 @@ def as_program(layer: Recurrent, width: int) -> ProgramCell:
         for key, tensor in tensors.items()
     }
     return ProgramCell(stored, dense).eval()
+
+
+def _settled_trace(layer: Recurrent, call: CellCall) -> Found:
+    try:
+        return layer._find(call)
+    except Unfusable:
+        layer._loop(call)  # which shows an error of the cell's own, and fills its caches
+        return layer._find(call)
 
 
 def _cannot_store(name: str, reason: str) -> RondelError:

@@ -1,8 +1,9 @@
 """A cell of one's own, over time."""
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from rondel import engine
 from rondel.engine import backends
 from rondel.engine.cuda.tiling import device_of
-from rondel.engine.loop import Timing, run_loop
+from rondel.engine.loop import Timing, choose, run_loop
 from rondel.engine.packed import PackedWeights
 from rondel.errors import RondelError, RondelWarning
 from rondel.nn.accelerated import through_fx
@@ -20,16 +21,25 @@ from rondel.nn.own_cells.cell_arguments import (
     CellCall,
     Sequences,
     default_state,
+    joined,
     needs_a_state,
     read_sequences,
     read_state,
 )
 from rondel.nn.own_cells.twins import TwinTracer
 from rondel.tracing.explanation import explanation
-from rondel.tracing.purity import keeping_the_seed
-from rondel.tracing.refusal import CellFailed, MixesRows, Unfusable, callers_level
-from rondel.tracing.structure import StepResult, Structure, Tree, flatten, read_result
+from rondel.tracing.refusal import CellFailed, FillsCache, MixesRows, Unfusable, callers_level
+from rondel.tracing.structure import (
+    StepResult,
+    Structure,
+    Tree,
+    containers,
+    flatten,
+    read_result,
+    with_leaves,
+)
 from rondel.tracing.tracer import Found, Tracer, record_tape
+from rondel.tracing.trial import trial
 
 # Takes a step of the loop, given the time and what runs that step with a cell.
 Around = Callable[[int, Callable[..., StepResult]], StepResult]
@@ -47,7 +57,8 @@ class Recurrent(nn.Module):
     Args:
         batch_first: Whether the input and the output have the rows before the steps.
         reverse: Takes each row from its last step to its first.
-        strict: Raises where a cell cannot be fused. Otherwise it runs as the loop, with a warning.
+        strict: Raises where the cell cannot be fused, or the kernels lack its dtype or device.
+            Otherwise it runs as the loop.
     """
 
     _packed: PackedWeights | None = None
@@ -102,10 +113,12 @@ class Recurrent(nn.Module):
     def explain(self, input: Tree, state: Tree = None, *constants: object) -> str:
         """What a call with these arguments would fuse and hoist, or why it would not."""
         call = self._call(read_sequences(input, None, None, self.batch_first), state, constants)
-        if reason := _reason_for_loop(call):
+        if reason := _reason_for_loop(call, strict=False):
             return f"loop: the cell is called at every step, as {reason}"
         try:
             fused = self._find_for_backend(call, _precision(call.inputs[0])).fused
+        except FillsCache as refusal:
+            return f"loop for a first step, and after it unless that was the last time: {refusal}"
         except Unfusable as refusal:
             return f"loop: {self._cannot_fuse(refusal)}"
         return explanation(fused, call.state[0])
@@ -118,33 +131,51 @@ class Recurrent(nn.Module):
         parts, structure = read_state(default if state is None else state, given.rows)
         own_default, restart = callable(getattr(self.cell, "initial_state", None)), []
         if given.resets is not None and own_default:
-            restart = read_state(default, given.rows)[0]
+            restart = read_state(default, given.rows, structure)[0]
             if [part.shape for part in restart] != [part.shape for part in parts]:
                 raise ValueError(
                     "state: a reset restores the cell's initial_state, which has other shapes"
                 )
-        leaves, rest = flatten(tuple(constants))
+        leaves, rest = flatten(passed := tuple(constants))
         whole = Structure(tuple, (given.structure, structure, *rest.children))
         timing = Timing(given.lengths, given.resets, self.reverse)
-        return CellCall(
-            given.inputs, parts, leaves, whole, restart, timing, state is None and not own_default
-        )
+        guessed = state is None and not own_default
+        return CellCall(given.inputs, parts, leaves, passed, whole, restart, timing, guessed)
 
-    def _run(self, call: CellCall) -> StepResult:
-        x = call.inputs[0]
-        if (precision := _precision(x)) == torch.float32:
-            return self._run_in(call, precision)
-        with torch.autocast(x.device.type, enabled=False):  # as the built-in layers
-            return self._run_in(_in_dtype_of(self.cell, call), precision)
+    def _run(self, call: CellCall, settled: bool = False) -> StepResult:
+        """A call is `settled` if a first step has already run as the loop."""
+        precision, refusal = _precision(call.inputs[0]), None
+        with _under_autocast(self.cell, call, precision) as cast:
+            if not _reason_for_loop(cast, self.strict):
+                try:
+                    return self._fused(cast, self._find_for_backend(cast, precision))
+                except Unfusable as error:
+                    refusal = error
+        if isinstance(refusal, FillsCache) and not settled:
+            return self._first_step_alone(call)
+        return self._unfused(call, refusal)
 
-    def _run_in(self, call: CellCall, precision: torch.dtype) -> StepResult:
-        """Only a GPU's products take a lower precision."""
-        if _reason_for_loop(call):
-            return self._loop(call)
-        try:
-            fused, leaves, with_rows = self._find_for_backend(call, precision)
-        except Unfusable as refusal:
-            return self._refused(call, refusal)
+    def _unfused(self, call: CellCall, refusal: Unfusable | None = None) -> StepResult:
+        with _under_autocast(self.cell, call, _precision(call.inputs[0]), loop=True) as cast:
+            return self._refused(cast, refusal) if refusal else self._loop(cast)
+
+    def _first_step_alone(self, call: CellCall) -> StepResult:
+        """Runs a step as the loop, after which the cell may have nothing more to store."""
+        steps, timing = len(call.inputs[0]), call.timing
+        at = steps - 1 if timing.reverse else 0
+        first = self._unfused(call.window(at, at + 1, call.state))
+        state = first.state
+        if timing.reverse and timing.resets is not None:  # a reset at t cuts before t - 1
+            live = timing.live(call.inputs[0])
+            cuts = timing.resets[at] if live is None else timing.resets[at] & live[at]
+            state = choose(cuts, call.restart or list(map(torch.zeros_like, state)), state)
+        if steps == 1:
+            return first
+        rest = call.after(first).window(*((0, at) if timing.reverse else (1, steps)), state)
+        return joined([first, self._run(rest, settled=True)], timing.reverse)
+
+    def _fused(self, call: CellCall, found: Found) -> StepResult:
+        fused, leaves, with_rows = found
         constants = [
             constant.movedim(axis, 0) if axis else constant
             for k, axis in with_rows
@@ -195,7 +226,7 @@ class Recurrent(nn.Module):
         if not call.guessed or torch.compiler.is_compiling() or not call.inputs[0].is_cpu:
             return
         try:
-            with keeping_the_seed():
+            with trial():
                 record_tape(call.example(self.cell), 1)
         except Unfusable as refusal:
             if _takes_apart(refusal.__cause__):
@@ -206,21 +237,30 @@ class Recurrent(nn.Module):
     ) -> StepResult:
         self._check_guess(call)
         last: list[StepResult] = []
+        constants = with_leaves(call.passed, iter(call.constants))
 
         def step(
             t: int, frame: Sequence[Tensor], state: Sequence[Tensor]
         ) -> tuple[list[Tensor], list[Tensor]]:
-            run = functools.partial(self._step, call, [*frame, *state])
+            now = call.after(last[0]) if last else call
+            run = functools.partial(self._step, now, [*frame, *state], constants)
             last[:] = [around(t, run) if around else run(self.cell)]
             return last[0].outputs, last[0].state
 
         outputs, state = run_loop(step, call.inputs, call.state, call.restart, call.timing, mixing)
         return last[0]._replace(outputs=outputs, state=state)
 
-    def _step(self, call: CellCall, tensors: list[Tensor], cell: Callable[..., Tree]) -> StepResult:
+    def _step(
+        self,
+        call: CellCall,
+        tensors: list[Tensor],
+        constants: Sequence[object],
+        cell: Callable[..., Tree],
+    ) -> StepResult:
+        structures = call.structure.children[:2]
         try:
-            result = cell(*call.structure.build([*tensors, *call.constants]))
-            return read_result(result, call.structure.children[1])
+            result = cell(*Structure(tuple, structures).build(tensors), *constants)
+            return read_result(result, structures[1])
         except Exception as error:
             if not call.guessed or isinstance(self.cell, nn.RNNCellBase):
                 raise
@@ -237,7 +277,7 @@ def _takes_apart(error: BaseException | None) -> bool:
     )
 
 
-def _reason_for_loop(call: CellCall) -> str | None:
+def _reason_for_loop(call: CellCall, strict: bool) -> str | None:
     """Why the kernels do not serve, whatever the cell."""
     x, tensors = call.inputs[0], [*call.inputs, *call.state]
     floats = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
@@ -252,6 +292,9 @@ def _reason_for_loop(call: CellCall) -> str | None:
         reason = f"the kernels take float32 on {place}, not {dtype} on {x.device.type}"
         if backends.forced() != "auto":
             raise RuntimeError(f"the {backends.forced()} backend cannot serve: {reason}")
+        if strict:
+            remedy = 'run it inside rondel.backend("cuda"), or ' * x.is_cuda + "leave out strict"
+            raise RondelError(f"the cell cannot be fused: {reason}; {remedy}")
         return reason
     return None if all(tensor.numel() for tensor in tensors) else "the input is empty"
 
@@ -262,6 +305,29 @@ def _precision(x: Tensor) -> torch.dtype:
     if ours and torch.is_autocast_enabled(x.device.type):
         return torch.get_autocast_dtype(x.device.type)
     return torch.float32
+
+
+@contextlib.contextmanager
+def _under_autocast(
+    cell: nn.Module, call: CellCall, precision: torch.dtype, loop: bool = False
+) -> Iterator[CellCall]:
+    """Yields the call in the cell's dtype, with autocast off, as the built-in layers run.
+
+    A loop must get the caller's own lists, which the cell may change. If those hold tensors of
+    another dtype, it runs under autocast instead."""
+    cast = call if precision == torch.float32 else _in_dtype_of(cell, call)
+    if cast is call or (loop and _copies_containers(cast)):
+        yield call
+    else:
+        with torch.autocast(call.inputs[0].device.type, enabled=False):
+            yield cast
+
+
+def _copies_containers(call: CellCall) -> bool:
+    """Whether a list or a dict among the constants would not be the caller's own."""
+    own = set(map(id, containers(call.passed)))
+    given = containers(with_leaves(call.passed, iter(call.constants)))
+    return any(id(each) not in own and not isinstance(each, tuple) for each in given)
 
 
 def _in_dtype_of(cell: nn.Module, call: CellCall) -> CellCall:

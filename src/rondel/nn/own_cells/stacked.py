@@ -10,7 +10,13 @@ from rondel.nn.accelerated import through_fx
 from rondel.nn.arguments import Lengths
 from rondel.nn.depth import Depth, Merge, Skip, check_probability, check_wiring
 from rondel.nn.frozen_call import frozen_call, is_guarded, under_torch_compile
-from rondel.nn.own_cells.cell_arguments import CellCall, Sequences, default_state, read_sequences
+from rondel.nn.own_cells.cell_arguments import (
+    CellCall,
+    Sequences,
+    default_state,
+    joined,
+    read_sequences,
+)
 from rondel.nn.own_cells.recurrent import Recurrent
 from rondel.nn.truncation import detach
 from rondel.tracing.structure import StepResult, Tree, flatten
@@ -175,7 +181,7 @@ class Stacked(Depth, nn.Module):
         for k, layer in enumerate(layers):
             taken, shown = [part[k] for part in parts], structure
             if hasattr(layer.cell, "initial_state"):
-                defaults, shown = flatten(default_state(layer.cell, 1, given.inputs[0]))
+                defaults, shown = flatten(default_state(layer.cell, 1, given.inputs[0]), structure)
                 taken = [
                     part[..., : like.shape[-1]] if like.dim() > 1 else part
                     for part, like in zip(taken, defaults, strict=True)
@@ -197,15 +203,6 @@ def run_in_windows(
     """One direction, without resets, with no gradient from one window to another."""
     results, state, timing = [], call.state, call.timing
     for start in range(0, max(len(call.inputs[0]), 1), length)[:: -1 if timing.reverse else 1]:
-        inputs = [x[start : start + length] for x in call.inputs]
-        lengths = (
-            None if timing.lengths is None else (timing.lengths - start).clamp(0, len(inputs[0]))
-        )
-        results.append(
-            run(call._replace(inputs=inputs, state=state, timing=timing._replace(lengths=lengths)))
-        )
-        state = detach(results[-1].state)
-    in_time = zip(
-        *(result.outputs for result in results[:: -1 if timing.reverse else 1]), strict=True
-    )
-    return results[-1]._replace(outputs=list(map(torch.cat, in_time)))
+        results.append(run(call.window(start, start + length, state)))
+        call, state = call.after(results[-1]), detach(results[-1].state)
+    return joined(results, timing.reverse)

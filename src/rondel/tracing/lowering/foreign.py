@@ -11,7 +11,7 @@ from rondel.tracing.entries import Entry, Window
 from rondel.tracing.lowering.memory import Ids, Memory, is_dense
 from rondel.tracing.refusal import Unfusable, mixes_rows
 
-_TRIAL_ROWS = 4
+_TRIAL_ROWS, _MOST_TRIAL_ROWS = 8, 4096
 
 
 def varying_axis(window: Window, other: Window, rows: int, what: str) -> RowAxis | None:
@@ -100,19 +100,21 @@ def _argument(
 
 
 def _keeps_rows_apart(call: TorchCall, operands: list[Value], arguments: list[Argument]) -> bool:
-    """Whether, on random numbers, each row alone gives what it gives among others."""
+    """Whether, on random numbers, each row alone gives what it gives among others. There are
+    more rows than any integer argument, which may be a place among them, as in `triu(-9)`."""
+    places = [abs(n) for n in (*call.args, *call.kwargs.values()) if type(n) is int]
+    rows = _TRIAL_ROWS + min(max(places, default=0), _MOST_TRIAL_ROWS)
+    checked = [*range(_TRIAL_ROWS // 2), *range(rows - _TRIAL_ROWS // 2, rows)]
     generator = torch.Generator().manual_seed(0)
 
     def random(value: Value, argument: Argument) -> Tensor:
-        x = torch.rand(
-            _TRIAL_ROWS if argument.rows else 1, value.width, generator=generator, device="cpu"
-        )
+        x = torch.rand(rows if argument.rows else 1, value.width, generator=generator, device="cpu")
         return 0.1 + 0.8 * x if has_gradient(argument.dtype) else x.round()
 
     given = list(map(random, operands, arguments))
     try:
-        together = call(given, _TRIAL_ROWS)
-        alone = [call([x[row % len(x)][None] for x in given], 1) for row in range(_TRIAL_ROWS)]
+        together = call(given, rows)[checked]
+        alone = [call([x[row % len(x)][None] for x in given], 1) for row in checked]
         return torch.allclose(together + 0.0, torch.cat(alone) + 0.0, 1e-4, 1e-4, True)
     except (RuntimeError, ValueError, IndexError):
         return False

@@ -22,7 +22,7 @@ from rondel.tracing.lowering.memory import Ids, Memory
 from rondel.tracing.lowering.noise import NOISES, Noise
 from rondel.tracing.lowering.operators import Operators
 from rondel.tracing.lowering.rules import Rules
-from rondel.tracing.refusal import Unfusable, depends_on_rows
+from rondel.tracing.refusal import Unfusable, depends_on_rows, mixes_rows
 from rondel.tracing.tape import Tape
 
 # The backward of the first three reads nothing, and that of the others not their results.
@@ -157,6 +157,8 @@ class Lowering:
             return [constant]
         if torch.Tag.nondeterministic_seeded in entry.operator.tags and entry.name in NOISES:
             return [self._noise(entry, other)]
+        if entry.name == "roll" and _rolled(entry) != _rolled(other):
+            raise mixes_rows("roll")  # though a shift by 6 would leave two and three rows in place
         shared = all(map(self._memory.is_shared, entry.windows))
         fixed = [w and w.shape for w in entry.results] == [w and w.shape for w in other.results]
         found = [] if shared and fixed else self._operators.lower(entry)
@@ -183,3 +185,9 @@ class Lowering:
         self._noises.append(noise)
         drawn = memory.ids(memory.floats(value, noise.shape), rows)
         return self._composites.map(formula, drawn, *map(self._operators.ids, operands))
+
+
+def _rolled(entry: Entry) -> list[int]:
+    """The sizes of the axes along which a roll moves."""
+    shape, axes = entry.args[0].shape, entry.args[2:] and entry.args[2]
+    return [shape[axis] for axis in axes or range(len(shape))]

@@ -21,7 +21,7 @@ from rondel.tracing.lowering.step import Lowering
 from rondel.tracing.refusal import MixesRows, Unfusable, current_line, depends_on_rows
 from rondel.tracing.structure import LEAF, Structure, flatten
 from rondel.tracing.tape import Tape
-from rondel.tracing.tracer import plain_operators
+from rondel.tracing.trial import plain_operators
 from rondel.tracing.whole.long_run import affordable_steps, check_alike
 from rondel.tracing.whole.memory import SequenceComposites, SequenceMemory
 from rondel.tracing.whole.temporal import Temporal, WrongAxis

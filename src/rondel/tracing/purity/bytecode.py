@@ -1,0 +1,69 @@
+"""Which of CPython's instructions can change an object or run native code, and their operands."""
+
+import dis
+import sys
+from collections.abc import Iterator
+from types import CodeType
+from typing import NamedTuple
+
+NEWEST_PYTHON = (3, 15)
+"""A later one may have instructions with side effects that are not listed here."""
+
+
+class Check(NamedTuple):
+    """A method of the guard, which gets the detail and then the operands, deepest first."""
+
+    method: str
+    detail: object
+    operands: int
+    variable: int = -1  # the slot of a local variable, which then is the one operand
+
+
+def checks(code: CodeType) -> Iterator[tuple[int, Check]]:
+    """Yields the offset of each instruction that needs a check, with that check."""
+    keywords: tuple[str, ...] = ()
+    start = 0
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "EXTENDED_ARG":
+            continue
+        if instruction.opname == "KW_NAMES":
+            keywords = code.co_consts[instruction.arg or 0]
+        elif check := _check(instruction, keywords):
+            # After an EXTENDED_ARG, some versions report only that.
+            yield from ((offset, check) for offset in {start, instruction.offset})
+        if instruction.opname == "CALL":
+            keywords = ()
+        start = instruction.offset + 2
+        while start < len(code.co_code) and code.co_code[start] == dis.opmap["CACHE"]:
+            start += 2
+
+
+def _check(instruction: dis.Instruction, keywords: tuple[str, ...]) -> Check | None:
+    count, name, symbol = instruction.arg or 0, instruction.argval, instruction.argrepr
+    match instruction.opname:
+        case "CALL":
+            return Check("call", keywords, 2 + count)
+        case "CALL_KW":
+            return Check("call_with_keywords", None, 3 + count)
+        case "CALL_FUNCTION_EX":
+            has_keywords = sys.version_info >= (3, 14) or count & 1
+            return Check("call_unpacked", None, 3 + has_keywords)
+        case "BEFORE_WITH":
+            return Check("enter", None, 1)
+        case "STORE_ATTR" | "DELETE_ATTR":
+            return Check("set_attribute", name, 1)
+        case "STORE_SUBSCR" | "DELETE_SUBSCR":
+            return Check("set_item", None, 2)
+        case "STORE_SLICE":
+            return Check("set_item", None, 3)
+        case "STORE_GLOBAL" | "DELETE_GLOBAL":
+            return Check("set_global", name, 0)
+        case "STORE_DEREF" | "DELETE_DEREF":
+            return Check("set_nonlocal", name, 1, count)
+        case "BINARY_OP" if symbol.endswith("="):
+            return Check("in_place", symbol, 2)
+        case "BINARY_SUBSCR":
+            return Check("get_item", None, 2)
+        case "BINARY_OP" if symbol == "[]":
+            return Check("get_item", None, 2)
+    return None

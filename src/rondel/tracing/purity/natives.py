@@ -1,0 +1,140 @@
+"""The native code that a fused step may call. All else could keep a state or see the outside world.
+
+torch's operators are allowed here because the tape sees each of them, and has rules of its own.
+"""
+
+import _abc
+import builtins
+import cmath
+import collections
+import contextvars
+import functools
+import importlib
+import inspect
+import itertools
+import math
+import operator
+import re
+import sys
+import threading
+import types
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.jit._script import RecursiveScriptModule
+
+_C: Any = torch._C
+
+
+def _members(owner: object, names: str = "") -> Iterator[Any]:
+    """Yields the named members that this version has, or else all native functions and classes."""
+    for name in names.split() or dir(owner):
+        member = getattr(owner, name, None)
+        if isinstance(member, types.BuiltinFunctionType | type) if not names else member:
+            yield member
+
+
+_OPERATORS = """abs add and_ attrgetter concat contains eq floordiv ge getitem gt index inv invert
+    is_ is_not itemgetter le lshift lt matmul mod mul ne neg not_ or_ pos pow rshift sub truediv
+    truth xor"""
+_BUILTINS = """abs all any bin bool bytes callable chr classmethod complex dict dir divmod enumerate
+    float format frozenset getattr globals hasattr hash hex id int isinstance issubclass len list
+    locals object ord pow property range repr reversed round set slice staticmethod str sum super
+    tuple type vars zip __build_class__ __import__"""
+_TORCH_QUERIES = ("is_", "_is_", "get_", "_get_", "_has_", "_are_", "_len_", "_check_")
+
+PURE = {
+    *_members(builtins, _BUILTINS),
+    *_members(math),
+    *_members(cmath),
+    *_members(operator, _OPERATORS),
+    *_members(collections, "OrderedDict deque"),
+    *_members(types, "SimpleNamespace MethodType MappingProxyType"),
+    *_members(_abc, "_abc_instancecheck _abc_subclasscheck"),
+    *_members(sys, "exc_info exception intern"),
+    *_members(np, "array asarray asanyarray arange zeros empty dtype promote_types"),
+    *_members(inspect.getmodule(np.empty.__self__), "_array_converter"),
+    *np.sctypeDict.values(),
+    functools.partial,
+    threading.get_ident,
+    warnings.warn,  # which by default shows once, in the loop too
+    weakref.ref,
+    *_members(torch, "Size device finfo iinfo"),
+    *_members(_C, "TensorBase _LegacyVariableBase _log_api_usage_once _set_grad_enabled"),
+    *_members(_C._functorch, "unwrap_if_dead"),
+    *(f for f in _members(_C) if f.__name__.startswith(_TORCH_QUERIES)),
+    *(
+        function
+        for owner in (_C._VariableFunctions, _C._nn, _C._linalg, _C._fft, _C._special)
+        for function in _members(owner)
+    ),
+    *torch._tensor_classes,
+}
+HIGHER_ORDER = {
+    *_members(builtins, "filter iter map max min sorted"),
+    *_members(itertools),
+    collections.defaultdict,
+    functools.reduce,
+}
+"""These are pure if the functions among their arguments are."""
+
+IMMUTABLE = (
+    *(int, float, complex, str, bytes, tuple, frozenset, range, slice, type(None)),
+    *(np.generic, np.dtype, re.Pattern, re.Match, types.MappingProxyType, torch.dtype),
+)
+LOCKS = (type(threading.Lock()), type(threading.RLock()))
+CONTAINERS = (list, dict, set, collections.deque)
+READING_METHODS = {
+    *("copy", "count", "get", "index", "items", "keys", "values", "difference", "intersection"),
+    *("isdisjoint", "issubset", "issuperset", "union", "__contains__", "__getitem__", "__iter__"),
+    *("__len__", "__reversed__"),
+}
+OBJECT_METHODS = {"__getattribute__", "__eq__", "__ne__", "__hash__", "__repr__", "__reduce_ex__"}
+CLASS_METHODS = {"fromkeys", "mro", "__instancecheck__", "__subclasscheck__", "__subclasses__"}
+OTHER_METHODS = {(contextvars.ContextVar, "get"), (types.FunctionType, "__get__")}
+
+# NumPy's functions and methods, each with the position of its argument `out`, counting `self`.
+_NO_OUT = sys.maxsize
+NUMPY_OUT = (
+    dict.fromkeys(("astype", "copy", "flatten", "item", "ravel", "reshape", "squeeze"), _NO_OUT)
+    | dict.fromkeys(("tolist", "transpose", "empty_like", "result_type", "where"), _NO_OUT)
+    | dict.fromkeys(("all", "any", "argmax", "argmin", "concatenate", "dot", "max", "min"), 2)
+    | dict.fromkeys(("clip", "cumprod", "cumsum", "mean", "prod", "std", "sum", "var"), 3)
+    | {"copyto": 0, "round": 2, "reduce": 4, "accumulate": 4, "outer": 3}
+)
+
+
+def _codes(*functions: Any) -> set[types.CodeType]:
+    return {inspect.unwrap(function).__code__ for function in functions}
+
+
+TRUSTED = _codes(
+    nn.Module._wrapped_call_impl,
+    nn.Module._call_impl,
+    nn.Module.__getattr__,
+    torch._ops.OpOverload.__call__,
+    torch._ops.OpOverloadPacket.__call__,
+)
+"""This Python code has no effects of its own. What it calls in Python is still watched."""
+
+UNWATCHED = _codes(
+    torch.overrides.handle_torch_function,
+    # What these change, they change back.
+    torch.autocast.__init__,
+    torch.autocast.__enter__,
+    torch.autocast.__exit__,
+    # These only fill caches of their own.
+    vars(importlib)["_bootstrap"]._find_and_load,
+    inspect.signature,
+    re._compile,  # type: ignore[attr-defined]
+    vars(warnings)["_showwarnmsg"],
+    torch._ops._OpNamespace.__getattr__,
+    torch._ops.OpOverloadPacket.__getattr__,
+    RecursiveScriptModule.__getattr__,
+)
+"""Neither this Python code nor what it calls is watched."""
