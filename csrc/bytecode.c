@@ -20,7 +20,9 @@ static PyObject* slot(PyFrameObject* frame, Py_ssize_t index) {
 #else
 // A frame's slots are its local variables and then its value stack. A slot may be NULL.
 static Py_ssize_t slot_count(PyFrameObject* frame) { return frame->f_frame->stacktop; }
-static PyObject* slot(PyFrameObject* frame, Py_ssize_t index) { return frame->f_frame->localsplus[index]; }
+static PyObject* slot(PyFrameObject* frame, Py_ssize_t index) {
+  return frame->f_frame->localsplus[index];
+}
 #endif
 
 enum { kNewestOperands = 2 };  // that one instruction can push
@@ -62,7 +64,8 @@ static int find_plan(Watch* watch, PyFrameObject* frame) {
 // An object that only this slot refers to was made by the watched code: nothing else can see it.
 // `made` keeps it alive, so that no other object gets its id.
 static int note(Watch* watch, PyObject* object, int is_operand) {
-  if (!object || PyMethod_Check(object) || PyCFunction_Check(object) || PyTuple_CheckExact(object)) return 0;
+  if (!object || PyMethod_Check(object) || PyCFunction_Check(object) || PyTuple_CheckExact(object))
+    return 0;
   const int is_new = Py_REFCNT(object) == 1;
   if (!is_new && !(is_operand && PyIter_Check(object))) return 0;
   PyObject* key = PyLong_FromVoidPtr(object);
@@ -102,7 +105,8 @@ static int on_call(Watch* watch, PyFrameObject* frame) {
   if (first && PyCell_Check(first)) first = PyCell_GET(first);
   if (first && call_guard(watch, name_of_constructed, first) < 0) return -1;
   if (watch->plan == Py_False) return 0;
-#if PY_VERSION_HEX >= 0x030D0000  // which turns on a frame's opcode events only if it has a trace function
+#if PY_VERSION_HEX >= \
+    0x030D0000  // which turns on a frame's opcode events only if it has a trace function
   Py_XSETREF(frame->f_trace, Py_NewRef(Py_None));
 #endif
   return PyObject_SetAttr((PyObject*)frame, name_of_trace_opcodes, Py_True);
@@ -154,8 +158,8 @@ static int on_event(PyObject* capsule, PyFrameObject* frame, int event, PyObject
 static PyObject* run(PyObject* module, PyObject* arguments) {
   PyObject* function;
   Watch watch = {0};
-  if (!PyArg_ParseTuple(arguments, "OOO!O!", &function, &watch.guard, &PyDict_Type, &watch.plans, &PyDict_Type,
-                        &watch.made))
+  if (!PyArg_ParseTuple(arguments, "OOO!O!", &function, &watch.guard, &PyDict_Type, &watch.plans,
+                        &PyDict_Type, &watch.made))
     return NULL;
 #if PY_VERSION_HEX >= 0x030C0000 && PY_VERSION_HEX < 0x030D0000
   // Opcode events start with the trace function, and only if some frame has asked for them.

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from compare import assert_close
 from own_cells import Step, assert_equals_the_loop, plain_loop, results
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import rondel
@@ -104,18 +104,42 @@ def test_packed_and_batch_first_input():
     torch.testing.assert_close((y.transpose(0, 1), final), expected)
 
 
-@pytest.mark.parametrize("lengths", [LENGTHS, sorted(LENGTHS, reverse=True)])
-def test_packed_inputs_and_their_gradients(lengths):
-    layer = rondel.Recurrent(Step(lambda s, x, h: (x[0] @ s.w + h * x[1][:, None]).tanh(), w=(3, 5)))
+def around_the_kernel(s, frame, h, shift):
+    x, gap = frame
+    h = ((x + shift).sort(1)[0] @ s.w + h * gap[:, None] + shift.sin().sum(1, True)).tanh()
+    return (h * shift[:, :1]).cumprod(1), F.dropout(h, s.dropout)
 
-    def packed(frames, h):
-        packs = [pack_padded_sequence(x, lengths, enforce_sorted=lengths[0] == 6) for x in frames]
-        y, final = layer(packs, h)
+
+@pytest.mark.parametrize("how", ["fused", "reversed", "noisy", "loop", "twice", "stacked"])
+@pytest.mark.parametrize("lengths", [[3, 6, 3, 5], [6, 5, 3, 3]])
+def test_packed_inputs_and_their_gradients(lengths, how):
+    def cell(*sizes):
+        return Step(around_the_kernel, w=(3, 3), hidden_size=3, dropout=0.3 * (how == "noisy"))
+
+    layer, state = rondel.Recurrent(cell(), reverse=how == "reversed"), torch.randn(4, 3)
+    if how == "stacked":
+        layer = rondel.Stacked(cell, 3, 3, 2, bidirectional=True, merge="mean", skip="add")
+        state = torch.randn(4, 4, 3)
+
+    def packed(frames, *rest):
+        x = pack_padded_sequence(frames[0], lengths, enforce_sorted=lengths[0] == 6)
+        # The second input has its two sequences of equal length in the other order.
+        order = torch.tensor(sorted(range(4), key=lambda row: (-lengths[row], -row)))
+        gaps = pack_padded_sequence(frames[1][:, order], sorted(lengths, reverse=True))
+        y, final = layer((x, PackedSequence(*gaps[:2], order)), *rest)
         return pad_packed_sequence(y)[0], final
 
-    arguments = (X, torch.rand(6, 4)), torch.randn(4, 5)
-    expected = results(lambda *given: layer(*given, lengths=lengths), layer, arguments)
-    torch.testing.assert_close(results(packed, layer, arguments), expected, rtol=0, atol=0)
+    def run(call):
+        def twice(frames, *rest):
+            y = call(frames, *rest)[0]
+            return torch.autograd.grad(y.sin().sum(), [*frames, *rest], create_graph=True)
+
+        torch.manual_seed(1)
+        arguments = (X, torch.rand(6, 4)), state, torch.randn(4, 3)
+        with rondel.backend("reference" if how == "loop" else "cpu"):
+            return results(twice if how == "twice" else call, layer, arguments)
+
+    assert_close(run(packed), run(lambda *given: layer(*given, lengths=lengths)), 24 * 3)
 
 
 @pytest.mark.parametrize("kind", [MGU, LIF])

@@ -237,7 +237,9 @@ def test_sequences_that_are_treated_by_their_place_in_the_batch(name):
     for rows in (2, 8, 4, 1, 8, 9):
         x, first = torch.randn(5, rows, 3), torch.randn(rows, 3)
         with torch.no_grad():
-            torch.testing.assert_close(layer(x, first)[1], functools.reduce(flipped(cell), x, first))
+            torch.testing.assert_close(
+                layer(x, first)[1], functools.reduce(flipped(cell), x, first)
+            )
 
 
 def flipped(cell):

@@ -1,12 +1,21 @@
 """Seeded random cells, at sizes off the vector width, on every instruction set."""
 
+import copy
+import dataclasses
 import os
 import random
+import warnings
+from collections import deque, namedtuple
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from own_cells import Step, assert_equals_the_loop
+from compare import assert_close
+from own_cells import Step, assert_equals_the_loop, results
+from torch import nn
+
+import rondel
 
 WIDTHS = [1, 2, 3, 7, 8, 15, 16, 17, 33, 70]
 COUNT = int(os.environ.get("RONDEL_PROGRAMS", 25))
@@ -119,3 +128,132 @@ def test_random_programs_on_the_kernels(seed, isa):
     assert_equals_the_loop(
         cell, frames, state, *(torch.randn(rows, n) for n in constants), **timing
     )
+
+
+@dataclasses.dataclass
+class Held:
+    """The Python objects that a cell is passed. `chance` is 0 until it is raised."""
+
+    python: random.Random
+    numpy: np.random.Generator
+    chance: float = 0.0
+    count: int = 0
+    array: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(2))
+    recent: deque = dataclasses.field(default_factory=lambda: deque(maxlen=3))
+
+    def counted(self):
+        self.count += 1
+        return self.count
+
+    def contents(self):
+        states = self.python.getstate(), self.numpy.bit_generator.state
+        return states, self.count, self.array.tolist()
+
+
+def delayed(a, line):
+    line.append(a)
+    return line.pop(0) if len(line) > 2 and line[0].shape == a.shape else a
+
+
+def tallied(a, tally):
+    tally["steps"] = tally.get("steps", 0) + 1
+    return a * (1 + tally["steps"] % 3) / 3
+
+
+def in_an_array(a, held):
+    held.array[1:] += 0.01
+    return a + float(held.array.sum())
+
+
+def halved(a, count):
+    a = a.clone()
+    a[:count] *= 0.5
+    return a
+
+
+def in_a_new_list(a, gain):
+    terms = []
+    for k in range(2):
+        terms.append(a * gain / (k + 2))
+    return sum(terms)
+
+
+# Each takes a tensor and what the cell is passed. The first five have no side effect.
+PYTHON = [
+    lambda a, c: a * torch.tensor([[1.0, c.dt], [c.gain, 1.0]]).mean(),
+    lambda a, c: a + a.new_tensor([c.dt, 1.0]).prod(),
+    lambda a, c: a * float(c.dt),
+    lambda a, c: in_a_new_list(a, c.gain),
+    lambda a, c: halved(a, 4),
+    lambda a, c: a * c.held.python.random(),
+    lambda a, c: a + float(c.held.numpy.normal()) / 4,
+    lambda a, c: -a if c.held.chance and c.held.python.random() < c.held.chance else a,
+    lambda a, c: a.detach() if c.held.chance and c.held.numpy.random() < c.held.chance else a,
+    lambda a, c: a / c.held.counted(),
+    lambda a, c: (c.held.chance and c.held.counted(), a)[1],
+    lambda a, c: (c.losses.append(a.square().mean()), a)[1],
+    lambda a, c: (c.held.chance and c.held.recent.append(a), a)[1],
+    lambda a, c: delayed(a, c.line),
+    lambda a, c: tallied(a, c.tally),
+    lambda a, c: in_an_array(a, c.held),
+]
+Passed = namedtuple("Passed", "dt gain held losses line tally")
+
+
+class WithPython(nn.Module):
+    """A cell whose input and new state go through some of `PYTHON`."""
+
+    def __init__(self, cell, before, after):
+        super().__init__()
+        self.cell, self.before, self.after = cell, before, after
+
+    def forward(self, x, state, passed):
+        for function in self.before:
+            x = function(x, passed)
+        outputs, (first, *others) = self.cell([x], state)
+        for function in self.after:
+            first = function(first, passed)
+        return outputs[0], (first, *others)
+
+
+@pytest.mark.parametrize("seed", range(3 * COUNT))
+def test_random_programs_with_python_effects(seed):
+    rng = random.Random(f"{seed} effects")
+    torch.manual_seed(seed)
+    width, states = rng.choice(WIDTHS), rng.choices(WIDTHS, k=rng.randint(1, 2))
+    functions = rng.choice([PYTHON, PYTHON[:5], PYTHON[7:9] + PYTHON[10:13:2]])
+    before, after = (rng.choices(functions, k=rng.randint(0, 2)) for _ in range(2))
+    cell = WithPython(random_cell(rng, [width, *states], states), before, after)
+    layer, exact = rondel.Recurrent(cell), copy.deepcopy(cell).double()
+    ours = Passed(0, 0, Held(random.Random(seed), np.random.default_rng(seed)), [], [], {})
+    theirs = copy.deepcopy(ours)
+
+    def loop(x, state, passed):
+        outputs = []
+        for frame in x:
+            y, state = exact(frame, state, passed)
+            outputs.append(y)
+        return torch.stack(outputs), state
+
+    def run(call, cell, passed, arguments, dtype):
+        passed.losses.clear()
+        passed.line[:] = [x.detach() for x in passed.line]
+        found = results(
+            lambda *given: (call(*given, passed), passed.losses), cell, arguments, dtype
+        )
+        return found | dict(enumerate([*passed.line, *passed.held.recent]))
+
+    for chance in (0.0, rng.choice([0.0, 0.5]), rng.choice([0.0, 0.01, 0.5])):
+        steps, rows = rng.choice([(1, 1), (3, 2), (6, 4), (6, 4), (5, 8)])
+        arguments = torch.randn(steps, rows, width), tuple(torch.randn(rows, n) for n in states)
+        changed = {"dt": torch.rand(()), "gain": rng.choice([1, 0.5, rng.random()])}
+        ours, theirs = ours._replace(**changed), theirs._replace(**changed)
+        ours.held.chance = theirs.held.chance = chance
+        with warnings.catch_warnings(action="ignore", category=rondel.RondelWarning):
+            found = run(layer, cell, ours, arguments, torch.float32)
+        expected = run(loop, exact, theirs, arguments, torch.float64)
+        assert found.keys() == expected.keys()
+        assert_close(found, expected, steps * rows + sum(states))
+        assert (ours.held.contents(), ours.tally) == (theirs.held.contents(), theirs.tally)
+        if set(before + after) <= set(PYTHON[:4]):
+            assert layer.explain(*arguments, ours).startswith("cpu")

@@ -3,22 +3,18 @@
 import array
 import collections
 import contextlib
-import copy
 import dataclasses
 import enum
 import functools
 import gc
+import importlib
 import io
 import itertools
 import logging
-import math
-import operator
-import os
 import random
 import signal
 import sys
 import threading
-import time
 import types
 import warnings
 
@@ -79,8 +75,11 @@ def world():
 def statement(code):
     """A function of the world that runs the statements, and returns the last expression."""
     *statements, last = code.split("; ")
-    names = dict(globals())
-    exec("def effect(w):\n" + "".join(f" {line}\n" for line in statements) + f" return {last}", names)
+    modules = ["copy", "math", "operator", "os", "time"]
+    names = globals() | {name: importlib.import_module(name) for name in modules}
+    exec(
+        "def effect(w):\n" + "".join(f" {line}\n" for line in statements) + f" return {last}", names
+    )
     return names["effect"]
 
 

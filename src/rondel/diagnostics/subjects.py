@@ -133,7 +133,7 @@ class OwnCell:
         constants: Sequence[object],
         lengths: Lengths | None,
     ) -> None:
-        self._given = read_sequences(input, lengths, None, layer.batch_first)
+        self._given = read_sequences(input, lengths, None, layer.batch_first).padded()
         self._state, self._constants, self._original = state, tuple(constants), layer
         self._layer, self._quick = (
             _bare_copy(layer, dtype) for dtype in (torch.float64, torch.float32)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rondel.engine.packing import Packing
+
 # From the time, the frame and the state, to the outputs and the next state.
 Step = Callable[
     [int, Sequence[Tensor], Sequence[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]
@@ -18,6 +20,17 @@ class Timing(NamedTuple):
     lengths: Tensor | None  # [N]
     resets: Tensor | None  # [T, N]
     reverse: bool
+    packing: Packing | None = None  # if sequences are [frames, ...], and not [T, N, ...]
+
+    @property
+    def axes(self) -> int:
+        """The number of a sequence's axes before those of a frame."""
+        return 1 if self.packing else 2
+
+    def padded(self) -> "Timing":
+        if self.packing is None:
+            return self
+        return Timing(self.packing.lengths(), None, self.reverse)
 
     def live(self, x: Tensor) -> Tensor | None:
         """[T, N]: whether a row has a step. None if all have all."""

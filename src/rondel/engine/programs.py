@@ -40,8 +40,9 @@ class Kernel:
         timing: Timing,
         packs: PackedWeights | None,
     ) -> Sequence[Tensor]:
-        """Returns [*outputs, *final state]. All is float32; sequences are [T, N, width], and the
-        state and the constants [N, width]. A reset restores `restart`, or else zeros."""
+        """Returns [*outputs, *final state]. All is float32; sequences are [T, N, width] or
+        packed, and the state and the constants [N, width].
+        A reset restores `restart`, or else zeros."""
         tensors = [*inputs, *state, *constants, *restart, *weights]
         run = _Run(self, timing, bool(restart), torch.get_num_threads())
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
@@ -117,8 +118,8 @@ class _Run(NamedTuple):
         packed: _core.Packed | None = None,
     ) -> list[Tensor]:
         inputs, state, constants, restart, weights = self.split(tensors)
-        steps, rows, _ = inputs[0].shape
-        ys = [inputs[0].new_empty(steps, rows, y.width) for y in self.kernel.program.outputs]
+        frames = inputs[0].shape[:-1]
+        ys = [inputs[0].new_empty(*frames, y.width) for y in self.kernel.program.outputs]
         final = [part.new_empty(part.shape) for part in state]
         self._pass(code, inputs, () if packed else weights, saved, packed).forward(
             cpu.dense([*state, *constants, *restart]),
@@ -140,9 +141,9 @@ class _Run(NamedTuple):
             x.new_empty(x.shape) if want else None for x, want in zip(tensors, wanted, strict=True)
         ]
         d_inputs, d_state, d_constants, d_restart, d_weights = self.split(grads)
-        outputs, (steps, rows, _) = self.kernel.program.outputs, inputs[0].shape
+        outputs, frames = self.kernel.program.outputs, inputs[0].shape[:-1]
         dys = [
-            saved.new_zeros(y.width).expand(steps, rows, -1) if dy is None else dy.resolve_neg()
+            saved.new_zeros(y.width).expand(*frames, -1) if dy is None else dy.resolve_neg()
             for y, dy in zip(outputs, d_results, strict=False)
         ]
         zeros = [None] * (len(constants) + len(restart))
@@ -190,6 +191,8 @@ class _Run(NamedTuple):
     def _loop(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         program = self.kernel.program
         inputs, state, constants, restart, weights = self.split(tensors)
+        if packing := self.timing.packing:
+            inputs = list(map(packing.pad, inputs))
         fixed = named("constant", constants, program.constants)
         fixed |= named("weight", weights, program.weights)
         rows, count = inputs[0].shape[1], len(program.outputs)
@@ -203,8 +206,8 @@ class _Run(NamedTuple):
             results = [x.reshape(-1, value.width).expand(rows, -1) for x, value in found]
             return results[:count], results[count:]
 
-        ys, final = run_loop(step, inputs, state, restart, self.timing)
-        return ys + final
+        ys, final = run_loop(step, inputs, state, restart, self.timing.padded())
+        return [*(map(packing.pack, ys) if packing else ys), *final]
 
     def _pass(
         self,
@@ -214,18 +217,19 @@ class _Run(NamedTuple):
         saved: Tensor | None,
         packed: _core.Packed | None = None,
     ) -> _core.Pass:
-        lengths, resets, saved_array, *parameters = cpu.dense(
-            [self.timing.lengths, self.timing.resets, saved, *weights]
+        lengths, resets, _, packing = self.timing
+        lengths_array, batch_sizes, resets_array, saved_array, *parameters = cpu.dense(
+            [lengths, packing.batch_sizes if packing else None, resets, saved, *weights]
         )
         return _core.Pass(
             code,
             "",
             parameters,
             [to_dlpack(x.resolve_neg()) for x in inputs],
-            inputs[0].shape[1],
-            lengths,
-            None,
-            resets,
+            packing.batch if packing else inputs[0].shape[1],
+            lengths_array,
+            batch_sizes,
+            resets_array,
             None,
             saved_array,
             False,
@@ -243,8 +247,7 @@ class _Loop(torch.autograd.Function):
     def forward(ctx: Any, run: _Run, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs, _, constants, _, weights = run.split(ctx.needs_input_grad[1:])
         ctx.run, ctx.code = run, run.kernel.code((*inputs, *constants, *weights), run.restarts)
-        steps, rows, _ = tensors[0].shape
-        saved = cpu.room(tensors[0], 1, steps * rows * ctx.code.record)
+        saved = cpu.room(tensors[0], 1, tensors[0].shape[:-1].numel() * ctx.code.record)
         # The lengths and the resets too, so that torch notices if they change before backward.
         ctx.save_for_backward(saved, run.timing.lengths, run.timing.resets, *tensors)
         ctx.set_materialize_grads(False)
@@ -263,7 +266,7 @@ def _for_gpu(
     run: _Run, tensors: Sequence[Tensor], precision: torch.dtype
 ) -> tuple[Program, Operands, Course]:
     inputs, state, constants, restart, weights = run.split(tensors)
-    (lengths, resets, reverse), program = run.timing, run.kernel.program
+    (lengths, resets, reverse, _), program = run.timing, run.kernel.program
     (steps, rows, _), device = inputs[0].shape, inputs[0].device
     lengths = torch.full([rows], steps, device=device) if lengths is None else lengths
     lengths = lengths.to(device, torch.int64).clamp(0, steps).contiguous()

@@ -115,7 +115,7 @@ def _all_steps_at_once(layer: Recurrent, call: CellCall) -> StepResult:
     """Hands the cell the steps as rows, which is how the rest of the model is traced."""
     if call.timing.reverse:
         raise Unfusable("a layer in reverse looks ahead", "run it forwards", current_line())
-    if call.timing.lengths is not None or call.timing.resets is not None:
+    if call.timing.lengths is not None or call.timing.resets is not None or call.timing.packing:
         raise takes_lengths().at(current_line())
     steps, rows = call.inputs[0].shape[:2]
     if rows != 1:

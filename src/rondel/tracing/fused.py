@@ -9,6 +9,7 @@ from torch import Tensor
 from rondel.engine.evaluate import compute_into, evaluate, named
 from rondel.engine.loop import Timing
 from rondel.engine.packed import PackedWeights
+from rondel.engine.packing import Packing
 from rondel.engine.programs import GpuKernel, Kernel
 from rondel.program.values import Value, order, source
 from rondel.tracing.cut import Cut
@@ -55,21 +56,31 @@ class Fused:
         packs: PackedWeights | None,
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Returns the outputs and the final state."""
-        parts, program, (steps, rows) = self.parts, self.step.program, inputs[0].shape[:2]
-        inputs = [_flat(x, 2) for x in inputs]
+        if (packing := timing.packing) and (self.step.noises or isinstance(self.kernel, GpuKernel)):
+            padded = list(map(packing.pad, inputs))
+            ys, final = self(leaves, padded, state, constants, restart, timing.padded(), packs)
+            return list(map(packing.pack, ys)), final
+        parts, program, rows = self.parts, self.step.program, state[0].shape[0]
+        extent = inputs[0].shape[: timing.axes]
+        inputs = [_flat(x, timing.axes) for x in inputs]
         like = _FLOAT if state[0].is_cpu else _FLOAT.to(state[0].device)
         if self.step.noises:
-            inputs += (x.to(like) for x in draw(self.step.noises, timing.times(steps), rows))
+            inputs += (x.to(like) for x in draw(self.step.noises, timing.times(extent[0]), rows))
         constants = [_flat(x, 1) for x in constants]
         shared = self.prepare(leaves, like)
         frames = _Frames(inputs, constants, shared, timing, like)
         if parts.constants:
             sources = shared | named("constant", constants, program.constants)
             constants = evaluate(parts.constants, sources, like)
+        first = [_flat(part, 1) for part in state]
+        constants = [_floats(x).reshape(rows, -1) for x in constants[: len(parts.constants)]]
+        if packing:  # whose sequences the kernel takes in the order of their frames
+            first, constants = list(map(packing.sort, first)), list(map(packing.sort, constants))
+            timing = timing._replace(packing=Packing(packing.batch_sizes))
         results = self.kernel(
             list(map(_floats, frames.compute(parts.inputs))),
-            [_flat(part, 1) for part in state],
-            [_floats(x).reshape(rows, -1) for x in constants[: len(parts.constants)]],
+            first,
+            constants,
             [_flat(part, 1) for part in restart],
             [_floats(shared[value]) for value in parts.weights],
             timing,
@@ -78,12 +89,11 @@ class Fused:
         count = len(parts.kernel.outputs)
         frames.inputs += results[:count]
         ys = [
-            _shaped(y if y.dtype == spec.dtype else y.to(spec.dtype), (steps, rows, *spec.shape))
+            _shaped(y if y.dtype == spec.dtype else y.to(spec.dtype), (*extent, *spec.shape))
             for y, spec in zip(frames.compute(parts.outputs), self.step.outputs, strict=True)
         ]
-        return ys, [
-            _shaped(new, old.shape) for new, old in zip(results[count:], state, strict=True)
-        ]
+        last = map(packing.unsort, results[count:]) if packing else results[count:]
+        return ys, [_shaped(new, old.shape) for new, old in zip(last, state, strict=True)]
 
 
 class _Frames:
@@ -101,24 +111,24 @@ class _Frames:
         self.inputs, self._constants, self._shared, self._timing = inputs, constants, shared, timing
 
     def compute(self, values: Sequence[Value]) -> list[Tensor]:
-        """[T, N, width] of each."""
+        """Returns each as a sequence that is laid out like the inputs."""
         if all(value.op == "input" for value in values):
             return [self.inputs[value.attrs[0]] for value in values]
-        steps, rows, _ = self.inputs[0].shape
+        extent, packing = self.inputs[0].shape[:-1], self._timing.packing
         live, sources = self._timing.live(self.inputs[0]), dict(self._shared)
         for value in order(values):
             if value.op in ("input", "constant"):
-                given = self.inputs if value.op == "input" else self._constants
-                x = given[value.attrs[0]].expand(steps, rows, -1)
-                sources[value] = x.flatten(0, 1) if live is None else x[live]
-        found = evaluate(values, sources, self._like)
+                x = (self.inputs if value.op == "input" else self._constants)[value.attrs[0]]
+                if packing and value.op == "constant":
+                    x = x.index_select(0, packing.places(x.device)[1])
+                x = x.expand(*extent, -1)
+                sources[value] = x.flatten(0, -2) if live is None else x[live]
+        found = zip(evaluate(values, sources, self._like), values, strict=True)
         if live is None:
-            return [
-                x.reshape(steps, rows, value.width) for x, value in zip(found, values, strict=True)
-            ]
+            return [x.reshape(*extent, value.width) for x, value in found]
         return [
-            x.new_zeros(steps, rows, value.width).index_put((live,), x.reshape(-1, value.width))
-            for x, value in zip(found, values, strict=True)
+            x.new_zeros(*extent, value.width).index_put((live,), x.reshape(-1, value.width))
+            for x, value in found
         ]
 
 

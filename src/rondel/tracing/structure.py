@@ -48,7 +48,8 @@ def flatten(tree: Tree, like: Structure = LEAF) -> tuple[list[Any], Structure]:
     """A dict that has the keys of its counterpart in `like` gives its leaves in that order."""
     if not isinstance(tree, tuple | list | dict):
         return [tree], LEAF
-    members, keys, order = tree, (), ()
+    keys: tuple[object, ...] = ()
+    members, order = tree, keys
     if isinstance(tree, dict):
         keys = tuple(tree)
         if keys != like.keys and set(keys) == set(like.keys):

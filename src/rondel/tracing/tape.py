@@ -278,7 +278,10 @@ class Tape(TorchDispatchMode):
             problem = f"it calls {operator.name()}, which is not known to be free of side effects"
             raise Unfusable(problem, "do that outside the cell")
         if "batch_norm" in name and any(arg is True for arg in args):
-            raise MixesRows("batch norm mixes rows in training", "use layer norm, or eval mode")
+            raise MixesRows(
+                "batch norm mixes rows in training, and instance norm is built on it",
+                "use layer norm, group norm, or eval mode",
+            )
         if kwargs.get("generator") is not None:
             raise Unfusable(f"{name} has a generator of its own", "use torch's default one")
         if torch.Tag.dynamic_output_shape in operator.tags and name != "one_hot":

@@ -1,5 +1,5 @@
 """Checks the call of a layer over a cell of one's own, and brings it into one form: flat lists of
-padded tensors, time first."""
+tensors, time first."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from rondel.engine.call import check_lengths
 from rondel.engine.loop import Timing
+from rondel.engine.packing import Packing
 from rondel.errors import RondelError
 from rondel.nn.arguments import Lengths, read_lengths, read_resets
 from rondel.tracing.example import Example, RowSpec
@@ -17,25 +18,32 @@ from rondel.tracing.structure import LEAF, StepResult, Structure, Tree, flatten
 
 
 class Sequences(NamedTuple):
-    inputs: list[Tensor]  # [T, N, ...], with the rows in the caller's order
+    inputs: list[Tensor]  # [T, N, ...], with the rows in the caller's order, or packed
     structure: Structure
     lengths: Tensor | None
     resets: Tensor | None  # [T, N]
     packed: PackedSequence | None  # as it was given
     batch_first: bool
+    packing: Packing | None = None  # if `inputs` are still packed
 
     @property
     def rows(self) -> int:
-        return self.inputs[0].shape[1]
+        return self.packing.batch if self.packing else self.inputs[0].shape[1]
+
+    def padded(self) -> "Sequences":
+        if (packing := self.packing) is None:
+            return self
+        inputs = list(map(packing.pad, self.inputs))
+        return self._replace(inputs=inputs, lengths=packing.lengths(), packing=None)
 
     def like_input(self, y: Tensor) -> Tensor | PackedSequence:
         if self.packed is None:
             return y.transpose(0, 1) if self.batch_first else y
-        return self.packed._replace(data=y.flatten(0, 1).index_select(0, _places(self.packed)))
+        return self.packed._replace(data=y if self.packing else Packing(*self.packed[1:]).pack(y))
 
 
 class CellCall(NamedTuple):
-    inputs: list[Tensor]  # [T, N, ...]
+    inputs: list[Tensor]  # [T, N, ...], or packed
     state: list[Tensor]
     constants: list[object]  # the leaves of `passed`, or what takes their places
     passed: tuple[object, ...]  # the constants as the caller passed them
@@ -45,7 +53,7 @@ class CellCall(NamedTuple):
     guessed: bool  # whether the state is zeros of the cell's hidden_size
 
     def example(self, cell: nn.Module) -> Example:
-        inputs = tuple(RowSpec(x.shape[2:], x.dtype) for x in self.inputs)
+        inputs = tuple(RowSpec(x.shape[self.timing.axes :], x.dtype) for x in self.inputs)
         state = tuple(RowSpec(part.shape[1:], part.dtype) for part in self.state)
         return Example(cell, self.structure, inputs, state, self.constants, (), self.passed)
 
@@ -78,7 +86,7 @@ def read_sequences(
     if packs and all(isinstance(pack, PackedSequence) for pack in packs):
         if lengths is not None or resets is not None:
             raise ValueError("a PackedSequence takes no lengths or resets; pass a padded tensor")
-        return _unpacked(packs, Structure(type(input), (LEAF,) * len(packs)) if several else LEAF)
+        return _packed(packs, Structure(type(input), (LEAF,) * len(packs)) if several else LEAF)
     inputs, structure = flatten(input)
     if (
         not inputs
@@ -101,28 +109,16 @@ def read_sequences(
     return Sequences(inputs, structure, counts, resets, None, batch_first)
 
 
-def _unpacked(packs: Sequence[PackedSequence], structure: Structure) -> Sequences:
-    """One copy pads each. torch's `pad_packed_sequence` takes one for each length, and its
-    backward copies the whole batch each time."""
-    inputs, lengths = [], []
-    for pack in packs:
-        steps, rows = len(pack.batch_sizes), int(pack.batch_sizes[0])
-        padded = pack.data.new_zeros(steps * rows, *pack.data.shape[1:])
-        inputs.append(padded.index_copy_(0, _places(pack), pack.data).unflatten(0, (steps, rows)))
-        counts = (torch.arange(rows, device="cpu") < pack.batch_sizes[:, None]).sum(0)
-        order = pack.unsorted_indices
-        lengths.append(counts if order is None else counts[order.cpu()])
-    if not all(other.equal(lengths[0]) for other in lengths[1:]):
-        raise ValueError("input: the packed sequences differ in their lengths")
-    return Sequences(inputs, structure, lengths[0], None, packs[0], False)
-
-
-def _places(pack: PackedSequence) -> Tensor:
-    """Where each frame of a packed sequence lies among the [T × N] frames of the padded one."""
-    rows, device = int(pack.batch_sizes[0]), pack.data.device
-    live = torch.arange(rows, device="cpu") < pack.batch_sizes[:, None]
-    times, ranks = live.nonzero().to(device).unbind(1)
-    return times * rows + (ranks if pack.sorted_indices is None else pack.sorted_indices[ranks])
+def _packed(packs: Sequence[PackedSequence], structure: Structure) -> Sequences:
+    packing, inputs = Packing(*packs[0][1:]), [packs[0].data]
+    for pack in packs[1:]:
+        other = Packing(*pack[1:])
+        if not other.lengths().equal(packing.lengths()):
+            raise ValueError("input: the packed sequences differ in their lengths")
+        ranks = torch.arange(packing.batch, device=pack.data.device)
+        alike = other.sort(ranks).equal(packing.sort(ranks))  # equal lengths may be in any order
+        inputs.append(pack.data if alike else packing.pack(other.pad(pack.data)))
+    return Sequences(inputs, structure, None, None, packs[0], False, packing)
 
 
 def default_state(cell: nn.Module, rows: int, like: Tensor) -> Tree:

@@ -138,11 +138,14 @@ class Recurrent(nn.Module):
                 )
         leaves, rest = flatten(passed := tuple(constants))
         whole = Structure(tuple, (given.structure, structure, *rest.children))
-        timing = Timing(given.lengths, given.resets, self.reverse)
+        timing = Timing(given.lengths, given.resets, self.reverse, given.packing)
         guessed = state is None and not own_default
         return CellCall(given.inputs, parts, leaves, passed, whole, restart, timing, guessed)
 
-    def _run(self, call: CellCall, settled: bool = False) -> StepResult:
+    def _run(self, call: CellCall) -> StepResult:
+        return self._fused_or_not(call, settled=False)
+
+    def _fused_or_not(self, call: CellCall, settled: bool) -> StepResult:
         """A call is `settled` if a first step has already run as the loop."""
         precision, refusal = _precision(call.inputs[0]), None
         with _under_autocast(self.cell, call, precision) as cast:
@@ -151,9 +154,16 @@ class Recurrent(nn.Module):
                     return self._fused(cast, self._find_for_backend(cast, precision))
                 except Unfusable as error:
                     refusal = error
+        if packing := call.timing.packing:
+            inputs = list(map(packing.pad, call.inputs))
+            call = call._replace(inputs=inputs, timing=call.timing.padded())
         if isinstance(refusal, FillsCache) and not settled:
-            return self._first_step_alone(call)
-        return self._unfused(call, refusal)
+            result = self._first_step_alone(call)
+        else:
+            result = self._unfused(call, refusal)
+        if packing:
+            return result._replace(outputs=list(map(packing.pack, result.outputs)))
+        return result
 
     def _unfused(self, call: CellCall, refusal: Unfusable | None = None) -> StepResult:
         with _under_autocast(self.cell, call, _precision(call.inputs[0]), loop=True) as cast:
@@ -172,7 +182,7 @@ class Recurrent(nn.Module):
         if steps == 1:
             return first
         rest = call.after(first).window(*((0, at) if timing.reverse else (1, steps)), state)
-        return joined([first, self._run(rest, settled=True)], timing.reverse)
+        return joined([first, self._fused_or_not(rest, settled=True)], timing.reverse)
 
     def _fused(self, call: CellCall, found: Found) -> StepResult:
         fused, leaves, with_rows = found
@@ -201,7 +211,7 @@ class Recurrent(nn.Module):
     def _find(self, call: CellCall, tracer: Tracer | None = None) -> Found:
         if wrong := [part.dtype for part in call.state if part.dtype != torch.float32]:
             raise Unfusable(f"a part of its state is {wrong[0]}", "carry it as float32")
-        return (tracer or self._tracer).find(call.example(self.cell), call.inputs[0].shape[1])
+        return (tracer or self._tracer).find(call.example(self.cell), len(call.state[0]))
 
     def _refused(self, call: CellCall, refusal: Unfusable) -> StepResult:
         message = self._cannot_fuse(refusal)

@@ -128,7 +128,7 @@ class Stacked(Depth, nn.Module):
 
     def explain(self, input: Tree, state: Tree = None, *constants: object) -> str:
         """What the first layer would fuse and hoist, or why it would not."""
-        given = read_sequences(input, None, None, self.batch_first)
+        given = read_sequences(input, None, None, self.batch_first).padded()
         first = self._layer_states(state, given)[0]
         return self._recurrents[0].explain(given.structure.build(given.inputs), first, *constants)
 
@@ -146,7 +146,7 @@ class Stacked(Depth, nn.Module):
             places = range(depth * directions, (depth + 1) * directions)
             results = [run(layers[k], layers[k]._call(fed, states[k], constants)) for k in places]
             ys = [
-                self._output(layers[k].cell, result)
+                self._output(layers[k].cell, result, 1 if given.packing else 2)
                 for k, result in zip(places, results, strict=True)
             ]
             return torch.cat(ys, -1) if self.bidirectional else ys[0], results
@@ -156,10 +156,11 @@ class Stacked(Depth, nn.Module):
         parts = zip(*(result.state for result in results), strict=True)
         return y, results[0].state_structure.build(list(map(stack_padded, parts)))
 
-    def _output(self, cell: nn.Module, result: StepResult) -> Tensor:
+    def _output(self, cell: nn.Module, result: StepResult, axes: int) -> Tensor:
         width = getattr(cell, "output_size", self.hidden_size)
-        if [y.shape[2:] for y in result.outputs] != [(width,)]:
-            got = " and ".join(str(["N", *y.shape[2:]]) for y in result.outputs).replace("'", "")
+        if [y.shape[axes:] for y in result.outputs] != [(width,)]:
+            shapes = (str(["N", *y.shape[axes:]]) for y in result.outputs)
+            got = " and ".join(shapes).replace("'", "")
             raise ValueError(
                 f"expected {cell._get_name()} to give one output [N, {width}], got {got}; "
                 "a cell may name another width as its output_size"

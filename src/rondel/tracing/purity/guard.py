@@ -34,6 +34,7 @@ _BOUND = (types.BuiltinFunctionType, types.MethodWrapperType)
 _UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _SCRIPTS = (torch.jit.ScriptFunction, torch._C.ScriptMethod)
 _NUMPY_FUNCTION, _MEMOISED = type(np.sum), type(functools.cache(abs))
+_QUICKLY_ALLOWED = set(map(id, (*natives.PURE, *natives.TENSOR_METHODS)))
 _CARRY_IT = "carry that in the state, or return it"
 
 # By the id of a code object, which is kept alive.
@@ -148,7 +149,7 @@ class Guard:
             callee, args = first, operands[2:]
         else:
             args = operands[2 if first is _NULL else 1 :]
-        if type(callee) is types.FunctionType:
+        if type(callee) is types.FunctionType or id(callee) in _QUICKLY_ALLOWED:
             return
         if names:
             keywords = dict(zip(names, args[-len(names) :], strict=True))
@@ -165,6 +166,9 @@ class Guard:
         """Arguments that are not yet in a sequence cannot be looked at without using them up."""
         known = args if issubclass(type(args), tuple | list) else [_UNKNOWN] * 8
         assert isinstance(known, Sequence)
+        for arg in known:
+            if hasattr(type(arg), "__next__") and id(arg) not in self._made:
+                self.old_iterator(arg)
         callee = second if first is _NULL else first
         self._call(callee, known, _NO_KEYWORDS if keywords is _NULL else keywords)
 
@@ -173,18 +177,19 @@ class Guard:
         if kind is types.FunctionType:
             return
         if kind is types.MethodType:
-            self._call(callee.__func__, (callee.__self__, *args), keywords)
+            if type(callee.__func__) is not types.FunctionType:
+                self._call(callee.__func__, (callee.__self__, *args), keywords)
+        elif issubclass(kind, nn.Module):
+            self._call(callee.forward, args, keywords)
         elif kind in _BOUND:
             if callee in natives.PURE:
-                self._check_iterators(args)
-            elif callee.__self__ is None or type(callee.__self__) is types.ModuleType:
+                return
+            if callee.__self__ is None or type(callee.__self__) is types.ModuleType:
                 self._call_function(callee, args, keywords)
             else:
                 self._call_method(callee.__name__, (callee.__self__, *args), keywords)
         elif kind in _UNBOUND and args:
             self._call_method(callee.__name__, args, keywords)
-        elif issubclass(kind, nn.Module):
-            self._call(callee.forward, args, keywords)
         elif type(kind.__call__) is types.FunctionType or not callable(callee):
             return
         elif issubclass(kind, type):
@@ -203,7 +208,6 @@ class Guard:
         elif function not in natives.PURE:
             module = getattr(function, "__module__", None) or "builtins"
             self._unknown(f"{module}.{function.__qualname__}".removeprefix("builtins."))
-        self._check_iterators(args)
 
     def _call_method(self, name: str, args: Sequence[Any], keywords: Keywords) -> None:
         receiver, kind = args[0], type(args[0])
@@ -214,7 +218,6 @@ class Guard:
         elif issubclass(kind, natives.CONTAINERS) or name == "__init__":
             if name not in natives.READING_METHODS:
                 self._change(receiver, name == "setdefault")
-            self._check_iterators(args[1:])
             self._check_callbacks((), keywords if name == "sort" else _NO_KEYWORDS)
         elif issubclass(kind, type):
             self._call_class_method(name, args, keywords)
@@ -241,7 +244,6 @@ class Guard:
         if type(cls.__new__) is not types.FunctionType:
             self.constructing = cls if type(cls.__init__) is types.FunctionType else None
         if cls in natives.PURE or issubclass(cls, BaseException):
-            self._check_iterators(args)
             return
         for name in ("__new__", "__init__"):
             if type(getattr(cls, name)) is not types.FunctionType:
@@ -268,15 +270,10 @@ class Guard:
         elif kind not in natives.PURE:  # as an instance of itemgetter is
             self._unknown(getattr(callee, "__qualname__", f"a {kind.__name__}"))
 
-    def _check_iterators(self, args: Sequence[object]) -> None:
-        for arg in args:
-            if hasattr(type(arg), "__next__") and id(arg) not in self._made:
-                self.old_iterator(arg)
-
     def _check_callbacks(self, args: Sequence[object], keywords: Keywords) -> None:
         for arg in (*args, *keywords.values()):
             if callable(arg):
-                self._call(arg, [_UNKNOWN] * (arg.nin if type(arg) is np.ufunc else 1), {})
+                self._call(arg, [_UNKNOWN] * (getattr(arg, "nin", 1)), {})
         self.constructing = None
 
     def _check_out(self, positional: Sequence[object], keywords: Keywords) -> None:

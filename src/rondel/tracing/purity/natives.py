@@ -3,7 +3,6 @@
 torch's operators are allowed here because the tape sees each of them, and has rules of its own.
 """
 
-import _abc
 import builtins
 import cmath
 import collections
@@ -48,6 +47,7 @@ _BUILTINS = """abs all any bin bool bytes callable chr classmethod complex dict 
     tuple type vars zip __build_class__ __import__"""
 _TORCH_QUERIES = ("is_", "_is_", "get_", "_get_", "_has_", "_are_", "_len_", "_check_")
 
+NUMPY_HELPERS = tuple(_members(np.empty.__self__, "_array_converter"))  # type: ignore[attr-defined]
 PURE = {
     *_members(builtins, _BUILTINS),
     *_members(math),
@@ -55,10 +55,10 @@ PURE = {
     *_members(operator, _OPERATORS),
     *_members(collections, "OrderedDict deque"),
     *_members(types, "SimpleNamespace MethodType MappingProxyType"),
-    *_members(_abc, "_abc_instancecheck _abc_subclasscheck"),
+    *_members(importlib.import_module("_abc"), "_abc_instancecheck _abc_subclasscheck"),
     *_members(sys, "exc_info exception intern"),
     *_members(np, "array asarray asanyarray arange zeros empty dtype promote_types"),
-    *_members(inspect.getmodule(np.empty.__self__), "_array_converter"),
+    *NUMPY_HELPERS,
     *np.sctypeDict.values(),
     functools.partial,
     threading.get_ident,
@@ -75,6 +75,9 @@ PURE = {
     ),
     *torch._tensor_classes,
 }
+TENSOR_METHODS = [
+    method for method in vars(_C.TensorBase).values() if type(method) is types.MethodDescriptorType
+]
 HIGHER_ORDER = {
     *_members(builtins, "filter iter map max min sorted"),
     *_members(itertools),
@@ -86,6 +89,7 @@ HIGHER_ORDER = {
 IMMUTABLE = (
     *(int, float, complex, str, bytes, tuple, frozenset, range, slice, type(None)),
     *(np.generic, np.dtype, re.Pattern, re.Match, types.MappingProxyType, torch.dtype),
+    *NUMPY_HELPERS,
 )
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 CONTAINERS = (list, dict, set, collections.deque)
@@ -133,6 +137,7 @@ UNWATCHED = _codes(
     inspect.signature,
     re._compile,  # type: ignore[attr-defined]
     vars(warnings)["_showwarnmsg"],
+    torch._library.simple_registry.find_torch_dispatch_rule,
     torch._ops._OpNamespace.__getattr__,
     torch._ops.OpOverloadPacket.__getattr__,
     RecursiveScriptModule.__getattr__,
