@@ -21,22 +21,25 @@
   X(less_equal, 2, truth(a <= b))                     \
   X(equal, 2, truth(a == b))                          \
   X(where, 3, a != 0 ? b : c)                         \
+  X(lerp, 3, lerp(a, b, c))                           \
   X(abs, 1, magnitude(a))                             \
   X(floor, 1, floor(a))                               \
   X(round, 1, round(a))                               \
   X(sqrt, 1, sqrt(a))                                 \
   X(exp, 1, exp_anywhere(a))                          \
-  X(expm1, 1, a > 80 ? exp_anywhere(a) : expm1(a))    \
+  X(expm1, 1, expm1_anywhere(a))                      \
   X(log, 1, log(a))                                   \
   X(log1p, 1, log1p(a))                               \
   X(sin, 1, sine<false>(a))                           \
   X(cos, 1, sine<true>(a))                            \
   X(atan, 1, atan(a))                                 \
   X(erf, 1, erf(a))                                   \
+  X(erfc, 1, erfc(a))                                 \
   X(relu, 1, a < 0 ? Vec{} : a)                       \
   X(softplus, 1, softplus(a))                         \
   X(sigmoid, 1, sigmoid(a))                           \
   X(tanh, 1, tanh(a))                                 \
+  X(maximum_back, 3, maximum_back(a, b, c))           \
   X(relu_back, 2, b <= 0 ? Vec{} : a)                 \
   X(sigmoid_back, 2, (a * b * (1.0f - b)))            \
   X(tanh_back, 2, (a * (1.0f - b * b)))               \

@@ -23,12 +23,12 @@ RONDEL_INLINE Vec at_least(float bound, Vec x) { return x < bound ? splat(bound)
 
 constexpr float kLn2 = 0.693147181f, kLog2E = 1.44269504f;
 
-// exp(x) - 1 + addend, saturating for |x| > 87.
+// exp(x) - 1 + addend, saturating for x > 87. At -88 the power below is 0.
 // With x = n ln 2 + r and |r| <= ln 2 / 2 it is 2^n (exp(r) - 1) + (2^n - 1); the polynomial
 // is the minimax fit of exp(r) - 1 in relative error.
 template <int kAddend = 0>
 RONDEL_INLINE Vec expm1(Vec x) {
-  x = at_most(87, at_least(-87, x));
+  x = at_most(87, at_least(-88, x));
   constexpr float kRound = 0x1.8p23f + 127;  // adding it leaves n + 127 in the low bits
   const Vec shifted = x * kLog2E + kRound;
   const Vec r = x - (shifted - kRound) * kLn2;
@@ -36,7 +36,8 @@ RONDEL_INLINE Vec expm1(Vec x) {
   const Vec r2 = r * r;
   const Vec tail = (0.499999982f + 0.166665435f * r) +
                    r2 * ((0.0416672004f + 0.0083665384f * r) + r2 * 0.00138825183f);
-  return power * (r + r2 * tail) + (power - (1.0f - kAddend));
+  if constexpr (kAddend) return power * (1.0f + r + r2 * tail);  // so that no term is denormal
+  return power * (r + r2 * tail) + (power - 1.0f);
 }
 
 RONDEL_INLINE Vec exp(Vec x) { return expm1<1>(x); }
@@ -53,7 +54,8 @@ struct Sigmoid {
   RONDEL_INLINE static void of(Vec (&x)[kCount]) {
     constexpr float kRound = 0x1.8p23f + 127;
     Vec shifted[kCount], q[kCount];  // q and r are doubled
-    RONDEL_EACH x[k] = at_most(87, at_least(-87, x[k]));
+    // At -88.5 the power below is infinite, and the result 0.
+    RONDEL_EACH x[k] = at_most(87, at_least(-88.5f, x[k]));
     RONDEL_EACH shifted[k] = x[k] * -kLog2E + kRound;
     RONDEL_EACH x[k] += (shifted[k] - kRound) * kLn2;
     RONDEL_EACH q[k] = 2.0f + x[k] * x[k] * (kQ1 / 2 + x[k] * x[k] * (kQ2 / 8));

@@ -56,10 +56,12 @@ def recalled(value: Value) -> Value:
     return make("recalled", value.width, [source("record", -1, 0)], (value,))
 
 
-def _tied(g: Value, wins: Value, a: Value, b: Value) -> list[Value]:
-    """Equal operands share the gradient of their maximum, as in torch."""
-    first = where(pointwise("equal", a, b), g * 0.5, where(wins, g, 0.0))
-    return [first, g - first]
+def _maximum(g: Value, y: Value, a: Value, b: Value) -> list[Value]:
+    return [pointwise("maximum_back", g, a, b), pointwise("maximum_back", g, b, a)]
+
+
+def _bell(g: Value, a: Value, height: float) -> list[Value]:
+    return [pointwise("exp", -(a * a)) * (height / math.sqrt(math.pi)) * g]
 
 
 def _power(g: Value, y: Value, a: Value, b: Value) -> list[Value]:
@@ -76,8 +78,8 @@ _POINTWISE: dict[str, Formula] = {
     "div": lambda g, y, a, b: [g / b, -(g / b * y)],
     "pow": _power,
     "fmod": lambda g, y, a, b: [g, g * pointwise("round", (y - a) / b)],
-    "maximum": lambda g, y, a, b: _tied(g, a > b, a, b),
-    "minimum": lambda g, y, a, b: _tied(g, a < b, a, b),
+    "maximum": _maximum,
+    "minimum": lambda g, y, a, b: _maximum(g, y, a, b)[::-1],
     "where": lambda g, y, c, a, b: [None, where(c, g, 0.0), where(c, 0.0, g)],
     "abs": lambda g, y, a: [g * ((a > 0.0) - (a < 0.0))],
     "sqrt": lambda g, y, a: [g * 0.5 / y],
@@ -88,7 +90,8 @@ _POINTWISE: dict[str, Formula] = {
     "sin": lambda g, y, a: [g * pointwise("cos", a)],
     "cos": lambda g, y, a: [-(g * pointwise("sin", a))],
     "atan": lambda g, y, a: [g / (a * a + 1.0)],
-    "erf": lambda g, y, a: [g * pointwise("exp", -(a * a)) * (2 / math.sqrt(math.pi))],
+    "erf": lambda g, y, a: _bell(g, a, 2),
+    "erfc": lambda g, y, a: _bell(g, a, -2),
     "relu": lambda g, y, a: [pointwise("relu_back", g, y)],
     "softplus": lambda g, y, a: [g * pointwise("sigmoid", a)],
     "sigmoid": lambda g, y, a: [pointwise("sigmoid_back", g, y)],
@@ -118,6 +121,8 @@ def _operand_gradients(value: Value, g: Value) -> Sequence[Value | None]:
             winners = pointwise("equal", args[0], repeat(y, *value.attrs[1:]))
             share = g / values.reduce("sum", winners, *value.attrs[1:])
             return [winners * repeat(share, *value.attrs[1:])]
+        case "lerp":  # forward may keep the difference, in place of both ends
+            return [(1.0 - args[2]) * g, g * args[2], recalled(value.args[1] - value.args[0]) * g]
         case "gather":
             return [make("scatter", args[0].width, [g], value.attrs)]
         case "contract":

@@ -31,13 +31,14 @@ SOURCES = {
     "argument": Depends.INPUT,  # of a Rule
 }
 COMPARISONS = ("less", "less_equal", "equal")  # they give 1 or 0
-_UNARY = "abs floor round sqrt exp expm1 log log1p sin cos atan erf relu softplus sigmoid tanh"
+_UNARY = """abs floor round sqrt exp expm1 log log1p sin cos atan erf erfc relu softplus sigmoid
+    tanh"""
 # The number of operands of each.
 POINTWISE = (
     dict.fromkeys(_UNARY.split(), 1)
     | dict.fromkeys(("add", "sub", "mul", "div", "pow", "fmod", "maximum", "minimum"), 2)
     | dict.fromkeys(COMPARISONS, 2)
-    | {"where": 3}
+    | {"where": 3, "lerp": 3}
 )
 _WITHOUT_GRADIENT = {"detach", "floor", "round", *COMPARISONS}
 
@@ -178,6 +179,8 @@ def pointwise(op: str, *operands: Operand) -> Value:
         operand if isinstance(operand, Value) else number(operand, width) for operand in operands
     ]
     neutral = {"add": 0, "sub": 0, "mul": 1, "div": 1}.get(op)
+    if op == "sub" and repr(args[1].attrs) == "(-0.0,)":  # which turns -0 into 0
+        neutral = None
     if neutral is not None and is_number(args[1], neutral):
         return args[0]
     if neutral is not None and op in ("add", "mul") and is_number(args[0], neutral):

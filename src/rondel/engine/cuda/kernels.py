@@ -135,16 +135,40 @@ def atan(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def erfc(x: tl.tensor) -> tl.tensor:
+    """As in csrc/simd/functions.h."""
+    size = tl.where(tl.abs(x) > 11, 11.0, tl.abs(x))
+    t, high = 2 / (2 + size), tl.floor(size * 256) / 256
+    fit = 0.27886807 + t * (-1.13520398 + t * (1.48851587 + t * (-0.82215223 + t * 0.17087277)))
+    fit = 1.00002368 + t * (0.37409196 + t * (0.09678418 + t * (-0.18628806 + t * fit)))
+    tail = t * tl.exp(t * fit - 1.26551223 - (size - high) * (size + high)) * tl.exp(-high * high)
+    return tl.where(x < 0.6, 1 - tl.erf(x), tail)
+
+
+@triton.jit
+def lerp(start: tl.tensor, end: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    """From the nearer end, which it therefore reaches exactly."""
+    near = tl.abs(weight) < 0.5
+    return tl.where(near, weight, weight - 1) * (end - start) + tl.where(near, start, end)
+
+
+@triton.jit
 def power(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     size = tl.exp(b.to(tl.float64) * tl.log(tl.abs(a).to(tl.float64))).to(tl.float32)
     size = tl.where((b == 0) | (tl.abs(a) == 1), 1.0, size)
-    signed = tl.where(b != 2 * tl.floor(b * 0.5), -size, size)
-    return tl.where(a < 0, tl.where(b == tl.floor(b), signed, float("nan")), size)
+    whole = b == tl.floor(b)
+    negative = whole & (b != 2 * tl.floor(b * 0.5)) & (a.to(tl.int32, bitcast=True) < 0)
+    real = whole | (a >= 0) | (a == -float("inf"))
+    return tl.where(real, tl.where(negative, -size, size), float("nan"))
 
 
 @triton.jit
 def fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Exact for quotients below 2²⁹."""
+    """Long division, 26 bits at a time, so that each round is exact in float64."""
     x, y = tl.abs(a).to(tl.float64), tl.abs(b).to(tl.float64)
-    left = tl.where(x < y, x, x - tl.floor(x / y) * y).to(tl.float32)
-    return tl.where(a < 0, -left, left)
+    for _ in tl.static_range(11):
+        y *= 67108864.0
+    for _ in tl.static_range(11):
+        y *= 1 / 67108864.0
+        x = tl.where(x < y, x, x - tl.floor(x / y) * y)
+    return tl.where(a < 0, -x, x).to(tl.float32)

@@ -17,7 +17,7 @@ MOST_PIECES = 2000
 _LARGEST_TABLE = 1 << 24  # of the places that a scatter sums
 _MOST_CHOPS = 8  # into which one value is chopped, so that a wide one does not unroll without end
 IN_MEMORY = ("input", "constant", "weight")
-BY_UNIT = (*POINTWISE, "relu_back", "sigmoid_back", "tanh_back")
+BY_UNIT = (*POINTWISE, "maximum_back", "relu_back", "sigmoid_back", "tanh_back")
 _MIXING = ("product", "repeat", "sum", "max", "gather", "scatter", "contract")
 _KNOWN = {*IN_MEMORY, *BY_UNIT, *_MIXING, "state", "number", "slice", "join"}
 

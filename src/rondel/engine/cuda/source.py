@@ -43,7 +43,10 @@ def through_time({arguments}, lengths, board, counters, rows, first, reverse, MA
 """
 _FORMULAS = {
     **{op: f"tl.{op}({{0}})" for op in ("abs", "floor", "exp", "log", "sin", "cos", "erf")},
-    **{op: f"{op}({{0}})" for op in ("expm1", "log1p", "atan", "softplus", "sigmoid", "tanh")},
+    **{
+        op: f"{op}({{0}})"
+        for op in ("expm1", "log1p", "atan", "erfc", "softplus", "sigmoid", "tanh")
+    },
     **{op: f"{op}({{0}}, {{1}})" for op in ("fmod", "maximum", "minimum")},
     "round": "nearest({0})",
     "sqrt": "tl.sqrt_rn({0})",
@@ -57,6 +60,8 @@ _FORMULAS = {
     "less_equal": "tl.where({0} <= {1}, 1.0, 0.0)",
     "equal": "tl.where({0} == {1}, 1.0, 0.0)",
     "where": "tl.where({0} != 0, {1}, {2})",
+    "lerp": "lerp({0}, {1}, {2})",
+    "maximum_back": "tl.where({1} < {2}, 0.0, tl.where({1} == {2}, {0} * 0.5, {0}))",
     "relu_back": "tl.where({1} <= 0, 0.0, {0})",
     "sigmoid_back": "{0} * {1} * (1 - {1})",
     "tanh_back": "{0} * (1 - {1} * {1})",

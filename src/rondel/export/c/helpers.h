@@ -136,6 +136,13 @@ NET_INLINE net_v net_maximum(net_v a, net_v b) { return NET_IF((a > b) | (a != a
 NET_INLINE net_v net_minimum(net_v a, net_v b) { return NET_IF((a < b) | (a != a), a, b); }
 
 
+/* From the nearer end, which it therefore reaches exactly. */
+NET_INLINE net_v net_lerp(net_v start, net_v end, net_v weight) {
+  const net_v size = net_abs(weight);
+  return net_mad(NET_IF(size < 0.5f, weight, weight - 1.0f), end - start, NET_IF(size < 0.5f, start, end));
+}
+
+
 /* exp(2 x) = power (q + r) / (q - r), with |r| <= ln 2 / 4 and a fit of q = r / tanh r. */
 typedef struct { net_v power, q, r; } net_parts;
 NET_INLINE net_parts net_split(net_v x, float scale) {
@@ -149,14 +156,16 @@ NET_INLINE net_parts net_split(net_v x, float scale) {
 
 
 NET_INLINE net_v net_exp(net_v x) {
-  const net_parts e = net_split(NET_IF(x > 89.0f, net_all(88), NET_IF(x < -86.0f, net_all(0), x - 1.0f)), 0.5f);
-  return NET_IF(x < -86.0f, net_all(0), e.power * (2.71828183f * (e.q + e.r) / (e.q - e.r)));
+  const net_v inside = NET_IF(x > 89.0f, net_all(89), NET_IF(x < -87.3f, net_all(0), x));
+  const net_parts e = net_split(NET_IF(x > 80.0f, inside - 1.0f, inside), 0.5f);
+  const net_v power = e.power * ((e.q + e.r) / (e.q - e.r));
+  return NET_IF(x < -87.3f, net_all(0), NET_IF(x > 80.0f, power * 2.71828183f, power));
 }
 
 
+/* At -88.5 the power is infinite, and the result 0. */
 NET_INLINE net_v net_sigmoid(net_v x) {
-  const net_v size = NET_IF(net_abs(x) > 40.0f, net_from_bits((net_bits(x) & 0x80000000u) | 0x42200000u), x);
-  const net_parts e = net_split(size, -0.5f);
+  const net_parts e = net_split(NET_IF(x > 40.0f, net_all(40), NET_IF(x < -87.3f, net_all(-88.5f), x)), -0.5f);
   return (e.q - e.r) / net_mad(e.power, e.q + e.r, e.q - e.r);
 }
 

@@ -6,7 +6,7 @@ from importlib import resources
 from rondel.program.narrow import Precision
 
 # The standard library has these, for a float at a time.
-_SAME_NAME = ("floor", "sqrt", "expm1", "log", "log1p", "sin", "cos", "atan", "erf")
+_SAME_NAME = ("floor", "sqrt", "expm1", "log", "log1p", "sin", "cos", "atan", "erf", "erfc")
 _UNARY = {name: name for name in _SAME_NAME} | {"round": "rint"}
 _BINARY = ("pow", "fmod")
 _WEIGHTS = {

@@ -9,7 +9,8 @@ import onnx
 from numpy.typing import ArrayLike
 from onnx import TensorProto, helper, numpy_helper
 
-from rondel.program.values import Block, Value
+from rondel.export.onnx.functions import SPELT_OUT
+from rondel.program.values import Block, Value, order, source
 
 _RENAMED = {"maximum": "Max", "minimum": "Min", "less_equal": "LessOrEqual"}
 
@@ -78,10 +79,12 @@ class Nodes:
                 split = self.reshape(args[0], 0, attrs[0], 1, attrs[2])
                 return self.reshape(add("Expand", split, self.integers(1, *attrs)), 0, -1)
             case "sum" | "max":
-                split = self.reshape(args[0], 0, *attrs)
-                return self.reshape(
-                    add(f"Reduce{value.op.title()}", split, self.integers(2)), 0, -1
-                )
+                split, axis = self.reshape(args[0], 0, *attrs), self.integers(2)
+                found = add(f"Reduce{value.op.title()}", split, axis)
+                if value.op == "max":  # ONNX Runtime's passes over a NaN
+                    nans = add("Where", add("IsNaN", split), split, self.constant(0.0))
+                    found = add("Add", found, add("ReduceSum", nans, axis))
+                return self.reshape(found, 0, -1)
             case "contract":
                 groups, m, k, n, *flips = attrs
                 pair = zip(args, [(m, k), (k, n)], flips, strict=True)
@@ -93,7 +96,19 @@ class Nodes:
                 with self.inside(self.outer):
                     matrix = add("Concat", *map(self._block, args[2:], attrs), axis=1)
                 return add("Add", add("MatMul", args[0], matrix), args[1])
+        if value.op in SPELT_OUT:
+            return self._spelt_out(value.op, args)
         return self._pointwise(value.op, args)
+
+    def _spelt_out(self, op: str, args: list[str]) -> str:
+        names = {source("argument", k, 1): name for k, name in enumerate(args)}
+        result = SPELT_OUT[op](*names)
+        for value in order([result]):
+            if value.op == "number":
+                names[value] = self.constant(value.attrs[0])
+            elif value not in names:
+                names[value] = self._pointwise(value.op, [names[arg] for arg in value.args])
+        return names[result]
 
     def _matrices(self, x: str, groups: int, shape: tuple[int, int], transposed: bool) -> str:
         if not transposed:
@@ -121,10 +136,6 @@ class Nodes:
                 return add("Where", add("Cast", args[0], to=TensorProto.BOOL), *args[1:])
             case "fmod":
                 return add("Mod", *args, fmod=1)
-            case "expm1":
-                return add("Sub", add("Exp", *args), self.constant(1.0))
-            case "log1p":
-                return add("Log", add("Add", *args, self.constant(1.0)))
         result = add(_RENAMED.get(op) or op.title(), *args)
         return (
             add("Cast", result, to=TensorProto.FLOAT)
