@@ -60,7 +60,7 @@ class StoredCell(NamedTuple):
         _require(all(_NAME.fullmatch(name) for name in (stored["name"], *names)), "name")
         weights = tuple(_whole(size, 1, _LARGEST_WEIGHT) for _, size in stored["weights"])
         inputs = (_whole(stored["input"], 1, MOST_FLOATS),)
-        values = _Reader(whole_model).read(stored["values"], outer=True)
+        values = _Reader(whole_model).read(stored["values"])
         output, *states = (_item(values, k) for k in (stored["output"], *stored["states"]))
         _require(bool(states), "state")
         widths = {"weight": weights, "input": inputs, "state": [part.width for part in states]}
@@ -110,7 +110,8 @@ class _Reader:
         self._whole_model = whole_model
         self._values = self._floats = 0
 
-    def read(self, stored: Json, outer: bool) -> list[Value]:
+    def read(self, stored: Json, depth: int = 0) -> list[Value]:
+        """A user's backward is one rule deep, and the operators in it may have rules too."""
         values: list[Value] = []
         for op, width, places, attributes in stored:
             args = [_item(values, k) for k in places]
@@ -124,8 +125,8 @@ class _Reader:
                     f"its program is past the limit of {MOST_VALUES:,} operations "
                     f"on {MOST_FLOATS:,} numbers"
                 )
-            if op == "custom" and outer:
-                attrs: tuple[object, ...] = (self._rule(attributes, width, args),)
+            if op == "custom" and depth < 2:
+                attrs: tuple[object, ...] = (self._rule(attributes, width, args, depth),)
             elif op in ("lookup", "cell") and self._whole_model:
                 attrs = _of_model(op, width, args, attributes)
             else:
@@ -133,8 +134,8 @@ class _Reader:
             values.append(make(op, width, args, attrs))
         return values
 
-    def _rule(self, attributes: Json, width: int, args: list[Value]) -> Rule:
-        values = self.read(attributes[0], outer=False)
+    def _rule(self, attributes: Json, width: int, args: list[Value], depth: int) -> Rule:
+        values = self.read(attributes[0], depth + 1)
         gradients = tuple(_item(values, k) for k in attributes[1])
         widths, count = [arg.width for arg in args], len(gradients)
         _require(

@@ -1,14 +1,27 @@
 """torch's operators that work along axes, on the ids of traced tensors: sums, norms, products."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from rondel.engine.evaluate import RowAxis
 from rondel.program import values
 from rondel.program.values import Block, Value, detach, make, pointwise, where
-from rondel.tracing.lowering.formulas import equal, exp, log, magnitude, power, sqrt
+from rondel.tracing.lowering.formulas import (
+    LARGEST,
+    equal,
+    exp,
+    is_nan,
+    log,
+    magnitude,
+    maximum,
+    minimum,
+    power,
+    scale_for_squares,
+    sqrt,
+    truth,
+)
 from rondel.tracing.lowering.memory import Floats, Ids, Memory, Strided, dense_strides, is_constant
 from rondel.tracing.refusal import mixes_rows
 
@@ -27,9 +40,7 @@ class Composites:
         memory = self._memory
         floats, rows = memory.one_row(np.broadcast_arrays(*tensors), self.operator)
         shape = floats[0].shape
-        for axis in range(len(shape)):
-            if all(is_constant(operand, axis) for operand in floats):
-                floats = [operand.take([0], axis) for operand in floats]
+        floats = _without_repeats(floats, range(len(shape)))
         result = formula(*map(memory.value, floats))
         if result is None:
             raise NotImplementedError
@@ -41,6 +52,9 @@ class Composites:
         over_rows = rows is not None and rows.axis in chosen
         if over_rows and not (self.may_sum_rows and op == "sum"):
             raise mixes_rows(self.operator)
+        whole = [1 if axis in chosen else n for axis, n in enumerate(floats.shape)]
+        # Or a weight that was expanded to the rows would seem to differ between them.
+        (floats,) = _without_repeats([floats], set(range(x.ndim)) - set(chosen))
         shape = [1 if axis in chosen else n for axis, n in enumerate(floats.shape)]
         inner = math.prod(floats.shape[max(chosen, default=0) + 1 :])
         if chosen and chosen[-1] - chosen[0] >= len(chosen):  # other axes lie between them
@@ -48,7 +62,7 @@ class Composites:
         result = values.reduce(op, memory.value(floats), floats.size // math.prod(shape), inner)
         if over_rows:
             result, rows = make("row_sum", result.width, [result]), None
-        found = memory.ids(memory.floats(result, shape), rows)
+        found = memory.ids(np.broadcast_to(memory.floats(result, shape), whole), rows)
         return found if keepdim else found.squeeze(tuple(chosen))
 
     def sum(self, x: Ids, dim: Axes = None, keepdim: bool = False, dtype: object = None) -> Ids:
@@ -56,7 +70,7 @@ class Composites:
 
     def mean(self, x: Ids, dim: Axes = None, keepdim: bool = False, dtype: object = None) -> Ids:
         total = self.reduce("sum", x, dim, keepdim)
-        return self.map(lambda v: v * (total.size / x.size), total)
+        return self.map(lambda v: v / (x.size // total.size), total)
 
     def amax(self, x: Ids, dim: Axes = None, keepdim: bool = False) -> Ids:
         return self.reduce("max", x, dim, keepdim)
@@ -71,34 +85,31 @@ class Composites:
         return self._memory.ids(self._memory.floats(numbers, shape), None)
 
     def argmax(self, x: Ids, dim: int | None = None, keepdim: bool = False) -> Ids:
-        """The first of equals."""
+        """The first NaN, or else the first of equals."""
         if dim is None:
             raise mixes_rows(self.operator)
         places, top = self._counting(x.shape[dim], dim, x.ndim), self.amax(x, dim, True)
-        return self.amin(
-            self.map(lambda a, b, place: where(a < b, math.inf, place), x, top, places),
-            dim,
-            keepdim,
+        winners = self.map(
+            lambda a, b, place: where(equal(a, b) + is_nan(a), place, x.shape[dim]), x, top, places
         )
+        return self.amin(winners, dim, keepdim)
 
     def argmin(self, x: Ids, dim: int | None = None, keepdim: bool = False) -> Ids:
         return self.argmax(self.map(Value.__neg__, x), dim, keepdim)
 
     def max(self, x: Ids, dim: int | None = None, keepdim: bool = False) -> list[Ids]:
-        """Unlike amax, it gives the gradient to one element."""
-        first = self.argmax(x, dim, True)
-        assert dim is not None
-        places = self._counting(x.shape[dim], dim, x.ndim)
-        top = self.sum(
-            self.map(lambda a, place, b: where(equal(place, b), a, 0.0), x, places, first),
-            dim,
-            keepdim,
-        )
-        return [top, first.reshape(top.shape)]
+        return self._picked(x, self.argmax(x, dim, True), dim, keepdim)
 
     def min(self, x: Ids, dim: int | None = None, keepdim: bool = False) -> list[Ids]:
-        top, *place = self.max(self.map(Value.__neg__, x), dim, keepdim)
-        return [self.map(Value.__neg__, top), *place]
+        return self._picked(x, self.argmin(x, dim, True), dim, keepdim)
+
+    def _picked(self, x: Ids, index: Ids, dim: int | None, keepdim: bool) -> list[Ids]:
+        """Unlike amax, this gives the gradient to one element."""
+        assert dim is not None
+        places = self._counting(x.shape[dim], dim, x.ndim)
+        alone = self.map(lambda a, place, b: where(equal(place, b), a, 0.0), x, places, index)
+        picked = self.sum(alone, dim, keepdim)
+        return [picked, index.reshape(picked.shape)]
 
     def one_hot(self, x: Ids, num_classes: int = -1) -> Ids:
         if num_classes < 0:
@@ -122,10 +133,10 @@ class Composites:
         return self.map(where, chosen, new, x)
 
     def any(self, x: Ids, dim: Axes = None, keepdim: bool = False) -> Ids:
-        return self.amax(self.map(lambda v: 1.0 - equal(v, 0.0), x), dim, keepdim)
+        return self.amax(self.map(truth, x), dim, keepdim)
 
     def all(self, x: Ids, dim: Axes = None, keepdim: bool = False) -> Ids:
-        return self.amin(self.map(lambda v: 1.0 - equal(v, 0.0), x), dim, keepdim)
+        return self.amin(self.map(truth, x), dim, keepdim)
 
     def cumsum(self, x: Ids, dim: int, dtype: object = None) -> Ids:
         """In rounds that each add what lies twice as far back."""
@@ -136,18 +147,29 @@ class Composites:
             reach *= 2
         return np.moveaxis(x, -1, dim)
 
+    def _centred(self, x: Ids, axes: Axes) -> Ids:
+        """The first element is taken off first, so that the mean's rounding error is small beside
+        the spread, and equal elements give zeros."""
+        chosen = chosen_axes(axes, x.ndim)
+        first = x[tuple(slice(1 if axis in chosen else None) for axis in range(x.ndim))]
+        near = self.map(Value.__sub__, x, self.map(detach, first))
+        return self.map(Value.__sub__, near, self.mean(near, axes, True))
+
     def var(
         self, x: Ids, dim: Axes = None, correction: float | None = None, keepdim: bool = False
     ) -> Ids:
-        centred = self.map(Value.__sub__, x, self.mean(x, dim, True))
-        total = self.sum(self.map(lambda v: v * v, centred), dim, keepdim)
-        count = x.size // total.size - (1 if correction is None else correction)
-        return self.map(lambda v: v / count, total)
+        count = math.prod(x.shape[axis] for axis in chosen_axes(dim, x.ndim))
+        divisor = max(count - (1 if correction is None else correction), 0)
+        return self.sum(self.map(lambda v: v / divisor * v, self._centred(x, dim)), dim, keepdim)
 
     def std(
         self, x: Ids, dim: Axes = None, correction: float | None = None, keepdim: bool = False
     ) -> Ids:
-        return self.map(lambda v: _root(v, 2), self.var(x, dim, correction, keepdim))
+        scale = self.map(scale_for_squares, self.amax(self.map(magnitude, x), dim, True))
+        variance = self.var(self.map(Value.__mul__, x, scale), dim, correction, keepdim)
+        return self.map(
+            lambda v, s: _norms_power(v, 0.5) / s, variance, scale.reshape(variance.shape)
+        )
 
     def var_mean(
         self, x: Ids, dim: Axes = None, correction: float | None = None, keepdim: bool = False
@@ -159,58 +181,63 @@ class Composites:
     ) -> list[Ids]:
         return [self.std(x, dim, correction, keepdim), self.mean(x, dim, keepdim)]
 
-    def linalg_vector_norm(
+    def norm(
         self,
         x: Ids,
-        order: float = 2,
+        order: float | None = None,
         dim: Axes = None,
         keepdim: bool = False,
         dtype: object = None,
     ) -> Ids:
-        if order == math.inf:
-            return self.amax(self.map(magnitude, x), dim, keepdim)
-        if order < 1:
+        order = 2 if order is None else order
+        if order == 0:
+            return self.sum(self.map(truth, x), dim, keepdim)
+        if math.isinf(order) or all(x.shape[axis] == 1 for axis in chosen_axes(dim, x.ndim)):
+            return (self.amax if order > 0 else self.amin)(self.map(magnitude, x), dim, keepdim)
+        if order < 0:
             raise NotImplementedError
-        powers = self.map(lambda v: power(v if order == 2 else magnitude(v), order), x)
-        return self.map(lambda v: _root(v, order), self.sum(powers, dim, keepdim))
+        powers = self.map(lambda v: v * v if order == 2 else _norms_power(magnitude(v), order), x)
+        return self.map(lambda v: _norms_power(v, 1 / order), self.sum(powers, dim, keepdim))
 
-    def _shifted(self, x: Ids, dim: Axes) -> tuple[Ids, Ids]:
-        """x less its maximum, and that maximum, which no result depends on."""
-        top = self.amax(self.map(detach, x), dim, True)
-        top = self.map(lambda v: where(magnitude(v) < math.inf, v, 0.0), top)
-        return self.map(Value.__sub__, x, top), top
+    linalg_vector_norm = norm
+
+    def _top(self, x: Ids, dim: Axes) -> Ids:
+        """The maximum, which keeps exp from overflowing, and which no result depends on."""
+        return self.amax(self.map(detach, x), dim, True)
 
     def softmax(self, x: Ids, dim: int, half_to_float: bool = False) -> Ids:
-        powers = self.map(exp, self._shifted(x, dim)[0])
+        powers = self.map(lambda v, top: exp(v - top), x, self._top(x, dim))
         return self.map(
             Value.__mul__, powers, self.map(lambda v: 1.0 / v, self.sum(powers, dim, True))
         )
 
     def safe_softmax(self, x: Ids, dim: int, dtype: object = None) -> Ids:
         """Zeros for a line that is all masked."""
-        powers = self.map(exp, self._shifted(x, dim)[0])
+        top = self.map(lambda v: maximum(v, -LARGEST), self._top(x, dim))
+        powers = self.map(lambda v, most: exp(v - most), x, top)
         return self.map(
             lambda v, total: v / where(total, total, 1.0), powers, self.sum(powers, dim, True)
         )
 
     def log_softmax(self, x: Ids, dim: int, half_to_float: bool = False) -> Ids:
-        shifted, _ = self._shifted(x, dim)
+        shifted = self.map(Value.__sub__, x, self._top(x, dim))
         return self.map(
             Value.__sub__, shifted, self.map(log, self.sum(self.map(exp, shifted), dim, True))
         )
 
     def logsumexp(self, x: Ids, dim: Axes, keepdim: bool = False) -> Ids:
-        shifted, top = self._shifted(x, dim)
-        total = self.sum(self.map(exp, shifted), dim, keepdim)
+        top = self.map(lambda v: minimum(maximum(v, -LARGEST), LARGEST), self._top(x, dim))
+        total = self.sum(self.map(lambda v, most: exp(v - most), x, top), dim, keepdim)
         return self.map(lambda v, most: log(v) + most, total, top.reshape(total.shape))
 
     def glu(self, x: Ids, dim: int = -1) -> Ids:
         return self.map(lambda a, gate: a * pointwise("sigmoid", gate), *np.split(x, 2, dim))
 
     def _standardised(self, x: Ids, axes: Axes, eps: float) -> Ids:
-        centred = self.map(Value.__sub__, x, self.mean(x, axes, True))
-        variance = self.mean(self.map(lambda v: v * v, centred), axes, True)
-        return self.map(Value.__mul__, centred, self.map(lambda v: 1.0 / sqrt(v + eps), variance))
+        centred = self._centred(x, axes)
+        total = self.sum(self.map(lambda v: v * v, centred), axes, True)
+        scale = self.map(lambda v: 1.0 / sqrt(v * (total.size / x.size) + eps), total)
+        return self.map(Value.__mul__, centred, scale)
 
     def _affine(self, x: Ids, gain: Ids | None, bias: Ids | None, after: int = 0) -> Ids:
         """`after` axes of x follow those of the gain and the bias."""
@@ -300,9 +327,16 @@ def chosen_axes(axes: Axes, count: int) -> list[int]:
     return sorted(axis % count for axis in chosen) if count else []
 
 
-def _root(x: Value, order: float) -> Value:
+def _without_repeats(floats: list[Floats], axes: Iterable[int]) -> list[Floats]:
+    for axis in axes:
+        if all(is_constant(operand, axis) for operand in floats):
+            floats = [operand.take([0], axis) for operand in floats]
+    return floats
+
+
+def _norms_power(x: Value, exponent: float) -> Value:
     """As torch's norms, it has the gradient 0 at 0."""
-    return where(x, power(where(x, x, 1.0), 1 / order), 0.0) if order != 1 else x
+    return power(x, exponent) if exponent >= 1 else where(x, power(where(x, x, 1.0), exponent), 0.0)
 
 
 def _block(shape: Sequence[int], offset: int, strides: Sequence[int]) -> Block:
@@ -317,7 +351,7 @@ COMPOSITES = {
     for name in (
         *("sum", "mean", "amax", "amin", "max", "min", "any", "all", "cumsum", "logsumexp"),
         *("var", "std", "var_mean", "std_mean", "linalg_vector_norm", "_softmax", "_log_softmax"),
-        *("argmax", "argmin", "one_hot", "scatter", "_safe_softmax"),
+        *("norm", "argmax", "argmin", "one_hot", "scatter", "_safe_softmax"),
         *("glu", "native_layer_norm", "native_group_norm", "native_batch_norm"),
     )
 }

@@ -1,15 +1,27 @@
 """torch's pointwise operators in a program's operations. Each takes what the operator takes.
 
-At a kink, each has the gradient that torch gives it there: a state of zeros stands on many.
+Each keeps a small relative error at all sizes, and treats infinities and NaN as torch does. At a
+kink, each has the gradient that torch gives it there: a state of zeros stands on many.
 """
 
 import functools
 import math
 from collections.abc import Callable
 
-from rondel.program.values import POINTWISE, Operand, Value, detach, number, pointwise, where
+from rondel.program.values import (
+    COMPARISONS,
+    POINTWISE,
+    Operand,
+    Value,
+    detach,
+    number,
+    pointwise,
+    where,
+)
+from rondel.tracing.lowering.gradients import with_clamps_gradient, with_gradient
 
 Formula = Callable[..., Value | None]  # None where these arguments have no formula
+LARGEST = (2 - 2**-23) * 2.0**127  # float32
 
 
 def _function(name: str) -> Callable[..., Value]:
@@ -18,24 +30,43 @@ def _function(name: str) -> Callable[..., Value]:
 
 exp, expm1, log, log1p, sqrt = map(_function, ["exp", "expm1", "log", "log1p", "sqrt"])
 sigmoid, tanh, softplus, floor = map(_function, ["sigmoid", "tanh", "softplus", "floor"])
-equal, magnitude = _function("equal"), _function("abs")
+equal, magnitude, maximum, minimum = map(_function, ["equal", "abs", "maximum", "minimum"])
 
 
-def _truth(x: Value) -> Value:
+def truth(x: Value) -> Value:
     return 1.0 - equal(x, 0.0)
+
+
+def is_nan(x: Value) -> Value:
+    return 1.0 - equal(x, x)
 
 
 def _sign(x: Value) -> Value:
     return (x > 0.0) - (x < 0.0)
 
 
-def _trunc(x: Value) -> Value:
-    return _sign(x) * floor(magnitude(x))
+def _sign_bit(x: Value) -> Value:
+    return x + 1.0 / x < 0.0
+
+
+def without_negative_zero(x: Value) -> Value:
+    return x - -0.0
+
+
+def _add(a: Value, b: Operand, alpha: float = 1) -> Value:
+    """Sums and products are regrouped, so their zeros have no sign to speak of."""
+    if repr(b * alpha) in ("0", "0.0") and a.op not in ("add", "product"):
+        return without_negative_zero(a)
+    return a + b * alpha
+
+
+def trunc(x: Value) -> Value:
+    return where(x < 0.0, -floor(-x), floor(x))
 
 
 def _clamp(x: Value, low: Operand | None = None, high: Operand | None = None) -> Value:
-    x = x if low is None else where(x < low, low, x)
-    return x if high is None else where(x > high, high, x)
+    y = x if low is None else maximum(low, x)
+    return with_clamps_gradient(y if high is None else minimum(high, y), "clamp", x, low, high)
 
 
 def _hardtanh(x: Value, low: float = -1, high: float = 1) -> Value:
@@ -43,20 +74,16 @@ def _hardtanh(x: Value, low: float = -1, high: float = 1) -> Value:
 
 
 def _hardsigmoid(x: Value) -> Value:
-    return _hardtanh(x, -3, 3) / 6.0 + 0.5
+    return (_hardtanh(x, -3, 3) + 3.0) / 6.0
 
 
 def power(x: Operand, exponent: Operand) -> Value:
-    if not isinstance(x, Value) and isinstance(exponent, Value) and x > 0:
-        return exp(exponent * math.log(x))
     if isinstance(exponent, Value) or not isinstance(x, Value):
         return pointwise("pow", x, exponent)
-    if exponent < 0:
-        return (
-            1.0 / power(x, -exponent)
-            if exponent in (-0.5, -1, -2)
-            else pointwise("pow", x, exponent)
-        )
+    if exponent == -0.5:
+        return 1.0 / sqrt(x)
+    if exponent in (-1, -2):
+        return power(1.0 / x, -exponent)
     if exponent in range(1, 9):
         half = power(x, exponent // 2)
         return half * half * x if exponent % 2 else half * half
@@ -68,66 +95,124 @@ def power(x: Operand, exponent: Operand) -> Value:
 def _remainder(a: Operand, b: Operand) -> Value:
     """It has the sign of b, where fmod has that of a."""
     rest = pointwise("fmod", a, b)
-    return where(_sign(rest) * b < 0.0, rest + b, rest)
+    y = where(_sign(rest) * b < 0.0, rest + b, rest)
+    return with_gradient(y, lambda g, y, a, b: [g, -(g * _floor_divide(a, b))], *rest.args)
 
 
 def _floor_divide(a: Value, b: Operand) -> Value:
-    return pointwise("round", (a - _remainder(a, b)) / b)
+    """In torch's own steps, as the floor of a rounded quotient may be one too large."""
+    rest = pointwise("fmod", a, b)
+    near = (a - rest) / b - (_sign(rest) * b < 0.0)
+    whole = floor(near) + (near - floor(near) > 0.5)
+    overflows = equal(rest.args[1], 0.0) + equal(magnitude(a / b), math.inf) * equal(a - a, 0.0)
+    return detach(where(overflows, a / b, where(near, whole, a / b * 0.0)))
 
 
 def _divide(a: Value, b: Operand, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return _floor_divide(a, b)
-    return _trunc(a / b) if rounding_mode else a / b
+    return trunc(detach(a / b)) if rounding_mode else a / b
 
 
 def _elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
-    below = expm1(where(x > 0.0, 0.0, x) * input_scale) * alpha
-    return where(x > 0.0, x, below) * scale
+    def gradients(g: Value, y: Value, x: Value) -> list[Value]:
+        return [where(x <= 0.0, exp(x * input_scale) * (alpha * scale * input_scale), scale) * g]
+
+    y = where(x > 0.0, x * scale, expm1(x * input_scale) * (alpha * scale))
+    return with_gradient(y, gradients, x)
 
 
 def _gelu(x: Value, approximate: str = "none") -> Value:
     if approximate == "tanh":
         return x * sigmoid((x * x * 0.044715 + 1.0) * x * math.sqrt(8 / math.pi))
-    return x * (pointwise("erf", x * math.sqrt(0.5)) * 0.5 + 0.5)
+    return x * 0.5 * pointwise("erfc", x * -math.sqrt(0.5))
 
 
 def _softplus(x: Value, beta: float = 1, threshold: float = 20) -> Value:
     smooth = softplus(x * beta) / beta
-    return smooth if threshold >= 20 else where(x * beta > threshold, x, smooth)
+    return smooth if threshold >= 20 and beta == 1 else where(x * beta > threshold, x, smooth)
+
+
+def _logarithm(x: Value, base: int) -> Value:
+    """Counted from the nearest power of the base, so that it is exact there."""
+    most = math.floor(126 * math.log(2, base))
+    whole = maximum(minimum(pointwise("round", log(x) / math.log(base)), most), -most)
+    y = log(x / power(base, whole)) / math.log(base) + whole
+    return with_gradient(y, lambda g, y, x: [g / math.log(base) / x], x)
+
+
+def _logit(x: Value, eps: float | None = None) -> Value | None:
+    if eps is not None:
+        return None
+    return with_gradient(log(x / (1.0 - x)), lambda g, y, x: [g / ((1.0 - x) * x)], x)
+
+
+def _half_exp(x: Value) -> Value:
+    """It overflows later than exp(x) does."""
+    root = exp(x * 0.5)
+    return root * 0.5 * root
+
+
+def _cosh(x: Value) -> Value:
+    return _half_exp(x) + _half_exp(-x)
+
+
+def _sinh(x: Value) -> Value:
+    return where(magnitude(x) < 1.0, (expm1(x) - expm1(-x)) * 0.5, _half_exp(x) - _half_exp(-x))
 
 
 def _asinh(x: Value) -> Value:
-    size = where(x < 0.0, -x, x)
-    result = log1p(size + size * size / (sqrt(size * size + 1.0) + 1.0))
-    return where(x < 0.0, -result, result)
+    size = magnitude(x)
+    near = log1p(size + size * size / (sqrt(size * size + 1.0) + 1.0))
+    y = where(size < 1e9, near, log(size) + math.log(2))
+    return with_gradient(where(_sign_bit(x), -y, y), lambda g, y, x: [g / sqrt(x * x + 1.0)], x)
 
 
 def _logaddexp(a: Value, b: Value) -> Value:
-    top = detach(pointwise("maximum", a, b))
-    top = where(magnitude(top) < math.inf, top, 0.0)
-    return log(exp(a - top) + exp(b - top)) + top
+    y = maximum(a, b) + softplus(where(equal(a, b), 0.0, -magnitude(a - b)))
+    return with_gradient(y, lambda g, y, a, b: [g * sigmoid(a - b), g * sigmoid(b - a)], a, b)
+
+
+def scale_for_squares(size: Value) -> Value:
+    """A power of 2, times which numbers of this size have squares that a float holds."""
+    return where(size > 2.0**40, 2.0**-70, where(size < 2.0**-30, 2.0**70, 1.0))
+
+
+def _radius(a: Value, b: Value) -> Value:
+    scale = scale_for_squares(maximum(magnitude(a), magnitude(b)))
+    y = sqrt(power(a * scale, 2) + power(b * scale, 2)) / scale
+    return where(equal(magnitude(a), math.inf) + equal(magnitude(b), math.inf), math.inf, y)
+
+
+def _hypot(a: Value, b: Value) -> Value:
+    return with_gradient(_radius(a, b), lambda g, y, a, b: [a / y * g, b / y * g], a, b)
 
 
 def _atan2(y: Value, x: Value) -> Value:
-    steep = magnitude(y) > magnitude(x)
-    below = where(steep, y, x)
-    angle = pointwise("atan", where(steep, x, y) / where(below, below, 1.0))
-    turn = where(y < 0.0, -math.pi, math.pi)
-    return where(steep, turn * 0.5 - angle, angle + where(x < 0.0, turn, 0.0))
+    def gradients(g: Value, angle: Value, y: Value, x: Value) -> list[Value]:
+        radius = where(_radius(y, x) < 2.0**-126, 1.0, _radius(y, x))
+        return [x / radius * (g / radius), -(y / radius * (g / radius))]
+
+    rise, run = magnitude(y), magnitude(x)
+    slope = where(equal(rise, run), truth(run), minimum(rise, run) / maximum(rise, run))
+    angle = pointwise("atan", slope)
+    angle = where(rise > run, math.pi / 2 - angle, angle)
+    angle = where(_sign_bit(x), math.pi - angle, angle)
+    return with_gradient(where(_sign_bit(y), -angle, angle), gradients, y, x)
 
 
 def _nan_to_num(
     x: Value, nan: float | None = None, posinf: float | None = None, neginf: float | None = None
 ) -> Value:
-    largest = (2 - 2**-23) * 2.0**127
-    x = where(equal(x, math.inf), largest if posinf is None else posinf, x)
-    x = where(equal(x, -math.inf), -largest if neginf is None else neginf, x)
+    x = where(equal(x, math.inf), LARGEST if posinf is None else posinf, x)
+    x = where(equal(x, -math.inf), -LARGEST if neginf is None else neginf, x)
     return where(equal(x, x), x, nan or 0.0)
 
 
-FORMULAS: dict[str, Formula] = {name: _function(name) for name in POINTWISE} | {
-    "add": lambda a, b, alpha=1: a + b * alpha,
+FORMULAS: dict[str, Formula] = {
+    name: _function(name) for name in POINTWISE if name not in COMPARISONS
+} | {
+    "add": _add,
     "sub": lambda a, b, alpha=1: a - b * alpha,
     "rsub": lambda a, b, alpha=1: b - a * alpha,
     "div": _divide,
@@ -137,27 +222,25 @@ FORMULAS: dict[str, Formula] = {name: _function(name) for name in POINTWISE} | {
     "reciprocal": lambda x: 1.0 / x,
     "rsqrt": lambda x: 1.0 / sqrt(x),
     "pow": power,
-    "addcmul": lambda x, a, b, value=1: x + a * b * value,
-    "addcdiv": lambda x, a, b, value=1: x + a / b * value,
-    "lerp": lambda start, end, weight: start + (end - start) * weight,
-    "hypot": lambda a, b: sqrt(a * a + b * b),
+    "addcmul": lambda x, a, b, value=1: x + a * value * b,
+    "addcdiv": lambda x, a, b, value=1: x + a * value / b,
+    "hypot": _hypot,
     "exp2": lambda x: power(2.0, x),
-    "log2": lambda x: log(x) / math.log(2),
-    "log10": lambda x: log(x) / math.log(10),
+    "log2": lambda x: _logarithm(x, 2),
+    "log10": lambda x: _logarithm(x, 10),
     "logaddexp": _logaddexp,
-    "logit": lambda x, eps=None: None if eps is not None else log(x / (1.0 - x)),
+    "logit": _logit,
     "tan": lambda x: pointwise("sin", x) / pointwise("cos", x),
     "atan2": _atan2,
-    "sinh": lambda x: (expm1(x) - expm1(-x)) * 0.5,
-    "cosh": lambda x: (exp(x) + exp(-x)) * 0.5,
+    "sinh": lambda x: with_gradient(_sinh(x), lambda g, y, x: [g * _cosh(x)], x),
+    "cosh": lambda x: with_gradient(_cosh(x), lambda g, y, x: [g * _sinh(x)], x),
     "asinh": _asinh,
     "atanh": lambda x: (log1p(x) - log1p(-x)) * 0.5,
-    "erfc": lambda x: 1.0 - pointwise("erf", x),
     "sign": _sign,
     "sgn": _sign,
     "ceil": lambda x: -floor(-x),
-    "trunc": _trunc,
-    "frac": lambda x: x - _trunc(x),
+    "trunc": trunc,
+    "frac": lambda x: x - trunc(x),
     "round": lambda x, decimals=0: None if decimals else pointwise("round", x),
     "nan_to_num": _nan_to_num,
     # Activations.
@@ -169,7 +252,7 @@ FORMULAS: dict[str, Formula] = {name: _function(name) for name in POINTWISE} | {
     "silu": lambda x: x * sigmoid(x),
     "mish": lambda x: x * tanh(softplus(x)),
     "softplus": _softplus,
-    "log_sigmoid_forward": lambda x: -softplus(-x),
+    "log_sigmoid_forward": lambda x: 0.0 - softplus(-x),
     "hardtanh": _hardtanh,
     "hardsigmoid": _hardsigmoid,
     "hardswish": lambda x: x * _hardsigmoid(x),
@@ -178,8 +261,8 @@ FORMULAS: dict[str, Formula] = {name: _function(name) for name in POINTWISE} | {
     "threshold": lambda x, threshold, value: where(x <= threshold, value, x),
     # Choices, and truths as 1 and 0.
     "clamp": _clamp,
-    "clamp_min": _clamp,
-    "clamp_max": lambda x, high: _clamp(x, None, high),
+    "clamp_min": lambda x, low: with_clamps_gradient(maximum(low, x), "clamp_min", x, low),
+    "clamp_max": lambda x, high: with_clamps_gradient(minimum(high, x), "clamp_max", x, high),
     "masked_fill": lambda x, mask, value: where(mask, value, x),
     "heaviside": lambda x, at_zero: where(equal(x, 0.0), at_zero, x > 0.0),
     "lt": lambda a, b: a < b,
@@ -188,16 +271,14 @@ FORMULAS: dict[str, Formula] = {name: _function(name) for name in POINTWISE} | {
     "ge": lambda a, b: a >= b,
     "eq": equal,
     "ne": lambda a, b: 1.0 - equal(a, b),
-    "isnan": lambda x: 1.0 - equal(x, x),
+    "isnan": is_nan,
     "isinf": lambda x: equal(magnitude(x), math.inf),
     "logical_not": lambda x: equal(x, 0.0),
-    "logical_and": lambda a, b: _truth(a) * _truth(b),
-    "logical_or": lambda a, b: pointwise("maximum", _truth(a), _truth(b)),
-    "logical_xor": lambda a, b: 1.0 - equal(_truth(a), _truth(b)),
+    "logical_and": lambda a, b: truth(a) * truth(b),
+    "logical_or": lambda a, b: maximum(truth(a), truth(b)),
+    "logical_xor": lambda a, b: 1.0 - equal(truth(a), truth(b)),
     "bitwise_not": lambda x: 1.0 - x,
     "bitwise_and": lambda a, b: a * b,
-    "bitwise_or": _function("maximum"),
+    "bitwise_or": maximum,
     "bitwise_xor": lambda a, b: 1.0 - equal(a, b),
-    "to_bool": _truth,
 }
-del FORMULAS["equal"]  # torch's compares whole tensors

@@ -130,13 +130,16 @@ class Memory:
         """Whether autograd would overlook a write to the window."""
         return bool((self.read(window) != self._view(window)).any())
 
+    def values_in(self, ids: Ids) -> list[Value]:
+        return [self._values[k] for k in np.bincount(self._owners(ids >> 2).ravel()).nonzero()[0]]
+
+    def values_of(self, window: Window) -> list[Value]:
+        content = self._buffers[window.buffer]
+        return [content] if isinstance(content, Value) else self.values_in(self._view(window))
+
     def depends(self, window: Window) -> Depends:
-        if isinstance(content := self._buffers[window.buffer], Value):
-            return content.depends
-        owners = np.bincount(self._owners(self._view(window) >> 2).ravel()).nonzero()[0]
-        return functools.reduce(
-            operator.or_, (self._values[k].depends for k in owners), Depends.NOTHING
-        )
+        each = (value.depends for value in self.values_of(window))
+        return functools.reduce(operator.or_, each, Depends.NOTHING)
 
     def is_shared(self, window: Window) -> bool:
         """Whether it holds nothing but weights."""

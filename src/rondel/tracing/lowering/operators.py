@@ -7,10 +7,17 @@ import numpy as np
 import torch
 
 from rondel.engine.evaluate import Known
-from rondel.program.values import Depends, Value, where
+from rondel.program.values import Depends, Value, order, where
 from rondel.tracing.entries import Entry, Window
 from rondel.tracing.lowering.composites import COMPOSITES, Composites
-from rondel.tracing.lowering.formulas import FORMULAS
+from rondel.tracing.lowering.formulas import (
+    FORMULAS,
+    magnitude,
+    trunc,
+    truth,
+    without_negative_zero,
+)
+from rondel.tracing.lowering.integers import EXACT_UP_TO, Spans
 from rondel.tracing.lowering.memory import Ids, Memory
 from rondel.tracing.refusal import mixes_rows
 
@@ -23,8 +30,9 @@ _MOVES = (
 _COPIES = ("_to_copy", "copy", "fill")
 _MATRIX_PRODUCTS = ("mm", "bmm", "mv", "addmm", "baddbmm", "addmv")
 # Programs hold truths as 1 and 0, and small integers as floats. These are exact on such.
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _ON_TRUTHS = (
-    *("lt", "le", "gt", "ge", "eq", "ne", "isnan", "isinf", "any", "all", "where", "masked_fill"),
+    *(*_COMPARISONS, "isnan", "isinf", "any", "all", "where", "masked_fill"),
     *("mul", "maximum", "minimum", "scatter", *_COPIES),
     *(f"{kind}_{op}" for kind in ("logical", "bitwise") for op in ("not", "and", "or", "xor")),
 )
@@ -32,6 +40,7 @@ _ON_INTEGERS = (
     *("where", "masked_fill", "add", "sub", "rsub", "neg", "mul", "abs", "sign", "clamp", "sum"),
     *("maximum", "minimum", "argmax", "argmin", "one_hot", *_COPIES),
 )
+_MAY_GROW = ("add", "sub", "rsub", "mul", "sum")
 _INTEGERS = {torch.int32, torch.int64}
 
 
@@ -41,6 +50,7 @@ class Operators:
     ) -> None:
         """With `holds_integers` the program computes on all of them, as no torch is around it."""
         self.memory, self.composites, self._holds_integers = memory, composites, holds_integers
+        self._spans = Spans()
 
     def constant(self, entry: Entry) -> Ids | None:
         """The number with which the operator fills its result, if it does."""
@@ -58,9 +68,12 @@ class Operators:
         if window.dtype.is_complex:
             return None
         if window.dtype.is_floating_point:
-            return self.memory.number(value)
+            narrow = window.dtype.itemsize < 4
+            return self.memory.number(
+                torch.tensor(value, dtype=window.dtype, device="cpu").item() if narrow else value
+            )
         whole = bool(value) if window.dtype == torch.bool else int(value)
-        return self.memory.number(whole) if abs(whole) < 2**24 else None
+        return self.memory.number(whole) if abs(whole) < EXACT_UP_TO else None
 
     def lower(self, entry: Entry) -> list[Ids]:
         """As many of its first results as a program can compute."""
@@ -71,31 +84,64 @@ class Operators:
             return [self._move(entry)]
         if name in _COPIES and windows[-1].dtype == dtype:
             return [self.ids(windows[-1])]
-        # An input's integers may be too large for a float, so torch keeps those if it can.
-        in_loop = self._holds_integers or any(
-            memory.depends(window) & Depends.STATE for window in windows
-        )
+        # Integers may be too large for a float, so torch keeps them if it can.
+        in_loop = self._holds_integers or self._is_in_loop(entry)
         held = {torch.float32, torch.bool, *(_INTEGERS if in_loop else ())}
         exact = dtype == torch.float32 or name in (
             _ON_TRUTHS if dtype == torch.bool else _ON_INTEGERS
         )
         if not exact or not {dtype, *(w.dtype for w in windows if not memory.is_shared(w))} <= held:
             return []
+        if dtype == torch.bool and any(w.dtype == torch.float64 and w.shape for w in windows):
+            return []  # torch compares in float64
         try:
             found = self._arithmetic(entry, dtype)
         except NotImplementedError:
             return []
+        if not (self._holds_integers or self._is_exact(entry, dtype, found)):
+            return []
+        if dtype in _INTEGERS and name in ("neg", "mul", *_COPIES):
+            return [self.composites.map(without_negative_zero, found[0])]
         return found[:1] if name in ("max", "min") and not in_loop else found  # not their indices
+
+    def _is_in_loop(self, entry: Entry) -> bool:
+        """Whether it reads the state, and no integer that torch computes after the loop."""
+        memory = self.memory
+        integers = [v for w in entry.windows if w.dtype in _INTEGERS for v in memory.values_of(w)]
+        return any(memory.depends(window) & Depends.STATE for window in entry.windows) and not any(
+            value.op == "torch" and value.depends & Depends.STATE for value in order(integers)
+        )
+
+    def _is_exact(self, entry: Entry, dtype: torch.dtype, found: list[Ids]) -> bool:
+        """Whether floats give what torch's integers do."""
+        name, windows, memory, spans = entry.name, entry.windows, self.memory, self._spans
+        kinds = {window.dtype for window in windows}
+        compares = name in _COMPARISONS and not any(kind.is_floating_point for kind in kinds)
+        if not (compares or dtype in _INTEGERS):
+            return True
+        if any(isinstance(arg, int) and abs(arg) >= EXACT_UP_TO for arg in entry.args):
+            return False
+        spans.note_truths(v for w in windows if w.dtype == torch.bool for v in memory.values_of(w))
+        if name == "mul" and any(spans.are_small(memory.values_of(w), 1) for w in windows):
+            return True
+        if name in _MAY_GROW or (dtype == torch.int32 and windows[-1].dtype == torch.int64):
+            return spans.are_small(memory.values_in(found[0]))
+        if (compares and len(windows) == 2) or (name.startswith("arg") and kinds <= _INTEGERS):
+            return any(spans.are_small(memory.values_of(window)) for window in windows)
+        return True
 
     def _arithmetic(self, entry: Entry, dtype: torch.dtype) -> list[Ids]:
         name, args, composites = entry.name, entry.args, self.composites
         if name in _COPIES:
             x = self.ids(entry.windows[-1])
-            if dtype != torch.bool and (
-                dtype == torch.float32 or not entry.windows[-1].dtype.is_floating_point
-            ):
+            if dtype == torch.bool:
+                return [composites.map(truth, x)]
+            if dtype == torch.float32 or not entry.windows[-1].dtype.is_floating_point:
                 return [x]
-            return [composites.map(FORMULAS["to_bool" if dtype == torch.bool else "trunc"], x)]
+            least = torch.iinfo(dtype).min  # which x86 gives for all that does not fit
+            return [composites.map(lambda v: where(magnitude(v) < -least, trunc(v), least), x)]
+        if dtype in _INTEGERS and name == "sum" and entry.windows[0].dtype.is_floating_point:
+            raise NotImplementedError  # its `dtype` would round each term
         if name.startswith("bitwise") and any(w.dtype != torch.bool for w in entry.windows):
             return []
         if name == "constant_pad_nd":

@@ -62,6 +62,11 @@ class SequenceComposites(Composites):
             return super().max(x, dim, keepdim)
         return [self.amax(x, dim, keepdim)]
 
+    def min(self, x: Ids, dim: int | None = None, keepdim: bool = False) -> list[Ids]:
+        if self._time_among(x, dim) is None:
+            return super().min(x, dim, keepdim)
+        return [self.amin(x, dim, keepdim)]
+
     def _time_among(self, x: Ids, axes: Axes) -> int | None:
         (floats,), steps = self._memory.one_row([x], self.operator)
         among = steps and steps.axis in chosen_axes(axes, x.ndim) and floats.shape[steps.axis] == 1

@@ -1,0 +1,75 @@
+"""Programs hold integers as floats. This finds out where those are sure to be exact."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from rondel.engine.evaluate import evaluate
+from rondel.program.values import COMPARISONS, Depends, Value, order
+
+EXACT_UP_TO = 2**24  # a float32 holds every integer up to here
+Span = tuple[float, float]  # the least and the most that a value can be, unless it is NaN
+_ANY = (-math.inf, math.inf)
+_FIXED: dict[str, Span] = {
+    **dict.fromkeys((*COMPARISONS, "sigmoid"), (0, 1)),
+    **dict.fromkeys(("tanh", "sin", "cos", "erf"), (-1, 1)),
+}
+
+
+class Spans:
+    def __init__(self) -> None:
+        self._known: dict[Value, Span] = {}
+
+    def note_truths(self, values: Iterable[Value]) -> None:
+        self._known |= dict.fromkeys(values, (0, 1))
+
+    def are_small(self, values: Sequence[Value], most: int = EXACT_UP_TO - 1) -> bool:
+        found = dict(self._known)
+        for value in order(values):
+            found[value] = found.get(value) or _span(value, [found[arg] for arg in value.args])
+        return all(abs(end) <= most for value in values for end in found[value])
+
+
+def _hull(numbers: Iterable[float]) -> Span:
+    listed = list(numbers)
+    return _ANY if any(map(math.isnan, listed)) else (min(listed), max(listed))
+
+
+def _span(value: Value, spans: Sequence[Span]) -> Span:
+    match value.op, spans:
+        case "number", _:
+            return _hull(value.attrs)
+        case "torch", _ if value.depends == Depends.NOTHING:  # such as arange
+            (x,) = evaluate([value], {}, torch.empty(0, dtype=torch.float32, device="cpu"))
+            return _ANY if x.is_complex() else _hull(x.flatten().tolist())
+        case "less", [a, b] if a[1] < b[0]:
+            return 1, 1
+        case ("where", [(1, 1), a, _]) | ("custom", [a, *_]):
+            return a
+        case ("where", [_, *parts]) | (
+            "slice" | "join" | "repeat" | "gather" | "detach" | "max",
+            [*parts],
+        ):
+            return _hull(end for part in parts for end in part)
+        case "floor" | "round", [a]:
+            return a[0] - 1, a[1] + 1
+        case ("abs" | "relu", [a]):
+            return 0, max(map(abs, a))
+        case "fmod", [_, b]:
+            return -max(map(abs, b)), max(map(abs, b))
+        case "maximum", [a, b]:
+            return max(a[0], b[0]), max(a[1], b[1])
+        case "minimum", [a, b]:
+            return min(a[0], b[0]), min(a[1], b[1])
+        case "add", [a, b]:
+            return _hull([a[0] + b[0], a[1] + b[1]])
+        case "sub", [a, b]:
+            return _hull([a[0] - b[1], a[1] - b[0]])
+        case "mul", [a, b]:
+            return _hull(x * y for x in a for y in b)
+        case "div", [a, b] if b[0] > 0 or b[1] < 0:
+            return _hull(x / y for x in a for y in b)
+        case "sum", [a]:
+            return a[0] * value.attrs[1], a[1] * value.attrs[1]
+    return _FIXED.get(value.op, _ANY)
