@@ -96,4 +96,5 @@ class EveryOperation(nn.Module):
         summed = square.amax(1).repeat_interleave(3, 1) + square.sum(2).repeat_interleave(6, 1)
         a = (self.wide(mixed) + moved + summed / 4).tanh()
         b = a.atan() + a.expm1() + F.softplus(a) + (2 + a) ** h.sin() + a.erf() * a.cos()
+        b = b.lerp(a.erfc(), h.sigmoid())
         return (b / 8).minimum(a + 1) + (h.abs() + 7).sqrt().fmod(2) / 8 + (a / 4).round().relu()

@@ -1,89 +1,211 @@
-"""Each pointwise operator inside the loop, against torch: at its kinks, and far out."""
+"""Each operator inside the loop, against torch: at its kinks, far out, and by relative error."""
 
+import functools
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
-from own_cells import Step
+from operator_cases import CASES, UNARY, WIDTH, assert_as_torch, points_of, value_and_gradients
+from own_cells import Step, assert_equals_the_loop
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import rondel
-
-KINKS = [0, 0.5, -0.5, 1, -1, 2, -2, 3, -3, 6, 1.5, 2.5]
-ORDINARY = torch.cat([torch.tensor(KINKS), torch.linspace(-9, 9, 301), torch.tensor([1e-4, -1e-6])])
-EXTREME = torch.tensor(
-    [0, 30, -30, 88.5, 100, -100, 1e4, -1e5, 1e18, math.inf, -math.inf, math.nan]
-)
-
-PRIMITIVES = """abs floor round sqrt exp expm1 log log1p sin cos atan erf relu sigmoid tanh neg
-    reciprocal rsqrt square ceil exp2 log2 log10 nan_to_num"""
-UNARY = {name: getattr(torch, name) for name in PRIMITIVES.split()} | {"softplus": F.softplus}
-ACTIVATIONS = """elu selu celu gelu silu mish logsigmoid leaky_relu relu6 hardtanh hardsigmoid
-    hardswish hardshrink softshrink softsign tanhshrink"""
-OTHERS = (
-    {name: getattr(F, name) for name in ACTIVATIONS.split()}
-    | {
-        name: getattr(torch, name)
-        for name in ["sinh", "cosh", "asinh", "erfc", "sign", "trunc", "frac"]
-    }
-    | {
-        "tanh gelu": lambda x: F.gelu(x, approximate="tanh"),
-        "sharp softplus": lambda x: F.softplus(x, 3, 4),
-        "threshold": lambda x: F.threshold(x, 1, 7),
-        "prelu": lambda x: F.prelu(x, x.new_tensor([0.2])),
-        "clamp": lambda x: x.clamp(-1, 2) + x.clamp_min(0) + x.clamp(max=3),
-        "powers": lambda x: x**3 + x**0 + (x * x + 1) ** -1.5 + (x * x + 1) ** -0.5 + 1.5**x,
-        "tan": lambda x: (x / 7).tan() + (x / 10).atanh() + (x / 20 + 0.5).logit(),
-        "remainder": lambda x: x % 2 + x.fmod(2) + (x // 2).detach(),
-        "truths": lambda x: x * ((x > 0) & ~(x >= 2) | (x == -1) ^ (x <= -3)) + (x != 1) * x,
-    }
-)
-BINARY = {
-    "maximum": torch.maximum,
-    "minimum": torch.minimum,
-    "logaddexp": torch.logaddexp,
-    "pow": lambda a, b: (a.abs() + 0.1) ** (b / 3),
-    "atan2": lambda a, b: torch.atan2(a + 0.01, b),
-    "hypot": lambda a, b: torch.hypot(a, b + 0.01),
-    "addcmul": lambda a, b: torch.addcmul(a, a, b, value=2) + torch.addcdiv(b, a, b * b + 1),
-    "alpha": lambda a, b: torch.add(a, b, alpha=3) * torch.sub(a, b, alpha=2) + (2 - a),
-    "clamp": lambda a, b: a.clamp(min=b + 0.1) + a.clamp(b - 1.1, b + 2.1),
-    "amax of equals": lambda a, b: torch.stack([a, b], -1).amax(-1),
-    "max of equals": lambda a, b: (
-        torch.stack([a, b], -1).max(-1)[0] + torch.stack([a, b], 1).min(1)[0]
-    ),
-    "norm at zero": lambda a, b: torch.stack([a, b], -1).norm(dim=-1),
-}
+from rondel.nn.own_cells.program_cell import as_program, storable_copy
+from rondel.tracing.lowering.composites import COMPOSITES
+from rondel.tracing.lowering.formulas import FORMULAS
 
 
-def in_the_loop(function, *operands):
+@functools.cache
+def in_the_loop(function):
     cell = Step(lambda s, x, state: (function(*state), *state[1:]))
-    state = tuple(own[None] for own in operands)
-    return rondel.Recurrent(cell, strict=True)(torch.zeros(1, 1), state)[0][0, 0]
+    layer = rondel.Recurrent(cell, strict=True)
+    return lambda *state: layer(torch.zeros(1, len(state[0]), 1), state)[0][0]
 
 
-def check(function, *operands):
-    found = []
-    for dtype in (torch.float32, torch.float64):
-        own = [x.to(dtype, copy=True).requires_grad_() for x in operands]
-        y = in_the_loop(function, *own) if dtype == torch.float32 else function(*own)
-        grads = torch.autograd.grad(y.sum(), own)
-        found.append([y.double(), *(grad.double().where(y.isfinite(), 0) for grad in grads)])
-    torch.testing.assert_close(*found, rtol=2e-6, atol=1e-6, equal_nan=True)
+def test_every_operator_has_a_case():
+    class Names(TorchDispatchMode):
+        @classmethod
+        def _should_skip_dynamo(cls):
+            return False
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.add(operator.overloadpacket.__name__)
+            return operator(*args, **kwargs or {})
+
+    seen = {"one_hot"} & CASES.keys()  # which only the tracer keeps whole
+    for name, case in CASES.items():
+        operands = points_of(name)
+        with Names():
+            case(*operands)
+    assert not {*FORMULAS, *COMPOSITES} - seen
 
 
-@pytest.mark.parametrize("name", UNARY)
-def test_the_kernels_own_functions(name, isa):
-    check(UNARY[name], ORDINARY)
-    got = in_the_loop(UNARY[name], EXTREME)
-    torch.testing.assert_close(got, UNARY[name](EXTREME), rtol=1e-5, atol=1e-30, equal_nan=True)
+@pytest.mark.parametrize("name", CASES)
+def test_values_and_gradients(name, isa):
+    assert_as_torch(name, value_and_gradients(in_the_loop(CASES[name]), points_of(name)))
 
 
-@pytest.mark.parametrize("name", OTHERS)
-def test_functions_made_of_them(name):
-    check(OTHERS[name], ORDINARY)
+@pytest.mark.parametrize("name", CASES)
+def test_a_stored_program_in_plain_torch_and_fused_again(name):
+    """Plain torch also serves second derivatives, and all that lies outside a GPU's loop."""
+    operands = points_of(name)
+    cell = Step(
+        lambda s, x, state: (CASES[name](*state), state),
+        initial_state=lambda rows: tuple(torch.zeros(rows, WIDTH) for _ in operands),
+    )
+    stored, x = as_program(storable_copy(cell), 1), torch.zeros(1, len(operands[0]), 1)
+    for run in (stored, rondel.Recurrent(stored, strict=True)):
+
+        def output(*state, run=run):
+            return run(x[0] if run is stored else x, state if state[1:] else state[0])[0].view_as(
+                state[0]
+            )
+
+        assert_as_torch(name, value_and_gradients(output, operands))
 
 
-@pytest.mark.parametrize("name", BINARY)
-def test_two_operands(name):
-    check(BINARY[name], *torch.cartesian_prod(*[torch.tensor(KINKS)] * 2).T.contiguous())
+# Between two zeros that are equal, torch's own kernels choose either.
+@pytest.mark.parametrize(
+    "name", [*sorted(UNARY.keys() - {"relu6", "gelu"}), "atan2", "floor_divide", "min"]
+)
+def test_the_sign_of_a_zero(name):
+    got, expected = (f(*points_of(name)) for f in (in_the_loop(CASES[name]), CASES[name]))
+    zeros = (got == 0) & (expected == 0)
+    assert got[zeros].signbit().equal(expected[zeros].signbit())
+
+
+@pytest.mark.parametrize(
+    "function, operands, expected",
+    [
+        (lambda x: x.erfc().log(), [4], -17.987778),
+        (lambda x: x.sigmoid().log(), [-200], -math.inf),
+        (lambda x, high: x.clamp(max=high).isnan().float(), [1, math.nan], 1),
+        (torch.logaddexp, [0, -20], 2.0611537e-9),
+        (torch.lerp, [1e8, 0.001, 1], 0.001),
+        (torch.hypot, [3e30, 4e30], 5e30),
+    ],
+)
+def test_known_values(function, operands, expected):
+    got = in_the_loop(function)(*torch.tensor(operands, dtype=torch.float32).view(-1, 1, 1))
+    assert got.item() == pytest.approx(expected, rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize("base, logarithm, most", [(2, torch.log2, 126), (10, torch.log10, 37)])
+def test_powers_and_logarithms_are_exact_at_whole_numbers(base, logarithm, most, isa):
+    exponents = torch.arange(-most, most + 1.0)[None]
+    powers = (base ** exponents.double()).float()
+    assert in_the_loop(logarithm)(powers).equal(exponents)
+    assert in_the_loop(lambda x: base**x)(exponents).equal(powers)
+    assert in_the_loop(torch.exp2)(exponents).equal((2 ** exponents.double()).float())
+
+
+def test_sines_near_their_zeros(isa):
+    x = (torch.arange(5200).double() * math.pi / 2).float().view(-1, 16)
+    for name in ("sin", "cos", "tan"):
+        assert_as_torch(name, in_the_loop(CASES[name])(x)[None], [x])
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x.std(1, keepdim=True).expand_as(x), lambda x: F.layer_norm(x, [7])]
+)
+def test_equal_numbers_have_no_spread(function):
+    x = torch.tensor([[0.1], [1000.3], [7e15]]).repeat(1, 7)
+    assert not in_the_loop(function)(x).any()
+
+
+def test_second_derivatives_pass_through_the_formulas_own_rules():
+    def step(s, x, h):
+        a = x + h @ s.w
+        b = F.elu(a) + a.asinh() + a.clamp(-1, 1).cosh() + a.atan2(h).logaddexp(h.hypot(x).log2())
+        return h.lerp(b.erfc(), a.sigmoid())
+
+    cell, x, h = Step(step, w=(3, 3)), torch.randn(3, 2, 3), torch.randn(2, 3)
+    layer = rondel.Recurrent(cell, strict=True)
+
+    def curvature():
+        (slope,) = torch.autograd.grad(layer(x, h)[0].sum(), cell.w, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), cell.w)
+
+    got = curvature()
+    with rondel.backend("reference"):
+        torch.testing.assert_close(got, curvature(), rtol=1e-4, atol=1e-5)
+
+
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.clamp(-1, 1)
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * F.elu(ctx.saved_tensors[0].clamp(-2, 2))
+
+
+def test_a_stored_cell_keeps_the_formulas_rules():
+    cell = Step(
+        lambda s, x, h: Clipped.apply(x + h @ s.w).clamp(min=x).sinh(), w=(3, 3), hidden_size=3
+    )
+    stored = as_program(storable_copy(cell), 3)
+    x, h = torch.randn(3, 2, 3, requires_grad=True), torch.randn(2, 3)
+    assert_equals_the_loop(stored, x, h)
+    slopes = (
+        torch.autograd.grad(rondel.Recurrent(own)(x, h)[0].sum(), x) for own in (stored, cell)
+    )
+    torch.testing.assert_close(*slopes)
+
+
+@pytest.mark.parametrize(
+    "similarity",
+    [
+        lambda s, x, h: F.cosine_similarity(h, x)[:, None],
+        lambda s, x, h: F.cosine_similarity(h, s.keys[0])[:, None],
+        lambda s, x, h: F.cosine_similarity(h[:, None], s.keys, -1),
+        lambda s, x, h: F.cosine_similarity(s.keys[None], x[:, None], 2),
+        lambda s, x, h: F.cosine_similarity(h * 0, x, eps=0.1)[:, None],
+        lambda s, x, h: F.normalize(s.keys[0].expand_as(h)) * F.normalize(h, 1),
+        lambda s, x, h: s.keys[0].expand_as(h).softmax(1) * h,
+        lambda s, x, h: F.pairwise_distance(h[:, None], s.keys),
+        lambda s, x, h: F.triplet_margin_loss(h, x, -x, reduction="none")[:, None],
+    ],
+)
+def test_similarities_and_distances(similarity):
+    cell = Step(lambda s, x, h: (similarity(s, x, h) * h + x).tanh(), keys=(4, 4))
+    assert_equals_the_loop(cell, torch.randn(3, 5, 4), torch.randn(5, 4))
+
+
+LARGE = torch.tensor([[2.0**24, 3e9, -0.5, 1.7], [0.1, 2.5, 4097, -(2.0**25)]])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda h: (h.argmax(1, True) - torch.arange(4)).abs() * 3,
+        lambda h: (h > 0).sum(1, True) + (h.sigmoid() * 9).long() - h.clamp(0, 5).int(),
+        lambda h: h.long().clamp(-9, 9) * (h < 1) + (h.long() == 2),
+        lambda h: h.clamp(-9, 9) * torch.full((), 0.1, dtype=torch.float16),
+    ],
+)
+def test_integers_that_are_sure_to_be_small_fuse(function):
+    assert in_the_loop(lambda h: function(h).float())(LARGE).equal(function(LARGE).float())
+
+
+@pytest.mark.parametrize(
+    "function, name",
+    [
+        (lambda h: h.long() + 1 - h.long(), "add"),
+        (lambda h: (h.long() * h.long()).neg().clamp(min=-(2**40) - 1), "mul"),
+        (lambda h: h.clamp(0, 5000).int() * 1103515, "mul"),
+        (lambda h: h.long().int(), "to_copy"),
+        (lambda h: h.long() == 2**24 + 1, "eq"),
+        (lambda h: h.long().sum(1, True).expand_as(h), "sum"),
+        (lambda h: h.detach().clamp(-3, 3).sum(1, True, dtype=torch.int64).expand_as(h), "sum"),
+        (lambda h: h > torch.tensor([0.1], dtype=torch.float64), "gt"),
+    ],
+)
+def test_what_float32_could_get_wrong_is_left_to_torch(function, name):
+    cell, x = Step(lambda s, x, h: (function(h), h + x)), torch.zeros(1, 2, 4)
+    assert rondel.Recurrent(cell, strict=True)(x, LARGE)[0][0].equal(function(LARGE))
+    with pytest.raises(rondel.RondelError, match=f"the next state needs {name}"):
+        in_the_loop(lambda h: function(h).float())(LARGE)

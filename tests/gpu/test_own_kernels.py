@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compare import assert_close
+from operator_cases import CASES, assert_as_torch, points_of, value_and_gradients
 from own_cells import Step, assert_equals_the_loop, results
 from torch import nn
 from torch.utils._pytree import tree_map
@@ -19,7 +20,7 @@ from rondel.engine.cuda import passes
 from rondel.engine.cuda.pieces import Division
 from rondel.nn.own_cells.cell_arguments import read_sequences
 from rondel.nn.own_cells.program_cell import as_program, storable_copy
-from rondel.program.values import Program, make, source
+from rondel.program.values import POINTWISE, Program, make, source
 
 pytestmark = MARKS
 __all__ = ["rig", "several_blocks"]  # fixtures, as a GPU runs this folder without conftest.py
@@ -101,21 +102,16 @@ def test_every_operation_in_several_blocks(several_blocks):
     check(EveryOperation(), torch.randn(3, 3, 18), torch.randn(3, 18), lengths=[3, 1, 2])
 
 
-FUNCTIONS = "abs floor round sqrt exp expm1 log log1p sin cos atan erf relu sigmoid tanh"
-POINTS = [0, 0.5, -0.5, 1, -1, 1.5, 2.5, -3, 0.24, -0.26, 1e-4, -1e-6, 9, 30, -30, 100, -100]
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[slow] * (name not in POINTWISE)) for name in CASES]
+)
+def test_operators_at_kinks_and_far_out(name):
+    layer = rondel.Recurrent(Step(lambda s, x, state: (CASES[name](*state), *state[1:])))
 
+    def run(*state):
+        return on_the_kernels(layer)(torch.zeros(1, len(state[0]), 1), state)[0][0]
 
-@pytest.mark.parametrize("name", [*FUNCTIONS.split(), "softplus", "pow", "fmod", "maximum"])
-def test_functions_at_kinks_and_far_out(name):
-    function = F.softplus if name == "softplus" else getattr(torch, name)
-    if name in ("pow", "fmod", "maximum"):
-        state = torch.cartesian_prod(*[torch.tensor([*POINTS[:8], 2, 0.1, math.nan])] * 2).T
-    else:
-        state = torch.tensor([[*POINTS, math.inf, -math.inf, math.nan]])
-    state = tuple(state[:, None].contiguous())
-    layer = rondel.Recurrent(Step(lambda s, x, state: (function(*state), *state[1:])))
-    got, expected = on_the_kernels(layer)(torch.zeros(1, 1), state)[0][0], function(*state)
-    torch.testing.assert_close(got, expected, rtol=1e-5, atol=1e-30, equal_nan=True)
+    assert_as_torch(name, value_and_gradients(run, points_of(name)))
 
 
 class Learned(Step):
@@ -247,7 +243,7 @@ def test_explain_says_what_runs(several_blocks):
     assert explained(rondel.cells.MGU(3, 20), torch.zeros(1, 1, 3)).splitlines() == [
         "cuda: fused into Triton kernels of 2 block(s) a tile that meet 2 time(s) a step",
         "  before the loop, in torch: product",
-        "  in the loop: product 20×20, product 20×20, 6 other operations",
+        "  in the loop: product 20×20, product 20×20, 4 other operations",
     ]
 
 
