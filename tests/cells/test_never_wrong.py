@@ -329,6 +329,16 @@ def test_large_integers_come_out_whole():
         assert rondel.Recurrent(cell)(stamps, H)[0].equal(stamps)
 
 
+def test_large_integers_that_the_state_chooses_come_out_whole():
+    layer = rondel.Recurrent(Step(lambda s, t, h: (t.where(h[:, 0] > 0, 0), F.dropout(h) + 1)))
+    stamps = torch.arange(20).view(5, 4)
+    layer(stamps, H)
+    with pytest.warns(match="integers above"), torch.random.fork_rng():
+        found = layer(stamps + 2**40, H)
+    with rondel.backend("reference"):
+        torch.testing.assert_close(found, layer(stamps + 2**40, H), rtol=0, atol=0)
+
+
 def test_the_reason_names_the_line():
     def step(s, x, h):
         a = x + h

@@ -14,8 +14,10 @@ from rondel.engine.programs import GpuKernel, Kernel
 from rondel.program.values import Value, order, source
 from rondel.tracing.cut import Cut
 from rondel.tracing.hoist import hoist
+from rondel.tracing.lowering.integers import EXACT_UP_TO
 from rondel.tracing.lowering.noise import draw
 from rondel.tracing.lowering.step import Lowered
+from rondel.tracing.refusal import Unfusable
 from rondel.tracing.structure import Structure
 
 _FLOAT = torch.empty(0, dtype=torch.float32, device="cpu")
@@ -55,7 +57,7 @@ class Fused:
         timing: Timing,
         packs: PackedWeights | None,
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """Returns the outputs and the final state."""
+        """Returns the outputs and the final state. Raises Unfusable for very large integers."""
         if (packing := timing.packing) and (self.step.noises or isinstance(self.kernel, GpuKernel)):
             padded = list(map(packing.pad, inputs))
             ys, final = self(leaves, padded, state, constants, restart, timing.padded(), packs)
@@ -133,7 +135,14 @@ class _Frames:
 
 
 def _floats(x: Tensor) -> Tensor:
-    return x if x.dtype == torch.float32 else x.float()
+    if x.dtype == torch.float32:
+        return x
+    if x.dtype in (torch.int32, torch.int64) and x.ne(x.clamp(-EXACT_UP_TO, EXACT_UP_TO)).any():
+        raise Unfusable(
+            "it uses integers above 2²⁴ together with its state, and float32 would round them",
+            "subtract an offset first, or convert them to floats",
+        )
+    return x.float()
 
 
 def _flat(x: Tensor, axes: int) -> Tensor:

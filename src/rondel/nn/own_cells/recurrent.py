@@ -191,9 +191,15 @@ class Recurrent(nn.Module):
             for k, axis in with_rows
             if isinstance(constant := call.constants[k], Tensor)
         ]
-        outputs, state = fused(
-            leaves, call.inputs, call.state, constants, call.restart, call.timing, self._packed
-        )
+        seed = torch.get_rng_state() if fused.step.noises else None
+        try:
+            outputs, state = fused(
+                leaves, call.inputs, call.state, constants, call.restart, call.timing, self._packed
+            )
+        except Unfusable:
+            if seed is not None:  # the loop must draw the same noise
+                torch.set_rng_state(seed)
+            raise
         return StepResult(outputs, state, fused.output_structure, fused.state_structure)
 
     def _find_for_backend(self, call: CellCall, precision: torch.dtype) -> Found:

@@ -114,8 +114,8 @@ class Guard:
             self._refuse(f"it changes {self._name(target, name)}", _CARRY_IT, is_unset)
 
     def set_item(self, _: None, target: Any, key: object, *stop: object) -> None:
-        method = getattr(type(target), "__setitem__", None)
-        if not issubclass(type(target), Tensor) and type(method) is not types.FunctionType:
+        methods = (getattr(type(target), name, None) for name in ("__setitem__", "__delitem__"))
+        if not issubclass(type(target), Tensor) and any(type(m) in _UNBOUND for m in methods):
             self._change(target, issubclass(type(target), dict) and key not in target)
 
     def get_item(self, _: None, target: Any, key: object) -> None:

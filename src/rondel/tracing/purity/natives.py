@@ -47,7 +47,7 @@ _BUILTINS = """abs all any bin bool bytes callable chr classmethod complex dict 
     tuple type vars zip __build_class__ __import__"""
 _TORCH_QUERIES = ("is_", "_is_", "get_", "_get_", "_has_", "_are_", "_len_", "_check_")
 
-NUMPY_HELPERS = tuple(_members(np.empty.__self__, "_array_converter"))  # type: ignore[attr-defined]
+_NUMPY_CORE = np.empty.__self__  # type: ignore[attr-defined]
 PURE = {
     *_members(builtins, _BUILTINS),
     *_members(math),
@@ -58,7 +58,7 @@ PURE = {
     *_members(importlib.import_module("_abc"), "_abc_instancecheck _abc_subclasscheck"),
     *_members(sys, "exc_info exception intern"),
     *_members(np, "array asarray asanyarray arange zeros empty dtype promote_types"),
-    *NUMPY_HELPERS,
+    *_members(_NUMPY_CORE, "_array_converter normalize_axis_index"),
     *np.sctypeDict.values(),
     functools.partial,
     threading.get_ident,
@@ -89,7 +89,7 @@ HIGHER_ORDER = {
 IMMUTABLE = (
     *(int, float, complex, str, bytes, tuple, frozenset, range, slice, type(None)),
     *(np.generic, np.dtype, re.Pattern, re.Match, types.MappingProxyType, torch.dtype),
-    *NUMPY_HELPERS,
+    *_members(_NUMPY_CORE, "_array_converter"),
 )
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 CONTAINERS = (list, dict, set, collections.deque)
