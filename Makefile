@@ -2,19 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 NATIVE := $(wildcard csrc/*.c csrc/*.cpp csrc/*.h csrc/bindings/* csrc/simd/*)
+SOURCES = $(shell find src -type f ! -name '*.pyc')
 
 KERNEL_TESTS ?= tests/layers/test_against_torch.py tests/layers/test_bad_calls.py \
   tests/layers/test_entropy.py tests/layers/test_options.py tests/layers/test_time.py \
   tests/layers/test_bfloat16.py tests/layers/test_frozen.py tests/layers/test_steps.py \
   tests/runtime/test_stream.py tests/runtime/test_whole_models.py tests/cells
 
-.PHONY: demo test test-triton test-gpu gpu-run test-programs test-recipes test-targets sanitize fuzz lint format docs install
+.PHONY: demo test test-triton test-gpu gpu-run test-programs test-recipes test-targets test-versions sanitize fuzz lint format docs install
 
 demo: $(INSTALLED)
 	$(BIN)/rondel demo
 
 # A worker for each core. Tests of threads ask for more, and their idle threads must sleep.
-WORKERS := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto
+WORKERS = OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto
 
 test: $(INSTALLED)
 	$(WORKERS) --dist worksteal
@@ -40,6 +41,33 @@ $(RECIPES)/installed: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE)
 test-recipes: $(RECIPES)/installed
 	RONDEL_RECIPES=1 $(RECIPES)/bin/pytest tests/recipes
 
+VERSIONS := build/versions
+VERSION_TESTS ?= tests/layers tests/cells tests/data
+# The lower bounds that pyproject.toml gives, as pins.
+OLDEST = $(shell sed -nE 's/^  "(numpy|pandas|torch)>=([0-9.]+)",$$/"\1==\2.*"/p' pyproject.toml)
+
+# One wheel serves both environments. The build tools stay in place, so CMake reuses its objects.
+$(VERSIONS)/wheel/built: pyproject.toml CMakeLists.txt $(NATIVE) $(SOURCES)
+	test -x $(VERSIONS)/tools/bin/pip || $(PYTHON) -m venv $(VERSIONS)/tools
+	$(VERSIONS)/tools/bin/pip install --quiet scikit-build-core nanobind cmake ninja
+	rm -rf $(@D)
+	$(VERSIONS)/tools/bin/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir $(@D) . \
+	  -C build-dir=$(VERSIONS)/objects
+	touch $@
+
+test-versions: test-oldest test-newest
+
+test-oldest: PINS = $(OLDEST)
+test-newest: PINS = --upgrade numpy pandas torch
+.PHONY: test-oldest test-newest
+test-oldest test-newest: BIN = $(VERSIONS)/$(@:test-%=%)/bin
+test-oldest test-newest: $(VERSIONS)/wheel/built
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(dir $(BIN))
+	$(BIN)/pip install --quiet $(PINS) "$$(echo $(<D)/*.whl)[test]"
+	$(BIN)/pip install --quiet --no-deps --force-reinstall $(<D)/*.whl
+	$(BIN)/pip freeze | grep -E '^(numpy|pandas|torch)=='
+	$(WORKERS) --dist worksteal $(VERSION_TESTS)
+
 test-triton: $(INSTALLED)
 	$(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/pip install --quiet --constraint constraints.txt triton
 	TRITON_INTERPRET=1 $(WORKERS) tests/gpu/test_kernels.py tests/gpu/test_own_kernels.py
@@ -47,7 +75,7 @@ test-triton: $(INSTALLED)
 
 # With the torch, Triton, pytest, scikit-build-core and nanobind that $(PYTHON) already has. Training
 # the tasks needs rondel's other dependencies too.
-build/gpu/built: pyproject.toml CMakeLists.txt $(NATIVE) $(shell find src -type f ! -name '*.pyc')
+build/gpu/built: pyproject.toml CMakeLists.txt $(NATIVE) $(SOURCES)
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU.')"
 	$(PYTHON) -m pip install --quiet --no-deps --no-build-isolation --upgrade --target build/gpu .
 	touch $@
