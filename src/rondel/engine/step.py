@@ -101,7 +101,10 @@ class _Step(torch.autograd.Function):
         if ctx.collector.is_awaited():
             d_x = saved.new_empty(x.shape[0], weight_ih.shape[0])
             d_z = torch.empty_like(d_x) if kernel.cell == "gru" else None
-            ctx.collector.add(Frames(x, h, d_x, d_x if d_z is None else d_z))
+            # Copies, as a hook may change either in place before the collector reads them: an
+            # optimiser that steps inside backward does so to a learned input or first state.
+            operands = x.clone(), None if h is None else h.clone()
+            ctx.collector.add(Frames(*operands, d_x, d_x if d_z is None else d_z))
         kernel.core.backward(
             cpu.dense(given[:5]),
             to_dlpack(saved),

@@ -104,7 +104,7 @@ _collectors: WeakValueDictionary[object, Collector] = WeakValueDictionary()
 
 
 def collector_of(weights: Sequence[Tensor | None]) -> Collector:
-    key = (*[w is not None and (id(w), w.requires_grad, w.data_ptr()) for w in weights],)
+    key = (*[w is not None and (id(w), w.requires_grad, w.grad_fn, w.data_ptr()) for w in weights],)
     if (collector := _collectors.get(key)) is None:
         collector = _collectors[key] = Collector(weights)
     return collector
