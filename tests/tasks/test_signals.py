@@ -227,3 +227,10 @@ def test_damaged_facts_are_refused(change, trained, cli):
     config.write_text(json.dumps(stored | {"facts": stored["facts"] | change}))
     assert "damaged" in cli("eval m", HEATER).refusal()
     assert "damaged" in cli("export m --c net.h").refusal()
+
+
+@pytest.mark.parametrize("cell", ["rnn", "lstm", "gru", "MinGRU"])
+def test_every_kind_of_cell_learns(cell):
+    table = lagging(2000)
+    model = rondel.train("regress", table, label="y", features="u", cell=cell, epochs=10, **QUICK)
+    assert model.history[-1]["valid_loss"] < model.history[0]["valid_loss"]

@@ -36,7 +36,7 @@ class Network(FrameNetwork):
 
     def spread_memories(self, longest: int) -> None:
         """Starts gated units with memories of 1 to `longest` frames, evenly on a log scale."""
-        if not isinstance(self.rnn, Stack) or self.rnn.cell == "rnn":
+        if not isinstance(self.rnn, Stack) or self.rnn.cell.startswith("rnn"):
             return
         units = self.rnn.hidden_size
         keeping = torch.linspace(0, float(np.log(longest)), units)
