@@ -13,8 +13,10 @@ import torch
 from torch import nn
 
 import rondel
+from rondel.options import Options
 from rondel.runtime import Stream
 from rondel.store.files import read_arrays, write_arrays
+from rondel.training.precision import mixed_precision
 
 pytestmark = pytest.mark.filterwarnings("ignore::rondel.RondelWarning")
 STORY = samples.data_of("lm")
@@ -189,3 +191,18 @@ def test_a_loaded_network_holds_programs():
     cell = rondel.load(samples.STORED / "v2/own_lm").network.rnn.layers[0].cell
     assert isinstance(cell, nn.Module) and "cell" not in type(cell).__module__.split(".")
     assert "in the loop" in rondel.Recurrent(cell, strict=True).explain(torch.ones(2, 2, 6))
+
+
+@pytest.mark.parametrize(
+    ("cell", "precision", "expected"),
+    [("cell.py:Mixed", None, False), ("cell.py:Mixed", "bfloat16", True), ("MGU", None, True)],
+)
+def test_on_a_gpu_a_users_cell_gets_autocast_only_on_request(
+    cell, precision, expected, monkeypatch
+):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    with mixed_precision(
+        nn.Module(), torch.device("cuda"), Options(cell=cell, precision=precision)
+    ):
+        assert torch.is_autocast_enabled("cuda") == expected

@@ -19,8 +19,8 @@ class MGU(nn.Module):
         self.candidate = nn.Linear(input_size + hidden_size, hidden_size)
 
     def forward(self, x: Tensor, h: Tensor) -> Tensor:
-        f = self.gate(torch.cat([x, h], -1)).sigmoid()
-        return h.lerp(self.candidate(torch.cat([x, f * h], -1)).tanh(), f)
+        f = self.gate(torch.cat([x, h], -1)).type_as(h).sigmoid()
+        return h.lerp(self.candidate(torch.cat([x, f * h], -1)).type_as(h).tanh(), f)
 
 
 class LiGRU(nn.Module):
@@ -39,7 +39,7 @@ class LiGRU(nn.Module):
         self.recurrent = nn.Linear(hidden_size, 2 * hidden_size, bias=False)
 
     def forward(self, x: Tensor, h: Tensor) -> Tensor:
-        z, candidate = (self.norm(self.input(x)) + self.recurrent(h)).chunk(2, -1)
+        z, candidate = (self.norm(self.input(x)) + self.recurrent(h)).type_as(h).chunk(2, -1)
         return candidate.relu().lerp(h, z.sigmoid())
 
 
@@ -74,5 +74,5 @@ class MinGRU(nn.Module):
         self.input = nn.Linear(input_size, 2 * hidden_size)
 
     def forward(self, x: Tensor, h: Tensor) -> Tensor:
-        z, candidate = self.input(x).chunk(2, -1)
+        z, candidate = self.input(x).type_as(h).chunk(2, -1)
         return h.lerp(candidate, z.sigmoid())

@@ -57,7 +57,7 @@ class CoupledLSTM(nn.Module):
 
     def forward(self, x: Tensor, state: Pair) -> Pair:
         h, c = state
-        i, g, o = (self.input(x) + self.recurrent(h)).chunk(3, -1)
+        i, g, o = (self.input(x) + self.recurrent(h)).type_as(c).chunk(3, -1)
         c = c.lerp(g.tanh(), i.sigmoid())
         return o.sigmoid() * c.tanh(), c
 

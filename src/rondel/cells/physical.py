@@ -28,7 +28,7 @@ class CfC(nn.Module):
         shared = 1.7159 * (2 / 3 * self.backbone(torch.cat([x, h], -1))).tanh()
         f, g, k = self.heads(shared).chunk(3, -1)
         decay = f if elapsed is None else f * elapsed.reshape(-1, 1)
-        return g.tanh().lerp(k.tanh(), decay.sigmoid())
+        return g.tanh().lerp(k.tanh(), decay.sigmoid().type_as(g))
 
 
 class _Spike(torch.autograd.Function):

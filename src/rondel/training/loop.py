@@ -100,7 +100,7 @@ class Loop:
 
     def _step(self, batch: Batch) -> None:
         at, since, start = self.checkpoint.position, self._since, time.perf_counter()
-        with mixed_precision(self._job.network, self._device, self._options.precision):
+        with mixed_precision(self._job.network, self._device, self._options):
             loss: Loss = self._network(on_device(batch, self._device), self.checkpoint.carried)
         # The shared gradient is that of one batch of all rows, however unequal the parts.
         (terms,) = distributed.sums(loss.terms)

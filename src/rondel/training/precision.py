@@ -9,13 +9,16 @@ from torch import nn
 from rondel import isa
 from rondel.errors import RondelError
 from rondel.nn.stack import Stack
+from rondel.options import Settled, cell_file
 
 _FEWEST_UNITS = 192  # below which the products are too small a share of a layer's time
 
 
 @contextlib.contextmanager
-def mixed_precision(network: nn.Module, device: torch.device, asked: str | None) -> Iterator[None]:
-    """On a CPU, only in the built-in layers. `asked` is the flag."""
+def mixed_precision(network: nn.Module, device: torch.device, options: Settled) -> Iterator[None]:
+    """On a CPU, only in the built-in layers. A cell from a user's file gets autocast only on
+    request, as it may have operators that do not promote mixed dtypes, such as `lerp`."""
+    asked = options.precision or ("float32" if cell_file(options.cell) else None)
     on_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if asked == "float32" or not (on_gpu or (device.type == "cpu" and isa.has_bfloat16())):
         if asked == "bfloat16":
