@@ -1,6 +1,6 @@
 """One layer over time, forward and backward, on whichever backend suits the call."""
 
-from rondel.engine.autograd import run, traced, transformed
+from rondel.engine.autograd import exporting, run, traced, transformed
 from rondel.engine.backends import backend, describe, torch_serves
 from rondel.engine.call import Call
 from rondel.engine.entropy import cross_entropy
@@ -10,6 +10,7 @@ __all__ = [
     "backend",
     "cross_entropy",
     "describe",
+    "exporting",
     "run",
     "torch_serves",
     "traced",

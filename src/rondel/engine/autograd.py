@@ -30,13 +30,18 @@ def run(call: Call) -> Sequence[Tensor]:
         if torch.onnx.is_in_onnx_export():
             return onnx.forward(call)
         # An exported program mostly infers; if it is trained, its backward runs forward again.
-        return torch.ops.rondel.forward(*call, save and not torch.compiler.is_exporting())[2:]
+        return torch.ops.rondel.forward(*call, save and not exporting())[2:]
     if not save:
         return _forward(backend_of(call), call, False)[0]
     if call.recompute or backend_of(call) is not cudnn:
         return _Layer.apply(call, *call.inputs)
     with torch.autocast(call.x.device.type, enabled=False):
         return cudnn.run(call)
+
+
+def exporting() -> bool:
+    """Whether torch.export is at work. `is_exporting` says so under torch 2.10's compiler too."""
+    return torch.compiler._is_exporting_flag
 
 
 def transformed() -> bool:

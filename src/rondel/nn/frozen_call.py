@@ -16,7 +16,7 @@ with torch.inference_mode(False):
 
 
 def under_torch_compile() -> bool:
-    return torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    return torch.compiler.is_dynamo_compiling() and not engine.exporting()
 
 
 def is_guarded(packs: PackedWeights) -> bool:
