@@ -111,7 +111,8 @@ def _weeks(table: Table, columns: list[Column], weeks: Integers, wanted: Calenda
 
     def faults(times: Stamps) -> tuple[int, int]:
         good = np.unique(times[~np.isnat(times)])
-        astray = wanted.positions(good) % 1 != 0 if wanted else np.diff(good).astype("m8[W]") > 1
+        weeks_apart = np.diff(good) // np.timedelta64(1, "W")
+        astray = wanted.positions(good) % 1 != 0 if wanted else weeks_apart > 1
         return int(np.isnat(times).sum()), int(astray.sum())
 
     times = min(readings, key=faults)
