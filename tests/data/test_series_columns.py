@@ -86,7 +86,8 @@ def test_two_columns_name_a_series():
     for given in (None, "item"):
         with pytest.raises(RondelError, match=r": --group store --group item$"):
             series(path, group=given)
-    frame = pd.read_csv(path).replace({"A": 1, "B": 2}).rename(columns={"store": "store no"})
+    frame = pd.read_csv(path).rename(columns={"store": "store no"})
+    frame["store no"] = frame["store no"].map({"A": 1, "B": 2})
     with pytest.raises(RondelError, match=r": --group 'store no' --group item$"):
         series(frame)
     with pytest.raises(RondelError, match="one row for each time"):

@@ -125,7 +125,8 @@ def test_opening_hours(kind, share):
     seen = int(share * len(times))
     data = series(table(times[:seen]))
     assert unbroken(data) and data.calendar.week_steps == HOURS[kind][: 7 * 1440].sum()
-    assert data.dated(data.series[""].end + np.arange(len(times) - seen)).equals(times[seen:])
+    ahead = data.series[""].end + np.arange(len(times) - seen)
+    assert list(data.dated(ahead)) == list(times[seen:])
 
 
 def test_the_seasons_and_the_note_of_opening_hours():
@@ -165,7 +166,7 @@ def test_a_dataframe_keeps_its_zone(start, seen, step):
         )
     data = series(table(times[:seen]).set_index("time"))
     ahead = data.series[""].start + np.arange(300)
-    assert unbroken(data) and data.dated(ahead).equals(times)
+    assert unbroken(data) and list(map(str, data.dated(ahead))) == list(map(str, times))
     assert (data.local_times(ahead) == times.tz_localize(None)).all()
     assert for_model(table(times[297:]), data).series[""].start == ahead[297]
 

@@ -123,7 +123,7 @@ def test_a_subclass_that_calls_torchs_forward_gets_the_kernels(make):
     original, kind = copy.deepcopy(model), type(model[0])
     rondel.accelerate(rondel.accelerate(model))  # a warning would fail the test
     assert isinstance(model[0], kind)
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(acc_events=True) as profile:
         got = model(X)
     assert {"_Layer", "_Step"} & {event.name for event in profile.events()}
     torch.testing.assert_close(got, original(X))

@@ -57,6 +57,7 @@ def test_compiled_with_dropouts_a_list_of_lengths_and_a_forced_backend():
     assert_close(seeded(compiled), seeded(layer), 32)
 
 
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")  # torch 2.10's own loader
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_with_dynamic_time_and_batch(strict):
     layer = rondel.LSTM(3, 5, 2, bidirectional=True)
@@ -85,6 +86,7 @@ def test_export_with_dynamic_time_and_batch(strict):
         ("RNN", {"recompute": True}, True),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # opcheck's own, in torch 2.14
 def test_the_operator_is_well_formed(cell, options, save):
     layer, x = getattr(rondel, cell)(3, 5, **options), torch.randn(20, 3, 3, requires_grad=True)
     inputs = [x, *random_state(layer, 3), *layer.parameters()]
