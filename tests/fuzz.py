@@ -77,6 +77,10 @@ def damage(rng, path):
             return safetensors.numpy.save_file(arrays, path, {"rondel": json.dumps(about)})
         own = np.atleast_1d(arrays[name := rng.choice(list(arrays))])
         changes = [own[:0], own[1:], own[None], own.ravel(), own.astype(np.int8), own * np.nan]
+        if rng.random() < 0.15:
+            del arrays[name]
+            return write_arrays(path, arrays | rng.choice([{}, {f"{name}.x": own}]), about)
+        changes += [own.T, own[..., 1:]]
         write_arrays(path, arrays | {name: np.ascontiguousarray(rng.choice(changes))}, about)
 
 

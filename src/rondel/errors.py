@@ -9,6 +9,10 @@ class RondelError(ValueError):
     """Bad data, a bad option or a damaged model. The message names the cause and the remedy."""
 
 
+class FormatError(ValueError):
+    """A file's content is not what its format allows. The loader that catches it names the file."""
+
+
 class RondelWarning(UserWarning):
     """Something in the data that a result rests on, and that its reader should know."""
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeVar
 
-from rondel.errors import RondelError
+from rondel.errors import FormatError, RondelError
 from rondel.task_list import TASKS, tasks_taking
 
 if TYPE_CHECKING:
@@ -211,11 +211,11 @@ class Settled(Options):
 
     @classmethod
     def of(cls, options: Options) -> Self:
-        """Raises a KeyError for the first one that is not set."""
+        """Raises a FormatError for the first one that is not set."""
         for base in cls.__mro__[: cls.__mro__.index(Options)]:
             for name in inspect.get_annotations(base):
                 if getattr(options, name) is None:
-                    raise KeyError(name)
+                    raise FormatError(f"no {name!r}")
         return cls(**vars(options))
 
 

@@ -9,7 +9,6 @@ import shlex
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import torch
 
@@ -19,11 +18,13 @@ from rondel.data.tables.source import Source
 from rondel.data.time.calendar import Calendar
 from rondel.errors import RondelError
 from rondel.options import Options, cell_file, flag
+from rondel.parsing import entry
 from rondel.store.claim import check_apart, check_room_for_encoder, claimed
 from rondel.store.config import ModelConfig, StoredConfig
 from rondel.store.files import reporting_damage
 from rondel.store.folder import RESUME, WEIGHTS, Folder, History
 from rondel.store.paths import existing
+from rondel.store.schema import converted
 from rondel.store.token_table import PRETRAINED, table_in
 from rondel.store.writing import same_file
 from rondel.task_list import TASKS
@@ -32,7 +33,13 @@ from rondel.tasks.parent import Parent, news, sparing_lacking_classes
 from rondel.tasks.pretrained import find_table
 from rondel.tasks.shared.own_cell import StoredForm, find_cell, fingerprint
 from rondel.training import distributed
-from rondel.training.checkpoint import CheckpointStore, Position, stored_group, weights_of
+from rondel.training.checkpoint import (
+    CheckpointStore,
+    Position,
+    load_weights,
+    stored_group,
+    weights_of,
+)
 from rondel.training.job import Job
 from rondel.training.loop import Callback, Loop
 from rondel.training.progress import Display, clock
@@ -178,8 +185,8 @@ class Run:
         config = dataclasses.replace(config, asked=asked, label_type=label_type)
         if stored and self._folder and stored.facts.get("kind", data.kind) == data.kind:
             # An earlier release may have drawn other facts from the data
-            with reporting_damage(self._folder.path):
-                config = config.with_facts(kind.stored_facts(stored))
+            with reporting_damage(self._folder.path), torch.device("meta"):
+                config = config.with_facts(kind.restored(stored).facts)
         torch.manual_seed(draft.options.seed)
         task = kind(config)
         task.initialise(train)
@@ -219,7 +226,7 @@ class Run:
             kind = task_class(self._task, str(stored.facts.get("kind"))).for_stored(stored)
             _draft(kind, stored.with_facts(kind.stored_facts(stored)))
             task = kind.restored(stored)
-            task.network.load_state_dict(stored_group(home, "inherited"), strict=False)
+            load_weights(task.network, stored_group(home, "inherited"), strict=False)
         data, train, held_out = _further_parts(task, source, valid)
         if valid is not None:
             held_out = task.read(valid)
@@ -235,8 +242,9 @@ class Run:
         """So that the data is read as it was, though a later release would read it otherwise."""
         assert self._folder
         with reporting_damage(self._folder.path):
-            calendar = msgspec.convert(stored.facts.get("calendar"), Calendar | None)
-        return Known(classes=stored.facts.get("classes", ()), calendar=calendar)
+            calendar = converted(stored.facts.get("calendar"), Calendar | None)
+            classes = entry(stored.facts, "classes", list[str], ())
+        return Known(classes=classes, calendar=calendar)
 
     def _resumed_options(self, stored: StoredConfig) -> Options:
         if stored.task != self._task:

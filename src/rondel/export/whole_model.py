@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rondel.errors import RondelError
+from rondel.errors import FormatError, RondelError
 from rondel.nn.freezing import plain_copy
 from rondel.nn.own_cells.cell_arguments import CellCall
 from rondel.nn.own_cells.recurrent import Recurrent
@@ -153,7 +153,7 @@ def _traced(module: nn.Module, example: Tensor, axes: Axes) -> Network:
     interface = network.interface._replace(input_axes=axes, output_axes=output_axes)
     try:  # so that nothing is written which would not be read
         stored = put_together(*taken_apart(network._replace(interface=interface)))
-    except ValueError as error:
+    except FormatError as error:
         raise Unfusable(str(error), "check the module's weights and sizes") from None
     assert isinstance(stored, Network)
     return stored

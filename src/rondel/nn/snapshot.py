@@ -10,6 +10,7 @@ from rondel.nn.layers import GRU, LSTM, RNN
 from rondel.nn.stack import Stack
 from rondel.nn.steps import GRUCell, LSTMCell, RNNCell
 from rondel.nn.swap import Bridge
+from rondel.parsing import parsing
 
 _KINDS = (Stack, Bridge, nn.RNN, nn.LSTM, nn.GRU, RNNCell, LSTMCell, GRUCell)
 _FORWARDS = [vars(kind)["forward"] for kind in (*_KINDS, nn.RNNCell, nn.LSTMCell, nn.GRUCell)]
@@ -73,5 +74,6 @@ def assemble(cell: str, weights: Mapping[str, Tensor], **settings: Any) -> Stack
     }
     kind, variant = kinds[cell]
     layer = kind(**settings, **variant, device="meta")
-    layer.load_state_dict(weights, assign=True)
+    with parsing(RuntimeError):
+        layer.load_state_dict(weights, assign=True)
     return layer.requires_grad_(False).eval()

@@ -4,6 +4,7 @@ everything else reads spelt out. engine/cells.py has the same equations."""
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from rondel.errors import FormatError
 from rondel.program.values import (
     Block,
     Value,
@@ -35,22 +36,25 @@ class BuiltIn(NamedTuple):
 
     @classmethod
     def of(cls, args: Sequence[Value], attributes: Sequence[str]) -> "BuiltIn":
-        """Raises ValueError or LookupError unless all fits."""
-        cell, *names = attributes
+        """Raises a FormatError unless all fits."""
+        cell, *names = attributes or [""]
         first = 3 if cell == "lstm" else 2
+        if cell not in GATES or len(args) != first + len(names) or not {*names} <= {*NAMES}:
+            raise FormatError(f"it has an unknown kind of cell, {cell!r:.40}")
         step = cls(cell, args[0], args[1:first], dict(zip(names, args[first:], strict=True)))
         shapes = step.shapes()
         sizes = {name: rows * columns for name, (rows, columns) in shapes.items()}
         if (
-            len(step.state) != first - 1
-            or len(step.weights) != len(names)
+            len(step.weights) != len(names)
             or not {"weight_ih", "weight_hh"} <= step.weights.keys()
             or any(weight.width != sizes[name] for name, weight in step.weights.items())
             or ("weight_hr" not in names and step.state[0].width != step.state[-1].width)
             or (cell != "lstm" and "weight_hr" in names)
             or (cell == "gru_cho" and "norm_hh" in names)
         ):
-            raise ValueError(f"its weights are not those of a cell of {step.state[-1].width} units")
+            raise FormatError(
+                f"its weights are not those of a cell of {step.state[-1].width} units"
+            )
         return step
 
     def shapes(self) -> dict[str, tuple[int, int]]:

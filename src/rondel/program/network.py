@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from rondel.arrays import Floats, Floats32
+from rondel.errors import FormatError
 from rondel.program.built_in import BuiltIn, spell_out, times_matrix
 from rondel.program.passes import optimise
 from rondel.program.values import (
@@ -157,7 +158,7 @@ class _Weights:
     def _count(self, size: int) -> None:
         self._size += size
         if self._size > MOST_WEIGHTS:
-            raise ValueError(f"its products are past the limit of {MOST_WEIGHTS:,} weights")
+            raise FormatError(f"its products are past the limit of {MOST_WEIGHTS:,} weights")
 
 
 def _computed(value: Value, args: Sequence[Floats32]) -> Floats32 | None:
@@ -196,13 +197,13 @@ class Builder:
 
     def weight(self, array: Floats32) -> Value:
         if not array.size:
-            raise ValueError("one of its weights is empty")
+            raise FormatError("one of its weights is empty")
         self._weights.append(array)
         return source("weight", len(self._weights) - 1, array.size)
 
     def linear(self, x: Value, weight: Floats32, bias: Floats32 | None = None) -> Value:
         if weight.shape[1:] != (x.width,) or (bias is not None and bias.shape != weight.shape[:1]):
-            raise ValueError("its layers do not fit each other")
+            raise FormatError("its layers do not fit each other")
         y = times_matrix(x, self.weight(weight), 0, len(weight))
         return y if bias is None else y + self.weight(bias)
 

@@ -3,8 +3,10 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from rondel.errors import FormatError
+from rondel.parsing import Json, entry, fits
 from rondel.program.built_in import BuiltIn
 from rondel.program.values import (
     POINTWISE,
@@ -23,8 +25,7 @@ MOST_FLOATS = 1 << 24  # of one row, over all values but the weights
 _LARGEST_WEIGHT = 1 << 30
 _NAME = re.compile(r"[\w.]{1,200}")
 _READ_IN_PLACE = ("product", "slice", "lookup", "cell")
-
-Json = Any  # whatever a file held
+_Values = list[tuple[str, int, list[int], list[object]]]  # operation, width, arguments, attributes
 
 
 class StoredCell(NamedTuple):
@@ -54,14 +55,15 @@ class StoredCell(NamedTuple):
 
     @classmethod
     def from_json(cls, stored: Json, whole_model: bool = False) -> "StoredCell":
-        """Raises ValueError, LookupError or TypeError. A whole model's step may also look
-        tokens up, and hold built-in cells."""
-        names = tuple(name for name, _ in stored["weights"])
-        _require(all(_NAME.fullmatch(name) for name in (stored["name"], *names)), "name")
+        """Raises a FormatError unless all fits. A whole model's step may also look tokens up,
+        and hold built-in cells."""
+        names = tuple(name for name, _ in entry(stored, "weights", list[tuple[str, int]]))
+        _require(all(map(_NAME.fullmatch, (entry(stored, "name", str), *names))), "name")
         weights = tuple(_whole(size, 1, _LARGEST_WEIGHT) for _, size in stored["weights"])
-        inputs = (_whole(stored["input"], 1, MOST_FLOATS),)
-        values = _Reader(whole_model).read(stored["values"])
-        output, *states = (_item(values, k) for k in (stored["output"], *stored["states"]))
+        inputs = (_whole(entry(stored, "input"), 1, MOST_FLOATS),)
+        values = _Reader(whole_model).read(entry(stored, "values", _Values))
+        results = entry(stored, "output"), *entry(stored, "states", list)
+        output, *states = (_item(values, k) for k in results)
         _require(bool(states), "state")
         widths = {"weight": weights, "input": inputs, "state": [part.width for part in states]}
         _check_sources(values, widths)
@@ -86,7 +88,7 @@ def _write_values(results: Sequence[Value]) -> tuple[list[Json], list[int]]:
 
 def _require(condition: bool, what: str) -> None:
     if not condition:
-        raise ValueError(f"its program has a wrong {what}")
+        raise FormatError(f"its program has a wrong {what}")
 
 
 def _whole(number: Json, low: int, high: int) -> int:
@@ -121,7 +123,7 @@ class _Reader:
                 arg.width for arg in args if arg.op == "weight" and op not in _READ_IN_PLACE
             )
             if self._values > MOST_VALUES or self._floats > MOST_FLOATS:
-                raise ValueError(
+                raise FormatError(
                     f"its program is past the limit of {MOST_VALUES:,} operations "
                     f"on {MOST_FLOATS:,} numbers"
                 )
@@ -135,6 +137,7 @@ class _Reader:
         return values
 
     def _rule(self, attributes: Json, width: int, args: list[Value], depth: int) -> Rule:
+        _require(fits(attributes, tuple[_Values, list[int]]), "gradient")
         values = self.read(attributes[0], depth + 1)
         gradients = tuple(_item(values, k) for k in attributes[1])
         widths, count = [arg.width for arg in args], len(gradients)
@@ -155,35 +158,37 @@ def _attributes(op: str, width: int, args: list[Value], given: Json) -> tuple[ob
     numbers = tuple(_whole(item, 0, _LARGEST_WEIGHT) for item in given)
     match op, numbers:
         case "weight" | "input" | "state" | "argument", [_]:
-            fits = not args
+            valid = not args
         case "slice", [start]:
-            fits = len(args) == 1 and start + width <= widths[0] and args[0].op != "slice"
+            valid = len(args) == 1 and start + width <= widths[0] and args[0].op != "slice"
         case "join", []:
-            fits = sum(widths) == width
+            valid = sum(widths) == width
         case "repeat", [outer, _, inner]:
-            fits = width == math.prod(numbers) and widths == [outer * inner]
+            valid = width == math.prod(numbers) and widths == [outer * inner]
         case "sum" | "max", [outer, _, inner]:
-            fits = width == outer * inner and widths == [math.prod(numbers)]
+            valid = width == outer * inner and widths == [math.prod(numbers)]
         case "gather", _:
-            fits = len(args) == 1 and len(numbers) == width and max(numbers) < widths[0]
+            valid = len(args) == 1 and len(numbers) == width and max(numbers) < widths[0]
         case "contract", [groups, m, k, n, 0 | 1, 0 | 1]:
-            fits = width == groups * m * n and widths == [groups * m * k, groups * k * n]
+            valid = width == groups * m * n and widths == [groups * m * k, groups * k * n]
         case "detach", []:
-            fits = widths == [width]
+            valid = widths == [width]
         case _, [] if op in POINTWISE:
-            fits = widths == [width] * POINTWISE[op]
+            valid = widths == [width] * POINTWISE[op]
         case _:
-            raise ValueError(f"its program has an unknown operation, {op!r:.40}")
-    _require(fits, op)
+            raise FormatError(f"its program has an unknown operation, {op!r:.40}")
+    _require(valid, op)
     return numbers
 
 
 def _of_model(op: str, width: int, args: list[Value], given: Json) -> tuple[object, ...]:
     if op == "lookup":
+        _require(len(args) == 2, op)
         token, table = args
         _require(token is source("input", 0, 1) and table.op == "weight", op)
         _require(table.width % width == 0 and not given, op)
         return ()
+    _require(fits(given, list[str]), op)
     step = BuiltIn.of(args, given)
     _require(all(weight.op == "weight" for weight in step.weights.values()), op)
     _require(width == sum(state.width for state in step.state) and not step.x.shared, op)
@@ -193,6 +198,8 @@ def _of_model(op: str, width: int, args: list[Value], given: Json) -> tuple[obje
 
 def _blocks(width: int, args: list[Value], given: Json) -> tuple[Block, ...]:
     """They stand side by side, and each lies inside its weight."""
+    _require(len(args) >= 2 and fits(given, list[list[int]]), "product")
+    _require(all(len(fields) == len(Block._fields) for fields in given), "matrix")
     x, addend, *weights = args
     blocks = tuple(Block(*(_whole(n, 0, _LARGEST_WEIGHT) for n in fields)) for fields in given)
     _require(len(blocks) == len(weights) and x.depends > Depends.WEIGHT, "product")

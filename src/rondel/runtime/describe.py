@@ -5,8 +5,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from rondel.errors import RondelError
+from rondel.errors import FormatError, RondelError
 from rondel.options import Settled, each
+from rondel.parsing import Entries, entry, record
 from rondel.program.built_in import NAMES, BuiltIn
 from rondel.program.network import Axes, Builder, Interface, Network
 from rondel.program.stored import StoredCell
@@ -67,25 +68,26 @@ _OF_FRAMES = ("tag", "classify", "regress")
 def _language(config: StoredConfig, design: Design, weights: Weights) -> Network:
     """A token's number in, the next token's probabilities out."""
     builder, arrays, tokens = Builder(1), weights.arrays, config.vocabularies["tokens"].tokens
-    table = arrays["embedding.weight"]
+    if (table := arrays["embedding.weight"]).ndim != 2:
+        raise FormatError("its embedding is no matrix")
     x = lookup(builder.frame, builder.weight(table), table.shape[1])
     y = _stack(builder, x, design, _of_stack(weights))
     if "head.narrow.weight" in arrays:
         y = builder.linear(y, arrays["head.narrow.weight"])
     y = _softmax(builder.linear(y, arrays.get("head.weight", table), arrays["head.bias"]))
     if table.shape != (len(tokens), x.width) or y.width != len(tokens):
-        raise ValueError("the vocabulary and the weights differ in size")
+        raise FormatError("the vocabulary and the weights differ in size")
     interface = Interface(("time", "batch"), ("time", "batch", y.width), len(tokens), labels=tokens)
     return builder.network(y, interface)
 
 
 def _of_frames(config: StoredConfig, design: Design, weights: Weights) -> Network:
     """A row of features in, as the data had them; the answer so far out."""
-    facts, scaling = config.facts, Scaling(**config.facts["scaling"])
+    facts, scaling = config.facts, record(Scaling, config.facts["scaling"])
     scaling.check()
     builder = Builder(len(scaling.features))
     x = _limited(builder.frame, scaling.gappy)
-    carried = facts["kind"] not in ("rows", "row_sets")
+    carried = entry(facts, "kind", str) not in ("rows", "row_sets")
     y = _stack(builder, x, design, _of_stack(weights), carried)
     if config.task != "tag" and facts["kind"] != "frames":
         y = _pooled(builder, y, config.options.pooling, carried)
@@ -94,11 +96,12 @@ def _of_frames(config: StoredConfig, design: Design, weights: Weights) -> Networ
         names = each(config.options.label)
         y, labels = _in_units(builder, y, config), names if len(names) > 1 else None
     elif "head.thresholds" in weights.arrays:
-        y, labels = _each_on_its_own(builder, y, weights.arrays), facts["classes"]
+        y, labels = _each_on_its_own(builder, y, weights.arrays), entry(facts, "classes", list[str])
     else:  # one output stands for two classes, of which the first has the logit 0
-        y, labels = _softmax(join([number(0, 1), y]) if y.width == 1 else y), facts["classes"]
+        y = _softmax(join([number(0, 1), y]) if y.width == 1 else y)
+        labels = entry(facts, "classes", list[str])
     if y.width != len(labels or [y]):
-        raise ValueError("the labels and the weights differ in number")
+        raise FormatError("the labels and the weights differ in number")
     interface = Interface(
         ("time", "batch", builder.frame.width),
         ("time", "batch", y.width),
@@ -112,9 +115,10 @@ def _of_frames(config: StoredConfig, design: Design, weights: Weights) -> Networ
 
 def _in_units(builder: Builder, y: Value, config: StoredConfig) -> Value:
     count = len(each(config.options.label)) or 1
-    means, scales = label_moments(config.facts["mean"], config.facts["scale"], count)
+    mean, scale = (entry(config.facts, key, float | list[float]) for key in ("mean", "scale"))
+    means, scales = label_moments(mean, scale, count)
     if y.width != count:
-        raise ValueError("the labels and the weights differ in number")
+        raise FormatError("the labels and the weights differ in number")
     if count == 1:
         return y * float(scales[0]) + float(means[0])
     return y * builder.weight(scales.astype(np.float32)) + builder.weight(means.astype(np.float32))
@@ -142,7 +146,7 @@ def _each_on_its_own(builder: Builder, logits: Value, arrays: Arrays) -> Value:
     """The calibrated probabilities of labels of which any number may hold."""
     slopes, shifts = arrays["head.slopes"], arrays["head.shifts"]
     if not slopes.shape == shifts.shape == (logits.width,):
-        raise ValueError("the labels and the weights differ in number")
+        raise FormatError("the labels and the weights differ in number")
     return pointwise("sigmoid", logits * builder.weight(slopes) + builder.weight(shifts))
 
 
@@ -162,7 +166,7 @@ def _stack(
         for old, new in changes.items():
             builder.update(old, new if carried else old)
         if layer and design.skip == "add" and x.width != y.width:
-            raise ValueError("its layers do not fit each other")
+            raise FormatError("its layers do not fit each other")
         x = y if not (layer and design.skip) else x + y if design.skip == "add" else join([x, y])
     return x
 
@@ -174,7 +178,7 @@ def _built_in_cell(
     arrays = {name: weights.arrays.get(f"{name}_l{layer}") for name in NAMES}
     held = {name: builder.weight(array) for name, array in arrays.items() if array is not None}
     if len(held) * design.layers != len(weights.arrays):
-        raise ValueError(f"its tensors are not those of {design.layers} layers")
+        raise FormatError(f"its tensors are not those of {design.layers} layers")
     _, hidden, projection, _ = layer_sizes(weights.arrays)
     widths = {"h": projection or hidden} | ({"c": hidden} if design.cell == "lstm" else {})
     old = [builder.state(name, np.zeros(width, np.float32)) for name, width in widths.items()]
@@ -192,7 +196,7 @@ def _own_cell(
         {key: weights.arrays[f"{name}.{key}"] for key in stored.sizes()},
     )
     if {key: a.size for key, a in arrays.items()} != stored.sizes() or program.inputs != (x.width,):
-        raise ValueError(f"{name} does not fit its program")
+        raise FormatError(f"{name} does not fit its program")
     old = [builder.state(f"state{k}", arrays[f"initial.{k}"]) for k in range(len(program.states))]
     given = {source("input", 0, x.width): x}
     given |= {source("state", k, state.width): state for k, state in enumerate(old)}
@@ -204,6 +208,6 @@ def _own_cell(
 
 def _of_stack(weights: Weights) -> Weights:
     def inside(named: Mapping[str, Item]) -> dict[str, Item]:
-        return {k.removeprefix("rnn."): item for k, item in named.items() if k.startswith("rnn.")}
+        return Entries((k.removeprefix("rnn."), named[k]) for k in named if k.startswith("rnn."))
 
     return Weights(inside(weights.arrays), inside(weights.programs))

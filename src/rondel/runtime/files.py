@@ -1,16 +1,19 @@
 """The file that `rondel.save` writes: a stack of built-in layers, or a whole model's network."""
 
+import itertools
 import math
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from rondel.errors import RondelError
+from rondel.errors import FormatError, RondelError
 from rondel.options import Settled
+from rondel.parsing import Json, entry, record
+from rondel.program.built_in import GATES
 from rondel.program.narrow import Precision, narrowed, widened
 from rondel.program.network import Axes, Interface, Network
-from rondel.program.stored import Json, StoredCell
+from rondel.program.stored import StoredCell
 from rondel.store.files import (
     FORMAT_VERSION,
     Arrays,
@@ -22,6 +25,7 @@ from rondel.store.files import (
 )
 
 _SCALES = ".scales"  # after the name of a narrow matrix
+_MERGES = ("concat", "sum", "mean")
 
 
 class Design(NamedTuple):
@@ -58,9 +62,11 @@ def read_file(path: Path) -> tuple[Layer | Network, Precision]:
     if "layer" not in about and "network" not in about:
         raise RondelError(f"{path} is not a layer file; write one with rondel.save")
     with reporting_damage(path):
-        check_version(path, about["format_version"])
+        check_version(path, entry(about, "format_version"))
         precision: Precision = "float32"
         for name in [name for name in arrays if name + _SCALES in arrays]:
+            if arrays[name].ndim != 2 or arrays[name + _SCALES].shape != arrays[name].shape[:1]:
+                raise FormatError(f"{name} does not fit its scales")
             precision = "int8" if arrays[name].dtype == np.int8 else "float16"
             arrays[name] = widened(arrays[name], arrays.pop(name + _SCALES))
         check_floats(arrays)
@@ -80,26 +86,25 @@ def taken_apart(content: Layer | Network) -> tuple[Arrays, Json]:
 
 def put_together(arrays: Arrays, about: Json) -> Layer | Network:
     if "layer" in about:
-        design = Design(**about["layer"])
-        if not 1 <= design.layers <= len(arrays) or design.skip not in (None, "add", "concat"):
-            raise ValueError(f"{design.layers} such layers cannot have {len(arrays)} tensors")
+        design = record(Design, about["layer"])
+        _check_layers(design, arrays)
         check_finite(arrays)
         return Layer(design, arrays)
     stored = about["network"]
-    step = StoredCell.from_json(stored["step"], whole_model=True)
-    program, tokens = step.program, stored["tokens"]
+    step = StoredCell.from_json(entry(stored, "step"), whole_model=True)
+    program, tokens = step.program, entry(stored, "tokens", int)
     if {name: array.size for name, array in arrays.items()} != step.sizes():
-        raise ValueError("its tensors do not fit its program")
+        raise FormatError("its tensors do not fit its program")
     if any(np.isnan(array).any() for array in arrays.values()):  # a bound may rightly be infinite
-        raise ValueError("its tensors hold NaN")
-    if type(tokens) is not int or tokens < 0 or (tokens and program.inputs != (1,)):
-        raise ValueError("it has a wrong number of tokens")
+        raise FormatError("its tensors hold NaN")
+    if tokens < 0 or (tokens and program.inputs != (1,)):
+        raise FormatError("it has a wrong number of tokens")
     axes = (
-        _axes(stored["input"], program.inputs[0]),
-        _axes(stored["output"], program.outputs[0].width),
+        _axes(entry(stored, "input", list[object]), program.inputs[0]),
+        _axes(entry(stored, "output", list[object]), program.outputs[0].width),
     )
     if "time" not in axes[0] or ("batch" in axes[1] and "batch" not in axes[0]):
-        raise ValueError("its axes do not fit each other")
+        raise FormatError("its axes do not fit each other")
     count = len(program.states)
     return Network(
         program,
@@ -110,21 +115,44 @@ def put_together(arrays: Arrays, about: Json) -> Layer | Network:
     )
 
 
+def _check_layers(design: Design, arrays: Arrays) -> None:
+    """Checks the design and the tensors' names. Building the layers checks their sizes."""
+    cell, layers, skip, bidirectional, merge = design
+    if cell not in GATES or skip not in (None, "add", "concat") or merge not in _MERGES:
+        raise FormatError("its kind of layer is none that rondel knows")
+    _, hidden, projection, normed = layer_sizes(arrays)
+    names = ["weight_ih", "weight_hh", *["bias_ih", "bias_hh"] * ("bias_ih_l0" in arrays)]
+    names += ["norm_ih", "norm_hh"] * (normed and cell != "gru_cho")
+    if cell == "lstm":
+        names += ["weight_hr"] * (0 < projection < hidden) + ["norm_c", "norm_c_bias"] * normed
+    suffixes = ["", "_reverse"][: 1 + bidirectional]
+    if len(arrays) != layers * len(names) * len(suffixes):
+        raise FormatError(f"{layers} such layers cannot have {len(arrays)} tensors")
+    for name, layer, suffix in itertools.product(names, range(layers), suffixes):
+        if (key := f"{name}_l{layer}{suffix}") not in arrays:
+            raise FormatError(f"no {key!r}")
+        if arrays[key].shape[:1] != arrays[f"{name}_l0"].shape[:1]:
+            raise FormatError(f"{key} has the wrong shape")
+
+
 def _axes(stored: Json, width: int) -> Axes:
     sizes = [axis for axis in stored if axis not in ("time", "batch")]
     once = stored.count("time") <= 1 >= stored.count("batch")
     if not (once and all(type(n) is int and n > 0 for n in sizes) and math.prod(sizes) == width):
-        raise ValueError("its axes do not fit its program")
+        raise FormatError("its axes do not fit its program")
     return tuple(stored)
 
 
 def check_floats(weights: Arrays) -> None:
     if wrong := [name for name, array in weights.items() if array.dtype != np.float32]:
-        raise ValueError(f"{wrong[0]} does not hold float32 numbers")
+        raise FormatError(f"{wrong[0]} does not hold float32 numbers")
 
 
 def layer_sizes(weights: Arrays) -> tuple[int, int, int, bool]:
     """The input, hidden and projected widths, and whether there are layer norms."""
+    for name, array in weights.items():
+        if array.ndim != (2 if name.startswith("weight") else 1) or not array.size:
+            raise FormatError(f"{name} has the wrong shape")
     projection, hidden = weights.get("weight_hr_l0", weights["weight_hh_l0"]).shape
     projected = "weight_hr_l0" in weights
     return weights["weight_ih_l0"].shape[1], hidden, projection * projected, "norm_ih_l0" in weights

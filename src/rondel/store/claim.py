@@ -4,14 +4,14 @@ A model that is to be replaced stays whole while the new one is trained in a fol
 """
 
 import contextlib
-import json
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import filelock
 
-from rondel.errors import RondelError
+from rondel.errors import FormatError, RondelError
+from rondel.parsing import entry, parse_json
 from rondel.store.folder import CONFIG, ENCODER, FILES, RESUME, TOKEN_TABLE, WEIGHTS, Folder
 from rondel.store.writing import PARTIAL, keep_permissions, same_file
 
@@ -97,11 +97,11 @@ def _locked(out: Folder) -> Iterator[None]:
 def _ours(folder: Folder) -> list[str]:
     """The names that the folder's config vouches for. It is the first file that a run writes."""
     try:
-        config = json.loads(folder.file(CONFIG).read_bytes())
-        options = dict(config["options"]) if {"format_version", "task"} <= config.keys() else None
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        options = None
-    if options is None:
+        config = parse_json(folder.file(CONFIG).read_bytes())
+        options = entry(config, "options", dict)
+    except (RondelError, FormatError):
+        return []
+    if not {"format_version", "task"} <= config.keys():
         return []
     names = [name for name in FILES if name != TOKEN_TABLE or "token_table" in config]
     return [name for name in names if "encoder" in options or not name.startswith(ENCODER)]

@@ -12,7 +12,8 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from rondel.errors import RondelError, is_out_of_memory
+from rondel.errors import FormatError, RondelError
+from rondel.parsing import Entries, parse_json, parsing
 from rondel.store.writing import write_whole
 
 FORMAT_VERSION = 2
@@ -22,26 +23,17 @@ Arrays = dict[str, NDArray[Any]]  # of whatever types a file held
 
 @contextlib.contextmanager
 def reporting_damage(path: Path) -> Iterator[None]:
-    """Whatever goes wrong while a stored file is taken apart is that file's damage."""
+    """Reports a failed check of a stored file as that file's damage. Any other error is a bug."""
     try:
         yield
-    except RondelError:
-        raise
-    except (
-        *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError),
-        *(RuntimeError, OSError, SafetensorError),
-    ) as error:
-        if is_out_of_memory(error):
-            raise
-        lines = [line.strip() for line in str(error).splitlines()]
-        cause = f"no {error}" if isinstance(error, KeyError) else " ".join(lines[:2])
-        raise RondelError(f"{path} is damaged ({cause[:200]}); copy or make it again") from None
+    except FormatError as error:
+        raise RondelError(f"{path} is damaged ({error!s:.200}); copy or make it again") from None
 
 
 def check_version(path: Path, version: object) -> None:
     """Every earlier version opens as it is."""
     if type(version) is not int or version < 1:
-        raise ValueError(f"{version!r:.40} is no format version")
+        raise FormatError(f"{version!r:.40} is no format version")
     if version > FORMAT_VERSION:
         raise RondelError(
             f"{path} has format version {version!r}, and this rondel reads up to "
@@ -51,12 +43,17 @@ def check_version(path: Path, version: object) -> None:
 
 def read_arrays(path: Path) -> tuple[Arrays, Any]:
     """A safetensors file's arrays, and the JSON that `write_arrays` put beside them."""
-    with reporting_damage(path), safe_open(path, "numpy") as file:
-        about = json.loads((file.metadata() or {}).get("rondel", "{}"))
-        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    with reporting_damage(path):
+        # The last two are for a type of number that NumPy lacks.
+        refusals = SafetensorError, OSError, ValueError, TypeError, AttributeError
+        with parsing(*refusals), safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            arrays = Entries((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+        if not isinstance(about := parse_json(metadata.get("rondel", "{}")), dict):
+            raise FormatError("its metadata is no JSON object")
         stored = about.pop("checksum", None)  # version 1 has none
         if stored not in (None, checksum(arrays, about)):
-            raise ValueError("its checksum does not match")
+            raise FormatError("its checksum does not match")
         return arrays, about
 
 
@@ -74,4 +71,4 @@ def checksum(arrays: Arrays, about: Mapping[str, object]) -> int:
 
 def check_finite(arrays: Arrays) -> None:
     if wrong := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
-        raise ValueError(f"{wrong[0]} holds NaN or infinities")
+        raise FormatError(f"{wrong[0]} holds NaN or infinities")

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rondel.errors import RondelError
+from rondel.errors import FormatError, RondelError
 from rondel.options import SPECS, Options
+from rondel.parsing import Entries, entry, fits, parse_json, record
 from rondel.store.config import ModelConfig, Origin, StoredConfig
 from rondel.store.files import (
     FORMAT_VERSION,
@@ -48,10 +49,12 @@ class Weights(NamedTuple):
 
 def check_history(history: History, needed: bool = False) -> None:
     if needed and not history:
-        raise ValueError("its history is empty")
+        raise FormatError("its history is empty")
     for line in history:
-        if not all(math.isfinite(line[key]) for key in {*line, *_HISTORY_KEYS}):
-            raise ValueError("its history holds other things than numbers")
+        for key in _HISTORY_KEYS:
+            entry(line, key)
+        if not fits(line, dict[str, float]) or not all(map(math.isfinite, line.values())):
+            raise FormatError("its history holds other things than numbers")
 
 
 class Folder:
@@ -69,28 +72,29 @@ class Folder:
         if not (existing(self.path) / CONFIG).exists():
             raise RondelError(f"{self.path} is not a model folder: it has no {CONFIG}")
         with reporting_damage(self.path / CONFIG):
-            config = json.loads(
-                self.file(CONFIG).read_bytes(), parse_int=lambda n: int(np.int64(n))
-            )
-            check_version(self.path, config["format_version"])
-            if unknown := sorted(config["options"].keys() - SPECS.keys()):
+            config = parse_json(self.file(CONFIG).read_bytes())
+            check_version(self.path, entry(config, "format_version"))
+            if unknown := sorted(entry(config, "options", dict).keys() - SPECS.keys()):
                 raise RondelError(
                     f"{self.path} was trained with the option {unknown[0]!r:.60}, which this "
                     "rondel does not know; upgrade rondel"
                 )
             try:
-                options = Options.checked(config["task"], config["options"])
+                options = Options.checked(entry(config, "task", str), config["options"])
             except RondelError as error:
-                raise ValueError(error) from None
-            facts = dict(config["facts"])
-            asked = dict(facts.pop("asked", {}))
-            label_type = LabelType(**config["label_type"]) if "label_type" in config else None
-            parent = Origin(**config["parent"]) if "parent" in config else None
+                raise FormatError(error) from None
+            facts = entry(config, "facts", dict)
+            asked = entry(facts, "asked", dict, {})
+            facts.pop("asked", None)
+            label_type = record(LabelType, config["label_type"]) if "label_type" in config else None
+            parent = record(Origin, config["parent"]) if "parent" in config else None
             if label_type:
-                label_type.restored([*facts["classes"], *(label_type.categories or [])])
+                classes = entry(facts, "classes", list[str])
+                label_type.restored([*classes, *(label_type.categories or [])])
         with reporting_damage(self.path / VOCABULARY):
-            stored = json.loads(self.file(VOCABULARY).read_bytes())
-            vocabularies = {name: Vocabulary(**fields) for name, fields in stored.items()}
+            if not isinstance(stored := parse_json(self.file(VOCABULARY).read_bytes()), dict):
+                raise FormatError("it is no JSON object")
+            vocabularies = Entries((name, record(Vocabulary, stored[name])) for name in stored)
         if "token_table" in config:
             vocabularies[PRETRAINED] = TokenTable.read(
                 self.file(TOKEN_TABLE), config["token_table"]
@@ -108,7 +112,7 @@ class Folder:
     def read_weights(self) -> Weights:
         arrays, about = read_arrays(self.file(WEIGHTS))
         with reporting_damage(self.path / WEIGHTS):
-            programs = dict(about.get("programs", {}))
+            programs = Entries(entry(about, "programs", dict, {}))
             # A cell of one's own may rightly hold an infinite bound or mask.
             cells = tuple(f"{name}." for name in programs)
             check_finite(
@@ -125,7 +129,7 @@ class Folder:
         if not self.has(HISTORY):
             return []
         with reporting_damage(self.path / HISTORY):
-            history = list(map(json.loads, self.file(HISTORY).read_bytes().splitlines()))
+            history = list(map(parse_json, self.file(HISTORY).read_bytes().splitlines()))
             check_history(history)
             return history
 

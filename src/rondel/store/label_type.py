@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import Literal
+
+from rondel.errors import FormatError
 
 Kind = Literal["text", "integer", "number", "boolean"]
 
@@ -13,19 +15,13 @@ class LabelType:
     categories: list[str] | None = None  # of a pandas column that had them
     ordered: bool = False
 
-    def __post_init__(self) -> None:
-        names = [] if self.categories is None else self.categories
-        texts = isinstance(names, list) and all(isinstance(name, str) for name in names)
-        if self.kind not in get_args(Kind) or not texts or not isinstance(self.ordered, bool):
-            raise ValueError("its label_type is none that rondel knows")
-
     def covering(self, classes: Sequence[str]) -> "LabelType | None":
         """For a model with these classes, unless one of them cannot have this type."""
         if self.kind == "boolean" and not {c.casefold() for c in classes} <= {"true", "false"}:
             return None
         try:
             self.restored(list(classes))
-        except ValueError:
+        except FormatError:
             return None
         categories = self.categories and list(dict.fromkeys([*self.categories, *classes]))
         return replace(self, categories=categories)
@@ -38,4 +34,7 @@ class LabelType:
             return answer
         if self.kind == "boolean":
             return answer.casefold() == "true"
-        return int(answer) if self.kind == "integer" else float(answer)
+        try:
+            return int(answer) if self.kind == "integer" else float(answer)
+        except ValueError:
+            raise FormatError(f"its class {answer!r:.40} is no {self.kind}") from None

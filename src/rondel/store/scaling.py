@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rondel.arrays import Floats, Floats32
-from rondel.errors import RondelError
+from rondel.errors import FormatError, RondelError
 
 LIMIT = 20.0  # standard deviations, past which a value says no more
 
@@ -19,6 +19,10 @@ class Scaling:
     scales: list[float]
     gappy: list[int]  # features with missing values in training, which each get a marker channel
     optional: list[int]  # features that stand for one word of a column, and are not scaled
+
+    def __post_init__(self) -> None:
+        if not self.features:
+            raise FormatError("it has no features")
 
     @classmethod
     def fit(cls, values: Floats, features: list[str], categorical: Sequence[str]) -> "Scaling":
@@ -53,11 +57,11 @@ class Scaling:
     def check(self) -> None:
         """For a stored one."""
         if not len(self.features) == len(self.means) == len(self.scales):
-            raise ValueError("its features and scales differ in number")
+            raise FormatError("its features and scales differ in number")
         if not np.isfinite([self.means, self.scales]).all() or min(self.scales) <= 0:
-            raise ValueError("its means and scales are out of range")
+            raise FormatError("its means and scales are out of range")
         if not {*self.gappy, *self.optional} <= {*range(len(self.features))}:
-            raise ValueError("it marks features that it does not have")
+            raise FormatError("it marks features that it does not have")
 
 
 def _folded(names: Sequence[str]) -> list[str]:
@@ -84,7 +88,7 @@ def label_moments(
     """The stored means and scales of `count` numeric labels, checked."""
     means, scales = np.atleast_1d(np.array(mean, float)), np.atleast_1d(np.array(scale, float))
     if not means.shape == scales.shape == (count,):
-        raise ValueError("its labels and their scales differ in number")
+        raise FormatError("its labels and their scales differ in number")
     if not np.isfinite([means, scales]).all() or scales.min() <= 0:
-        raise ValueError("its labels' means and scales are out of range")
+        raise FormatError("its labels' means and scales are out of range")
     return means, scales

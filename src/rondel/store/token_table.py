@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rondel.arrays import Floats32
+from rondel.errors import FormatError
+from rondel.parsing import parsing
 from rondel.store.files import check_finite, read_arrays, reporting_damage, write_arrays
 from rondel.store.vocabulary import Vocabulary
 
@@ -16,25 +18,28 @@ PRETRAINED = "pretrained"  # its name among a model's vocabularies
 
 class TokenTable(Vocabulary):
     """A token's number is the tokeniser's plus 1. Its vector is its row times its scale, and that
-    of number 0, which stands for no token, is zero. A ValueError says what does not fit."""
+    of number 0, which stands for no token, is zero. A FormatError says what does not fit."""
 
     def __init__(self, definition: bytes, rows: NDArray[np.int8], scales: Floats32) -> None:
         from tokenizers import Tokenizer, models  # which the runtime does without
 
         if rows.dtype != np.int8 or scales.dtype != np.float32:
-            raise ValueError("its table holds the wrong type of numbers")
+            raise FormatError("its table holds the wrong type of numbers")
         if rows.ndim != 2 or not rows.size or scales.shape != rows.shape[:1]:
-            raise ValueError("its table has the wrong shape")
+            raise FormatError("its table has the wrong shape")
         check_finite({"its table": scales})
         self.definition, self.rows, self.scales = definition, rows, scales
-        self.tokenizer = Tokenizer.from_buffer(definition)
+        with parsing(ValueError):
+            self.tokenizer = Tokenizer.from_buffer(definition)
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
         if isinstance(self.tokenizer.model, models.BPE):
             self.tokenizer.model.dropout = None
         numbers, tokens = self.tokenizer.get_vocab(), [""] * len(rows)
         if (count := max(numbers.values(), default=0) + 1) >= len(rows):
-            raise ValueError(f"its tokeniser has {count:,} tokens, and its table {len(rows) - 1:,}")
+            raise FormatError(
+                f"its tokeniser has {count:,} tokens, and its table {len(rows) - 1:,}"
+            )
         for token, number in numbers.items():
             tokens[number + 1] = token
         super().__init__(PRETRAINED, tokens, [0] * len(rows))
@@ -47,7 +52,7 @@ class TokenTable(Vocabulary):
         vectors -= vectors.mean(0, dtype=np.float64).astype(np.float32)
         typical = np.sqrt(np.einsum("ij,ij->i", vectors, vectors).mean() / vectors.shape[1])
         if not 0 < typical < np.inf:
-            raise ValueError("its vectors are all alike, or out of range")
+            raise FormatError("its vectors are all alike, or out of range")
         scales = np.maximum(vectors.max(1), -vectors.min(1)).clip(1e-6 * typical) / 127
         vectors /= scales[:, None]
         rows = np.pad(np.rint(vectors, out=vectors).astype(np.int8), [(1, 0), (0, 0)])
@@ -59,7 +64,7 @@ class TokenTable(Vocabulary):
         with reporting_damage(path):
             table = cls(arrays["tokenizer"].tobytes(), arrays["rows"], arrays["scales"])
             if table.checksum() != checksum:
-                raise ValueError("it is not the table that the model was trained with")
+                raise FormatError("it is not the table that the model was trained with")
         return table
 
     def write(self, path: Path) -> None:

@@ -3,6 +3,8 @@
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 
+from rondel.errors import FormatError
+
 UNKNOWN = 0
 END = "\n"  # the token that ends a line
 
@@ -31,8 +33,10 @@ class Vocabulary:
         counts: Sequence[int],
         merges: Sequence[Sequence[str]] = (),
     ) -> None:
-        if len(tokens) != len(counts) or not all(isinstance(token, str) for token in tokens):
-            raise ValueError("a vocabulary needs one text and one count for each token")
+        if len(tokens) != len(counts):
+            raise FormatError("a vocabulary needs one text and one count for each token")
+        if kind == "byte" and max("".join(tokens), default="") > "\xff":
+            raise FormatError("its tokens are no bytes")
         self.kind, self.tokens, self.counts = kind, list(tokens), [int(n) for n in counts]
         self.merges = list(merges)  # of subwords
         self.numbers = {token: number for number, token in enumerate(tokens) if number}

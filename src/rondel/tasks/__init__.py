@@ -4,12 +4,13 @@ import pkgutil
 
 import torch
 
+from rondel.errors import FormatError
 from rondel.store.files import reporting_damage
 from rondel.store.folder import Folder
 from rondel.task_list import TASKS
 from rondel.tasks.base import AnyTask
 from rondel.tasks.shared.own_cell import put_programs
-from rondel.training.checkpoint import to_tensors
+from rondel.training.checkpoint import load_weights, to_tensors
 
 __all__ = ["AnyTask", "stored_task", "task_class"]
 
@@ -32,7 +33,7 @@ def stored_task(folder: Folder) -> AnyTask:
         put_programs(task.network, stored)
         for name, expected in task.network.state_dict().items():
             if name in weights and weights[name].dtype != expected.dtype:
-                raise ValueError(f"{name} does not hold {expected.dtype} numbers")
-        task.network.load_state_dict(weights, assign=True)
+                raise FormatError(f"{name} does not hold {expected.dtype} numbers")
+        load_weights(task.network, weights, assign=True)
     task.network.eval()
     return task

@@ -7,7 +7,6 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast
 
-import msgspec
 import numpy as np
 from torch import Tensor
 
@@ -17,6 +16,7 @@ from rondel.data.tables.source import Source
 from rondel.errors import RondelError
 from rondel.options import Options, Settled, Value
 from rondel.store.config import ModelConfig, StoredConfig
+from rondel.store.schema import converted
 from rondel.store.vocabulary import Vocabulary
 from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.inheriting import inherit_weights
@@ -140,17 +140,17 @@ class Task(abc.ABC, Generic[Data, Encoded, Facts]):
 
     @classmethod
     def stored_facts(cls, stored: StoredConfig) -> Facts:
-        return msgspec.convert(stored.facts, cls.facts_type)
+        return converted(stored.facts, cls.facts_type)
 
     @classmethod
     def restored(cls, stored: StoredConfig) -> Self:
-        """Raises a ValueError or a KeyError that names what is wrong with the config."""
+        """Raises a FormatError that names what is wrong with the config."""
         task = cls(stored.with_facts(cls.stored_facts(stored)))
         task.check()
         return task
 
     def check(self) -> None:
-        """Raises a ValueError if stored facts do not fit each other, or the options."""
+        """Raises a FormatError if stored facts do not fit each other, or the options."""
 
     def using(self, changes: Mapping[str, Value]) -> Self:
         """The same network, with other options for reading or searching."""

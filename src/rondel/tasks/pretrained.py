@@ -3,7 +3,6 @@
 Only its tokeniser's JSON and one tensor are read: no pickle, and none of its code.
 """
 
-import json
 import math
 import re
 from collections.abc import Callable, Iterable
@@ -13,7 +12,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from rondel.arrays import Floats32
-from rondel.errors import RondelError
+from rondel.errors import FormatError, RondelError
+from rondel.parsing import entry, parse_json, parsing
 from rondel.store.folder import TOKEN_TABLE, Folder
 from rondel.store.token_table import TokenTable, table_in
 
@@ -85,16 +85,14 @@ def _read(name: str, files: _Files) -> TokenTable:
         for place in _PLACES:
             if tokenizer := files(place + _TOKENIZER):
                 return TokenTable.of(_json_bytes(tokenizer), _vectors(_weights(files, place)))
-        raise ValueError(f"it has no {_TOKENIZER}")
-    except RondelError:
-        raise
-    except (ValueError, LookupError, TypeError, RuntimeError, OSError, SafetensorError) as error:
+        raise FormatError(f"it has no {_TOKENIZER}")
+    except (FormatError, OSError, SafetensorError) as error:
         raise RondelError(f"--vectors: cannot use {name}: {str(error)[:200]}") from None
 
 
 def _json_bytes(path: Path) -> bytes:
     if path.stat().st_size > _LARGEST_JSON:
-        raise ValueError(f"its {path.name} is over the limit of {_LARGEST_JSON >> 20} MB")
+        raise FormatError(f"its {path.name} is over the limit of {_LARGEST_JSON >> 20} MB")
     return path.read_bytes()
 
 
@@ -102,16 +100,16 @@ def _weights(files: _Files, place: str) -> Path:
     """Of a model in several files, only the one with the table is fetched."""
     path = files(place + _WEIGHTS)
     if not path and (index := files(place + _INDEX)):
-        shards = json.loads(_json_bytes(index))["weight_map"]
+        shards = entry(parse_json(_json_bytes(index)), "weight_map", dict[str, str])
         path = files(place + Path(shards[_table_name(shards)]).name)
     if not path:
-        raise ValueError(f"it has no {_WEIGHTS}, and weights in other formats are not read")
+        raise FormatError(f"it has no {_WEIGHTS}, and weights in other formats are not read")
     return path
 
 
 def _table_name(names: Iterable[str]) -> str:
     if not (found := sorted(filter(_TABLE.fullmatch, names))):
-        raise ValueError("none of its tensors is known as a table of tokens")
+        raise FormatError("none of its tensors is known as a table of tokens")
     return min(found, key=len)
 
 
@@ -123,13 +121,14 @@ def _vectors(path: Path) -> Floats32:
         # model2vec may let tokens share a row, and keep each token's weight apart.
         extras = {"mapping", "weights"}.intersection(names) if name == "embeddings" else set()
         if len(shape) != 2 or not math.prod(shape):
-            raise ValueError(f"its {name} is no table")
+            raise FormatError(f"its {name} is no table")
         tokens = math.prod(file.get_slice("mapping").get_shape()) if "mapping" in extras else 0
         if (size := max(tokens, shape[0]) * shape[1]) > _MOST_NUMBERS:
-            raise ValueError(f"its table has {size:,} numbers, and the limit is {_MOST_NUMBERS:,}")
-        vectors = file.get_tensor(name).to(torch.float32, copy=True)
-        if "mapping" in extras:
-            vectors = vectors[file.get_tensor("mapping").long().flatten()]
-        if "weights" in extras:
-            vectors *= file.get_tensor("weights").float().reshape(-1, 1)
+            raise FormatError(f"its table has {size:,} numbers, and the limit is {_MOST_NUMBERS:,}")
+        with parsing(RuntimeError, IndexError):  # torch's, for tensors that do not fit each other
+            vectors = file.get_tensor(name).to(torch.float32, copy=True)
+            if "mapping" in extras:
+                vectors = vectors[file.get_tensor("mapping").long().flatten()]
+            if "weights" in extras:
+                vectors *= file.get_tensor("weights").float().reshape(-1, 1)
     return vectors.numpy()

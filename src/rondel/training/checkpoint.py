@@ -5,14 +5,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import msgspec
 import torch
 from torch import Tensor, nn
 
+from rondel.parsing import Entries, entry, parsing, record
 from rondel.store.config import StoredConfig
 from rondel.store.files import Arrays, read_arrays, reporting_damage, write_arrays
 from rondel.store.folder import RESUME, Folder, History, Weights, check_history
-from rondel.store.schema import Amount, Count
+from rondel.store.schema import Amount, Count, converted
 from rondel.tracing.structure import Tree, flatten
 from rondel.training import distributed
 from rondel.training.optimizer import Updater
@@ -46,6 +46,12 @@ def weights_of(network: nn.Module) -> dict[str, Tensor]:
     return {
         name: value.detach().to("cpu", copy=True) for name, value in network.state_dict().items()
     }
+
+
+def load_weights(network: nn.Module, stored: dict[str, Tensor], **options: bool) -> None:
+    """Loads stored weights, or raises a FormatError if their names or shapes do not fit."""
+    with parsing(RuntimeError):
+        network.load_state_dict(stored, **options)
 
 
 def to_arrays(tensors: dict[str, Tensor]) -> Arrays:
@@ -130,24 +136,27 @@ class CheckpointStore:
         path, device = self.folder.file(RESUME), next(checkpoint.network.parameters()).device
         arrays, about = read_arrays(path)
         with reporting_damage(path):
-            now, then = self._fingerprints, about["data"]
+            now, then = self._fingerprints, entry(about, "data", dict)
             if changed := [name for name in now if now[name] != then.get(name)]:
                 return changed
-            groups: dict[str, dict[str, Tensor]] = {"updater": {}}
+            groups: Entries[Entries[Tensor]] = Entries(updater=Entries())
             for key, value in to_tensors(arrays).items():
-                group, name = key.split("/", 1)
-                groups.setdefault(group, {})[name] = value
-            checkpoint.network.load_state_dict(groups["best"])  # which checks them
-            checkpoint.network.load_state_dict(groups["weights"])
+                group, _, name = key.partition("/")
+                groups.setdefault(group, Entries())[name] = value
+            load_weights(checkpoint.network, groups["best"])  # which checks them
+            load_weights(checkpoint.network, groups["weights"])
             checkpoint.updater.load(groups["updater"])
-            msgspec.convert(about["position"], Position)
-            checkpoint.position, checkpoint.best = Position(**about["position"]), groups["best"]
+            # Converting checks the ranges, but would turn the history's integers into floats.
+            converted(entry(about, "position"), Position)
+            checkpoint.position = record(Position, about["position"])
+            checkpoint.best = groups["best"]
             check_history(checkpoint.position.history, checkpoint.position.finished)
             mine = groups[f"rank {distributed.rank()}"]
             count = sum(name.startswith("carried") for name in mine)
             carried = tuple(mine[f"carried.{i}"].to(device) for i in range(count))
             checkpoint.carried = carried[0] if len(carried) == 1 else carried or None
-            torch.set_rng_state(mine["random.cpu"])
-            if device.type == "cuda" and "random.cuda" in mine:
-                torch.cuda.set_rng_state(mine["random.cuda"], device)
+            with parsing(RuntimeError, TypeError):
+                torch.set_rng_state(mine["random.cpu"])
+                if device.type == "cuda" and "random.cuda" in mine:
+                    torch.cuda.set_rng_state(mine["random.cuda"], device)
         return []

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
+from rondel.errors import FormatError
 from rondel.options import Settled
+from rondel.parsing import parsing
 
 # Of the other optimisers. AdamW's rate is each task's own.
 RATES = {"sgd": 1.0, "rmsprop": 0.002, "adagrad": 0.05}
@@ -65,15 +67,19 @@ class Updater:
 
     def load(self, tensors: dict[str, Tensor]) -> None:
         state: dict[int, dict[str, Tensor]] = {}
+        shapes = {str(index): parameter.shape for index, parameter in enumerate(self._parameters)}
         for key, value in tensors.items():
-            index, name = key.split(".")
-            if value.shape != (() if name == "step" else self._parameters[int(index)].shape):
-                raise ValueError(f"the optimiser's {key} has the wrong shape")
+            index, _, name = key.partition(".")
+            if index not in shapes or (name == "average" and not self._averages):
+                raise FormatError(f"the optimiser has no {key}")
+            if value.shape != (() if name == "step" else shapes[index]):
+                raise FormatError(f"the optimiser's {key} has the wrong shape")
             if name == "average":
                 self._averages[int(index)].copy_(value)
             else:
                 state.setdefault(int(index), {})[name] = value
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state})
+        with parsing(KeyError):
+            self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state})
 
     def _swap(self) -> None:
         """The values, not the tensors: cuDNN needs a layer's weights to stay in one block."""

@@ -15,8 +15,9 @@ from rondel.data.tables.source import Source
 from rondel.data.tables.table import Column, Table
 from rondel.data.text.decode import TextFile
 from rondel.data.waiting import watched
-from rondel.errors import RondelError
+from rondel.errors import FormatError, RondelError
 from rondel.options import Options
+from rondel.parsing import Entries, entry, parsing
 from rondel.store.paths import existing, files_in
 from rondel.store.vocabulary import normal
 
@@ -70,13 +71,19 @@ def _listing(path: Path, options: Options) -> tuple[Table, Options]:
 def _coco(path: Path, options: Options) -> Table | None:
     if path.suffix.lower() != ".json":
         return None
+    text = TextFile(path, options.encoding).read()
     try:
-        stored = json.loads(TextFile(path, options.encoding).read())
-        files = {image["id"]: str(image["file_name"]) for image in stored["images"]}
+        with parsing(ValueError, RecursionError):
+            stored = json.loads(text)
+        files = Entries(
+            (entry(image, "id", float | str), str(entry(image, "file_name")))
+            for image in entry(stored, "images", list)
+        )
         rows = [
-            (files[entry["image_id"]], str(entry["caption"])) for entry in stored["annotations"]
+            (files[entry(note, "image_id", float | str)], str(entry(note, "caption")))
+            for note in entry(stored, "annotations", list)
         ]
-    except (ValueError, LookupError, TypeError, RecursionError):
+    except FormatError:
         return None  # another kind of JSON, which is read as a table
     columns = [
         Column(name, [row[i] for row in rows]) for i, name in enumerate(["image", "caption"])

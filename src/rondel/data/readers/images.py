@@ -2,6 +2,7 @@
 
 import warnings
 import zipfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from rondel.arrays import Floats32
 from rondel.data.tables.load import read_table
 from rondel.errors import RondelError
 from rondel.options import Options
+from rondel.parsing import parsing
 from rondel.store.files import Arrays, reporting_damage
 from rondel.store.paths import existing
 
@@ -73,24 +75,22 @@ def _arrays(path: Path) -> Arrays:
         with path.open("rb") as file:
             stored = np.load(file, allow_pickle=False)
             arrays = {"": stored} if isinstance(stored, np.ndarray) else dict(stored)
-        # NumPy has no bfloat16, and saves that of JAX as plain pairs of bytes.
-        return {n: _widened(a.view("<u2")) if a.dtype == "V2" else a for n, a in arrays.items()}
-    except (ValueError, OSError, EOFError, zipfile.BadZipFile) as error:
+    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise RondelError(f"--features: {path} holds no plain arrays ({error})") from None
+    # NumPy has no bfloat16, and saves that of JAX as plain pairs of bytes.
+    return {n: _widened(a.view("<u2")) if a.dtype == "V2" else a for n, a in arrays.items()}
 
 
 def _safetensors(path: Path) -> Arrays:
     """Not through safetensors.numpy, which cannot read bfloat16."""
+    with reporting_damage(path), parsing(safetensors.SafetensorError):
+        tensors = dict(safetensors.deserialize(path.read_bytes()))
     found = {}
-    with reporting_damage(path):
-        for name, stored in sorted(
-            safetensors.deserialize(path.read_bytes()), key=lambda pair: pair[0]
-        ):
-            kind = stored["dtype"]
-            if kind not in _DTYPES:
-                raise RondelError(f"--features: {path} holds {kind} numbers; save them as float32")
-            array = np.frombuffer(stored["data"], _DTYPES[kind]).reshape(stored["shape"])
-            found[name] = _widened(array) if kind == "BF16" else array
+    for name, stored in sorted(tensors.items()):
+        if (kind := stored["dtype"]) not in _DTYPES:
+            raise RondelError(f"--features: {path} holds {kind} numbers; save them as float32")
+        array = np.frombuffer(stored["data"], _DTYPES[kind]).reshape(stored["shape"])
+        found[name] = _widened(array) if kind == "BF16" else array
     return found
 
 

@@ -66,9 +66,10 @@ def _items(column: Column, cells: Sequence[str]) -> list[list[str]]:
 
 def _list_items(cell: str) -> list[str]:
     try:
-        return list(map(as_text, json.loads(cell)))
+        items = list(json.loads(cell))
     except (ValueError, TypeError, RecursionError):
         return list(map(_unquoted, _LITERAL.findall(cell.strip()[1:-1])))
+    return list(map(as_text, items))
 
 
 def _unquoted(item: str) -> str:

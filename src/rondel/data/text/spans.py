@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from rondel.errors import FormatError
+
 Tags = Sequence[str | None]  # None where a step has no label
 # "mixed" marks spans by no one rule, and "none" marks none.
 Rule = Literal["IO", "IOB1", "IOB2", "IOE1", "IOE2", "BIOES", "mixed", "none"]
@@ -47,7 +49,7 @@ class Scheme:
 
     def __post_init__(self) -> None:
         if len(self.letters) not in (0, len(_ROLES)):
-            raise ValueError("a scheme of tags needs a letter for each role")
+            raise FormatError("a scheme of tags needs a letter for each role")
 
     @property
     def marks_spans(self) -> bool:

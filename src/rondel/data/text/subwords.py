@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from rondel.data.text.pieces import Located
+from rondel.errors import FormatError
 from rondel.store.vocabulary import UNKNOWN, Vocabulary, normal
 
 SPACE = "▁"  # starts a word's first piece
@@ -42,9 +43,11 @@ class Subwords:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._tokens = vocabulary.tokens
         numbers = {_UNKNOWN: UNKNOWN} | vocabulary.numbers
+        if any(len(pair) != 2 for pair in vocabulary.merges):
+            raise FormatError("a merge of subwords is no pair")
         merges = [(left, right) for left, right in vocabulary.merges]
         if not all(part in numbers for pair in merges for part in (*pair, "".join(pair))):
-            raise ValueError("a merge of subwords is not in the vocabulary")
+            raise FormatError("a merge of subwords is not in the vocabulary")
         self._tokenizer = _tokenizer(models.BPE(numbers, merges, unk_token=_UNKNOWN))
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from rondel.arrays import Flags, Floats, Integers
 from rondel.data.time.opening import DAY_MINUTES, MINUTE, MONDAY, WEEK_MINUTES, opening_hours
+from rondel.errors import FormatError
 from rondel.store.schema import Step
 
 Moments = NDArray[np.datetime64 | np.int64]  # times, or the plain numbers of steps
@@ -55,7 +56,7 @@ class Calendar:
     def __post_init__(self) -> None:
         for unit, places in (("days", self.days), ("open", self.open)):
             if (self.unit == unit) != bool(places) or list(places) != sorted(set(places)):
-                raise ValueError("its calendar's days or hours are out of order")
+                raise FormatError("its calendar's days or hours are out of order")
 
     @classmethod
     def infer(cls, series: list[Moments]) -> "Calendar":

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rondel.engine.evaluate import evaluate, named
-from rondel.errors import RondelError
+from rondel.errors import FormatError, RondelError
 from rondel.nn.own_cells.cell_arguments import CellCall, read_sequences
 from rondel.nn.own_cells.recurrent import Recurrent
 from rondel.nn.own_cells.stacked import Stacked
@@ -27,7 +27,7 @@ class ProgramCell(nn.Module):
         self.stored, self.output_size = stored, stored.program.outputs[0].width
         for name, size in stored.sizes().items():
             if tensors[name].numel() != size or tensors[name].dtype != torch.float32:
-                raise ValueError(f"{name} does not fit its program")
+                raise FormatError(f"{name} does not fit its program")
         self.weights = nn.ParameterList(
             tensors[f"weights.{k}"] for k in range(len(stored.weight_names))
         )
@@ -117,7 +117,7 @@ def as_program(layer: Recurrent, width: int) -> ProgramCell:
     try:
         stored = StoredCell(name, tuple(map(label, parts.weights)), program)
         stored = StoredCell.from_json(stored.to_json())
-    except ValueError as error:
+    except FormatError as error:
         raise _cannot_store(name, str(error)) from None
     dense = {
         key: tensor.detach().float().clone(memory_format=torch.contiguous_format)

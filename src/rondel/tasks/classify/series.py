@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from rondel.data.readers.examples import Examples, Input
+from rondel.errors import FormatError
 from rondel.options import Options
 from rondel.store.config import ModelConfig
 from rondel.tasks.base import Figures
@@ -71,7 +72,7 @@ class ClassifySeries(ChoosingClass[SeriesFacts]):
     @property
     def _channels(self) -> int:
         if not self.facts.scaling:
-            raise KeyError("scaling")
+            raise FormatError("no 'scaling'")
         return self.facts.scaling.width
 
     def new_network(self) -> WholeReader:

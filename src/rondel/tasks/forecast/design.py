@@ -11,7 +11,7 @@ import numpy as np
 from rondel.arrays import Floats
 from rondel.data.readers.series import Series, SeriesSet
 from rondel.data.time.calendar import Calendar
-from rondel.errors import RondelError
+from rondel.errors import FormatError, RondelError
 from rondel.options import Options, Settled
 from rondel.store.config import ModelConfig
 from rondel.store.scaling import moments
@@ -94,11 +94,11 @@ class ForecastFacts:
         for tail in [*self.tails.values(), *(self.earlier or {}).values()]:
             check_sizes("columns and tails", targets + inputs, *map(len, tail.rows or [[]]))
         if max(self.period, self.segment / 2, self.week or 0) > options.lookback:
-            raise ValueError("its period or its segment is longer than its lookback")
+            raise FormatError("its period or its segment is longer than its lookback")
         if len(set(self.cycles)) < len(self.cycles) or (
             self.calendar.unit == "number" and (self.cycles or options.holidays)
         ):
-            raise ValueError("its calendar does not fit its steps")
+            raise FormatError("its calendar does not fit its steps")
 
     def standardised(self, inputs: Floats) -> Floats:
         """[..., inputs]. A category's code stays as it is."""

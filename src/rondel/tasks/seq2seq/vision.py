@@ -4,7 +4,6 @@ import functools
 import hashlib
 import importlib
 import io
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,6 +18,7 @@ from rondel.arrays import Floats32
 from rondel.data.readers.images import read_image
 from rondel.data.waiting import watched
 from rondel.errors import RondelError
+from rondel.parsing import entry, parse_json, parsing
 from rondel.store.files import reporting_damage
 from rondel.store.folder import ENCODER_FILES
 from rondel.store.writing import write_whole
@@ -28,6 +28,8 @@ DEFAULT = "facebook/dinov2-small"
 _FAMILIES = ("dinov2", "vit", "resnet", "convnext", "convnextv2", "regnet")
 _UNTRUSTED = ("implementation", "auto_map", "quantization", "transformers_weights")
 _BATCH = 16
+_Size = int | dict[str, int] | None
+_Channels = float | tuple[float] | tuple[float, float, float]
 
 
 def _library(name: str) -> ModuleType:
@@ -84,13 +86,15 @@ class Encoder:
     def _preparation(self) -> Preparation:
         with reporting_damage(self._folder):
             settings = self._folder / ENCODER_FILES[2]
-            stored = json.loads(settings.read_bytes()) if settings.exists() else {}
-            size = stored.get("crop_size") or stored.get("size") or 224
-            return Preparation(
-                min(max(size.values()) if isinstance(size, dict) else int(size), 1024),
-                np.array(stored.get("image_mean", [0.485, 0.456, 0.406]), np.float32),
-                np.array(stored.get("image_std", [0.229, 0.224, 0.225]), np.float32),
-            )
+            stored = parse_json(settings.read_bytes()) if settings.exists() else {}
+            size = entry(stored, "crop_size", _Size, 0) or entry(stored, "size", _Size, 0) or 224
+            mean = entry(stored, "image_mean", _Channels, [0.485, 0.456, 0.406])
+            std = entry(stored, "image_std", _Channels, [0.229, 0.224, 0.225])
+        return Preparation(
+            min(max(size.values()) if isinstance(size, dict) else size, 1024),
+            np.array(mean, np.float32),
+            np.array(std, np.float32),
+        )
 
     def __call__(self, paths: Sequence[Path], device: torch.device) -> list[Floats32]:
         places = [self._cache / hashlib.sha256(path.read_bytes()).hexdigest() for path in paths]
@@ -121,13 +125,15 @@ class Encoder:
         library.logging.set_verbosity_error()
         library.logging.disable_progress_bar()
         with reporting_damage(self._folder), torch.random.fork_rng([]):
-            stored = json.loads((self._folder / ENCODER_FILES[0]).read_bytes())
-            if stored["model_type"] not in _FAMILIES:
+            stored = parse_json((self._folder / ENCODER_FILES[0]).read_bytes())
+            if entry(stored, "model_type") not in _FAMILIES:
                 raise RondelError(
                     f"--encoder: expected one of {', '.join(_FAMILIES)}, got {stored['model_type']}"
                 )
             plain = {k: v for k, v in stored.items() if not any(word in k for word in _UNTRUSTED)}
-            model = library.AutoModel.from_pretrained(
-                self._folder, config=library.AutoConfig.for_model(**plain), use_safetensors=True
-            )
+            with parsing(Exception):  # transformers builds from a config without checking it
+                config = library.AutoConfig.for_model(**plain)
+                model = library.AutoModel.from_pretrained(
+                    self._folder, config=config, use_safetensors=True
+                )
         return model.float().eval()

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from rondel import cells
-from rondel.errors import RondelError, is_out_of_memory
+from rondel.errors import FormatError, RondelError, is_out_of_memory
 from rondel.nn.own_cells.program_cell import ProgramCell, as_program, own_cells, storable_copy
 from rondel.options import cell_file
 from rondel.program.stored import StoredCell
@@ -66,19 +66,19 @@ def find_cell(name: str) -> CellClass:
 
 
 def _reporting_errors(path: Path, what: str, action: Callable[[], object]) -> object:
-    """An error in the user's file is told in a line, with its place."""
+    """An error in the user's file is told in a line, with its place. A bug of ours is not."""
     try:
         return action()
     except RondelError:
         raise
     except Exception as error:
-        if is_out_of_memory(error):
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f.lineno for f in frames if Path(f.filename).resolve() == path.resolve()]
+        # rondel refuses a cell's results with the first two, and Python its file with the last.
+        refusal = isinstance(error, ValueError | TypeError | SyntaxError)
+        ours = Path(frames[-1].filename).is_relative_to(Path(__file__).parents[2])
+        if is_out_of_memory(error) or (ours and not lines and not refusal):
             raise
-        lines = [
-            frame.lineno
-            for frame in traceback.extract_tb(error.__traceback__)
-            if Path(frame.filename).resolve() == path.resolve()
-        ]
         place = f"{path}, line {lines[-1]}" if lines else str(path)
         raise RondelError(
             f"--cell: {place}: {what} failed with {type(error).__name__}: {error}"
@@ -127,7 +127,7 @@ def put_programs(network: nn.Module, weights: Weights) -> None:
         stored = StoredCell.from_json(weights.programs[name])
         sizes = stored.program.inputs[0], stored.program.outputs[0].width
         if sizes != (width, units):
-            raise ValueError(
+            raise FormatError(
                 f"expected a cell from {width} to {units} numbers, "
                 f"got one from {sizes[0]} to {sizes[1]}"
             )

@@ -13,7 +13,7 @@ from rondel.data.output.panels import TracePanel
 from rondel.data.output.tables import Predictions, beside
 from rondel.data.readers.signals import Signals
 from rondel.data.reading import Known
-from rondel.errors import RondelError
+from rondel.errors import FormatError, RondelError
 from rondel.options import Options
 from rondel.store.config import ModelConfig
 from rondel.store.scaling import Scaling
@@ -63,7 +63,7 @@ class RegressFrames(Task[Signals, Recordings, SignalFacts]):
     def check(self) -> None:
         self.facts.scaling.check()
         if not (self.options.per_frame and self.options.label):
-            raise ValueError("its options are not those of a model for frames")
+            raise FormatError("its options are not those of a model for frames")
 
     @classmethod
     def split(cls, data: Signals, options: Options) -> tuple[Signals, Signals]:

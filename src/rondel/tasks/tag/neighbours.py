@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from rondel.data.text.spans import Scheme
 from rondel.data.text.splitting import are_characters
+from rondel.errors import FormatError
 from rondel.store.vocabulary import Vocabulary, normal
 
 Tokens = Sequence[str]
@@ -77,7 +78,7 @@ def further_neighbours(sentences: Sequence[Tokens], known: Vocabularies) -> dict
 
 def neighbour_traits(known: Vocabularies) -> list[str]:
     if "familiarity" in known and _LOWER not in known:
-        raise KeyError(_LOWER)
+        raise FormatError(f"no {_LOWER!r}")
     return [trait for trait in _TRAITS if trait in known]
 
 
