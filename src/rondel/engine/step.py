@@ -96,15 +96,15 @@ class _Step(torch.autograd.Function):
         if needs_reference(d_state):
             return None, None, None, *_backward_in_torch(kernel, given, d_state, wanted)
         x, h, _, weight_ih, *_ = given
-        grads = [saved.new_empty(given[k].shape) if wanted[k] else None for k in range(3)]
+        grads = [saved.new_empty(*given[k].shape) if wanted[k] else None for k in range(3)]
         d_x = d_z = None
         if ctx.collector.is_awaited():
             d_x = saved.new_empty(x.shape[0], weight_ih.shape[0])
             d_z = torch.empty_like(d_x) if kernel.cell == "gru" else None
-            # Copies, as a hook may change either in place before the collector reads them: an
+            # A copy, as a hook may change x or h in place before the collector reads them: an
             # optimiser that steps inside backward does so to a learned input or first state.
-            operands = x.clone(), None if h is None else h.clone()
-            ctx.collector.add(Frames(*operands, d_x, d_x if d_z is None else d_z))
+            operands = torch.cat((x, x.new_zeros(len(x), kernel.hidden) if h is None else h), 1)
+            ctx.collector.add(Frames(operands, d_x, d_x if d_z is None else d_z))
         kernel.core.backward(
             cpu.dense(given[:5]),
             to_dlpack(saved),

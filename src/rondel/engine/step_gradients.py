@@ -18,8 +18,7 @@ _MOST_ROWS = 1024  # that wait for their product
 class Frames(NamedTuple):
     """The operands of a step's two products, and the gradients of their results."""
 
-    x: Tensor
-    h: Tensor | None  # None for zeros
+    operands: Tensor  # x and h, side by side
     d_x: Tensor
     d_z: Tensor
 
@@ -38,20 +37,18 @@ class _Sums:
         if self._rows >= _MOST_ROWS:
             self.totals()
         self._waiting.append(frames)
-        self._rows += frames.x.shape[0]
+        self._rows += frames.d_x.shape[0]
 
     def totals(self) -> list[Tensor | None]:
         waiting, self._waiting, self._rows = self._waiting, [], 0
         d_x = torch.cat([frames.d_x for frames in waiting])
         d_z = d_x if waiting[0].d_z is waiting[0].d_x else torch.cat([f.d_z for f in waiting])
+        operands = torch.cat([frames.operands for frames in waiting])
         with torch.autocast("cpu", enabled=False):
-            if self._shapes[0]:
-                self._add(0, d_x.T @ torch.cat([frames.x for frames in waiting]))
+            if shape := self._shapes[0]:
+                self._add(0, d_x.T @ operands[:, : shape[1]])
             if shape := self._shapes[1]:
-                states = [
-                    d_z.new_zeros(len(x), shape[1]) if h is None else h for x, h, *_ in waiting
-                ]
-                self._add(1, d_z.T @ torch.cat(states))
+                self._add(1, d_z.T @ operands[:, -shape[1] :])
         for k, d_result in ((2, d_x), (3, d_z)):
             if self._shapes[k]:
                 self._add(k, d_result.sum(0))
