@@ -133,6 +133,7 @@ def test_nor_is_one_in_reading_a_pretrained_table(monkeypatch):
         ("v1/frames", "config.json", ["facts", "scaling", "means"], [0], "load stream resume"),
         ("v1/frames", "config.json", ["facts", "scaling", "gappy"], [[]], "load stream resume"),
         ("v1/tag", "config.json", ["facts", "counts"], [1], "load resume"),
+        ("v2/topics", "config.json", ["options", "label_separator"], None, "load"),
         ("v1/translate", "vocabulary.json", ["target", "merges"], [["a"]], "load"),
     ],
 )
@@ -165,3 +166,20 @@ def test_a_byte_that_is_no_byte_is_damage(stored, cli):
     content["tokens"] |= {"kind": "byte", "tokens": ["한"] * len(content["tokens"]["tokens"])}
     path.write_text(json.dumps(content))
     assert "is damaged" in cli("sample", path.parent).refusal()
+
+
+def test_a_missing_moment_of_the_optimiser_is_damage(stored):
+    folder = stored("v1/lm")
+    arrays, about = read_arrays(path := folder / "resume.safetensors")
+    del arrays["updater/0.exp_avg"]
+    write_arrays(path, arrays, about)
+    with pytest.raises(rondel.RondelError, match="is damaged"):
+        samples.resume("lm", folder)
+
+
+def test_a_programs_number_that_is_none_is_damage(stored):
+    arrays, about = read_arrays(path := stored("v2/wake_word.safetensors"))
+    about["network"]["step"]["values"].append(["number", 1, [], ["one"]])
+    write_arrays(path, arrays, about)
+    with pytest.raises(rondel.RondelError, match="is damaged"):
+        Stream.load(path)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rondel.errors import FormatError
-from rondel.parsing import Json, entry, fits
+from rondel.parsing import Json, entry, fits, parsing
 from rondel.program.built_in import BuiltIn
 from rondel.program.values import (
     POINTWISE,
@@ -152,7 +152,8 @@ def _attributes(op: str, width: int, args: list[Value], given: Json) -> tuple[ob
     widths = [arg.width for arg in args]
     if op == "number":
         _require(not args and len(given) == 1 and isinstance(given[0], str), op)
-        return (float(given[0]),)
+        with parsing(ValueError):
+            return (float(given[0]),)
     if op == "product":
         return _blocks(width, args, given)
     numbers = tuple(_whole(item, 0, _LARGEST_WEIGHT) for item in given)

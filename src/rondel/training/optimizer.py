@@ -78,6 +78,8 @@ class Updater:
                 self._averages[int(index)].copy_(value)
             else:
                 state.setdefault(int(index), {})[name] = value
+        if len({frozenset(moments) for moments in state.values()}) > 1:
+            raise FormatError("a part of the optimiser's state is missing")
         with parsing(KeyError):
             self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state})
 

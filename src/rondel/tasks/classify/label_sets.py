@@ -16,8 +16,8 @@ from rondel.data.readers.examples import Examples, Input, LabelSet, SetKind
 from rondel.data.readers.several_labels import INPUT_KINDS, SET_KINDS, LabelSets, label_separator
 from rondel.data.reading import Known
 from rondel.data.tables.source import Source
-from rondel.errors import RondelError, RondelWarning
-from rondel.options import Options
+from rondel.errors import FormatError, RondelError, RondelWarning
+from rondel.options import Options, each
 from rondel.store.config import ModelConfig
 from rondel.store.schema import Count
 from rondel.tasks.base import Figures
@@ -77,6 +77,11 @@ class ChoosingSet(ManyToOne[LabelSet, Facts]):
     def __init__(self, config: ModelConfig[Facts]) -> None:
         super().__init__(config)
         self.classes = Classes(self.facts)
+
+    def check(self) -> None:
+        super().check()
+        if not self.options.label_separator and len(each(self.options.label)) < 2:
+            raise FormatError("its options are not those of a model with several labels")
 
     @classmethod
     def split(cls, data: Sets, options: Options) -> tuple[Sets, Sets]:
