@@ -11,7 +11,8 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from rondel.errors import RondelError
-from rondel.export.whole_model import traced_network
+from rondel.export.module_state import left_unchanged
+from rondel.export.whole_model import Runs, traced_network
 from rondel.nn.freezing import precision_of
 from rondel.nn.own_cells.recurrent import Recurrent
 from rondel.nn.own_cells.stacked import Stacked
@@ -48,9 +49,9 @@ class Opened(NamedTuple):
     precision: Precision  # that it holds its matrices in
 
 
-def opened(source: "Source", example: Tensor | None) -> Opened:
+def opened(source: "Source", example: Tensor | None, runs: Runs | None = None) -> Opened:
     if isinstance(source, nn.Module):
-        return Opened(of_module(source, example), precision_of(source))
+        return Opened(of_module(source, example, runs), precision_of(source))
     if isinstance(source, str | os.PathLike):
         return Opened(*read_content(existing(Path(source))))
     if not (task := getattr(source, "_task", None)):
@@ -67,9 +68,16 @@ def files_of(source: "Source") -> list[Path]:
     return getattr(source, "_files", [])
 
 
-def of_module(module: nn.Module, example: Tensor | None) -> Layer | Network:
+def of_module(
+    module: nn.Module, example: Tensor | None, runs: Runs | None = None
+) -> Layer | Network:
     if not isinstance(module, nn.Module):
         raise TypeError(f"layer: expected a torch.nn.Module, got {type(module).__name__}")
+    with left_unchanged(module):
+        return _content(module, example, runs)
+
+
+def _content(module: nn.Module, example: Tensor | None, runs: Runs | None) -> Layer | Network:
     if is_plain_layer(module) and not (example is not None and _has_hooks(module)):
         if _has_hooks(module):
             raise NeedsExample(
@@ -82,7 +90,7 @@ def of_module(module: nn.Module, example: Tensor | None) -> Layer | Network:
         return Layer(
             design, {name: x.contiguous().numpy() for name, x in plain.state_dict().items()}
         )
-    return traced_network(module, _example_for(module) if example is None else example)
+    return traced_network(module, _example_for(module) if example is None else example, runs)
 
 
 def _has_hooks(layer: nn.Module) -> bool:

@@ -1,45 +1,74 @@
-"""A user's module as a network, checked against the module on an example."""
+"""A user's module as a network, checked against the module on inputs of many sizes."""
 
 import functools
 import inspect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rondel.errors import FormatError, RondelError
+from rondel.export.check import Check, Run, stream_of
+from rondel.export.module_state import ModuleState
+from rondel.export.reference import Reference, shape_of
 from rondel.nn.freezing import plain_copy
 from rondel.nn.own_cells.cell_arguments import CellCall
 from rondel.nn.own_cells.recurrent import Recurrent
 from rondel.program.network import Axes, Network
-from rondel.runtime import Stream
 from rondel.runtime.files import put_together, taken_apart
-from rondel.runtime.shared import Shared
 from rondel.tracing.example import RowSpec
 from rondel.tracing.refusal import Unfusable, current_line
 from rondel.tracing.structure import StepResult, flatten, with_leaves
 from rondel.tracing.whole.lowering import trace
 from rondel.tracing.whole.temporal import WrongAxis, takes_lengths
 
-_TOLERANCE = 1e-3  # of the largest output
+Runs = Mapping[str, Callable[[Network], Run]]  # ways to run a network, by their names in a message
 
 
-def traced_network(module: nn.Module, example: Tensor) -> Network:
+def traced_network(module: nn.Module, example: Tensor, runs: Runs | None = None) -> Network:
+    """Traces the module and checks the result, as a stream and in each of the other `runs`."""
     example = _checked(example)
     _check_callable(module)
-    expected = _output(module, example)  # first, as an error of the module's own is the one to show
+    name, state = module._get_name(), ModuleState(module)
+    if iterators := state.iterators():
+        raise RondelError(
+            f"{name} keeps state from call to call in the iterator {iterators[0]}, which an "
+            "export would lose; remove it"
+        )
+    reference = Reference(module, example)  # first, as the module's own error is the one to show
+    try:
+        reference.check_counters()
+        network = _first_that_traces(module, reference, state)
+        check, stream = Check(reference, network), stream_of(network)
+        if reference.changed:
+            check.run_calls_in_a_row(stream)
+        check.run(stream, "its program")
+        for what, run_of in (runs or {}).items():
+            check.run(run_of(network), what)
+    except Unfusable as refusal:
+        raise RondelError(f"{name} cannot run a step at a time: {refusal}") from None
+    return network
+
+
+def _first_that_traces(module: nn.Module, reference: Reference, state: ModuleState) -> Network:
     refusals = []
-    for axes in _ways_to_read(example):
+    for axes in _ways_to_read(reference.example):
         try:
-            network = _traced(module, example, axes)
-            _compare(network, example, expected)
-            return network
+            return _traced(module, reference, axes, state)
         except Unfusable as refusal:
             refusals.append(refusal)
     telling = [refusal for refusal in refusals if not isinstance(refusal, WrongAxis)]
-    causes = telling[0] if telling else _no_axis_serves(refusals, example)
+    if reference.remembers() and reference.changed:
+        keeps = reference.keeps_state()
+        if not telling:
+            raise keeps
+        first = telling[0]
+        raise Unfusable(f"{keeps.problem}, and {first.problem}", first.remedy, first.line)
+    if telling:
+        raise telling[0]
+    causes = _no_axis_serves(refusals, reference.example)
     raise RondelError(f"{module._get_name()} cannot run a step at a time: {causes}")
 
 
@@ -79,16 +108,7 @@ def _checked(example: object) -> Tensor:
     x = torch.as_tensor(example).detach().cpu()
     if not x.dim() or not x.numel():
         raise ValueError(f"example: expected a sequence, got shape {list(x.shape)}")
-    return x.float() if x.is_floating_point() else x.long()
-
-
-def _output(module: nn.Module, x: Tensor) -> Tensor:
-    """Of a fresh copy, as a module may keep its state from call to call."""
-    with torch.no_grad():
-        y = next(iter(flatten(plain_copy(module)(x.clone()))[0]), None)
-    if not isinstance(y, Tensor):
-        raise TypeError(f"expected the module to give a tensor first, got {type(y).__name__}")
-    return y
+    return x if x.is_floating_point() else x.long()
 
 
 def _ways_to_read(example: Tensor) -> Iterator[Axes]:
@@ -105,10 +125,6 @@ def _ways_to_read(example: Tensor) -> Iterator[Axes]:
                 yield axes
     if not example.is_floating_point() and example.shape[2:].numel() > 1:
         raise ValueError("example: expected floats, or one token's number for each step")
-
-
-def _shape(axes: Axes, steps: int, rows: int) -> list[int]:
-    return [steps if axis == "time" else rows if axis == "batch" else axis for axis in axes]
 
 
 def _all_steps_at_once(layer: Recurrent, call: CellCall) -> StepResult:
@@ -133,7 +149,7 @@ def _all_steps_at_once(layer: Recurrent, call: CellCall) -> StepResult:
     return result._replace(outputs=[y[:, None] for y in result.outputs], state=final)
 
 
-def _traced(module: nn.Module, example: Tensor, axes: Axes) -> Network:
+def _traced(module: nn.Module, reference: Reference, axes: Axes, state: ModuleState) -> Network:
     def copy() -> nn.Module:
         twin = plain_copy(module)
         for layer in twin.modules():
@@ -141,13 +157,17 @@ def _traced(module: nn.Module, example: Tensor, axes: Axes) -> Network:
                 vars(layer)["_run"] = functools.partial(_all_steps_at_once, layer)
         return twin
 
-    others = _shape(tuple(axis for axis in axes if axis != "time"), 0, 1)
+    others = shape_of(tuple(axis for axis in axes if axis != "time"), 0, 1)
+    dtype = torch.float32 if reference.example.is_floating_point() else torch.int64
     try:
-        network = trace(copy, RowSpec(tuple(others), example.dtype, axes.index("time")))
-        output_axes = _output_axes(module, example, axes)
+        try:
+            network = trace(copy, RowSpec(tuple(others), dtype, axes.index("time")))
+        finally:
+            state.restore()  # which the copies share in part
+        output_axes = _output_axes(reference, axes)
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        problem = f"on {_shape(axes, 2, 1)}, a trial of two steps, it failed with {cause}"
+        problem = f"on {shape_of(axes, 2, 1)}, a trial of two steps, it failed with {cause}"
         remedy = "it must take any number of steps and rows, with each Conv1d padded on the left"
         raise WrongAxis(problem, remedy) from error
     interface = network.interface._replace(input_axes=axes, output_axes=output_axes)
@@ -159,10 +179,10 @@ def _traced(module: nn.Module, example: Tensor, axes: Axes) -> Network:
     return stored
 
 
-def _output_axes(module: nn.Module, example: Tensor, axes: Axes) -> Axes:
+def _output_axes(reference: Reference, axes: Axes) -> Axes:
     """An axis that holds both steps and rows counts as two, in the input's order."""
     base, longer, wider = (
-        _output(module, example.new_zeros(_shape(axes, *sizes))).shape
+        reference.outputs([reference.example.new_zeros(shape_of(axes, *sizes))])[0].shape
         for sizes in [(2, 2), (3, 2), (2, 3)]
     )
     found: list[Axes] = []
@@ -172,28 +192,3 @@ def _output_axes(module: nn.Module, example: Tensor, axes: Axes) -> Axes:
         rest = size // 2 ** len(named)
         found.append(named if named and rest == 1 else (*named, rest))
     return tuple(itertools.chain(*found))
-
-
-def _compare(network: Network, example: Tensor, expected: Tensor) -> None:
-    axes, output_axes, tokens, *_ = network.interface
-    x = _steps_and_rows_first(example, axes)
-    stream = Stream(Shared(network, x.shape[1], "float32"), x.shape[1])
-    y = torch.from_numpy(stream.run((x[..., 0] if tokens else x).numpy()))
-    theirs = expected.reshape(_shape(output_axes, *x.shape[:2])).float()
-    theirs = _steps_and_rows_first(theirs, output_axes)
-    ours, finite = y[-len(theirs) :], theirs[theirs.isfinite()]
-    bound = _TOLERANCE * max(finite.abs().max().item() if len(finite) else 0, 1e-3)
-    if ours.shape != theirs.shape or not torch.allclose(ours, theirs, 0, bound, True):
-        raise Unfusable(
-            "on the example, its program gives other results than it does",
-            "it must treat each row alone, so check batch_first",
-        )
-
-
-def _steps_and_rows_first(x: Tensor, axes: Axes) -> Tensor:
-    """As [T, N, width], where an axis that it lacks has the size 1."""
-    names = list(axes)
-    for name in ("batch", "time"):
-        x = x.movedim(names.index(name), 0) if name in names else x[None]
-        names = [name, *(axis for axis in names if axis != name)]
-    return x.reshape(*x.shape[:2], -1)

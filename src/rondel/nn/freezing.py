@@ -33,10 +33,11 @@ def freeze(model: Model, weights: Precision = "float32") -> Model:
     return frozen.requires_grad_(False).eval()
 
 
-def plain_copy(model: nn.Module) -> nn.Module:
-    """With rondel's layers, not frozen, in float32 on the CPU and in eval mode."""
+def plain_copy(model: nn.Module, dtype: torch.dtype | None = torch.float32) -> nn.Module:
+    """Copies it to the CPU, in eval mode and with rondel's layers, not frozen. Without a `dtype`
+    its tensors keep theirs."""
     with torch.inference_mode(False), warnings.catch_warnings(action="ignore"):
-        twin = swap(copy.deepcopy(model, _computed(model)), "save").to("cpu", torch.float32)
+        twin = swap(copy.deepcopy(model, _computed(model)), "save").to("cpu", dtype)
     for module in _layers(twin):
         module._packed = None
     return twin.eval()

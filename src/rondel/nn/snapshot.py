@@ -19,7 +19,7 @@ _SETTINGS = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "
 
 def is_plain_layer(module: nn.Module) -> bool:
     """Whether it is one of the layers or cells, with no forward of its own."""
-    return type(module).forward in _FORWARDS
+    return type(module).forward in _FORWARDS and "forward" not in vars(module)
 
 
 def snapshot(layer: object, dtype: torch.dtype) -> Stack:

@@ -14,16 +14,23 @@ _AUTOGRAD = torch._C._autograd
 @contextlib.contextmanager
 def trial() -> Iterator[None]:
     """A trial uses up no random numbers, and no observer of operators sees it."""
-    state, differentiated = torch.get_rng_state(), torch.is_grad_enabled()
+    differentiated = torch.is_grad_enabled()
+    with (
+        keeping_the_seed(),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(differentiated),
+        _disable_current_modes(),
+        without_saved_tensor_hooks(),
+        plain_operators(),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def keeping_the_seed() -> Iterator[None]:
+    state = torch.get_rng_state()
     try:
-        with (
-            torch.inference_mode(False),
-            torch.set_grad_enabled(differentiated),
-            _disable_current_modes(),
-            without_saved_tensor_hooks(),
-            plain_operators(),
-        ):
-            yield
+        yield
     finally:
         torch.set_rng_state(state)
 

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from rondel.errors import RondelError
+from rondel.export.check import Run, module_layout, time_major
 from rondel.export.sources import as_module, files_of, opened
 from rondel.nn.own_cells.stacked import Stacked
 from rondel.nn.stack import Stack
@@ -85,7 +86,11 @@ def _of_task(source: "Source", task: AnyTask) -> Written:
 def _of_layers(source: "Source", example: Tensor | None, path: Path) -> Written:
     if isinstance(source, Stacked) and source.bidirectional:
         return _of_both_directions(source, source.batch_first)
-    content, batch_first = opened(source, example).content, getattr(source, "batch_first", False)
+    runs = {"its ONNX graph": _in_onnx_runtime} if importlib.util.find_spec("onnxruntime") else {}
+    content, batch_first = (
+        opened(source, example, runs).content,
+        getattr(source, "batch_first", False),
+    )
     with reporting_damage(Path(source) if isinstance(source, str | os.PathLike) else path):
         if not isinstance(content, Layer):
             return _of_network(network_of(content), "input", "output")
@@ -101,6 +106,24 @@ def _of_network(network: Network, input: str, output: str) -> Written:
         [] if "h" in network.parts else [part.tolist() for part in network.first_state().values()]
     )
     return network_model(network, input, output), {"initial_state": first}
+
+
+def _in_onnx_runtime(network: Network) -> Run:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    graph = _of_network(network, "input", "output")[0].SerializeToString()
+    session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+    axes, output_axes, tokens, *_ = network.interface
+
+    def run(frames: Tensor) -> Tensor:
+        first = network.first_state().items()
+        inputs = {name: part[:, None].repeat(frames.shape[1], 1) for name, part in first}
+        inputs["input"] = module_layout(frames if tokens else frames.float(), axes).numpy()
+        return time_major(torch.from_numpy(session.run(["output"], inputs)[0]), output_axes)
+
+    return run
 
 
 def _of_both_directions(layers: Stack | Stacked, batch_first: bool) -> Written:

@@ -50,11 +50,7 @@ def _shares(name: str, bounds: tuple[int | str | None, ...]) -> list[dict[Point,
     """Each tensor's gradient, at points that have the operands in every order."""
     choices = [[own] if isinstance(own, int) else [0, 1, 2] for own in bounds if own is not None]
     points = list(itertools.product([-1, 0, 0.5, 1, 2], *choices))
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x),  # not a checkpoint's
-    ):
+    with torch.inference_mode(False), torch.enable_grad():
         columns = torch.tensor(points, dtype=torch.float32, device="cpu", requires_grad=True).T
         x, *others = columns.unbind()
         tensors = others if "tensor" in bounds else []

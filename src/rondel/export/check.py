@@ -1,0 +1,174 @@
+"""Checks an exported step against the module that it came from, on inputs of many sizes."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from rondel.export.reference import Reference, shape_of
+from rondel.program.network import Axes, Network
+from rondel.runtime import Stream
+from rondel.runtime.shared import Shared
+from rondel.tracing.refusal import Unfusable
+
+# From frames [T, N, width] and the first state to each step's output, or only the last one's.
+Run = Callable[[Tensor], Tensor]
+
+_SIZES = [(1, 1), (1, 3), (2, 1), (2, 2), (3, 4), (4, 1), (5, 2), (8, 5), (17, 3), (2, 65)]
+_LONG, _CALLS = 2000, 200  # steps of the long sequence, and calls in a row
+_MOST_PRODUCTS, _FEWEST_FRAMES, _MOST_FRAMES = 2 * 10**9, 256, 20_000  # of one trial
+_STREAM_BATCH = 16
+_TOLERANCE = 1e-4  # of the range of each output
+_JITTERS, _MARGIN = 8, 4
+
+
+def stream_of(network: Network) -> Run:
+    shared = Shared(network, _STREAM_BATCH, "float32")
+
+    def run(frames: Tensor) -> Tensor:
+        frames = frames[..., 0] if network.interface.tokens else frames
+        parts = frames.split(_STREAM_BATCH, 1)
+        ys = (Stream(shared, x.shape[1]).run(x.numpy()) for x in parts)
+        return torch.cat(list(map(torch.from_numpy, ys)), 1)
+
+    return run
+
+
+class Check:
+    """Raises Unfusable where an export gives other results than its module."""
+
+    def __init__(self, reference: Reference, network: Network) -> None:
+        self._reference, self._generator = reference, torch.Generator().manual_seed(0)
+        self._axes, self._output_axes, self._tokens, *_ = network.interface
+        self._example = time_major(reference.example, self._axes)
+        weights = sum(array.size for array in network.weights) + 1
+        self._most_frames = min(max(_MOST_PRODUCTS // weights, _FEWEST_FRAMES), _MOST_FRAMES)
+
+    def run(self, export: Run, name: str) -> None:
+        """Compares single calls of many sizes."""
+        remedy = "it must treat each row alone, and not branch by the number of steps or rows"
+        if self._reference.example.dtype == torch.float64:
+            remedy += "; an export computes in float32, so centre and scale large numbers first"
+        if not self._agrees(export, [self._example]):
+            raise self._refusal(f"on the example, {name}", remedy)
+        for steps, rows in self._sizes():
+            if not self._agrees(export, [self._draw(steps, rows)]):
+                size = f"{steps:,} time step{'s' * (steps > 1)} in a batch of {rows:,}"
+                raise self._refusal(f"on {size}, {name}", remedy)
+
+    def _refusal(self, subject: str, remedy: str) -> Unfusable:
+        if self._reference.remembers() and not self._reference.changed:
+            return self._reference.keeps_state()  # somewhere out of sight
+        return Unfusable(f"{subject} gives other results than it does", remedy)
+
+    def run_calls_in_a_row(self, export: Run) -> None:
+        """A call must start afresh, or go on from the last one just as a stream does."""
+        lengths = [1, 1, 3, 1, 2, 7, *[1] * min(_CALLS, self._most_frames)]
+        calls = self._draw(sum(lengths), min(self._example.shape[1], 2)).split(lengths)
+        with contextlib.suppress(_Undefined):
+            outputs = self._outputs(calls)
+            for k in (1, 2, len(calls) - 1):
+                alone = self._outputs([calls[k]])[0]
+                if not torch.equal(outputs[k].nan_to_num(), alone.nan_to_num()):
+                    if self._agrees(export, calls):
+                        return
+                    raise self._reference.keeps_state()
+
+    def _sizes(self) -> Iterator[tuple[int, int]]:
+        """A branch by size compares with some number, which the module's code or state has."""
+        named = sorted({n + k for n in self._reference.integers for k in (0, 1) if n > 0})
+        sizes = [*_SIZES, (min(_LONG, self._most_frames // 2), 2)]
+        sizes += [(1, self._example.shape[1]), (len(self._example), 1)]
+        costs = itertools.accumulate(named)
+        for n in (n for n, cost in zip(named, costs, strict=True) if cost <= self._most_frames):
+            sizes += [(n, 1), (2, n)]
+        batched = "batch" in self._axes
+        return iter(dict.fromkeys((steps, rows if batched else 1) for steps, rows in sizes))
+
+    def _draw(self, steps: int, rows: int) -> Tensor:
+        """Draws frames within each feature's range in the example, or else near its one value."""
+        x, shape = self._example.flatten(0, 1), (steps, rows, self._example.shape[2])
+        if self._tokens:
+            count = self._tokens if self._tokens < 1 << 24 else max(int(x.max()) + 1, 2)
+            return torch.randint(count, shape, generator=self._generator)
+        x = x.where(x.isfinite(), x.nan_to_num(torch.nan, torch.nan, torch.nan).nanmedian(0).values)
+        low, high = x.nan_to_num().aminmax(dim=0)
+        near = (low / 2).where(low != 0, low.abs().max() if low.any() else 1)
+        # Skewed, so that sums and running means move away from where they start.
+        share = torch.rand(shape, generator=self._generator, dtype=x.dtype).square()
+        return low + share * (high - low).where(high > low, near)
+
+    def _outputs(self, calls: Sequence[Tensor], jitter: bool = False) -> list[Tensor]:
+        """Returns the module's outputs for calls in a row, each as [T or 1, N, width]."""
+        inputs = [module_layout(x, self._axes) for x in calls]
+        try:
+            ys = self._reference.outputs(inputs, self._generator if jitter else None)
+        except Exception as error:
+            raise _Undefined from error
+        shapes = [shape_of(self._output_axes, *x.shape[:2]) for x in calls]
+        if [y.numel() for y in ys] != [torch.Size(shape).numel() for shape in shapes]:
+            return [torch.empty(0, 0, 0)] * len(calls)
+        pairs = zip(ys, shapes, strict=True)
+        return [time_major(y.reshape(shape).double(), self._output_axes) for y, shape in pairs]
+
+    def _agrees(self, export: Run, calls: Sequence[Tensor]) -> bool:
+        """Each output has its own tolerance. Where that is exceeded, the module shows how far it
+        magnifies rounding, by how far it moves when its weights and inputs are jittered."""
+        try:
+            expected = torch.cat(self._outputs(calls))
+        except _Undefined:
+            return True
+        actual = export(torch.cat(list(calls))).double()
+        if "time" not in self._output_axes:
+            ends = itertools.accumulate(map(len, calls))
+            actual = actual[[end - 1 for end in ends]] if len(calls) > 1 else actual[-1:]
+        if actual.shape != expected.shape:
+            return False
+        finite = expected.abs() < 1e30  # on the way to an overflow, any rounding decides
+        if calls[0] is self._example and (expected.isnan() != actual.isnan()).any():
+            return False
+        error = (actual - expected).where(finite, 0).abs().nan_to_num(torch.inf)
+        top = expected.where(finite, -torch.inf).amax((0, 1))
+        spread = (top - expected.where(finite, torch.inf).amin((0, 1))).clamp(min=0)
+        size = expected.where(finite, 0).abs()
+        rounding = 8 * torch.finfo(self._reference.precision).eps * size
+        bound = _TOLERANCE * spread + rounding + 1e-15 * size.max() + 1e-36
+        noise = torch.zeros_like(expected[:, :1])
+        for _ in range(_JITTERS):
+            if (error <= bound + _MARGIN * noise).all():
+                return True
+            moved = torch.cat(self._outputs([self._jittered(x) for x in calls], jitter=True))
+            moved = (moved - expected).where(finite, 0).abs().nan_to_num(torch.inf)
+            noise = noise.maximum(moved.amax(1, keepdim=True).cummax(0).values)
+        # An output that nothing moves is saturated, and has only its activation's absolute error.
+        saturated = 1e-6 * size.max().clamp(max=1) * (noise[-1] == 0) * (spread == 0)
+        return bool((error <= bound + _MARGIN * noise + saturated).all())
+
+    def _jittered(self, x: Tensor) -> Tensor:
+        if self._tokens:
+            return x
+        values = self._example.flatten(0, 1).nan_to_num(0, 0, 0)
+        size = 1e-5 * (values.amax(0) - values.amin(0)) + torch.finfo(x.dtype).eps * x.abs()
+        return x + size * torch.randn(x.shape, generator=self._generator, dtype=x.dtype)
+
+
+class _Undefined(Exception):
+    """The module raises an error for these inputs, so there is nothing to differ from."""
+
+
+def time_major(x: Tensor, axes: Axes) -> Tensor:
+    """Returns [T, N, width], where an axis that the tensor lacks has the size 1."""
+    names = list(axes)
+    for name in ("batch", "time"):
+        x = x.movedim(names.index(name), 0) if name in names else x[None]
+        names = [name, *(axis for axis in names if axis != name)]
+    return x.reshape(*x.shape[:2], -1)
+
+
+def module_layout(x: Tensor, axes: Axes) -> Tensor:
+    """Undoes `time_major` for an input."""
+    named = [axes.index(name) for name in ("time", "batch") if name in axes]
+    x = x.reshape(*x.shape[: len(named)], *(n for n in axes if isinstance(n, int)))
+    return x.movedim(list(range(len(named))), named).contiguous()
