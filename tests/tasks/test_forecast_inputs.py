@@ -85,15 +85,18 @@ def test_the_forecast_starts_after_the_last_value(cli):
     assert "has none" in cli("predict a --future future.csv", data).refusal()
 
 
-def test_onnx_takes_known_columns_and_does_without_the_calendar(model, tmp_path):
+def test_onnx_takes_known_columns_and_needs_the_calendar(model, tmp_path):
     table = ahead(shop(), 600)
     rondel.to_onnx(model, path := tmp_path / "m.onnx")
     session, given = onnxruntime.InferenceSession(path), model.onnx_inputs(table)
-    assert [own.name for own in session.get_inputs()] == ["past", "target", "known"]
+    assert [own.name for own in session.get_inputs()] == ["past", "target", "known", "calendar"]
     expected = model.predict(table)[["prediction", "lower", "upper"]].to_numpy()
     assert pytest.approx(expected, rel=1e-4) == np.concatenate(session.run(None, given)).T
     twice = {name: own.repeat(2, 0) for name, own in given.items() if name != "calendar"}
-    assert session.run(None, twice)[0][1] == pytest.approx(expected[:, 0], abs=3)
+    with pytest.raises(ValueError, match="calendar"):
+        session.run(None, twice)
+    shared = session.run(None, twice | {"calendar": given["calendar"]})
+    assert shared[0][1] == pytest.approx(expected[:, 0], rel=1e-4)
 
 
 def test_a_column_that_is_constant_in_a_series_describes_it():

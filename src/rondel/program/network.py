@@ -43,6 +43,11 @@ class Interface(NamedTuple):
     # Frames are first standardised with these, in as many bits as they come in.
     moments: tuple[Floats, Floats] | None = None
     quantities: bool = False  # whether an output is a label's value, and not its probability
+    wide_inputs: bool = False  # whether raw frames need float64
+    # Where outputs need float64, the program's are standardised, and these take them to units.
+    output_moments: tuple[Floats, Floats] | None = None
+    thresholds: Floats32 | None = None  # of labels of which any number may hold
+    at_least_one: bool = False  # whether the likeliest of those always holds
 
 
 class Network(NamedTuple):
@@ -83,8 +88,9 @@ class Network(NamedTuple):
 
     def on_raw_frames(self) -> "Network":
         """With the standardising inside the step, for frames that come in float32. A mean is taken
-        off in two parts, as one float32 may miss it by more than its feature varies."""
-        if self.interface.moments is None:
+        off in two parts, as one float32 may miss it by more than its feature varies. Frames that
+        need float64 keep their moments, for the back end to apply."""
+        if self.interface.moments is None or self.interface.wide_inputs:
             return self
         means, scales = self.interface.moments
         with np.errstate(over="ignore", invalid="ignore"):

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from rondel.arrays import Floats
 from rondel.errors import FormatError, RondelError
 from rondel.options import Settled, each
 from rondel.parsing import Entries, entry, record
@@ -28,7 +29,7 @@ from rondel.runtime.files import Design, check_floats, layer_sizes
 from rondel.store.config import StoredConfig
 from rondel.store.files import Arrays
 from rondel.store.folder import Weights
-from rondel.store.scaling import LIMIT, Scaling, label_moments
+from rondel.store.scaling import LIMIT, Scaling, label_moments, needs_float64
 
 Item = TypeVar("Item")
 
@@ -92,10 +93,19 @@ def _of_frames(config: StoredConfig, design: Design, weights: Weights) -> Networ
     if config.task != "tag" and facts["kind"] != "frames":
         y = _pooled(builder, y, config.options.pooling, carried)
     y, labels = builder.linear(y, weights.arrays["head.weight"], weights.arrays["head.bias"]), None
+    thresholds, output_moments = weights.arrays.get("head.thresholds"), None
     if config.task == "regress":
         names = each(config.options.label)
-        y, labels = _in_units(builder, y, config), names if len(names) > 1 else None
-    elif "head.thresholds" in weights.arrays:
+        labels = names if len(names) > 1 else None
+        mean, scale = (entry(facts, key, float | list[float]) for key in ("mean", "scale"))
+        moments = label_moments(mean, scale, len(names) or 1)
+        if y.width != len(moments[0]):
+            raise FormatError("the labels and the weights differ in number")
+        if needs_float64(*moments):
+            output_moments = moments
+        else:
+            y = _in_units(builder, y, *moments)
+    elif thresholds is not None:
         y, labels = _each_on_its_own(builder, y, weights.arrays), entry(facts, "classes", list[str])
     else:  # one output stands for two classes, of which the first has the logit 0
         y = _softmax(join([number(0, 1), y]) if y.width == 1 else y)
@@ -109,17 +119,16 @@ def _of_frames(config: StoredConfig, design: Design, weights: Weights) -> Networ
         labels=labels and list(map(str, labels)),
         moments=(np.array(scaling.means, float), np.array(scaling.scales, float)),
         quantities=config.task == "regress",
+        wide_inputs=needs_float64(scaling.means, scaling.scales),
+        output_moments=output_moments,
+        thresholds=thresholds,
+        at_least_one=bool(facts.get("at_least_one")),
     )
     return builder.network(y, interface)
 
 
-def _in_units(builder: Builder, y: Value, config: StoredConfig) -> Value:
-    count = len(each(config.options.label)) or 1
-    mean, scale = (entry(config.facts, key, float | list[float]) for key in ("mean", "scale"))
-    means, scales = label_moments(mean, scale, count)
-    if y.width != count:
-        raise FormatError("the labels and the weights differ in number")
-    if count == 1:
+def _in_units(builder: Builder, y: Value, means: Floats, scales: Floats) -> Value:
+    if y.width == 1:
         return y * float(scales[0]) + float(means[0])
     return y * builder.weight(scales.astype(np.float32)) + builder.weight(means.astype(np.float32))
 
@@ -145,7 +154,7 @@ def _pooled(builder: Builder, y: Value, pooling: str | None, carried: bool) -> V
 def _each_on_its_own(builder: Builder, logits: Value, arrays: Arrays) -> Value:
     """The calibrated probabilities of labels of which any number may hold."""
     slopes, shifts = arrays["head.slopes"], arrays["head.shifts"]
-    if not slopes.shape == shifts.shape == (logits.width,):
+    if not slopes.shape == shifts.shape == arrays["head.thresholds"].shape == (logits.width,):
         raise FormatError("the labels and the weights differ in number")
     return pointwise("sigmoid", logits * builder.weight(slopes) + builder.weight(shifts))
 

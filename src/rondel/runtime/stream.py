@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rondel.arrays import Flags, Floats32, Integers
+from rondel.arrays import Flags, Floats, Floats32, Integers
 from rondel.errors import RondelError
 from rondel.program.narrow import Precision, check_precision
 from rondel.runtime.shared import Shared, open_shared
@@ -16,6 +16,7 @@ from rondel.store.paths import existing
 from rondel.store.vocabulary import split
 
 Rows = int | slice | Sequence[int] | Integers | Flags
+Outputs = Floats32 | Floats
 _MOST_ROWS = 1 << 20
 _LARGEST = 1e30  # of a standardised number, which must stay finite in float32
 
@@ -29,11 +30,15 @@ class Stream:
         output_size: The numbers in an answer.
         labels: For a model, the token or class that each probability is for, or the names of
             its several numeric labels; else None.
+        thresholds: Where any number of labels may hold, the probability from which each does;
+            else None.
     """
 
     def __init__(self, shared: Shared, batch: int | None, state: Floats32 | None = None) -> None:
         interface, program = shared.network.interface, shared.network.program
         self.batch, self.labels = batch, interface.labels
+        self.thresholds = None if interface.thresholds is None else interface.thresholds.copy()
+        self._units = interface.output_moments
         self.input_size, self.output_size = program.inputs[0], program.outputs[0].width
         self._shared, self._run, self._lock = shared, shared.core.run, threading.Lock()
         self._state = np.tile(shared.initial, (batch or 1, 1)) if state is None else state.copy()
@@ -70,8 +75,9 @@ class Stream:
         with self._lock:
             return Stream, (self._shared, self.batch, self._state.copy())
 
-    def step(self, x: ArrayLike, rows: Rows | None = None) -> Floats32:
-        """Takes one frame, [D] or [batch, D], and returns a fresh array.
+    def step(self, x: ArrayLike, rows: Rows | None = None) -> Outputs:
+        """Takes one frame, [D] or [batch, D], and returns a fresh array: of float32, or of float64
+        for a model whose labels float32 cannot hold.
 
         With `rows`, an index, a list or a mask, only those take the step: x and the answer have a
         row for each, in that order.
@@ -84,9 +90,9 @@ class Stream:
         y = np.empty(self._out, np.float32)
         with self._lock:
             self._run(x, y, self._state)
-        return y
+        return y if self._units is None else self._in_units(y)
 
-    def run(self, xs: ArrayLike, rows: Rows | None = None) -> Floats32:
+    def run(self, xs: ArrayLike, rows: Rows | None = None) -> Outputs:
         """Takes many frames, [T, D] or [T, batch, D], as if `step` were called on each."""
         xs = self._frames(xs, True)
         if rows is not None:
@@ -95,7 +101,23 @@ class Stream:
         ys = np.empty((len(xs), *self._out), np.float32)
         with self._lock:
             self._run(xs, ys, self._state)
-        return ys
+        return self._in_units(ys)
+
+    def choose(self, probabilities: ArrayLike) -> Flags:
+        """Marks the labels that `Model.predict` gives for these outputs of `step` or `run`: those
+        that reach their thresholds, or else the likeliest."""
+        interface, y = self._shared.network.interface, np.asarray(probabilities)
+        if not self.labels or interface.quantities:
+            raise RondelError("this model gives numbers, and no probabilities of labels")
+        if y.shape[-1:] != (self.output_size,):
+            raise ValueError(f"expected shape [..., {self.output_size}], got {list(y.shape)}")
+        likeliest: Flags = np.arange(self.output_size) == y.argmax(-1, keepdims=True)
+        if self.thresholds is None:
+            return likeliest
+        return (y >= self.thresholds) | (likeliest & interface.at_least_one)
+
+    def _in_units(self, ys: Floats32) -> Outputs:
+        return ys if self._units is None else ys * self._units[1] + self._units[0]
 
     @property
     def state(self) -> Any:
@@ -127,7 +149,7 @@ class Stream:
     def _chosen(self, rows: Rows) -> Integers:
         return np.arange(self.batch or 1)[rows]
 
-    def _run_rows(self, xs: Floats32, rows: Rows) -> Floats32:
+    def _run_rows(self, xs: Floats32, rows: Rows) -> Outputs:
         if self.batch is None:
             raise ValueError("rows: this stream has no batch; load it with one")
         chosen = self._chosen(rows)
@@ -139,7 +161,7 @@ class Stream:
             state = self._state[chosen.ravel()]
             self._run(xs, ys, state)
             self._state[chosen.ravel()] = state
-        return ys
+        return self._in_units(ys)
 
     def _shapes(self) -> list[tuple[int, ...]]:
         network, rows = self._shared.network, self._out[:-1]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rondel.arrays import Floats, Floats32
 from rondel.errors import FormatError, RondelError
@@ -80,6 +81,16 @@ def moments(values: Floats | Floats32) -> tuple[Floats, Floats]:
     # The mean of many equal values may miss them by more than the rounding of one.
     varies = np.fmax.reduce(values, initial=-np.inf) > np.fmin.reduce(values, initial=np.inf)
     return means, np.where(varies & (scales > 1e-14 * np.abs(means)), scales, 1.0)
+
+
+def needs_float64(means: ArrayLike, scales: ArrayLike) -> bool:
+    """Tells whether float32 would lose some column: by its range, or by rounding it by more than
+    a thousandth of its standard deviation."""
+    means, scales = np.abs(means, dtype=float), np.asarray(scales, float)
+    if (np.maximum(means, scales) > 1e30).any() or (scales < 1e-30).any():
+        return True
+    rounding = np.where(scales == 1, abs(means - means.astype(np.float32)), means * 2.0**-24)
+    return bool((rounding > 1e-3 * scales).any())  # a scale of 1 marks a constant column
 
 
 def label_moments(

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from rondel.arrays import Floats32
+from rondel.arrays import Floats, Floats32
 from rondel.program.narrow import Precision, narrowed
 
 _STRIP = 64  # columns, as net_product takes them
@@ -35,6 +35,9 @@ class Constants:
 
     def vector(self, array: Floats32) -> str:
         return self._define("vector", self._padded_rows(array.reshape(1, -1)), "float")
+
+    def doubles(self, array: Floats) -> str:
+        return self._define("doubles", array, "double")
 
     def indices(self, places: tuple[int, ...]) -> str:
         return self._define("indices", np.array(places, np.int32), "int32_t")

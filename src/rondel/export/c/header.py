@@ -12,11 +12,12 @@ from torch import Tensor
 from rondel.errors import RondelError
 from rondel.export.c.constants import Constants
 from rondel.export.c.helpers import helpers_for, weight_type
-from rondel.export.c.step import Step
+from rondel.export.c.interface import CInterface, function
+from rondel.export.c.step import LEAST_NORMAL, Step
 from rondel.export.sources import files_of, opened
 from rondel.program.narrow import Precision, check_precision
 from rondel.program.network import Network
-from rondel.runtime.shared import StoredModel, network_of
+from rondel.runtime.shared import Content, StoredModel, network_of
 from rondel.store.files import reporting_damage
 from rondel.store.writing import check_output, write_whole
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from rondel.export.sources import Source
 
 MOST_WEIGHTS = 1 << 25
+_SILENCE, _MOST_GAIN = 1e-15, 1e4
 _MOST_NAMES = 300  # in the comment
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,39}")
 
@@ -58,8 +60,20 @@ def to_c(
             "run it as a Stream, or export it to ONNX"
         )
     in_bytes = isinstance(content, StoredModel) and content.config.options.tokens == "byte"
-    header = _Header(network, name or _name_of(path), held if weights == "float32" else weights)
+    precision = held if weights == "float32" else weights
+    header = _Header(network, name or _name_of(path), precision, _silence(content))
     write_whole(path, header.text(path.name, "latin-1" if in_bytes else "utf-8").encode())
+
+
+def _silence(content: Content) -> float:
+    """Returns the size under which numbers count as 0. Flushing well above the denormal numbers
+    keeps their products normal too, but only suits states that are known to be of the order of 1.
+    A whole model may work in any units, so it flushes just what a stream does."""
+    if isinstance(content, Network):
+        return LEAST_NORMAL
+    arrays = content.weights.arrays if isinstance(content, StoredModel) else content.weights
+    magnifies = any(abs(array).max(initial=0) > _MOST_GAIN for array in arrays.values())
+    return LEAST_NORMAL if magnifies else _SILENCE
 
 
 def _name_of(path: Path) -> str:
@@ -68,17 +82,18 @@ def _name_of(path: Path) -> str:
 
 
 class _Header:
-    def __init__(self, network: Network, name: str, precision: Precision) -> None:
+    def __init__(self, network: Network, name: str, precision: Precision, silence: float) -> None:
         self._network, self._name, self._precision = network, name, precision
         self._interface = network.interface
         self._pad = 16 if max(map(len, network.initial)) >= 32 else 8
         self._constants = Constants(precision, self._pad)
         self._states = _state_names(network)
-        self._step = Step(network, self._constants, self._states)
+        self._step = Step(network, self._constants, self._states, silence)
+        self._silence, self._api = silence, CInterface(network, self._constants)
 
     def text(self, file: str, encoding: str) -> str:
         """`encoding` is that of the labels."""
-        functions = [self._reset(), self._step_function()]
+        functions = [self._reset(), *self._api.functions(self._step.lines)]
         helpers = helpers_for("\n".join(functions), self._precision)
         code = [self._sizes(), self._state(), *helpers, *self._constants.definitions, *functions]
         parts = [self._comment(file), self._named("\n\n".join(code))]
@@ -102,16 +117,15 @@ class _Header:
             "",
             f"    #include {_quoted(file)}",
             named("    net_state state;  // plain data: copy it to fork a stream"),
-            named(
-                "    float y[NET_OUTPUTS];"
-                if interface.tokens
-                else "    float x[NET_INPUTS], y[NET_OUTPUTS];"
-            ),
+            named("    float y[NET_OUTPUTS];" if interface.tokens else self._api.declaration()),
             named("    net_reset(&state);"),
             named(f"    net_step(&state, {frame}, y);  // for each {each}"),
             "",
             *self._inputs(),
             *self._outputs(),
+            *map(named, self._api.notes()),
+            f"A state under {self._silence:.0e} counts as 0"
+            + ("." if interface.tokens or interface.features else ", and so does an input."),
             "",
             f"Flash: {flash:,} bytes of constants ({self._precision}), and some kilobytes of code.",
             f"RAM: {ram:,} bytes for each state, and up to {stack:,} for arrays on the stack.",
@@ -156,7 +170,15 @@ class _Header:
         includes = (f"#include <{name}.h>" for name in ("math", "stdint", "string"))
         lines = ["#ifndef NET_RONDEL_H", "#define NET_RONDEL_H", "", *includes, ""]
         lines += [f"#define NET_{name} {size}" for name, size in sizes.items()]
-        return "\n".join([*lines, f"#define NET_PAD {self._pad}", "", weight_type(self._precision)])
+        return "\n".join(
+            [
+                *lines,
+                f"#define NET_PAD {self._pad}",
+                "",
+                weight_type(self._precision),
+                *self._api.types(),
+            ]
+        )
 
     def _state_bytes(self) -> int:
         return 4 * (sum(map(len, self._network.initial)) + self._step.turns)
@@ -174,18 +196,7 @@ class _Header:
                 lines.append(
                     f"memcpy(state->{name}, {self._constants.vector(first)}, sizeof state->{name});"
                 )
-        return _function("net_reset(net_state *state)", lines)
-
-    def _step_function(self) -> str:
-        lines = self._step.lines
-        if not self._interface.tokens:
-            unused = ["(void)x;"] * (not any(re.search(r"\(x\b", line) for line in lines))
-            return _function("net_step(net_state *state, const float *x, float *y)", unused + lines)
-        first = ["token = token >= 0 && token < NET_TOKENS ? token : 0;"]
-        first += ["const float token_number = (float)token;"] * any(
-            "token_number" in line for line in lines
-        )
-        return _function("net_step(net_state *state, int token, float *y)", first + lines)
+        return function("net_reset(net_state *state)", lines)
 
     def _labels(self, labels: Sequence[str], encoding: str) -> str:
         strings = textwrap.fill(
@@ -205,10 +216,6 @@ def _state_names(network: Network) -> list[str]:
         for layer, k in enumerate(part)
     }
     return [names[k] for k in range(len(names))]
-
-
-def _function(signature: str, lines: Sequence[str]) -> str:
-    return "\n".join([f"static inline void {signature} {{", *(f"  {line}" for line in lines), "}"])
 
 
 def _listed(names: Sequence[str]) -> list[str]:

@@ -111,8 +111,8 @@ NET_INLINE net_v net_mad(net_v a, net_v b, net_v c) {
 NET_INLINE net_v net_abs(net_v x) { return net_from_bits(net_bits(x) & 0x7fffffffu); }
 
 
-/* A state that fades stops at 0, long before denormal numbers would slow the processor down. */
-NET_INLINE net_v net_flush(net_v x) { return NET_IF(net_abs(x) < 1e-15f, net_all(0), x); }
+/* A state that fades stops at 0, so that denormal numbers do not slow the processor down. */
+NET_INLINE net_v net_flush(net_v x, net_v least) { return NET_IF(net_abs(x) < least, net_all(0), x); }
 
 
 NET_INLINE net_v net_relu(net_v x) { return NET_IF(x < 0.0f, net_all(0), x); }

@@ -16,12 +16,14 @@ from rondel.program.values import (
     Value,
     is_number,
     make,
+    number,
     order,
     placed,
     rewrite,
     with_args,
 )
 
+LEAST_NORMAL = float(np.finfo(np.float32).tiny)
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 _SLOW, _WIDE = ("sigmoid", "tanh", "exp"), 32
 _FEWEST_COLUMNS = 4  # of a matrix; fewer are taken as dot products
@@ -29,14 +31,17 @@ _CACHED_BYTES = 24_000  # of a matrix that stays in the nearest cache
 
 
 class Step:
-    """Its `lines` read `state` and `x` or `token`, and write `state` and `y`.
+    """Its `lines` read `state` and `x` or `token`, and write `state` and `y`. Inputs and states
+    under `silence` count as 0; a raw frame, whose units may be tiny, only if it is denormal.
 
     Attributes:
         stack_bytes: Of its arrays.
         turns: Whether it needs `state->turn`.
     """
 
-    def __init__(self, network: Network, constants: Constants, state_names: list[str]) -> None:
+    def __init__(
+        self, network: Network, constants: Constants, state_names: list[str], silence: float
+    ) -> None:
         self.lines: list[str] = []
         self.stack_bytes, self.turns = 0, False
         self._network, self._constants, self._state_names = network, constants, state_names
@@ -44,7 +49,7 @@ class Step:
         self._waiting: dict[int, list[Value]] = defaultdict(list)  # by width, for their loop
         self._arrays = 0
 
-        output, *states = self._with_flushes(network)
+        output, *states = self._with_flushes(network, silence)
         self._readers: dict[Value, list[Value | None]] = defaultdict(list)
         for value in order([output, *states]):
             for arg in value.args:
@@ -61,13 +66,14 @@ class Step:
         if self.turns:
             self.lines.append("state->turn = !state->turn;")
 
-    def _with_flushes(self, network: Network) -> list[Value]:
-        def flushed(value: Value) -> Value:
-            return make("flush", value.width, [value])
+    def _with_flushes(self, network: Network, silence: float) -> list[Value]:
+        def flushed(value: Value, least: float = silence) -> Value:
+            return make("flush", value.width, [value, number(least, value.width)])
 
         def change(value: Value, args: Sequence[Value]) -> Value:
             is_frame = value.op == "input" and not network.interface.tokens
-            return flushed(value) if is_frame else with_args(value, args)
+            least = LEAST_NORMAL if network.interface.features else silence
+            return flushed(value, least) if is_frame else with_args(value, args)
 
         output, *states = rewrite(network.program.results, change)
         return [output, *map(flushed, states)]

@@ -147,8 +147,6 @@ def _with_placeholders(network: Module) -> Module:
 
 
 def _exported(network: nn.Module, graph: Graph) -> "onnx.ModelProto":
-    from onnx import numpy_helper
-
     from rondel.export.onnx.placeholders import fill_placeholders
 
     axes = [
@@ -169,9 +167,6 @@ def _exported(network: nn.Module, graph: Graph) -> "onnx.ModelProto":
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # tracebacks, with this machine's paths
     fill_placeholders(model := program.model_proto)
-    model.graph.initializer.extend(
-        numpy_helper.from_array(value.numpy(), name) for name, value in graph.defaults.items()
-    )
     return model
 
 

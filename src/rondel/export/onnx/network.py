@@ -28,7 +28,9 @@ def network_model(network: Network, input: str, output: str) -> onnx.ModelProto:
     writer = _Writer(network._replace(program=network.program.with_results(results)).tidy(), input)
     writer.write(output)
     interface, widths = network.interface, network.part_widths()
-    kind = TensorProto.INT64 if interface.tokens else TensorProto.FLOAT
+    kind = TensorProto.DOUBLE if interface.moments else TensorProto.FLOAT
+    kind = TensorProto.INT64 if interface.tokens else kind
+    output_kind = TensorProto.DOUBLE if interface.output_moments else TensorProto.FLOAT
 
     def states(suffix: str) -> list[onnx.ValueInfoProto]:
         return [
@@ -40,7 +42,7 @@ def network_model(network: Network, input: str, output: str) -> onnx.ModelProto:
 
     inputs = [helper.make_tensor_value_info(input, kind, interface.input_axes), *states("")]
     outputs = [
-        helper.make_tensor_value_info(output, TensorProto.FLOAT, interface.output_axes),
+        helper.make_tensor_value_info(output, output_kind, interface.output_axes),
         *states("_n"),
     ]
     graph = helper.make_graph(writer.graph.outer, "rondel", inputs, outputs, writer.initializers)
@@ -100,7 +102,12 @@ class _Writer:
         self._names: dict[Value, str] = {}
         self._final: dict[int, str] = {}  # each state after the last step, [rows, width]
         graph, axes = self.graph, network.interface.input_axes
-        x = graph.add("Cast", input, to=TensorProto.FLOAT) if network.interface.tokens else input
+        x, moments = input, network.interface.moments
+        if moments:  # of frames in float64
+            means, scales = (graph.constant(array, np.float64) for array in moments)
+            x = graph.add("Div", graph.add("Sub", x, means), scales)
+        if moments or network.interface.tokens:
+            x = graph.add("Cast", x, to=TensorProto.FLOAT)
         if "batch" not in axes:
             x, axes = graph.add("Unsqueeze", x, graph.integers(len(axes))), (*axes, "batch")
         x = self._transposed(x, _steps_and_rows_first(axes))
@@ -141,6 +148,10 @@ class _Writer:
         graph, axes = self.graph, self._network.interface.output_axes
         sizes = [axis for axis in axes if isinstance(axis, int)]
         answers = self._over_time(y, sizes)
+        if moments := self._network.interface.output_moments:
+            means, scales = (graph.constant(array, np.float64) for array in moments)
+            answers = graph.add("Cast", answers, to=TensorProto.DOUBLE)
+            answers = graph.add("Add", graph.add("Mul", answers, scales), means)
         if "batch" not in axes:
             answers = graph.add("Squeeze", answers, graph.integers(1))
         if "time" not in axes:

@@ -24,7 +24,7 @@ from rondel.tasks.classify.network import InputFacts, Network, PoolingOptions, W
 from rondel.tasks.shared import encoders
 from rondel.tasks.shared.batches import Ragged, buckets, random_split
 from rondel.tasks.shared.encoders import TextEncoder
-from rondel.tasks.shared.graph import ROWS, STEPS, Graph, full_lengths, scaled
+from rondel.tasks.shared.graph import ROWS, STEPS, Graph, example_frames, full_lengths, scaled
 from rondel.tasks.shared.layers import Head
 from rondel.tasks.shared.quantities import as_line
 from rondel.tasks.shared.specimen import (
@@ -227,7 +227,7 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Facts]):
         """With the network's bare outputs."""
         scaling = self.facts.scaling
         if scaling:
-            x = torch.zeros(STEPS, ROWS, len(scaling.features))
+            x = example_frames(scaling)
         else:
             x = torch.zeros(STEPS, ROWS, self.inputs(["a"]).values.shape[1], dtype=torch.int64)
 

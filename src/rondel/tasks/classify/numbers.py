@@ -16,7 +16,7 @@ from rondel.tasks.classify.base import Encoded, ManyToOne, Outputs, split_exampl
 from rondel.tasks.classify.design import design_inputs
 from rondel.tasks.classify.network import InputFacts
 from rondel.tasks.shared.batches import Ragged
-from rondel.tasks.shared.graph import Graph
+from rondel.tasks.shared.graph import Graph, in_units
 from rondel.tasks.shared.quantities import LabelScales, NumberHead, Quantities, fit_scales
 from rondel.training.job import Validation
 
@@ -87,10 +87,9 @@ class Regress(ManyToOne[Quantity, RegressFacts]):
     def graph(self) -> Graph:
         """One label gives [batch], and several [batch, labels]."""
         bare, labels = self.graph_of_outputs(), self.quantities
-        means, scales = (torch.from_numpy(own).float() for own in (labels.means, labels.scales))
 
         def compute(*inputs: Tensor) -> list[Tensor]:
-            values = bare.compute(*inputs)[0] * scales + means
+            values = in_units(bare.compute(*inputs)[0], labels.means, labels.scales)
             return [values[:, 0] if len(labels) == 1 else values]
 
         named = {"labels": labels.names} if len(labels) > 1 else {}

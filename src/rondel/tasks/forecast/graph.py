@@ -1,67 +1,92 @@
 """A forecast for ONNX, from raw values to bounds in the data's units."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rondel.store.scaling import moments
 from rondel.tasks.forecast import dates
 from rondel.tasks.forecast.design import ForecastFacts, ForecastOptions
 from rondel.tasks.forecast.forecasts import FLAT_SPREAD
 from rondel.tasks.forecast.network import Forecaster
 from rondel.tasks.forecast.windows import MOST_SIZE, Inputs
-from rondel.tasks.shared.graph import ROWS, STEPS, Graph
+from rondel.tasks.shared.graph import ROWS, STEPS, Graph, dtype_for, standardised
+
+
+def input_dtype(facts: ForecastFacts) -> torch.dtype:
+    """Returns float64 if float32 would round the end of some training series by more than a
+    thousandth of its standard deviation, or of its value where it is constant."""
+    for tail in facts.tails.values():
+        if (values := tail.series().values).size:
+            means, scales = moments(values)
+            with np.errstate(over="ignore"):
+                rounding = abs(values - values.astype(np.float32))
+            scales = np.where(scales == 1, np.maximum(abs(means), 1), scales)
+            if (rounding > 1e-3 * scales).any() or (scales < 1e-30).any():
+                return torch.float64
+    return torch.float32
+
+
+def _output_dtype(facts: ForecastFacts) -> torch.dtype:
+    targets = (
+        tail.series().values[:, : len(facts.scales)] for tail in facts.tails.values() if tail.rows
+    )
+    dtypes = {input_dtype(facts), *(dtype_for(*moments(values)) for values in targets)}
+    return torch.float64 if torch.float64 in dtypes else torch.float32
+
+
+def floors_differ(options: ForecastOptions, facts: ForecastFacts) -> bool:
+    """Tells whether a row's target does not say if its forecast stops at 0, but its series does."""
+    return not options.negative and any(
+        own.floored != facts.floored for own in facts.habits.values()
+    )
 
 
 def forecast_graph(network: Forecaster, options: ForecastOptions, facts: ForecastFacts) -> Graph:
     features, known = len(options.features or []), len(options.known or [])
     channels = dates.channels(facts.cycles, options.holidays)
     whole = options.lookback + options.horizon
+    dtype, output_dtype = input_dtype(facts), _output_dtype(facts)
     inputs = {
-        "past": (torch.zeros(ROWS, STEPS, 1 + features), "batch time _"),
+        "past": (torch.zeros(ROWS, STEPS, 1 + features, dtype=dtype), "batch time _"),
         "target": (torch.zeros(ROWS, dtype=torch.int64), "batch"),
     }
     if known:
-        inputs["known"] = torch.zeros(ROWS, STEPS + 1, known), "batch known_time _"
+        inputs["known"] = torch.zeros(ROWS, STEPS + 1, known, dtype=dtype), "batch known_time _"
     if channels:
-        inputs["calendar"] = torch.zeros(ROWS + 1, STEPS + 2, channels), "calendars dates _"
+        inputs["calendar"] = torch.zeros(ROWS + 1, whole, channels), "calendars _ _"
+    if floors_differ(options, facts):
+        inputs["floored"] = torch.ones(ROWS, dtype=torch.bool), "batch"
 
     def compute(*tensors: Tensor) -> list[Tensor]:
         given = dict(zip(inputs, tensors, strict=True))
-        past, target = _latest(given["past"], options.lookback, torch.nan), given["target"]
-        ahead = calendar = past.new_zeros(past.shape[0], whole, 0)
+        past, target = _latest(given["past"], options.lookback), given["target"]
+        ahead = calendar = torch.zeros(past.shape[0], whole, 0)
         if known:
-            ahead = _standardised(_latest(given["known"], whole, torch.nan), facts, features)
+            ahead = _standardised(_latest(given["known"], whole), facts, features)
         if channels:  # of which one may serve all rows
             rows = torch.arange(past.shape[0])
             rows = rows.where(rows < given["calendar"].shape[0], 0)
-            calendar = _latest(given["calendar"], whole, 0)[rows]
+            calendar = given["calendar"][rows]
         # Centred first, as in `WindowBatch`, so that a high level costs no digits.
-        values, present = past[..., 0], ~past[..., 0].isnan()
-        highest = values.where(present, -torch.inf).amax(1, keepdim=True)
-        lowest = values.where(present, torch.inf).amin(1, keepdim=True)
-        unit = (highest - lowest).where(highest > lowest, 1)
-        size = highest.abs() / 2 if options.group else torch.tensor(facts.scales)[target, None]
-        size = (size / unit).clamp(max=float(MOST_SIZE)).where(highest > lowest, 0)
-        past = torch.cat(
-            [((values - highest) / unit)[..., None], _standardised(past[..., 1:], facts, 0)], -1
-        )
-        middle, below, above = (
-            unit * own for own in network.outputs(Inputs(past, ahead, calendar, target, size))
-        )
-        middle = middle + highest.where(highest > -torch.inf, 0)
-        flat = (
-            FLAT_SPREAD * middle.abs()
-            if facts.members
-            else 0.1 * torch.tensor(facts.scales)[target, None]
-        )
-        # No narrower than a step between two float32 numbers at that level.
+        values, highest, lowest, unit = _in_range(past[..., 0])
+        scale = torch.tensor(facts.scales, dtype=dtype)[target, None]
+        size = highest.abs() / 2 if options.group else scale
+        size = (size / unit).float().clamp(max=float(MOST_SIZE)).where(highest > lowest, 0)
+        past = torch.cat([values[..., None], _standardised(past[..., 1:], facts, 0)], -1)
+        outputs = network.outputs(Inputs(past, ahead, calendar, target, size))
+        middle, below, above = (unit * own.to(output_dtype) for own in outputs)
+        middle = middle + highest.where(highest >= lowest, torch.nan)
+        flat = FLAT_SPREAD * middle.abs() if facts.members else 0.1 * scale
+        # No narrower than a step between two numbers of that type at that level.
         below, above = (
             (network.widths[target] * own.where(highest > lowest, flat)).maximum(
-                middle.abs() * 2.0**-23
+                middle.abs() * torch.finfo(output_dtype).eps
             )
             for own in (below, above)
         )
-        floored = torch.tensor(facts.floored)[target, None] & (lowest >= 0)
+        floored = given.get("floored", torch.tensor(facts.floored)[target])[:, None] & (lowest >= 0)
         floor = torch.where(floored, -torch.inf if options.negative else 0.0, -torch.inf)
         middle = middle.maximum(floor)
         return [middle, (middle - below).maximum(floor), middle + above]
@@ -71,20 +96,26 @@ def forecast_graph(network: Forecaster, options: ForecastOptions, facts: Forecas
         name: own.levels for name, own in zip(names, facts.inputs, strict=False) if own.levels
     }
     about = {"features": options.features, "targets": options.target, "known": options.known}
-    defaults = {"calendar": torch.zeros(1, 1, channels)} if channels else {}
-    return Graph(
-        compute, inputs, ["prediction", "lower", "upper"], about | {"levels": levels}, defaults
-    )
+    return Graph(compute, inputs, ["prediction", "lower", "upper"], about | {"levels": levels})
 
 
-def _latest(x: Tensor, steps: int, missing: float) -> Tensor:
-    return F.pad(x, (0, 0, steps, 0), value=missing)[:, -steps:]
+def _in_range(x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns x as float32 from -1 to 0 along axis 1, its highest, its lowest, and their range."""
+    present = ~x.isnan()
+    highest = x.where(present, -torch.inf).amax(1, keepdim=True)
+    lowest = x.where(present, torch.inf).amin(1, keepdim=True)
+    unit = (highest - lowest).where(highest > lowest, 1)
+    return ((x - highest) / unit).float(), highest, lowest, unit
+
+
+def _latest(x: Tensor, steps: int) -> Tensor:
+    return F.pad(x, (0, 0, steps, 0), value=torch.nan)[:, -steps:]
 
 
 def _standardised(x: Tensor, facts: ForecastFacts, first: int) -> Tensor:
     """`ForecastFacts.standardised`, for the columns from `first` on."""
+    if not x.shape[2]:
+        return x.float()
     if not (columns := facts.inputs[first : first + x.shape[2]]):
-        return x
-    return (x - torch.tensor([own.mean for own in columns])) / torch.tensor(
-        [own.scale for own in columns]
-    )
+        return _in_range(x)[0]  # for version 1, which scales each window
+    return standardised(x, [own.mean for own in columns], [own.scale for own in columns])

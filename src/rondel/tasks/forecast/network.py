@@ -117,7 +117,7 @@ class Network(Committee, Forecaster):
         """Each member's absolute error where the truth is known. It trains the spreads too."""
         given, future = batch
         past, calendar = self.with_gaps(given.past), given.calendar
-        if self.training:  # so that an exported graph does without dates too
+        if self.training:  # a few windows go without their dates
             calendar = calendar * (torch.rand(len(past), 1, 1) > 0.03).to(calendar)
         middle, below, above = self._of_each_member(given._replace(past=past, calendar=calendar))
         known, errors = ~future.isnan(), future.nan_to_num() - middle

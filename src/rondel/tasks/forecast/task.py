@@ -39,7 +39,7 @@ from rondel.tasks.forecast.forecasts import (
     joined,
     rows_at_once,
 )
-from rondel.tasks.forecast.graph import forecast_graph
+from rondel.tasks.forecast.graph import floors_differ, forecast_graph, input_dtype
 from rondel.tasks.forecast.heuristics import lag_errors
 from rondel.tasks.forecast.network import Forecaster, Network
 from rondel.tasks.forecast.scoring import Backtest
@@ -305,8 +305,19 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
         batch = windows.take(np.arange(len(windows)))
         past = np.concatenate([batch.past[..., None], batch.features], -1)
         arrays = {"past": past, "known": batch.known, "calendar": batch.calendar}
-        found = {name: torch.tensor(own).float() for name, own in arrays.items() if own.shape[2]}
-        return found | {"target": torch.tensor(batch.target)}
+        # A series without a recent value has no window, but keeps its row, as in `predict`.
+        targets = len(self.options.target)
+        rows, count = windows.pieces * targets + windows.targets, len(ahead) * targets
+        inputs = {"target": torch.arange(count) % targets}
+        for name, array in arrays.items():
+            if array.shape[2]:
+                dtype = torch.float32 if name == "calendar" else input_dtype(self.facts)
+                inputs[name] = torch.full((count, *array.shape[1:]), torch.nan, dtype=dtype)
+                inputs[name][rows] = torch.tensor(array, dtype=dtype)
+        if floors_differ(self.options, self.facts):
+            floored = [self.facts.habits.get(name, self.facts).floored for name in windows.names]
+            inputs["floored"] = torch.tensor(floored).flatten()
+        return inputs
 
     def _tails(self) -> dict[str, Series]:
         return {name: tail.series() for name, tail in self.facts.tails.items()}

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from rondel.store.scaling import LIMIT, Scaling
+from rondel.arrays import Floats
+from rondel.store.scaling import LIMIT, Scaling, needs_float64
 
 Inputs = dict[str, tuple[Tensor, str]]  # an example of each, and its axes: a name, or _ if fixed
 STEPS, ROWS = 5, 3  # of the examples
@@ -17,16 +20,38 @@ class Graph(NamedTuple):
     inputs: Inputs
     outputs: list[str]
     about: Mapping[str, object] = {}  # the file's metadata
-    defaults: Mapping[str, Tensor] = {}  # of the inputs that may be left out
 
 
 def full_lengths() -> tuple[Tensor, str]:
     return torch.full([ROWS], STEPS), "batch"
 
 
+def dtype_for(means: ArrayLike, scales: ArrayLike) -> torch.dtype:
+    """Returns the type in which a graph takes or gives columns with these moments."""
+    return torch.float64 if needs_float64(means, scales) else torch.float32
+
+
+def example_frames(scaling: Scaling) -> Tensor:
+    dtype = dtype_for(scaling.means, scaling.scales)
+    return torch.zeros(STEPS, ROWS, len(scaling.features), dtype=dtype)
+
+
+def standardised(x: Tensor, means: Sequence[float], scales: Sequence[float]) -> Tensor:
+    """Returns float32. A mean is taken off in two parts, as one float32 may miss it."""
+    exact = np.array(means, float)
+    rough = exact if x.dtype == torch.float64 else exact.astype(np.float32)
+    high, low, scale = (torch.tensor(a, dtype=x.dtype) for a in (rough, exact - rough, scales))
+    return ((x - high - low) / scale).float()
+
+
+def in_units(y: Tensor, means: Floats, scales: Floats) -> Tensor:
+    dtype = dtype_for(means, scales)
+    return y.to(dtype) * torch.tensor(scales, dtype=dtype) + torch.tensor(means, dtype=dtype)
+
+
 def scaled(x: Tensor, scaling: Scaling) -> Tensor:
     """`Scaling.apply`, in operators that ONNX has."""
-    present = x.isfinite()
-    standard = (x - torch.tensor(scaling.means)) / torch.tensor(scaling.scales)
+    standard = standardised(x, scaling.means, scaling.scales)
+    present = standard.isfinite() if x.dtype == torch.float64 else x.isfinite()
     marks = [(~present[..., i : i + 1]).float() for i in scaling.gappy]
     return torch.cat([standard.where(present, 0).clamp(-LIMIT, LIMIT), *marks], -1)

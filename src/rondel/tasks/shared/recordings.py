@@ -12,7 +12,7 @@ from rondel.options import Settled
 from rondel.store.scaling import Scaling
 from rondel.tasks.shared.batches import Ragged, buckets, integers, live_steps
 from rondel.tasks.shared.encoders import parse_frame
-from rondel.tasks.shared.graph import ROWS, STEPS, Graph, full_lengths, scaled
+from rondel.tasks.shared.graph import Graph, example_frames, full_lengths, scaled
 from rondel.tasks.shared.layers import TaskNetwork, locked_dropout, recurrent
 from rondel.tasks.shared.specimen import Row, Specimen, row_length, rows_that_fit, share_of
 from rondel.tracing.structure import Tree
@@ -92,7 +92,7 @@ class FrameNetwork(TaskNetwork):
         def compute(x: Tensor, lengths: Tensor) -> list[Tensor]:
             return [last(self.outputs(scaled(x, scaling), lengths=lengths)[0])]
 
-        x = torch.zeros(STEPS, ROWS, len(scaling.features)), "time batch _"
+        x = example_frames(scaling), "time batch _"
         inputs = {"input": x, "lengths": full_lengths()}
         return Graph(compute, inputs, [output], {"features": scaling.features})
 

@@ -21,7 +21,7 @@ from rondel.tasks.base import Figures, Task
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.defaults import refuse_for_numbers
 from rondel.tasks.shared.encoders import encode_frames
-from rondel.tasks.shared.graph import Graph
+from rondel.tasks.shared.graph import Graph, in_units
 from rondel.tasks.shared.quantities import LabelScales, Quantities, as_line, fit_scales
 from rondel.tasks.shared.recordings import FrameOptions, frame_specimen, ring_epoch
 from rondel.tasks.shared.specimen import Specimen
@@ -175,6 +175,7 @@ class RegressFrames(Task[Signals, Recordings, SignalFacts]):
 
     def graph(self) -> Graph:
         labels = self.quantities
-        means, scales = (torch.from_numpy(own).float() for own in (labels.means, labels.scales))
-        graph = self.network.graph(self.facts.scaling, "prediction", lambda y: y * scales + means)
+        graph = self.network.graph(
+            self.facts.scaling, "prediction", lambda y: in_units(y, labels.means, labels.scales)
+        )
         return graph._replace(about={"labels": len(labels) > 1 and labels.names, **graph.about})
