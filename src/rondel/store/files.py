@@ -16,7 +16,7 @@ from rondel.errors import FormatError, RondelError
 from rondel.parsing import Entries, parse_json, parsing
 from rondel.store.writing import write_whole
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Arrays = dict[str, NDArray[Any]]  # of whatever types a file held
 
