@@ -1,5 +1,6 @@
 """An export equals its module or is refused with the cause, and leaves the module as it was."""
 
+import argparse
 import collections
 import contextlib
 import itertools
@@ -137,6 +138,10 @@ STATEFUL = {
         lambda: with_gru(_in_a_helper, helper=types.SimpleNamespace(previous=0)),
         "helper.previous",
     ),
+    "namespace": (
+        lambda: with_gru(_in_a_helper, helper=argparse.Namespace(previous=0)),
+        "helper.previous",
+    ),
     "slots": (lambda: with_gru(_in_a_helper, helper=Slotted()), "helper.previous"),
     "array": (lambda: with_gru(_in_an_array, gain=np.ones(1)), "in gain"),
     "closure": (_in_a_closure, "in previous"),
@@ -199,6 +204,9 @@ def test_state_that_does_not_alter_the_function_is_kept(tmp_path):
     for model in logs, carries:
         assert_streams(model, torch.randn(5, 2, 3), tmp_path / "m")
     assert (logs.calls, logs.log, carries.h) == (0, [], None) and not hasattr(logs, "last")
+    logs.log.append(logs.rnn(torch.ones(1, 3))[0])
+    with pytest.raises(rondel.RondelError, match=r"an earlier call's in log\[0\]"):
+        rondel.save(logs, tmp_path / "m", example=torch.randn(5, 2, 3))
 
 
 @pytest.mark.parametrize("export", [rondel.save, rondel.to_c, rondel.to_onnx])
@@ -294,6 +302,19 @@ def test_magnified_rounding_is_no_cause(tmp_path, make):
     model, x = make(), torch.randn(300, 2, 3)
     assert_streams(model, x * (1e-18 if model(x).abs().max() < 1e-9 else 1), tmp_path / "m", 3)
     rondel.to_onnx(model, tmp_path / "m.onnx", example=x)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [lambda y: (200 * y).sigmoid(), lambda y: F.gelu(9 * y - 6), lambda y: y.mean(0), torch.sign],
+)
+def test_saturated_outputs_are_no_cause(tmp_path, head):
+    model = Wrapped(lambda m, x: head(m.inner(x)), inner=_chaotic())
+    for x in torch.zeros(1, 1, 3), 100 * torch.randn(1, 1, 3):
+        rondel.to_onnx(model, tmp_path / "m.onnx", example=x)
+    rondel.save(model, tmp_path / "m", example=x)
+    got = Stream.load(tmp_path / "m").step(x[0, 0])
+    np.testing.assert_allclose(got, answer(model, x).ravel(), atol=1e-4)
 
 
 def test_a_module_that_needs_float64_is_refused(tmp_path):

@@ -1,6 +1,7 @@
 """Checks an exported step against the module that it came from, on inputs of many sizes."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -8,7 +9,9 @@ import torch
 from torch import Tensor
 
 from rondel.export.reference import Reference, shape_of
+from rondel.program.built_in import spell_out
 from rondel.program.network import Axes, Network
+from rondel.program.values import Value, rewrite, with_args
 from rondel.runtime import Stream
 from rondel.runtime.shared import Shared
 from rondel.tracing.refusal import Unfusable
@@ -21,10 +24,11 @@ _LONG, _CALLS = 2000, 200  # steps of the long sequence, and calls in a row
 _MOST_PRODUCTS, _FEWEST_FRAMES, _MOST_FRAMES = 2 * 10**9, 256, 20_000  # of one trial
 _STREAM_BATCH = 16
 _TOLERANCE = 1e-4  # of the range of each output
-_JITTERS, _MARGIN = 8, 4
+_JITTERS, _MARGIN, _ACTIVATION_ERROR = 8, 4, 3e-7
+_SHORT = 20  # steps, which are compared however far rounding is magnified
 
 
-def stream_of(network: Network) -> Run:
+def _stream_of(network: Network) -> Run:
     shared = Shared(network, _STREAM_BATCH, "float32")
 
     def run(frames: Tensor) -> Tensor:
@@ -42,6 +46,7 @@ class Check:
     def __init__(self, reference: Reference, network: Network) -> None:
         self._reference, self._generator = reference, torch.Generator().manual_seed(0)
         self._axes, self._output_axes, self._tokens, *_ = network.interface
+        self._network, self.stream = network, _stream_of(network)
         self._example = time_major(reference.example, self._axes)
         weights = sum(array.size for array in network.weights) + 1
         self._most_frames = min(max(_MOST_PRODUCTS // weights, _FEWEST_FRAMES), _MOST_FRAMES)
@@ -63,7 +68,7 @@ class Check:
             return self._reference.keeps_state()  # somewhere out of sight
         return Unfusable(f"{subject} gives other results than it does", remedy)
 
-    def run_calls_in_a_row(self, export: Run) -> None:
+    def run_calls_in_a_row(self) -> None:
         """A call must start afresh, or go on from the last one just as a stream does."""
         lengths = [1, 1, 3, 1, 2, 7, *[1] * min(_CALLS, self._most_frames)]
         calls = self._draw(sum(lengths), min(self._example.shape[1], 2)).split(lengths)
@@ -72,7 +77,7 @@ class Check:
             for k in (1, 2, len(calls) - 1):
                 alone = self._outputs([calls[k]])[0]
                 if not torch.equal(outputs[k].nan_to_num(), alone.nan_to_num()):
-                    if self._agrees(export, calls):
+                    if self._agrees(self.stream, calls):
                         return
                     raise self._reference.keeps_state()
 
@@ -110,22 +115,33 @@ class Check:
         shapes = [shape_of(self._output_axes, *x.shape[:2]) for x in calls]
         if [y.numel() for y in ys] != [torch.Size(shape).numel() for shape in shapes]:
             return [torch.empty(0, 0, 0)] * len(calls)
-        pairs = zip(ys, shapes, strict=True)
-        return [time_major(y.reshape(shape).double(), self._output_axes) for y, shape in pairs]
+        ys = [y.to(self._reference.precision) for y in map(Tensor.reshape, ys, shapes)]
+        return [time_major(y, self._output_axes) for y in ys]
+
+    def _exported(self, export: Run, calls: Sequence[Tensor]) -> Tensor:
+        """Returns an export's outputs at the steps for which the module gives them."""
+        y = export(torch.cat(list(calls))).to(self._reference.precision)
+        if "time" in self._output_axes:
+            return y
+        return y[[end - 1 for end in itertools.accumulate(map(len, calls))] if calls[1:] else [-1]]
 
     def _agrees(self, export: Run, calls: Sequence[Tensor]) -> bool:
-        """Each output has its own tolerance. Where that is exceeded, the module shows how far it
-        magnifies rounding, by how far it moves when its weights and inputs are jittered."""
+        """Compares the outputs of calls in a row, each output with a tolerance of its own."""
         try:
             expected = torch.cat(self._outputs(calls))
         except _Undefined:
             return True
-        actual = export(torch.cat(list(calls))).double()
-        if "time" not in self._output_axes:
-            ends = itertools.accumulate(map(len, calls))
-            actual = actual[[end - 1 for end in ends]] if len(calls) > 1 else actual[-1:]
+        actual = self._exported(export, calls)
         if actual.shape != expected.shape:
             return False
+        spread = expected.amax((0, 1)) - expected.amin((0, 1))
+        if ((actual - expected).abs_().amax((0, 1)) < _TOLERANCE * spread).all():
+            return True
+        return self._is_rounding(actual, expected, calls)
+
+    def _is_rounding(self, actual: Tensor, expected: Tensor, calls: Sequence[Tensor]) -> bool:
+        """The module shows how far it magnifies rounding, by how far it moves when its weights and
+        inputs are jittered. Unlike a run in float64, that serves for any module."""
         finite = expected.abs() < 1e30  # on the way to an overflow, any rounding decides
         if calls[0] is self._example and (expected.isnan() != actual.isnan()).any():
             return False
@@ -133,18 +149,37 @@ class Check:
         top = expected.where(finite, -torch.inf).amax((0, 1))
         spread = (top - expected.where(finite, torch.inf).amin((0, 1))).clamp(min=0)
         size = expected.where(finite, 0).abs()
-        rounding = 8 * torch.finfo(self._reference.precision).eps * size
-        bound = _TOLERANCE * spread + rounding + 1e-15 * size.max() + 1e-36
+        steps = sum(map(len, calls))  # each of which may round a running sum
+        rounding = (8 + steps // 2) * torch.finfo(self._reference.precision).eps * size
+        bound = _TOLERANCE * spread + rounding + 1e-36
+        if (error <= bound).all():
+            return True
+        exact, inexact = (self._exported(run, calls) for run in (self.stream, self._inexact))
+        bound = bound + _MARGIN * _largest_so_far(inexact - exact, finite)
         noise = torch.zeros_like(expected[:, :1])
         for _ in range(_JITTERS):
-            if (error <= bound + _MARGIN * noise).all():
-                return True
             moved = torch.cat(self._outputs([self._jittered(x) for x in calls], jitter=True))
-            moved = (moved - expected).where(finite, 0).abs().nan_to_num(torch.inf)
-            noise = noise.maximum(moved.amax(1, keepdim=True).cummax(0).values)
-        # An output that nothing moves is saturated, and has only its activation's absolute error.
-        saturated = 1e-6 * size.max().clamp(max=1) * (noise[-1] == 0) * (spread == 0)
-        return bool((error <= bound + _MARGIN * noise + saturated).all())
+            noise = noise.maximum(_largest_so_far(moved - expected, finite))
+            diverged = (noise > 0.1 * size.amax((0, 1))).any(-1, keepdim=True)  # as chaos does
+            diverged[:_SHORT] = False
+            if ((error <= bound + _MARGIN * noise) | diverged).all():
+                return True
+        return False
+
+    @functools.cached_property
+    def _inexact(self) -> Run:
+        """A stream whose activations are off by as much as two libraries' differ. That decides
+        an output which is close to 0 because one of them saturates."""
+
+        def change(value: Value, args: Sequence[Value]) -> Value:
+            new = with_args(value, args)
+            if value.op in ("sigmoid", "softplus", "log"):
+                return new + _ACTIVATION_ERROR
+            return new * (1 + _ACTIVATION_ERROR) if value.op in ("tanh", "erf") else new
+
+        program = self._network.program
+        results = rewrite(spell_out(program.results), change)
+        return _stream_of(self._network._replace(program=program.with_results(results)))
 
     def _jittered(self, x: Tensor) -> Tensor:
         if self._tokens:
@@ -152,6 +187,12 @@ class Check:
         values = self._example.flatten(0, 1).nan_to_num(0, 0, 0)
         size = 1e-5 * (values.amax(0) - values.amin(0)) + torch.finfo(x.dtype).eps * x.abs()
         return x + size * torch.randn(x.shape, generator=self._generator, dtype=x.dtype)
+
+
+def _largest_so_far(difference: Tensor, counts: Tensor) -> Tensor:
+    """Returns [T, 1, width]: the largest size in any row, up to each step."""
+    sizes = difference.where(counts, 0).abs().nan_to_num(torch.inf)
+    return sizes.amax(1, keepdim=True).cummax(0).values
 
 
 class _Undefined(Exception):

@@ -3,6 +3,8 @@
 A copy of a module shares its closures, globals and classes with it, so copying is not enough.
 """
 
+import argparse
+import array
 import collections
 import contextlib
 import dis
@@ -10,6 +12,7 @@ import functools
 import inspect
 import io
 import pickle
+import queue
 import random
 import sys
 import types
@@ -23,8 +26,11 @@ from torch import Tensor, nn
 from rondel.tracing.trial import keeping_the_seed
 
 _ABSENT = object()
-_CONTAINERS = (list, dict, set, collections.deque, bytearray)
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_CONTAINERS = (list, dict, set, collections.deque, bytearray, array.array)
+_HOLDERS = (  # the libraries' classes that hold a user's values in their attributes
+    *(nn.Module, types.SimpleNamespace, argparse.Namespace, queue.Queue),
+    *(collections.UserDict, collections.UserList, collections.ChainMap),
+)
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "torch", "rondel"}
 
 
@@ -84,6 +90,11 @@ class ModuleState:
             if isinstance(value, Iterator) and not isinstance(value, io.IOBase)
         ]
 
+    def computed(self) -> list[str]:
+        """Names the tensors that autograd has computed."""
+        values = {name: variable.value for name, variable in self.variables.items()}
+        return [name for name, x in values.items() if isinstance(x, Tensor) and not x.is_leaf]
+
     def _add(self, name: str, value: object, assign: Callable[[object], object] | None) -> None:
         while name in self.variables:  # as two closures may use one name
             name += "'"
@@ -110,7 +121,7 @@ class ModuleState:
         elif isinstance(value, type):
             for base in filter(_is_users, value.__mro__):
                 self._add_attributes(f"{base.__name__}.", base, list(vars(base)))
-        elif isinstance(value, nn.Module | types.SimpleNamespace) or _is_users(type(value)):
+        elif isinstance(value, _HOLDERS) or _is_users(type(value)):
             self._look_inside_object(f"{name}." if name else "", value)
 
     def _look_inside_object(self, prefix: str, value: object) -> None:
@@ -193,7 +204,7 @@ def _read_code(code: types.CodeType) -> tuple[list[str], list[str], set[int]]:
 def _put(container: Any, key: object, value: object) -> None:
     if value is _ABSENT:
         container.pop(key, None)
-    else:
+    elif (isinstance(container, dict) and key not in container) or container[key] is not value:
         container[key] = value
 
 
@@ -218,8 +229,10 @@ def _contents(value: Any) -> Any:
         return dict(value) if isinstance(value, dict) else list(value)
     if isinstance(value, np.random.Generator):
         return value.bit_generator.state
-    if value is random or value is np.random or isinstance(value, _GENERATORS):
-        return (getattr(value, "getstate", None) or value.get_state)()
+    if value is random or isinstance(value, random.Random):
+        return value.getstate()
+    if value is np.random or isinstance(value, np.random.RandomState | torch.Generator):
+        return value.get_state()
     return None
 
 
@@ -256,6 +269,8 @@ def _alike(a: Variable, b: Variable) -> bool:
         return False
     if isinstance(a.contents, Tensor | np.ndarray):
         return _same_numbers(a.contents, b.contents)
+    if isinstance(a.value, set | bytearray | array.array):
+        return bool(a.contents == b.contents)
     if isinstance(a.value, _CONTAINERS):
         return len(a.contents) == len(b.contents)
     if a.contents is not None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rondel.errors import FormatError, RondelError
-from rondel.export.check import Check, Run, stream_of
+from rondel.export.check import Check, Run
 from rondel.export.module_state import ModuleState
 from rondel.export.reference import Reference, shape_of
 from rondel.nn.freezing import plain_copy
@@ -37,14 +37,22 @@ def traced_network(module: nn.Module, example: Tensor, runs: Runs | None = None)
             f"{name} keeps state from call to call in the iterator {iterators[0]}, which an "
             "export would lose; remove it"
         )
-    reference = Reference(module, example)  # first, as the module's own error is the one to show
+    try:
+        reference = Reference(module, example)  # first, as its own error is the one to show
+    except RuntimeError as error:
+        if "deepcopy" not in str(error) or not (held := state.computed()):
+            raise
+        raise RondelError(
+            f"{name} keeps state from call to call, and holds an earlier call's in {held[0]}; "
+            "a stream starts afresh, so first clear that"
+        ) from None
     try:
         reference.check_counters()
         network = _first_that_traces(module, reference, state)
-        check, stream = Check(reference, network), stream_of(network)
+        check = Check(reference, network)
         if reference.changed:
-            check.run_calls_in_a_row(stream)
-        check.run(stream, "its program")
+            check.run_calls_in_a_row()
+        check.run(check.stream, "its program")
         for what, run_of in (runs or {}).items():
             check.run(run_of(network), what)
     except Unfusable as refusal:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from rondel.arrays import Flags, Floats, Floats32, Integers
+from rondel.arrays import Flags, Floats32, Integers
 from rondel.errors import RondelError
 from rondel.program.narrow import Precision, check_precision
 from rondel.runtime.shared import Shared, open_shared
@@ -16,7 +16,7 @@ from rondel.store.paths import existing
 from rondel.store.vocabulary import split
 
 Rows = int | slice | Sequence[int] | Integers | Flags
-Outputs = Floats32 | Floats
+Outputs = NDArray[np.floating[Any]]  # float32, or float64 where the labels need it
 _MOST_ROWS = 1 << 20
 _LARGEST = 1e30  # of a standardised number, which must stay finite in float32
 
