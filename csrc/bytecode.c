@@ -19,6 +19,7 @@ static PyObject* slot(PyFrameObject* frame, Py_ssize_t index) {
 }
 #else
 // A frame's slots are its local variables and then its value stack. A slot may be NULL.
+// Before an instruction, Python 3.12 and 3.13 give a count of -1.
 static Py_ssize_t slot_count(PyFrameObject* frame) { return frame->f_frame->stacktop; }
 static PyObject* slot(PyFrameObject* frame, Py_ssize_t index) {
   return frame->f_frame->localsplus[index];
@@ -114,12 +115,19 @@ static int on_call(Watch* watch, PyFrameObject* frame) {
 
 static int on_instruction(Watch* watch, PyFrameObject* frame) {
   if (find_plan(watch, frame) < 0) return -1;
-  if (!PyList_Check(watch->plan)) return 0;
-  const Py_ssize_t top = slot_count(frame), locals = ((PyCodeObject*)watch->code)->co_nlocalsplus;
+  if (!PyTuple_Check(watch->plan)) return 0;
+  const Py_ssize_t unit = PyFrame_GetLasti(frame) / 2;
+  const Py_ssize_t locals = ((PyCodeObject*)watch->code)->co_nlocalsplus;
+  Py_ssize_t top = slot_count(frame);
+  if (top < 0) {
+    PyObject* depth = PyList_GetItem(PyTuple_GET_ITEM(watch->plan, 1), unit);
+    if (!depth) return -1;
+    top = locals + PyLong_AsSsize_t(depth);
+  }
   for (Py_ssize_t i = Py_MAX(top - kNewestOperands, locals); i < top; ++i)
     if (note(watch, slot(frame, i), 1) < 0) return -1;
 
-  PyObject* entry = PyList_GetItem(watch->plan, PyFrame_GetLasti(frame) / 2);
+  PyObject* entry = PyList_GetItem(PyTuple_GET_ITEM(watch->plan, 0), unit);
   PyObject *check, *detail;
   Py_ssize_t count, variable;
   if (entry == Py_None) return 0;

@@ -275,6 +275,38 @@ def test_a_tensor_inside_a_literal_is_each_calls_own(name, source):
         torch.testing.assert_close(layer(x, first, dt)[1], expected)
 
 
+@pytest.mark.filterwarnings("ignore:.*share memory")
+def test_a_trace_of_an_expanded_tensor_does_not_serve_a_dense_one():
+    cell = Step(lambda s, x, h, c: (x + h @ c).tanh())
+    layer, expanded = rondel.Recurrent(cell), torch.rand(3).expand(3, 3)
+    for c in (expanded, torch.rand(3, 3), expanded.detach().requires_grad_()):
+        finals = layer(X, H, c)[1], functools.reduce(lambda h, x, c=c: cell(x, h, c), X, H)
+        torch.testing.assert_close(*finals)
+    torch.testing.assert_close(*(torch.autograd.grad(final.sum(), c) for final in finals))
+
+
+@pytest.mark.filterwarnings("ignore::rondel.RondelWarning")
+@pytest.mark.parametrize("of_the_frame", [False, True])
+def test_a_factorisation_that_fails_does_so_as_in_the_loop(of_the_frame):
+    def root(s, x, h, c):
+        matrix = c * x[:, :1, None].exp() if of_the_frame else c
+        return x + (h[:, None] @ torch.linalg.cholesky(matrix))[:, 0].tanh()
+
+    def careful(s, x, h, c):
+        try:
+            return root(s, x, h, c)
+        except RuntimeError:
+            return x - h
+
+    plain, catching = rondel.Recurrent(Step(root)), rondel.Recurrent(Step(careful))
+    for c in (-torch.eye(3), torch.eye(3), -torch.eye(3), torch.eye(3)):
+        expected = functools.reduce(lambda h, x, c=c: careful(None, x, h, c), X, H)
+        torch.testing.assert_close(catching(X, H, c)[1], expected)
+        with pytest.raises(torch.linalg.LinAlgError) if c[0, 0] < 0 else contextlib.nullcontext():
+            assert plain(X, H, c)[1].isfinite().all()
+    assert plain.explain(X, H, c).startswith("cpu")
+
+
 def test_numbers_that_compare_equal_or_never_do():
     cell = Step(lambda s, x, h: torch.where(x > 1, float(s.fill), h + 1 / (x.abs() * s.zero)))
     layer = rondel.Recurrent(cell, strict=True)

@@ -68,7 +68,7 @@ def world():
         **{"array": np.zeros(3), "typed": array.array("i", [0]), "bytes": bytearray()},
         **{"count": itertools.count(), "iterators": [itertools.count()], "file": io.StringIO()},
         **{"generator": (k * k for k in itertools.count()), "tensor": torch.zeros(2, 3)},
-        **{"module": nn.Identity(), "n": 0},
+        **{"module": nn.Identity(), "n": 0, "memoised": functools.cache(lambda: [])},
     )
 
 
@@ -149,6 +149,7 @@ EFFECTS = [
     "w.module.train(not w.module.training); w.module.training",
     "w.module.register_buffer(f'b{len(w.module._buffers)}', None); len(w.module._buffers)",
     "try: w.list.append(1)\n except BaseException: w.list.append(2); len(w.list)",
+    "w.memoised().append(1); len(w.memoised())",
     "time.time() < 0",
     "len(os.urandom(1))",
 ]
@@ -328,6 +329,8 @@ PURE = [
     "math.sqrt(2) * np.sqrt(3) * np.pi / np.prod([2, 3]) + np.float32(1) + int(np.ceil(0.5))",
     "a = np.ones(3) + w.array; a[1:] *= 2; a += np.arange(3); np.linspace(0, 1, 3) @ a + a.mean()",
     "factorial(4)",
+    "d = collections.defaultdict(list); d[1].append(2); c = copy.copy(w); c.n = 3; d[1][0] + c.n",
+    "with np.errstate(all='ignore'): a = np.eye(2) + np.sort([2, 1]); np.interp(1, *a)",
     "with doubled(1) as two, LOCK, torch.no_grad(): pass; two",
     "with torch.autocast('cpu', enabled=False): pass; torch.finfo(torch.float32).eps",
     "try: w.dict['m']\n except KeyError as error: n = len(error.args); n",
@@ -416,13 +419,34 @@ def test_a_step_that_fills_a_cache_is_fused_from_the_second_on(reverse, steps):
     assert_equals_the_loop(cell, X[:steps], H, reverse=reverse, layer=cached, **timing)
 
 
-def test_a_memoised_tensor_is_never_a_stand_in():
-    scale = functools.lru_cache(1)(lambda n: torch.full((3,), float(n)))
-    cell = Step(lambda s, x, h: h / scale(2) + x * scale(3))
-    layer = rondel.Recurrent(cell, strict=True)
-    for _ in range(3):
-        layer(X, H)
-    assert scale(3).tolist() == [3, 3, 3]
+@pytest.mark.filterwarnings("ignore::rondel.RondelWarning")
+@pytest.mark.parametrize("size", [1, None])
+def test_a_memoised_tensor_is_the_loops_own(size):
+    def run(call):
+        torch.manual_seed(0)
+        noise = functools.lru_cache(size)(lambda n: torch.randn(3) * n)
+        cell = Step(lambda s, x, h: h / 2 + noise(2) + x * noise(s.key), key=3)
+        layer, finals = rondel.Recurrent(cell), []
+        for cell.key in (3, 3, 4, 3):
+            finals.append(call(layer))
+        return finals, noise(3), torch.rand(1)
+
+    torch.testing.assert_close(
+        run(lambda layer: layer(X, H)[1]), run(lambda layer: loop(layer.cell))
+    )
+
+
+def test_a_trial_leaves_the_seed_alone_unless_it_draws(monkeypatch):
+    """Putting it back would repeat the numbers that another thread has drawn meanwhile."""
+    monkeypatch.setattr(torch, "set_rng_state", None)
+    layer = rondel.Recurrent(Step(lambda s, x, h, c: x + h * float(c)), strict=True)
+    torch.testing.assert_close(layer(X, H, H[0, 0])[1], loop(layer.cell, H[0, 0]))
+
+
+def test_a_step_that_asks_whether_its_state_is_the_first():
+    cell = Step(lambda s, x, h: x + (0 * h if h is s.first else h), first=H)
+    with pytest.warns(match="whether an argument is another tensor"):
+        torch.testing.assert_close(rondel.Recurrent(cell)(X, H)[1], X.sum(0))
 
 
 def test_a_warning_does_not_stop_fusion():

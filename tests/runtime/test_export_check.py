@@ -250,6 +250,10 @@ DIFFERENT = {
     "whole blocks": lambda m, x: m.rnn(x * (2 if len(x) % m.block == 0 else 1))[0],
     "some rows": lambda m, x: m.rnn(x * (2 if x.shape[1] == 12 else 1))[0],
     "many rows": lambda m, x: m.rnn(x * (2 if x.shape[1] > 300 else 1))[0],
+    "both axes": lambda m, x: m.rnn(x * (2 if len(x) > 32 and x.shape[1] > 32 else 1))[0],
+    "a pair": lambda m, x: m.rnn(x * (2 if x.shape[:2] == (1, 2) else 1))[0],
+    "a computed length": lambda m, x: m.rnn(x * (2 if len(x) == m.block - 7 else 1))[0],
+    "a computed batch": lambda m, x: m.rnn(x * (2 if x.shape[1] > m.block * 16 else 1))[0],
     "mixed rows": lambda m, x: m.rnn(x - x.mean(1, True) / 2)[0],
     "small beside large": _small_beside_large,
     "on a large offset": lambda m, x: 1000 + m.rnn(x + x.mean(1, True))[0],
@@ -293,7 +297,7 @@ def _chaotic():
         _chaotic,
         lambda: with_gru(lambda m, x: m.on(m.rnn(x)[0])[0].sin(), on=rondel.Recurrent(Summing())),
         lambda: with_gru(lambda m, x: m.on(m.rnn(x)[0].abs())[0], on=rondel.Recurrent(Spiking())),
-        lambda: with_gru(lambda m, x: F.gelu(m.rnn(x)[0] - torch.tensor([0.0, 2, 9]))),
+        lambda: with_gru(lambda m, x: F.gelu(m.rnn(x)[0] - torch.tensor([0.0, 1, 2]))),
         lambda: with_gru(lambda m, x: (m.rnn(x)[0] * 50).softmax(-1)),
         lambda: with_gru(lambda m, x: m.rnn(x * 1e18)[0] * 1e-18),
     ],
@@ -306,7 +310,13 @@ def test_magnified_rounding_is_no_cause(tmp_path, make):
 
 @pytest.mark.parametrize(
     "head",
-    [lambda y: (200 * y).sigmoid(), lambda y: F.gelu(9 * y - 6), lambda y: y.mean(0), torch.sign],
+    [
+        lambda y: (200 * y).sigmoid(),
+        lambda y: F.gelu(9 * y - 6),
+        lambda y: F.gelu(y - 9),
+        lambda y: y.mean(0),
+        torch.sign,
+    ],
 )
 def test_saturated_outputs_are_no_cause(tmp_path, head):
     model = Wrapped(lambda m, x: head(m.inner(x)), inner=_chaotic())

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -22,7 +23,7 @@ Run = Callable[[Tensor], Tensor]
 _SIZES = [(1, 1), (1, 3), (2, 1), (2, 2), (3, 4), (4, 1), (5, 2), (8, 5), (17, 3), (2, 65)]
 _LONG, _CALLS = 2000, 200  # steps of the long sequence, and calls in a row
 _MOST_PRODUCTS, _FEWEST_FRAMES, _MOST_FRAMES = 2 * 10**9, 256, 20_000  # of one trial
-_STREAM_BATCH = 16
+_EVERY_LENGTH, _STREAM_BATCH = 64, 16
 _TOLERANCE = 1e-4  # of the range of each output
 _JITTERS, _MARGIN, _ACTIVATION_ERROR = 8, 4, 3e-7
 _SHORT = 20  # steps, which are compared however far rounding is magnified
@@ -89,6 +90,10 @@ class Check:
         costs = itertools.accumulate(named)
         for n in (n for n, cost in zip(named, costs, strict=True) if cost <= self._most_frames):
             sizes += [(n, 1), (2, n)]
+        # A branch may ask about both axes, or compare with a number that it computes.
+        sizes += itertools.product(range(1, 4), repeat=2)
+        sizes += [(n, 1) for n in range(1, min(_EVERY_LENGTH, math.isqrt(self._most_frames)) + 1)]
+        sizes += [(1, self._most_frames // 4), (side := math.isqrt(self._most_frames // 2), side)]
         batched = "batch" in self._axes
         return iter(dict.fromkeys((steps, rows if batched else 1) for steps, rows in sizes))
 
@@ -173,7 +178,7 @@ class Check:
 
         def change(value: Value, args: Sequence[Value]) -> Value:
             new = with_args(value, args)
-            if value.op in ("sigmoid", "softplus", "log"):
+            if value.op in ("sigmoid", "softplus", "log", "erfc"):
                 return new + _ACTIVATION_ERROR
             return new * (1 + _ACTIVATION_ERROR) if value.op in ("tanh", "erf") else new
 

@@ -65,4 +65,5 @@ class Example(NamedTuple):
         cell, arguments = self.cell, (*carried, *with_leaves(self.passed, iter(leaves)))
         if guard is None:
             return read_result(cell(*arguments), structures[1])
-        return read_result(guard.run(lambda: cell(*arguments), containers(carried)), structures[1])
+        own = [*containers(carried), *tensors]
+        return read_result(guard.run(lambda: cell(*arguments), own), structures[1])

@@ -70,6 +70,17 @@ def current_line() -> str:
     return f"{Path(frame.f_code.co_filename).name}, line {frame.f_lineno}" if frame else ""
 
 
+def called_library_function() -> str:
+    """Names the Python function of a library that the user's code is now calling, if any."""
+    frame, name = sys._getframe(), ""
+    while _is_library(frame) and frame.f_back:
+        hidden = frame.f_code.co_name in ("_call_impl", "_wrapped_call_impl")
+        if not hidden and not frame.f_code.co_filename.startswith(str(_RONDEL)):
+            name = frame.f_code.co_qualname
+        frame = frame.f_back
+    return name
+
+
 def callers_level() -> int:
     """The stacklevel at which a warning points to the user's code."""
     return _users_frame()[1]

@@ -19,21 +19,23 @@ from rondel.tracing.example import Example
 from rondel.tracing.purity.guard import Guard, unwatched
 from rondel.tracing.refusal import MixesRows, Unfusable, current_line
 from rondel.tracing.structure import StepResult
+from rondel.tracing.trial import keeping_the_seed
 from rondel.tracing.watch import Function, Recording, run_backward, seed_for
 
 aten = torch.ops.aten
 
+_OF_AUTOGRAD = ("requires_grad", "grad_fn", "is_leaf")
 # What a step may ask of a tensor without getting a tensor back. All else reads its values.
 _METADATA = {
     *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "stride"),
     *("dtype", "type", "element_size", "itemsize", "result_type", "is_floating_point"),
     *("is_complex", "is_signed", "is_same_size", "is_contiguous", "layout", "is_sparse"),
     *("device", "get_device", "is_cpu", "is_cuda", "is_mps", "is_xpu", "is_meta", "is_nested"),
-    *("is_quantized", "is_mkldnn", "requires_grad", "__hash__", "__setitem__"),
+    *("is_quantized", "is_mkldnn", "__hash__", "__setitem__", *_OF_AUTOGRAD),
 }
 _STEERS_AUTOGRAD = (
     *("register_hook", "register_post_accumulate_grad_hook", "retain_grad", "backward"),
-    *("grad", "grad_fn", "requires_grad_"),
+    *("grad", "requires_grad_"),
 )
 _KNOWN_LIBRARIES = ("aten", "prims", "prim", "rondel")
 _INDEXING = ("index", "index_select", "gather", "index_put", "index_put_", "index_copy")
@@ -66,6 +68,10 @@ class _Functions(Recording):
             self.running = True
             try:
                 answer = self._run(function, args, kwargs)
+            except Exception:
+                problem = f"it catches an error of {name}, which other values may not raise"
+                self._doubt = Unfusable(problem, "choose with torch.where", current_line())
+                raise
             finally:
                 self.running = False
             if name not in _METADATA and answer is not NotImplemented and not _tensors_in([answer]):
@@ -80,10 +86,10 @@ class _Functions(Recording):
     def _check_call(self, function: Function, name: str, args: Sequence[Any]) -> None:
         if name in _STEERS_AUTOGRAD:
             raise Unfusable(f"it uses {name}", "do that outside the cell")
-        if name == "requires_grad" and self._tape.varies(args[0]):
+        if name in _OF_AUTOGRAD and self._tape.varies(args[0]):
             # What the step then does, such as register_hook, may be the better reason.
             self._doubt = Unfusable(
-                "it reads requires_grad, which can differ between time steps",
+                f"it reads {name}, which can differ between time steps",
                 "ask torch.is_grad_enabled() instead",
                 current_line(),
             )
@@ -229,20 +235,22 @@ class Tape(TorchDispatchMode):
             self._check_mutation(name, args, kwargs)
         self._check_operator(operator, name, args, kwargs)
 
-        answer = operator(*args, **kwargs)
+        draws = torch.Tag.nondeterministic_seeded in operator.tags
+        with keeping_the_seed() if draws else contextlib.nullcontext():
+            answer = operator(*args, **kwargs)
         several = isinstance(answer, tuple | list)
         made = list(answer) if several else [answer]
         if not _tensors_in(made):
-            if name in ("_assert_async", "_print"):
+            if name == "_linalg_check_errors":
+                self._check_errors_of(self._window(args[0]))
+            elif name in ("_assert_async", "_print"):
                 raise Unfusable(f"it calls {name}", "do that outside the cell")
             if tensors and answer is not None and not several:
                 self.note_values_read("item" if name == "_local_scalar_dense" else name, tensors)
             return answer
         if not mutates and self._are_views(made, tensors):
             return answer
-        varying = torch.Tag.nondeterministic_seeded in operator.tags or any(
-            self._buffers[id(x)][0] in self._varying for x in tensors
-        )
+        varying = draws or any(self._buffers[id(x)][0] in self._varying for x in tensors)
         if mutates:
             results: list[Window | None] = [self._geometry(args[0])]
             if varying:
@@ -261,6 +269,15 @@ class Tape(TorchDispatchMode):
         self.entries.append(entry)
         if self._wants_lines:
             self.lines[id(entry)] = current_line()
+
+    def _check_errors_of(self, info: Window) -> None:
+        """Makes the operator that gave this status raise by itself, wherever it comes to run."""
+        for entry in reversed(self.entries):
+            if isinstance(entry, Entry) and any(
+                w and w.buffer == info.buffer for w in entry.results
+            ):
+                entry.kwargs["check_errors"] = True
+                return
 
     def _literal(self, x: Tensor) -> Tensor:
         known = Known(x.tolist(), x.dtype)
@@ -372,7 +389,9 @@ class Tape(TorchDispatchMode):
             if self._buffers[id(tensor)][0] not in self._read_only and _share_memory(tensor, x):
                 self._are_views([x], [tensor])
                 return
-        self._new_buffer(x, False)
+        window = self._new_buffer(x, False)
+        if x.is_leaf and x.requires_grad and _overlaps(window):
+            raise Unfusable("it uses a parameter whose elements share memory", "clone that first")
         self.leaves.append(x)
         if x.requires_grad:
             self._tracked.add(id(x))
@@ -427,6 +446,15 @@ class Tape(TorchDispatchMode):
             )
             entry.backward.extend(entry for entry in self.entries if isinstance(entry, Entry))
         self.entries, self._in_backward = forward, False
+
+
+def _overlaps(window: Window) -> bool:
+    span = 1
+    for stride, size in sorted(zip(window.strides, window.shape, strict=True)):
+        if size > 1 and stride < span:
+            return True
+        span += stride * (size - 1)
+    return False
 
 
 def _share_memory(a: Tensor, b: Tensor) -> bool:

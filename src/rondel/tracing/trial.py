@@ -13,10 +13,9 @@ _AUTOGRAD = torch._C._autograd
 
 @contextlib.contextmanager
 def trial() -> Iterator[None]:
-    """A trial uses up no random numbers, and no observer of operators sees it."""
+    """No observer of operators or of saved tensors sees a trial."""
     differentiated = torch.is_grad_enabled()
     with (
-        keeping_the_seed(),
         torch.inference_mode(False),
         torch.set_grad_enabled(differentiated),
         _disable_current_modes(),

@@ -85,7 +85,8 @@ class _Watch(TorchFunctionMode):
                 self.leaves.append(item)
                 number = self.numbers[id(item)] = -len(self.leaves)
                 tokens += (type(item), *item.shape, item.dtype, item.is_cpu, item.requires_grad)
-                tokens += (Tensor, number)
+                strides = item.stride() if item.layout == torch.strided else ()
+                tokens += (*strides, item.is_leaf, Tensor, number)
             elif isinstance(item, tuple | list | collections.deque):
                 tokens += (isinstance(item, list), len(item))
                 self._describe(item, tokens)
@@ -126,6 +127,8 @@ class Recording(_Watch):
     def __init__(self, given: Sequence[Tensor], guard: Guard | None) -> None:
         super().__init__({id(tensor): k for k, tensor in enumerate(given)})
         self.guard = guard
+        if guard:
+            guard.numbers = self.numbers
         self.calls: list[list[Token]] = []
         self.answers: list[object] = []
         self.tensors, self.given = list(given), list(given)
@@ -218,6 +221,7 @@ class Script:
     def replay(self, example: Example) -> list[Tensor] | None:
         """The step's leaves, if it does just what was recorded."""
         watch, guard, mode = _Replay(self), Guard(example.cell), torch.is_grad_enabled()
+        guard.numbers = watch.numbers
         try:
             with watch:
                 result = example.step(self._given, guard)
@@ -232,9 +236,6 @@ class Script:
             return None
         finally:
             _SET_GRAD_MODE(mode)
-            for memoised, misses in guard.memoised.items():
-                if memoised.cache_info().misses != misses:
-                    memoised.cache_clear()  # as it may now hold stand-ins
         return None if watch.has_left else watch.leaves
 
 

@@ -138,7 +138,7 @@ class Recurrent(nn.Module):
                 )
         leaves, rest = flatten(passed := tuple(constants))
         whole = Structure(tuple, (given.structure, structure, *rest.children))
-        timing = Timing(given.lengths, given.resets, self.reverse, given.packing)
+        timing = Timing(given.lengths, given.resets, bool(self.reverse), given.packing)
         guessed = state is None and not own_default
         return CellCall(given.inputs, parts, leaves, passed, whole, restart, timing, guessed)
 
@@ -196,10 +196,12 @@ class Recurrent(nn.Module):
             outputs, state = fused(
                 leaves, call.inputs, call.state, constants, call.restart, call.timing, self._packed
             )
-        except Unfusable:
+        except (Unfusable, torch.linalg.LinAlgError) as error:
             if seed is not None:  # the loop must draw the same noise
                 torch.set_rng_state(seed)
-            raise
+            if isinstance(error, Unfusable):
+                raise
+            raise CellFailed(str(error).rstrip("."), "give it other values") from error
         return StepResult(outputs, state, fused.output_structure, fused.state_structure)
 
     def _find_for_backend(self, call: CellCall, precision: torch.dtype) -> Found:

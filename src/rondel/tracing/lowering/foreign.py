@@ -105,6 +105,7 @@ def _keeps_rows_apart(call: TorchCall, operands: list[Value], arguments: list[Ar
     places = [abs(n) for n in (*call.args, *call.kwargs.values()) if type(n) is int]
     rows = _TRIAL_ROWS + min(max(places, default=0), _MOST_TRIAL_ROWS)
     checked = [*range(_TRIAL_ROWS // 2), *range(rows - _TRIAL_ROWS // 2, rows)]
+    call = call._replace(kwargs={k: v for k, v in call.kwargs.items() if k != "check_errors"})
     generator = torch.Generator().manual_seed(0)
 
     def random(value: Value, argument: Argument) -> Tensor:

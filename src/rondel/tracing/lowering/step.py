@@ -109,6 +109,8 @@ class Lowering:
             except Unfusable as refusal:
                 raise refusal.at(line) from None
             except (TypeError, ValueError, IndexError, ZeroDivisionError) as error:
+                if isinstance(entry, Entry) and not all(all(w.shape) for w in entry.windows):
+                    raise depends_on_rows().at(line) from error  # as y[4:] is empty in a trace
                 problem = f"{name} has arguments that rondel does not know"
                 raise Unfusable(problem, "write it with other operations", line) from error
 

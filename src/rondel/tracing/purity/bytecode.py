@@ -1,13 +1,19 @@
-"""Which of CPython's instructions can change an object or run native code, and their operands."""
+"""Which of CPython's instructions the guard checks, and their operands."""
 
 import dis
+import functools
 import sys
 from collections.abc import Iterator
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 NEWEST_PYTHON = (3, 15)
 """A later one may have instructions with side effects that are not listed here."""
+
+_NO_NEXT = (
+    *("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"),
+    *("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"),
+)
 
 
 class Check(NamedTuple):
@@ -28,7 +34,7 @@ def checks(code: CodeType) -> Iterator[tuple[int, Check]]:
             continue
         if instruction.opname == "KW_NAMES":
             keywords = code.co_consts[instruction.arg or 0]
-        elif check := _check(instruction, keywords):
+        elif check := _check(code, instruction, keywords):
             # After an EXTENDED_ARG, some versions report only that.
             yield from ((offset, check) for offset in {start, instruction.offset})
         if instruction.opname == "CALL":
@@ -38,7 +44,31 @@ def checks(code: CodeType) -> Iterator[tuple[int, Check]]:
             start += 2
 
 
-def _check(instruction: dis.Instruction, keywords: tuple[str, ...]) -> Check | None:
+def stack_depths(code: CodeType) -> list[int]:
+    """Returns the stack's depth before each code unit, for the versions that do not record it."""
+    if sys.version_info[:2] not in ((3, 12), (3, 13)):
+        return []
+    bytecode: Any = dis.Bytecode(code)
+    instructions = list(bytecode)
+    places = {instruction.offset: k for k, instruction in enumerate(instructions)}
+    depths = [-1] * (len(code.co_code) // 2)
+    waiting = [(0, 0), *((h.target, h.depth + 1 + h.lasti) for h in bytecode.exception_entries)]
+    for start, depth in waiting:
+        for instruction in instructions[places[start] :]:
+            if depths[instruction.offset // 2] >= 0:
+                break
+            depths[instruction.offset // 2] = depth
+            effect = functools.partial(dis.stack_effect, instruction.opcode, instruction.arg)
+            if instruction.opcode in dis.hasjrel:
+                waiting.append((instruction.argval, depth + effect(jump=True)))
+            if instruction.opname in _NO_NEXT:
+                break
+            # A generator starts with the value that is sent to it.
+            depth += 1 if instruction.opname == "RETURN_GENERATOR" else effect(jump=False)
+    return depths
+
+
+def _check(code: CodeType, instruction: dis.Instruction, keywords: tuple[str, ...]) -> Check | None:
     count, name, symbol = instruction.arg or 0, instruction.argval, instruction.argrepr
     match instruction.opname:
         case "CALL":
@@ -48,6 +78,10 @@ def _check(instruction: dis.Instruction, keywords: tuple[str, ...]) -> Check | N
         case "CALL_FUNCTION_EX":
             has_keywords = sys.version_info >= (3, 14) or count & 1
             return Check("call_unpacked", None, 3 + has_keywords)
+        case "RETURN_VALUE":
+            return Check("returning", id(code), 1)
+        case "IS_OP":
+            return Check("compare_identity", None, 2)
         case "BEFORE_WITH":
             return Check("enter", None, 1)
         case "STORE_ATTR" | "DELETE_ATTR":

@@ -7,6 +7,7 @@ in turn, or the native code of `natives.py`. Such a step does the same at every 
 import collections
 import functools
 import gc
+import io
 import sys
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,9 +20,15 @@ from torch.autograd.function import FunctionCtx
 
 from rondel import _bytecode
 from rondel.tracing.purity import natives
-from rondel.tracing.purity.bytecode import NEWEST_PYTHON, checks
+from rondel.tracing.purity.bytecode import NEWEST_PYTHON, checks, stack_depths
 from rondel.tracing.purity.torchscript import script_effect
-from rondel.tracing.refusal import FillsCache, HasEffect, Unfusable, current_line
+from rondel.tracing.refusal import (
+    FillsCache,
+    HasEffect,
+    Unfusable,
+    called_library_function,
+    current_line,
+)
 from rondel.tracing.structure import containers
 
 Result = TypeVar("Result")
@@ -53,16 +60,16 @@ class Guard:
 
     Attributes:
         constructing: The class whose `__init__` is about to get a new instance.
-        memoised: The functions with an `lru_cache` that the step called, each with the number of
-            its misses before that.
         ran_script: Whether the step called TorchScript.
+        numbers: The watch's numbers of tensors, by id. Those from outside have none, or a negative.
     """
 
     def __init__(self, cell: nn.Module) -> None:
         self.constructing: type | None = None
-        self.memoised: dict[Any, int] = {}
         self.ran_script = False
+        self.numbers: Mapping[int, int] = {}
         self._cell = cell
+        self._memoised: dict[int, str] = {}  # by the id of its code, a function with an lru_cache
         self._made: dict[int, object] = {}
         self._refusal: Unfusable | None = None
 
@@ -80,9 +87,10 @@ class Guard:
                 raise self._refusal from None
 
     def plan(self, code: types.CodeType) -> object:
-        plan: object = None if code in natives.UNWATCHED else False
+        plan: object = None if natives.is_unwatched(code) else False
         if plan is False and code not in natives.TRUSTED:
-            plan = entries = list[object]([None] * (len(code.co_code) // 2))
+            entries = list[object]([None] * (len(code.co_code) // 2))
+            plan = entries, stack_depths(code)
             for offset, (method, *rest) in checks(code):
                 entries[offset // 2] = getattr(Guard, method), *rest
         if len(_planned) >= _MOST_PLANS:
@@ -99,7 +107,25 @@ class Guard:
         self.constructing = None
 
     def old_iterator(self, iterator: object) -> NoReturn:
+        if isinstance(iterator, io.IOBase):
+            self._refuse("it uses a file", "do that outside the cell")
         self._refuse(f"it advances {self._name(iterator)}", "pass its values as an input")
+
+    def returning(self, code: int, result: object) -> None:
+        """What a memoised function returns is kept, so it is no longer the step's own."""
+        kept = [result] if code in self._memoised else []
+        for item in kept:
+            if issubclass(type(item), Tensor):
+                self._refuse(f"{self._memoised[code]} caches a tensor", _CARRY_IT, True)
+            if type(item) is tuple or self._made.pop(id(item), None) is not None:
+                kept += gc.get_referents(item)
+
+    def compare_identity(self, _: None, a: object, b: object) -> None:
+        """A trial's state is never the caller's own tensor, as the first step's may be."""
+        if issubclass(type(a), Tensor) and issubclass(type(b), Tensor):
+            inside = [self.numbers.get(id(x), -1) >= 0 for x in (a, b)]
+            if inside[0] != inside[1] and id(a if inside[0] else b) in self._made:
+                self._refuse("it asks whether an argument is another tensor", "pass a mask")
 
     def set_attribute(self, name: str, target: object) -> None:
         if issubclass(type(target), Tensor):
@@ -121,6 +147,8 @@ class Guard:
     def get_item(self, _: None, target: Any, key: object) -> None:
         if issubclass(type(target), collections.defaultdict) and key not in target:
             self._change(target, True)
+            if target.default_factory in (list, dict, set):
+                self._made[id(target[key])] = target[key]
 
     def in_place(self, _: str, target: object, operand: object) -> None:
         if issubclass(type(target), (*natives.CONTAINERS, np.ndarray, bytearray)) or (
@@ -255,7 +283,7 @@ class Guard:
         if issubclass(kind, functools.partial):
             self._call(callee.func, (*callee.args, *args), {**callee.keywords, **keywords})
         elif kind is _MEMOISED:
-            self.memoised.setdefault(callee, callee.cache_info().misses)
+            self._memoised[id(getattr(callee.__wrapped__, "__code__", None))] = callee.__name__
             self._call(callee.__wrapped__, args, keywords)
         elif kind is np.ufunc:
             self._check_out(args[callee.nin :], keywords)
@@ -285,13 +313,20 @@ class Guard:
     def _change(self, target: object, fills_cache: bool = False) -> None:
         """Refuses unless the step made the target. A new array may be a view of an old one."""
         owner = target
-        while isinstance(owner, np.ndarray) and owner.base is not None:
+        while isinstance(owner, np.ndarray | np.flatiter) and owner.base is not None:
             owner = owner.base
         is_view = not isinstance(owner, np.ndarray) and (
-            owner is not target or isinstance(owner, np.flatiter | torch.UntypedStorage)
+            owner is not target or isinstance(owner, torch.UntypedStorage)
         )
-        if is_view or id(owner) not in self._made:
+        if is_view or not self._owns(owner):
             self._refuse(f"it changes {self._name(owner)}", _CARRY_IT, fills_cache)
+
+    def _owns(self, target: object) -> bool:
+        """Whether the step made the target, or the object whose attributes it holds."""
+        objects = (item for item in self._made.values() if not isinstance(item, Tensor | type))
+        return id(target) in self._made or (
+            type(target) is dict and any(getattr(x, "__dict__", None) is target for x in objects)
+        )
 
     def _name(self, target: object, attribute: str = "") -> str:
         for path, module in self._cell.named_modules():
@@ -305,8 +340,9 @@ class Guard:
         return f"a {type(target).__name__} that it did not make"
 
     def _unknown(self, name: str) -> NoReturn:
-        if any(word in name for word in ("andom", "Generator", "default_rng")):
-            problem = f"it draws random numbers from Python or NumPy, or seeds them, with {name}"
+        name = called_library_function() or name
+        if any(word in name for word in ("andom", "Generator", "default_rng", "seed")):
+            problem = f"it draws random numbers from Python or NumPy, or uses a seed, with {name}"
             self._refuse(problem, "draw them from torch's default generator")
         problem = f"it calls {name}, which is not known to be free of side effects"
         self._refuse(problem, "do that outside the cell")

@@ -3,6 +3,7 @@
 torch's operators are allowed here because the tape sees each of them, and has rules of its own.
 """
 
+import bisect
 import builtins
 import cmath
 import collections
@@ -26,6 +27,8 @@ import numpy as np
 import torch
 from torch import nn
 from torch.jit._script import RecursiveScriptModule
+
+from rondel.program import values
 
 _C: Any = torch._C
 
@@ -58,7 +61,7 @@ PURE = {
     *_members(importlib.import_module("_abc"), "_abc_instancecheck _abc_subclasscheck"),
     *_members(sys, "exc_info exception intern"),
     *_members(np, "array asarray asanyarray arange zeros empty dtype promote_types"),
-    *_members(_NUMPY_CORE, "_array_converter normalize_axis_index"),
+    *_members(_NUMPY_CORE, "_array_converter interp normalize_axis_index"),
     *np.sctypeDict.values(),
     functools.partial,
     threading.get_ident,
@@ -81,6 +84,7 @@ TENSOR_METHODS = [
 HIGHER_ORDER = {
     *_members(builtins, "filter iter map max min sorted"),
     *_members(itertools),
+    *_members(bisect, "bisect_left bisect_right"),
     collections.defaultdict,
     functools.reduce,
 }
@@ -107,9 +111,10 @@ _NO_OUT = sys.maxsize
 NUMPY_OUT = (
     dict.fromkeys(("astype", "copy", "flatten", "item", "ravel", "reshape", "squeeze"), _NO_OUT)
     | dict.fromkeys(("tolist", "transpose", "empty_like", "result_type", "where"), _NO_OUT)
+    | dict.fromkeys(("argsort", "nonzero", "repeat", "searchsorted"), _NO_OUT)
     | dict.fromkeys(("all", "any", "argmax", "argmin", "concatenate", "dot", "max", "min"), 2)
     | dict.fromkeys(("clip", "cumprod", "cumsum", "mean", "prod", "std", "sum", "var"), 3)
-    | {"copyto": 0, "round": 2, "reduce": 4, "accumulate": 4, "outer": 3}
+    | {"copyto": 0, "fill": 0, "sort": 0, "round": 2, "reduce": 4, "accumulate": 4, "outer": 3}
 )
 
 
@@ -132,8 +137,11 @@ UNWATCHED = _codes(
     torch.autocast.__init__,
     torch.autocast.__enter__,
     torch.autocast.__exit__,
+    np.errstate.__enter__,
+    np.errstate.__exit__,
     # These only fill caches of their own.
     vars(importlib)["_bootstrap"]._find_and_load,
+    values.make,
     inspect.signature,
     re._compile,  # type: ignore[attr-defined]
     vars(warnings)["_showwarnmsg"],
@@ -143,3 +151,8 @@ UNWATCHED = _codes(
     RecursiveScriptModule.__getattr__,
 )
 """Neither this Python code nor what it calls is watched."""
+
+
+def is_unwatched(code: types.CodeType) -> bool:
+    """Once torch.compile has run, it tags each new module. Importing it would take seconds."""
+    return code in UNWATCHED or code.co_qualname == "GenerationTracker.tag"
