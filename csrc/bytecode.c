@@ -113,6 +113,14 @@ static int on_call(Watch* watch, PyFrameObject* frame) {
   return PyObject_SetAttr((PyObject*)frame, name_of_trace_opcodes, Py_True);
 }
 
+static int has_id(PyObject* ids, void* object) {
+  PyObject* key = PyLong_FromVoidPtr(object);
+  const int found = key && PySet_Contains(ids, key) > 0;
+  Py_XDECREF(key);
+  PyErr_Clear();
+  return found;
+}
+
 static int on_instruction(Watch* watch, PyFrameObject* frame) {
   if (find_plan(watch, frame) < 0) return -1;
   if (!PyTuple_Check(watch->plan)) return 0;
@@ -128,15 +136,19 @@ static int on_instruction(Watch* watch, PyFrameObject* frame) {
     if (note(watch, slot(frame, i), 1) < 0) return -1;
 
   PyObject* entry = PyList_GetItem(PyTuple_GET_ITEM(watch->plan, 0), unit);
-  PyObject *check, *detail;
+  PyObject *check, *harmless, *detail;
   Py_ssize_t count, variable;
   if (entry == Py_None) return 0;
-  if (!entry || !PyArg_ParseTuple(entry, "OOnn", &check, &detail, &count, &variable)) return -1;
+  if (!entry || !PyArg_ParseTuple(entry, "OOOnn", &check, &harmless, &detail, &count, &variable))
+    return -1;
   const Py_ssize_t first = variable < 0 ? top - count : variable;
   if (count < 0 || first < 0 || first + count > top) {
     PyErr_SetString(PyExc_SystemError, "an instruction has fewer operands than expected");
     return -1;
   }
+  PyObject* deepest = count ? slot(frame, first) : NULL;
+  if (!deepest && count > 1) deepest = slot(frame, first + 1);
+  if (deepest && (has_id(harmless, Py_TYPE(deepest)) || has_id(harmless, deepest))) return 0;
   PyObject* arguments = PyTuple_New(2 + count);
   if (!arguments) return -1;
   PyTuple_SET_ITEM(arguments, 0, Py_NewRef(watch->guard));
@@ -197,18 +209,27 @@ static PyObject* run(PyObject* module, PyObject* arguments) {
   return result;
 }
 
-static PyObject* unwatched(PyObject* module, PyObject* const* arguments, Py_ssize_t count) {
-  if (!count) return PyErr_Format(PyExc_TypeError, "expected a function");
+static PyObject* call_unwatched(PyObject* function, PyObject* const* arguments, Py_ssize_t count,
+                                PyObject* names) {
   PyThreadState* thread = PyThreadState_Get();
   PyThreadState_EnterTracing(thread);
-  PyObject* result = PyObject_Vectorcall(arguments[0], arguments + 1, count - 1, NULL);
+  PyObject* result = PyObject_Vectorcall(function, arguments, count, names);
   PyThreadState_LeaveTracing(thread);
   return result;
 }
 
+static PyObject* unwatched(PyObject* module, PyObject* function) {
+  static PyMethodDef wrapper = {"unwatched", (PyCFunction)(void (*)(void))call_unwatched,
+                                METH_FASTCALL | METH_KEYWORDS};
+  PyObject* wrapped = PyCFunction_New(&wrapper, function);
+  PyObject* method = wrapped ? PyInstanceMethod_New(wrapped) : NULL;
+  Py_XDECREF(wrapped);
+  return method;
+}
+
 static PyMethodDef functions[] = {
     {"run", run, METH_VARARGS, NULL},
-    {"unwatched", (PyCFunction)(void (*)(void))unwatched, METH_FASTCALL, NULL},
+    {"unwatched", unwatched, METH_O, NULL},
     {NULL},
 };
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rondel.tracing.purity.guard import Guard
-from rondel.tracing.structure import StepResult, Structure, containers, read_result, with_leaves
+from rondel.tracing.structure import StepResult, Structure, read_result, with_leaves
 
 
 class RowSpec(NamedTuple):
@@ -57,13 +57,15 @@ class Example(NamedTuple):
 
     def step(self, tensors: Sequence[Tensor], guard: Guard | None) -> StepResult:
         """A step may change the containers of its frame and state, which are new each time."""
-        count, leaves = len(self.inputs) + len(self.states), list(self.constants)
-        for (k, _), tensor in zip(self.with_rows, tensors[count:], strict=True):
-            leaves[k] = tensor
-        structures = self.arguments.children[:2]
-        carried = Structure(tuple, structures).build(tensors)
-        cell, arguments = self.cell, (*carried, *with_leaves(self.passed, iter(leaves)))
+        structures, constants = self.arguments.children[:2], self.passed
+        if constants:
+            count, leaves = len(self.inputs) + len(self.states), list(self.constants)
+            for (k, _), tensor in zip(self.with_rows, tensors[count:], strict=True):
+                leaves[k] = tensor
+            constants = with_leaves(constants, iter(leaves))
+        remaining, own = iter(tensors), list[object](tensors)
+        cell, arguments = self.cell, [each.build_from(remaining, own) for each in structures]
+        arguments += constants
         if guard is None:
             return read_result(cell(*arguments), structures[1])
-        own = [*containers(carried), *tensors]
         return read_result(guard.run(lambda: cell(*arguments), own), structures[1])

@@ -1,7 +1,6 @@
 """Tuples, lists and dicts of tensors, taken apart and put together again."""
 
 import copy
-import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,19 +17,22 @@ class Structure(NamedTuple):
     order: tuple[object, ...] = ()  # of the keys in the dict itself, if that is another
 
     def build(self, leaves: Sequence[object]) -> Tree:
-        return self._build(iter(leaves)) if self.kind else leaves[0]
+        return self.build_from(iter(leaves), []) if self.kind else leaves[0]
 
-    def _build(self, leaves: Iterator[object]) -> Tree:
+    def build_from(self, leaves: Iterator[object], built: list[object]) -> Tree:
+        """Takes as many leaves as it needs, and adds each container that it makes to `built`."""
         if self.kind is None:
             return next(leaves)
-        children = [child._build(leaves) for child in self.children]
+        children = [child.build_from(leaves, built) for child in self.children]
         if issubclass(self.kind, dict):
             members = dict(zip(self.keys, children, strict=True))
-            return self.kind((key, members[key]) for key in self.order or self.keys)
-        return getattr(self.kind, "_make", self.kind)(children)
+            built.append(self.kind((key, members[key]) for key in self.order or self.keys))
+        else:
+            built.append(getattr(self.kind, "_make", self.kind)(children))
+        return built[-1]
 
     def is_reordered(self) -> bool:
-        return bool(self.order) or any(child.is_reordered() for child in self.children)
+        return bool(self.order) or any(map(Structure.is_reordered, self.children))
 
     def matches(self, other: "Structure") -> bool:
         """A list may stand for a tuple."""
@@ -56,9 +58,8 @@ def flatten(tree: Tree, like: Structure = LEAF) -> tuple[list[Any], Structure]:
             keys, order = like.keys, keys
         members = [tree[key] for key in keys]
     leaves, children = [], []
-    counterparts = itertools.chain(like.children, itertools.repeat(LEAF))
-    for member, counterpart in zip(members, counterparts, strict=False):
-        of_member, structure = flatten(member, counterpart)
+    for k, member in enumerate(members):
+        of_member, structure = flatten(member, like.children[k] if k < len(like.children) else LEAF)
         leaves += of_member
         children.append(structure)
     return leaves, Structure(type(tree), tuple(children), keys, order)

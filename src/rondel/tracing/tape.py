@@ -13,10 +13,11 @@ from torch._ops import OpOverload
 from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from rondel._bytecode import unwatched
 from rondel.engine.evaluate import Known
 from rondel.tracing.entries import CustomFunction, Entry, Window
 from rondel.tracing.example import Example
-from rondel.tracing.purity.guard import Guard, unwatched
+from rondel.tracing.purity.guard import Guard
 from rondel.tracing.refusal import MixesRows, Unfusable, current_line
 from rondel.tracing.structure import StepResult
 from rondel.tracing.trial import keeping_the_seed

@@ -16,7 +16,7 @@ from rondel.tracing.purity.guard import Guard
 from rondel.tracing.purity.modules import check_modules
 from rondel.tracing.refusal import CellFailed, HasEffect, Unfusable, depends_on_rows
 from rondel.tracing.tape import Tape
-from rondel.tracing.trial import trial, without_saved_tensor_hooks
+from rondel.tracing.trial import trial
 from rondel.tracing.watch import Script, Token
 
 _MOST_TRACES = 16
@@ -67,8 +67,7 @@ class Tracer:
         check_modules(example.cell)
         call = self._calls.get(key)
         if call and call.script and isinstance(call.trace.outcome, Fused):
-            with without_saved_tensor_hooks():
-                leaves = call.script.replay(example._replace(with_rows=call.with_rows))
+            leaves = call.script.replay(example._replace(with_rows=call.with_rows))
             if leaves is not None:
                 return Found(call.trace.outcome, [leaves[k] for k in call.leaves], call.with_rows)
 

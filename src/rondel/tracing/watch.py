@@ -16,11 +16,12 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from rondel import _bytecode
+from rondel._bytecode import unwatched
 from rondel.tracing.example import Example
-from rondel.tracing.purity.guard import Guard, unwatched
+from rondel.tracing.purity.guard import Guard
 from rondel.tracing.refusal import Unfusable
 from rondel.tracing.structure import StepResult
+from rondel.tracing.trial import without_saved_tensor_hooks
 
 Token = object
 Function = Callable[..., Any]  # any of torch's
@@ -32,6 +33,7 @@ _IMMUTABLE = (
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator),
 )
 _SET_GRAD_MODE = torch._C._set_grad_enabled
+_any_autocast = torch._C._is_any_autocast_enabled
 
 
 class _Mismatch(BaseException):
@@ -52,23 +54,12 @@ class _Watch(TorchFunctionMode):
         self.numbers = numbers
         self.unknown: type | None = None
 
-    @unwatched
-    def __torch_function__(
-        self,
-        function: Function,
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> object:
-        return _bytecode.unwatched(self._answer, function, args, kwargs or {})
-
-    def _answer(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
-        raise NotImplementedError
-
     def _call(
         self, function: Function, args: Sequence[object], kwargs: dict[str, object] | None
     ) -> list[Token]:
-        tokens: list[Token] = [function, torch.is_grad_enabled(), _autocast()]
+        tokens: list[Token] = [function, torch.is_grad_enabled()]
+        if _any_autocast():
+            tokens.append(_autocast())
         self._describe(args, tokens)
         if kwargs:
             tokens += kwargs
@@ -81,6 +72,8 @@ class _Watch(TorchFunctionMode):
                 tokens += (Tensor, number)
             elif type(item) in _PLAIN:
                 tokens.append(item)
+            elif type(item) is float:
+                tokens.append(item.hex())
             elif isinstance(item, Tensor):
                 self.leaves.append(item)
                 number = self.numbers[id(item)] = -len(self.leaves)
@@ -169,11 +162,18 @@ class Recording(_Watch):
     def execute(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         return function(*args, **kwargs)
 
-    def _answer(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+    @unwatched
+    def __torch_function__(
+        self,
+        function: Function,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
         self.calls.append(self._call(function, args, kwargs))
         # For one row alone `contiguous` may return the tensor itself, which would get no number.
         answer = self.execute(
-            _contiguous_view if function is Tensor.contiguous else function, args, kwargs
+            _contiguous_view if function is Tensor.contiguous else function, args, kwargs or {}
         )
         for item in answer if isinstance(answer, tuple | list) else [answer]:
             if isinstance(item, Tensor) and id(item) not in self.numbers:
@@ -220,6 +220,12 @@ class Script:
 
     def replay(self, example: Example) -> list[Tensor] | None:
         """The step's leaves, if it does just what was recorded."""
+        if not self._functions:  # which alone would save tensors for backward
+            return self._replay(example)
+        with without_saved_tensor_hooks():
+            return self._replay(example)
+
+    def _replay(self, example: Example) -> list[Tensor] | None:
         watch, guard, mode = _Replay(self), Guard(example.cell), torch.is_grad_enabled()
         guard.numbers = watch.numbers
         try:
@@ -258,7 +264,14 @@ class _Replay(_Watch):
             raise _Mismatch
         return answer
 
-    def _answer(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+    @unwatched
+    def __torch_function__(
+        self,
+        function: Function,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
         if function is _SET_GRAD_MODE:
             tokens = self._call(function, args, kwargs)
             function(*args)

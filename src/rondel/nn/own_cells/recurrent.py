@@ -325,20 +325,23 @@ def _precision(x: Tensor) -> torch.dtype:
     return torch.float32
 
 
-@contextlib.contextmanager
 def _under_autocast(
     cell: nn.Module, call: CellCall, precision: torch.dtype, loop: bool = False
-) -> Iterator[CellCall]:
-    """Yields the call in the cell's dtype, with autocast off, as the built-in layers run.
+) -> contextlib.AbstractContextManager[CellCall]:
+    """Gives the call in the cell's dtype, with autocast off, as the built-in layers run.
 
     A loop must get the caller's own lists, which the cell may change. If those hold tensors of
     another dtype, it runs under autocast instead."""
     cast = call if precision == torch.float32 else _in_dtype_of(cell, call)
     if cast is call or (loop and _copies_containers(cast)):
+        return contextlib.nullcontext(call)
+    return _without_autocast(cast)
+
+
+@contextlib.contextmanager
+def _without_autocast(call: CellCall) -> Iterator[CellCall]:
+    with torch.autocast(call.inputs[0].device.type, enabled=False):
         yield call
-    else:
-        with torch.autocast(call.inputs[0].device.type, enabled=False):
-            yield cast
 
 
 def _copies_containers(call: CellCall) -> bool:

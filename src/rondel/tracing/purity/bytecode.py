@@ -79,7 +79,7 @@ def _check(code: CodeType, instruction: dis.Instruction, keywords: tuple[str, ..
             has_keywords = sys.version_info >= (3, 14) or count & 1
             return Check("call_unpacked", None, 3 + has_keywords)
         case "RETURN_VALUE":
-            return Check("returning", id(code), 1)
+            return Check("returning", code.co_name, 1)
         case "IS_OP":
             return Check("compare_identity", None, 2)
         case "BEFORE_WITH":

@@ -10,7 +10,8 @@ import gc
 import io
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -41,18 +42,25 @@ _BOUND = (types.BuiltinFunctionType, types.MethodWrapperType)
 _UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _SCRIPTS = (torch.jit.ScriptFunction, torch._C.ScriptMethod)
 _NUMPY_FUNCTION, _MEMOISED = type(np.sum), type(functools.cache(abs))
-_QUICKLY_ALLOWED = set(map(id, (*natives.PURE, *natives.TENSOR_METHODS)))
+_PLAIN = (Tensor, nn.Parameter, tuple, torch.Size, int, float)
+# For speed: the first operands that a check would let pass, as instances of these, or themselves.
+_HARMLESS = {
+    "call": (types.FunctionType,),
+    "get_item": (*_PLAIN, list, dict),
+    "in_place": _PLAIN,
+    "set_item": (Tensor,),
+    "compare_identity": (types.FunctionType, type(None)),
+}
+_HARMLESS_IDS = collections.defaultdict(set, {k: set(map(id, v)) for k, v in _HARMLESS.items()})
+_HARMLESS_IDS["call"] |= {
+    id(f) for f in (*natives.PURE, *natives.TENSOR_METHODS) if not isinstance(f, type)
+}
 _CARRY_IT = "carry that in the state, or return it"
 
 # By the id of a code object, which is kept alive.
 _plans: dict[int, object] = {}
 _planned: list[types.CodeType] = []
-
-
-def unwatched(function: Callable[..., Result]) -> Callable[..., Result]:
-    """Marks the tracer's own code that a step calls, such as the handler of a torch mode."""
-    natives.UNWATCHED.add(function.__code__)
-    return function
+_memoised: weakref.WeakSet[types.CodeType] = weakref.WeakSet()  # with an lru_cache
 
 
 class Guard:
@@ -69,15 +77,14 @@ class Guard:
         self.ran_script = False
         self.numbers: Mapping[int, int] = {}
         self._cell = cell
-        self._memoised: dict[int, str] = {}  # by the id of its code, a function with an lru_cache
         self._made: dict[int, object] = {}
         self._refusal: Unfusable | None = None
 
-    def run(self, function: Callable[[], Result], own: Iterable[object] = ()) -> Result:
+    def run(self, function: Callable[[], Result], own: Sequence[object] = ()) -> Result:
         """Raises HasEffect. `own` are further objects that the function may change."""
         if sys.version_info[:2] > NEWEST_PYTHON:
             raise Unfusable("rondel does not know this Python's bytecode", "upgrade rondel")
-        self._made.update((id(item), item) for item in own)
+        self._made.update(zip(map(id, own), own, strict=True))
         try:
             # A debugger's prompt runs with tracing off, unless it is turned on again like this.
             return sys.call_tracing(_bytecode.run, (function, self, _plans, self._made))
@@ -92,7 +99,9 @@ class Guard:
             entries = list[object]([None] * (len(code.co_code) // 2))
             plan = entries, stack_depths(code)
             for offset, (method, *rest) in checks(code):
-                entries[offset // 2] = getattr(Guard, method), *rest
+                if method == "returning" and code not in _memoised:
+                    continue
+                entries[offset // 2] = getattr(Guard, method), _HARMLESS_IDS[method], *rest
         if len(_planned) >= _MOST_PLANS:
             _plans.clear()
             _planned.clear()
@@ -111,12 +120,12 @@ class Guard:
             self._refuse("it uses a file", "do that outside the cell")
         self._refuse(f"it advances {self._name(iterator)}", "pass its values as an input")
 
-    def returning(self, code: int, result: object) -> None:
+    def returning(self, name: str, result: object) -> None:
         """What a memoised function returns is kept, so it is no longer the step's own."""
-        kept = [result] if code in self._memoised else []
+        kept = [result]
         for item in kept:
             if issubclass(type(item), Tensor):
-                self._refuse(f"{self._memoised[code]} caches a tensor", _CARRY_IT, True)
+                self._refuse(f"{name} caches a tensor", _CARRY_IT, True)
             if type(item) is tuple or self._made.pop(id(item), None) is not None:
                 kept += gc.get_referents(item)
 
@@ -177,8 +186,6 @@ class Guard:
             callee, args = first, operands[2:]
         else:
             args = operands[2 if first is _NULL else 1 :]
-        if type(callee) is types.FunctionType or id(callee) in _QUICKLY_ALLOWED:
-            return
         if names:
             keywords = dict(zip(names, args[-len(names) :], strict=True))
             self._call(callee, args[: -len(names)], keywords)
@@ -264,7 +271,7 @@ class Guard:
             self._construct(owner, args[1:], keywords)
         elif name == "__new__":
             self._call_function(owner, args[1:], keywords)
-        elif name not in natives.CLASS_METHODS and not issubclass(owner, torch.autograd.Function):
+        elif name not in natives.CLASS_METHODS:
             self._unknown(f"{owner.__name__}.{name}")
 
     def _construct(self, cls: type[Any], args: Sequence[Any], keywords: Keywords) -> None:
@@ -283,7 +290,9 @@ class Guard:
         if issubclass(kind, functools.partial):
             self._call(callee.func, (*callee.args, *args), {**callee.keywords, **keywords})
         elif kind is _MEMOISED:
-            self._memoised[id(getattr(callee.__wrapped__, "__code__", None))] = callee.__name__
+            if (code := getattr(callee.__wrapped__, "__code__", None)) and code not in _memoised:
+                _memoised.add(code)
+                _plans.pop(id(code), None)
             self._call(callee.__wrapped__, args, keywords)
         elif kind is np.ufunc:
             self._check_out(args[callee.nin :], keywords)

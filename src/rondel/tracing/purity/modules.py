@@ -17,11 +17,16 @@ def check_modules(cell: nn.Module) -> None:
     """Raises Unfusable for hooks, and for batch norm in training."""
     if any(_global_hooks(torch_module)):
         raise Unfusable("all modules have a hook", "remove it, as it must run at every step")
-    for name, module in cell.named_modules():
+    modules = [cell]
+    for module in modules:
         if isinstance(module, _BatchNorm) and module.training:
             raise MixesRows("batch norm mixes rows in training", "use layer norm, or eval mode")
         if any(_hooks_of(module)):
+            name = next(name for name, each in cell.named_modules() if each is module)
             raise Unfusable(
                 f"{name or 'it'} has a hook",
                 "remove it, or compute a weight with torch.nn.utils.parametrize",
             )
+        for child in module._modules.values():
+            if child is not None and child not in modules:
+                modules.append(child)

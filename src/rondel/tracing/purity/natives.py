@@ -69,7 +69,6 @@ PURE = {
     weakref.ref,
     *_members(torch, "Size device finfo iinfo"),
     *_members(_C, "TensorBase _LegacyVariableBase _log_api_usage_once _set_grad_enabled"),
-    *_members(_C._functorch, "unwrap_if_dead"),
     *(f for f in _members(_C) if f.__name__.startswith(_TORCH_QUERIES)),
     *(
         function
@@ -126,6 +125,9 @@ TRUSTED = _codes(
     nn.Module._wrapped_call_impl,
     nn.Module._call_impl,
     nn.Module.__getattr__,
+    nn.Linear.forward,
+    torch.autograd.Function.apply,
+    torch.autograd.function.BackwardCFunction.apply,
     torch._ops.OpOverload.__call__,
     torch._ops.OpOverloadPacket.__call__,
 )
@@ -139,9 +141,10 @@ UNWATCHED = _codes(
     torch.autocast.__exit__,
     np.errstate.__enter__,
     np.errstate.__exit__,
-    # These only fill caches of their own.
+    # These at most fill caches of their own.
     vars(importlib)["_bootstrap"]._find_and_load,
     values.make,
+    torch._functorch.utils.unwrap_dead_wrappers,
     inspect.signature,
     re._compile,  # type: ignore[attr-defined]
     vars(warnings)["_showwarnmsg"],
