@@ -16,8 +16,8 @@ def run(
     """Calls the function, and enters each object that it makes in `made`, by its id.
 
     A code object's plan is `plans[id(code)]`, or else `guard.plan(code)`. It is None to watch
-    neither that code nor what it calls, False to watch only what it calls, or two lists with an item
-    for each code unit: its entry, and the stack's depth where Python does not record that.
+    neither that code nor what it calls, False to watch only what it calls, or two lists with an
+    item for each code unit: its entry, and the stack's depth where Python does not record that.
     Before an instruction whose entry is (check, harmless, detail, count, variable), it calls
     `check(guard, detail, *operands)`. They are the top `count` values of the stack or, if
     `variable` is not negative, the frame's slots from that one on. The call is left out if the set

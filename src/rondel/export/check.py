@@ -91,7 +91,7 @@ class Check:
         for n in (n for n, cost in zip(named, costs, strict=True) if cost <= self._most_frames):
             sizes += [(n, 1), (2, n)]
         # A branch may ask about both axes, or compare with a number that it computes.
-        sizes += itertools.product(range(1, 4), repeat=2)
+        sizes += itertools.product(range(1, 4), range(1, 4))
         sizes += [(n, 1) for n in range(1, min(_EVERY_LENGTH, math.isqrt(self._most_frames)) + 1)]
         sizes += [(1, self._most_frames // 4), (side := math.isqrt(self._most_frames // 2), side)]
         batched = "batch" in self._axes

@@ -271,7 +271,7 @@ class Guard:
             self._construct(owner, args[1:], keywords)
         elif name == "__new__":
             self._call_function(owner, args[1:], keywords)
-        elif name not in natives.CLASS_METHODS:
+        elif name not in natives.CLASS_METHODS and not issubclass(owner, torch.autograd.Function):
             self._unknown(f"{owner.__name__}.{name}")
 
     def _construct(self, cls: type[Any], args: Sequence[Any], keywords: Keywords) -> None:

@@ -65,6 +65,7 @@ PURE = {
     *np.sctypeDict.values(),
     functools.partial,
     threading.get_ident,
+    torch._functorch.utils.unwrap_dead_wrappers,
     warnings.warn,  # which by default shows once, in the loop too
     weakref.ref,
     *_members(torch, "Size device finfo iinfo"),
@@ -118,7 +119,8 @@ NUMPY_OUT = (
 
 
 def _codes(*functions: Any) -> set[types.CodeType]:
-    return {inspect.unwrap(function).__code__ for function in functions}
+    """Leaves out those that are native in this version of their library."""
+    return {f.__code__ for f in map(inspect.unwrap, functions) if hasattr(f, "__code__")}
 
 
 TRUSTED = _codes(
