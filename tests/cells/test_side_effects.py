@@ -27,6 +27,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import rondel
+from rondel.nn.own_cells.program_cell import as_program, storable_copy
 from rondel.tracing import tracer
 
 X, H = torch.randn(7, 4, 3), torch.randn(4, 3)
@@ -389,6 +390,14 @@ def test_torchs_python_fuses(name):
     layer = rondel.Recurrent(cell, strict=True)
     for _ in range(2):
         torch.testing.assert_close(layer(X, H)[1], loop(cell))
+
+
+def test_a_stored_cell_needs_no_real_step_in_later_calls(monkeypatch):
+    stored = as_program(storable_copy(rondel.cells.LIF(3, 3)), 3)
+    layer = rondel.Recurrent(stored, strict=True)
+    expected = layer(X)
+    monkeypatch.setattr(tracer, "record_tape", None)
+    torch.testing.assert_close(layer(X), expected)
 
 
 def test_a_step_may_change_the_containers_of_its_state():

@@ -45,6 +45,7 @@ class _Call(NamedTuple):
     with_rows: RowAxes
     script: Script | None  # if a replay can tell that the trace still holds
     leaves: list[int]  # the trace's, among the replay's
+    layouts: list[object]  # of those, as an expanded tensor gives another program than a dense one
 
 
 class Tracer:
@@ -69,7 +70,9 @@ class Tracer:
         if call and call.script and isinstance(call.trace.outcome, Fused):
             leaves = call.script.replay(example._replace(with_rows=call.with_rows))
             if leaves is not None:
-                return Found(call.trace.outcome, [leaves[k] for k in call.leaves], call.with_rows)
+                leaves = [leaves[k] for k in call.leaves]
+                if _layouts(leaves) == call.layouts:
+                    return Found(call.trace.outcome, leaves, call.with_rows)
 
         refusals = []
         with trial():
@@ -171,8 +174,11 @@ def _check_rows(example: Example, rows: int, trace: _Trace) -> _Call:
         if line is not None:
             raise depends_on_rows().at(line)
     if not tape.watchable:
-        return _Call(trace, example.with_rows, None, [])
+        return _Call(trace, example.with_rows, None, [], [])
     watched = list(map(id, recording.leaves))
-    return _Call(
-        trace, example.with_rows, Script(recording), [watched.index(id(x)) for x in tape.leaves]
-    )
+    places = [watched.index(id(x)) for x in tape.leaves]
+    return _Call(trace, example.with_rows, Script(recording), places, _layouts(tape.leaves))
+
+
+def _layouts(leaves: list[Tensor]) -> list[object]:
+    return [x.layout == torch.strided and (x.stride(), x.is_leaf) for x in leaves]

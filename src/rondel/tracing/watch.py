@@ -78,8 +78,7 @@ class _Watch(TorchFunctionMode):
                 self.leaves.append(item)
                 number = self.numbers[id(item)] = -len(self.leaves)
                 tokens += (type(item), *item.shape, item.dtype, item.is_cpu, item.requires_grad)
-                strides = item.stride() if item.layout == torch.strided else ()
-                tokens += (*strides, item.is_leaf, Tensor, number)
+                tokens += (Tensor, number)
             elif isinstance(item, tuple | list | collections.deque):
                 tokens += (isinstance(item, list), len(item))
                 self._describe(item, tokens)

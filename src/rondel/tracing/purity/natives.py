@@ -28,7 +28,7 @@ import torch
 from torch import nn
 from torch.jit._script import RecursiveScriptModule
 
-from rondel.program import values
+from rondel.engine.evaluate import evaluate, named
 
 _C: Any = torch._C
 
@@ -145,7 +145,8 @@ UNWATCHED = _codes(
     np.errstate.__exit__,
     # These at most fill caches of their own.
     vars(importlib)["_bootstrap"]._find_and_load,
-    values.make,
+    evaluate,
+    named,
     torch._functorch.utils.unwrap_dead_wrappers,
     inspect.signature,
     re._compile,  # type: ignore[attr-defined]
