@@ -201,7 +201,8 @@ Passed = namedtuple("Passed", "dt gain held losses line tally")
 
 
 class WithPython(nn.Module):
-    """A cell whose input and new state go through some of `PYTHON`."""
+    """A cell whose input and new state go through some of `PYTHON`. They are kept small, as the
+    gradient of a saturated tanh magnifies rounding."""
 
     def __init__(self, cell, before, after):
         super().__init__()
@@ -210,7 +211,7 @@ class WithPython(nn.Module):
     def forward(self, x, state, passed):
         for function in self.before:
             x = function(x, passed)
-        outputs, (first, *others) = self.cell([x], state)
+        outputs, (first, *others) = self.cell([x / 4], tuple(part.tanh() / 4 for part in state))
         for function in self.after:
             first = function(first, passed)
         return outputs[0], (first, *others)

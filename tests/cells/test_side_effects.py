@@ -239,6 +239,17 @@ def test_containers_that_are_passed_are_the_callers_own(mode):
     torch.testing.assert_close(*(torch.autograd.grad(sum(c[0]), cell.w) for c in (ours, theirs)))
 
 
+def test_a_dict_that_is_passed_may_gain_a_key():
+    def step(s, x, h, tally):
+        tally["steps"] = tally.get("steps", 0) + 1
+        return h + x * tally["steps"]
+
+    with pytest.warns(match="changes a dict"):
+        final = rondel.Recurrent(Step(step))(X, H, tally := {})[1]
+    torch.testing.assert_close(final, loop(Step(step), {}))
+    assert tally == {"steps": len(X)}
+
+
 def test_explain_and_a_strict_refusal_change_nothing():
     log = []
     layer = rondel.Recurrent(Step(lambda s, x, h, log: (log.append(h), h + x)[1]), strict=True)

@@ -58,10 +58,15 @@ class CellCall(NamedTuple):
         return Example(cell, self.structure, inputs, state, self.constants, (), self.passed)
 
     def window(self, start: int, stop: int, state: list[Tensor]) -> "CellCall":
-        """The steps from `start` to `stop` as a call of their own."""
+        """The steps from `start` to `stop` as a call of their own. The constants are read again,
+        as earlier steps may have changed a list among them."""
+        constants, rest = flatten(self.passed)
+        structure = Structure(tuple, (*self.structure.children[:2], *rest.children))
         inputs = [x[start:stop] for x in self.inputs]
         timing = self.timing.window(start, start + len(inputs[0]))
-        return self._replace(inputs=inputs, state=state, timing=timing)
+        return self._replace(
+            inputs=inputs, state=state, timing=timing, constants=constants, structure=structure
+        )
 
     def after(self, result: StepResult) -> "CellCall":
         """As in a loop, a dict of states comes back with its keys in the order that it went."""
