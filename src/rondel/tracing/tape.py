@@ -1,125 +1,32 @@
 """Recording a step as the list of torch's operators that it ran."""
 
-import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, is_tensor
+from torch import Tensor
 from torch._ops import OpOverload
 from torch.autograd.function import BackwardCFunction
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from rondel._bytecode import unwatched
 from rondel.engine.evaluate import Known
 from rondel.tracing.entries import CustomFunction, Entry, Window
 from rondel.tracing.example import Example
+from rondel.tracing.functions import CheckedRecording, changes_in_place, tensors_in
 from rondel.tracing.purity.guard import Guard
 from rondel.tracing.refusal import MixesRows, Unfusable, current_line
 from rondel.tracing.structure import StepResult
 from rondel.tracing.trial import keeping_the_seed
-from rondel.tracing.watch import Function, Recording, run_backward, seed_for
+from rondel.tracing.watch import run_backward, seed_for
 
 aten = torch.ops.aten
 
-_OF_AUTOGRAD = ("requires_grad", "grad_fn", "is_leaf")
-# What a step may ask of a tensor without getting a tensor back. All else reads its values.
-_METADATA = {
-    *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "stride"),
-    *("dtype", "type", "element_size", "itemsize", "result_type", "is_floating_point"),
-    *("is_complex", "is_signed", "is_same_size", "is_contiguous", "layout", "is_sparse"),
-    *("device", "get_device", "is_cpu", "is_cuda", "is_mps", "is_xpu", "is_meta", "is_nested"),
-    *("is_quantized", "is_mkldnn", "__hash__", "__setitem__", *_OF_AUTOGRAD),
-}
-_STEERS_AUTOGRAD = (
-    *("register_hook", "register_post_accumulate_grad_hook", "retain_grad", "backward"),
-    *("grad", "requires_grad_"),
-)
 _KNOWN_LIBRARIES = ("aten", "prims", "prim", "rondel")
 _INDEXING = ("index", "index_select", "gather", "index_put", "index_put_", "index_copy")
 _ORDINARY = (Tensor, torch.nn.Parameter)
-
-
-class _Functions(Recording):
-    def __init__(self, given: Sequence[Tensor], tape: "Tape", guard: Guard | None) -> None:
-        super().__init__(given, guard)
-        self.running, self._tape = False, tape
-        self._doubt: Unfusable | None = None
-
-    def finish(self, result: StepResult) -> None:
-        if self._doubt:
-            raise self._doubt
-        super().finish(result)
-        self._tape.finish(result)
-
-    def backward(self, function: BackwardCFunction, seeds: dict[int, Tensor]) -> object:
-        self._tape.record_backward(function, seeds, super().backward)
-        return None
-
-    def execute(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
-        name, tape = getattr(function, "__name__", ""), self._tape
-        if name == "__get__":
-            name = getattr(function.__self__, "__name__", "")  # type: ignore[attr-defined]
-        given, count = [*args, *kwargs.values()], len(tape.entries)
-        with tape.refusing():
-            self._check_call(function, name, args)
-            self.running = True
-            try:
-                answer = self._run(function, args, kwargs)
-            except Exception:
-                problem = f"it catches an error of {name}, which other values may not raise"
-                self._doubt = Unfusable(problem, "choose with torch.where", current_line())
-                raise
-            finally:
-                self.running = False
-            if name not in _METADATA and answer is not NotImplemented and not _tensors_in([answer]):
-                tape.note_values_read(name, _tensors_in(given))
-            elif any(entry.name == "lift_fresh" for entry in tape.entries[count:]):
-                # No operator shows that torch.tensor([[1.0, dt]]) reads dt.
-                is_index = name in ("__getitem__", "__setitem__") and type(args[1]) is tuple
-                lists = [*args[1], *args[2:]] if is_index else given
-                tape.note_values_read(name, _tensors_in([x for x in lists if not is_tensor(x)]))
-        return answer
-
-    def _check_call(self, function: Function, name: str, args: Sequence[Any]) -> None:
-        if name in _STEERS_AUTOGRAD:
-            raise Unfusable(f"it uses {name}", "do that outside the cell")
-        if name in _OF_AUTOGRAD and self._tape.varies(args[0]):
-            # What the step then does, such as register_hook, may be the better reason.
-            self._doubt = Unfusable(
-                f"it reads {name}, which can differ between time steps",
-                "ask torch.is_grad_enabled() instead",
-                current_line(),
-            )
-        if name == "__set__":
-            raise Unfusable(
-                "it assigns to a tensor's data or settings",
-                "write x + (new - x).detach() to let the gradient pass",
-            )
-        in_place = name.endswith("_") and not name.endswith("__")
-        is_outside = in_place and any(x is y for x in args[:1] for y in (*self.given, *self.leaves))
-        if is_outside and not self._tape.may_change(args[0]):
-            raise _changes_in_place(name)
-        package = (getattr(function, "__module__", None) or "torch").partition(".")[0]
-        if self.unknown or package not in ("torch", "rondel"):
-            culprit = f"a {self.unknown.__name__}" if self.unknown else "code of its own"
-            raise Unfusable(f"{name} hides {culprit} from the tracer", "use tensors and numbers")
-
-    def _run(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
-        if function is F.one_hot:  # which would read its input's values, only to check them
-            with _disable_current_modes():
-                return self._tape.__torch_dispatch__(aten.one_hot.default, (), tuple(args), kwargs)
-        return function(*args, **kwargs)
-
-
-def _changes_in_place(name: str) -> Unfusable:
-    return Unfusable(
-        f"{name} changes an argument, a weight or a buffer in place",
-        "make a new tensor, and carry what must last in the state",
-    )
 
 
 class Tape(TorchDispatchMode):
@@ -155,7 +62,7 @@ class Tape(TorchDispatchMode):
         given = example.tensors(rows)
         self.given = [self._new_buffer(tensor, True) for tensor in given]
         self._read_only.update(window.buffer for window in self.given)
-        self.recording = _Functions(given, self, guard)
+        self.recording = CheckedRecording(given, self, guard)
         self._refusal: Unfusable | None = None
         with self:
             try:
@@ -224,7 +131,7 @@ class Tape(TorchDispatchMode):
         self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> object:
         self.watchable &= self.recording.running or operator is aten.detach.default
-        name, tensors = operator.overloadpacket.__name__, _tensors_in([*args, *kwargs.values()])
+        name, tensors = operator.overloadpacket.__name__, tensors_in([*args, *kwargs.values()])
         if operator is aten.lift_fresh.default:
             return self._literal(args[0])
         own_args = tuple(
@@ -241,7 +148,7 @@ class Tape(TorchDispatchMode):
             answer = operator(*args, **kwargs)
         several = isinstance(answer, tuple | list)
         made = list(answer) if several else [answer]
-        if not _tensors_in(made):
+        if not tensors_in(made):
             if name == "_linalg_check_errors":
                 self._check_errors_of(self._window(args[0]))
             elif name in ("_assert_async", "_print"):
@@ -303,19 +210,19 @@ class Tape(TorchDispatchMode):
         if kwargs.get("generator") is not None:
             raise Unfusable(f"{name} has a generator of its own", "use torch's default one")
         if torch.Tag.dynamic_output_shape in operator.tags and name != "one_hot":
-            masks = [x for x in _tensors_in(args[1:]) if x.dtype == torch.bool]
-            if deciding := masks if name == "index" else _tensors_in(args):
+            masks = [x for x in tensors_in(args[1:]) if x.dtype == torch.bool]
+            if deciding := masks if name == "index" else tensors_in(args):
                 self.note_values_read("a mask as an index" if name == "index" else name, deciding)
 
     def _check_mutation(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if (
-            _tensors_in(list(kwargs.values()))
+            tensors_in(list(kwargs.values()))
             or not name.endswith("_")
             or not isinstance(args[0], Tensor)
         ):
             raise Unfusable(f"{name} writes into a tensor that it is given", "take its result")
         if self._window(args[0]).buffer in self._read_only:
-            raise _changes_in_place(name)
+            raise changes_in_place(name)
 
     def _argument(self, item: object, indexes: bool) -> object:
         if isinstance(item, tuple | list):
@@ -460,13 +367,3 @@ def _overlaps(window: Window) -> bool:
 
 def _share_memory(a: Tensor, b: Tensor) -> bool:
     return a.untyped_storage() is b.untyped_storage()
-
-
-def _tensors_in(items: Sequence[object]) -> list[Tensor]:
-    tensors = []
-    for item in items:
-        if isinstance(item, tuple | list | collections.deque):
-            tensors += _tensors_in(item)
-        elif isinstance(item, Tensor):
-            tensors.append(item)
-    return tensors

@@ -118,7 +118,7 @@ class Recurrent(nn.Module):
         try:
             fused = self._find_for_backend(call, _precision(call.inputs[0])).fused
         except FillsCache as refusal:
-            return f"loop for a first step, and after it unless that was the last time: {refusal}"
+            return f"loop: the first step runs in Python, and the rest may fuse, as {refusal}"
         except Unfusable as refusal:
             return f"loop: {self._cannot_fuse(refusal)}"
         return explanation(fused, call.state[0])
