@@ -153,7 +153,10 @@ def test_activation_checkpointing(kind, selective):
         return checkpoint(layer, x, use_reentrant=False, **options)
 
     for x in (X, X, 3 * X[:, :3]):  # which trace, replay, and check another batch size
-        assert_close(results(recomputed, layer, (x,)), results(layer, layer, (x,)), 24 * 5)
+        found = results(recomputed, layer, (x,))
+        # A selective checkpoint chooses among torch's operators, so it gets the loop.
+        with rondel.backend("reference" if selective else "auto"):
+            torch.testing.assert_close(found, results(layer, layer, (x,)), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("shape", [(0, 4), (6, 0)])

@@ -10,7 +10,7 @@ import numpy as np
 from rondel import _core
 from rondel.arrays import Floats32
 from rondel.isa import current_isa
-from rondel.parsing import Json
+from rondel.parsing import Json, parsing
 from rondel.program.built_in import NAMES
 from rondel.program.compiler import compile_program
 from rondel.program.narrow import Precision
@@ -61,7 +61,9 @@ class Shared:
             layers, skip = _packed_layers(content, precision), content.design.skip or ""
         else:
             flat, skip = network.flat(), ""
-            code = _core.Code(compile_program(flat.program, None))
+            compiled = compile_program(flat.program, None)
+            with parsing(ValueError):  # the kernels check a stored program once more
+                code = _core.Code(compiled)
             layers = [_packed(code, "", [array.ravel() for array in flat.weights], precision)]
         self.core = _core.Stack(layers, skip, rows)
         self.initial = np.concatenate(network.initial)
