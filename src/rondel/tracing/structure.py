@@ -31,6 +31,9 @@ class Structure(NamedTuple):
             built.append(getattr(self.kind, "_make", self.kind)(children))
         return built[-1]
 
+    def with_child(self, k: int, child: "Structure") -> "Structure":
+        return self._replace(children=(*self.children[:k], child, *self.children[k + 1 :]))
+
     def is_reordered(self) -> bool:
         return bool(self.order) or any(map(Structure.is_reordered, self.children))
 

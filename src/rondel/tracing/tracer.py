@@ -147,8 +147,7 @@ def _fuse(example: Example, two: Tape, three: Tape) -> Fused:
         )
     outputs, state = two.result.output_structure, two.result.state_structure
     if state.is_reordered():
-        frame, _, *constants = example.arguments.children
-        arguments = example.arguments._replace(children=(frame, state, *constants))
+        arguments = example.arguments.with_child(1, state)
         if record_tape(example._replace(arguments=arguments), 2).signature != two.signature:
             raise Unfusable(
                 "it depends on the order of its state's keys, and returns them in another",

@@ -72,9 +72,7 @@ class CellCall(NamedTuple):
         """As in a loop, a dict of states comes back with its keys in the order that it went."""
         if not result.state_structure.is_reordered():
             return self
-        frame, _, *constants = self.structure.children
-        children = (frame, result.state_structure, *constants)
-        return self._replace(structure=self.structure._replace(children=children))
+        return self._replace(structure=self.structure.with_child(1, result.state_structure))
 
 
 def joined(results: Sequence[StepResult], reverse: bool) -> StepResult:
