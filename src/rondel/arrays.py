@@ -7,3 +7,4 @@ Floats = NDArray[np.float64]  # as data holds numbers
 Floats32 = NDArray[np.float32]  # as networks do
 Integers = NDArray[np.int64]
 Flags = NDArray[np.bool_]
+Hashes = NDArray[np.uint64]

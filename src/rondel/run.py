@@ -15,22 +15,21 @@ import torch
 from rondel.data.readers import Data, describe, read
 from rondel.data.reading import Known
 from rondel.data.tables.source import Source
-from rondel.data.time.calendar import Calendar
 from rondel.errors import RondelError
 from rondel.options import Options, cell_file, flag
-from rondel.parsing import entry
+from rondel.store.bloom import BloomFilter
 from rondel.store.claim import check_apart, check_room_for_encoder, claimed
 from rondel.store.config import ModelConfig, StoredConfig
 from rondel.store.files import reporting_damage
 from rondel.store.folder import RESUME, WEIGHTS, Folder, History
 from rondel.store.paths import existing
-from rondel.store.schema import converted
-from rondel.store.token_table import PRETRAINED, table_in
+from rondel.store.token_table import PRETRAINED
 from rondel.store.writing import same_file
 from rondel.task_list import TASKS
 from rondel.tasks import AnyTask, task_class
 from rondel.tasks.parent import Parent, news, sparing_lacking_classes
 from rondel.tasks.pretrained import find_table
+from rondel.tasks.shared.holdout import Holdout, note_overlap
 from rondel.tasks.shared.own_cell import StoredForm, find_cell, fingerprint
 from rondel.training import distributed
 from rondel.training.checkpoint import (
@@ -85,12 +84,12 @@ class Run:
                 raise RondelError("cannot resume: --out must be a folder that all machines share")
             if stored and self.parent and not (stored.parent and self.parent.is_at(stored.parent)):
                 raise RondelError("cannot resume with this --from: the run did not start from it")
-            if stored and stored.parent and home:
-                task, train, held_out = self._prepare_resumed_child(source, valid, stored, home)
+            if stored and home:
+                task, train, held_out = self._prepare_resumed(source, valid, stored, home)
             elif self.parent:
                 task, train, held_out = self._prepare_child(source, valid, self.parent)
             else:
-                task, train, held_out = self._prepare(source, valid, stored)
+                task, train, held_out = self._prepare(source, valid)
             if self._folder and task.config.encoder:
                 check_room_for_encoder(self._folder)
             stored_form = StoredForm(task.network)
@@ -103,6 +102,8 @@ class Run:
             if home:
                 store = CheckpointStore(home, task.config.stored(), fingerprints, stored_form)
                 store.inherited = _buffers(task) if task.config.parent else {}
+                if stored:
+                    _check_unchanged(store)
             with sparing_lacking_classes(task, train):
                 return task, self._fit(task, train, held_out, store, resume=stored is not None)
 
@@ -161,34 +162,21 @@ class Run:
             store.publish(checkpoint)
         return checkpoint.position.history
 
-    def _prepare(
-        self, source: Source, valid: Source | None, stored: StoredConfig | None
-    ) -> tuple[AnyTask, Data, Data]:
+    def _prepare(self, source: Source, valid: Source | None) -> tuple[AnyTask, Data, Data]:
         """A task with a new network, and its data to train and to validate on."""
-        options = self._resumed_options(stored) if stored else self._options
-        if options.own_cell:
-            options = options.but(cell_class=find_cell(str(options.cell)))
-        data = read(self._task, source, options, known=self._known(stored) if stored else None)
+        options = _with_cell(self._options)
+        data = read(self._task, source, options)
         options = options.but(**data.reading.choices)
-        kind = task_class(self._task, data.kind)
-        kind = kind.for_stored(stored) if stored else kind
-        train, held_out = kind.split(data, options) if valid is None else (data, data)
-        config = _with_table(kind.design(train, options), stored)
-        draft = _draft(kind, config)
-        if valid is not None:
-            held_out = draft.read(valid)
-        self._describe([data] if valid is None else [data, held_out])
-
-        asked = stored.asked if stored else self._options.given()
-        label_type = stored.label_type if stored else data.reading.label_type
-        config = draft.completed_config(train, held_out)
-        config = dataclasses.replace(config, asked=asked, label_type=label_type)
-        if stored and self._folder and stored.facts.get("kind", data.kind) == data.kind:
-            # An earlier release may have drawn other facts from the data
-            with reporting_damage(self._folder.path), torch.device("meta"):
-                config = config.with_facts(kind.restored(stored).facts)
-        torch.manual_seed(draft.options.seed)
-        task = kind(config)
+        kind, holdout = task_class(self._task, data.kind), Holdout(options.seed or 0)
+        train, held_out = kind.split(data, options, holdout) if valid is None else (data, data)
+        draft = _draft(kind, _with_table(kind.design(train, options)))
+        held_out = self._described(draft, data, held_out, valid, holdout)
+        config = dataclasses.replace(
+            draft.completed_config(train, held_out),
+            asked=self._options.given(),
+            label_type=data.reading.label_type,
+        )
+        task = _new_task(kind, config, train, held_out, holdout)
         task.initialise(train)
         return task, train, held_out
 
@@ -197,54 +185,58 @@ class Run:
     ) -> tuple[AnyTask, Data, Data]:
         """The same, with the parent's weights in the network."""
         parent = start.for_child(self._task, self._options)
-        data, train, held_out = _further_parts(parent, source, valid)
+        data = _read_further(parent, source)
+        holdout = Holdout(parent.options.seed, parent.config.learnt or BloomFilter())
+        train, held_out = parent.split_further(data, holdout) if valid is None else (data, data)
         draft = _draft(type(parent), parent.grown(train))
-        if valid is not None:
-            held_out = draft.read(valid)
-        self._describe([data] if valid is None else [data, held_out])
+        held_out = self._described(draft, data, held_out, valid, holdout)
         label_type = parent.config.label_type or data.reading.label_type
+        assert parent.config.parent
         config = dataclasses.replace(
             draft.completed_from(parent, train, held_out),
             asked=self._options.given(),
             label_type=label_type and label_type.covering(draft.known().classes),
+            parent=dataclasses.replace(parent.config.parent, learnt=holdout.base),
         )
-        torch.manual_seed(draft.options.seed)
-        task = type(parent)(config)
+        task = _new_task(type(parent), config, train, held_out, holdout)
         task.inherit(parent, train, held_out)
-        self._display.say(news(parent, task, train))
+        self._display.say(news(start.folder, parent, task, train))
         return task, train, held_out
 
-    def _prepare_resumed_child(
+    def _prepare_resumed(
         self, source: Source, valid: Source | None, stored: StoredConfig, home: Folder
     ) -> tuple[AnyTask, Data, Data]:
-        """Its config cannot be drawn from its data again, so the stored one counts."""
-        options = self._resumed_options(stored)
-        if options.own_cell:
-            options = options.but(cell_class=find_cell(str(options.cell)))
-        stored = dataclasses.replace(stored, options=options)
+        """The stored config counts, as a later release may draw another from the same data."""
+        stored = dataclasses.replace(stored, options=_with_cell(self._resumed_options(stored)))
         with reporting_damage(home.path):
             kind = task_class(self._task, str(stored.facts.get("kind"))).for_stored(stored)
             _draft(kind, stored.with_facts(kind.stored_facts(stored)))
             task = kind.restored(stored)
-            load_weights(task.network, stored_group(home, "inherited"), strict=False)
-        data, train, held_out = _further_parts(task, source, valid)
+            if stored.parent:
+                load_weights(task.network, stored_group(home, "inherited"), strict=False)
+        base = stored.parent.learnt if stored.parent else BloomFilter()
+        holdout = Holdout(task.options.seed, base, shuffled=stored.learnt is None)
+        data = _read_further(task, source) if stored.parent else _read_again(task, source)
+        if valid is not None:
+            train = held_out = data
+        elif stored.parent:
+            train, held_out = task.split_further(data, holdout)
+        else:
+            train, held_out = task.split(data, task.options, holdout)
+        return task, train, self._described(task, data, held_out, valid, holdout)
+
+    def _described(
+        self, task: AnyTask, data: Data, held_out: Data, valid: Source | None, holdout: Holdout
+    ) -> Data:
+        """Says what was read, and returns the data to validate on."""
+        lines = describe(data)
         if valid is not None:
             held_out = task.read(valid)
-        self._describe([data] if valid is None else [data, held_out])
-        return task, train, held_out
-
-    def _describe(self, parts: list[Data]) -> None:
-        for part in parts:
-            for line in describe(part):
-                self._display.say(line)
-
-    def _known(self, stored: StoredConfig) -> Known:
-        """So that the data is read as it was, though a later release would read it otherwise."""
-        assert self._folder
-        with reporting_damage(self._folder.path):
-            calendar = converted(stored.facts.get("calendar"), Calendar | None)
-            classes = entry(stored.facts, "classes", list[str], ())
-        return Known(classes=classes, calendar=calendar)
+            note_overlap(task.hashes(data), task.hashes(held_out), holdout.base, held_out.reading)
+            lines += describe(held_out)
+        for line in lines:
+            self._display.say(line)
+        return held_out
 
     def _resumed_options(self, stored: StoredConfig) -> Options:
         if stored.task != self._task:
@@ -268,18 +260,11 @@ class Run:
                     f"cannot resume with {flag(name)} {value}: the run has {was or 'none'}, "
                     "and only --minutes or --epochs may change"
                 )
-        chosen = set(TASKS[self._task].chooses.split()) - stored.asked.keys()
-        if not stored.parent:  # so that the data is read as it was at first
-            before = before.but(**dict.fromkeys(chosen))
         return before.but(**budget) if any(budget.values()) else before
 
     def _take_up(self, loop: Loop, store: CheckpointStore) -> bool:
         """Loads the stored run, and says whether any of its budget is left."""
-        if changed := store.load(loop.checkpoint):
-            raise RondelError(
-                f"cannot resume: the {' and the '.join(changed)} changed since the run began; "
-                "restore that, or start again with --overwrite"
-            )
+        store.load(loop.checkpoint)
         if loop.spent():
             self._display.say("The run has finished; a larger budget would extend it.")
             return False
@@ -299,15 +284,50 @@ def _draft(kind: type[AnyTask], config: ModelConfig[object]) -> AnyTask:
     return draft
 
 
-def _further_parts(task: AnyTask, source: Source, valid: Source | None) -> tuple[Data, Data, Data]:
-    """A child's data, and its parts to train and to validate on."""
+def _new_task(
+    kind: type[AnyTask], config: ModelConfig[object], train: Data, held_out: Data, holdout: Holdout
+) -> AnyTask:
+    torch.manual_seed(holdout.seed)
+    task = kind(config)
+    learnt = holdout.base.added(task.hashes(task.learnt_data(train, held_out)))
+    task.config = dataclasses.replace(task.config, learnt=learnt)
+    return task
+
+
+def _with_cell(options: Options) -> Options:
+    return options.but(cell_class=find_cell(str(options.cell))) if options.own_cell else options
+
+
+def _read_further(task: AnyTask, source: Source) -> Data:
     data: Data = task.read_further(source)
     if (kind := getattr(task.facts, "kind", data.kind)) != data.kind:
         raise RondelError(
             f"the model of --from reads {kind}, and {data.reading.name} holds {data.kind}"
         )
-    train, held_out = task.split_further(data) if valid is None else (data, data)
-    return data, train, held_out
+    return data
+
+
+def _read_again(task: AnyTask, source: Source) -> Data:
+    """Reads a resumed run's data as it was read at first."""
+    config, known = task.config, task.known()
+    chosen = set(TASKS[config.task].chooses.split()) - config.asked.keys()
+    options = config.options.but(**dict.fromkeys(chosen))
+    data = read(config.task, source, options, known=Known(known.classes, calendar=known.calendar))
+    if getattr(task.facts, "kind", data.kind) != data.kind:
+        raise _changed(["training data"])
+    return data
+
+
+def _check_unchanged(store: CheckpointStore) -> None:
+    if changed := store.changed():
+        raise _changed(changed)
+
+
+def _changed(names: list[str]) -> RondelError:
+    return RondelError(
+        f"cannot resume: the {' and the '.join(names)} changed since the run began; "
+        "restore that, or start again with --overwrite"
+    )
 
 
 def _buffers(task: AnyTask) -> dict[str, torch.Tensor]:
@@ -315,13 +335,12 @@ def _buffers(task: AnyTask) -> dict[str, torch.Tensor]:
     return {name: own for name, own in weights_of(task.network).items() if name in names}
 
 
-def _with_table(config: ModelConfig[object], stored: StoredConfig | None) -> ModelConfig[object]:
-    """With the token table that --vectors names. A resumed run has its own copy."""
+def _with_table(config: ModelConfig[object]) -> ModelConfig[object]:
+    """With the token table that --vectors names."""
     if not (name := config.options.vectors):
         return config
-    table = table_in(stored.vocabularies) if stored else find_table(name)
-    if not table:
-        existing(name)  # a file of words, which is read again on resuming
+    if not (table := find_table(name)):
+        existing(name)  # a file of words
         return config
     return dataclasses.replace(config, vocabularies={**config.vocabularies, PRETRAINED: table})
 

@@ -14,7 +14,8 @@ from sklearn import metrics
 
 import rondel
 from rondel.options import Options
-from rondel.tasks.shared.batches import buckets, random_split
+from rondel.tasks.shared.batches import buckets
+from rondel.tasks.shared.holdout import random_split
 from rondel.tasks.shared.layers import recurrent, run_layer
 
 FILLER = ["the", "film", "was", "and", "so", "영화가", "정말", "a", "bit"]

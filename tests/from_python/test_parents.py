@@ -66,7 +66,7 @@ def test_a_released_model_has_a_child_that_resumes_without_it(stored, tmp_path):
     samples.assert_same_weights(resumed, whole)
     assert rondel.load(tmp_path / "child").evaluate(data)["examples"] > 0
     recorded = json.loads((tmp_path / "child/config.json").read_text("utf-8"))["parent"]
-    assert recorded["path"] == str(parent)
+    assert recorded.keys() == {"checksum", "learnt"}
 
 
 @pytest.mark.parametrize("name", ["lm", "sequences", "regress", "tag", "frames", "translate"])

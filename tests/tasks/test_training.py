@@ -140,7 +140,7 @@ def test_what_may_not_change_on_resume(cli):
     with claimed(Folder("m"), resume=True, overwrite=False):
         assert "another run" in cli(f"{TRAIN} --out m --overwrite").refusal()
     Path("a.txt").write_text(Path("a.txt").read_text().replace("e", "ff"))
-    assert "training data and the validation data and the vocabulary changed" in (
+    assert "training data and the validation data changed" in (
         cli(f"{TRAIN} --out m --resume --epochs 2").refusal()
     )
     assert weights("m") == before

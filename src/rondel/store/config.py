@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
 from rondel.options import Options
+from rondel.store.bloom import BloomFilter
 from rondel.store.label_type import LabelType
 from rondel.store.vocabulary import Vocabulary
 
@@ -16,10 +17,10 @@ Other = TypeVar("Other")
 
 @dataclass(frozen=True)
 class Origin:
-    """The model that another was started from."""
+    """The base model that another was fine-tuned from."""
 
-    path: str | None  # as it was given, and never read again; None for a Model in Python
     checksum: int  # of its weights
+    learnt: BloomFilter = field(default_factory=BloomFilter)  # of its examples, for resuming
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class ModelConfig(Generic[Facts]):
     asked: Mapping[str, object] = field(default_factory=dict)  # the options that were given
     label_type: LabelType | None = None
     parent: Origin | None = None
+    learnt: BloomFilter | None = None  # of its examples and its base's; formats 1 and 2 have none
 
     def with_facts(self, facts: Other) -> "ModelConfig[Other]":
         return cast("ModelConfig[Other]", dataclasses.replace(self, facts=cast(Facts, facts)))

@@ -1,5 +1,6 @@
 """The model folder. docs/formats.md describes its files; none of them holds code."""
 
+import dataclasses
 import json
 import math
 from collections.abc import Mapping
@@ -10,7 +11,8 @@ import numpy as np
 
 from rondel.errors import FormatError, RondelError
 from rondel.options import SPECS, Options
-from rondel.parsing import Entries, entry, fits, parse_json, record
+from rondel.parsing import Entries, Json, entry, fits, parse_json, record
+from rondel.store.bloom import BloomFilter
 from rondel.store.config import ModelConfig, Origin, StoredConfig
 from rondel.store.files import (
     FORMAT_VERSION,
@@ -87,7 +89,8 @@ class Folder:
             asked = entry(facts, "asked", dict, {})
             facts.pop("asked", None)
             label_type = record(LabelType, config["label_type"]) if "label_type" in config else None
-            parent = record(Origin, config["parent"]) if "parent" in config else None
+            parent = _origin(config["parent"]) if "parent" in config else None
+            examples = record(BloomFilter, config["learnt"]) if "learnt" in config else None
             if label_type:
                 classes = entry(facts, "classes", list[str])
                 label_type.restored([*classes, *(label_type.categories or [])])
@@ -106,7 +109,15 @@ class Folder:
                 if name not in ENCODER_FILES and not name.startswith("."):
                     raise RondelError(f"{encoder} is damaged: {name} does not belong there")
         return ModelConfig(
-            config["task"], options, facts, vocabularies, encoder, asked, label_type, parent
+            config["task"],
+            options,
+            facts,
+            vocabularies,
+            encoder,
+            asked,
+            label_type,
+            parent,
+            examples,
         )
 
     def read_weights(self) -> Weights:
@@ -152,7 +163,9 @@ class Folder:
         if config.label_type:
             about["label_type"] = vars(config.label_type)
         if config.parent:
-            about["parent"] = vars(config.parent)
+            about["parent"] = dataclasses.asdict(config.parent)
+        if config.learnt:
+            about["learnt"] = vars(config.learnt)
         if table := table_in(config.vocabularies):
             about["token_table"] = table.checksum()
         else:  # a run that was killed before it saved its weights may have left one
@@ -179,6 +192,11 @@ class Folder:
 
     def write_history(self, history: History) -> None:
         write_whole(self.path / HISTORY, b"".join(map(_json, history)))
+
+
+def _origin(stored: Json) -> Origin:
+    learnt = record(BloomFilter, entry(stored, "learnt", dict, {}))
+    return Origin(entry(stored, "checksum", int), learnt)
 
 
 def _json(value: Mapping[str, object], indent: int | None = None) -> bytes:

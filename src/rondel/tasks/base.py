@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast
 import numpy as np
 from torch import Tensor
 
+from rondel.arrays import Hashes
 from rondel.data import readers
 from rondel.data.reading import Known
 from rondel.data.tables.source import Source
@@ -19,6 +20,7 @@ from rondel.store.config import ModelConfig, StoredConfig
 from rondel.store.schema import converted
 from rondel.store.vocabulary import Vocabulary
 from rondel.tasks.shared.graph import Graph
+from rondel.tasks.shared.holdout import Holdout
 from rondel.tasks.shared.inheriting import inherit_weights
 from rondel.tasks.shared.layers import TaskNetwork
 from rondel.tasks.shared.specimen import Alignment, Specimen
@@ -55,8 +57,17 @@ class Task(abc.ABC, Generic[Data, Encoded, Facts]):
 
     @classmethod
     @abc.abstractmethod
-    def split(cls, data: Data, options: Options) -> tuple[Data, Data]:
+    def split(cls, data: Data, options: Options, holdout: Holdout) -> tuple[Data, Data]:
         """A part to train on, and a part to validate on."""
+
+    @classmethod
+    def hashes(cls, data: Data) -> Hashes:
+        """Returns hashes by which other data's copies of these examples are known."""
+        return np.empty(0, np.uint64)
+
+    def learnt_data(self, train: Data, valid: Data) -> Data:
+        """Returns the data that the finished model has been fitted to."""
+        return train
 
     @classmethod
     @abc.abstractmethod
@@ -83,9 +94,9 @@ class Task(abc.ABC, Generic[Data, Encoded, Facts]):
         """The child's data. It must come out alike from the parent and from the resumed child."""
         return self.read(source)
 
-    def split_further(self, data: Data) -> tuple[Data, Data]:
+    def split_further(self, data: Data, holdout: Holdout) -> tuple[Data, Data]:
         """As `split`, and likewise. The data need not be enough for a new model."""
-        return self.split(data, self.options)
+        return self.split(data, self.options, holdout)
 
     def vocabularies_of(self, data: Data) -> Mapping[str, Vocabulary]:
         """Those of the data alone, for each of this model's that may grow."""

@@ -20,6 +20,7 @@ from rondel.store.vocabulary import END, UNKNOWN, Vocabulary
 from rondel.tasks.base import Figures, Task
 from rondel.tasks.shared.batches import integers
 from rondel.tasks.shared.defaults import with_defaults, work_budget
+from rondel.tasks.shared.holdout import Holdout
 from rondel.tasks.shared.layers import TaskNetwork, TokenHead, locked_dropout, recurrent
 from rondel.tasks.shared.specimen import Passage, Row, Specimen, row_length, share_of
 from rondel.tracing.structure import Tree
@@ -84,7 +85,7 @@ class LanguageModel(Task[Corpus, Text, NoFacts]):
         self.network = Network(self.options, self.vocabulary)
 
     @classmethod
-    def split(cls, data: Corpus, options: Options) -> tuple[Corpus, Corpus]:
+    def split(cls, data: Corpus, options: Options, holdout: Holdout) -> tuple[Corpus, Corpus]:
         _check_size(data, _LEAST_TOKENS)
         held = min(len(data) // 10, int(25 * math.sqrt(len(data))), 200_000)
         return data.hold_out(held, pieces=min(max(held // 1000, 1), 16))

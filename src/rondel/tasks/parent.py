@@ -34,7 +34,7 @@ class Parent(NamedTuple):
 
     def is_at(self, origin: Origin) -> bool:
         """Whether it is the one that a run began with. Its folder may be gone by now."""
-        if self.folder and str(self.folder.path) == origin.path:
+        if not self.task and self.folder and not self.folder.path.exists():
             return True
         return _checksum(self._opened()) == origin.checksum
 
@@ -48,7 +48,7 @@ class Parent(NamedTuple):
             _check_cell(task.options, given)
             options = options.but(cell_class=find_cell(str(options.cell)))
             weights = stored_group(self._with_resume_state(task), "best")
-        origin = Origin(str(self.folder.path) if self.folder else None, _checksum(task))
+        origin = Origin(_checksum(task))
         parent = type(task)(dataclasses.replace(task.config, options=options, parent=origin))
         try:
             parent.network.load_state_dict(weights)
@@ -85,9 +85,8 @@ def sparing_lacking_classes(task: AnyTask, train: Data) -> AbstractContextManage
     return nullcontext()
 
 
-def news(parent: AnyTask, child: AnyTask, train: Data) -> str:
+def news(folder: Folder | None, parent: AnyTask, child: AnyTask, train: Data) -> str:
     """Where the child comes from, what it has gained, and what it may lose."""
-    assert child.config.parent
     tokens, classes = (
         [sum(map(len, own.config.vocabularies.values())) for own in (parent, child)],
         child.known().classes[len(parent.known().classes) :],
@@ -95,7 +94,7 @@ def news(parent: AnyTask, child: AnyTask, train: Data) -> str:
     gains = [counted(tokens[1] - tokens[0], "new token")] if tokens[1] > tokens[0] else []
     if classes:
         gains.append(f"{counted(len(classes), 'new class')} ({_some(classes)})")
-    start = f"Starting from {child.config.parent.path or 'a trained model'}"
+    start = f"Starting from {folder.path if folder else 'a trained model'}"
     start += f", with {' and '.join(gains)}" * bool(gains) + "."
     if isinstance(child.facts, ClassCounts):
         present = present_classes(child.facts, cast(Labelled, train))

@@ -131,14 +131,18 @@ class CheckpointStore:
             self._written = checkpoint.best
         self.folder.write_history(checkpoint.position.history)
 
-    def load(self, checkpoint: Checkpoint) -> list[str]:
-        """Takes up a stored run; or else returns the names of the fingerprints that changed."""
+    def changed(self) -> list[str]:
+        """Returns the names of the fingerprints that differ from the stored run's."""
+        path = self.folder.file(RESUME)
+        with reporting_damage(path):
+            stored = entry(read_arrays(path)[1], "data", dict)
+        return [name for name, now in self._fingerprints.items() if now != stored.get(name)]
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Takes up the stored run."""
         path, device = self.folder.file(RESUME), next(checkpoint.network.parameters()).device
         arrays, about = read_arrays(path)
         with reporting_damage(path):
-            now, then = self._fingerprints, entry(about, "data", dict)
-            if changed := [name for name in now if now[name] != then.get(name)]:
-                return changed
             groups: Entries[Entries[Tensor]] = Entries(updater=Entries())
             for key, value in to_tensors(arrays).items():
                 group, _, name = key.partition("/")
@@ -159,4 +163,3 @@ class CheckpointStore:
                 torch.set_rng_state(mine["random.cpu"])
                 if device.type == "cuda" and "random.cuda" in mine:
                     torch.cuda.set_rng_state(mine["random.cuda"], device)
-        return []

@@ -10,21 +10,24 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from rondel.arrays import Floats, Integers
+from rondel.arrays import Floats, Hashes, Integers
 from rondel.data.output.tables import Predictions, beside
 from rondel.data.readers.examples import Examples, Input
 from rondel.data.reading import Known
+from rondel.data.text.traits import default_tokens, split_text
 from rondel.errors import RondelError, RondelWarning
 from rondel.options import Options
 from rondel.store.config import ModelConfig
 from rondel.store.scaling import Scaling
 from rondel.store.vocabulary import Vocabulary
 from rondel.tasks.base import Task
+from rondel.tasks.classify.design import MAX_LENGTH
 from rondel.tasks.classify.network import InputFacts, Network, PoolingOptions, WholeReader
 from rondel.tasks.shared import encoders
-from rondel.tasks.shared.batches import Ragged, buckets, random_split
+from rondel.tasks.shared.batches import Ragged, buckets
 from rondel.tasks.shared.encoders import TextEncoder
 from rondel.tasks.shared.graph import ROWS, STEPS, Graph, example_frames, full_lengths, scaled
+from rondel.tasks.shared.holdout import Holdout, array_bytes, hashes_of, text_bytes
 from rondel.tasks.shared.layers import Head
 from rondel.tasks.shared.quantities import as_line
 from rondel.tasks.shared.specimen import (
@@ -87,9 +90,13 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Facts]):
             self.network.take_vectors(self.config)
 
     def split_further(
-        self, data: Examples[Input, Label]
+        self, data: Examples[Input, Label], holdout: Holdout
     ) -> tuple[Examples[Input, Label], Examples[Input, Label]]:
-        return split_examples(data, self.options, self.strata(data))
+        return split_examples(data, self.options, holdout, self.strata(data))
+
+    @classmethod
+    def hashes(cls, data: Examples[Input, Label]) -> Hashes:
+        return _hashes(data)
 
     @staticmethod
     def strata(data: Examples[Input, Label]) -> Sequence[str] | None:
@@ -259,12 +266,36 @@ def as_weighed(data: Examples[Input, Label]) -> Examples[Input, Label]:
     return data.take(drawn_by(data.weights, 4 * len(data), np.random.default_rng(0)).tolist())
 
 
+def _hashes(data: Examples[Input, Label]) -> Hashes:
+    """The order of a file's columns makes no difference."""
+    order = np.argsort(data.features)
+    return hashes_of(
+        text_bytes(example) if isinstance(example, str) else array_bytes(example[:, order])
+        for example in data.inputs
+    )
+
+
 def split_examples(
-    data: Examples[Input, Label], options: Options, strata: Sequence[str] | None
+    data: Examples[Input, Label], options: Options, holdout: Holdout, strata: Sequence[str] | None
 ) -> tuple[Examples[Input, Label], Examples[Input, Label]]:
-    train, held = random_split(len(data), options.seed, strata)
+    """Texts that differ only past --max-length count as copies."""
+    hashes = _hashes(data)
+    learnt = holdout.base.matches(hashes)
+    if data.kind.startswith("text"):
+        texts = list(map(str, data.inputs))
+        most, kind = options.max_length or MAX_LENGTH, options.tokens or default_tokens(texts)
+        if any(len(text) > most for text in texts):
+            hashes = hashes_of(text_bytes(_first_tokens(text, kind, most)) for text in texts)
+    train, held = holdout.split(hashes, data.reading, strata, learnt=learnt)
     if not held:
         raise RondelError(
             f"{data.reading.name} has too few examples to hold any out; add some, or give --valid"
         )
     return data.take(train), data.take(held)
+
+
+def _first_tokens(text: str, kind: str, most: int) -> str:
+    """A subword has at least one character."""
+    if len(text) <= most:
+        return text
+    return "".join(split_text(text, "word" if kind == "word" else "char")[:most])

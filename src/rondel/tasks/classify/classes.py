@@ -17,6 +17,7 @@ from rondel.tasks.classify.design import design_inputs
 from rondel.tasks.classify.network import InputFacts
 from rondel.tasks.shared.batches import Ragged, integers
 from rondel.tasks.shared.graph import Graph
+from rondel.tasks.shared.holdout import Holdout
 from rondel.tasks.shared.labels import (
     ClassCounts,
     Classes,
@@ -54,10 +55,10 @@ class ChoosingClass(ManyToOne[str, Facts]):
 
     @classmethod
     def split(
-        cls, data: Examples[Input, str], options: Options
+        cls, data: Examples[Input, str], options: Options, holdout: Holdout
     ) -> tuple[Examples[Input, str], Examples[Input, str]]:
         count_classes(data)  # which refuses labels that are no classes
-        return split_examples(data, options, cls.strata(data))
+        return split_examples(data, options, holdout, cls.strata(data))
 
     @staticmethod
     def strata(data: Examples[Input, str]) -> Sequence[str]:

@@ -15,6 +15,7 @@ from rondel.tasks.shared.defaults import refuse_for_numbers, with_defaults
 from rondel.tasks.shared.encoders import TextOptions
 
 Label = TypeVar("Label")
+MAX_LENGTH = 1000  # tokens of a text, by default
 
 
 def design_inputs(
@@ -32,7 +33,7 @@ def design_inputs(
         tokens = options.tokens or (
             "word" if encoders.word_file(options) else default_tokens(texts)
         )
-        defaults |= {"tokens": tokens, "max_length": 1000, "embedding": 64, "hidden": 96}
+        defaults |= {"tokens": tokens, "max_length": MAX_LENGTH, "embedding": 64, "hidden": 96}
         defaults |= {"dropout": 0.45, "weight_decay": 0.1}
         defaults |= encoders.vector_options(options, tokens == "word")
         settled = TextOptions.of(with_defaults(options, **defaults))

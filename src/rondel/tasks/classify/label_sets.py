@@ -28,6 +28,7 @@ from rondel.tasks.classify.network import InputFacts, Network, WholeReader
 from rondel.tasks.classify.thresholds import UNKNOWN, Decision, fit_decision, summed_entropy
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.graph import Graph
+from rondel.tasks.shared.holdout import Holdout
 from rondel.tasks.shared.labels import IGNORED, ClassCounts, Classes, selection_error, with_classes
 from rondel.tasks.shared.layers import Head
 from rondel.training.job import Validation
@@ -84,9 +85,9 @@ class ChoosingSet(ManyToOne[LabelSet, Facts]):
             raise FormatError("its options are not those of a model with several labels")
 
     @classmethod
-    def split(cls, data: Sets, options: Options) -> tuple[Sets, Sets]:
+    def split(cls, data: Sets, options: Options, holdout: Holdout) -> tuple[Sets, Sets]:
         _count_classes(data)
-        return split_examples(data, options, cls.strata(data))
+        return split_examples(data, options, holdout, cls.strata(data))
 
     @staticmethod
     def strata(data: Sets) -> Sequence[str]:

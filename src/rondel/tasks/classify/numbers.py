@@ -17,6 +17,7 @@ from rondel.tasks.classify.design import design_inputs
 from rondel.tasks.classify.network import InputFacts
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.graph import Graph, in_units
+from rondel.tasks.shared.holdout import Holdout
 from rondel.tasks.shared.quantities import LabelScales, NumberHead, Quantities, fit_scales
 from rondel.training.job import Validation
 
@@ -36,9 +37,9 @@ class Regress(ManyToOne[Quantity, RegressFacts]):
         self.quantities = Quantities(self.facts, self.options)
 
     @classmethod
-    def split(cls, data: Scored, options: Options) -> tuple[Scored, Scored]:
+    def split(cls, data: Scored, options: Options, holdout: Holdout) -> tuple[Scored, Scored]:
         fit_scales(data.label_values(), data.reading)  # which refuses labels that never vary
-        return split_examples(data, options, strata=None)
+        return split_examples(data, options, holdout, strata=None)
 
     @classmethod
     def design(cls, data: Scored, options: Options) -> ModelConfig[RegressFacts]:

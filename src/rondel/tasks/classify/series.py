@@ -111,6 +111,9 @@ class ClassifySeries(ChoosingClass[SeriesFacts]):
     def finish(self, train: Series, valid: Series, refit: Callable[[Job], None]) -> list[str]:
         return self.refit_on_all(train, valid, refit) if self.facts.shapes else []
 
+    def learnt_data(self, train: Series, valid: Series) -> Series:
+        return self.all_given(train, valid) if self.facts.shapes else train
+
     def evaluate(self, data: Series) -> Figures:
         figures = super().evaluate(data)
         if self._neighbours:

@@ -168,6 +168,11 @@ class ReadingTexts(ManyToOne[Label, Facts]):
             self._fit(linear, ngrams, targets, given.weights, prior)
         return self._job(self.encode(train), lambda: self._validate_blend(held_out, answers, usual))
 
+    def learnt_data(
+        self, train: Examples[Input, Label], valid: Examples[Input, Label]
+    ) -> Examples[Input, Label]:
+        return self.all_given(train, valid) if self._linear else train
+
     def _fit(
         self,
         linear: LinearPath,

@@ -46,6 +46,7 @@ from rondel.tasks.forecast.scoring import Backtest
 from rondel.tasks.forecast.version_1 import FirstNetwork
 from rondel.tasks.forecast.windows import Piece, Windows
 from rondel.tasks.shared.graph import Graph
+from rondel.tasks.shared.holdout import Holdout
 from rondel.tasks.shared.specimen import Row, Specimen, rows_that_fit, share_of
 from rondel.training.job import Epoch, Job, Validation
 
@@ -80,7 +81,9 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
     # Training
 
     @classmethod
-    def split(cls, data: SeriesSet, options: Options) -> tuple[SeriesSet, SeriesSet]:
+    def split(
+        cls, data: SeriesSet, options: Options, holdout: Holdout
+    ) -> tuple[SeriesSet, SeriesSet]:
         return pieces.held_out_ends(_filled(data), options, {})
 
     @classmethod
@@ -118,7 +121,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
             data.reading.note("series that are new to the model", map(repr, new), "name")
         return data.with_series(series)
 
-    def split_further(self, data: SeriesSet) -> tuple[SeriesSet, SeriesSet]:
+    def split_further(self, data: SeriesSet, holdout: Holdout) -> tuple[SeriesSet, SeriesSet]:
         return pieces.held_out_ends(_filled(data), self.options, self._earlier())
 
     def completed_from(
@@ -371,7 +374,9 @@ class _FirstForecast(Forecast):
     """Of format version 1, whose runs held out a series' last rows even if those were blank."""
 
     @classmethod
-    def split(cls, data: SeriesSet, options: Options) -> tuple[SeriesSet, SeriesSet]:
+    def split(
+        cls, data: SeriesSet, options: Options, holdout: Holdout
+    ) -> tuple[SeriesSet, SeriesSet]:
         return pieces.held_out_ends(data, options, {})
 
 

@@ -8,6 +8,7 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -15,7 +16,7 @@ from sacrebleu.metrics.bleu import BLEU
 from sacrebleu.metrics.chrf import CHRF
 from torch import Tensor
 
-from rondel.arrays import Integers
+from rondel.arrays import Hashes, Integers
 from rondel.data.output.tables import Predictions, beside
 from rondel.data.readers.pairs import Pairs
 from rondel.data.text.subwords import SPACE, Subwords, fit_subwords
@@ -27,9 +28,10 @@ from rondel.store.vocabulary import END, Vocabulary, normal
 from rondel.tasks.base import Figures, Task
 from rondel.tasks.seq2seq.decoder import STOP, Decoder, WritingOptions
 from rondel.tasks.seq2seq.search import search
-from rondel.tasks.shared.batches import Ragged, buckets, integers, random_split
+from rondel.tasks.shared.batches import Ragged, buckets, integers
 from rondel.tasks.shared.encoders import further_subwords
 from rondel.tasks.shared.graph import Graph
+from rondel.tasks.shared.holdout import Holdout, array_bytes, hashes_of, text_bytes
 from rondel.tasks.shared.specimen import Row, Specimen, random_rows, rows_that_fit, share_of
 from rondel.training.job import Epoch, Validation
 
@@ -104,6 +106,12 @@ def text_scores(outputs: list[str], references: list[list[str]]) -> dict[str, fl
     return {name: metric.corpus_score(outputs, columns).score for name, metric in metrics.items()}
 
 
+def _input_bytes(example: object) -> bytes:
+    if isinstance(example, Path):
+        return example.read_bytes()
+    return text_bytes(example) if isinstance(example, str) else array_bytes(np.asarray(example))
+
+
 class Seq2Seq(Task[Pairs[Input], Encoded, Facts]):
     options_type = WritingOptions
     options: WritingOptions
@@ -118,11 +126,19 @@ class Seq2Seq(Task[Pairs[Input], Encoded, Facts]):
         """What the network's `begin` reads."""
 
     @classmethod
-    def split(cls, data: Pairs[Input], options: Options) -> tuple[Pairs[Input], Pairs[Input]]:
-        train, held = random_split(len(data), options.seed, most=1000)
+    def split(
+        cls, data: Pairs[Input], options: Options, holdout: Holdout
+    ) -> tuple[Pairs[Input], Pairs[Input]]:
+        train, held = holdout.split(cls.hashes(data), data.reading, most=1000)
         if not held:
-            raise RondelError(f"{data.reading.name} has one example, and training needs two")
+            raise RondelError(
+                f"{data.reading.name} has one distinct example, and training needs two"
+            )
         return data.take(train), data.take(held)
+
+    @classmethod
+    def hashes(cls, data: Pairs[Input]) -> Hashes:
+        return hashes_of(map(_input_bytes, data.inputs))
 
     def vocabularies_of(self, data: Pairs[Input]) -> dict[str, Vocabulary]:
         return {"target": further_side(self.config.vocabularies["target"], data.texts, 6)}

@@ -75,17 +75,3 @@ def buckets(
 def live_steps(lengths: Tensor, steps: int) -> Tensor:
     """[T, N]: true where a row has a step."""
     return torch.arange(steps, device=lengths.device)[:, None] < lengths
-
-
-def random_split(
-    count: int, seed: int | None, strata: Sequence[str] | None = None, most: float = np.inf
-) -> tuple[list[int], list[int]]:
-    """About a tenth is held out, of each stratum; one of a single example stays in training."""
-    share = min(0.1, 25 / count**0.5 / 2, most / count)
-    groups: dict[str | None, list[int]] = {}
-    for i in np.random.default_rng(seed or 0).permutation(count).tolist():
-        groups.setdefault(strata[i] if strata else None, []).append(i)
-    held: set[int] = set()
-    for rows in groups.values():
-        held.update(rows[: min(max(round(share * len(rows)), 1), len(rows) - 1)])
-    return [i for i in range(count) if i not in held], sorted(held)

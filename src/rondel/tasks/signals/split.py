@@ -7,7 +7,7 @@ import numpy as np
 from rondel.arrays import Floats, Integers
 from rondel.data.readers.signals import Signals
 from rondel.errors import RondelError
-from rondel.tasks.shared.batches import random_split
+from rondel.tasks.shared.holdout import random_split
 from rondel.tasks.shared.recordings import MANY
 
 _STRETCHES = 4  # in all, and at least one in each recording

@@ -22,6 +22,7 @@ from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.defaults import refuse_for_numbers
 from rondel.tasks.shared.encoders import encode_frames
 from rondel.tasks.shared.graph import Graph, in_units
+from rondel.tasks.shared.holdout import Holdout
 from rondel.tasks.shared.quantities import LabelScales, Quantities, as_line, fit_scales
 from rondel.tasks.shared.recordings import FrameOptions, frame_specimen, ring_epoch
 from rondel.tasks.shared.specimen import Specimen
@@ -66,7 +67,7 @@ class RegressFrames(Task[Signals, Recordings, SignalFacts]):
             raise FormatError("its options are not those of a model for frames")
 
     @classmethod
-    def split(cls, data: Signals, options: Options) -> tuple[Signals, Signals]:
+    def split(cls, data: Signals, options: Options, holdout: Holdout) -> tuple[Signals, Signals]:
         fit_scales(data.label_values(), data.reading)  # which refuses labels that never vary
         return split_signals(data, options.seed)
 
@@ -85,7 +86,7 @@ class RegressFrames(Task[Signals, Recordings, SignalFacts]):
         self.network.baseline.fit(frames, targets.values[:-1, :-1].astype(np.float64))
         self.network.spread_memories(self.options.bptt * (1 if self.options.bidirectional else 2))
 
-    def split_further(self, data: Signals) -> tuple[Signals, Signals]:
+    def split_further(self, data: Signals, holdout: Holdout) -> tuple[Signals, Signals]:
         return split_signals(data, self.options.seed)
 
     def grown(self, data: Signals) -> ModelConfig[SignalFacts]:

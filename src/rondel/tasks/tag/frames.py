@@ -17,10 +17,11 @@ from rondel.errors import RondelError
 from rondel.options import Options
 from rondel.store.config import ModelConfig
 from rondel.store.scaling import Scaling
-from rondel.tasks.shared.batches import Ragged, random_split
+from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.defaults import refuse_for_numbers, with_defaults
 from rondel.tasks.shared.encoders import encode_frames, jitter
 from rondel.tasks.shared.graph import Graph
+from rondel.tasks.shared.holdout import Holdout, random_split
 from rondel.tasks.shared.labels import IGNORED, ClassHead, count_classes
 from rondel.tasks.shared.recordings import (
     MANY,
@@ -82,7 +83,9 @@ class TagFrames(Tag[Floats, Recordings, FrameFacts]):
         self.facts.scaling.check()
 
     @classmethod
-    def split(cls, data: Tagged[Floats], options: Options) -> tuple[Tagged[Floats], Tagged[Floats]]:
+    def split(
+        cls, data: Tagged[Floats], options: Options, holdout: Holdout
+    ) -> tuple[Tagged[Floats], Tagged[Floats]]:
         """In time order: the last recordings, or of a few the last fifth of each."""
         if len(data) >= MANY:
             kept = len(random_split(len(data), 0)[0])

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rondel.arrays import Integers
+from rondel.arrays import Hashes, Integers
 from rondel.data.readers.examples import Tagged
 from rondel.data.text.pieces import PIECES, Located, encode_pieces
 from rondel.data.text.spans import Tags, detect
@@ -20,7 +20,7 @@ from rondel.options import Options, Settled
 from rondel.store.config import ModelConfig
 from rondel.store.token_table import table_in
 from rondel.store.vocabulary import Vocabulary, normal
-from rondel.tasks.shared.batches import Ragged, buckets, integers, live_steps, random_split
+from rondel.tasks.shared.batches import Ragged, buckets, integers, live_steps
 from rondel.tasks.shared.defaults import with_defaults
 from rondel.tasks.shared.encoders import (
     FrozenEmbedding,
@@ -30,6 +30,7 @@ from rondel.tasks.shared.encoders import (
     word_file,
 )
 from rondel.tasks.shared.graph import Graph
+from rondel.tasks.shared.holdout import Holdout, hashes_of, text_bytes
 from rondel.tasks.shared.labels import IGNORED, ClassHead, count_classes
 from rondel.tasks.shared.layers import TaskNetwork, last_state, locked_dropout, recurrent, run_layer
 from rondel.tasks.shared.specimen import LONGEST, Row, Specimen, rows_that_fit, share_of
@@ -164,14 +165,20 @@ class TagWords(Tag[Words, Sentences, TagFacts]):
         self.network = Network(self.options, self.facts, config.vocabularies)
 
     @classmethod
-    def split(cls, data: Tagged[Words], options: Options) -> tuple[Tagged[Words], Tagged[Words]]:
-        train, held = random_split(len(data), options.seed)
+    def split(
+        cls, data: Tagged[Words], options: Options, holdout: Holdout
+    ) -> tuple[Tagged[Words], Tagged[Words]]:
+        train, held = holdout.split(cls.hashes(data), data.reading)
         if not held:
             raise RondelError(
                 f"{data.reading.name} has one sentence, and training needs two; part them with "
                 "empty lines, or name their column with --group"
             )
         return data.take(train), data.take(held)
+
+    @classmethod
+    def hashes(cls, data: Tagged[Words]) -> Hashes:
+        return hashes_of(text_bytes("".join(words)) for words in data.inputs)
 
     @classmethod
     def design(cls, data: Tagged[Words], options: Options) -> ModelConfig[TagFacts]:
