@@ -64,7 +64,7 @@ def assert_bugs_surface(monkeypatch, target, action):
         ("v1/lm", "load", "store.vocabulary.Vocabulary.__init__"),
         ("v1/lm", "load", "store.folder.check_finite"),
         ("v1/lm", "load", "store.folder.check_history"),
-        ("v1/lm", "load", "tasks.lm.LanguageModel.__init__"),
+        ("v1/lm", "load", "tasks.lm.task.LanguageModel.__init__"),
         ("v1/lm", "stream", "runtime.shared.model_network"),
         ("v1/lm", "c", "program.network.Network.flat"),
         ("v1/lm", "resume", "training.optimizer.Updater.load"),

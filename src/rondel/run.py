@@ -19,7 +19,7 @@ from rondel.errors import RondelError
 from rondel.options import Options, cell_file, flag
 from rondel.store.bloom import BloomFilter
 from rondel.store.claim import check_apart, check_room_for_encoder, claimed
-from rondel.store.config import ModelConfig, StoredConfig
+from rondel.store.config import ModelConfig, StoredConfig, without_folders
 from rondel.store.files import reporting_damage
 from rondel.store.folder import RESUME, WEIGHTS, Folder, History
 from rondel.store.paths import existing
@@ -186,7 +186,7 @@ class Run:
         """The same, with the parent's weights in the network."""
         parent = start.for_child(self._task, self._options)
         data = _read_further(parent, source)
-        holdout = Holdout(parent.options.seed, parent.config.learnt or BloomFilter())
+        holdout = Holdout(parent.options.seed, start.learnt(data))
         train, held_out = parent.split_further(data, holdout) if valid is None else (data, data)
         draft = _draft(type(parent), parent.grown(train))
         held_out = self._described(draft, data, held_out, valid, holdout)
@@ -252,6 +252,9 @@ class Run:
                 )
             before = before.but(cell=given["cell"])
         for name, value in given.items():
+            if without_folders(self._task, {name: value}) != {name: value}:
+                # Only a path's last name is stored. What it leads to is checked by its digest.
+                before = before.but(**{name: value}) if getattr(before, name) else before
             # The same command again is always right, whatever the data made of its flags.
             if value == stored.asked.get(name):
                 continue

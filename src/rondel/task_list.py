@@ -29,7 +29,7 @@ _ONE_WAY = {
 
 TASKS = {
     "lm": TaskEntry(
-        "lm.LanguageModel",
+        "lm.task.LanguageModel",
         "corpus.read_corpus",
         "tokens",
         refuses=_ONE_WAY,

@@ -15,7 +15,7 @@ from rondel.options import Options
 from rondel.store.claim import claimed
 from rondel.store.files import read_arrays
 from rondel.store.folder import Folder
-from rondel.tasks.lm import Network
+from rondel.tasks.lm.task import Network
 from rondel.training.loop import Loop
 from rondel.training.optimizer import Updater, schedule
 

@@ -23,7 +23,7 @@ class BloomFilter:
     """
 
     bits: str = "AA=="  # in base64; their number is a power of two
-    examples: int = 0
+    examples: int = 0  # about so many were added
 
     def __post_init__(self) -> None:
         size = len(self._unpacked())
@@ -41,7 +41,8 @@ class BloomFilter:
     def added(self, hashes: Hashes) -> Self:
         """Returns the filter with these examples. Repeating the bits keeps the earlier ones."""
         hashes, bits = np.unique(hashes), self._unpacked()
-        examples = max(self.examples + int((~self.matches(hashes)).sum()), len(hashes))
+        new = (~self.matches(hashes)).sum() / max(1 - self.false_positive_rate, 0.01)
+        examples = max(self.examples + min(round(new), len(hashes)), len(hashes))
         while len(bits) < examples * _BITS_AN_EXAMPLE:
             bits = np.tile(bits, 2)
         bits[hashes % np.uint64(len(bits))] = 1

@@ -39,11 +39,30 @@ class ModelConfig(Generic[Facts]):
         return cast("ModelConfig[Other]", dataclasses.replace(self, facts=cast(Facts, facts)))
 
     def stored(self) -> "StoredConfig":
-        """With the facts as JSON has them. Those that are None are left out."""
+        """With the facts as JSON has them, but for those that are None, and with no path."""
         assert dataclasses.is_dataclass(self.facts) and not isinstance(self.facts, type)
         facts = dataclasses.asdict(self.facts)
         present = {name: value for name, value in facts.items() if value is not None}
-        return self.with_facts(present)
+        if not self.learnt:  # a model of format 1 or 2 finds its images by their path
+            return self.with_facts(present)
+        return dataclasses.replace(
+            self.with_facts(present),
+            options=self.options.but(**without_folders(self.task, self.options.given())),
+            asked=without_folders(self.task, self.asked),
+        )
 
 
 StoredConfig = ModelConfig[dict[str, Any]]
+
+
+def without_folders(task: str, options: Mapping[str, object]) -> dict[str, object]:
+    """Returns the options with each path cut to its last name, as the rest may name people."""
+    cut = dict(options)
+    for name in options.keys() & {"cell", "images", "vectors", "encoder"}:
+        path = Path(str(options[name])).expanduser()
+        on_hub = name in ("vectors", "encoder") and len(path.parts) == 2
+        if not on_hub or path.parent.exists():
+            cut[name] = path.name or str(path)
+    if task == "caption" and isinstance(files := options.get("features"), list):
+        cut["features"] = [Path(str(file)).name for file in files]
+    return cut

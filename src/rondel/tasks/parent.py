@@ -1,6 +1,7 @@
 """The model of `--from`: opening it, and which of its options a child keeps."""
 
 import dataclasses
+import functools
 import shlex
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -12,10 +13,12 @@ from rondel.data.readers.examples import Labelled
 from rondel.data.reading import counted
 from rondel.errors import RondelError
 from rondel.options import SPECS, Options, cell_file, each, flag
-from rondel.store.config import Origin
+from rondel.store.bloom import BloomFilter
+from rondel.store.config import Origin, without_folders
 from rondel.store.files import checksum
 from rondel.store.folder import RESUME, Folder
 from rondel.tasks import AnyTask, stored_task
+from rondel.tasks.guess_learnt import guess_learnt
 from rondel.tasks.shared.defaults import with_defaults
 from rondel.tasks.shared.labels import ClassCounts, present_classes, sparing
 from rondel.tasks.shared.own_cell import StoredForm, find_cell
@@ -58,6 +61,14 @@ class Parent(NamedTuple):
                 f"--from: {what} has other weights than it was trained with"
             ) from None
         return parent.as_parent(options)
+
+    def learnt(self, data: Data) -> BloomFilter:
+        """Returns a filter that matches those of these examples that the model has learnt."""
+        task = self._opened()
+        if task.config.learnt:
+            return task.config.learnt
+        history = self.folder.read_history() if self.folder else []
+        return BloomFilter().added(guess_learnt(task, history, data))
 
     def _opened(self) -> AnyTask:
         if self.task:
@@ -118,11 +129,13 @@ def _options(parent: AnyTask, given: Options) -> Options:
     before, changes = parent.options, given.given()
     if (file := cell_file(before.cell)) and file[1:] == (cell_file(given.cell or "") or ())[1:]:
         before = before.but(cell=given.cell)  # the file may have moved
-    for name, value in given.given().items():
+    name_only = functools.partial(without_folders, parent.config.task)
+    stored, asked = name_only(before.given()), name_only(parent.config.asked)
+    for name, value in name_only(given.given()).items():
         if _may_change(parent.config.task, name):
             continue
-        was = getattr(before, name)
-        if value not in (was, parent.config.asked.get(name)) and (value or was):
+        was = stored.get(name)
+        if value not in (was, asked.get(name)) and (value or was):
             raise RondelError(
                 f"{flag(name)} {_shown(value)} cannot go with --from: that model has "
                 f"{_shown(was or 'none')}, and its network stays as it is"

@@ -35,7 +35,7 @@ def read_captions(source: Source, options: Options, labelled: bool, known: Known
         table = (path and _coco(path, options)) or read_table(source, options)
     image = _image_column(table, options, labelled)
     cells = [re.sub(r"#\d+$", "", cell.strip()) for cell in image.cells]
-    inputs = _inputs(list(dict.fromkeys(cells)), table.reading, options)
+    inputs = _inputs(list(dict.fromkeys(cells)), table.reading, options, path)
     numbers = {name: i for i, name in enumerate(inputs)}
     owners = list(map(numbers.get, cells))
     found = Pairs(table.reading, list(inputs.values()), [], table, owners, list(inputs))
@@ -104,16 +104,27 @@ def _image_column(table: Table, options: Options, labelled: bool) -> Column:
     return table.only("source", files or table.columns[:1], column_names.IMAGE, "images")
 
 
-def _inputs(wanted: list[str], reading: Reading, options: Options) -> dict[str, Picture]:
+def _located(name: str, flag: str, data: Path | None) -> Path:
+    """A model stores only the last name of a path, which is also looked for beside the data."""
+    path = Path(name).expanduser()
+    for place in (path, (data.parent if data else Path()) / path):
+        if place.exists():
+            return place.absolute()
+    raise RondelError(f"{path}: no such file or folder; give its path with {flag}")
+
+
+def _inputs(
+    wanted: list[str], reading: Reading, options: Options, data: Path | None
+) -> dict[str, Picture]:
     """The path or the features of each image that can be had. Its suffix may be left out."""
     if bool(options.images) == bool(options.features) or len(options.features or []) > 1:
         raise RondelError("caption needs either --images DIR or --features FILE")
     stored: Mapping[str, Picture]
     if options.features:
-        place = existing(options.features[0]).absolute()
+        place = _located(options.features[0], "--features", data)
         stored, reading.choices["features"] = read_features(place, wanted), [str(place)]
     else:
-        place = existing(options.images or "").absolute()
+        place = _located(options.images or "", "--images", data)
         files = [file for file in files_in(place) if _is_image(file.name)]
         stored = {file.relative_to(place).as_posix(): file for file in files}
         reading.choices["images"] = str(place)

@@ -13,7 +13,7 @@ from rondel.tasks.classify.classes import ChoosingClass
 from rondel.tasks.classify.label_sets import ChoosingSet
 from rondel.tasks.classify.numbers import Regress
 from rondel.tasks.forecast.task import Forecast
-from rondel.tasks.lm import LanguageModel
+from rondel.tasks.lm.task import LanguageModel
 from rondel.tasks.seq2seq.base import Seq2Seq
 from rondel.tasks.signals.task import RegressFrames
 from rondel.tasks.tag.frames import TagFrames

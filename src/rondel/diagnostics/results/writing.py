@@ -16,7 +16,7 @@ from rondel.diagnostics.results.sampling import chosen_within
 from rondel.errors import RondelWarning
 from rondel.runtime.sampler import Sampler, generate
 from rondel.store.vocabulary import END
-from rondel.tasks.lm import LanguageModel
+from rondel.tasks.lm.task import LanguageModel
 from rondel.tasks.seq2seq.base import OutputFacts, Seq2Seq
 from rondel.tasks.shared.own_cell import StoredForm
 from rondel.tasks.shared.specimen import random_rows, share_of

@@ -13,7 +13,11 @@ from rondel.store.vocabulary import normal
 
 MOST_OF_UNSEEN = 0.3  # the share of the examples new to a base model that may be held out
 _COMMON = 10  # times the usual number of copies; new data will have such an example too
-_FEW_INPUTS = 32  # distinct ones, which are all common if each has that many copies
+FEW_INPUTS = 32  # distinct ones, which are all common if each has that many copies
+NOTHING_UNSEEN = (
+    "the base model has learnt all of this data, so the validation metrics are too good; "
+    "give --valid for true ones"
+)
 
 Split = tuple[list[int], list[int]]  # the examples to train on, and those to validate on
 
@@ -68,17 +72,14 @@ class Holdout:
         distinct, first, groups, copies = np.unique(
             hashes, return_index=True, return_inverse=True, return_counts=True
         )
-        if len(distinct) <= _FEW_INPUTS and len(hashes) >= _COMMON * len(distinct):
+        if len(distinct) <= FEW_INPUTS and len(hashes) >= _COMMON * len(distinct):
             reading.notes.append(
                 f"there are only {counted(len(distinct), 'distinct input')}, so validation uses "
                 "copies of them, and says nothing of other inputs"
             )
             return random_split(len(hashes), self.seed, strata, most)
         if repeats := len(hashes) - len(distinct):
-            reading.notes.append(
-                f"copies of earlier examples: {repeats:,}; each stays on its original's side of "
-                "the validation split"
-            )
+            reading.notes.append(copies_note(repeats, "examples"))
         learnt = self.base.matches(hashes) if learnt is None else learnt
         unseen, rare = np.bincount(groups, learnt) == 0, ~common(copies)
         members = _members(np.array(strata, object)[first] if strata else np.zeros(len(distinct)))
@@ -96,10 +97,8 @@ class Holdout:
         return mixed / 2.0**64
 
 
-NOTHING_UNSEEN = (
-    "the base model has learnt all of this data, so the validation metrics are too good; "
-    "give --valid for true ones"
-)
+def copies_note(count: int, examples: str) -> str:
+    return f"copies of earlier {examples}: {count:,}; validation uses none that training has"
 
 
 def _share(count: int, most: float) -> float:

@@ -1,4 +1,4 @@
-"""Language models: predict the next character, byte or word."""
+"""The language model's network, and its training and scoring."""
 
 import codecs
 import dataclasses
@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rondel.arrays import Integers
+from rondel.arrays import Hashes, Integers
 from rondel.data.readers.corpus import NOUNS, Corpus
 from rondel.errors import RondelError
 from rondel.options import Options, Settled
 from rondel.store.config import ModelConfig
 from rondel.store.vocabulary import END, UNKNOWN, Vocabulary
 from rondel.tasks.base import Figures, Task
+from rondel.tasks.lm.passages import count_passages, find_passages, split_corpus
 from rondel.tasks.shared.batches import integers
 from rondel.tasks.shared.defaults import with_defaults, work_budget
 from rondel.tasks.shared.holdout import Holdout
@@ -87,8 +88,12 @@ class LanguageModel(Task[Corpus, Text, NoFacts]):
     @classmethod
     def split(cls, data: Corpus, options: Options, holdout: Holdout) -> tuple[Corpus, Corpus]:
         _check_size(data, _LEAST_TOKENS)
-        held = min(len(data) // 10, int(25 * math.sqrt(len(data))), 200_000)
-        return data.hold_out(held, pieces=min(max(held // 1000, 1), 16))
+        return split_corpus(data, holdout)
+
+    @classmethod
+    def hashes(cls, data: Corpus) -> Hashes:
+        passages = find_passages(data)
+        return passages.hashes if passages else super().hashes(data)
 
     @classmethod
     def design(cls, data: Corpus, options: Options) -> ModelConfig[NoFacts]:
@@ -195,11 +200,17 @@ def _check_size(data: Corpus, least: int) -> None:
 
 
 def _vocabulary(data: Corpus) -> Vocabulary:
+    """A word of a single passage, such as a phone number, is not stored."""
     counts = data.counts()
     if data.kind == "byte":
         counts = dict.fromkeys(map(chr, range(256)), 0) | counts
+    if data.kind == "word":
+        passages = count_passages(data)
+        counts = {word: n for word, n in counts.items() if passages[word] > 1 or word == END}
     size = _MOST_WORDS if data.kind == "word" else len(counts)
-    return Vocabulary.fit(data.kind, counts, size, least=0)
+    vocabulary = Vocabulary.fit(data.kind, counts, size, least=0)
+    vocabulary.counts[UNKNOWN] += len(data) - sum(counts.values())
+    return vocabulary
 
 
 def _filled_by(data: Corpus, options: LanguageOptions) -> LanguageOptions:

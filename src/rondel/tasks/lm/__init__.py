@@ -1,0 +1,1 @@
+"""Language models: predict the next character, byte or word."""
