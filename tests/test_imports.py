@@ -14,7 +14,7 @@ def output_with_only(packages, code):
     unwanted = required - {"rondel", *packages}
     modules = metadata.packages_distributions().items()
     absent = [m for m, homes in modules if {h.lower().replace("_", "-") for h in homes} & unwanted]
-    assert "duckdb" in absent or "duckdb" in packages
+    assert "pandas" in absent
     hide = f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
     return subprocess.check_output([sys.executable, "-c", hide + code], encoding="utf-8")
 

@@ -4,9 +4,9 @@ import io
 import json
 import subprocess
 import sys
+from decimal import Decimal
 from pathlib import Path
 
-import duckdb
 import numpy as np
 import openpyxl
 import pandas as pd
@@ -39,9 +39,8 @@ def test_every_digit_is_kept(cli):
     columns = list(zip(*openpyxl.load_workbook("a.xlsx").active.values, strict=True))
     assert columns[2:4] == [("p", *small), ("big", *big)]
     assert "1.2345678901234567e-12,12345678901234567890" in Path("a.csv").read_text()
-    duckdb.sql(
-        "SELECT 'warm' AS text, 1234567890123456789.25 AS sum, range(2000) AS list"
-    ).write_parquet("b.parquet")
+    row = {"text": "warm", "sum": Decimal("1234567890123456789.25"), "list": list(range(2000))}
+    pd.DataFrame([row]).to_parquet("b.parquet")
     found = cli("predict", CLASSIFIER, "b.parquet").out
     assert "1234567890123456789.25" in found and str(list(range(2000))) in found
 

@@ -18,7 +18,7 @@ class RondelWarning(UserWarning):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch and DuckDB have errors of their own for that, and a CPU's is a plain RuntimeError."""
+    """torch has errors of its own for that, and a CPU's is a plain RuntimeError."""
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
     said = isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY)

@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import duckdb
 import numpy as np
 import openpyxl
 import pandas as pd
@@ -96,7 +95,7 @@ def test_typed_sources(tmp_path, kind):
         book.active["A8"].data_type = "s"
         book.save(path)
     elif kind == "parquet":
-        duckdb.from_df(frame).write_parquet(str(path))
+        frame.to_parquet(path)
     elif kind == "folder":
         for i, (text, label) in enumerate(zip(TEXTS, "101010", strict=True)):
             (path / label).mkdir(parents=True, exist_ok=True)
@@ -107,6 +106,22 @@ def test_typed_sources(tmp_path, kind):
     assert dict(zip(found.inputs, found.labels, strict=True)) == dict(
         zip(TEXTS, "101010", strict=True)
     )
+
+
+def test_a_hidden_sheet_gives_way_and_a_very_hidden_one_is_never_chosen(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "a.xlsx"
+    for state in ("veryHidden", "hidden", "visible"):
+        book.create_sheet(state).sheet_state = state
+        for row in [["text", "label"], [f"a {state} sheet", "yes"], ["another text", "no"]]:
+            book[state].append(row)
+    for state in ("visible", "hidden"):
+        book.save(path)
+        assert read("classify", path, Options()).inputs[0] == f"a {state} sheet"
+        del book[state]
+    book.save(path)
+    with pytest.raises(RondelError, match="no visible sheet has rows"):
+        read("classify", path, Options())
+    assert read("classify", path, Options(sheet="veryHidden")).inputs[0] == "a veryHidden sheet"
 
 
 def test_repairs_are_counted_and_named(reading):

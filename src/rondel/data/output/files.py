@@ -14,8 +14,8 @@ import pandas as pd
 from rondel.data.output.formulas import Guard
 from rondel.data.output.tables import Predictions, joined
 from rondel.data.tables.load import as_text
-from rondel.errors import RondelError, is_out_of_memory
-from rondel.store.writing import replacing, write_whole
+from rondel.errors import RondelError
+from rondel.store.writing import write_whole
 from rondel.terminal import write_data
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
@@ -163,13 +163,22 @@ def _for_workbook(column: pd.Series) -> pd.Series:
 
 
 def _write_parquet(frame: pd.DataFrame, out: Path) -> None:
-    import duckdb
+    columns: dict[str, pd.Series] = {}
+    for label, column in frame.items():
+        name = str(label)
+        while name in columns:  # which no reader of Parquet allows
+            name += "_1"
+        columns[name] = _for_parquet(column)
+    write_whole(out, pd.DataFrame(columns).to_parquet())
 
-    with replacing(out) as partial, duckdb.connect() as connection:
-        try:
-            connection.from_df(frame).write_parquet(str(partial), use_tmp_file=False)
-        except duckdb.Error as error:
-            if is_out_of_memory(error):
-                raise
-            cause = str(error).splitlines()[0].replace(str(partial), str(out))
-            raise RondelError(f"cannot write {out}: {cause}") from None
+
+def _for_parquet(column: pd.Series) -> pd.Series:
+    """A column has one type there. Cells that share none, as JSON's may, become text."""
+    import pyarrow as pa
+
+    try:
+        column.to_frame("cells").to_parquet(index=False)
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        texts = [as_text(cell).encode(errors="replace").decode() for cell in column]
+        return pd.Series(texts, column.index, object).mask(column.isna())
+    return column

@@ -95,8 +95,8 @@ def _zoned(table: Table, timing: Timing, offsets: Floats, wanted: Calendar | Non
 
 
 def _zone_rules(table: Table, column: Column) -> datetime.tzinfo | None:
-    """A DataFrame knows when its clocks will change. Parquet keeps no zone, only instants."""
-    if table.frame is None or table.reading.form != "DataFrame":
+    """A DataFrame or a Parquet file names its zone, and so says when its clocks will change."""
+    if table.frame is None:
         return None
     index = table.frame.index
     levels = [index.get_level_values(level).dtype for level in range(index.nlevels)]

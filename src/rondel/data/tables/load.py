@@ -18,7 +18,7 @@ from rondel.data.tables.layout import Layout
 from rondel.data.tables.source import Piece, Source
 from rondel.data.tables.table import Column, Table
 from rondel.data.text.decode import BinaryFileError, TextFile
-from rondel.errors import RondelError, is_out_of_memory
+from rondel.errors import RondelError
 from rondel.options import Options
 from rondel.store.paths import existing, files_in
 
@@ -67,7 +67,7 @@ def read_table(
             _layout(rows, reading, options), options
         )
     if suffix == ".parquet":
-        return _from_frame(_parquet(path, reading), reading, options)
+        return _from_frame(_parquet(path, reading, options), reading, options)
     file = TextFile(path, options.encoding)
     text = file.read()
     if suffix in _JSON or text.startswith(JSON_START):
@@ -89,10 +89,15 @@ def as_text(value: object) -> str:
     if isinstance(value, float):
         return "" if math.isnan(value) else repr(value).removesuffix(".0")
     if isinstance(value, list | tuple | dict):
-        return json.dumps(value, ensure_ascii=False, default=as_text)
+        return json.dumps(value, ensure_ascii=False, default=_for_json)
     if isinstance(value, datetime.datetime):
         return str(value).removesuffix(" 00:00:00").replace("NaT", "")
     return "" if value is None or type(value).__name__ == "NAType" else str(value)
+
+
+def _for_json(value: object) -> object:
+    """Parquet's lists of lists are arrays of arrays."""
+    return value.tolist() if isinstance(value, np.ndarray) else as_text(value)
 
 
 def _from_piece(
@@ -146,17 +151,22 @@ def _from_layout(layout: Layout, options: Options) -> Table:
 def _from_frame(frame: "DataFrame", reading: Reading, options: Options) -> Table:
     if frame.empty:
         raise RondelError(f"{reading.name} is empty: it has no rows")
-    timed = frame.index.dtype.kind == "M" or "period" in str(frame.index.dtype)
-    whole = frame.reset_index(allow_duplicates=True) if timed or any(frame.index.names) else frame
     known = set(map(column_names.key, _names_in(options)))
     columns = [
         Column(
             asked_for(_column_name(name), [str(name).strip()], known),
             list(map(as_text, cells.tolist())),
         )
-        for name, cells in whole.items()
+        for name, cells in _index_as_columns(frame).items()
     ]
     return Table(reading, columns, range(1, len(frame) + 1), options, frame=frame)
+
+
+def _index_as_columns(frame: "DataFrame") -> "DataFrame":
+    """An index of times, or one with a name, is data. Any other only numbers the rows."""
+    timed = frame.index.dtype.kind == "M" or "period" in str(frame.index.dtype)
+    timed |= frame.index.inferred_type == "date"
+    return frame.reset_index(allow_duplicates=True) if timed or any(frame.index.names) else frame
 
 
 def _column_name(label: object) -> str:
@@ -169,8 +179,16 @@ def _sheet(path: Path, reading: Reading, options: Options) -> list[Row]:
 
     try:
         book = python_calamine.CalamineWorkbook.from_path(path)
-        filled = [name for name in book.sheet_names if book.get_sheet_by_name(name).height]
-        name = options.sheet or (filled or book.sheet_names)[0]
+        # Only a macro shows a very hidden sheet. One that is merely hidden is the last choice.
+        states = python_calamine.SheetVisibleEnum
+        filled = [
+            sheet.name
+            for state in (states.Visible, states.Hidden)
+            for sheet in book.sheets_metadata
+            if sheet.visible == state and book.get_sheet_by_name(sheet.name).height
+        ]
+        if not (name := options.sheet or next(iter(filled), None)):
+            raise RondelError(f"{path} is empty: no visible sheet has rows")
         if name not in book.sheet_names:
             raise RondelError(f"--sheet: {path} has no sheet {name!r}; it has {book.sheet_names}")
         cells = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
@@ -184,26 +202,14 @@ def _sheet(path: Path, reading: Reading, options: Options) -> list[Row]:
     return [Row(line, list(map(as_text, row))) for line, row in enumerate(cells, 1)]
 
 
-def _parquet(path: Path, reading: Reading) -> "DataFrame":
-    import duckdb
+def _parquet(path: Path, reading: Reading, options: Options) -> "DataFrame":
+    """An index that is data becomes columns here, so that a file of predictions has it too."""
+    from rondel.data.tables.parquet import read_parquet
 
     reading.form = "Parquet"
-    pattern = "".join(f"[{c}]" if c in "*?[" else c for c in str(path.resolve()))  # DuckDB globs
-    try:
-        with duckdb.connect() as connection:
-            rows = connection.read_parquet(pattern, hive_partitioning=False)
-            frame = rows.df()
-            for i, kind in enumerate(rows.types):
-                # Too many digits for a float, as which DuckDB hands them over.
-                if kind.id == "decimal" and int(str(dict(kind.children)["precision"])) > 15:
-                    frame.isetitem(i, rows.select(f"#{i + 1}::VARCHAR").df().iloc[:, 0])
-            return frame
-    except (duckdb.Error, UnicodeError) as error:
-        if is_out_of_memory(error):
-            raise
-        raise RondelError(
-            f"{path} cannot be read as Parquet: {str(error).splitlines()[0]}"
-        ) from None
+    # A model may name an index as the file does, having been trained on it as on a column.
+    as_column = any(name.startswith("__index_level_") for name in _names_in(options))
+    return _index_as_columns(read_parquet(path, restore_index=not as_column))
 
 
 def _from_json(text: str, reading: Reading, options: Options) -> Table:
