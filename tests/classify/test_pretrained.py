@@ -114,6 +114,16 @@ def test_a_table_is_kept_to_within_a_rounding(tmp_path, name, dtype):
     assert (error <= 0.501 * table.scales[1:, None]).all()
 
 
+def test_an_added_token_that_the_table_lacks_has_no_vector(source, tmp_path):
+    tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
+    tokenizer.add_tokens(["<image>"])
+    tokenizer.save(str(source / "tokenizer.json"))
+    located = Located.joining(["so", "<image>", "fine"], " ")
+    assert spelt(find_table(str(source)), located) == ["so", "", "fine"]
+    rondel.train("classify", reviews(), vectors=source, out=tmp_path / "m", **QUICK)
+    assert rondel.load(tmp_path / "m").predict(["so <image> fine"])[0] in SEEN
+
+
 def test_a_static_model_may_share_rows_and_weigh_tokens(tmp_path):
     mapping, weights = torch.arange(len(TOKENS)) % 5, torch.linspace(1, 2, len(TOKENS))
     short = {"embeddings": vectors()[:5], "mapping": mapping, "weights": weights}

@@ -18,7 +18,8 @@ PRETRAINED = "pretrained"  # its name among a model's vocabularies
 
 class TokenTable(Vocabulary):
     """A token's number is the tokeniser's plus 1. Its vector is its row times its scale, and that
-    of number 0, which stands for no token, is zero. A FormatError says what does not fit."""
+    of number 0, which stands for no token, is zero. So is that of a token that was added to the
+    tokeniser and not to the table. A FormatError says what does not fit."""
 
     def __init__(self, definition: bytes, rows: NDArray[np.int8], scales: Floats32) -> None:
         from tokenizers import Tokenizer, models  # which the runtime does without
@@ -35,13 +36,15 @@ class TokenTable(Vocabulary):
         self.tokenizer.no_truncation()
         if isinstance(self.tokenizer.model, models.BPE):
             self.tokenizer.model.dropout = None
-        numbers, tokens = self.tokenizer.get_vocab(), [""] * len(rows)
-        if (count := max(numbers.values(), default=0) + 1) >= len(rows):
+        learnt_numbers = self.tokenizer.get_vocab(with_added_tokens=False).values()
+        if (count := max(learnt_numbers, default=0) + 1) >= len(rows):
             raise FormatError(
                 f"its tokeniser has {count:,} tokens, and its table {len(rows) - 1:,}"
             )
-        for token, number in numbers.items():
-            tokens[number + 1] = token
+        tokens = [""] * len(rows)
+        for token, number in self.tokenizer.get_vocab().items():
+            if number + 1 < len(rows):
+                tokens[number + 1] = token
         super().__init__(PRETRAINED, tokens, [0] * len(rows))
 
     @classmethod

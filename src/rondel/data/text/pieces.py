@@ -63,6 +63,7 @@ def _pieces(table: TokenTable, texts: Sequence[Located]) -> NDArray[np.int32]:
     tokens = _end_to_end([located.slices for located in texts], origins + 1)
     pieces = _end_to_end([encoding.offsets for encoding in found], origins)
     numbers = np.array([number + 1 for encoding in found for number in encoding.ids], np.int32)
+    numbers[numbers >= len(table.rows)] = 0  # added tokens that the table lacks
     first = pieces[:, 1].searchsorted(tokens[:, 0], "right")
     stop = pieces[:, 0].searchsorted(tokens[:, 1], "left")
     places = first[:, None] + np.arange(PIECES)
