@@ -160,6 +160,14 @@ def test_korean_holidays_follow_the_moon(frequency, start, count, holidays):
     assert dates.described(data, steps, [], "KR")[:, 0] ** 2 == pytest.approx(holidays)
 
 
+@pytest.mark.parametrize(
+    "code", ["DE-Augsburg", "de-augsburg", "DE-AUGSBURG", "de-by", "DE-Bayern"]
+)
+def test_a_region_is_found_in_any_letter_case(code):
+    days = dates._holidays_of(code, range(2024, 2025))
+    assert "2024-01-06" in days and ("2024-08-08" in days) == ("burg" in code.lower())
+
+
 def test_holidays_are_learnt_and_checked():
     table = shop(1100)[["day"]]
     data = read("forecast", table.assign(y=1.5), Options())

@@ -104,7 +104,12 @@ def _holidays_of(code: str, years: range) -> "HolidayBase":
     country, _, region = code.partition("-")
     try:
         with warnings.catch_warnings(action="ignore"):  # of years that it knows only in part
-            return holidays.country_holidays(country.upper(), region.upper() or None, years)
+            whole = holidays.country_holidays(country.upper())
+            names = {
+                name.upper(): name for name in (*whole.subdivisions_aliases, *whole.subdivisions)
+            }
+            region = names.get(region.upper(), region.upper())
+            return holidays.country_holidays(country.upper(), region or None, years)
     except (NotImplementedError, AttributeError, TypeError):
         raise RondelError(
             f"--holidays: {code!r:.40} is no known country or region; give a code of ISO 3166, "
