@@ -27,6 +27,7 @@ from rondel.training.loop import Callback
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
     from sklearn.utils import Tags, check_array, check_random_state, column_or_1d
+    from sklearn.utils.metaestimators import available_if
     from sklearn.utils.multiclass import check_classification_targets, is_multilabel
     from sklearn.utils.validation import check_is_fitted, validate_data
 except ImportError as error:
@@ -175,6 +176,14 @@ class RecurrentClassifier(ClassifierMixin, _Recurrent, ClassifierOptions):
     def predict_proba(self, X: Given) -> Floats:
         """[examples, classes]. Of several labels, each has its own probability."""
         return self._probabilities(self._predicted(X))
+
+    # scikit-learn's scorers take two columns of `predict_proba` for two classes, and keep only one.
+    # They try this method first, and keep all its columns.
+    @available_if(lambda self: getattr(self, "_mark_type", None) is not None)
+    def decision_function(self, X: Given) -> Floats:
+        """Each label's log-odds, [examples, labels]. Only a model of several labels has it."""
+        probabilities = self.predict_proba(X).clip(1e-300, 1 - 1e-16)
+        return np.log(probabilities / (1 - probabilities))
 
     def _probabilities(self, table: pd.DataFrame) -> Floats:
         names = self._known().classes

@@ -89,6 +89,20 @@ def test_several_labels_and_outputs(names):
     assert RecurrentRegressor(**QUICK).fit(x, y * [1, 10, 100]).score(x, y * [1, 10, 100]) > 0.8
 
 
+@pytest.mark.parametrize("scoring", ["roc_auc", "average_precision"])
+def test_two_labels_are_not_scored_as_two_classes(scoring):
+    scores = cross_val_score(
+        RecurrentClassifier(**QUICK), ROWS, MARKS[:, :2], scoring=scoring, cv=2
+    )
+    assert scores.min() > 0.95
+
+
+@pytest.mark.parametrize("kind", [RecurrentClassifier, RecurrentRegressor])
+def test_arrays_have_the_limit_of_labels_that_tables_have(kind):
+    with pytest.raises(rondel.RondelError, match="1,001 columns of labels, and the limit is 1,000"):
+        kind(**ONCE).fit(ROWS, np.tile(Y[:, None], 1001))
+
+
 def test_weights_tip_the_answer_and_can_leave_a_class_out():
     y, x = np.arange(90) % 3, RANDOM.normal(size=(90, 1))
     fitted = RecurrentClassifier(**QUICK).fit(x, y, sample_weight=np.array([0, 1, 9])[y])

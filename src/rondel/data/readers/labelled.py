@@ -34,6 +34,8 @@ from rondel.options import Options, each
 
 Label = TypeVar("Label")
 
+_MOST_LABELS = 1000
+
 
 def read_classify(
     source: Source, options: Options, labelled: bool, known: Known
@@ -95,6 +97,10 @@ def _read_whole(
     known: Known,
 ) -> tuple[Examples[Input, None], list[list[Label | None]]]:
     """The examples, and for each column of labels one label of each example."""
+    if not options.of_model and (count := len(each(options.label))) > _MOST_LABELS:
+        raise RondelError(
+            f"there are {count:,} columns of labels, and the limit is {_MOST_LABELS:,}"
+        )
     found: Examples[Input, None]
     if isinstance(source, NumericExamples):
         found = _from_arrays(source, options, known)
