@@ -18,6 +18,7 @@ class Known(NamedTuple):
     calendar: Calendar | None = None  # as a few rows may not show it
     tag_field: tuple[int, int] | None = None  # in CoNLL lines: the tag's, and how many there were
     categories: Mapping[str, Sequence[str]] = {}  # of series: the levels, by column
+    series: Sequence[str] = ()  # their names, which other data may spell otherwise
     sets: bool = False  # whether an example has any number of the classes
 
 

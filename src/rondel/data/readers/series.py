@@ -145,7 +145,7 @@ def read_series(source: Source, options: Options, labelled: bool, known: Known) 
     options = table.options
     groups = named(table, options, "group")
     given = [c for option in ("target", "features", "known") for c in named(table, options, option)]
-    rows = sorted_rows(table, groups, given, known.calendar)
+    rows = sorted_rows(table, groups, given, known)
     parts = list(rows.parts.values())
     taken = dict.fromkeys(rows.timing.columns, "time") | dict.fromkeys(groups, "group")
     columns = choose_columns(table, options, taken, parts)
@@ -179,7 +179,7 @@ def read_future(source: Source, options: Options, known: Known) -> SeriesSet:
     calendar = known.calendar or Calendar("number")
     if calendar.offset is None:  # its times name no zone, so an offset here does not count
         calendar = Clock(0, True).on(calendar)
-    rows = sorted_rows(table, groups, columns.every, calendar)
+    rows = sorted_rows(table, groups, columns.every, known._replace(calendar=calendar))
     if (rows.timing.times.dtype.kind == "M") == (calendar.unit == "number"):
         wanted = "numbered steps" if calendar.unit == "number" else "dates"
         raise RondelError(f"the times of {table.reading.name} must be {wanted}, as the model's are")

@@ -1,14 +1,16 @@
 """Puts a table's rows on the steps of a calendar, and refuses times that do not fit one."""
 
 import shlex
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from rondel.arrays import Flags, Floats, Integers
-from rondel.data.reading import counted
-from rondel.data.series.groups import keys_of, telling_apart
+from rondel.data.reading import Known, counted
+from rondel.data.series.groups import keys_of, series_names, telling_apart
 from rondel.data.series.timing import Timing, read_timing
+from rondel.data.tables.categories import note_respelt
 from rondel.data.tables.table import Column, Table
 from rondel.data.time.calendar import Calendar, iso
 from rondel.data.time.opening import MINUTE, spelt_hours
@@ -35,16 +37,13 @@ class Rows(NamedTuple):
         return np.concatenate(list(self.parts.values()))
 
 
-def sorted_rows(
-    table: Table, groups: list[Column], inputs: list[Column], wanted: Calendar | None
-) -> Rows:
+def sorted_rows(table: Table, groups: list[Column], inputs: list[Column], known: Known) -> Rows:
     keys, places = keys_of(groups, len(table))
-    timing = read_timing(table, places, inputs + groups, wanted)
+    timing = read_timing(table, places, inputs + groups, known.calendar)
+    if groups and not table.options.exact_groups:
+        keys, places = _joining_spellings(table, len(groups), keys, places, timing, known.series)
     if timing is None:
-        order = np.argsort(places, kind="stable")
-        steps = np.empty(len(table), np.int64)
-        steps[order] = np.arange(len(table)) - np.searchsorted(places[order], places[order])
-        timing = Timing([], steps, np.ones(len(table), bool))
+        timing = Timing([], _steps(places), np.ones(len(table), bool))
         if "series_in" not in table.reading.choices:
             table.reading.notes.append("there is no time column, so rows are steps")
     table.note("rows with no time skipped", np.flatnonzero(~timing.known))
@@ -54,6 +53,32 @@ def sorted_rows(
         table.reading.notes.append("rows are sorted by time")
     parts = np.split(rows, np.flatnonzero(np.diff(places[rows])) + 1)
     return Rows(groups, timing, {keys[places[part[0]]]: part for part in parts})
+
+
+def _steps(places: Integers) -> Integers:
+    """Counts the rows of each series from 0."""
+    order, steps = np.argsort(places, kind="stable"), np.empty(len(places), np.int64)
+    steps[order] = np.arange(len(places)) - np.searchsorted(places[order], places[order])
+    return steps
+
+
+def _joining_spellings(
+    table: Table,
+    columns: int,
+    keys: list[str],
+    places: Integers,
+    timing: Timing | None,
+    learnt: Sequence[str],
+) -> tuple[list[str], Integers]:
+    """The sorted names of the series, and each row's place among them."""
+    # Without times no two rows are at the same step, unless each series lay in a row of its own.
+    steps = _steps(places) if "series_in" in table.reading.choices else np.arange(len(table))
+    rows = np.split(np.argsort(places, kind="stable"), np.bincount(places).cumsum()[:-1])
+    times = timing.times if timing else steps
+    names = series_names(dict(zip(keys, rows, strict=True)), columns, times, learnt)
+    note_respelt(table.reading, "group", names)
+    joined, moves = np.unique(np.array([names[key] for key in keys], object), return_inverse=True)
+    return joined.tolist(), moves[places]
 
 
 def calendar_of(table: Table, rows: Rows, wanted: Calendar | None) -> Calendar:

@@ -2,12 +2,14 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from rondel.arrays import Integers
+from rondel.data.tables.categories import class_key, tidy
 from rondel.data.tables.table import Column
+from rondel.data.time.calendar import Moments
 
 _ROWS_TRIED, _COLUMNS_TRIED, _MOST_COLUMNS = 50_000, 8, 4
 
@@ -21,6 +23,38 @@ def keys_of(columns: Sequence[Column], rows: int) -> tuple[list[str], Integers]:
     keys = sorted(set(spelt.values()))
     places = {key: place for place, key in enumerate(keys)}
     return keys, np.array([places[spelt[own]] for own in cells], np.int64)
+
+
+def series_names(
+    keys: Mapping[str, Integers], columns: int, times: Moments, learnt: Sequence[str]
+) -> dict[str, str]:
+    """The name of the series that each key belongs to, given each key's rows. As with labels, keys
+    that differ only in spelling are one, unless their rows share most of their `times`. A series
+    is spelt as a model has `learnt` it, or else as most of its rows are."""
+
+    def cells(key: str) -> list[str]:
+        return cells_of(key) if columns > 1 else [key]
+
+    alike: dict[tuple[str, ...], list[str]] = {}
+    for name in learnt:
+        alike.setdefault(tuple(map(class_key, cells(name))), []).append(name)
+    names = {name: name for name in learnt if name in keys}
+    rows = {name: keys[name] for name in names}
+
+    def clash(key: str, name: str) -> bool:
+        if name not in rows:
+            return False
+        shared = len(np.intersect1d(times[keys[key]], times[rows[name]]))
+        return shared > max(1, min(len(keys[key]), len(rows[name])) / 2)
+
+    for key in sorted(keys.keys() - names.keys(), key=lambda key: (-len(keys[key]), key)):
+        candidates = alike.setdefault(tuple(map(class_key, cells(key))), [])
+        tidied = _key(list(map(tidy, cells(key))))
+        free = (name for name in [*candidates, tidied] if not clash(key, name))
+        name = names[key] = next(free, key)
+        candidates.append(name)
+        rows[name] = np.append(rows[name], keys[key]) if name in rows else keys[key]
+    return names
 
 
 def _key(cells: list[str]) -> str:

@@ -2,32 +2,38 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rondel.data.reading import Reading
 from rondel.store.vocabulary import normal
 
 
-def class_names(cells: Sequence[str], reading: Reading) -> list[str | None]:
+def class_names(cells: Sequence[str], reading: Reading, noun: str = "label") -> list[str | None]:
     """Labels that differ in spaces, letter case or a decimal zero are one class. Empty is none."""
     counts = Counter(cells)
     spellings: dict[str, str] = {}
     for cell, _ in counts.most_common():
-        spellings.setdefault(class_key(cell), _tidy(cell))
-    changed = [repr(cell) for cell in counts if _tidy(cell) != spellings[class_key(cell)]]
-    reading.note("labels joined with another spelling", changed, "label")
-    names = {cell: spellings[class_key(cell)] or None for cell in counts}
-    return [names[cell] for cell in cells]
+        spellings.setdefault(class_key(cell), tidy(cell))
+    names = {cell: spellings[class_key(cell)] for cell in counts}
+    note_respelt(reading, noun, names)
+    return [names[cell] or None for cell in cells]
+
+
+def note_respelt(reading: Reading, noun: str, names: Mapping[str, str]) -> None:
+    """Notes the cells that are read as a name which looks different."""
+    changed = [repr(cell) for cell, name in names.items() if tidy(cell) != tidy(name)]
+    reading.note(f"{noun}s joined with another spelling", changed, noun)
 
 
 def class_key(label: str) -> str:
     """Single letters keep their case: a and A are classes in handwriting."""
-    label = unicodedata.normalize("NFKC", _tidy(label))
+    label = unicodedata.normalize("NFKC", tidy(label))
     if any(map(str.isalpha, label)):
         label = label.removesuffix(".")
     return label.casefold() if len(label) > 1 else label
 
 
-def _tidy(cell: str) -> str:
+def tidy(cell: str) -> str:
+    """A name as it is shown: composed, and without spaces around it or a decimal zero."""
     whole, mark, decimals = (label := normal(cell.strip())).replace(",", ".").partition(".")
     return whole if mark and whole.lstrip("-").isdecimal() and decimals in ("0", "00") else label

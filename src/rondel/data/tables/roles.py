@@ -6,13 +6,12 @@ import numpy as np
 
 from rondel.arrays import Floats, Integers
 from rondel.data.tables import column_names
+from rondel.data.tables.categories import class_names
 from rondel.data.tables.numbers import is_missing
 from rondel.data.tables.table import Column, Table
 from rondel.data.time.parse import to_times
 from rondel.errors import RondelError
 from rondel.options import Options, each
-
-_MOST_LABELS = 1000
 
 
 class Roles:
@@ -53,8 +52,6 @@ class Roles:
         return self.labels[0] if self.labels else None
 
     def _take_labels(self, names: list[str]) -> None:
-        if len(names) > _MOST_LABELS:
-            raise RondelError(f"--label takes at most {_MOST_LABELS:,} columns")
         for column in [self.table.find("label", name) for name in names] or [self._guess_label()]:
             if column in self.labels:
                 raise RondelError(f"--label: column {column.name!r} is given twice")
@@ -161,9 +158,11 @@ class Roles:
         groups: dict[str, list[int]] = {}
         table, last = self.table, ""
         after_blanks = {line + 1 for line in table.blanks if breaks}
+        cells = [cell.strip() for cell in self.group.cells] if self.group else []
+        names = cells if self._options.exact_groups else class_names(cells, table.reading, "group")
         for row in range(len(table)):
             if self.group:  # a name may stand on its group's first row only
-                last = self.group.cells[row].strip() or last
+                last = names[row] or last
             elif table.lines[row] in after_blanks:
                 last = str(row)
             groups.setdefault(last, []).append(row)
