@@ -231,7 +231,7 @@ class Run:
         """Says what was read, and returns the data to validate on."""
         lines = describe(data)
         if valid is not None:
-            held_out = task.read(valid)
+            held_out = task.read_validation(valid, data)
             note_overlap(task.hashes(data), task.hashes(held_out), holdout.base, held_out.reading)
             lines += describe(held_out)
         for line in lines:

@@ -85,6 +85,8 @@ class Folder:
                 options = Options.checked(entry(config, "task", str), config["options"])
             except RondelError as error:
                 raise FormatError(error) from None
+            exact_groups = entry(config, "exact_groups", bool, config["format_version"] < 3)
+            options = options.but(exact_groups=exact_groups)
             facts = entry(config, "facts", dict)
             asked = entry(facts, "asked", dict, {})
             facts.pop("asked", None)
@@ -160,6 +162,8 @@ class Folder:
             "options": config.options.given(),
             "facts": config.facts | {"asked": config.asked},
         }
+        if config.options.exact_groups:
+            about["exact_groups"] = True
         if config.label_type:
             about["label_type"] = vars(config.label_type)
         if config.parent:

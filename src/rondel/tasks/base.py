@@ -174,6 +174,10 @@ class Task(abc.ABC, Generic[Data, Encoded, Facts]):
         options = self.options.but(of_model=True)
         return cast(Data, readers.read(self.config.task, source, options, labelled, self.known()))
 
+    def read_validation(self, source: Source, train: Data) -> Data:
+        """Reads the data of --valid, before the model has learnt all that `train` holds."""
+        return self.read(source)
+
     def known(self) -> Known:
         """What the reader must know of the model."""
         return Known()

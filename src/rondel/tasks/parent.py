@@ -146,7 +146,7 @@ def _options(parent: AnyTask, given: Options) -> Options:
         len(each(before.label)) or 1,
     ):
         raise RondelError(f"--label: the model of --from predicts {_shown(before.label)}")
-    kept = before.but(minutes=None, epochs=None, precision=None)
+    kept = before.but(minutes=None, epochs=None, precision=None, exact_groups=False)
     # The rate falls once, and not again with each generation.
     kept = kept.but(lr=before.lr * (1 if parent.config.parent else parent.further_rate))
     if given.optimizer not in (None, before.optimizer):

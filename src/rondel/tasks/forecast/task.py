@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from rondel.arrays import Integers
 from rondel.data.output.forecasts import Bands, backtest_rows, forecast_rows, title_of
 from rondel.data.output.tables import Predictions
+from rondel.data.readers import read
 from rondel.data.readers.series import Series, SeriesSet, read_future
 from rondel.data.reading import Known
 from rondel.data.tables.source import Source
@@ -76,7 +77,13 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
     def known(self) -> Known:
         columns = zip(input_names(self.options), self.facts.inputs, strict=False)
         levels = {name: own.levels for name, own in columns if own.levels is not None}
-        return Known(calendar=self.facts.calendar, categories=levels)
+        return Known(calendar=self.facts.calendar, categories=levels, series=[*self.facts.tails])
+
+    def read_validation(self, source: Source, train: SeriesSet) -> SeriesSet:
+        known = self.known()._replace(series=[*train.series, *self.facts.tails])
+        return cast(
+            SeriesSet, read("forecast", source, self.options.but(of_model=True), True, known)
+        )
 
     # Training
 
@@ -262,9 +269,8 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
     def with_future(self, data: SeriesSet, future: Source) -> SeriesSet:
         if not self.options.known:
             raise RondelError("--future gives known columns, and the model has none; see --known")
-        given = read_future(
-            future, self.options.but(of_model=True), self.known()._replace(calendar=data.calendar)
-        )
+        known = self.known()._replace(calendar=data.calendar, series=[*data.series])
+        given = read_future(future, self.options.but(of_model=True), known)
         data.reading.notes += [f"in {given.reading.name}, {note}" for note in given.reading.notes]
         return pieces.with_future(data, given, self.options)
 
