@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import os
 import resource
 import shutil
@@ -286,6 +287,22 @@ def test_a_zeroed_end_is_damage(cli, trained, name):
         "layer.safetensors": f"export {path} --onnx a.onnx",
     }
     assert f"{name} is damaged (its checksum" in cli(lines[name]).refusal()
+
+
+def test_so_is_a_changed_token(cli, trained):
+    path = shutil.copytree(trained("lm"), Path("m")) / "vocabulary.json"
+    path.write_text(json.dumps(json.loads(path.read_bytes()), indent=1))  # only laid out anew
+    assert cli("sample m").status == 0
+    path.write_text(path.read_text().replace('"e"', '"é"'), "utf-8")
+    for line in ("sample m", f"eval m {STORY}"):
+        assert "vocabulary.json is damaged (its checksum" in cli(line).refusal()
+
+
+def test_a_kill_between_config_and_vocabulary_leaves_an_old_model_whole(cli):
+    before = (copied("lm") / "vocabulary.json").read_bytes()
+    samples.resume("lm", "m")
+    Path("m/vocabulary.json").write_bytes(before)
+    assert cli("sample m").status == 0
 
 
 @pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])

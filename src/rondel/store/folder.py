@@ -19,6 +19,7 @@ from rondel.store.files import (
     Arrays,
     check_finite,
     check_version,
+    checksum,
     read_arrays,
     reporting_damage,
     write_arrays,
@@ -99,7 +100,10 @@ class Folder:
         with reporting_damage(self.path / VOCABULARY):
             if not isinstance(stored := parse_json(self.file(VOCABULARY).read_bytes()), dict):
                 raise FormatError("it is no JSON object")
+            stored_checksum = stored.pop("checksum", None)  # versions 1 and 2 have none
             vocabularies = Entries((name, record(Vocabulary, stored[name])) for name in stored)
+            if stored_checksum not in (None, checksum({}, stored)):
+                raise FormatError("its checksum does not match")
         if "token_table" in config:
             vocabularies[PRETRAINED] = TokenTable.read(
                 self.file(TOKEN_TABLE), config["token_table"]
@@ -176,7 +180,7 @@ class Folder:
             (self.path / TOKEN_TABLE).unlink(missing_ok=True)
         write_whole(self.path / CONFIG, _json(about, indent=2))
         stored = {name: own.to_json() for name, own in learnt(config.vocabularies).items()}
-        write_whole(self.path / VOCABULARY, _json(stored))
+        write_whole(self.path / VOCABULARY, _json({**stored, "checksum": checksum({}, stored)}))
         if table and not self.has(RESUME):
             table.write(self.path / TOKEN_TABLE)
 
