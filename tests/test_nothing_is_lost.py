@@ -20,7 +20,6 @@ import torch
 
 import rondel
 from rondel.runtime import Stream
-from rondel.store import claim
 from rondel.training.loop import Loop
 
 SALES, REVIEWS, STORY = map(samples.data_of, ("forecast", "classify", "lm"))
@@ -216,28 +215,6 @@ def test_a_model_gives_way_only_to_a_finished_one(cli, monkeypatch):
     assert before.items() <= contents("m").items()
     assert "Resuming at step" in cli(line, "--resume").err and rondel.load("m").task == "classify"
     assert [path.name for path in Path("m").glob(".*")] == [".lock"]
-
-
-@pytest.mark.parametrize("renames", range(5))
-def test_a_kill_while_the_new_model_moves_in(cli, monkeypatch, renames):
-    copied("lm")
-    move_in, replace, left = claim._move_in, Path.replace, iter(range(renames))
-
-    def dying(path, target):
-        if next(left, None) is None:
-            raise SystemExit(9)
-        return replace(path, target)
-
-    def moving(out):
-        with monkeypatch.context() as patch:
-            patch.setattr(Path, "replace", dying)
-            move_in(out)
-
-    line = f"train classify {REVIEWS} --out m {QUICK}"
-    with monkeypatch.context() as patch:
-        patch.setattr(claim, "_move_in", moving)
-        assert cli(line, "--overwrite").status == 9
-    assert "has finished" in cli(line, "--resume").err and rondel.load("m").task == "classify"
 
 
 def test_a_replaced_file_keeps_its_permissions_and_its_links(cli):

@@ -1,6 +1,7 @@
 """A run's claim on `--out`: the lock, what may be touched there, and replacing a model.
 
 A model that is to be replaced stays whole while the new one is trained in a folder inside it.
+One rename then makes the new one count, and `Folder` finds its files while they move in.
 """
 
 import contextlib
@@ -12,11 +13,11 @@ import filelock
 
 from rondel.errors import FormatError, RondelError
 from rondel.parsing import entry, parse_json
-from rondel.store.folder import CONFIG, ENCODER, FILES, RESUME, TOKEN_TABLE, WEIGHTS, Folder
+from rondel.store.folder import CONFIG, ENCODER, FILES, READY, RESUME, TOKEN_TABLE, WEIGHTS, Folder
 from rondel.store.writing import PARTIAL, keep_permissions, same_file
 
 _LOCK = ".lock"
-_NEW, _READY = ".rondel-new", ".rondel-ready"  # the new model, in training and then on its way in
+_NEW = ".rondel-new"  # holds the new model while it is trained
 
 
 @contextlib.contextmanager
@@ -54,7 +55,7 @@ def claimed(out: Folder, resume: bool, overwrite: bool) -> Iterator[Folder]:
 
 def check_apart(out: Folder, kept: Iterable[Path]) -> None:
     """Refuses an `out` in which a run would replace or remove any of a parent's files."""
-    ours = [Folder(out.path / name) for name in ("", _NEW, _READY)]
+    ours = [Folder(out.path / name) for name in ("", _NEW, READY)]
     for path in kept:
         if any(same_file(path, file) for folder in ours for file in folder.files()):
             raise RondelError(
@@ -96,10 +97,11 @@ def _locked(out: Folder) -> Iterator[None]:
 
 def _ours(folder: Folder) -> list[str]:
     """The names that the folder's config vouches for. It is the first file that a run writes."""
+    path = folder.path / CONFIG  # not that of a model that waits to move in
     try:
-        config = parse_json(folder.file(CONFIG).read_bytes())
+        config = parse_json(path.read_bytes() if path.is_file() else "")
         options = entry(config, "options", dict)
-    except (RondelError, FormatError):
+    except FormatError:
         return []
     if not {"format_version", "task"} <= config.keys():
         return []
@@ -134,7 +136,7 @@ def _settle(out: Folder, succeeded: bool) -> None:
         for name in FILES:
             if new.has(name):
                 keep_permissions(out.path / name, new.path / name)
-        new.path.rename(out.path / _READY)
+        new.path.rename(out.path / READY)
         _move_in(out)
     elif not new.has(RESUME):
         _remove(new)
@@ -142,19 +144,24 @@ def _settle(out: Folder, succeeded: bool) -> None:
 
 def _move_in(out: Folder) -> None:
     """Only renames, which need no room. If a kill cuts them short, the next run finishes them."""
-    ready = Folder(out.path / _READY)
+    ready = Folder(out.path / READY)
     if ready.has(CONFIG):
         for name in reversed(_ours(out)[1:]):
             (out.path / name).unlink(missing_ok=True)
         if _has_encoder(out):
             with contextlib.suppress(OSError):
                 (out.path / ENCODER).rmdir()
-    for name in filter(ready.has, FILES):
-        (out.path / name).parent.mkdir(exist_ok=True)
+    # The encoder is read as a folder, so it moves as one, with whatever else lay in the old one.
+    if ready.has(ENCODER) and (out.path / ENCODER).is_dir():
+        for path in list((out.path / ENCODER).iterdir()):
+            path.replace(ready.path / ENCODER / path.name)
+        (out.path / ENCODER).rmdir()
+    for name in filter(ready.has, dict.fromkeys(Path(name).parts[0] for name in FILES)):
         (ready.path / name).replace(out.path / name)
     _remove(ready)
 
 
 def _remove(folder: Folder) -> None:
     if folder.path.is_dir():
+        (folder.path / RESUME).unlink(missing_ok=True)  # so that no part of a run is resumed
         shutil.rmtree(folder.path)

@@ -40,6 +40,7 @@ FILES = (
     *(f"{ENCODER}/{name}" for name in ENCODER_FILES),
     *(HISTORY, RESUME, WEIGHTS),
 )
+READY = ".rondel-ready"  # holds a new model while its files move in, to replace the old one
 _HISTORY_KEYS = ("step", "epoch", "train_loss", "valid_loss", "grad_norm", "clipped")
 
 History = list[dict[str, float]]  # the figures of each validation
@@ -65,14 +66,21 @@ class Folder:
         self.path = Path(path).expanduser()
 
     def has(self, name: str) -> bool:
-        return (self.path / name).exists()
+        return self._place(name).exists()
+
+    def _place(self, name: str) -> Path:
+        """Returns where a model's file lies now, as a kill may have left a new model moving in.
+        Its config moves first, and only when the old model's files are gone."""
+        ready = self.path / READY
+        return (ready if (ready / CONFIG).exists() or (ready / name).exists() else self.path) / name
 
     def files(self) -> list[Path]:
         """All that a model may have."""
         return [self.path / name for name in FILES]
 
     def read_config(self) -> StoredConfig:
-        if not (existing(self.path) / CONFIG).exists():
+        existing(self.path)
+        if not self.has(CONFIG):
             raise RondelError(f"{self.path} is not a model folder: it has no {CONFIG}")
         with reporting_damage(self.path / CONFIG):
             config = parse_json(self.file(CONFIG).read_bytes())
@@ -110,7 +118,7 @@ class Folder:
             )
         encoder = None
         if options.encoder:
-            for name in {*ENCODER_FILES[:2], *(p.name for p in self.path.glob(f"{ENCODER}/*"))}:
+            for name in {*ENCODER_FILES[:2], *(p.name for p in self._place(ENCODER).glob("*"))}:
                 encoder = self.file(f"{ENCODER}/{name}").parent
                 if name not in ENCODER_FILES and not name.startswith("."):
                     raise RondelError(f"{encoder} is damaged: {name} does not belong there")
@@ -152,7 +160,7 @@ class Folder:
 
     def file(self, name: str) -> Path:
         """A file to read. A link could lead out of the folder, and a pipe could hang."""
-        path = self.path / name
+        path = self._place(name)
         if not path.is_file() or not path.resolve().is_relative_to(self.path.resolve()):
             problem = "is not a plain file inside it" if path.exists() else "is missing"
             raise RondelError(f"{self.path} is damaged: {name} {problem}; copy or train it again")
@@ -193,6 +201,7 @@ class Folder:
         self.write_weights(weights)
 
     def copy_encoder(self, source: Path) -> None:
+        existing(source)
         (self.path / ENCODER).mkdir(exist_ok=True)
         for name in ENCODER_FILES:
             if (source / name).exists():

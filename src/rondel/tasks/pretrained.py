@@ -38,7 +38,7 @@ def find_table(name: str) -> TokenTable | None:
         if path.name in (_TOKENIZER, _WEIGHTS):
             raise RondelError(f"--vectors: {name} is one file of a model; name its folder")
         return None
-    if (path / TOKEN_TABLE).exists():
+    if Folder(path).has(TOKEN_TABLE):
         return table_in(Folder(path).read_config().vocabularies)
     if path.is_dir():
         return _read(name, lambda file: path / file if (path / file).is_file() else None)
