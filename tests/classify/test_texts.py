@@ -16,6 +16,7 @@ from rondel.data.text.ngrams import ngrams_of
 from rondel.tasks.classify import linear_path
 from rondel.tasks.classify.explanation import heaviest_words
 from rondel.tasks.classify.linear_path import LinearPath, commonest_ngrams, fitted_shares
+from rondel.tasks.shared.holdout import Holdout
 
 CUES = {"joy": ["lovely", "최고"], "anger": ["awful", "짜증"], "fear": ["scary", "무섭다"]}
 FILLERS = ["the", "film", "영화", "was", "정말", "we", "saw", "today", "그냥", "😀"]
@@ -49,10 +50,11 @@ def test_a_text_has_each_of_its_own_ngrams_once():
 def test_the_fit_is_logistic_regression(monkeypatch):
     monkeypatch.setattr(linear_path, "_telling", lambda counts: torch.ones(len(counts)))
     texts, labels = list(comments(60).text), torch.randint(3, [60])
-    keys = commonest_ngrams(texts, 3)
+    keys = commonest_ngrams(texts, 3).fitted
     path = LinearPath(len(keys), 3)
     path.know(keys)
     numbers = path.numbers(texts)
+    path.count_rarities(numbers, len(texts))
     path.fit(
         numbers, F.one_hot(labels).float(), lambda x: F.cross_entropy(x, labels, reduction="sum")
     )
@@ -81,14 +83,52 @@ def test_two_epochs_of_little_data_suffice_and_the_cue_explains(folder):
     assert list(every.max(axis=1)) == list(found.probability)
 
 
-def test_held_out_texts_reach_the_linear_path_but_not_those_of_valid():
-    table = pd.DataFrame({"text": [f"word{i} x" for i in range(20)], "label": ["a", "b"] * 10})
-    assert rondel.train("classify", table, **QUICK).evaluate(table)["accuracy"] == 1
-    apart = [
-        rondel.train("classify", table, valid=valid, **QUICK).network.linear.weight
-        for valid in (table, table.assign(label=["b", "a"] * 10))
-    ]
-    assert torch.equal(*apart)
+def keys_of(*texts):
+    return set(np.concatenate([chunk.keys for chunk in ngrams_of(texts)]).tolist())
+
+
+def stored_keys(model):
+    return set(model.network.linear.keys[1:].tolist())
+
+
+def test_the_linear_path_never_learns_the_validation_part():
+    table = comments(60)[["text", "label"]]
+    model = rondel.train("classify", table, **QUICK)
+    train, _ = type(model._task).split(model._task.read(table), model._task.options, Holdout(0))
+    alone = rondel.train("classify", (train.inputs, train.labels), valid=table, **QUICK)
+    assert torch.equal(model.network.linear.weight, alone.network.linear.weight)
+
+
+@pytest.mark.parametrize("fine_tuned", [False, True])
+def test_only_ngrams_of_two_distinct_texts_are_stored(folder, fine_tuned):
+    table = comments(30)[["text", "label"]]
+    table.loc[:4, "text"] = ["call 5550199", "Call  5550199", "call 5550199", "qq film", "qq the"]
+    model = rondel.train(
+        "classify", table, valid=table, start_from=folder if fine_tuned else None, **QUICK
+    )
+    assert not stored_keys(model) & keys_of("5550199") - keys_of(*FILLERS)
+    assert keys_of("qq") <= stored_keys(model)
+
+
+@pytest.mark.parametrize("totals", [[60], [60, 200], [60, 77, 1000]])
+@pytest.mark.parametrize("least", [1, 2])
+def test_the_idf_tells_what_was_seen_once_in_any_round_of_fine_tuning(totals, least):
+    counts = torch.arange(least, 50).repeat(len(totals))
+    path = LinearPath(len(counts), 1)
+    path.rarity[1:] = (
+        1 + ((1 + torch.tensor(totals).repeat_interleave(50 - least)) / (1 + counts)).log()
+    )
+    assert path.seen_once(int(0.9 * totals[-1])).equal(counts == 1)
+
+
+def test_fine_tuning_drops_the_rare_ngrams_of_a_released_model():
+    base = rondel.load(samples.STORED / "v2/texts")
+    table = pd.read_csv(samples.data_of("texts"))
+    keys, counts = np.unique(next(ngrams_of(list(table.text))).keys, return_counts=True)
+    once = set(keys[counts == 1].tolist())
+    assert once and once <= stored_keys(base)
+    model = rondel.train("classify", table, start_from=base, epochs=1, quiet=True)
+    assert stored_keys(model) == stored_keys(base) - once
 
 
 @pytest.mark.parametrize("texts", [["lovely film", "", "정말 짜증 " * 30, "zzz"], [""]])

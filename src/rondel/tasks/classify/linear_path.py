@@ -4,17 +4,18 @@ A thousand texts teach it more than they teach a recurrent layer, and it errs in
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from rondel.arrays import Integers
 from rondel.data.text.ngrams import KIND_SHIFT, KINDS, ngrams_of
+from rondel.data.text.traits import split_text
 from rondel.tasks.shared.batches import Ragged
-from rondel.tasks.shared.inheriting import for_more_classes
+from rondel.tasks.shared.inheriting import Growing, for_more_classes
 
 MOST_NGRAMS = 400_000
 _MOST_WEIGHTS = 6_000_000
@@ -25,17 +26,28 @@ _ITERATIONS = 40
 _SHARES_SPREAD = 0.5  # of their logarithms, around the usual ones
 
 
-def commonest_ngrams(texts: Sequence[str], outputs: int, known: Integers | None = None) -> Integers:
-    """Their keys, in order. The `known` ones are among them, and others as far as there is room."""
+class NgramKeys(NamedTuple):
+    """Both are sorted."""
+
+    fitted: Integers
+    stored: Integers  # without those of a single text, which could be pieced together from them
+
+
+def commonest_ngrams(
+    texts: Sequence[str], outputs: int, known: Integers | None = None
+) -> NgramKeys:
+    """The `known` n-grams, and others as far as there is room. Copies of a text count once."""
+    distinct = list({split_text(text, "char"): text for text in texts}.values())
     keys, counts = np.unique(
-        np.concatenate([chunk.keys for chunk in ngrams_of(texts)]), return_counts=True
+        np.concatenate([chunk.keys for chunk in ngrams_of(distinct)]), return_counts=True
     )
-    most = min(MOST_NGRAMS, _MOST_WEIGHTS // outputs)
-    ranked = keys[np.argsort(-counts, kind="stable")]
-    if known is None:
-        return np.sort(ranked[:most])
-    new = ranked[~np.isin(ranked, known, assume_unique=True)]
-    return np.sort(np.concatenate([known, new[: max(most - len(known), 0)]]))
+    known = keys[:0] if known is None else known
+    room = max(min(MOST_NGRAMS, _MOST_WEIGHTS // outputs) - len(known), 0)
+    ranked = np.argsort(-counts, kind="stable")
+    new = ranked[~np.isin(keys[ranked], known, assume_unique=True)][:room]
+    return NgramKeys(
+        *(np.sort(np.concatenate([known, keys[part]])) for part in (new, new[counts[new] > 1]))
+    )
 
 
 class _Sparse(NamedTuple):
@@ -58,16 +70,9 @@ class _Sparse(NamedTuple):
         return _Sparse(rows[order], starts, self.values[order])
 
 
-class Prior(NamedTuple):
-    """A parent's weights, around which its child's are expected."""
-
-    weight: Tensor
-    bias: Tensor
-    news: float  # the share of all examples that are new, by which learnt weights may vary
-
-
-class LinearPath(nn.Module):
-    """Number 0 stands for no n-gram. With one output, that is the second of two classes."""
+class LinearPath(Growing):
+    """Number 0 stands for no n-gram. With `sets`, each output is a sigmoid of its own; otherwise
+    a single output is the second of two classes."""
 
     keys: Tensor
     rarity: Tensor  # the inverse document frequency, or 0
@@ -75,8 +80,9 @@ class LinearPath(nn.Module):
     bias: Tensor
     shares: Tensor  # that the network's logits and this path's have in the answer
 
-    def __init__(self, ngrams: int, outputs: int) -> None:
+    def __init__(self, ngrams: int, outputs: int, sets: bool = False) -> None:
         super().__init__()
+        self.sets = sets
         self.register_buffer("keys", torch.zeros(ngrams + 1, dtype=torch.int64))
         self.register_buffer("rarity", torch.zeros(ngrams + 1))
         self.register_buffer("weight", torch.zeros(ngrams + 1, outputs))
@@ -87,21 +93,38 @@ class LinearPath(nn.Module):
         """They fit, unless the data of a resumed run has changed, which is refused later."""
         self.keys[1 : len(keys) + 1] = torch.from_numpy(keys[: len(self.keys) - 1])
 
-    def start_from(self, old: "LinearPath", texts: Sequence[str], total: int, sets: bool) -> None:
-        """The old n-grams keep their weights and rarities. There are `total` texts, old and new.
-        With `sets`, each output is a sigmoid of its own."""
-        outputs = len(self.bias)
-        places = 1 + torch.searchsorted(self.keys[1:], old.keys[1:])
-        self._count_rarities(self.numbers(texts), total)
-        self.rarity[places] = old.rarity[1:]
-        before = torch.cat([old.bias[None], old.weight[1:]])
+    def take_over(self, old: Self) -> None:
+        """Copies the weights and IDFs of the n-grams that both paths have."""
+        outputs, old_keys, keys = len(self.bias), old.keys[1:].cpu(), self.keys[1:].cpu()
+        shared = torch.isin(keys, old_keys)
+        places, old_places = (
+            1 + shared.nonzero()[:, 0],
+            1 + torch.searchsorted(old_keys, keys[shared]),
+        )
+        before = torch.cat([old.bias[None], old.weight[old_places]]).to(self.weight)
         after = (
             F.pad(before, (0, outputs - len(old.bias)))
-            if sets
+            if self.sets
             else for_more_classes(before.T, outputs).T
         )
-        self.weight.zero_()[places], self.bias[:] = after[1:], after[0]
+        self.weight[places], self.bias[:] = after[1:], after[0]
+        self.rarity[places] = old.rarity[old_places].to(self.rarity)
         self.shares.copy_(old.shares)
+
+    def seen_once(self, examples: int) -> Tensor:
+        """Marks the keys that occurred once among about so many examples, by their IDFs.
+
+        Each round of fine-tuning had a total of its own. An earlier round's count of 1 is told by
+        the IDFs around it: there is one for the count 2, and none for a smaller count.
+        """
+        levels, places = (1 - self.rarity[1:].double()).exp().unique(return_inverse=True)
+        ratios = levels[:, None] / levels  # each level is (1 + count) / (1 + total)
+
+        def has(ratio: Tensor | float) -> Tensor:
+            return ((ratios / ratio - 1).abs() < 1e-5).any(1)
+
+        earlier = has(2 / 3) & ~has(4 / 3) & ~has(ratios.round().clamp(min=2))
+        return (earlier | (levels * (1 + examples) < 2.5))[places]
 
     def numbers(self, texts: Sequence[str]) -> Ragged:
         """Of each text's known n-grams."""
@@ -137,31 +160,36 @@ class LinearPath(nn.Module):
         values *= (np.tile(_KIND_SIZES, len(numbers)) / sizes).astype(np.float32)[parts]
         return _Sparse(*map(torch.from_numpy, (columns, numbers.starts.astype(np.int32), values)))
 
-    def _count_rarities(self, numbers: Ragged, total: int) -> None:
+    def count_rarities(self, numbers: Ragged, total: int) -> None:
+        """Gives the n-grams that have no IDF yet theirs. There are `total` texts, old and new."""
         counts = np.bincount(numbers.values[:-1], minlength=len(self.keys))
         rarity = np.where(counts, 1 + np.log((1 + total) / (1 + counts)), 0)
-        self.rarity.copy_(torch.from_numpy(rarity))
+        self.rarity.copy_(self.rarity.where(self.rarity > 0, torch.from_numpy(rarity)))
 
     def fit(
         self,
         numbers: Ragged,
         marks: Tensor,
         loss: Callable[[Tensor], Tensor],
-        prior: Prior | None = None,
+        news: float | None = None,
     ) -> None:
-        """`marks` is [N, classes], with 1 where a text has a class; `loss` takes all logits."""
-        if not prior:
-            self._count_rarities(numbers, len(numbers))
+        """`marks` is [N, classes], with 1 where a text has a class; `loss` takes all logits.
+
+        In fine-tuning the present weights are the prior's mean, and `news` is the share of all
+        examples that are new, by which learnt weights may vary.
+        """
         matrix = self._matrix(numbers)
         transposed = matrix.transposed(len(self.keys))
         present = transposed._replace(values=torch.ones_like(transposed.values))
         spread = _VARIANCE**0.5 * (0.5 + 0.5 * _telling(present @ marks))[:, None]
         # In units of each weight's spread, so that the prior is the same for all.
         free, bias = torch.zeros(self.weight.shape), torch.zeros(self.bias.shape)
-        start, firmness = torch.zeros(()), 0.0  # the prior's logits, and its precision of a bias
-        if prior:
-            start, firmness = matrix @ prior.weight + prior.bias, _BIAS_PRECISION
-            spread = spread * torch.where(prior.weight == 0, 1.0, prior.news**0.5)
+        start, firmness = matrix @ self.weight + self.bias, 0.0  # the prior's precision of a bias
+        if news is not None:
+            spread, firmness = (
+                spread * torch.where(self.weight == 0, 1.0, news**0.5),
+                _BIAS_PRECISION,
+            )
 
         def objective() -> Tensor:
             logits = (matrix @ (free * spread) + bias + start).requires_grad_()
@@ -172,8 +200,8 @@ class LinearPath(nn.Module):
             return total.detach() + (free.square().sum() + firmness * bias.square().sum()) / 2
 
         _minimise([free, bias], objective, _ITERATIONS)
-        self.weight.copy_(free * spread + (prior.weight if prior else 0))
-        self.bias.copy_(bias + (prior.bias if prior else 0))
+        self.weight += free * spread
+        self.bias += bias
 
 
 def _telling(counts: Tensor) -> Tensor:

@@ -26,7 +26,6 @@ from rondel.tasks.classify.label_sets import ChoosingSet, SetFacts
 from rondel.tasks.classify.linear_path import (
     MOST_NGRAMS,
     LinearPath,
-    Prior,
     commonest_ngrams,
     fitted_shares,
 )
@@ -49,6 +48,8 @@ _USUAL_SHARES = {False: (0.25, 1.0), True: (0.55, 0.6)}
 @dataclass(kw_only=True)
 class TextFacts(InputFacts, ClassCounts):
     ngrams: Annotated[int, msgspec.Meta(ge=1, le=MOST_NGRAMS)] | None = None  # of the linear path
+    # As in format version 2, the path has the n-grams of single texts, and learnt validation rows.
+    rare_ngrams: bool = True
 
 
 Facts = TypeVar("Facts", bound=TextFacts)
@@ -78,35 +79,41 @@ class ReadingTexts(ManyToOne[Label, Facts]):
     def completed_config(
         self, train: Examples[Input, Label], valid: Examples[Input, Label]
     ) -> ModelConfig[Facts]:
-        return self._with_ngrams(self.all_given(train, valid), None)
+        return self._with_ngrams(train, None)
 
     def completed_from(
         self, parent: Self, train: Examples[Input, Label], valid: Examples[Input, Label]
     ) -> ModelConfig[Facts]:
-        if not parent._linear:
-            return self.config
-        return self._with_ngrams(self.all_given(train, valid), parent._linear.keys[1:].numpy())
+        return (
+            self._with_ngrams(train, parent._keys_to_pass_on()) if parent._linear else self.config
+        )
 
     def inherit(
         self, parent: Self, train: Examples[Input, Label], valid: Examples[Input, Label]
     ) -> None:
+        if linear := self._linear:
+            texts = self._read_by_path(train.inputs)
+            linear.know(commonest_ngrams(texts, self._classes, parent._keys_to_pass_on()).stored)
         super().inherit(parent, train, valid)
-        if (linear := self._linear) and (old := parent._linear):
-            texts = self._read_by_path(self.all_given(train, valid).inputs)
-            linear.know(commonest_ngrams(texts, self._classes, old.keys[1:].numpy()))
-            total = parent._examples + len(texts)
-            linear.start_from(old, texts, total, self.known().sets)
+
+    def _keys_to_pass_on(self) -> Integers:
+        assert self._linear
+        keys = self._linear.keys[1:]
+        if self.facts.rare_ngrams:
+            keys = keys[~self._linear.seen_once(self._examples)]
+        return keys.numpy()
 
     def _with_ngrams(
-        self, given: Examples[Input, Label], known: Integers | None
+        self, train: Examples[Input, Label], known: Integers | None
     ) -> ModelConfig[Facts]:
-        texts, classes = self._read_by_path(given.inputs), self._classes
+        texts, classes = self._read_by_path(train.inputs), self._classes
         characters = sum(map(len, texts))
         if characters > min(_MOST_CHARACTERS, _MOST_WORK // classes) or classes > _MOST_CLASSES:
             ngrams = None
         else:
-            ngrams = len(commonest_ngrams(texts, classes, known)) or None
-        return self.config.with_facts(dataclasses.replace(self.facts, ngrams=ngrams))
+            ngrams = len(commonest_ngrams(texts, classes, known).stored) or None
+        facts = dataclasses.replace(self.facts, ngrams=ngrams, rare_ngrams=False)
+        return self.config.with_facts(facts)
 
     @property
     def _examples(self) -> int:
@@ -121,7 +128,8 @@ class ReadingTexts(ManyToOne[Label, Facts]):
         network, ngrams = super().new_network(), self.facts.ngrams
         assert isinstance(network, Network)
         self._head = network.head
-        self._linear = LinearPath(ngrams, network.head.out_features) if ngrams else None
+        sets = isinstance(self.facts, SetFacts)
+        self._linear = LinearPath(ngrams, network.head.out_features, sets) if ngrams else None
         network.add_module("linear", self._linear)
         return network
 
@@ -147,47 +155,45 @@ class ReadingTexts(ManyToOne[Label, Facts]):
     # Training
 
     def job(self, train: Examples[Input, Label], valid: Examples[Input, Label]) -> Job:
-        """The linear path answers for the validation part, and only then learns that too. The
-        network never does, as more steps would undo its calibration."""
         if not (linear := self._linear):
             return super().job(train, valid)
-        given, valid = self.all_given(train, valid), as_weighed(valid)
+        usual = torch.tensor(_USUAL_SHARES[bool(self.options.vectors)])
+        usual = linear.shares.to("cpu", copy=True) if self.config.parent else usual
+        path, valid = self._fit(linear, train), as_weighed(valid)
         held_out = self.encode(valid)
-        texts, targets = self._read_by_path(given.inputs), self.targets(given.labels)
-        usual, prior = torch.tensor(_USUAL_SHARES[bool(self.options.vectors)]), None
-        if self.config.parent:
-            usual = linear.shares.to("cpu", copy=True)
-            weight, bias = (own.to("cpu", copy=True) for own in (linear.weight, linear.bias))
-            prior = Prior(weight, bias, max(len(train) / max(self._examples, 1), _LEAST_NEWS))
-        else:
-            linear.know(commonest_ngrams(texts, self._classes))
-        ngrams, first = linear.numbers(texts), np.arange(len(train))
-        self._fit(linear, ngrams.take(first), targets[: len(train)], train.weights, prior)
-        answers = self._widened(linear.logits(linear.numbers(self._read_by_path(valid.inputs))))
-        if given is not train:
-            self._fit(linear, ngrams, targets, given.weights, prior)
+        answers = self._widened(path.logits(path.numbers(self._read_by_path(valid.inputs))))
         return self._job(self.encode(train), lambda: self._validate_blend(held_out, answers, usual))
 
-    def learnt_data(
-        self, train: Examples[Input, Label], valid: Examples[Input, Label]
-    ) -> Examples[Input, Label]:
-        return self.all_given(train, valid) if self._linear else train
+    def _fit(self, linear: LinearPath, train: Examples[Input, Label]) -> LinearPath:
+        """Fits the linear path, and returns the one to validate with.
 
-    def _fit(
-        self,
-        linear: LinearPath,
-        ngrams: Ragged,
-        targets: Tensor,
-        weights: Floats | None,
-        prior: Prior | None,
-    ) -> None:
-        times = 1 if weights is None else 8
-        rows = torch.from_numpy(drawn_by(weights, times * len(targets), np.random.default_rng(0)))
+        The n-grams of single texts take part in the fit, and are dropped after it: they absorb
+        what is peculiar to a text, which makes the other weights better.
+        """
+        texts, targets = self._read_by_path(train.inputs), self.targets(train.labels)
+        known = linear.keys[1:].cpu().numpy() if self.config.parent else None
+        keys, news = commonest_ngrams(texts, self._classes, known), None
+        whole = LinearPath(len(keys.fitted), len(linear.bias), linear.sets)
+        whole.know(keys.fitted)
+        if self.config.parent:
+            whole.take_over(linear)
+            news = max(len(train) / max(self._examples, 1), _LEAST_NEWS)
+        ngrams = whole.numbers(texts)
+        whole.count_rarities(ngrams, self._examples)
+        times = 1 if train.weights is None else 8
+        drawn = drawn_by(train.weights, times * len(targets), np.random.default_rng(0))
+        rows = torch.from_numpy(drawn)
 
         def loss(logits: Tensor) -> Tensor:
             return self._head.loss(self._widened(logits[rows]), targets[rows]) / times
 
-        linear.fit(ngrams, self.marks(targets), loss, prior)
+        whole.fit(ngrams, self.marks(targets), loss, news)
+        if self.facts.rare_ngrams:  # a resumed run, whose own path is about to be loaded
+            return whole
+        if not self.config.parent:
+            linear.know(keys.stored)
+        linear.take_over(whole)
+        return linear
 
     def _validate_blend(
         self, examples: Encoded[Label], linear_logits: Tensor, usual: Tensor
