@@ -1,7 +1,8 @@
 """Texts to tokens, and tokens to numbers."""
 
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from rondel.errors import FormatError
 
@@ -20,6 +21,11 @@ def split(text: str, kind: str) -> Sequence[str]:
     if kind == "word":
         return [word for line in text.split(END) for word in (*line.split(), END)][:-1]
     return text.encode(errors="replace").decode("latin-1") if kind == "byte" else text
+
+
+def example_key(texts: Iterable[str]) -> str:
+    """Returns what an example's copies have in common: its text without case and spaces."""
+    return "".join(normal("".join(texts)).lower().split())
 
 
 class Vocabulary:
@@ -48,6 +54,28 @@ class Vocabulary:
         kept = [token for token in ranked[:size] if counts[token] >= least]
         kept_counts = [counts[token] for token in kept]
         return cls(kind, ["", *kept], [sum(counts.values()) - sum(kept_counts), *kept_counts])
+
+    @classmethod
+    def fit_shared(
+        cls,
+        kind: str,
+        examples: Iterable[Sequence[str]],
+        values_of: Callable[[Sequence[str]], Sequence[str]],
+        size: int,
+        least: int = 2,
+    ) -> "Vocabulary":
+        """As `fit`, for the values that two distinct examples have, and for single characters.
+        Any other value could give its example away."""
+        counts, example_counts, seen = Counter[str](), Counter[str](), set[str]()
+        for tokens in examples:
+            counts.update(values := values_of(tokens))
+            if (key := example_key(tokens)) not in seen:
+                seen.add(key)
+                example_counts.update(set(values))
+        shared = {v: n for v, n in counts.items() if len(v) <= 1 or example_counts[v] > 1}
+        vocabulary = cls.fit(kind, shared, size, least)
+        vocabulary.counts[UNKNOWN] += counts.total() - sum(shared.values())
+        return vocabulary
 
     def joined(self, other: "Vocabulary") -> "Vocabulary":
         """With the other's new tokens at the end, and the counts of both. Of subwords, the

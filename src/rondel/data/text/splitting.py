@@ -2,13 +2,15 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import regex  # type: ignore[import-untyped]
 
 from rondel.store.vocabulary import Vocabulary, normal
 
+RARE_WORDS = "rare_words"  # the vocabulary of `fit_rare_words`
+_MOST_PATTERNS = 1000
 _LONGEST = 1000  # tokens that are read at once
 _SINGLE = 0.98  # the share of tokens that are one character, as a few become two in lower case
 _KEPT = 0.25  # how often a mark must be part of a word, for each time that it stands alone
@@ -16,6 +18,7 @@ _MOST_JOINED = 6  # pieces that a known token may consist of, as in U.S.A.
 _LINE = regex.compile(r"[^\n\r\v\f\x85\u2028\u2029]+")
 _CHARACTER = regex.compile(r"\s+|\X")
 _RUN = r"(?:[\p{L}\p{N}_][\p{M}\u00ad\u200c\u200d]*)+"
+_LETTERS = regex.compile(_RUN)
 _ADDRESS = r"(?:https?://|www\.)[!#-;=?-~]*[A-Za-z0-9/=]|[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+"
 _CLITIC = regex.compile(r"(?<=\w)(?:n['’]t|['’]\p{L}{1,2})$", regex.IGNORECASE)
 
@@ -28,13 +31,25 @@ class Token(NamedTuple):
 
 def are_characters(tokens: Vocabulary) -> bool:
     pairs = zip(tokens.tokens[1:], tokens.counts[1:], strict=True)
-    return sum(n for token, n in pairs if len(token) <= 1) > _SINGLE * sum(tokens.counts[1:])
+    return sum(n for token, n in pairs if len(token) <= 1) > _SINGLE * sum(tokens.counts)
+
+
+def fit_rare_words(sentences: Sequence[Sequence[str]], known: Vocabulary) -> Vocabulary:
+    """Counts the words that `known` lacks by their patterns, such as X-X and @X. Most words with
+    a mark in them are rare, and a `Splitter` must know that training kept them whole."""
+
+    def patterns(words: Sequence[str]) -> list[str]:
+        return [_LETTERS.sub("X", word) for word in words if word.lower() not in known.numbers]
+
+    return Vocabulary.fit_shared(RARE_WORDS, sentences, patterns, _MOST_PATTERNS)
 
 
 class Splitter:
-    def __init__(self, known: Vocabulary) -> None:
-        """`known` has the tokens of training, in lower case."""
+    def __init__(self, known: Vocabulary, rare: Vocabulary | None = None) -> None:
+        """`known` has the tokens of training, in lower case, and `rare` the patterns of the rest."""
         self._counts = Counter(dict(zip(known.tokens[1:], known.counts[1:], strict=True)))
+        if rare:
+            self._counts.update(dict(zip(rare.tokens[1:], rare.counts[1:], strict=True)))
         self._split = self._characters if are_characters(known) else self._words
         self._space = next((space for space in (" ", "") if self._counts[space]), None)
         inner = [r"(?<=\d)[.,:](?=\d)"] + [
@@ -106,6 +121,6 @@ class Splitter:
 
 
 @functools.lru_cache(maxsize=4)
-def splitter_of(known: Vocabulary) -> Splitter:
+def splitter_of(known: Vocabulary, rare: Vocabulary | None) -> Splitter:
     """Making one reads the whole vocabulary, which is too slow for each line of stdin."""
-    return Splitter(known)
+    return Splitter(known, rare)

@@ -6,7 +6,6 @@ A network adds up their vectors, so a rare or unseen word still says something.
 import itertools
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -84,11 +83,12 @@ def fit_traits(
     sequences: Sequence[Tokens], traits: Sequence[str], least: int
 ) -> dict[str, Vocabulary]:
     """Values of the first trait must occur `least` times, and those of the others twice."""
-    found = {}
-    for trait in traits:
-        counts = Counter(itertools.chain.from_iterable(map(TRAITS[trait], sequences)))
-        found[trait] = Vocabulary.fit(trait, counts, _MOST, least if trait == traits[0] else 2)
-    return found
+    return {
+        trait: Vocabulary.fit_shared(
+            trait, sequences, TRAITS[trait], _MOST, least if trait == traits[0] else 2
+        )
+        for trait in traits
+    }
 
 
 def encode_traits(

@@ -7,7 +7,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -45,7 +45,7 @@ _UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]+"
 
 @dataclass
 class OutputFacts:
-    commonest: str  # the baseline's answer
+    commonest: str  # the baseline's answer, or empty if no two inputs have the same output
     longest_output: Count  # in tokens
 
 
@@ -68,14 +68,16 @@ class Encoded(NamedTuple):
         return np.maximum(self.targets.lengths, self.inputs.lengths[self.owners])
 
 
-def fit_side(texts: list[str], richness: float) -> Vocabulary:
-    """The more text, the more subwords it can teach."""
-    merges = richness * math.sqrt(sum(len(text.split()) for text in texts))
-    return fit_subwords(texts, len(set("".join(texts))) + min(int(merges), 30_000), [END])
+def fit_side(examples: list[list[str]], richness: float) -> Vocabulary:
+    """Takes each example's texts. The more text, the more subwords it can teach."""
+    text = " ".join(itertools.chain.from_iterable(examples))
+    merges = richness * math.sqrt(len(text.split()))
+    return fit_subwords(examples, len(set(text)) + min(int(merges), 30_000), [END])
 
 
-def further_side(known: Vocabulary, texts: list[str], richness: float) -> Vocabulary:
-    further = further_subwords(known, fit_side(texts, richness), texts)
+def further_side(known: Vocabulary, examples: list[list[str]], richness: float) -> Vocabulary:
+    texts = list(itertools.chain.from_iterable(examples))
+    further = further_subwords(known, fit_side(examples, richness), texts)
     further.counts[STOP] = len(texts)
     return further
 
@@ -84,8 +86,16 @@ def longest_in_tokens(texts: list[str], vocabulary: Vocabulary) -> int:
     return max(map(len, Subwords(vocabulary).encode(sorted(texts, key=len)[-100:])))
 
 
-def output_facts(texts: list[str], vocabulary: Vocabulary) -> OutputFacts:
-    return OutputFacts(Counter(texts).most_common(1)[0][0], longest_in_tokens(texts, vocabulary))
+def output_facts(data: Pairs[Input], vocabulary: Vocabulary) -> OutputFacts:
+    return OutputFacts(_commonest_output(data), longest_in_tokens(data.texts, vocabulary))
+
+
+def _commonest_output(data: Pairs[Input]) -> str:
+    """Returns the output of the most distinct examples, unless that is one example's alone."""
+    examples = dict(zip(map(_input_bytes, data.inputs), data.references, strict=True))
+    counts = Counter(text for texts in examples.values() for text in dict.fromkeys(texts))
+    text, count = counts.most_common(1)[0]
+    return text if count > 1 else ""
 
 
 def _tokenizer(references: list[list[str]]) -> str:
@@ -141,13 +151,13 @@ class Seq2Seq(Task[Pairs[Input], Encoded, Facts]):
         return hashes_of(map(_input_bytes, data.inputs))
 
     def vocabularies_of(self, data: Pairs[Input]) -> dict[str, Vocabulary]:
-        return {"target": further_side(self.config.vocabularies["target"], data.texts, 6)}
+        return {"target": further_side(self.config.vocabularies["target"], data.references, 6)}
 
     def grown(self, data: Pairs[Input]) -> ModelConfig[Facts]:
         config = super().grown(data)
-        longest = longest_in_tokens(data.texts, config.vocabularies["target"])
+        commonest, longest = astuple(output_facts(data, config.vocabularies["target"]))
         longest = max(longest, self.facts.longest_output)
-        return config.with_facts(replace(self.facts, longest_output=longest))
+        return config.with_facts(replace(self.facts, commonest=commonest, longest_output=longest))
 
     def encode(self, data: Pairs[Input]) -> Encoded:
         most, targets = self.options.max_length, self.subwords.encode(data.texts)
@@ -191,12 +201,19 @@ class Seq2Seq(Task[Pairs[Input], Encoded, Facts]):
         return self.outputs(self.inputs(inputs), np.arange(len(inputs)), self.options.beam)
 
     def evaluate(self, data: Pairs[Input]) -> Figures:
-        baseline = text_scores([self.facts.commonest] * len(data), data.references)
+        method = "most frequent output" if self.facts.commonest else "most frequent subwords"
+        output = self.facts.commonest or self._commonest_subwords()
         return {
             **text_scores(self.answer(data.inputs), data.references),
             "examples": len(data),
-            "baseline": {"method": "most frequent output", **baseline},
+            "baseline": {"method": method, **text_scores([output] * len(data), data.references)},
         }
+
+    def _commonest_subwords(self) -> str:
+        """Returns as many of them as an output has on average."""
+        counts = np.array(self.config.vocabularies["target"].counts)
+        ranked = STOP + 1 + np.argsort(-counts[STOP + 1 :], kind="stable")
+        return self.subwords.decode(ranked[: counts[ranked].sum() // max(counts[STOP], 1)].tolist())
 
     def predict(self, data: Pairs[Input]) -> Predictions:
         outputs = self.answer(data.inputs)

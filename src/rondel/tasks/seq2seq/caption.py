@@ -69,8 +69,8 @@ class Caption(Seq2Seq[Picture, CaptionFacts]):
             first = vision.Encoder(encoder)([first], torch.device("cpu"))[0]
         elif options.encoder:
             raise RondelError("--encoder makes features from --images; --features needs none")
-        vocabulary = fit_side(data.texts, 6)
-        facts = CaptionFacts(**vars(output_facts(data.texts, vocabulary)), features=len(first))
+        vocabulary = fit_side(data.references, 6)
+        facts = CaptionFacts(**vars(output_facts(data, vocabulary)), features=len(first))
         size = 192 if len(data.texts) < 20_000 else 384
         defaults = {"hidden": size, "embedding": size, "feedback": True, "dropout": 0.35}
         defaults |= {"lr": 0.003, "batch_size": min(max(len(data.texts) // 100, 8), 64)}

@@ -94,10 +94,11 @@ class Translate(Seq2Seq[str, TranslateFacts]):
 
     @classmethod
     def design(cls, data: Pairs[str], options: Options) -> ModelConfig[TranslateFacts]:
-        known = {"source": fit_side(data.inputs, 10), "target": fit_side(data.texts, 6)}
+        sources = [[text] for text in data.inputs]
+        known = {"source": fit_side(sources, 10), "target": fit_side(data.references, 6)}
         tokens = sum(known["target"].counts)
         facts = TranslateFacts(
-            **vars(output_facts(data.texts, known["target"])),
+            **vars(output_facts(data, known["target"])),
             longest_input=longest_in_tokens(data.inputs, known["source"]),
         )
 
@@ -122,7 +123,8 @@ class Translate(Seq2Seq[str, TranslateFacts]):
         return ModelConfig("translate", with_defaults(options, **DEFAULTS | defaults), facts, known)
 
     def vocabularies_of(self, data: Pairs[str]) -> dict[str, Vocabulary]:
-        source = further_side(self.config.vocabularies["source"], data.inputs, 10)
+        sources = [[text] for text in data.inputs]
+        source = further_side(self.config.vocabularies["source"], sources, 10)
         return super().vocabularies_of(data) | {"source": source}
 
     def grown(self, data: Pairs[str]) -> ModelConfig[TranslateFacts]:

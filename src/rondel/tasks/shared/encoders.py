@@ -153,7 +153,7 @@ def _split(texts: Sequence[str], options: TextOptions) -> list[Tokens]:
 
 def fit_texts(texts: Sequence[str], options: TextOptions) -> dict[str, Vocabulary]:
     if options.tokens == "subword":
-        return {"subword": fit_subwords([text[:100_000].lower() for text in texts], _SUBWORDS)}
+        return {"subword": fit_subwords([[text[:100_000].lower()] for text in texts], _SUBWORDS)}
     vocabularies = fit_traits(_split(texts, options), TRAITS_OF[options.tokens], least=2)
     add_vector_words(options, vocabularies)
     return vocabularies

@@ -2,7 +2,6 @@
 what a capital letter is worth there."""
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -61,19 +60,22 @@ def fit_neighbours(
     found: dict[str, Vocabulary] = {}
     traits = list(_OF_CHARACTERS) if are_characters(tokens) else []
     if scheme.marks_spans and not traits:
-        lower = Counter(word for words in sentences for word in words if word.islower())
-        found[_LOWER], traits = Vocabulary.fit(_LOWER, lower, _MOST, 2), ["familiarity", "capitals"]
-    for trait in traits:
-        found[trait] = Vocabulary.fit(trait, Counter(_values(sentences, trait, found)), _MOST, 2)
-    return found
+        found[_LOWER] = Vocabulary.fit_shared(_LOWER, sentences, _lower_case_words, _MOST)
+        traits = ["familiarity", "capitals"]
+    return found | {trait: _fit(sentences, trait, found) for trait in traits}
 
 
 def further_neighbours(sentences: Sequence[Tokens], known: Vocabularies) -> dict[str, Vocabulary]:
     """For a parent's traits. Its lower-case words stay, as a trait's values rest on them."""
-    return {
-        trait: Vocabulary.fit(trait, Counter(_values(sentences, trait, known)), _MOST, 2)
-        for trait in neighbour_traits(known)
-    }
+    return {trait: _fit(sentences, trait, known) for trait in neighbour_traits(known)}
+
+
+def _lower_case_words(tokens: Tokens) -> list[str]:
+    return [word for word in tokens if word.islower()]
+
+
+def _fit(sentences: Sequence[Tokens], trait: str, known: Vocabularies) -> Vocabulary:
+    return Vocabulary.fit_shared(trait, sentences, lambda row: _TRAITS[trait](row, known), _MOST)
 
 
 def neighbour_traits(known: Vocabularies) -> list[str]:

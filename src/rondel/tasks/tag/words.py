@@ -13,13 +13,13 @@ from rondel.arrays import Hashes, Integers
 from rondel.data.readers.examples import Tagged
 from rondel.data.text.pieces import PIECES, Located, encode_pieces
 from rondel.data.text.spans import Tags, detect
-from rondel.data.text.splitting import are_characters
+from rondel.data.text.splitting import RARE_WORDS, are_characters, fit_rare_words
 from rondel.data.text.traits import TRAITS_OF, encode_traits, fit_traits
 from rondel.errors import RondelError
 from rondel.options import Options, Settled
 from rondel.store.config import ModelConfig
 from rondel.store.token_table import table_in
-from rondel.store.vocabulary import Vocabulary, normal
+from rondel.store.vocabulary import UNKNOWN, Vocabulary, normal
 from rondel.tasks.shared.batches import Ragged, buckets, integers, live_steps
 from rondel.tasks.shared.defaults import with_defaults
 from rondel.tasks.shared.encoders import (
@@ -205,6 +205,23 @@ class TagWords(Tag[Words, Sentences, TagFacts]):
             self.network.embedding.take_vectors(path, words)
         self._count_usual_tags(data)
 
+    def as_parent(self, options: Options) -> Self:
+        """Leaves out the words that occurred once, which formats 1 and 2 stored."""
+        known, weights = self.config.vocabularies, self.network.state_dict()
+        if RARE_WORDS in known:
+            return super().as_parent(options)
+        tokens, counts = np.array(known["word"].tokens, object), np.array(known["word"].counts)
+        once = (counts == 1) & np.array([len(token) > 1 for token in tokens])
+        counts[UNKNOWN] += once.sum()
+        words = Vocabulary("word", tokens[~once].tolist(), counts[~once].tolist())
+        rare = fit_rare_words(tokens[once, None].tolist(), words)
+        for name in ("embedding.table.weight", "usual"):  # whose first rows are the words'
+            weights[name] = weights[name][np.delete(np.arange(len(weights[name])), once.nonzero())]
+        vocabularies = {**known, "word": words, RARE_WORDS: rare}
+        base = type(self)(dataclasses.replace(self.config, vocabularies=vocabularies))
+        base.network.load_state_dict(weights)
+        return base.as_parent(options)
+
     def vocabularies_of(self, data: Tagged[Words]) -> dict[str, Vocabulary]:
         sentences = [list(map(normal, words)) for words in data.inputs]
         return _fit_words(sentences) | further_neighbours(sentences, self.config.vocabularies)
@@ -220,7 +237,8 @@ class TagWords(Tag[Words, Sentences, TagFacts]):
         pairs = np.stack([examples.word_numbers(), tags])[:, tags != IGNORED]
         pairs, counts = np.unique(pairs, axis=1, return_counts=True)
         usual = dict(pairs.T[counts.argsort(kind="stable")].tolist())  # the last of a word wins
-        usual.pop(0, None)  # the unknown word
+        # A word of --vectors with no count must not show that one example had it.
+        usual = {word: tag for word, tag in usual.items() if word and words.counts[word]}
         commonest = self.classes.names.index(self.classes.commonest)
         self.network.usual.copy_(integers([usual.get(n, commonest) for n in range(len(words))]))
 
@@ -289,7 +307,8 @@ class TagWords(Tag[Words, Sentences, TagFacts]):
 
 def _fit_words(sentences: list[Words]) -> dict[str, Vocabulary]:
     spelt = [_letters(word) for words in sentences for word in words]
-    return fit_traits(sentences, _WORD, least=1) | fit_traits(spelt, _LETTER, least=2)
+    known = fit_traits(sentences, _WORD, least=1) | fit_traits(spelt, _LETTER, least=2)
+    return known | {RARE_WORDS: fit_rare_words(sentences, known["word"])}
 
 
 def _only(known: Mapping[str, Vocabulary], traits: Sequence[str]) -> dict[str, Vocabulary]:
