@@ -16,7 +16,7 @@ from rondel.data.readers.examples import Tagged
 from rondel.data.reading import Known
 from rondel.data.tables.source import Source
 from rondel.data.text.spans import Scheme, Tags, scheme_of_version_1
-from rondel.data.text.splitting import splitter_of
+from rondel.data.text.splitting import RARE_WORDS, splitter_of
 from rondel.errors import RondelError
 from rondel.store.config import ModelConfig, StoredConfig
 from rondel.store.schema import Count
@@ -213,7 +213,7 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
         return entity_table(
             inputs,
             first_row,
-            splitter_of(self.config.vocabularies["word"]),
+            splitter_of(self.config.vocabularies["word"], self.config.vocabularies.get(RARE_WORDS)),
             self.scheme,
             lambda sentences: self.tagged(self.examples(sentences, [], None)),
         )
