@@ -25,6 +25,7 @@ class Case:
     tests: list[Path]
     keys: list[str]  # a dot leads into a nested figure
     flags: dict[str, Any] = field(default_factory=dict)
+    baseline_data: Path | None = None
 
 
 def parts(path: Path, ends: list[float], header: int = 0, shuffle: bool = False) -> list[Path]:
@@ -71,7 +72,8 @@ def spam(data: Path) -> Case:
 def uea(folder: str, name: str) -> Callable[[Path], Case]:
     def case(data: Path) -> Case:
         train, test = (data / folder / f"{name}_{part}.ts" for part in ("TRAIN", "TEST"))
-        return Case("classify", 0, train, [test], ["accuracy", "nearest_neighbour.accuracy"])
+        keys = ["accuracy", "nearest_neighbour.accuracy"]
+        return Case("classify", 0, train, [test], keys, baseline_data=train)
 
     return case
 
@@ -242,12 +244,12 @@ def figure(runs: list[Any], key: str) -> str:
     return "–" if {} in runs else f"{statistics.mean(runs):.4g}"
 
 
-def scored(model: rondel.Model, test: Path) -> dict[str, Any]:
+def scored(model: rondel.Model, test: Path, baseline_data: Path | None) -> dict[str, Any]:
     """A forecast is scored without its networks too, whose weights at 0 correct nothing."""
     if getattr(model.network, "linear", None):
         return with_each_path(model, test)
     if model.task != "forecast":
-        return model.evaluate(test)
+        return model.evaluate(test, baseline_data=baseline_data)
     figures = model.evaluate(test, level=95)
     for weight in model.network.parameters():
         weight.data.zero_()
@@ -294,7 +296,7 @@ def main() -> None:
         ]
         seconds = (time.perf_counter() - start) / flags.seeds
         for test in case.tests:
-            runs = [scored(model, test) for model in models]
+            runs = [scored(model, test, case.baseline_data) for model in models]
             for key in case.keys:
                 found = figure(runs, key), figure(runs, f"baseline.{key}")
                 print(f"| {name} | {seconds:.0f} | {key} | {' | '.join(found)} |", flush=True)

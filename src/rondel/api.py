@@ -111,10 +111,22 @@ class Model:
         """The torch module. Its recurrent stack is `network.rnn`; the rest may change."""
         return self._task.network
 
-    def evaluate(self, data: Source, **options: object) -> dict[str, Any]:
-        """The figures of `rondel eval --json`. `options` say how to read the file or to search."""
+    def evaluate(
+        self, data: Source, *, baseline_data: Source | None = None, **options: object
+    ) -> dict[str, Any]:
+        """The figures of `rondel eval --json`. `options` say how to read the file or to search.
+
+        `baseline_data` is the training data of a model for `classify` or `regress` on numbers, in
+        any form that `data` may have. It adds the baseline `nearest_neighbour`.
+        """
         with self._using(options) as task:
-            return task.evaluate(_read(task, data))
+            examples = _read(task, data)
+            if baseline_data is None:
+                return task.evaluate(examples)
+            from rondel.tasks.classify.neighbours import nearest_neighbour_metrics
+
+            metrics = nearest_neighbour_metrics(task, examples, _read(task, baseline_data))
+            return task.evaluate(examples) | {"nearest_neighbour": metrics}
 
     def backtest(
         self, data: Source, *, plot: str | Path | None = None, **options: object

@@ -78,6 +78,9 @@ def evaluate(
     model: ModelPath,
     data: DataPath,
     as_json: AsJson = False,
+    baseline_data: Annotated[
+        str | None, Option(help="The training data, for the nearest-neighbour baseline.")
+    ] = None,
     out: Annotated[Path | None, Option(help="A table for a forecast's backtest.")] = None,
     plot: Annotated[Path | None, Option(help="A .png or .svg file of the backtest.")] = None,
     verbatim: Verbatim = False,
@@ -89,6 +92,8 @@ def evaluate(
 
     loaded = rondel.load(model, device=device)
     out, plot = _outputs(out, plot)
+    if baseline_data and (out or plot):
+        raise RondelError("--baseline-data is for classify and regress, and a backtest is not")
     if out:
         loaded._check_output(out, data, options)
     if out or plot:
@@ -98,7 +103,7 @@ def evaluate(
         if out:
             write_predictions(iter([rows]), out, verbatim)
     else:
-        figures = loaded.evaluate(data, **options)
+        figures = loaded.evaluate(data, baseline_data=baseline_data, **options)
     (show_json if as_json else show_figures)(figures)
 
 

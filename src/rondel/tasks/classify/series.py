@@ -1,4 +1,4 @@
-"""A class for each numeric sequence. Small sets get a network of their own, and a real baseline."""
+"""A class for each numeric sequence. Small sets get a network of their own."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Annotated, Self
 
 import msgspec
-import numpy as np
 
 from rondel.data.readers.examples import Examples, Input
 from rondel.errors import FormatError
@@ -16,10 +15,9 @@ from rondel.tasks.base import Figures
 from rondel.tasks.classify import neighbours
 from rondel.tasks.classify.base import Encoded
 from rondel.tasks.classify.classes import ChoosingClass, ClassifyFacts
-from rondel.tasks.classify.neighbours import Neighbours
+from rondel.tasks.classify.neighbours import StoredNeighbours, typical_steps
 from rondel.tasks.classify.network import WholeReader
 from rondel.tasks.classify.shapes import ShapeNetwork, Shapes
-from rondel.tasks.shared.metrics import label_figures
 from rondel.tasks.shared.specimen import Specimen, rows_that_fit
 from rondel.training.job import Job, Validation
 
@@ -35,7 +33,7 @@ _SAMPLE_STEPS = 1 << 16
 @dataclass
 class SeriesFacts(ClassifyFacts):
     shapes: Shapes | None = None  # without which the network is that of large sets
-    neighbours: tuple[Size, Size] | None = None  # the series that are kept, and their steps
+    neighbours: tuple[Size, Size] | None = None  # the series that format 2 kept, and their steps
 
 
 class ClassifySeries(ChoosingClass[SeriesFacts]):
@@ -50,24 +48,14 @@ class ClassifySeries(ChoosingClass[SeriesFacts]):
             options = options.otherwise(batch_size=16 if len(data) < 1000 else 32)
         config = cls.design_classes(data, options)
         assert config.facts.scaling
-        shapes = Shapes.suiting(_typical_steps(data), config.facts.scaling.width) if small else None
+        steps = typical_steps(data.inputs)
+        shapes = Shapes.suiting(steps, config.facts.scaling.width) if small else None
         return config.with_facts(SeriesFacts(**vars(config.facts), shapes=shapes))
-
-    def completed_config(self, train: Series, valid: Series) -> ModelConfig[SeriesFacts]:
-        return self._with_neighbours(len(self.all_given(train, valid)), _typical_steps(train))
 
     def completed_from(
         self, parent: Self, train: Series, valid: Series
     ) -> ModelConfig[SeriesFacts]:
-        if not self.facts.neighbours:
-            return self.config
-        count, steps = self.facts.neighbours
-        return self._with_neighbours(count + len(self.all_given(train, valid)), steps)
-
-    def _with_neighbours(self, count: int, steps: int) -> ModelConfig[SeriesFacts]:
-        fit = count * steps * self._channels <= neighbours.MOST_VALUES
-        kept = (count, steps) if fit else None
-        return self.config.with_facts(dataclasses.replace(self.facts, neighbours=kept))
+        return self.config.with_facts(dataclasses.replace(self.facts, neighbours=None))
 
     @property
     def _channels(self) -> int:
@@ -82,7 +70,7 @@ class ClassifySeries(ChoosingClass[SeriesFacts]):
             if facts.shapes
             else super().new_network()
         )
-        self._neighbours = facts.neighbours and Neighbours(*facts.neighbours, self._channels)
+        self._neighbours = facts.neighbours and StoredNeighbours(*facts.neighbours, self._channels)
         network.add_module("neighbours", self._neighbours)
         return network
 
@@ -90,13 +78,6 @@ class ClassifySeries(ChoosingClass[SeriesFacts]):
         if isinstance(self.network, ShapeNetwork):
             inputs = self.inputs(data.inputs, data.features)
             self.network.time_scales.fit(*inputs.pad(rows_that_fit(inputs.lengths, _SAMPLE_STEPS)))
-
-    def job(self, train: Series, valid: Series) -> Job:
-        given = self.all_given(train, valid)
-        # They fit, unless the data of a resumed run has changed, which is refused later.
-        if self._neighbours and len(given) <= len(self._neighbours.classes):
-            self._neighbours.keep(*self.encode(given)[:2])
-        return super().job(train, valid)
 
     def default_epochs(self, examples: Encoded[str]) -> float:
         if not self.facts.shapes:
@@ -117,19 +98,12 @@ class ClassifySeries(ChoosingClass[SeriesFacts]):
     def evaluate(self, data: Series) -> Figures:
         figures = super().evaluate(data)
         if self._neighbours:
-            nearest = self._neighbours.nearest_classes(self.inputs(data.inputs, data.features))
-            names = [self.classes.names[number] for number in nearest]
-            figures["nearest_neighbour"] = {
-                "method": "nearest neighbour",
-                **label_figures(self.classes.respelt(data.labels), names),
-            }
+            sequences = self.inputs(data.inputs, data.features)
+            metrics = self._neighbours.metrics(sequences, data.labels, self.classes)
+            figures["nearest_neighbour"] = metrics
         return figures
 
     def specimen(self, data: Series, steps: int) -> Specimen:
         if not self.facts.shapes:
             return super().specimen(data, steps)
         return self.specimen_of_rows(data, steps, _SAMPLE_STEPS)._replace(step="segment")
-
-
-def _typical_steps(data: Series) -> int:
-    return max(int(np.median([len(series) for series in data.inputs])), 1)
