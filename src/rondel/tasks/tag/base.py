@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import pkgutil
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeVar, cast
@@ -18,9 +17,9 @@ from rondel.data.tables.source import Source
 from rondel.data.text.spans import Scheme, Tags, scheme_of_version_1
 from rondel.data.text.splitting import RARE_WORDS, splitter_of
 from rondel.errors import RondelError
-from rondel.store.config import ModelConfig, StoredConfig
+from rondel.store.config import ModelConfig
 from rondel.store.schema import Count
-from rondel.tasks.base import AnyTask, Figures, Task
+from rondel.tasks.base import Figures, Task
 from rondel.tasks.shared.batches import Ragged, integers
 from rondel.tasks.shared.labels import (
     ClassCounts,
@@ -34,7 +33,6 @@ from rondel.tasks.shared.metrics import label_figures, label_scores, span_f1, sp
 from rondel.tasks.tag.crf import MOST_TAGS, Crf
 from rondel.tasks.tag.decoding import Tagging, penalties, viterbi
 from rondel.tasks.tag.entities import entity_table
-from rondel.tasks.tag.neighbours import neighbour_traits
 from rondel.tasks.tag.variation import Variation
 from rondel.training.job import Epoch, Job, Validation
 
@@ -70,13 +68,6 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
         super().__init__(config)
         self.classes = Classes(self.facts)
         self.scheme = self.facts.spelling
-
-    @classmethod
-    def for_stored(cls, stored: StoredConfig) -> type[AnyTask]:
-        words = "word" in stored.vocabularies and cls.facts_type is TagFacts
-        if words and not neighbour_traits(stored.vocabularies):
-            return pkgutil.resolve_name("rondel.tasks.tag.released.TagLoneWords")
-        return cls
 
     @property
     def crf(self) -> Crf | None:

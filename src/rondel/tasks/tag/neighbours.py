@@ -84,10 +84,6 @@ def neighbour_traits(known: Vocabularies) -> list[str]:
     return [trait for trait in _TRAITS if trait in known]
 
 
-def without_neighbours(known: Vocabularies) -> dict[str, Vocabulary]:
-    return {name: own for name, own in known.items() if name not in (*_TRAITS, _LOWER)}
-
-
 def encode_neighbours(sentences: Sequence[Tokens], known: Vocabularies) -> NDArray[np.int64]:
     """[all tokens, traits]."""
     traits = neighbour_traits(known)
