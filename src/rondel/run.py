@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from rondel.data.readers import Data, describe, read
-from rondel.data.reading import Known
 from rondel.data.tables.source import Source
 from rondel.errors import RondelError
 from rondel.options import Options, cell_file, flag
@@ -35,7 +34,6 @@ from rondel.training import distributed
 from rondel.training.checkpoint import (
     CheckpointStore,
     Position,
-    load_weights,
     stored_group,
     weights_of,
 )
@@ -101,7 +99,7 @@ class Run:
             store, fingerprints = None, _fingerprints(task, train, held_out)
             if home:
                 store = CheckpointStore(home, task.config.stored(), fingerprints, stored_form)
-                store.inherited = _buffers(task) if task.config.parent else {}
+                store.inherited = task.inherited_state() if task.config.parent else {}
                 if stored:
                     _check_unchanged(store)
             with sparing_lacking_classes(task, train):
@@ -213,7 +211,7 @@ class Run:
             _draft(kind, stored.with_facts(kind.stored_facts(stored)))
             task = kind.restored(stored)
             if stored.parent:
-                load_weights(task.network, stored_group(home, "inherited"), strict=False)
+                task.load_inherited_state(stored_group(home, "inherited"))
         base = stored.parent.learnt if stored.parent else BloomFilter()
         holdout = Holdout(task.options.seed, base, shuffled=stored.learnt is None)
         data = _read_further(task, source) if stored.parent else _read_again(task, source)
@@ -315,7 +313,8 @@ def _read_again(task: AnyTask, source: Source) -> Data:
     config, known = task.config, task.known()
     chosen = set(TASKS[config.task].chooses.split()) - config.asked.keys()
     options = config.options.but(**dict.fromkeys(chosen))
-    data = read(config.task, source, options, known=Known(known.classes, calendar=known.calendar))
+    known = known._replace(tag_field=None, sets=False)
+    data = read(config.task, source, options, known=known)
     if getattr(task.facts, "kind", data.kind) != data.kind:
         raise _changed(["training data"])
     return data
@@ -331,11 +330,6 @@ def _changed(names: list[str]) -> RondelError:
         f"cannot resume: the {' and the '.join(names)} changed since the run began; "
         "restore that, or start again with --overwrite"
     )
-
-
-def _buffers(task: AnyTask) -> dict[str, torch.Tensor]:
-    names = dict(task.network.named_buffers())
-    return {name: own for name, own in weights_of(task.network).items() if name in names}
 
 
 def _with_table(config: ModelConfig[object]) -> ModelConfig[object]:

@@ -24,6 +24,7 @@ from rondel.tasks.shared.holdout import Holdout
 from rondel.tasks.shared.inheriting import inherit_weights
 from rondel.tasks.shared.layers import TaskNetwork
 from rondel.tasks.shared.specimen import Alignment, Specimen
+from rondel.training.checkpoint import load_weights, weights_of
 from rondel.training.job import Epoch, Job, Validation
 from rondel.training.loop import Tensors, on_device
 
@@ -115,6 +116,14 @@ class Task(abc.ABC, Generic[Data, Encoded, Facts]):
     def inherit(self, parent: Self, train: Data, valid: Data) -> None:
         """In the place of `initialise`."""
         inherit_weights(self.network, parent.network)
+
+    def inherited_state(self) -> dict[str, Tensor]:
+        """Returns what a resumed run needs of its base model, for the resume state: its buffers."""
+        names = dict(self.network.named_buffers())
+        return {name: value for name, value in weights_of(self.network).items() if name in names}
+
+    def load_inherited_state(self, tensors: dict[str, Tensor]) -> None:
+        load_weights(self.network, tensors, strict=False)
 
     # Training
 
