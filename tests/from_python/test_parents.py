@@ -135,14 +135,14 @@ def test_a_label_without_a_column_is_unknown_and_not_absent():
     assert min(own["f1"] for own in scores.values()) > 0.75
 
 
-def test_the_nearest_neighbours_are_the_old_and_the_new_series():
+def test_the_series_that_a_released_model_kept_are_left_behind():
     parent = rondel.load(V2 / "shapes")
     old = parent.network.neighbours
     x = np.random.default_rng(0).normal(size=(8, 9, old.series.shape[2]))
     labels = [parent._task.known().classes[0], "noise"] * 4
     found = child("classify", (x, labels), parent, epochs=1)
-    assert found.network.neighbours.series[:-8].equal(old.series)
-    assert found.evaluate((x, labels))["nearest_neighbour"]["accuracy"] == 1
+    assert not any(name.startswith("neighbours") for name in found.network.state_dict())
+    assert "nearest_neighbour" in parent.evaluate(samples.data_of("shapes"))
 
 
 def test_a_tagger_learns_a_type_in_another_scheme(tmp_path):
@@ -195,9 +195,8 @@ def test_a_forecaster_takes_new_rows_with_or_without_the_old(first):
     )
     tails = found._task.facts.tails
     assert len(tails["a"].rows) == found.options["lookback"]
-    assert tails["b"] == parent._task.facts.tails["b"]
-    later = pd.concat([shop("a", 84, 87), shop("b", 80, 83), shop("c", 84, 87)])
-    assert len(found.backtest(later)) == 9
+    assert tails.keys() == found._task.facts.habits.keys() == {"a", "c"}
+    assert len(found.backtest(pd.concat([shop("a", 84, 87), shop("c", 84, 87)]))) == 6
 
 
 def test_the_rate_falls_once_and_the_budget_is_not_inherited(weather):

@@ -1,5 +1,6 @@
 """Numeric features as a network reads them: standardised, with missing values marked."""
 
+import decimal
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from rondel.arrays import Floats, Floats32
 from rondel.errors import FormatError, RondelError
 
 LIMIT = 20.0  # standard deviations, past which a value says no more
+_TWO_DIGITS = decimal.Context(2, decimal.ROUND_DOWN)
 
 
 @dataclass
@@ -27,7 +29,7 @@ class Scaling:
 
     @classmethod
     def fit(cls, values: Floats, features: list[str], categorical: Sequence[str]) -> "Scaling":
-        means, scales = moments(values)
+        means, scales = feature_moments(values)
         prefixes = tuple(f"{column}=" for column in categorical)
         optional = [
             i for i, name in enumerate(features) if "=" in name and name.startswith(prefixes)
@@ -81,6 +83,18 @@ def moments(values: Floats | Floats32) -> tuple[Floats, Floats]:
     # The mean of many equal values may miss them by more than the rounding of one.
     varies = np.fmax.reduce(values, initial=-np.inf) > np.fmin.reduce(values, initial=np.inf)
     return means, np.where(varies & (scales > 1e-14 * np.abs(means)), scales, 1.0)
+
+
+def feature_moments(values: Floats) -> tuple[Floats, Floats]:
+    """Returns `moments` that are fit to store. A column with one value, in one row or in all, would
+    have that as its mean: it keeps two digits, and is measured by their size."""
+    means, scales = moments(values)
+    highest = np.fmax.reduce(values, initial=-np.inf)
+    for column in np.flatnonzero(highest == np.fmin.reduce(values, initial=np.inf)):
+        means[column] = float(_TWO_DIGITS.create_decimal(str(highest[column])))
+        if means[column] != highest[column]:
+            scales[column] = abs(means[column])
+    return means, scales
 
 
 def needs_float64(means: ArrayLike, scales: ArrayLike) -> bool:

@@ -1,8 +1,8 @@
 """What a forecasting model knows of its series, and how that follows from the training part."""
 
 import math
-from collections.abc import Sized
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sized
+from dataclasses import dataclass, field, replace
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -12,9 +12,9 @@ from rondel.arrays import Floats
 from rondel.data.readers.series import Series, SeriesSet
 from rondel.data.time.calendar import Calendar
 from rondel.errors import FormatError, RondelError
-from rondel.options import Options, Settled
+from rondel.options import Options, Settled, each
 from rondel.store.config import ModelConfig
-from rondel.store.scaling import moments
+from rondel.store.scaling import feature_moments, moments
 from rondel.store.schema import Number, Scale, Size, Step, check_sizes
 from rondel.tasks.forecast import dates, heuristics
 from rondel.tasks.shared.defaults import with_defaults
@@ -83,7 +83,7 @@ class ForecastFacts:
     cycles: list[dates.Cycle] = field(default_factory=list)
     inputs: list[Input] = field(default_factory=list)  # the features, then the known columns
     habits: dict[str, Habits] = field(default_factory=dict)  # by series
-    earlier: dict[str, Tail] | None = None  # a parent's tails, which its child's data goes on from
+    earlier: dict[str, Tail] | None = None  # only in format 2; see `Forecast.earlier`
 
     def check(self, options: ForecastOptions) -> None:
         targets, inputs = len(options.target), len(input_names(options))
@@ -159,6 +159,25 @@ def design(data: SeriesSet, options: Options) -> ModelConfig[ForecastFacts]:
     return ModelConfig("forecast", settled, facts)
 
 
+def without_other_series(
+    facts: ForecastFacts, data: Iterable[Series], options: ForecastOptions
+) -> list[Input]:
+    """Returns a base model's inputs, without the names of categories that tell its series apart,
+    such as their owners, and that the data lacks. The others keep their codes."""
+    targets, inputs = len(options.target), list(facts.inputs)
+    values = np.concatenate([series.values for series in data])
+    tails = [tail.series().values for tail in facts.tails.values() if tail.rows]
+    for k, (name, column) in enumerate(zip(input_names(options), inputs, strict=False)):
+        if not column.levels:
+            continue
+        codes = [frozenset(tail[~np.isnan(tail[:, targets + k]), targets + k]) for tail in tails]
+        if name in each(options.group) or (len({*codes}) > 1 and max(map(len, codes)) == 1):
+            present = set(np.unique(values[:, targets + k]))
+            levels = [level if code in present else "" for code, level in enumerate(column.levels)]
+            inputs[k] = replace(column, levels=levels)
+    return inputs
+
+
 def checked_horizon(data: SeriesSet, options: Options, parts: int) -> int:
     """Checks that the data has room for `parts` horizons."""
     if not options.horizon:
@@ -190,7 +209,7 @@ def _inputs(data: SeriesSet, names: list[str]) -> list[Input]:
             "name fewer with --features and --known"
         )
     parts = [values[:, len(data.targets) :] for _, values in data.series.values() if len(values)]
-    means, scales = moments(np.concatenate(parts))
+    means, scales = feature_moments(np.concatenate(parts))
     varies = np.any([np.fmax.reduce(part) > np.fmin.reduce(part) for part in parts], 0)
     return [
         Input(levels=data.categories[name])

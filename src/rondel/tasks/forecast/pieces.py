@@ -47,6 +47,17 @@ def after(before: Series | None, later: Series, lookback: int) -> Series:
     )
 
 
+def is_same_series(before: Series, later: Series, targets: int, lookback: int) -> bool:
+    """Tells whether the later one repeats most of the other's values where they overlap, or else
+    goes on from it. A name does not tell: every customer has a store 1, and a lone series none."""
+    start = max(before.start, later.start)
+    end = max(min(before.end - 1, later.end), start)  # the last row may have been incomplete
+    old, new = (s.values[start - s.start : end - s.start, :targets] for s in (before, later))
+    if (telling := abs(old) + abs(new) > 0).any():
+        return bool(np.isclose(old, new, rtol=1e-3, atol=0)[telling].mean() >= 0.5)
+    return later.end > before.start and later.start - before.end <= lookback // 4
+
+
 def up_to_last_value(series: Series, targets: int) -> Series:
     return Series(series.start, series.values[: series.last(targets) - series.start])
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Self, cast
@@ -19,7 +20,10 @@ from rondel.data.reading import Known
 from rondel.data.tables.source import Source
 from rondel.errors import RondelError, RondelWarning
 from rondel.options import Options
+from rondel.parsing import parse_json
 from rondel.store.config import ModelConfig, StoredConfig
+from rondel.store.scaling import moments
+from rondel.store.schema import converted
 from rondel.tasks.base import Figures, Task
 from rondel.tasks.forecast import intervals, pieces
 from rondel.tasks.forecast.design import (
@@ -31,6 +35,7 @@ from rondel.tasks.forecast.design import (
     design,
     input_names,
     only_inputs,
+    without_other_series,
 )
 from rondel.tasks.forecast.forecasts import (
     Forecasts,
@@ -64,10 +69,14 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
     further_rate, further_budget = 0.1, 0.1
     options: ForecastOptions
     network: Forecaster
+    # The base model's tails of the series that a fine-tuned model's data goes on from. They are
+    # in the resume state alone.
+    earlier: dict[str, Tail]
 
     def __init__(self, config: ModelConfig[ForecastFacts]) -> None:
         super().__init__(config)
         self.facts.check(self.options)
+        self.earlier = self.facts.earlier or {}
         self.network = (Network if self.facts.members else FirstNetwork)(self.options, self.facts)
 
     @classmethod
@@ -116,13 +125,25 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
 
     def as_parent(self, options: Options) -> Self:
         parent = super().as_parent(options)
-        parent.facts = dataclasses.replace(self.facts, earlier=self.facts.tails)
+        parent.facts = dataclasses.replace(self.facts, earlier=None)
+        parent.earlier = self.facts.tails
         parent.config = parent.config.with_facts(parent.facts)
         return parent
 
     def read_further(self, source: Source) -> SeriesSet:
-        """New rows get the parent's last ones before them."""
-        data, earlier, steps = self.read(source), self._earlier(), self.options.lookback
+        """New rows get the parent's last ones before them. Its other series are forgotten."""
+        data, steps = self.read(source), self.options.lookback
+        if not self.facts.earlier:  # a run of format 2 goes on with what it had
+            self.earlier = {
+                name: tail
+                for name, tail in self.earlier.items()
+                if name in data.series
+                and tail.rows
+                and pieces.is_same_series(
+                    tail.series(), data.series[name], len(data.targets), steps
+                )
+            }
+        earlier = self._earlier()
         series = {n: pieces.after(earlier.get(n), own, steps) for n, own in data.series.items()}
         if new := [name for name in series if name not in earlier]:
             data.reading.note("series that are new to the model", map(repr, new), "name")
@@ -134,19 +155,39 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
     def completed_from(
         self, parent: Self, train: SeriesSet, valid: SeriesSet
     ) -> ModelConfig[ForecastFacts]:
-        """A series keeps its scale, and its later tail. One value below 0 lifts its floor."""
-        old, found = self.facts, self.completed_config(train, valid).facts
-        tails, habits = found.tails | old.tails, found.habits | old.habits
-        for name, own in found.habits.items():
-            tails[name] = max(found.tails[name], tails[name], key=lambda t: t.start + len(t.rows))
-            floored = np.logical_and(own.floored, habits[name].floored).tolist()
-            habits[name] = habits[name]._replace(floored=floored)
-        floored = np.all([old.floored, *(own.floored for own in habits.values())], 0).tolist()
-        facts = dataclasses.replace(old, tails=tails, habits=habits, floored=floored)
+        """A series that goes on keeps its scale, and one value below 0 lifts its floor. Nothing
+        is kept of the parent's other series."""
+        facts = self.completed_config(train, valid).facts
+        for name in parent.earlier.keys() & facts.habits.keys() & self.facts.habits.keys():
+            old = self.facts.habits[name]
+            floored = np.logical_and(old.floored, facts.habits[name].floored).tolist()
+            facts.habits[name] = old._replace(floored=floored)
+        facts.floored = np.all([s.floored for s in (facts, *facts.habits.values())], 0).tolist()
+        stretches = [series for _, series in self._stretches(train, valid)]
+        facts.inputs = without_other_series(self.facts, stretches, self.options)
+        if not parent.earlier:
+            values = [series.values[:, : len(self.options.target)] for series in stretches]
+            facts.scales = moments(np.concatenate(values))[1].tolist()
+            facts.naive_errors = lag_errors(values, self.options.season).tolist()
         return self.config.with_facts(facts)
 
+    def inherit(self, parent: Self, train: SeriesSet, valid: SeriesSet) -> None:
+        super().inherit(parent, train, valid)
+        self.earlier = parent.earlier
+
+    def inherited_state(self) -> dict[str, Tensor]:
+        tails = torch.frombuffer(bytearray(json.dumps(self.earlier), "ascii"), dtype=torch.uint8)
+        return super().inherited_state() | {"earlier": tails}
+
+    def load_inherited_state(self, tensors: dict[str, Tensor]) -> None:
+        super().load_inherited_state(tensors)
+        if "earlier" in tensors:
+            tails = parse_json(tensors["earlier"].numpy().tobytes())
+            self.earlier = converted(tails, dict[str, Tail])
+            dataclasses.replace(self.facts, earlier=self.earlier).check(self.options)
+
     def _earlier(self) -> dict[str, Series]:
-        return {name: tail.series() for name, tail in (self.facts.earlier or {}).items()}
+        return {name: tail.series() for name, tail in self.earlier.items()}
 
     def job(self, train: SeriesSet, valid: SeriesSet) -> Job:
         held_out = self._held_out(train, valid)
@@ -161,7 +202,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
     def default_epochs(self, examples: Windows) -> float:
         """A child that lacks its parent's rows passes once over the new ones: more often, and
         they would outweigh all the others."""
-        tails, steps = self.facts.earlier or {}, self.options.lookback
+        tails, steps = self.earlier, self.options.lookback
         lacks_rows = any(
             name in tails and len(tails[name].rows) == steps and series.start >= tails[name].start
             for name, series, _ in examples.stretches
