@@ -1,6 +1,7 @@
 """A table's input columns as numbers. A column of words gives a feature for each word."""
 
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from rondel.data.tables.table import Column, Table
 from rondel.errors import RondelError
 
 _MOST_CATEGORIES = 100
+_VARIED = 20  # distinct rows of numbers, from which equal rows are copies and no coincidence
 _LEAST_ROWS, _MOST_ROWS = 20, 5000  # in which a column that gives the label away is looked for
 _MOST_LABELS = 10  # for which it is
 _GIVEN_AWAY = 0.02  # of the label's variety, if no more is left
@@ -33,6 +35,8 @@ def feature_matrix(
         table.reading.choices["categorical"] = list(map(table.reference, dict.fromkeys(worded)))
     categorical = set(worded)
     column_names = remembered or list(map(table.reference, roles.features))
+    fitting = categorical and not (options.of_model or known.features)
+    examples = _example_keys(roles, categorical, rows is not None) if fitting else []
 
     blocks: list[Floats] = [np.empty((len(table), 0))]
     names: list[str] = []
@@ -40,11 +44,11 @@ def feature_matrix(
     for column, name in zip(roles.features, column_names, strict=True):
         if column in categorical:
             prefix = f"{name}="
-            if options.of_model:
+            if options.of_model or known.features:
                 words = [n.removeprefix(prefix) for n in known.features if n.startswith(prefix)]
                 codes = _known_categories(table, column, words)
             else:
-                words, codes = _categories(table, column)
+                words, codes = _categories(table, column, examples)
             blocks.append((codes[:, None] == np.arange(len(words))).astype(float))
             names += [prefix + word for word in words]
             inputs[name] = codes.astype(float)
@@ -52,22 +56,48 @@ def feature_matrix(
             inputs[name] = table.numbers(column)
             blocks.append(inputs[name][:, None])
             names.append(name)
+    if roles.features and not names:
+        raise RondelError(
+            f"no value of {column_names[0]!r} is in two examples; choose the inputs with --text "
+            "or --features"
+        )
     if not options.of_model:
         for column_labels in labels[:_MOST_LABELS]:
             _note_giveaways(table, inputs, column_labels, rows or range(len(table)))
     return np.concatenate(blocks, 1), names
 
 
-def _categories(table: Table, column: Column) -> tuple[list[str], Integers]:
-    """The words, and each row's place among them, or -1."""
+def _example_keys(roles: Roles, categorical: set[Column], grouped: bool) -> Sequence[Hashable]:
+    """Returns for each row a key of its example, which that example's copies have too."""
+    numeric = [column.cells for column in roles.features if column not in categorical]
+    keys: Sequence[Hashable] = range(len(roles.table))
+    if len(set(zip(*numeric, strict=True))) >= _VARIED:
+        keys = list(zip(*(column.cells for column in roles.features), strict=True))
+    if not (grouped and roles.group):
+        return keys
+    sequences = defaultdict[str, list[Hashable]](list)
+    for name, key in zip(roles.group.cells, keys, strict=True):
+        sequences[name].append(key)
+    hashes = {name: hash(tuple(steps)) for name, steps in sequences.items()}
+    return [hashes[name] for name in roles.group.cells]
+
+
+def _categories(
+    table: Table, column: Column, examples: Sequence[Hashable]
+) -> tuple[list[str], Integers]:
+    """The words that two examples have, and each row's place among them, or -1."""
     cells = class_names(column.cells, table.reading)
     if len(words := sorted(set(filter(None, cells)))) > _MOST_CATEGORIES:
         raise RondelError(
             f"column {column.name!r} has {len(words):,} different words, and a feature may have "
             f"{_MOST_CATEGORIES}; choose the inputs with --text or --features"
         )
-    places = {word: place for place, word in enumerate(words)}
-    codes = np.array([places[cell] if cell else -1 for cell in cells], np.int64)
+    counts = Counter(cell for cell, _ in set(zip(cells, examples, strict=True)))
+    alone = (row for row, cell in enumerate(cells) if cell and counts[cell] == 1)
+    table.note(f"values of {column.name!r} that one example has, read as missing", alone)
+    words = [word for word in words if counts[word] > 1]
+    places: dict[str | None, int] = {word: place for place, word in enumerate(words)}
+    codes = np.array([places.get(cell, -1) for cell in cells], np.int64)
     return [word if len(class_key(word)) == 1 else word.casefold() for word in words], codes
 
 

@@ -1,6 +1,7 @@
 """Which columns of a table of series are forecast, which are inputs, and what they hold."""
 
 import shlex
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -163,12 +164,13 @@ def names_of(table: Table, columns: Columns) -> list[str]:
 
 
 def _levels(table: Table, column: Column) -> list[str]:
+    """Returns the values that two rows have, as a model stores them."""
     if column.distinct <= 4 * _MOST_LEVELS:  # beyond that, no joining of spellings will do
         marks = table.options.missing or []
         cells = [cell for cell in column.cells if cell.strip() not in marks]
-        levels = sorted(set(filter(None, class_names(cells, table.reading))))
-        if len(levels) <= _MOST_LEVELS:
-            return levels
+        counts = Counter(filter(None, class_names(cells, table.reading)))
+        if len(counts) <= _MOST_LEVELS:
+            return sorted(level for level, count in counts.items() if count > 1)
     raise RondelError(
         f"column {column.name!r} has {column.distinct:,} different values, and an input may have "
         f"{_MOST_LEVELS:,} categories; leave it out, or join its rare values"
@@ -183,7 +185,6 @@ def _codes(table: Table, column: Column, levels: list[str]) -> Floats:
     codes = np.array([found[cell] for cell in column.cells], float)
     if len(unseen := np.flatnonzero(codes == len(levels))):
         example = column.cells[unseen[0]][:30]
-        table.note(
-            f"values of {column.name!r} that training never saw, such as {example!r}", unseen
-        )
+        which = "training never saw" if table.options.of_model else "occur once, and are not learnt"
+        table.note(f"values of {column.name!r} that {which}, such as {example!r}", unseen)
     return codes
