@@ -30,8 +30,8 @@ def model():
 
 
 def test_it_learns_what_nearest_neighbour_cannot(model):
-    (known, kinds, _), (x, true, table) = ripples(24, 0), ripples(60, 1)
-    figures = model.evaluate(table)
+    (known, kinds, train), (x, true, table) = ripples(24, 0), ripples(60, 1)
+    figures = model.evaluate(table, baseline_data=train)
     expected = KNeighborsClassifier(1).fit(known, kinds).score(x, true)
     assert figures["nearest_neighbour"]["accuracy"] == pytest.approx(expected)
     assert figures["accuracy"] > 0.9 > 0.7 > expected
@@ -54,7 +54,8 @@ def test_held_out_examples_are_learnt_at_the_end_but_not_those_of_valid(cli):
     ripples(12, 0, 70)[2].to_csv("a.csv", index=False)
     line = "train classify a.csv --group name --label kind --epochs 2 --overwrite --out m"
     assert "refitted on all 12 examples" in cli(line).err
-    assert "nearest neighbour" in cli("eval m a.csv").out
+    assert "nearest neighbour" not in cli("eval m a.csv").out
+    assert "nearest neighbour" in cli("eval m a.csv --baseline-data a.csv").out
     assert "refitted" not in cli(line, "--valid", "a.csv").err
 
 

@@ -46,7 +46,7 @@ def fit_rare_words(sentences: Sequence[Sequence[str]], known: Vocabulary) -> Voc
 
 class Splitter:
     def __init__(self, known: Vocabulary, rare: Vocabulary | None = None) -> None:
-        """`known` has the tokens of training, in lower case, and `rare` the patterns of the rest."""
+        """`known` has the tokens of training in lower case, and `rare` the others' patterns."""
         self._counts = Counter(dict(zip(known.tokens[1:], known.counts[1:], strict=True)))
         if rare:
             self._counts.update(dict(zip(rare.tokens[1:], rare.counts[1:], strict=True)))
