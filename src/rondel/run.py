@@ -28,7 +28,7 @@ from rondel.task_list import TASKS
 from rondel.tasks import AnyTask, task_class
 from rondel.tasks.parent import Parent, news, sparing_lacking_classes
 from rondel.tasks.pretrained import find_table
-from rondel.tasks.shared.holdout import Holdout, note_overlap
+from rondel.tasks.shared.holdout import Holdout, note_copies, note_learnt
 from rondel.tasks.shared.own_cell import StoredForm, find_cell, fingerprint
 from rondel.training import distributed
 from rondel.training.checkpoint import (
@@ -230,7 +230,8 @@ class Run:
         lines = describe(data)
         if valid is not None:
             held_out = task.read_validation(valid, data)
-            note_overlap(task.hashes(data), task.hashes(held_out), holdout.base, held_out.reading)
+            note_copies(task.copies(data, held_out), held_out.reading)
+            note_learnt(task.hashes(data), task.hashes(held_out), holdout.base, held_out.reading)
             lines += describe(held_out)
         for line in lines:
             self._display.say(line)

@@ -20,6 +20,7 @@ import rondel
 from rondel.data.readers import read
 from rondel.options import Options
 from rondel.runtime import Stream
+from rondel.tasks.shared.holdout import Holdout
 from rondel.tasks.signals.sizes import settle_options
 from rondel.tasks.signals.split import split_signals
 
@@ -100,11 +101,11 @@ def test_rows_start_an_epoch_in_the_state_that_their_past_gives():
 
 def test_validation_hides_stretches_of_a_few_recordings_and_whole_ones_of_many():
     table = pd.DataFrame({"u": np.arange(1000) % 7, "y": np.arange(1000.0)})
-    train, held = split_signals(signals(table), 0)
+    train, held = split_signals(signals(table), Holdout(0))
     kept, hidden = (own[~np.isnan(own)] for own in (train.label_values(), held.label_values()))
     assert sorted([*kept, *hidden]) == list(range(1000)) and train.size == 1000
     assert np.histogram(hidden, 4, (0, 1000))[0].tolist() == [37] * 4
-    train, held = split_signals(signals(table.assign(id=table.index // 50)), 0)
+    train, held = split_signals(signals(table.assign(id=table.index // 50)), Holdout(0))
     assert (len(train), len(held), held.size) == (18, 2, 100)
 
 

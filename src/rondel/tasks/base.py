@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast
 import numpy as np
 from torch import Tensor
 
-from rondel.arrays import Hashes
+from rondel.arrays import Flags, Hashes
 from rondel.data import readers
 from rondel.data.reading import Known
 from rondel.data.tables.source import Source
@@ -65,6 +65,11 @@ class Task(abc.ABC, Generic[Data, Encoded, Facts]):
     def hashes(cls, data: Data) -> Hashes:
         """Returns hashes by which other data's copies of these examples are known."""
         return np.empty(0, np.uint64)
+
+    @classmethod
+    def copies(cls, train: Data, valid: Data) -> Flags:
+        """Marks the examples of `valid` that are in `train` too."""
+        return np.isin(cls.hashes(valid), cls.hashes(train))
 
     def learnt_data(self, train: Data, valid: Data) -> Data:
         """Returns the data that the finished model has been fitted to."""

@@ -140,15 +140,18 @@ def random_split(
     return [i for i in range(count) if i not in held], sorted(held)
 
 
-def note_overlap(train: Hashes, valid: Hashes, base: BloomFilter, reading: Reading) -> None:
-    """Notes how much of a file of --valid the model learns, or its base model has learnt."""
-    copied = np.isin(valid, train)
+def note_copies(copied: Flags, reading: Reading) -> None:
+    """Notes how much of a file of --valid the model learns."""
     if copied.any():
         reading.notes.append(
             f"{_percent(copied.mean())} of it is in the training data too, which makes the "
             "validation metrics better than new data's"
         )
-    others, rate = np.unique(valid[~copied]), base.false_positive_rate
+
+
+def note_learnt(train: Hashes, valid: Hashes, base: BloomFilter, reading: Reading) -> None:
+    """Notes how much more of it the base model has learnt."""
+    others, rate = np.setdiff1d(valid, train), base.false_positive_rate
     excess = base.matches(others).sum() - rate * len(others)
     if excess > 4 * (len(others) * rate * (1 - rate)) ** 0.5:
         share = excess / (1 - rate) / len(np.unique(valid))

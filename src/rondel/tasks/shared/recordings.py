@@ -18,7 +18,6 @@ from rondel.tasks.shared.specimen import Row, Specimen, row_length, rows_that_fi
 from rondel.tracing.structure import Tree
 from rondel.training.job import Epoch
 
-MANY = 10  # recordings, from which on whole ones are held out
 _MOST_STEPS = 1 << 15  # that a causal network reads in one call
 _PAST_STEPS = 1 << 10  # likewise, for a whole batch
 

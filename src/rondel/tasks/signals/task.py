@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rondel.arrays import Floats
+from rondel.arrays import Flags, Floats, Hashes
 from rondel.data.output.panels import TracePanel
 from rondel.data.output.tables import Predictions, beside
 from rondel.data.readers.signals import Signals
@@ -21,6 +21,8 @@ from rondel.tasks.base import Figures, Task
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.defaults import refuse_for_numbers
 from rondel.tasks.shared.encoders import encode_frames
+from rondel.tasks.shared.frame_hashes import sampled_hashes
+from rondel.tasks.shared.frame_split import repeated_frames
 from rondel.tasks.shared.graph import Graph, in_units
 from rondel.tasks.shared.holdout import Holdout
 from rondel.tasks.shared.quantities import LabelScales, Quantities, as_line, fit_scales
@@ -28,7 +30,7 @@ from rondel.tasks.shared.recordings import FrameOptions, frame_specimen, ring_ep
 from rondel.tasks.shared.specimen import Specimen
 from rondel.tasks.signals.network import Network, settling_weights
 from rondel.tasks.signals.sizes import default_epochs, settle_options
-from rondel.tasks.signals.split import split_signals
+from rondel.tasks.signals.split import split_for_released, split_signals
 from rondel.training.job import Epoch, Validation
 
 _LEAST_PAST = 1024  # frames that settle a row's state before an epoch
@@ -69,7 +71,15 @@ class RegressFrames(Task[Signals, Recordings, SignalFacts]):
     @classmethod
     def split(cls, data: Signals, options: Options, holdout: Holdout) -> tuple[Signals, Signals]:
         fit_scales(data.label_values(), data.reading)  # which refuses labels that never vary
-        return split_signals(data, options.seed)
+        return split_signals(data, holdout)
+
+    @classmethod
+    def hashes(cls, data: Signals) -> Hashes:
+        return sampled_hashes(data)[1]
+
+    @classmethod
+    def copies(cls, train: Signals, valid: Signals) -> Flags:
+        return repeated_frames(train, valid)
 
     @classmethod
     def design(cls, data: Signals, options: Options) -> ModelConfig[SignalFacts]:
@@ -87,7 +97,9 @@ class RegressFrames(Task[Signals, Recordings, SignalFacts]):
         self.network.spread_memories(self.options.bptt * (1 if self.options.bidirectional else 2))
 
     def split_further(self, data: Signals, holdout: Holdout) -> tuple[Signals, Signals]:
-        return split_signals(data, self.options.seed)
+        if holdout.base.examples or holdout.shuffled:
+            return split_signals(data, holdout)
+        return split_for_released(data, holdout, self.facts.scaling)
 
     def grown(self, data: Signals) -> ModelConfig[SignalFacts]:
         return replace(self.config, options=self.options.within(data.size))

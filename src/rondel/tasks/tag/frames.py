@@ -1,7 +1,6 @@
 """Tagging numeric frames: a label for each row of a recording."""
 
 import dataclasses
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from rondel.arrays import Floats
+from rondel.arrays import Flags, Floats, Hashes
 from rondel.data.readers.examples import Tagged
 from rondel.data.reading import Known
 from rondel.data.text.spans import Tags, detect
@@ -20,11 +19,12 @@ from rondel.store.scaling import Scaling
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.defaults import refuse_for_numbers, with_defaults
 from rondel.tasks.shared.encoders import encode_frames, jitter
+from rondel.tasks.shared.frame_hashes import sampled_hashes
+from rondel.tasks.shared.frame_split import MANY, FrameSplitter, repeated_frames
 from rondel.tasks.shared.graph import Graph
-from rondel.tasks.shared.holdout import Holdout, random_split
+from rondel.tasks.shared.holdout import Holdout
 from rondel.tasks.shared.labels import IGNORED, ClassHead, count_classes
 from rondel.tasks.shared.recordings import (
-    MANY,
     FrameNetwork,
     FrameOptions,
     Window,
@@ -86,22 +86,19 @@ class TagFrames(Tag[Floats, Recordings, FrameFacts]):
     def split(
         cls, data: Tagged[Floats], options: Options, holdout: Holdout
     ) -> tuple[Tagged[Floats], Tagged[Floats]]:
-        """In time order: the last recordings, or of a few the last fifth of each."""
-        if len(data) >= MANY:
-            kept = len(random_split(len(data), 0)[0])
-            return data.take(range(kept)), data.take(range(kept, len(data)))
-        if data.size < 2 * len(data):
+        if len(data) < MANY and data.size < 2 * len(data):
             raise RondelError(
                 f"{data.reading.name} is too short: training needs two frames in each recording"
             )
-        cuts = [len(frames) - math.ceil(len(frames) / 5) for frames in data.inputs]
+        return FrameSplitter(data, np.ones(data.size, bool), holdout).in_time_order()
 
-        def part(slices: list[slice]) -> Tagged[Floats]:
-            inputs = [data.inputs[i][steps] for i, steps in enumerate(slices)]
-            labels = [data.labels[i][steps] for i, steps in enumerate(slices)]
-            return dataclasses.replace(data, inputs=inputs, labels=labels)
+    @classmethod
+    def hashes(cls, data: Tagged[Floats]) -> Hashes:
+        return sampled_hashes(data)[1]
 
-        return part([slice(cut) for cut in cuts]), part([slice(cut, None) for cut in cuts])
+    @classmethod
+    def copies(cls, train: Tagged[Floats], valid: Tagged[Floats]) -> Flags:
+        return repeated_frames(train, valid)
 
     @classmethod
     def design(cls, data: Tagged[Floats], options: Options) -> ModelConfig[FrameFacts]:
