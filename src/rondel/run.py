@@ -26,7 +26,7 @@ from rondel.store.token_table import PRETRAINED
 from rondel.store.writing import same_file
 from rondel.task_list import TASKS
 from rondel.tasks import AnyTask, task_class
-from rondel.tasks.parent import Parent, news, sparing_lacking_classes
+from rondel.tasks.parent import Parent, keeping_old_classes, news
 from rondel.tasks.pretrained import find_table
 from rondel.tasks.shared.holdout import Holdout, note_copies, note_learnt
 from rondel.tasks.shared.own_cell import StoredForm, find_cell, fingerprint
@@ -102,7 +102,7 @@ class Run:
                 store.inherited = task.inherited_state() if task.config.parent else {}
                 if stored:
                     _check_unchanged(store)
-            with sparing_lacking_classes(task, train):
+            with keeping_old_classes(task, train):
                 return task, self._fit(task, train, held_out, store, resume=stored is not None)
 
     @contextlib.contextmanager
@@ -184,6 +184,7 @@ class Run:
         """The same, with the parent's weights in the network."""
         parent = start.for_child(self._task, self._options)
         data = _read_further(parent, source)
+        parent.check_further(data)
         holdout = Holdout(parent.options.seed, start.learnt(data))
         train, held_out = parent.split_further(data, holdout) if valid is None else (data, data)
         draft = _draft(type(parent), parent.grown(train))

@@ -42,6 +42,13 @@ def test_scikit_learns_checks(kind):
     assert sum(own["status"] == "passed" for own in results) > 45
 
 
+def test_a_rows_probabilities_do_not_depend_on_the_other_rows():
+    rows = np.random.default_rng(1).normal(size=(100, 3))
+    fitted = RecurrentClassifier(**ONCE).fit(rows, np.arange(100) % 3)
+    alone = np.concatenate([fitted.predict_proba(row[None]) for row in rows])
+    np.testing.assert_array_equal(alone, fitted.predict_proba(rows))
+
+
 FORMS = {
     "texts": pd.Series([*TEXTS[:-1], "good"], range(60, 0, -1)),
     "column of texts": np.array(TEXTS)[:, None],

@@ -227,7 +227,10 @@ def test_saved_pickled_and_copied_models_are_the_same(name, trained, tmp_path):
     model.save(tmp_path / "m")
     expected = model.evaluate(samples.data_of(name))
     for other in rondel.load(tmp_path / "m"), pickle.loads(pickle.dumps(model)):
-        assert other.history == model.history and other.options == model.options
+        assert other.history == model.history
+        assert other.options == model.options | (
+            {"cell": "cell.py:Mixed"} if name == "own_lm" else {}
+        )
         found = other.evaluate(samples.data_of(name))
         assert found == expected or found["loss"] == pytest.approx(expected["loss"], abs=1e-5)
 

@@ -97,50 +97,30 @@ def test_new_words_and_a_third_class_leave_the_old_logits(weather):
 
 def test_the_linear_path_goes_on_from_the_parents(weather):
     parent = rondel.load(weather)
-    found = child("classify", texts("wet", "cold", count=20), parent, **STILL)
+    found = child("classify", texts(*WORDS), parent, **STILL)
     old, new = parent.network.linear, found.network.linear
     assert len(new.keys) > len(old.keys)
     assert new.rarity[torch.isin(new.keys, old.keys)].equal(old.rarity)
     assert found.predict(texts(*WORDS)[0]) == texts(*WORDS)[1]
 
 
-@pytest.mark.parametrize("classes", [["wet", "cold"], ["cold"]])
-def test_classes_that_the_new_data_lacks_are_kept(weather, classes):
-    found = child("classify", texts(*classes), weather, epochs=4)
-    asked, labels = texts(*{"warm", "cold", *classes})
-    assert found.predict(asked) == labels
-
-
-def test_a_new_class_alone_is_refused(weather):
-    with pytest.raises(RondelError, match="only the new class 'wet'"):
-        child("classify", texts("wet"), weather)
-
-
 def test_labels_keep_their_type():
     x = np.random.default_rng(0).normal(size=(60, 2))
     parent = rondel.train("classify", (x, (x[:, 0] > 0) * 1), quiet=True, **samples.SMALL)
-    found = child("classify", (x, (x[:, 0] > 0) * 7), parent, epochs=10)
-    assert set(found.predict(x)) == {0, 7}
-    found = child("classify", (x, np.where(x[:, 0] > 0, "high", "0")), parent, epochs=10)
-    assert set(found.predict(x)) == {"0", "high"}
-
-
-def test_a_label_without_a_column_is_unknown_and_not_absent():
-    x = np.random.default_rng(0).normal(size=(200, 3))
-    table = pd.DataFrame(np.hstack([x, x > 0]), columns=list("xyzabc"))
-    flags = samples.SMALL | {"label": ["a", "b"], "features": list("xyz")}
-    parent = rondel.train("classify", table, quiet=True, **flags)
-    found = child("classify", table.drop(columns="a"), parent, label=["b", "c"], epochs=15)
-    scores = found.evaluate(table, label=list("abc"))["per_class"]
-    assert min(own["f1"] for own in scores.values()) > 0.75
+    found = child("classify", (x, np.digitize(x[:, 0], [0, 0.6]) ** 3), parent, epochs=10)
+    assert set(found.predict(x)) == {0, 1, 8}
+    found = child(
+        "classify",
+        (x, np.array(["0", "1", "high"])[np.digitize(x[:, 0], [0, 0.6])]),
+        parent,
+        epochs=10,
+    )
+    assert set(found.predict(x)) == {"0", "1", "high"}
 
 
 def test_the_series_that_a_released_model_kept_are_left_behind():
     parent = rondel.load(V2 / "shapes")
-    old = parent.network.neighbours
-    x = np.random.default_rng(0).normal(size=(8, 9, old.series.shape[2]))
-    labels = [parent._task.known().classes[0], "noise"] * 4
-    found = child("classify", (x, labels), parent, epochs=1)
+    found = child("classify", samples.data_of("shapes"), parent, epochs=1)
     assert not any(name.startswith("neighbours") for name in found.network.state_dict())
     assert "nearest_neighbour" in parent.evaluate(samples.data_of("shapes"))
 

@@ -39,7 +39,7 @@ def firsts(*recordings):
 
 @pytest.mark.parametrize(
     "excitation",
-    [multisine(1501), noise(700), np.sin(np.arange(2000) ** 2 / 8000)],
+    [multisine(1501), noise(700), np.sin(np.arange(400, 2400) ** 2 / 8000)],
     ids=["multisine", "white", "sweep"],
 )
 @pytest.mark.parametrize("apart", [False, True])

@@ -100,7 +100,7 @@ def test_rows_start_an_epoch_in_the_state_that_their_past_gives():
 
 
 def test_validation_hides_stretches_of_a_few_recordings_and_whole_ones_of_many():
-    table = pd.DataFrame({"u": np.arange(1000) % 7, "y": np.arange(1000.0)})
+    table = pd.DataFrame({"u": np.arange(1000) ** 0.5, "y": np.arange(1000.0)})
     train, held = split_signals(signals(table), Holdout(0))
     kept, hidden = (own[~np.isnan(own)] for own in (train.label_values(), held.label_values()))
     assert sorted([*kept, *hidden]) == list(range(1000)) and train.size == 1000
@@ -194,7 +194,8 @@ def test_irregular_time_is_repaired_or_noted():
 def test_a_constant_input_is_not_magnified():
     table = lagging(5000).assign(constant=518.67)
     model = rondel.train("regress", table, label="y", epochs=1, **QUICK)
-    assert model._task.facts.scaling.scales[-1] == 1
+    scaled = model._task.facts.scaling.apply(np.array([[0, 0, 518.67], [0, 0, 519.67]]))
+    assert abs(scaled[:, -1]).max() < 0.1
 
 
 def test_a_label_that_changes_in_a_group_suggests_the_flag(cli):

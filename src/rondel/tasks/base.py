@@ -100,6 +100,9 @@ class Task(abc.ABC, Generic[Data, Encoded, Facts]):
         """The child's data. It must come out alike from the parent and from the resumed child."""
         return self.read(source)
 
+    def check_further(self, data: Data) -> None:
+        """Refuses data on which fine-tuning would forget what this model knows."""
+
     def split_further(self, data: Data, holdout: Holdout) -> tuple[Data, Data]:
         """As `split`, and likewise. The data need not be enough for a new model."""
         return self.split(data, self.options, holdout)
@@ -123,9 +126,8 @@ class Task(abc.ABC, Generic[Data, Encoded, Facts]):
         inherit_weights(self.network, parent.network)
 
     def inherited_state(self) -> dict[str, Tensor]:
-        """Returns what a resumed run needs of its base model, for the resume state: its buffers."""
-        names = dict(self.network.named_buffers())
-        return {name: value for name, value in weights_of(self.network).items() if name in names}
+        """Returns what a resumed run needs of its base model, for the resume state."""
+        return weights_of(self.network)
 
     def load_inherited_state(self, tensors: dict[str, Tensor]) -> None:
         load_weights(self.network, tensors, strict=False)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import shlex
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -20,7 +19,8 @@ from rondel.store.folder import RESUME, Folder
 from rondel.tasks import AnyTask, stored_task
 from rondel.tasks.guess_learnt import guess_learnt
 from rondel.tasks.shared.defaults import with_defaults
-from rondel.tasks.shared.labels import ClassCounts, present_classes, sparing
+from rondel.tasks.shared.forgetting import counts_in, keeping_classes, some_classes
+from rondel.tasks.shared.labels import ClassCounts
 from rondel.tasks.shared.own_cell import StoredForm, find_cell
 from rondel.training.checkpoint import stored_group, weights_of
 
@@ -90,10 +90,10 @@ class Parent(NamedTuple):
         return folder
 
 
-def sparing_lacking_classes(task: AnyTask, train: Data) -> AbstractContextManager[None]:
-    if task.config.parent and isinstance(task.facts, ClassCounts):
-        return sparing(task.network, present_classes(task.facts, cast(Labelled, train)))
-    return nullcontext()
+def keeping_old_classes(task: AnyTask, train: Data) -> AbstractContextManager[None]:
+    if not (task.config.parent and isinstance(task.facts, ClassCounts)):
+        return nullcontext()
+    return keeping_classes(task.network, task.facts, cast(Labelled, train), not task.config.learnt)
 
 
 def news(folder: Folder | None, parent: AnyTask, child: AnyTask, train: Data) -> str:
@@ -104,21 +104,16 @@ def news(folder: Folder | None, parent: AnyTask, child: AnyTask, train: Data) ->
     )
     gains = [counted(tokens[1] - tokens[0], "new token")] if tokens[1] > tokens[0] else []
     if classes:
-        gains.append(f"{counted(len(classes), 'new class')} ({_some(classes)})")
+        gains.append(f"{counted(len(classes), 'new class')} ({some_classes(classes)})")
     start = f"Starting from {folder.path if folder else 'a trained model'}"
     start += f", with {' and '.join(gains)}" * bool(gains) + "."
     if isinstance(child.facts, ClassCounts):
-        present = present_classes(child.facts, cast(Labelled, train))
-        if lacking := [n for n, own in zip(child.facts.classes, present, strict=True) if not own]:
+        counts = counts_in(cast(Labelled, train), child.facts)
+        if missing := [name for name, n in zip(child.facts.classes, counts, strict=True) if not n]:
             start += (
-                f"\n  note: no example has {_some(lacking)}. Training leaves such classes alone, "
-                "but only examples of them keep them safe"
+                f"\n  note: no example has {some_classes(missing)}, which training leaves alone"
             )
     return start
-
-
-def _some(classes: Sequence[str]) -> str:
-    return ", ".join(repr(name[:30]) for name in classes[:6]) + ", …" * (len(classes) > 6)
 
 
 def _checksum(task: AnyTask) -> int:

@@ -63,7 +63,7 @@ def to_tensors(arrays: Arrays) -> dict[str, Tensor]:
 
 
 def stored_group(folder: Folder, group: str) -> dict[str, Tensor]:
-    """Of the resume state: the "best" weights, or the buffers that a child "inherited"."""
+    """Of the resume state: the "best" weights, or the state that a child "inherited"."""
     arrays, prefix = read_arrays(folder.file(RESUME))[0], f"{group}/"
     return to_tensors(
         {k.removeprefix(prefix): a for k, a in arrays.items() if k.startswith(prefix)}
@@ -90,7 +90,7 @@ class CheckpointStore:
             fingerprints,
             stored,
         )
-        self.inherited: dict[str, Tensor] = {}  # a parent's buffers, from which a job is made
+        self.inherited: dict[str, Tensor] = {}  # a base model's state, from which a job is made
         self._started = False
         self._written: dict[str, Tensor] | None = None
 

@@ -45,6 +45,8 @@ class LabelSet:
 class Labelled(Protocol):
     reading: Reading
 
+    def __len__(self) -> int: ...
+
     def class_counts(self) -> Counter[str]: ...
 
 

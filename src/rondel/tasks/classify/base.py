@@ -169,7 +169,10 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Facts]):
 
     def outputs(self, sequences: Ragged) -> Outputs:
         for rows in buckets(sequences.lengths, 256):
-            yield rows, self.network.outputs(*self.placed(sequences.pad(rows))).cpu()
+            # Matmuls of a few rows sum in another order, which would change a row's last digit.
+            padding = -len(rows) % 32 if self.facts.kind.startswith("row") else 0
+            batch = sequences.pad(np.resize(rows, len(rows) + padding))
+            yield rows, self.network.outputs(*self.placed(batch))[: len(rows)].cpu()
 
     def predict(self, data: Examples[Input, Label]) -> Predictions:
         return beside(data.table, self._all_columns(data.inputs, data.features))

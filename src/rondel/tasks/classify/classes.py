@@ -16,6 +16,7 @@ from rondel.tasks.classify.base import Encoded, ManyToOne, Outputs, split_exampl
 from rondel.tasks.classify.design import design_inputs
 from rondel.tasks.classify.network import InputFacts
 from rondel.tasks.shared.batches import Ragged, integers
+from rondel.tasks.shared.forgetting import check_old_classes
 from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.holdout import Holdout
 from rondel.tasks.shared.labels import (
@@ -63,6 +64,9 @@ class ChoosingClass(ManyToOne[str, Facts]):
     @staticmethod
     def strata(data: Examples[Input, str]) -> Sequence[str]:
         return data.labels
+
+    def check_further(self, data: Examples[Input, str]) -> None:
+        check_old_classes(self.facts, data)
 
     def grown(self, data: Examples[Input, str]) -> ModelConfig[Facts]:
         return super().grown(data).with_facts(with_classes_of(self.facts, data))

@@ -29,8 +29,14 @@ from rondel.tasks.classify.thresholds import UNKNOWN, Decision, fit_decision, su
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.holdout import Holdout
-from rondel.tasks.shared.labels import IGNORED, ClassCounts, Classes, selection_error, with_classes
-from rondel.tasks.shared.layers import Head
+from rondel.tasks.shared.labels import (
+    IGNORED,
+    ClassCounts,
+    Classes,
+    KeepingHead,
+    selection_error,
+    with_classes,
+)
 from rondel.training.job import Validation
 
 Sets = Examples[Input, LabelSet]
@@ -49,7 +55,7 @@ class SetFacts(InputFacts, ClassCounts):
 Facts = TypeVar("Facts", bound=SetFacts)
 
 
-class SetHead(Head):
+class SetHead(KeepingHead):
     """Its buffers are those of a `Decision`, which validation fits to the weights."""
 
     slopes: Tensor
@@ -69,7 +75,18 @@ class SetHead(Head):
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         positive = None if self._positive is None else self._positive.to(logits.device)
+        if self.base_logits is not None:
+            held = self.held.to(logits.device)
+            targets = self.base_logits.float().sigmoid().where(held, targets)
+            positive = None if positive is None else positive.masked_fill(held, 1)
         return summed_entropy(logits.float(), targets, positive)
+
+    @property
+    def held(self) -> Tensor:
+        """Marks the classes that keep the base model's answers."""
+        return (
+            self.keeping.held if self.keeping else torch.zeros(self.out_features, dtype=torch.bool)
+        )
 
 
 class ChoosingSet(ManyToOne[LabelSet, Facts]):
@@ -155,9 +172,12 @@ class ChoosingSet(ManyToOne[LabelSet, Facts]):
         return torch.from_numpy(found)
 
     @property
+    def head(self) -> SetHead:
+        return cast(SetHead, self.network.head)
+
+    @property
     def decision(self) -> Decision:
-        head = cast(SetHead, self.network.head)
-        return Decision(head.slopes.cpu(), head.shifts.cpu(), head.thresholds.cpu())
+        return Decision(self.head.slopes.cpu(), self.head.shifts.cpu(), self.head.thresholds.cpu())
 
     def _probabilities(self, sequences: Ragged) -> Iterator[tuple[Integers, Tensor]]:
         decision = self.decision
@@ -195,7 +215,7 @@ class ChoosingSet(ManyToOne[LabelSet, Facts]):
             logits[rows] = own
         decision = fit_decision(logits, targets, self.facts.at_least_one)
         if self.config.parent:  # whose decision stays for a class that hardly occurs here
-            enough = (targets == 1).sum(0) >= _FEWEST_TO_DECIDE
+            enough = ((targets == 1).sum(0) >= _FEWEST_TO_DECIDE) & ~self.head.held
             decision = Decision(
                 *(a.where(enough, b) for a, b in zip(decision, self.decision, strict=True))
             )

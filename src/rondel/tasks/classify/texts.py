@@ -33,7 +33,7 @@ from rondel.tasks.classify.network import InputFacts, Network, WholeReader
 from rondel.tasks.classify.thresholds import summed_entropy
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.graph import Graph
-from rondel.tasks.shared.labels import ClassCounts
+from rondel.tasks.shared.labels import ClassCounts, KeepingHead
 from rondel.training.job import Job, Validation
 
 # Past these the linear path would take minutes, and the network has enough to learn from.
@@ -126,7 +126,7 @@ class ReadingTexts(ManyToOne[Label, Facts]):
 
     def new_network(self) -> WholeReader:
         network, ngrams = super().new_network(), self.facts.ngrams
-        assert isinstance(network, Network)
+        assert isinstance(network, Network) and isinstance(network.head, KeepingHead)
         self._head = network.head
         sets = isinstance(self.facts, SetFacts)
         self._linear = LinearPath(ngrams, network.head.out_features, sets) if ngrams else None
@@ -183,6 +183,8 @@ class ReadingTexts(ManyToOne[Label, Facts]):
         times = 1 if train.weights is None else 8
         drawn = drawn_by(train.weights, times * len(targets), np.random.default_rng(0))
         rows = torch.from_numpy(drawn)
+        if self._head.keeping and self._head.keeping.held.any():
+            self._head.base_logits = self._widened(linear.logits(linear.numbers(texts)))[rows]
 
         def loss(logits: Tensor) -> Tensor:
             return self._head.loss(self._widened(logits[rows]), targets[rows]) / times
@@ -203,7 +205,9 @@ class ReadingTexts(ManyToOne[Label, Facts]):
         for rows, logits in super().outputs(examples.inputs):
             paths[0, rows] = logits
         loss = functools.partial(self.plain_loss, targets=examples.targets)
-        shares = fitted_shares(paths.nan_to_num(), loss, usual)
+        # Other shares would move the logits of the classes that are held.
+        holding = self._head.base_logits is not None
+        shares = usual if holding else fitted_shares(paths.nan_to_num(), loss, usual)
         blend = np.arange(len(examples.targets)), _blend(shares, paths)
         figures, calibration, _ = self.validation_of(examples, [blend])
         return Validation(

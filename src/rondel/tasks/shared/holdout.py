@@ -72,17 +72,19 @@ class Holdout:
         distinct, first, groups, copies = np.unique(
             hashes, return_index=True, return_inverse=True, return_counts=True
         )
-        if len(distinct) <= FEW_INPUTS and len(hashes) >= _COMMON * len(distinct):
+        members = _members(np.array(strata, object)[first] if strata else np.zeros(len(distinct)))
+        repeats = len(hashes) - len(distinct)
+        all_common = len(distinct) <= FEW_INPUTS and len(hashes) >= _COMMON * len(distinct)
+        if all_common or (repeats and len(members) == len(distinct)):  # or none can be spared
             reading.notes.append(
                 f"there are only {counted(len(distinct), 'distinct input')}, so validation uses "
                 "copies of them, and says nothing of other inputs"
             )
             return random_split(len(hashes), self.seed, strata, most)
-        if repeats := len(hashes) - len(distinct):
+        if repeats:
             reading.notes.append(copies_note(repeats, "examples"))
         learnt = self.base.matches(hashes) if learnt is None else learnt
         unseen, rare = np.bincount(groups, learnt) == 0, ~common(copies)
-        members = _members(np.array(strata, object)[first] if strata else np.zeros(len(distinct)))
         ranks, share = self._ranks(distinct), _share(len(distinct), most)
         held = _lowest(ranks, members, rare & unseen, share)
         if not held.any() and (held := _lowest(ranks, members, rare, share)).any():

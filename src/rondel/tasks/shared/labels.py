@@ -1,17 +1,16 @@
 """What classify and tag share: the list of classes, and the layer that chooses among them."""
 
-import contextlib
 import dataclasses
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from rondel.data.readers.examples import Labelled
 from rondel.data.tables.categories import class_key
@@ -73,14 +72,7 @@ def with_classes(facts: Counted, found: ClassCounts) -> Counted:
 
 def with_classes_of(facts: Counted, data: Labelled) -> Counted:
     """Where each example or step has one class."""
-    found = count_classes(data, least=1)
-    grown = with_classes(facts, found)
-    if len(found.classes) == 1 and len(grown.classes) > len(facts.classes):
-        raise RondelError(
-            f"{data.reading.name} has only the new class {found.classes[0]!r:.40}, so nothing "
-            "would tell it from the old ones; add examples of those"
-        )
-    return grown
+    return with_classes(facts, count_classes(data, least=1))
 
 
 class Classes:
@@ -115,7 +107,22 @@ class Classes:
             warnings.warn(message, RondelWarning, stacklevel=4)
 
 
-class ClassHead(Head, Growing):
+class Keeping(NamedTuple):
+    """How fine-tuning keeps the base model's classes. Each is [classes]; see `forgetting`."""
+
+    shifts: Tensor  # of the logits in the loss; -inf for a class that the data lacks
+    old: Tensor
+    held: Tensor  # those that are distilled from the base model
+
+
+class KeepingHead(Head):
+    """A head whose loss can keep a base model's classes."""
+
+    keeping: Keeping | None = None
+    base_logits: Tensor | None = None  # for the present batch, if classes are held
+
+
+class ClassHead(KeepingHead, Growing):
     """One sigmoid output for two classes, and a softmax for more."""
 
     def __init__(self, width: int, class_counts: list[int], weighted: bool | None) -> None:
@@ -124,7 +131,6 @@ class ClassHead(Head, Growing):
         # The root of the inverse frequency: the full inverse buys recall with too much precision.
         weights = counts**-0.5 if weighted else np.ones_like(counts)
         self._weights = torch.from_numpy(weights * counts.sum() / (weights @ counts))
-        self.present: Tensor | None = None  # see `sparing`
 
     def take_over(self, old: Self) -> None:
         self.weight.copy_(for_more_classes(old.weight, self.out_features))
@@ -135,48 +141,42 @@ class ClassHead(Head, Growing):
         logits = super().forward(input)
         return F.pad(logits, (1, 0)) if self.out_features == 1 else logits
 
-    def without_lacking(self, logits: Tensor) -> Tensor:
-        return (
-            logits if self.present is None else logits.where(self.present.to(logits.device), _NEVER)
-        )
+    def adjusted(self, logits: Tensor) -> Tensor:
+        """Returns the logits for the loss, which chooses among the classes that the data has."""
+        if not self.keeping:
+            return logits
+        shifts = self.keeping.shifts.to(logits)
+        return (logits + shifts).where(shifts.isfinite(), _NEVER)
 
-    def lead_of_lacking(self, logits: Tensor, targets: Tensor) -> Tensor | float:
-        """Summed, over the true class. A right answer costs nothing, however narrow."""
-        if self.present is None:
+    def forgetting_loss(self, logits: Tensor, targets: Tensor) -> Tensor | float:
+        """Sums a missing class's lead over the true one, and how far the held classes' shares of
+        the old ones are from the base model's."""
+        if not self.keeping:
             return 0.0
+        shifts, old, held = (tensor.to(logits.device) for tensor in self.keeping)
         true = logits.gather(-1, targets.clamp(min=0)[..., None])[..., 0]
-        leads = (logits[..., ~self.present].amax(-1) - true).relu()
-        return _LEAD_WEIGHT * leads.where(targets != IGNORED, 0).sum()
+        losses = _LEAD_WEIGHT * (logits.where(shifts.isinf(), _NEVER).amax(-1) - true).relu()
+
+        def log_shares(logits: Tensor) -> Tensor:
+            others = logits.where(old & ~held, _NEVER).logsumexp(-1, keepdim=True)
+            return torch.cat([logits[..., held], others], -1).log_softmax(-1)
+
+        if self.base_logits is not None:
+            now, before = log_shares(logits), log_shares(self.base_logits.reshape_as(logits))
+            losses = losses + (before.exp() * (before - now)).sum(-1)
+        return losses.where(targets != IGNORED, 0).sum()
 
     def loss(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
         logits, targets, weights = logits.flatten(0, -2), targets.flatten(), self._weights
-        lead = self.lead_of_lacking(logits, targets)
-        if self.present is not None:
-            numbers = self.present.cumsum(0).to(targets.device) - 1
+        forgetting = self.forgetting_loss(logits, targets)
+        if self.keeping:
+            present = self.keeping.shifts.isfinite()
+            numbers = present.cumsum(0).to(targets.device) - 1
             targets = numbers[targets.clamp(min=0)].where(targets != IGNORED, IGNORED)
-            logits, weights = logits[:, self.present], weights[self.present]
-        return lead + F.cross_entropy(
+            logits, weights = self.adjusted(logits)[:, present], weights[present]
+        return forgetting + F.cross_entropy(
             logits, targets, weights.to(logits.device), reduction="sum", label_smoothing=smoothing
         )
-
-
-def present_classes(facts: ClassCounts, data: Labelled) -> list[bool]:
-    found = set(Classes(facts).respelt(list(data.class_counts())))
-    return [name in found for name in facts.classes]
-
-
-@contextlib.contextmanager
-def sparing(network: nn.Module, present: list[bool]) -> Iterator[None]:
-    """Inside, the loss chooses among the present classes, and minds another only where that is
-    the answer. Otherwise a child would learn in a few steps that those never occur."""
-    heads = [own for own in network.modules() if isinstance(own, ClassHead) and not all(present)]
-    for head in heads:
-        head.present = torch.tensor(present)
-    try:
-        yield
-    finally:
-        for head in heads:
-            head.present = None
 
 
 def selection_error(score: float, loss: float) -> float:

@@ -89,6 +89,7 @@ def _link_repeats(signal: Floats, bounds: Integers, earlier: Integers) -> None:
         lag += _best_shift(now[period], then[period], stride)
         low, high = _overlap(bounds, seed, lag)
         run = np.arange(max(start, low), min(end, high))
+        run = run[earlier[run] == run]  # a finer band has placed the others better
         earlier[run] = run - lag
 
 

@@ -21,6 +21,7 @@ from rondel.store.config import ModelConfig
 from rondel.store.schema import Count
 from rondel.tasks.base import Figures, Task
 from rondel.tasks.shared.batches import Ragged, integers
+from rondel.tasks.shared.forgetting import check_old_classes
 from rondel.tasks.shared.labels import (
     ClassCounts,
     Classes,
@@ -100,6 +101,11 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
         """In the model's scheme, so that only a new type brings new tags."""
         data = self.read(source)
         return dataclasses.replace(data, labels=self._in_own_scheme(data))
+
+    def check_further(self, data: Tagged[Input]) -> None:
+        check_old_classes(
+            self.facts, data, self.scheme.outside if self.scheme.marks_spans else None
+        )
 
     def grown(self, data: Tagged[Input]) -> ModelConfig[Facts]:
         facts = with_classes_of(self.facts, data)

@@ -125,8 +125,8 @@ class Network(TaskNetwork):
         words = int(sentences.lengths.sum())
         scores = self.scores(sentences)
         if self.crf:
-            total = self.crf.loss(self.head.without_lacking(scores), targets, sentences.lengths)
-            return Loss(total + self.head.lead_of_lacking(scores, targets), words, words)
+            total = self.crf.loss(self.head.adjusted(scores), targets, sentences.lengths)
+            return Loss(total + self.head.forgetting_loss(scores, targets), words, words)
         return Loss(self.head.loss(scores, targets), words, words)
 
 
