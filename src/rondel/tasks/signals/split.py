@@ -36,8 +36,10 @@ def split_signals(
         return splitter.of_recordings(order.tolist())
     stretches: list[Integers] = []
     share = splitter.share(_SHARE)
+    # A network that has learnt a repeat by heart bridges a short gap in it.
+    most = 1 if splitter.has_repeats else _STRETCHES // len(splitter.unseen)
     for frames in splitter.unseen:
-        parts = max(min(_STRETCHES // len(splitter.unseen), len(frames) // FEWEST_FRAMES), 1)
+        parts = max(min(most, len(frames) // FEWEST_FRAMES), 1)
         for part in np.array_split(frames, parts):
             if len(stretch := _stretch(part, share, len(stretches))):
                 stretches.append(stretch)
