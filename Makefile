@@ -9,16 +9,20 @@ KERNEL_TESTS ?= tests/layers/test_against_torch.py tests/layers/test_bad_calls.p
   tests/layers/test_bfloat16.py tests/layers/test_frozen.py tests/layers/test_steps.py \
   tests/runtime/test_stream.py tests/runtime/test_whole_models.py tests/cells
 
-.PHONY: demo test test-triton test-gpu gpu-run test-programs test-recipes test-targets test-versions sanitize fuzz lint format docs install
+.PHONY: demo test test-slow test-triton test-gpu gpu-run test-programs test-recipes test-targets test-versions sanitize fuzz lint format docs install
 
 demo: $(INSTALLED)
 	$(BIN)/rondel demo
 
 # A worker for each core. Tests of threads ask for more, and their idle threads must sleep.
-WORKERS = OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto
+# Tests that start Python would compile rondel anew each time without its bytecode.
+WORKERS = PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto
 
 test: $(INSTALLED)
-	$(WORKERS) --dist worksteal
+	$(WORKERS) --dist worksteal -m "not slow"
+
+test-slow: $(INSTALLED)
+	$(WORKERS) --dist worksteal -m slow
 
 test-programs: $(INSTALLED)
 	RONDEL_PROGRAMS=$(or $(COUNT),1000) $(WORKERS) tests/cells/test_random_programs.py

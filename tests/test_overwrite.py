@@ -19,7 +19,7 @@ from rondel.runtime import Stream
 from rondel.store import claim
 from rondel.store.folder import ENCODER_FILES, FILES, READY, Folder
 
-KILLS = int(os.environ.get("RONDEL_KILLS", 0))
+KILLS = int(os.environ.get("RONDEL_KILLS", 20))
 OTHER_FILES = {"notes.txt": b"mine", "plots/a.png": b"mine too"}
 
 
@@ -125,7 +125,7 @@ def test_each_step_of_training_over_a_model(cli, tmp_path):
     assert "has finished" in resumed.err
 
 
-@pytest.mark.skipif(not KILLS, reason="RONDEL_KILLS says how many processes to kill")
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 def test_real_kills_around_the_swap(tmp_path):
     torch.set_num_threads(1)  # a fork has no thread pool

@@ -1,11 +1,7 @@
-"""A model folder and its exports hold weights, and nothing of a single example or of this machine.
-
-RONDEL_SLOW_EXPORTS=1 adds the ONNX graphs that go through torch's exporter.
-"""
+"""A model folder and its exports hold nothing of a single example or of this machine."""
 
 import itertools
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -122,19 +118,24 @@ def leaks(paths, planted):
     return [(path, trace) for path in contents for trace in planted if trace in contents[path]]
 
 
-def exports(folder, streams):
+def exports(folder, streams, graphs):
     files = [folder.with_suffix(".h")] if streams else []
     if streams:
         rondel.to_c(folder, files[0])
     task = json.loads((folder / "config.json").read_bytes())["task"]
-    if streams or (os.environ.get("RONDEL_SLOW_EXPORTS") and task not in ("translate", "caption")):
+    if streams or (graphs and task not in ("translate", "caption")):
         files.append(folder.with_suffix(".onnx"))
         rondel.to_onnx(folder, files[-1])
     return files
 
 
+# Whether to add the ONNX graphs that go through torch's exporter.
+GRAPHS = pytest.mark.parametrize("graphs", [False, pytest.param(True, marks=pytest.mark.slow)])
+
+
+@GRAPHS
 @pytest.mark.parametrize("name", CASES)
-def test_nothing_that_was_planted_is_stored(name, tmp_path):
+def test_nothing_that_was_planted_is_stored(name, graphs, tmp_path):
     task, file, content, options = CASES[name]
     (home := tmp_path / PLACE).mkdir()
     if name == "caption":
@@ -155,7 +156,7 @@ def test_nothing_that_was_planted_is_stored(name, tmp_path):
     if name == "sequences":
         scaling = rondel.load(base)._task.facts.scaling
         planted.append(scaling.apply(np.array([NUMBER, 0]))[0].tobytes())
-    files = [*base.iterdir(), *tuned.iterdir(), *exports(tuned, name in STREAMS)]
+    files = [*base.iterdir(), *tuned.iterdir(), *exports(tuned, name in STREAMS, graphs)]
     assert not leaks(files, planted)
 
 
@@ -226,8 +227,11 @@ def shop(name, start, end, seed):
     return pd.DataFrame({"day": days, "shop": name, "owner": name[::-1], "sold": sold})[start:end]
 
 
-@pytest.mark.parametrize("start", [0, 60, 120])
-def test_a_forecaster_keeps_the_last_window_of_its_own_series_alone(start, tmp_path):
+@pytest.mark.parametrize(
+    ("start", "graphs"),
+    [(0, False), (120, False), (60, False), pytest.param(60, True, marks=pytest.mark.slow)],
+)
+def test_a_forecaster_keeps_the_last_window_of_its_own_series_alone(start, graphs, tmp_path):
     """Another customer's shop may have the same name, whenever its rows begin."""
     flags = TINY | {"horizon": 3, "lookback": 28, "group": "shop", "features": ["shop", "owner"]}
     others = pd.concat([shop(WORD, 0, 80, 0), shop("main", 0, 80, 1)])
@@ -240,7 +244,7 @@ def test_a_forecaster_keeps_the_last_window_of_its_own_series_alone(start, tmp_p
     assert facts.habits["main"] != base._task.facts.habits["main"]
     shutil.copy(out / RESUME, out / "resume state")
     assert not leaks(out.iterdir(), traces([WORD, WORD[::-1]], others.sold))
-    if files := exports(out, streams=False):
+    if files := exports(out, streams=False, graphs=graphs):
         assert not leaks(files, traces([WORD], [*others.sold, *ours.sold, *window]))
 
 

@@ -15,4 +15,5 @@ jobs:
           python-version: "3.11"
           cache: pip
       - run: .ci/run
+      - run: make test-slow
       - run: make sanitize

@@ -126,6 +126,7 @@ def test_texts_always_get_a_label_if_all_had_one(texts, text_folder, cli, monkey
     assert model.predict(["it is green", "it is red"]) == [["green"], ["red"]]
 
 
+@pytest.mark.slow
 def test_texts_have_a_report_and_a_graph(texts, text_folder, tmp_path):
     model = rondel.load(text_folder)
     model.inspect(texts, out=tmp_path / "r.html")

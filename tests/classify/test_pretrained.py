@@ -259,6 +259,7 @@ def test_a_tagger_finds_words_that_training_lacks(source, tmp_path, characters):
         assert rondel.load(tmp_path / "m").predict([tokens, []]) == [tags, []]
 
 
+@pytest.mark.slow
 def test_the_graph_and_the_report_of_a_classifier(source, tmp_path):
     model = rondel.train("classify", reviews(), vectors=source, **QUICK | {"epochs": 8})
     texts = [f"so {word}" for word in UNSEEN.values()] + ["a bit poorly and so dull !"]

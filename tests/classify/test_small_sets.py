@@ -37,6 +37,7 @@ def test_it_learns_what_nearest_neighbour_cannot(model):
     assert figures["accuracy"] > 0.9 > 0.7 > expected
 
 
+@pytest.mark.slow
 def test_an_answer_rests_on_its_own_series_alone_and_the_graph_agrees(model, tmp_path):
     x, lengths = torch.randn(300, 4, 1), torch.tensor([300, 200, 7, 1])
     rows = [x[:n, i].numpy() for i, n in enumerate(lengths)]

@@ -136,6 +136,7 @@ def test_the_parameters_are_the_tasks_options():
     assert lines == fitted.model_.history
 
 
+@pytest.mark.slow
 def test_a_search_in_two_processes_agrees_and_leaves_no_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
@@ -152,6 +153,7 @@ def test_a_search_in_two_processes_agrees_and_leaves_no_files(tmp_path, monkeypa
     assert [own.name for own in tmp_path.iterdir()] == ["search.joblib"]
 
 
+@pytest.mark.slow
 def test_the_example_writes_a_model_and_its_report(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "out"), "--epochs=3", "--jobs=1"])
     script = Path(__file__).parents[2] / "examples/grid_search.py"

@@ -27,7 +27,11 @@ def ragged(steps, rows):
 @pytest.mark.parametrize(
     ("compiler", "make"),
     [
-        ("inductor", lambda: rondel.LSTM(3, 5, 2, bidirectional=True, proj_size=4, skip="add")),
+        pytest.param(
+            "inductor",
+            lambda: rondel.LSTM(3, 5, 2, bidirectional=True, proj_size=4, skip="add"),
+            marks=pytest.mark.slow,
+        ),
         ("aot_eager", lambda: rondel.GRU(3, 5, layer_norm=True, recompute=True)),
         ("aot_eager", lambda: rondel.accelerate(nn.RNN(3, 5, bias=False))),
     ],

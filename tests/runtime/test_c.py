@@ -28,6 +28,7 @@ def build_and_run(folder, *flags):
 
 
 @pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.slow
 def test_headers_agree_with_torch_over_ten_thousand_steps(tmp_path, group):
     cases = {name: make() for name, make in GROUPS[group].items()}
     write_program(tmp_path, cases)

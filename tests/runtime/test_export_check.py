@@ -318,6 +318,7 @@ def test_magnified_rounding_is_no_cause(tmp_path, make):
         torch.sign,
     ],
 )
+@pytest.mark.slow
 def test_saturated_outputs_are_no_cause(tmp_path, head):
     model = Wrapped(lambda m, x: head(m.inner(x)), inner=_chaotic())
     for x in torch.zeros(1, 1, 3), 100 * torch.randn(1, 1, 3):

@@ -94,6 +94,7 @@ def test_a_stepwise_model_in_any_units(tmp_path, inputs, label, types):
 
 
 @pytest.mark.parametrize(("inputs", "label"), [((0, 1e-18), (0, 1e-20)), ((1e9, 3), (1e12, 10))])
+@pytest.mark.slow
 def test_a_graph_over_whole_sequences_in_any_units(tmp_path, inputs, label):
     table = measurements(inputs, label).drop(columns="b")
     model = rondel.train("regress", table, label="y", **QUICK)
@@ -152,6 +153,7 @@ def test_streams_and_headers_choose_the_labels_that_predict_gives(tmp_path, at_l
     assert (got[:, ::2] == expected).all() and got[:, 1::2].sum() == at_least_one * len(x)
 
 
+@pytest.mark.slow
 def test_each_series_keeps_its_floor_its_digits_and_its_row(tmp_path):
     random, days = np.random.default_rng(0), pd.date_range("2024-01-01", periods=60)
     series = {"rare": random.poisson(0.4, 60), "signed": random.normal(size=60)}

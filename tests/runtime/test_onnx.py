@@ -108,6 +108,7 @@ def test_classifying_texts(exported):
     assert got.max(1) == pytest.approx(expected["probability"].to_numpy(), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_classifying_sequences(exported):
     model, lengths = exported("sequences"), [8, 1, 4, 6]
     x = np.random.default_rng(0).normal(size=(8, 4, 2)).astype(np.float32)
@@ -146,6 +147,7 @@ def test_forecasting(exported):
 
 
 @pytest.mark.filterwarnings("ignore:.*no time column")
+@pytest.mark.slow
 def test_a_forecast_at_a_high_level_keeps_its_interval(tmp_path):
     sales = 2e7 + 2 * np.random.default_rng(0).integers(-8, 9, 120)
     table = pd.DataFrame({"sales": sales})

@@ -67,6 +67,7 @@ def test_groups_dates_and_a_korean_plot(cli, sales):
 
 
 @pytest.mark.parametrize(("scale", "level"), [(1e-9, 0), (1, 1e12), (1e10, 0)])
+@pytest.mark.slow
 def test_units_do_not_matter(sales, scale, level):
     model = samples.train("forecast")
     plain = model.predict(sales)["prediction"]
@@ -109,6 +110,7 @@ def led():
 LED = QUICK | {"target": "y", "horizon": 2, "lookback": 8, "hidden": 32, "dropout": 0, "epochs": 6}
 
 
+@pytest.mark.slow
 def test_features_are_read(led):
     def error(feature):
         return rondel.train("forecast", led[:1200], features=feature, **LED).evaluate(led[1200:])[

@@ -85,6 +85,7 @@ def test_the_forecast_starts_after_the_last_value(cli):
     assert "has none" in cli("predict a --future future.csv", data).refusal()
 
 
+@pytest.mark.slow
 def test_onnx_takes_known_columns_and_needs_the_calendar(model, tmp_path):
     table = ahead(shop(), 600)
     rondel.to_onnx(model, path := tmp_path / "m.onnx")

@@ -39,6 +39,7 @@ def reverser(request):
     )
 
 
+@pytest.mark.slow
 def test_it_learns_to_reverse(reverser):
     sources = sentences(200, 1)
     outputs = reverser.predict(sources)
@@ -153,6 +154,7 @@ def photographs(cli, monkeypatch, tmp_path):
     Path("images/22.jpg").write_bytes(b"not an image")
 
 
+@pytest.mark.slow
 def test_images_through_a_local_encoder(cli, photographs):
     from transformers import ViTConfig, ViTModel
 

@@ -199,6 +199,7 @@ def test_info(cli):
     assert facts["cuda"] == torch.cuda.is_available()
 
 
+@pytest.mark.slow
 def test_demo(cli):
     result = cli("demo --minutes 0.03")
     assert result.status == 0, result.err

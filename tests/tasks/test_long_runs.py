@@ -46,6 +46,7 @@ def test_every_task_resumes_to_the_unbroken_run(trained, name, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(KILLS))
+@pytest.mark.slow
 def test_a_killed_run_loads_and_resumes(seed, tmp_path):
     rng, out = random.Random(seed), tmp_path / "m"
     name = rng.choice(list(samples.CASES))
@@ -91,6 +92,7 @@ def one_step(rows):
     return found
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_gradient_of_the_joined_batch(team):
     for rank in range(2):
         torch.testing.assert_close(torch.load(team / f"gradient{rank}"), one_step(range(12)))

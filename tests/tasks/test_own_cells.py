@@ -35,7 +35,10 @@ def same_figures(one, other):
     assert numbers[0] and numbers[0] == pytest.approx(numbers[1], rel=1e-4, abs=1e-5)
 
 
-@pytest.mark.parametrize("name", samples.CASES)
+@pytest.mark.parametrize(
+    "name",
+    [n if n == "classify" else pytest.param(n, marks=pytest.mark.slow) for n in samples.CASES],
+)
 def test_every_task_trains_resumes_and_answers_without_the_file(name, source):
     options = {
         "cell": "cell.py:Mixed",
@@ -123,6 +126,7 @@ def test_a_language_model_in_onnx(source):
     torch.testing.assert_close(final, list(stream.state))
 
 
+@pytest.mark.slow
 def test_a_bidirectional_classifier_in_onnx(source):
     model, texts = (
         samples.train("classify", cell="slstm", bidirectional=True),

@@ -41,6 +41,7 @@ def signals(table, **options):
     return read("regress", table, Options.checked("regress", {"per_frame": True} | options))
 
 
+@pytest.mark.slow
 def test_the_pages_commands_lead_from_a_table_to_a_program(cli):
     page = (ROOT / "docs/signals.md").read_text("utf-8")
     Path("main.c").write_text(re.findall(r"^```c\n(.*?)^```", page, re.S | re.M)[0])
@@ -138,6 +139,7 @@ def test_every_way_to_predict_gives_the_same_numbers(trained, tmp_path, cli, mon
     assert "the prediction, in the data's own units" in Path("net.h").read_text()
 
 
+@pytest.mark.slow
 def test_a_bidirectional_model_reads_ahead(tmp_path):
     table = lagging(3000).assign(y=lambda own: own["u"].shift(-1))[["u", "y"]]
     model = rondel.train("regress", table, bidirectional=True, epochs=40, lr=0.03, **QUICK)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from rondel.arrays import Integers
+from rondel.data.readers import Data
 from rondel.data.readers.examples import Examples, Input
 from rondel.errors import RondelError
 from rondel.tasks.base import AnyTask, Figures
-from rondel.tasks.classify.base import Label
 from rondel.tasks.classify.classes import ChoosingClass
 from rondel.tasks.classify.numbers import Regress
 from rondel.tasks.shared.batches import Ragged
@@ -39,16 +39,15 @@ class StoredNeighbours(nn.Module):
         return _METHOD | label_figures(classes.respelt(labels), [classes.names[n] for n in numbers])
 
 
-def nearest_neighbour_metrics(
-    task: AnyTask, data: Examples[Input, Label], train: Examples[Input, Label]
-) -> Figures:
+def nearest_neighbour_metrics(task: AnyTask, data: Data, train: Data) -> Figures:
     """Scores the label of the closest example in `train` as the answer for each of `data`."""
     if not (isinstance(task, ChoosingClass | Regress) and task.facts.scaling):
         raise RondelError(
             "--baseline-data serves nearest neighbour, for a model that gives numeric inputs one "
             "class or numbers; this model's baseline needs no data"
         )
-    sequences, steps = task.encode(train).inputs, typical_steps(train.inputs)
+    assert isinstance(data, Examples) and isinstance(train, Examples)
+    sequences, steps = task.inputs(train.inputs, train.features), typical_steps(train.inputs)
     if (size := len(train) * steps * task.facts.scaling.width) > MOST_VALUES:
         raise RondelError(
             f"--baseline-data has {size:,} numbers, and the limit is {MOST_VALUES:,}; give a sample"

@@ -162,7 +162,8 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
             old = self.facts.habits[name]
             floored = np.logical_and(old.floored, facts.habits[name].floored).tolist()
             facts.habits[name] = old._replace(floored=floored)
-        facts.floored = np.all([s.floored for s in (facts, *facts.habits.values())], 0).tolist()
+        floors = [facts.floored, *(habits.floored for habits in facts.habits.values())]
+        facts.floored = np.all(floors, 0).tolist()
         stretches = [series for _, series in self._stretches(train, valid)]
         facts.inputs = without_other_series(self.facts, stretches, self.options)
         if not parent.earlier:

@@ -25,6 +25,10 @@ def label_numbers(data: Recorded) -> Floats:
     return np.array([[numbers[tag]] for tags in data.labels for tag in tags], float)
 
 
+def labelled_frames(data: Recorded) -> Flags:
+    return np.asarray(~np.isnan(label_numbers(data)).all(1))
+
+
 def sampled_hashes(data: Recorded) -> tuple[Integers, Hashes]:
     """Returns some labelled frames, and a hash of the run of inputs that each ends.
 
@@ -39,16 +43,15 @@ def sampled_hashes(data: Recorded) -> tuple[Integers, Hashes]:
         hashes = _mixed(hashes, column)
     for lag in 2 ** np.arange(_RUN.bit_length() - 1):
         hashes = _mixed(hashes, np.roll(hashes, lag) * (ages >= lag))
-    labelled = np.flatnonzero(~np.isnan(label_numbers(data)).all(1))
+    labelled = np.flatnonzero(labelled_frames(data))
     frames = labelled[(hashes[labelled] < _SAMPLED) | (np.diff(starts[labelled], prepend=-1) > 0)]
     return frames, hashes[frames]
 
 
 def _mixed(hashes: Hashes, words: np.ndarray) -> Hashes:
     mixed = (hashes * np.uint64(0x9E3779B97F4A7C15) + words + 1) * np.uint64(0xBF58476D1CE4E5B9)
-    return (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0x94D049BB133111EB) ^ mixed >> np.uint64(
-        32
-    )
+    scrambled = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0x94D049BB133111EB)
+    return scrambled ^ (mixed >> np.uint64(32))
 
 
 def learnt_frames(data: Recorded, base: BloomFilter) -> Flags:

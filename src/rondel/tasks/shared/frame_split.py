@@ -9,7 +9,7 @@ import numpy as np
 
 from rondel.arrays import Flags, Floats, Integers
 from rondel.data.text.spans import Tags
-from rondel.tasks.shared.frame_hashes import Recorded, label_numbers, learnt_frames
+from rondel.tasks.shared.frame_hashes import Recorded, label_numbers, labelled_frames, learnt_frames
 from rondel.tasks.shared.holdout import MOST_OF_UNSEEN, NOTHING_UNSEEN, Holdout, random_split
 from rondel.tasks.shared.repeats import first_occurrences
 
@@ -127,7 +127,6 @@ def _blanked(labels: Floats | Tags, kept: Flags) -> Floats | Tags:
 def repeated_frames(train: Recorded, valid: Recorded) -> Flags:
     """Marks the labelled frames of `valid` that repeat labelled frames of `train`."""
     both = train.joined(valid)
-    labels = label_numbers(both)
-    firsts, labelled = first_occurrences(both.inputs, labels), ~np.isnan(labels).all(1)
+    firsts, labelled = first_occurrences(both.inputs, label_numbers(both)), labelled_frames(both)
     learnt, scored = np.split(firsts[labelled], [labelled[: train.size].sum()])
     return np.isin(scored, learnt)

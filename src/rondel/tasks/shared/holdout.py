@@ -9,7 +9,7 @@ import numpy as np
 from rondel.arrays import Flags, Floats, Floats32, Hashes, Integers
 from rondel.data.reading import Reading, counted
 from rondel.store.bloom import BloomFilter
-from rondel.store.vocabulary import normal
+from rondel.store.vocabulary import example_key
 
 MOST_OF_UNSEEN = 0.3  # the share of the examples new to a base model that may be held out
 _COMMON = 10  # times the usual number of copies; new data will have such an example too
@@ -30,7 +30,7 @@ def hashes_of(contents: Iterable[bytes]) -> Hashes:
 
 def text_bytes(text: str) -> bytes:
     """Returns the same bytes for texts that differ in case, spacing or Unicode's spelling."""
-    return "".join(normal(text).lower().split()).encode(errors="replace")
+    return example_key([text]).encode(errors="replace")
 
 
 def array_bytes(array: Floats | Floats32) -> bytes:

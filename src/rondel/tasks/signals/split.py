@@ -8,6 +8,7 @@ from rondel.arrays import Flags, Floats, Integers
 from rondel.data.readers.signals import Signals
 from rondel.errors import RondelError
 from rondel.store.scaling import Scaling
+from rondel.tasks.shared.frame_hashes import labelled_frames
 from rondel.tasks.shared.frame_split import FEWEST_FRAMES, MANY, FrameSplitter
 from rondel.tasks.shared.holdout import Holdout, random_split
 
@@ -26,7 +27,7 @@ def split_signals(
     The stretches lie all over the recordings, as an end may be the only place where a battery is
     empty or a motor hot. Their inputs stay in training, so that no state is broken off.
     """
-    splitter = FrameSplitter(data, _labelled(data), holdout, learnt)
+    splitter = FrameSplitter(data, labelled_frames(data), holdout, learnt)
     if splitter.has_many or max(map(len, splitter.unseen), default=0) < FEWEST_FRAMES:
         if len(splitter.unseen) < 2:
             raise RondelError(
@@ -48,7 +49,7 @@ def split_signals(
     apart = splitter.has_repeats or len(stretches) > _STRETCHES
     pieces = [held] if apart else [splitter.with_repeats([stretch]) for stretch in stretches]
     valid = functools.reduce(Signals.joined, (splitter.part(p, _LONGEST, 0) for p in pieces))
-    return splitter.part(_labelled(data) & ~held, every=True), valid
+    return splitter.part(labelled_frames(data) & ~held, every=True), valid
 
 
 def split_for_released(
@@ -68,9 +69,9 @@ def split_for_released(
             return split_signals(data, holdout, None if old.all() else old)
         if (learnt := _old_recordings(data, deviations, holdout.seed)) is not None:
             return split_signals(data, holdout, learnt)
-    if _labelled(data).sum() < FEWEST_FRAMES * len(data):
+    if labelled_frames(data).sum() < FEWEST_FRAMES * len(data):
         return split_signals(data, holdout)
-    return FrameSplitter(data, _labelled(data), holdout).in_time_order(_LONGEST)
+    return FrameSplitter(data, labelled_frames(data), holdout).in_time_order(_LONGEST)
 
 
 def _old_recordings(data: Signals, deviations: Floats, seed: int) -> Flags | None:
@@ -86,11 +87,7 @@ def _old_recordings(data: Signals, deviations: Floats, seed: int) -> Flags | Non
 
 
 def _is_zero(sums: Floats) -> Flags:
-    return (np.abs(sums) < 1e-6).all(-1)
-
-
-def _labelled(data: Signals) -> Flags:
-    return ~np.isnan(data.label_values()).all(1)
+    return np.asarray((np.abs(sums) < 1e-6).all(-1))
 
 
 def _stretch(frames: Integers, share: float, number: int) -> Integers:
