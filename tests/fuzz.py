@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import safetensors.numpy
 import samples
 
@@ -109,6 +110,30 @@ def reader(rng, folder):
         rng.choice([model.evaluate, model.predict])(path)
 
 
+def parquet(rng, folder):
+    table = pd.read_csv(samples.data_of("forecast"), index_col=0, parse_dates=True)[:40]
+    content = bytearray(table.tz_localize("Asia/Seoul").to_parquet(compression=None))
+    for _ in range(rng.choice([1, 4])):
+        content[rng.randrange(len(content))] = rng.choice([rng.randrange(256), *b"019 "])
+    (folder / "a.parquet").write_bytes(content)
+    json.dumps(read("forecast", folder / "a.parquet", Options()).preview(), allow_nan=False)
+
+
+def base_model(rng, folder):
+    """Fine-tunes a damaged model, of a released format or of today's."""
+    name = rng.choice(["texts", "topics", "crf", "signals", "stores"])
+    task, data = samples.ALL[name][0], samples.data_of(name)
+    tune = partial(rondel.train, task, data, epochs=1, quiet=True, callback=lambda line: True)
+    base = shutil.copytree(samples.STORED / "v2" / name, folder / "m")
+    if rng.random() < 0.5:
+        tune(start_from=base, out=(base := folder / "tuned"))
+    config = json.loads((base / "config.json").read_bytes())
+    key = rng.choice(sorted(config.keys() & {"learnt", "parent", "facts"}))
+    config[key] = damaged_json(rng, config[key])
+    (base / "config.json").write_text(json.dumps(config))
+    tune(start_from=base)
+
+
 def vectors(rng, folder):
     floats = np.float32([0.5, -1]).tobytes()
     text, binary = b"warm 1 2\ndull .5 -1\nx 0 1e-3\n", b"warm %b\ndull %b\n" % (floats, floats)
@@ -180,7 +205,8 @@ def change_a_number(rng, holder):
 def attempt(seed):
     rng = random.Random(seed)
     target = rng.choice(
-        [*[reader] * 3, vectors, layer_file, *[model_folder] * 2, program, whole_model]
+        [*[reader] * 3, vectors, layer_file, *[model_folder] * 2, program, whole_model, parquet] * 8
+        + [base_model]
     )
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         try:
