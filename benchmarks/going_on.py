@@ -1,10 +1,12 @@
 """What --from is worth: a classifier, a tagger and a forecaster go on from their parents."""
 
 import argparse
+import statistics
 import time
 import warnings
 from pathlib import Path
 
+import pandas as pd
 from tasks import SCRATCH, parts
 
 import rondel
@@ -50,6 +52,24 @@ def tagger(data: Path) -> None:
         )
 
 
+def several_labels(data: Path) -> None:
+    """The new file has columns for one old label and a new one, and says nothing of the others."""
+    train, test = (
+        pd.concat([table["text"], table["labels"].str.get_dummies(",")], axis=1)
+        for table in (pd.read_csv(data / f"goemotions/{name}.csv") for name in ("train", "test"))
+    )
+    old, new = [name for name in train.columns[1:] if name != "surprise"], ["fear", "surprise"]
+    base = rondel.train("classify", train[:8000][["text", *old]], label=old, epochs=3, quiet=True)
+    tuned = rondel.train(
+        "classify", train[8000:12_000][["text", *new]], label=new, start_from=base, quiet=True
+    )
+    for name, model in {"the base model": base, "fine-tuned": tuned}.items():
+        labels = model.evaluate(test, label=[*old, "surprise"])["per_class"]
+        lacking = statistics.mean(labels[label]["f1"] for label in old if label not in new)
+        added = labels["surprise"]["f1"]
+        print(f"goemotions, {name}: F1 of the new label {added:.3f}, of the lacking {lacking:.3f}")
+
+
 def forecaster(data: Path) -> None:
     """The new month is September 2012, and the test part November and December."""
     whole = data / "bike_sharing/train.csv"
@@ -74,7 +94,7 @@ def forecaster(data: Path) -> None:
 
 
 if __name__ == "__main__":
-    cases = {"nsmc": classifier, "ewt": tagger, "bikes": forecaster}
+    cases = {"nsmc": classifier, "ewt": tagger, "goemotions": several_labels, "bikes": forecaster}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of the data sets")
     parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))

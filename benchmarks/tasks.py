@@ -81,14 +81,14 @@ def uea(folder: str, name: str) -> Callable[[Path], Case]:
 def tagged(folder: str, names: str, minutes: float, key: str) -> Callable[[Path], Case]:
     def case(data: Path) -> Case:
         train, valid, test = (data / folder / name for name in names.split())
-        return Case("tag", minutes, train, [test], [key], {"valid": valid})
+        return Case("tag", minutes, train, [test], [key], {"valid": valid}, baseline_data=train)
 
     return case
 
 
 def klue(data: Path) -> Case:
     train, test = data / "klue_ner/train.tsv", data / "klue_ner/test.tsv"
-    return Case("tag", 3, train, [test], ["span_f1"])
+    return Case("tag", 3, train, [test], ["span_f1"], baseline_data=train)
 
 
 def occupancy(data: Path) -> Case:

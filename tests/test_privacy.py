@@ -271,8 +271,24 @@ def test_baseline_data_serves_nearest_neighbour(task):
     assert metrics.get("mae", 1 - metrics.get("accuracy", 0)) == pytest.approx(errors)
 
 
+def test_baseline_data_tells_a_taggers_baseline_the_rare_words():
+    data = [["met", name] for name in ("ann", "bob", "cy")], [["O", "B-PER"]] * 3
+    model = rondel.train("tag", data, valid=data, **TINY)
+    assert "ann" not in model._task.config.vocabularies["word"].tokens
+    other = [["met", "Ann"], ["met", "bob"]], [["O", "B-LOC"], ["O", "O"]]
+    assert model.evaluate(other)["baseline"]["accuracy"] < 1
+    assert model.evaluate(other, baseline_data=other)["baseline"]["accuracy"] == 1
+
+
 @pytest.mark.parametrize("name", ["lm", "classify"])
 def test_baseline_data_is_refused_where_no_baseline_needs_it(name):
     data = samples.data_of(name)
     with pytest.raises(RondelError, match="needs no data"):
         rondel.load(samples.STORED / "v1" / name).evaluate(data, baseline_data=data)
+
+
+def test_a_category_of_one_of_many_recordings_is_not_stored(reading):
+    rows = [f"{n % 7},{n // 4},{'ab'[n % 2] if n > 3 else WORD},{n % 3}" for n in range(40)]
+    flags = {"label": "y", "features": ["x", "kind"], "group": "id"}
+    data = reading("tag", "\n".join(["x,id,kind,y", *rows]), **flags)
+    assert data.features == ["x", "kind=a", "kind=b"]

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from rondel.data.readers import Data
-from rondel.data.readers.examples import Examples
+from rondel.data.readers.examples import Examples, Tagged
 from rondel.data.reading import counted
 from rondel.data.tables.pieces import in_pieces
 from rondel.data.tables.source import Source, files_of
@@ -116,16 +116,21 @@ class Model:
     ) -> dict[str, Any]:
         """The figures of `rondel eval --json`. `options` say how to read the file or to search.
 
-        `baseline_data` is the training data of a model for `classify` or `regress` on numbers, in
-        any form that `data` may have. It adds the baseline `nearest_neighbour`.
+        `baseline_data` is the training data, in any form that `data` may have. For `classify` or
+        `regress` on numbers it adds the baseline `nearest_neighbour`, and it tells a word tagger's
+        baseline the words that the model does not store.
         """
         with self._using(options) as task:
             examples = _read(task, data)
             if baseline_data is None:
                 return task.evaluate(examples)
             from rondel.tasks.classify.neighbours import nearest_neighbour_metrics
+            from rondel.tasks.tag.words import TagWords, Words
 
-            metrics = nearest_neighbour_metrics(task, examples, _read(task, baseline_data))
+            train = _read(task, baseline_data)
+            if isinstance(task, TagWords):
+                return task.evaluate(cast(Tagged[Words], examples), cast(Tagged[Words], train))
+            metrics = nearest_neighbour_metrics(task, examples, train)
             return task.evaluate(examples) | {"nearest_neighbour": metrics}
 
     def backtest(

@@ -96,3 +96,11 @@ def test_a_model_of_version_2_keeps_spellings_apart(task, tmp_path):
     for epochs in (2, 3):  # the second time, it has been stored in the current format
         rondel.train(task, table, out=tmp_path, resume=True, epochs=epochs, quiet=True)
         assert len(rondel.load(tmp_path).predict(table)) == {"forecast": 4, "classify": 16}[task]
+
+
+@pytest.mark.parametrize(
+    "stretches", [[("aB1", 0, 4), ("ab1", 4, 5)], [("ab", 0, 4), ("Ab", 0, 5)]]
+)
+def test_codes_are_sequences_of_their_own(stretches):
+    options = Options(group="store", label="sale", features=["sold"])
+    assert list(map(len, read("tag", sales(*stretches), options).inputs)) == [4, 5]

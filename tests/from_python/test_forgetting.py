@@ -33,9 +33,9 @@ def base():
 @pytest.mark.parametrize(
     ("counts", "message"),
     [
-        ({"new": 50}, "no example of 'a', 'b', 'c', 'rare', which"),
-        ({"a": 50, "b": 50}, "no example of 'c', 'rare', which"),
-        ({"a": 50, "b": 50, "c": 9, "rare": 5, "new": 50}, "too few examples of 'c', which"),
+        ({"new": 60}, "at least 20 of 'a', 20 of 'b', 20 of 'c', 3 of 'rare', copies"),
+        ({"a": 50, "b": 50}, "at least 1 of 'c', 1 of 'rare', copies"),
+        ({"a": 50, "b": 50, "c": 9, "rare": 5, "new": 5}, "at least 10 of 'c', copies"),
     ],
 )
 def test_data_that_lacks_old_classes_is_refused_by_their_names(base, counts, message):
@@ -43,9 +43,15 @@ def test_data_that_lacks_old_classes_is_refused_by_their_names(base, counts, mes
         tuned(base, points(1, **counts))
 
 
-@pytest.mark.parametrize("new", [0, 300])
-def test_scarce_and_rare_classes_are_kept(base, new):
-    model = tuned(base, points(1, a=300, b=300, c=10, new=new))
+def test_copies_do_not_count(base):
+    (x, labels), (new_x, new_labels) = points(1, a=1, b=1, c=1), points(1, new=30)
+    with pytest.raises(RondelError, match="10 of 'a'"):
+        tuned(base, (np.concatenate([*[x] * 40, new_x]), labels * 40 + new_labels))
+
+
+@pytest.mark.parametrize(("old", "scarce", "new"), [(300, 3, 0), (300, 30, 90), (50, 50, 150)])
+def test_scarce_and_rare_classes_are_kept(base, old, scarce, new):
+    model = tuned(base, points(1, a=old, b=old, c=scarce, new=new), epochs=20)
     test = points(2, a=1000, b=1000, c=1000)
     assert model.evaluate(test)["accuracy"] > base.evaluate(test)["accuracy"] - 0.02
     assert model.evaluate(points(2, c=500))["accuracy"] > 0.6
@@ -65,7 +71,7 @@ def test_a_tagger_names_the_tags_that_it_needs():
         return words, [["O"] * 73 + [f"B-{kind}"] for kind in types for _ in range(12)]
 
     base = rondel.train("tag", sentences("LOC", "PER"), **SMALL | {"hidden": 4, "epochs": 1})
-    with pytest.raises(RondelError, match="no example of 'B-PER', which"):
+    with pytest.raises(RondelError, match="at least 5 of 'B-PER', copies"):
         tuned(base, sentences("LOC", "ORG"))
 
 
@@ -91,6 +97,15 @@ def test_of_several_labels_the_old_ones_keep_their_f1(two_labels, how):
     after = model.evaluate(test, label=list("abc"))["per_class"]
     assert all(after[name]["f1"] > before[name]["f1"] - 0.02 for name in "ab")
     assert after["c"]["f1"] > 0.75
+
+
+def test_a_new_label_needs_examples_without_it(two_labels):
+    table = marks(1, 2000)
+    only_c = table[table["c"] > table["a"] + table["b"]]
+    with pytest.raises(RondelError, match=r"without the new label 'c'.* at least 1,"):
+        tuned(two_labels, only_c, label=list("abc"))
+    with pytest.raises(RondelError, match=r"without the new label 'c'.* at least \d{3},"):
+        tuned(two_labels, pd.concat([only_c, table[:30]]), label=list("abc"))
 
 
 def test_distilling_goes_on_after_a_crash_without_the_base_model(tmp_path):

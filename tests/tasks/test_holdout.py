@@ -256,3 +256,18 @@ def test_a_folder_names_no_path_and_finds_its_features_beside_the_data(tmp_path)
     for file in (tmp_path / "m").iterdir():
         assert b"alice" not in file.read_bytes()
     assert rondel.load(tmp_path / "m").evaluate(data)["examples"] > 0
+
+
+@pytest.mark.parametrize("name", ["lm", "forecast"])
+def test_a_few_training_lines_as_validation_data_are_noted(name, cli, tmp_path):
+    data = samples.data_of(name)
+    lines = data.read_text("utf-8").splitlines(keepends=True)
+    (tmp_path / data.name).write_text("".join(lines[: 12 if name == "lm" else 40]), "utf-8")
+    said = cli("", *samples.arguments(name, epochs=1, valid=data.name, out="m")).err
+    assert "100% of it is in the training data" in said
+
+
+def test_copies_give_no_label_away(reading):
+    rows = np.random.default_rng(0).normal(size=(40, 3)).repeat(4, 0)
+    text = "x,z,y\n" + "".join(f"{x},{z},{int(y > 0)}\n" for x, z, y in rows)
+    assert not any("away" in note for note in reading("classify", text, label="y").reading.notes)

@@ -79,7 +79,7 @@ def evaluate(
     data: DataPath,
     as_json: AsJson = False,
     baseline_data: Annotated[
-        str | None, Option(help="The training data, for the nearest-neighbour baseline.")
+        str | None, Option(help="The training data, for a baseline that needs it.")
     ] = None,
     out: Annotated[Path | None, Option(help="A table for a forecast's backtest.")] = None,
     plot: Annotated[Path | None, Option(help="A .png or .svg file of the backtest.")] = None,
@@ -93,7 +93,7 @@ def evaluate(
     loaded = rondel.load(model, device=device)
     out, plot = _outputs(out, plot)
     if baseline_data and (out or plot):
-        raise RondelError("--baseline-data is for classify and regress, and a backtest is not")
+        raise RondelError("--baseline-data is not for a backtest, whose baselines need no data")
     if out:
         loaded._check_output(out, data, options)
     if out or plot:

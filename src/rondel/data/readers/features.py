@@ -13,6 +13,7 @@ from rondel.data.tables.table import Column, Table
 from rondel.errors import RondelError
 
 _MOST_CATEGORIES = 100
+_MANY_RECORDINGS = 10  # from which a recording is an example, and not each of its frames
 _VARIED = 20  # distinct rows of numbers, from which equal rows are copies and no coincidence
 _LEAST_ROWS, _MOST_ROWS = 20, 5000  # in which a column that gives the label away is looked for
 _MOST_LABELS = 10  # for which it is
@@ -73,7 +74,7 @@ def _example_keys(roles: Roles, categorical: set[Column], grouped: bool) -> Sequ
     keys: Sequence[Hashable] = range(len(roles.table))
     if len(set(zip(*numeric, strict=True))) >= _VARIED:
         keys = list(zip(*(column.cells for column in roles.features), strict=True))
-    if not (grouped and roles.group):
+    if not (roles.group and (grouped or roles.group.distinct >= _MANY_RECORDINGS)):
         return keys
     sequences = defaultdict[str, list[Hashable]](list)
     for name, key in zip(roles.group.cells, keys, strict=True):
@@ -121,6 +122,10 @@ def _note_giveaways(
     """Sorted by such a column, neighbours have the same label, or nearly the same number."""
     labelled = [i for i, label in enumerate(labels) if label is not None]
     chosen = np.random.default_rng(0).permutation(labelled)[:_MOST_ROWS].tolist()
+    if chosen and len(inputs) > 1:  # a row's copies share its label, whatever the column
+        cells = np.stack(list(inputs.values()), 1)[np.array(rows)[chosen]]
+        distinct = np.sort(np.unique(cells, axis=0, return_index=True)[1])
+        chosen = [chosen[i] for i in distinct] if len(distinct) >= _LEAST_ROWS else chosen
     if len(chosen) < _LEAST_ROWS:
         return
     numeric = isinstance(labels[chosen[0]], float)

@@ -1,17 +1,22 @@
 """Which column of a table is the label, the text, the group and the features."""
 
 import json
+import re
+from collections import Counter
 
 import numpy as np
 
 from rondel.arrays import Floats, Integers
 from rondel.data.tables import column_names
-from rondel.data.tables.categories import class_names
+from rondel.data.tables.categories import class_key, class_names
 from rondel.data.tables.numbers import is_missing
 from rondel.data.tables.table import Column, Table
 from rondel.data.time.parse import to_times
 from rondel.errors import RondelError
 from rondel.options import Options, each
+from rondel.store.vocabulary import normal
+
+_CODE = re.compile(r"(?=.*\d)[\w-]*[a-z][\w-]*[A-Z][\w-]*", re.ASCII)
 
 
 class Roles:
@@ -153,13 +158,32 @@ class Roles:
             and 1 < c.distinct <= len(self.table) / 2
         ]
 
+    def _group_names(self, group: Column) -> list[str]:
+        """Spellings are joined as those of labels are, unless the column shows that it holds codes:
+        by names such as aB1, or by two spellings that have rows at the same times."""
+        cells = [cell.strip() for cell in group.cells]
+        if self._options.exact_groups:
+            return cells
+        keys = {cell: class_key(cell) for cell in set(cells)}
+        spellings = Counter(keys.values())
+        alike = [row for row, cell in enumerate(cells) if cell and spellings[keys[cell]] > 1]
+        codes = any(_CODE.fullmatch(cells[row]) for row in alike)
+        times = [
+            c for c in self.table.columns if c.kind == "date" or column_names.names_a_time(c.name)
+        ]
+        if times:
+            moments = {(cells[row], *(c.cells[row] for c in times)) for row in alike}
+            codes |= len({(keys[cell], *at) for cell, *at in moments}) < 0.75 * len(moments)
+        return (
+            list(map(normal, cells)) if codes else class_names(cells, self.table.reading, "group")
+        )
+
     def sequences(self, breaks: bool = False) -> list[Integers]:
         """The rows of each group, in time order. With `breaks`, empty rows part groups too."""
         groups: dict[str, list[int]] = {}
         table, last = self.table, ""
         after_blanks = {line + 1 for line in table.blanks if breaks}
-        cells = [cell.strip() for cell in self.group.cells] if self.group else []
-        names = cells if self._options.exact_groups else class_names(cells, table.reading, "group")
+        names = self._group_names(self.group) if self.group else []
         for row in range(len(table)):
             if self.group:  # a name may stand on its group's first row only
                 last = names[row] or last

@@ -18,7 +18,7 @@ from rondel.tasks.classify.network import InputFacts
 from rondel.tasks.shared.batches import Ragged, integers
 from rondel.tasks.shared.forgetting import check_old_classes
 from rondel.tasks.shared.graph import Graph
-from rondel.tasks.shared.holdout import Holdout
+from rondel.tasks.shared.holdout import Holdout, first_copies
 from rondel.tasks.shared.labels import (
     ClassCounts,
     Classes,
@@ -66,7 +66,7 @@ class ChoosingClass(ManyToOne[str, Facts]):
         return data.labels
 
     def check_further(self, data: Examples[Input, str]) -> None:
-        check_old_classes(self.facts, data)
+        check_old_classes(self.facts, data, data.take(first_copies(self.hashes(data))))
 
     def grown(self, data: Examples[Input, str]) -> ModelConfig[Facts]:
         return super().grown(data).with_facts(with_classes_of(self.facts, data))

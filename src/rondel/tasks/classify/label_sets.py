@@ -27,8 +27,9 @@ from rondel.tasks.classify.design import design_inputs
 from rondel.tasks.classify.network import InputFacts, Network, WholeReader
 from rondel.tasks.classify.thresholds import UNKNOWN, Decision, fit_decision, summed_entropy
 from rondel.tasks.shared.batches import Ragged
+from rondel.tasks.shared.forgetting import check_new_labels
 from rondel.tasks.shared.graph import Graph
-from rondel.tasks.shared.holdout import Holdout
+from rondel.tasks.shared.holdout import Holdout, first_copies
 from rondel.tasks.shared.labels import (
     IGNORED,
     ClassCounts,
@@ -111,6 +112,11 @@ class ChoosingSet(ManyToOne[LabelSet, Facts]):
         """Each example's rarest label, so that both parts have the rare ones."""
         counts = data.class_counts()
         return [min(own.names, key=counts.__getitem__, default="") for own in data.labels]
+
+    def check_further(self, data: Sets) -> None:
+        check_new_labels(
+            self.facts, self.facts.examples, data.take(first_copies(self.hashes(data)))
+        )
 
     def grown(self, data: Sets) -> ModelConfig[Facts]:
         facts = with_classes(self.facts, _count_classes(data, least=1))
@@ -214,6 +220,8 @@ class ChoosingSet(ManyToOne[LabelSet, Facts]):
         for rows, own in outputs:
             logits[rows] = own
         decision = fit_decision(logits, targets, self.facts.at_least_one)
+        if self.head.keeping:
+            decision = decision._replace(shifts=decision.shifts + self.head.keeping.shifts.float())
         if self.config.parent:  # whose decision stays for a class that hardly occurs here
             enough = ((targets == 1).sum(0) >= _FEWEST_TO_DECIDE) & ~self.head.held
             decision = Decision(

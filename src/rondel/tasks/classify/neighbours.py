@@ -43,7 +43,7 @@ def nearest_neighbour_metrics(task: AnyTask, data: Data, train: Data) -> Figures
     """Scores the label of the closest example in `train` as the answer for each of `data`."""
     if not (isinstance(task, ChoosingClass | Regress) and task.facts.scaling):
         raise RondelError(
-            "--baseline-data serves nearest neighbour, for a model that gives numeric inputs one "
+            "--baseline-data is for a word tagger, or a model that gives numeric inputs one "
             "class or numbers; this model's baseline needs no data"
         )
     assert isinstance(data, Examples) and isinstance(train, Examples)

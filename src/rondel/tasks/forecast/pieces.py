@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from rondel.arrays import Flags
 from rondel.data.readers.series import Series, SeriesSet
 from rondel.data.time.calendar import iso
 from rondel.errors import RondelError
@@ -56,6 +57,15 @@ def is_same_series(before: Series, later: Series, targets: int, lookback: int) -
     if (telling := abs(old) + abs(new) > 0).any():
         return bool(np.isclose(old, new, rtol=1e-3, atol=0)[telling].mean() >= 0.5)
     return later.end > before.start and later.start - before.end <= lookback // 4
+
+
+def repeated_rows(before: Series | None, later: Series, targets: int) -> Flags:
+    """Marks the later one's rows whose targets the other has at the same time."""
+    marks = np.zeros(len(later.values), bool)
+    if before and (start := max(before.start, later.start)) < (end := min(before.end, later.end)):
+        old, new = (s.values[start - s.start : end - s.start, :targets] for s in (before, later))
+        marks[start - later.start : end - later.start] = (old == new).any(1)
+    return marks
 
 
 def up_to_last_value(series: Series, targets: int) -> Series:

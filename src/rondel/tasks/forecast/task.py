@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rondel.arrays import Integers
+from rondel.arrays import Flags, Integers
 from rondel.data.output.forecasts import Bands, backtest_rows, forecast_rows, title_of
 from rondel.data.output.tables import Predictions
 from rondel.data.readers import read
@@ -101,6 +101,14 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
         cls, data: SeriesSet, options: Options, holdout: Holdout
     ) -> tuple[SeriesSet, SeriesSet]:
         return pieces.held_out_ends(_filled(data), options, {})
+
+    @classmethod
+    def copies(cls, train: SeriesSet, valid: SeriesSet) -> Flags:
+        count = len(train.targets)
+        marks = [
+            pieces.repeated_rows(train.series.get(n), s, count) for n, s in valid.series.items()
+        ]
+        return np.concatenate(marks)
 
     @classmethod
     def design(cls, data: SeriesSet, options: Options) -> ModelConfig[ForecastFacts]:

@@ -27,7 +27,7 @@ class Passages(NamedTuple):
     hashes: Hashes  # of each one's first line or sentence
 
 
-def find_passages(data: Corpus) -> Passages | None:
+def find_passages(data: Corpus, fewest: int = rules.FEW_INPUTS + 1) -> Passages | None:
     """Returns None for a text that is too long, or has too few distinct lines and sentences."""
     if len(data) > _MOST_TOKENS:
         return None
@@ -43,7 +43,7 @@ def find_passages(data: Corpus) -> Passages | None:
     spans = zip(starts[long].tolist(), lengths[long].tolist(), strict=True)
     hashes = rules.hashes_of(text[start : start + length].tobytes() for start, length in spans)
     lengths = np.diff(starts[long], append=len(data))
-    if len(np.unique(hashes)) <= rules.FEW_INPUTS or lengths.mean() > _LONGEST:
+    if len(np.unique(hashes)) < fewest or lengths.mean() > _LONGEST:
         return None
     return Passages(lengths, hashes)
 

@@ -92,7 +92,7 @@ class LanguageModel(Task[Corpus, Text, NoFacts]):
 
     @classmethod
     def hashes(cls, data: Corpus) -> Hashes:
-        passages = find_passages(data)
+        passages = find_passages(data, fewest=1)
         return passages.hashes if passages else super().hashes(data)
 
     @classmethod

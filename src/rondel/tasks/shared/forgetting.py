@@ -15,9 +15,10 @@ from rondel.data.readers.examples import Labelled
 from rondel.errors import RondelError
 from rondel.tasks.shared.labels import ClassCounts, Classes, Keeping, KeepingHead
 
-_ENOUGH = 10  # examples of an old class, or half of those that the base model had
+_ENOUGH = 10  # examples of an old class, at least
 _MOST_SHIFT = 4
 _SCARCE = 2 / 3  # of the examples that a class should have
+_FAIR = 0.85  # the same for all old labels together, whose count varies less
 _RARE = 0.02  # the share of the base model's examples that the missing classes may have had
 
 
@@ -30,29 +31,58 @@ def counts_in(data: Labelled, facts: ClassCounts) -> Integers:
     return counts
 
 
-def check_old_classes(base: ClassCounts, data: Labelled, outside: str | None = None) -> None:
+def check_old_classes(
+    base: ClassCounts, data: Labelled, distinct: Labelled, outside: str | None = None
+) -> None:
     """Refuses data from which a softmax cannot keep the base model's classes.
 
-    Nothing but examples of a class shows where it ends and the others begin. `outside` is the tag
-    between spans, which is so common that it would make all others look rare.
+    Nothing but examples of a class shows where it ends and the others begin. So a new class needs
+    as many `distinct` examples of the old ones, in their proportions. `outside` is the tag between
+    spans, which is so common that it would make all others look rare.
     """
-    counts, before = counts_in(data, base), np.array(base.counts)
-    adds_class = counts.sum() < data.class_counts().total()
-    needed = np.clip(before // 2, 1, _ENOUGH if adds_class else 1)
-    missing = counts < needed
-    if before[missing].sum() <= _RARE * before[np.array(base.classes) != outside].sum():
+    counts, before = counts_in(distinct, base), np.array(base.counts)
+    total = before[np.array(base.classes) != outside].sum()
+    added = distinct.class_counts().total() - counts.sum()
+    needed = np.clip(np.ceil(added * before / total), _ENOUGH, None) if added else 1
+    needed = np.minimum(needed, np.maximum(before // 2, 1)).astype(int)
+    missing = (counts < needed) & (counts_in(data, base) < before)
+    if before[missing].sum() <= _RARE * total:
         return
-    names = [base.classes[n] for n in np.argsort(-before, kind="stable") if missing[n]]
+    numbers = [n for n in np.argsort(-before, kind="stable") if missing[n]]
+    amounts = [f"{needed[n]:,} of {base.classes[n][:30]!r}" for n in numbers]
     raise RondelError(
-        f"{data.reading.name} has {'too few examples' if counts[missing].any() else 'no example'} "
-        f"of {some_classes(names)}, which the model of --from would forget; add at least "
-        f"{_ENOUGH} of each, or better all of its training data"
+        f"{data.reading.name}: too few examples of old classes, which the model of --from would "
+        f"forget; it needs at least {_listed(amounts)}, copies aside, or better the old "
+        "training data"
     )
 
 
+def check_new_labels(base: ClassCounts, examples: int, data: Labelled) -> None:
+    """Refuses a new one of several labels, if too few examples show where it does not belong."""
+    counts, classes = counts_in(data, base), Classes(base)
+    unfair = _is_unfair(counts, np.array(base.counts), len(data) / examples)
+    for name, count in data.class_counts().items():
+        needed = min(count, examples // 2) if unfair else 1
+        if classes.number(name) < 0 and len(data) - count < needed:
+            raise RondelError(
+                f"{data.reading.name}: too few examples without the new label {name[:30]!r}, "
+                f"which would be given to all; it needs at least {needed:,}, or better the old "
+                "training data"
+            )
+
+
+def _is_unfair(counts: Integers, before: Integers, growth: float) -> bool:
+    """Tells whether the old labels that the data has are much rarer there than they were."""
+    given = (before > 0) & (counts > 0)
+    return bool(counts[given].sum() < _FAIR * growth * before[given].sum())
+
+
+def _listed(parts: Sequence[str]) -> str:
+    return ", ".join(parts[:8]) + f" and {len(parts) - 8:,} more" * (len(parts) > 8)
+
+
 def some_classes(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 8:,} more" * (len(names) > 8)
-    return ", ".join(repr(name[:30]) for name in names[:8]) + more
+    return _listed([repr(name[:30]) for name in names])
 
 
 def prior_shifts(counts: Integers, before: Integers) -> Floats:
@@ -75,10 +105,9 @@ def prior_shifts(counts: Integers, before: Integers) -> Floats:
 def scarce_labels(counts: Integers, before: Integers, growth: float) -> Flags:
     """Marks the old ones of several labels that the data lacks, or that have become scarce, alone
     or together, in data that adds a label. It has `growth` times the old examples."""
-    old, least = before > 0, _SCARCE * growth * before
-    given = old & (counts > 0)
-    scarce = (counts < least) | (counts[given].sum() < least[given].sum())
-    return old & (~given | (scarce & counts[~old].any()))
+    old = before > 0
+    scarce = (counts < _SCARCE * growth * before) | _is_unfair(counts, before, growth)
+    return old & ((counts == 0) | (scarce & counts[~old].any()))
 
 
 def keeping_classes(
@@ -89,8 +118,11 @@ def keeping_classes(
     counts = counts_in(data, facts)
     before = np.array(facts.counts) - counts
     if examples := getattr(facts, "examples", 0):  # with several labels each
-        shifts = np.zeros(len(counts))
-        held = scarce_labels(counts, before, len(data) / max(examples - len(data), 1))
+        growth = len(data) / max(examples - len(data), 1)
+        held, shifts = scarce_labels(counts, before, growth), np.zeros(len(counts))
+        if _is_unfair(counts, before, growth) and not released:
+            # The old examples count as ones without the new labels.
+            shifts = np.log((len(data) - counts + 1) / (examples - counts + 1)) * (before == 0)
     else:
         shifts = np.where(released & (counts > 0), 0, prior_shifts(counts, before))
         held = shifts < math.log(_SCARCE)

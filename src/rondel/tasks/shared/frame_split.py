@@ -15,6 +15,7 @@ from rondel.tasks.shared.repeats import first_occurrences
 
 MANY = 10  # recordings, from which on whole ones are held out
 FEWEST_FRAMES = 7  # of a recording, for a stretch of it to be held out
+_UNSURE_FRAMES = 128  # so many beside new ones may be learnt, as only some frames are hashed
 ALL = 1 << 60  # frames
 
 Data = TypeVar("Data", bound=Recorded)
@@ -50,9 +51,10 @@ class FrameSplitter(Generic[Data]):
         learnt = learnt_frames(data, holdout.base) if learnt is None else learnt
         seen = np.bincount(self._firsts, learnt & scored) > 0
         self.unseen = [frames[~seen[frames]] for frames in self._distinct]  # of each recording
-        if seen.any() and max(map(len, self.unseen)) < FEWEST_FRAMES and not self._new_recordings():
+        most_unseen = max(map(len, self.unseen), default=0)
+        if seen.any() and most_unseen < _UNSURE_FRAMES and not self._new_recordings():
             data.reading.notes.append(NOTHING_UNSEEN)
-            self.unseen = self._distinct
+            self.unseen = self.unseen if most_unseen >= FEWEST_FRAMES else self._distinct
 
     def _note_repeats(self) -> bool:
         plays = np.bincount(self._firsts)

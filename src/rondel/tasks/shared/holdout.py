@@ -15,8 +15,8 @@ MOST_OF_UNSEEN = 0.3  # the share of the examples new to a base model that may b
 _COMMON = 10  # times the usual number of copies; new data will have such an example too
 FEW_INPUTS = 32  # distinct ones, which are all common if each has that many copies
 NOTHING_UNSEEN = (
-    "the base model has learnt all of this data, so the validation metrics are too good; "
-    "give --valid for true ones"
+    "the base model has learnt all or nearly all of this data, so the validation metrics are too "
+    "good; give --valid for true ones"
 )
 
 Split = tuple[list[int], list[int]]  # the examples to train on, and those to validate on
@@ -39,6 +39,10 @@ def array_bytes(array: Floats | Floats32) -> bytes:
         values = array.astype("<f4") + np.float32(0)  # which turns -0 into 0
     values[np.isnan(values)] = np.nan
     return values.tobytes()
+
+
+def first_copies(hashes: Hashes) -> list[int]:
+    return np.unique(hashes, return_index=True)[1].tolist()
 
 
 def common(copies: Integers) -> Flags:

@@ -110,7 +110,7 @@ class Classes:
 class Keeping(NamedTuple):
     """How fine-tuning keeps the base model's classes. Each is [classes]; see `forgetting`."""
 
-    shifts: Tensor  # of the logits in the loss; -inf for a class that the data lacks
+    shifts: Tensor  # the log odds that a class has in the data over those that it should have
     old: Tensor
     held: Tensor  # those that are distilled from the base model
 

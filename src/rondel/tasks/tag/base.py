@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeVar, cast
@@ -19,9 +20,11 @@ from rondel.data.text.splitting import RARE_WORDS, splitter_of
 from rondel.errors import RondelError
 from rondel.store.config import ModelConfig
 from rondel.store.schema import Count
+from rondel.store.vocabulary import normal
 from rondel.tasks.base import Figures, Task
 from rondel.tasks.shared.batches import Ragged, integers
 from rondel.tasks.shared.forgetting import check_old_classes
+from rondel.tasks.shared.holdout import first_copies
 from rondel.tasks.shared.labels import (
     ClassCounts,
     Classes,
@@ -103,9 +106,9 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
         return dataclasses.replace(data, labels=self._in_own_scheme(data))
 
     def check_further(self, data: Tagged[Input]) -> None:
-        check_old_classes(
-            self.facts, data, self.scheme.outside if self.scheme.marks_spans else None
-        )
+        distinct = data.take(first_copies(self.hashes(data))) if data.kind == "words" else data
+        outside = self.scheme.outside if self.scheme.marks_spans else None
+        check_old_classes(self.facts, data, distinct, outside)
 
     def grown(self, data: Tagged[Input]) -> ModelConfig[Facts]:
         facts = with_classes_of(self.facts, data)
@@ -156,8 +159,9 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
             name, score = "accuracy", label_scores(_labels(true), _labels(guessed))["accuracy"]
         return Validation({"loss": loss, name: score, "error": selection_error(score, loss)})
 
-    def evaluate(self, data: Tagged[Input]) -> Figures:
-        """In the file's scheme, whichever the model learnt."""
+    def evaluate(self, data: Tagged[Input], train: Tagged[Input] | None = None) -> Figures:
+        """In the file's scheme, whichever the model learnt. With `train`, the baseline knows the
+        words of single sentences too."""
         examples, theirs = self.encode(data), self.scheme.of_file(data.labels)
         # Another scheme may spell a known type in a way that training never needed.
         types = {
@@ -179,12 +183,22 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
             found = label_figures(_labels(true), _labels(guessed))
             return found | (span_figures(true, guessed, theirs) if theirs.marks_spans else {})
 
-        usual = (self.classes.names[number] for number in self.usual_tags(examples))
+        usual: Iterator[str] = (self.classes.names[n] for n in self.usual_tags(examples))
+        if train:
+            usual = self._most_frequent_tags(data, train)
         baseline = figures([[next(usual) for _ in tags] for tags in data.labels])
         return figures(self.tagged(examples).tags) | {
             "examples": data.size,
             "baseline": {"method": "most frequent tag", **baseline},
         }
+
+    def _most_frequent_tags(self, data: Tagged[Input], train: Tagged[Input]) -> Iterator[str]:
+        def words(part: Tagged[Input]) -> list[str]:
+            return [normal(word).lower() for word in _flat(cast(list[list[str]], part.inputs))]
+
+        pairs = Counter(zip(words(train), _flat(self._in_own_scheme(train)), strict=True))
+        tags = {word: tag for (word, tag), _ in reversed(pairs.most_common()) if tag}
+        return (tags.get(word, self.classes.commonest) for word in words(data))
 
     def predict(self, data: Tagged[Input]) -> Predictions:
         if self.options.spans:
