@@ -43,7 +43,8 @@ def json_keys(cli, trained):
     yield from (f"info: {key}" for key in cli("info --json").json())
     for name, (task, _, options) in samples.CASES.items():
         data, own = samples.data_of(name), [k for k in options if k in ("label", "features")]
-        figures = cli("eval --json", trained(name), data).json()
+        baseline = ["--baseline-data", data] if name == "sequences" else []
+        figures = cli("eval --json", trained(name), data, *baseline).json()
         found = {"eval": figures, "baseline": figures["baseline"]}
         found["preview"] = cli(
             f"preview {task} --json", data, *(f"--{k}={options[k]}" for k in own)

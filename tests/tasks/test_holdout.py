@@ -150,7 +150,7 @@ def test_a_base_models_examples_are_not_held_out():
     assert later.isdisjoint(train) and len(later & held) > 50 and not notes
     everything = Holdout(7, BloomFilter().added(hashes(range(1000))))
     assert 0 < len(later := split(range(1050), everything)[1]) < 20 and min(later) >= 1000
-    assert "has learnt all of this data" in split(range(1000), everything)[2][0]
+    assert "has learnt all or nearly all of this data" in split(range(1000), everything)[2][0]
 
 
 @pytest.mark.parametrize("valid", [None, (sentences(20, seed=2), coins(20))], ids=["split", "file"])

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -158,7 +159,7 @@ class Roles:
             and 1 < c.distinct <= len(self.table) / 2
         ]
 
-    def _group_names(self, group: Column) -> list[str]:
+    def _group_names(self, group: Column) -> Sequence[str | None]:
         """Spellings are joined as those of labels are, unless the column shows that it holds codes:
         by names such as aB1, or by two spellings that have rows at the same times."""
         cells = [cell.strip() for cell in group.cells]

@@ -1,5 +1,6 @@
 """A class for each example."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, TypeVar
@@ -66,7 +67,10 @@ class ChoosingClass(ManyToOne[str, Facts]):
         return data.labels
 
     def check_further(self, data: Examples[Input, str]) -> None:
-        check_old_classes(self.facts, data, data.take(first_copies(self.hashes(data))))
+        counts, learnt = self.facts.counts, self.config.learnt
+        share = min(learnt.examples / sum(counts), 1) if learnt else 1  # that were distinct
+        base = ClassCounts(self.facts.classes, [math.ceil(share * count) for count in counts])
+        check_old_classes(base, data, data.take(first_copies(self.hashes(data))))
 
     def grown(self, data: Examples[Input, str]) -> ModelConfig[Facts]:
         return super().grown(data).with_facts(with_classes_of(self.facts, data))
