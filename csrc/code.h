@@ -1,4 +1,4 @@
-// A program as the kernels run it. rondel/program/schedule.py makes it, and this checks it.
+// A program as the kernels run it. rondel/backends/cpu/schedule.py makes it, and this checks it.
 #pragma once
 
 #include <string>

@@ -9,9 +9,9 @@ import samples
 import torch
 
 from rondel import _core
+from rondel.backends.cpu.isa import current_isa
 from rondel.cli import main
 from rondel.data.readers import read
-from rondel.isa import current_isa
 from rondel.options import Options
 
 # Imports, tracing and export make millions of objects that are no garbage, and each collection

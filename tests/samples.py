@@ -86,3 +86,7 @@ def arguments(name, **more):
 
 def assert_same_weights(one, other):
     torch.testing.assert_close(one.network.state_dict(), other.network.state_dict(), rtol=0, atol=0)
+
+
+class SubclassedLSTM(torch.nn.LSTM):
+    """Stored pickles name it."""

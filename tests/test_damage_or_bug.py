@@ -99,7 +99,7 @@ def test_nor_is_one_that_msgspec_wraps():
 
 
 def test_nor_is_a_users_cell_blamed_for_one_in_storing_it(monkeypatch):
-    monkeypatch.setattr("rondel.nn.own_cells.program_cell.order", lambda values: [None])
+    monkeypatch.setattr("rondel.nn.custom_cells.program_cell.order", lambda values: [None])
     with pytest.raises(AttributeError):
         samples.train("own_lm")
 

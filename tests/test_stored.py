@@ -1,11 +1,13 @@
 """What a release wrote opens in every later one."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
 import pytest
 import samples
+from stored.pickled import answer
 from stored.record import answers, layer_answers
 
 import rondel
@@ -45,6 +47,17 @@ def test_eval_prints_every_kind_of_model(folder, cli, monkeypatch):
 def test_a_layer_file_computes_as_it_did(home):
     for path in home.glob("*.safetensors"):
         assert layer_answers(path) == expected(home, path.stem)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(samples.STORED.glob("pickles/*/*.pickle")), ids=lambda path: path.stem
+)
+def test_a_pickle_answers_as_it_did(path):
+    before = json.loads((path.parent / "expected.json").read_bytes())[path.stem]
+    unpickled = pickle.loads(path.read_bytes())
+    again = pickle.loads(pickle.dumps(unpickled))
+    for opened in (unpickled, again):
+        assert answer(path.stem, opened) == pytest.approx(before, rel=1e-4, abs=1e-5)
 
 
 def test_a_stored_run_goes_on(folder, tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from rondel.engine.cuda import tiling
+from rondel.backends.triton import tiling
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"

@@ -115,7 +115,7 @@ MODELS = {
         ),
         ("N", "T"),
     ),
-    "own cells": (
+    "custom cells": (
         lambda: Wrapped(
             _own_cells,
             stacked=rondel.Stacked(rondel.cells.SLSTM, 2, 8, 2, skip="concat"),

@@ -52,7 +52,7 @@ std::vector<float*> cell_parameters(const CellLayout& l, std::string_view names,
           get("norm_c_bias", normed_c, {l.hidden})};
 }
 
-// These read the named tuples of rondel/program/code.py.
+// These read the named tuples of rondel/backends/cpu/code.py.
 template <class T>
 T field(nb::handle tuple, const char* name) {
   return nb::cast<T>(tuple.attr(name));

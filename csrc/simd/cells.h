@@ -1,5 +1,5 @@
 // The pointwise part of each cell, for one row at one step, and its derivative.
-// A cell knows nothing of time, lengths, directions or threads. engine/cells.py has the
+// A cell knows nothing of time, lengths, directions or threads. backends/reference/cells.py has the
 // same equations in PyTorch.
 #pragma once
 

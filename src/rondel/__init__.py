@@ -4,13 +4,16 @@ The public names load on first use, so importing rondel imports no torch.
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
+
+from rondel.moved import MovedModules
 
 if TYPE_CHECKING:
     from rondel import cells as cells
     from rondel import estimators as estimators
     from rondel.api import Model, load, train
-    from rondel.engine import backend
+    from rondel.backends.selection import backend
     from rondel.errors import RondelError, RondelWarning
     from rondel.export import save, to_c, to_onnx
     from rondel.nn import (
@@ -28,6 +31,8 @@ if TYPE_CHECKING:
         restore,
         windows,
     )
+
+sys.meta_path.append(MovedModules())
 
 __version__ = "0.1.0"
 __all__ = [
@@ -57,7 +62,7 @@ __all__ = [
 
 _HOMES = {
     "api": ("Model", "load", "train"),
-    "engine": ("backend",),
+    "backends.selection": ("backend",),
     "errors": ("RondelError", "RondelWarning"),
     "export": ("save", "to_c", "to_onnx"),
     "nn": (

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from rondel.program import code as program_code
+from rondel.backends.cpu import code as program_code
 
 _Array: TypeAlias = Any  # a NumPy array or a DLPack capsule
 

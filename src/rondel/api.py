@@ -31,9 +31,9 @@ from rondel.store.files import Arrays
 from rondel.store.folder import CONFIG, ENCODER, FILES, Folder, History
 from rondel.store.writing import check_output
 from rondel.tasks import AnyTask, stored_task
-from rondel.tasks.base import Figures
-from rondel.tasks.parent import Parent
-from rondel.tasks.shared.own_cell import StoredForm
+from rondel.tasks.base import Metrics
+from rondel.tasks.base_model import BaseModel
+from rondel.tasks.shared.custom_cell import StoredForm
 from rondel.training import distributed
 from rondel.training.loop import Callback
 
@@ -218,11 +218,11 @@ class Model:
 
     def probe(self, data: Source, **options: object) -> "Probe":
         """The diagnostics of `network.rnn`, with the task's own loss on a sample of the data."""
-        from rondel.diagnostics.specimens import probe_of, steps_to_inspect
+        from rondel.diagnostics.sample_batches import probe_of, steps_to_inspect
 
         with self._using(options) as task:
             return probe_of(
-                task, task.specimen(_read(task, data), steps_to_inspect(task, wide=False))
+                task, task.sample_batch(_read(task, data), steps_to_inspect(task, wide=False))
             )
 
     def onnx_inputs(self, texts: "Iterable[object] | Path | DataFrame") -> Arrays:
@@ -255,7 +255,7 @@ class Model:
 
     def _backtest(
         self, source: Source, options: Mapping[str, object], plot: str | Path | None
-    ) -> tuple[Figures, "Predictions"]:
+    ) -> tuple[Metrics, "Predictions"]:
         if plot:
             self._check_output(plot, source, options)
         with self._using(options) as task:
@@ -376,11 +376,11 @@ def train(
     return model
 
 
-def _as_parent(start_from: object) -> Parent | None:
+def _as_parent(start_from: object) -> BaseModel | None:
     if isinstance(start_from, Model):
-        return Parent(start_from._folder, start_from._files, start_from._task)
+        return BaseModel(start_from._folder, start_from._files, start_from._task)
     if isinstance(start_from, str | Path):
-        return Parent(folder := Folder(start_from), folder.files())
+        return BaseModel(folder := Folder(start_from), folder.files())
     if start_from is not None:
         raise RondelError(f"start_from: expected a Model or its folder, got {start_from!r:.60}")
     return None

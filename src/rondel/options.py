@@ -147,13 +147,13 @@ class Options:
 
     # Not an option: whether these are a model's, which other data must be read to fit.
     of_model: bool = False
-    # Nor this: what builds an own cell in the run that trains it. A stored model has programs.
+    # Nor this: what builds a custom cell in the run that trains it. A stored model has programs.
     cell_class: "Callable[[int, int], nn.Module] | None" = None
     # Nor this: whether each spelling of a group's name is a group, as in format versions 1 and 2.
     exact_groups: bool = False
 
     @property
-    def own_cell(self) -> bool:
+    def custom_cell(self) -> bool:
         return self.cell is not None and self.cell not in BUILT_IN_CELLS
 
     @property
@@ -174,7 +174,7 @@ class Options:
             if getattr(options, name) not in (None, *choices, last):
                 raise RondelError(f"{flag(name)}: {task} takes {', '.join(choices)} or {last}")
         for name in ("layer_norm", "recurrent_dropout", "weight_dropout"):
-            if options.own_cell and getattr(options, name):
+            if options.custom_cell and getattr(options, name):
                 raise RondelError(
                     f"{flag(name)} is for rnn, lstm and gru; another cell has that in its own code"
                 )
@@ -196,7 +196,7 @@ class Options:
         return self.but(**{**defaults, **self.given()})
 
 
-class Settled(Options):
+class ResolvedOptions(Options):
     """The options of a model, whose defaults are filled in. A task's subclass names the further
     ones that are never None."""
 

@@ -26,10 +26,10 @@ from rondel.store.token_table import PRETRAINED
 from rondel.store.writing import same_file
 from rondel.task_list import TASKS
 from rondel.tasks import AnyTask, task_class
-from rondel.tasks.parent import Parent, keeping_old_classes, news
+from rondel.tasks.base_model import BaseModel, keeping_old_classes, news
 from rondel.tasks.pretrained import find_table
-from rondel.tasks.shared.holdout import Holdout, note_copies, note_learnt
-from rondel.tasks.shared.own_cell import StoredForm, find_cell, fingerprint
+from rondel.tasks.shared.custom_cell import StoredForm, find_cell, fingerprint
+from rondel.tasks.splitting.holdout import Holdout, note_copies, note_learnt
 from rondel.training import distributed
 from rondel.training.checkpoint import (
     CheckpointStore,
@@ -62,7 +62,7 @@ class Run:
         # Called before the first step and at each validation, with the share of the budget spent.
         self.watch: Callable[[AnyTask, float], None] = lambda task, progress: None
         self.callback: Callback | None = None
-        self.parent: Parent | None = None
+        self.parent: BaseModel | None = None
 
     def train(
         self,
@@ -91,7 +91,7 @@ class Run:
             if self._folder and task.config.encoder:
                 check_room_for_encoder(self._folder)
             stored_form = StoredForm(task.network)
-            if task.options.own_cell:
+            if task.options.custom_cell:
                 stored_form.check(task.options.cell)
             task.network.to(device)
             if distributed.rank():  # so that each process draws dropout masks of its own
@@ -179,7 +179,7 @@ class Run:
         return task, train, held_out
 
     def _prepare_child(
-        self, source: Source, valid: Source | None, start: Parent
+        self, source: Source, valid: Source | None, start: BaseModel
     ) -> tuple[AnyTask, Data, Data]:
         """The same, with the parent's weights in the network."""
         parent = start.for_child(self._task, self._options)
@@ -209,7 +209,7 @@ class Run:
         stored = dataclasses.replace(stored, options=_with_cell(self._resumed_options(stored)))
         with reporting_damage(home.path):
             kind = task_class(self._task, str(stored.facts.get("kind"))).for_stored(stored)
-            _draft(kind, stored.with_facts(kind.stored_facts(stored)))
+            _draft(kind, stored.with_metadata(kind.stored_metadata(stored)))
             task = kind.restored(stored)
             if stored.parent:
                 task.load_inherited_state(stored_group(home, "inherited"))
@@ -298,7 +298,7 @@ def _new_task(
 
 
 def _with_cell(options: Options) -> Options:
-    return options.but(cell_class=find_cell(str(options.cell))) if options.own_cell else options
+    return options.but(cell_class=find_cell(str(options.cell))) if options.custom_cell else options
 
 
 def _read_further(task: AnyTask, source: Source) -> Data:
@@ -357,7 +357,7 @@ def _refit(task: AnyTask, job: Job, at: Position) -> None:
 
 def _fingerprints(task: AnyTask, train: Data, held_out: Data) -> dict[str, str]:
     tokens = json.dumps([vocabulary.tokens for vocabulary in task.config.vocabularies.values()])
-    cell = {"cell": fingerprint(task.options.cell)} if task.options.own_cell else {}
+    cell = {"cell": fingerprint(task.options.cell)} if task.options.custom_cell else {}
     return cell | {
         "training data": train.digest(),
         "validation data": held_out.digest(),

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compare import assert_close
-from own_cells import Step, assert_equals_the_loop, plain_loop, results
+from custom_cells import Step, assert_equals_the_loop, plain_loop, results
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts

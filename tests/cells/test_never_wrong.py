@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from own_cells import Step, assert_equals_the_loop
+from custom_cells import Step, assert_equals_the_loop
 from torch import nn
 
 import rondel

@@ -6,12 +6,12 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from custom_cells import Step, assert_equals_the_loop
 from operator_cases import CASES, UNARY, WIDTH, assert_as_torch, points_of, value_and_gradients
-from own_cells import Step, assert_equals_the_loop
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rondel
-from rondel.nn.own_cells.program_cell import as_program, storable_copy
+from rondel.nn.custom_cells.program_cell import as_program, storable_copy
 from rondel.tracing.lowering.composites import COMPOSITES
 from rondel.tracing.lowering.formulas import FORMULAS
 

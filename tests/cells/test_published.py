@@ -5,7 +5,7 @@ import inspect
 import pytest
 import torch
 import torchrecurrent
-from own_cells import assert_equals_the_loop
+from custom_cells import assert_equals_the_loop
 from torch.utils._pytree import tree_map
 
 import rondel

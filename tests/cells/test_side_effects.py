@@ -22,12 +22,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from own_cells import Step, assert_equals_the_loop
+from custom_cells import Step, assert_equals_the_loop
 from torch import nn
 from torch.nn.utils import parametrize
 
 import rondel
-from rondel.nn.own_cells.program_cell import as_program, storable_copy
+from rondel.nn.custom_cells.program_cell import as_program, storable_copy
 from rondel.tracing import tracer
 
 X, H = torch.randn(7, 4, 3), torch.randn(4, 3)

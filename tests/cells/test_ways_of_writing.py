@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compare import assert_close
-from own_cells import Step, assert_equals_the_loop, results
+from custom_cells import Step, assert_equals_the_loop, results
 from torch import nn
 from torch.nn.utils import parametrizations
 

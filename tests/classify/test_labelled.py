@@ -15,8 +15,8 @@ from sklearn import metrics
 import rondel
 from rondel.options import Options
 from rondel.tasks.shared.batches import buckets
-from rondel.tasks.shared.holdout import random_split
 from rondel.tasks.shared.layers import recurrent, run_layer
+from rondel.tasks.splitting.holdout import random_split
 
 FILLER = ["the", "film", "was", "and", "so", "영화가", "정말", "a", "bit"]
 CUES = {"좋음": "최고다", "bad": "awful", "NA": "okay"}

@@ -16,7 +16,7 @@ from rondel.data.text.ngrams import ngrams_of
 from rondel.tasks.classify import linear_path
 from rondel.tasks.classify.explanation import heaviest_words
 from rondel.tasks.classify.linear_path import LinearPath, commonest_ngrams, fitted_shares
-from rondel.tasks.shared.holdout import Holdout
+from rondel.tasks.splitting.holdout import Holdout
 
 CUES = {"joy": ["lovely", "최고"], "anger": ["awful", "짜증"], "fear": ["scary", "무섭다"]}
 FILLERS = ["the", "film", "영화", "was", "정말", "we", "saw", "today", "그냥", "😀"]

@@ -8,8 +8,8 @@ import torch
 from triton_rig import EveryOperation, slow
 
 import rondel
-from rondel.engine.cuda import tiling
-from rondel.nn.own_cells import recurrent
+from rondel.backends.triton import tiling
+from rondel.nn.custom_cells import recurrent
 
 pytestmark = pytest.mark.skipif(not os.environ.get("RONDEL_COMPILE"), reason="`make test-triton`")
 

@@ -10,9 +10,9 @@ from compare import assert_close, doubled, random_state, results
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import rondel
-from rondel.engine import backends, cudnn, reference
+from rondel.backends import cudnn, reference, selection
 from rondel.nn.depth import run_truncated
-from rondel.options import Settled
+from rondel.options import ResolvedOptions
 from rondel.training.optimizer import Updater
 
 GPU = torch.cuda.is_available()
@@ -140,7 +140,7 @@ def test_second_derivatives(options, calls):
 
 @pytest.mark.parametrize("options", [{}, {"skip": "add"}], ids=str)
 def test_under_bfloat16_autocast_small_gradients_survive(options, monkeypatch):
-    monkeypatch.setattr(backends, "kernels_take", lambda x: False)
+    monkeypatch.setattr(selection, "kernels_take", lambda x: False)
     monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
     layer = rondel.LSTM(8, 8, 2, device=DEVICE, **options)
     x = torch.randn(20, 4, 8, device=DEVICE).bfloat16()
@@ -157,7 +157,7 @@ def test_under_bfloat16_autocast_small_gradients_survive(options, monkeypatch):
 def test_the_weight_average_leaves_the_weights_where_they_lie():
     layer = rondel.GRU(3, 4, device=DEVICE)
     start, places = copy.deepcopy(layer.state_dict()), [p.data_ptr() for p in layer.parameters()]
-    updater = Updater(layer, Settled(optimizer="sgd", lr=1.0, clip=0.0), average=True)
+    updater = Updater(layer, ResolvedOptions(optimizer="sgd", lr=1.0, clip=0.0), average=True)
     layer.weight_hh_l0.data.add_(1)
     with updater.averaged():
         torch.testing.assert_close(layer.state_dict(), start)

@@ -9,18 +9,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compare import assert_close
+from custom_cells import Step, assert_equals_the_loop, results
 from operator_cases import CASES, assert_as_torch, points_of, value_and_gradients
-from own_cells import Step, assert_equals_the_loop, results
 from torch import nn
 from torch.utils._pytree import tree_map
 from triton_rig import DEVICE, GPU, MARKS, EveryOperation, needs_gpu, rig, several_blocks, slow
 
 import rondel
-from rondel.engine.cuda import passes
-from rondel.engine.cuda.pieces import Division
-from rondel.nn.own_cells.cell_arguments import read_sequences
-from rondel.nn.own_cells.program_cell import as_program, storable_copy
-from rondel.program.values import POINTWISE, Program, make, source
+from rondel.backends.triton import passes
+from rondel.backends.triton.pieces import Division
+from rondel.ir.values import POINTWISE, Program, make, source
+from rondel.nn.custom_cells.cell_arguments import read_sequences
+from rondel.nn.custom_cells.program_cell import as_program, storable_copy
 
 pytestmark = MARKS
 __all__ = ["rig", "several_blocks"]  # fixtures, as a GPU runs this folder without conftest.py

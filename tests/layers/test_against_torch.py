@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 import rondel
 from rondel import _core
-from rondel.engine import cpu
+from rondel.backends.cpu import native
 
 SIZES = [1, 2, 3, 5, 7, 13, 15, 16, 17, 31, 33, 47, 64, 67, 130]
 
@@ -69,9 +69,9 @@ def test_random_shapes(cell, isa, threads):
 @pytest.fixture
 def plans(monkeypatch):
     """The plan of each native call, on a machine whose cores have 256 KiB of cache."""
-    found, make = [], cpu._pass
+    found, make = [], native._pass
     monkeypatch.setattr(
-        cpu, "_pass", lambda *given: found.append(make(*given).plan()) or make(*given)
+        native, "_pass", lambda *given: found.append(make(*given).plan()) or make(*given)
     )
     _core.assume_cache(256 << 10)
     yield found

@@ -5,7 +5,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 import rondel
 from rondel import _core
-from rondel.isa import current_isa
+from rondel.backends.cpu.isa import current_isa
 
 X, H = torch.zeros(4, 2, 3), torch.zeros(1, 2, 5)
 

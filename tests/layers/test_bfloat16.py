@@ -8,7 +8,8 @@ import torch
 from compare import doubled, draw, results
 
 import rondel
-from rondel import _core, isa
+from rondel import _core
+from rondel.backends.cpu import isa
 
 _USABLE = [name for name in _core.supported_isas() if name == "avx2" or _core.has_bfloat16(name)]
 

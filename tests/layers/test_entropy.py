@@ -4,7 +4,8 @@ import torch.nn.functional as F
 from compare import assert_close
 
 import rondel
-from rondel.engine import cross_entropy, entropy
+from rondel.backends import entropy
+from rondel.backends.entropy import cross_entropy
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

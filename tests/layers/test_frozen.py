@@ -16,7 +16,7 @@ from torch.nn.utils import parametrizations, prune
 
 import rondel
 from rondel import _core
-from rondel.program.narrow import narrowed, widened
+from rondel.ir.quantization import dequantize, quantize
 from rondel.runtime import Stream
 
 PRECISIONS = ["float32", "float16", "int8"]
@@ -28,7 +28,7 @@ def rounded(layer, precision):
     twin = copy.deepcopy(layer).eval()
     for weight in twin.parameters():
         if weight.dim() == 2 and precision != "float32":
-            weight.data = torch.tensor(widened(*narrowed(weight.detach().numpy(), precision)))
+            weight.data = torch.tensor(dequantize(*quantize(weight.detach().numpy(), precision)))
     return doubled(twin)
 
 

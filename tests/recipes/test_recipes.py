@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import rondel
-from rondel.engine import cpu
+from rondel.backends.cpu import native
 
 pytestmark = [
     pytest.mark.skipif(os.environ.get("RONDEL_RECIPES") != "1", reason="needs RONDEL_RECIPES=1"),
@@ -43,8 +43,8 @@ def calls(monkeypatch):
 
         monkeypatch.setattr(owner, attribute, counted)
 
-    count(cpu, "forward", "forward")
-    count(cpu, "backward", "backward")
+    count(native, "forward", "forward")
+    count(native, "backward", "backward")
     count(torch.nn.LSTM, "forward", "torch")
     return counts
 

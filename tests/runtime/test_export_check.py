@@ -339,7 +339,7 @@ def test_a_module_that_needs_float64_is_refused(tmp_path):
 
 
 def test_the_onnx_graph_is_checked_too(tmp_path, monkeypatch):
-    from rondel.export.onnx.nodes import Nodes
+    from rondel.backends.onnx.nodes import Nodes
 
     add = Nodes.add
     monkeypatch.setattr(

@@ -6,13 +6,13 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from custom_cells import Step
 from headers import STRICT, command
 from operator_cases import BINARY, TERNARY, UNARY, WIDTH, assert_as_torch, points_of
-from own_cells import Step
 
 import rondel
-from rondel.nn.own_cells.program_cell import as_program, storable_copy
-from rondel.program.network import Interface, Network
+from rondel.ir.network import Interface, Network
+from rondel.nn.custom_cells.program_cell import as_program, storable_copy
 from rondel.runtime.files import write_file
 
 GROUPS = {"unary": UNARY, "binary": BINARY, "ternary": TERNARY}

@@ -37,7 +37,7 @@ def test_onnx_takes_the_modules_tensors_and_carries_the_state(tmp_path, name):
     rondel.to_onnx(model, path := tmp_path / "model.onnx", example=frames(axes, 5, 2))
     onnx.checker.check_model(graph := onnx.load(path), full_check=True)
     native = {"GRU", "LSTM", "RNN"} & {node.op_type for node in graph.graph.node}
-    assert bool(native) == (name not in ("characters", "no batch", "own cells"))
+    assert bool(native) == (name not in ("characters", "no batch", "custom cells"))
     session = onnxruntime.InferenceSession(path)
     about = json.loads(session.get_modelmeta().custom_metadata_map["initial_state"])
     first = [np.float32(part)[:, None].repeat(rows, 1) for part in about]

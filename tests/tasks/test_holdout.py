@@ -19,7 +19,7 @@ from rondel.store.folder import Folder
 from rondel.tasks import stored_task
 from rondel.tasks.guess_learnt import guess_learnt
 from rondel.tasks.lm.passages import find_passages, split_corpus
-from rondel.tasks.shared.holdout import Holdout, array_bytes, hashes_of, text_bytes
+from rondel.tasks.splitting.holdout import Holdout, array_bytes, hashes_of, text_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore::rondel.RondelWarning")
 

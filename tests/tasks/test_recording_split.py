@@ -9,10 +9,10 @@ from rondel.data.readers import read
 from rondel.options import Options
 from rondel.store.bloom import BloomFilter
 from rondel.store.scaling import Scaling
-from rondel.tasks.shared.holdout import NOTHING_UNSEEN, Holdout
-from rondel.tasks.shared.repeats import first_occurrences
 from rondel.tasks.signals.split import split_for_released
 from rondel.tasks.signals.task import RegressFrames
+from rondel.tasks.splitting.holdout import NOTHING_UNSEEN, Holdout
+from rondel.tasks.splitting.repeats import first_occurrences
 from rondel.tasks.tag.frames import TagFrames
 
 pytestmark = pytest.mark.filterwarnings("ignore::rondel.RondelWarning")

@@ -20,9 +20,9 @@ import rondel
 from rondel.data.readers import read
 from rondel.options import Options
 from rondel.runtime import Stream
-from rondel.tasks.shared.holdout import Holdout
 from rondel.tasks.signals.sizes import settle_options
 from rondel.tasks.signals.split import split_signals
+from rondel.tasks.splitting.holdout import Holdout
 
 pytestmark = pytest.mark.filterwarnings("ignore::rondel.RondelWarning")
 ROOT, HEATER = Path(__file__).parents[2], samples.data_of("signals")

@@ -12,8 +12,8 @@ from typer import Argument, Option
 import rondel
 from rondel.cli.flags import OnceEach, with_config, with_options
 from rondel.errors import RondelError
+from rondel.ir.quantization import Precision
 from rondel.options import Options
-from rondel.program.narrow import Precision
 from rondel.task_list import TASKS
 from rondel.terminal import say, write_data
 
@@ -241,9 +241,9 @@ def info(as_json: AsJson = False) -> None:
     """Show the versions, the instruction set, the threads and the GPU."""
     import torch
 
+    from rondel.backends.cpu.isa import current_isa
+    from rondel.backends.cpu.native import threads
     from rondel.cli.show import show_json
-    from rondel.engine.cpu import threads
-    from rondel.isa import current_isa
 
     facts = {
         "rondel": rondel.__version__,

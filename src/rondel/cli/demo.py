@@ -18,7 +18,7 @@ from rondel.run import Run
 from rondel.runtime.sampler import Sampler, generate
 from rondel.store.folder import Folder
 from rondel.tasks import AnyTask
-from rondel.tasks.shared.own_cell import StoredForm
+from rondel.tasks.shared.custom_cell import StoredForm
 
 _MARK = ".demo"  # in a folder that the demo made, and so may replace
 

@@ -20,7 +20,7 @@ Layer = Callable[[Tensor], Tensor]
 
 def show_gains() -> None:
     pairs = {"LSTM over nn.LSTM": _built_in(nn.LSTM), "GRU over nn.GRU": _built_in(nn.GRU)}
-    pairs["an own cell over its Python loop"] = _own_cell
+    pairs["a custom cell over its Python loop"] = _own_cell
     rows = [
         [
             name,

@@ -22,14 +22,14 @@ class Activity:
 
     Attributes:
         values: [layers, T, N, units] for "hidden", an LSTM's "cell" and each gate, by name. An
-            own cell has its output as "hidden", the other parts of its state that are as wide as
+            custom cell has its output as "hidden", the other parts of its state that are as wide as
             "cell", "state 3" and so on, and its sigmoids as "gate 1" and so on.
         live: [T, N], true where a row has a step. Values are 0 elsewhere.
         saturation: [layers, units] for each gate and a bounded "hidden": the share of steps that
             lie within 0.1 of an end of its range.
         dead: [layers, units], true for a unit whose output hardly ever changes.
         memory: [layers, units], the steps in which a unit's mean forget or update gate shrinks
-            its content to 1/e. None for a vanilla RNN and for an own cell.
+            its content to 1/e. None for a vanilla RNN and for a custom cell.
     """
 
     values: dict[str, Array]

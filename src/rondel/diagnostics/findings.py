@@ -10,7 +10,7 @@ from rondel.diagnostics.results.scores import MEASURES, comparison
 from rondel.options import Options
 from rondel.store.folder import History
 from rondel.tasks import AnyTask
-from rondel.tasks.base import Figures
+from rondel.tasks.base import Metrics
 
 TRACKED = {
     "quotes": "being inside quotation marks",
@@ -33,7 +33,7 @@ _Found = tuple[str, float, str, str]  # a Finding's values
 
 
 def findings(
-    figures: Measurements, scores: Figures, task: AnyTask, history: History
+    figures: Measurements, scores: Metrics, task: AnyTask, history: History
 ) -> list[Finding]:
     options = task.options
     found = [
@@ -99,7 +99,7 @@ def _reach(figures: Measurements) -> int:
     return max(len(layer["gradient_norms"]) for layer in figures["layers"])
 
 
-def _results(scores: Figures) -> Iterator[_Found]:
+def _results(scores: Metrics) -> Iterator[_Found]:
     """A forecast's verdict allows for noise, and weighs its series alike."""
     found = comparison(scores)
     if not found or (
@@ -187,7 +187,7 @@ def _units(figures: Measurements, options: Options) -> Iterator[_Found]:
 
 
 def _lacks_norm(options: Options) -> bool:
-    return not (options.layer_norm or options.own_cell)
+    return not (options.layer_norm or options.custom_cell)
 
 
 def _slower(options: Options) -> str:

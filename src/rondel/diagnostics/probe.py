@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from rondel.backends.reference.cells import Named
 from rondel.diagnostics.activity import Activity, Array, summarise
-from rondel.diagnostics.subjects import BuiltIn, OwnCell, Subject, gradients
-from rondel.engine.cells import Named
+from rondel.diagnostics.subjects import BuiltIn, CustomCell, Subject, gradients
 from rondel.nn import Recurrent, Stacked
 from rondel.nn.arguments import Lengths
 from rondel.tracing.structure import Tree
@@ -34,7 +34,7 @@ class Flow(NamedTuple):
 
 
 class Probe:
-    """Diagnostics of a rondel or torch.nn layer on one batch. `constants` are for an own cell.
+    """Diagnostics of a rondel or torch.nn layer on one batch. `constants` are for a custom cell.
 
     `loss(output, state)` gets what the layer returns, and gives a scalar; `activity` needs none.
     The probe works on a float64 copy of the layer in eval mode, and leaves the layer as it was.
@@ -56,7 +56,7 @@ class Probe:
         self._loss = loss
         self._subject: Subject
         if isinstance(layer, Recurrent | Stacked):
-            self._subject = OwnCell(layer, input, hx, constants, lengths)
+            self._subject = CustomCell(layer, input, hx, constants, lengths)
         elif constants:
             raise TypeError("constants: only a cell of one's own takes any")
         else:

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from rondel.engine import Call, reference
-from rondel.engine.cells import Named
+from rondel.backends import reference
+from rondel.backends.call import Call
+from rondel.backends.reference.cells import Named
 from rondel.nn.arguments import Lengths, read_arguments, write_results
-from rondel.nn.own_cells.cell_arguments import CellCall, read_sequences
-from rondel.nn.own_cells.program_cell import ProgramCell
-from rondel.nn.own_cells.recurrent import Recurrent
-from rondel.nn.own_cells.stacked import Stacked, run_in_windows
+from rondel.nn.custom_cells.cell_arguments import CellCall, read_sequences
+from rondel.nn.custom_cells.program_cell import ProgramCell
+from rondel.nn.custom_cells.recurrent import Recurrent
+from rondel.nn.custom_cells.stacked import Stacked, run_in_windows
 from rondel.nn.snapshot import snapshot
 from rondel.nn.truncation import run_cut
 from rondel.tracing.structure import StepResult, Tree, flatten
@@ -124,7 +125,7 @@ class BuiltIn:
 _Step = Callable[[int, nn.Module, int, Callable[..., StepResult]], StepResult]
 
 
-class OwnCell:
+class CustomCell:
     def __init__(
         self,
         layer: Recurrent | Stacked,

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from rondel.export.reference import Reference, shape_of
-from rondel.program.built_in import spell_out
-from rondel.program.network import Axes, Network
-from rondel.program.values import Value, rewrite, with_args
+from rondel.ir.built_in import spell_out
+from rondel.ir.network import Axes, Network
+from rondel.ir.values import Value, rewrite, with_args
 from rondel.runtime import Stream
 from rondel.runtime.shared import Shared
 from rondel.tracing.refusal import Unfusable

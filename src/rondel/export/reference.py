@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from rondel.export.module_state import ModuleState
+from rondel.ir.network import Axes
 from rondel.nn.freezing import plain_copy
-from rondel.program.network import Axes
 from rondel.tracing.refusal import Unfusable
 from rondel.tracing.structure import flatten
 

@@ -13,19 +13,19 @@ from torch.nn.utils.weight_norm import WeightNorm
 from rondel.errors import RondelError
 from rondel.export.module_state import left_unchanged
 from rondel.export.whole_model import Runs, traced_network
+from rondel.ir.network import Network
+from rondel.ir.quantization import Precision
+from rondel.nn.custom_cells.recurrent import Recurrent
+from rondel.nn.custom_cells.stacked import Stacked
 from rondel.nn.freezing import precision_of
-from rondel.nn.own_cells.recurrent import Recurrent
-from rondel.nn.own_cells.stacked import Stacked
 from rondel.nn.snapshot import assemble, is_plain_layer, snapshot
 from rondel.nn.stack import Stack
-from rondel.program.narrow import Precision
-from rondel.program.network import Network
 from rondel.runtime.files import Design, Layer, layer_sizes, write_file
 from rondel.runtime.shared import Content, StoredModel, read_content
 from rondel.store.folder import Folder
 from rondel.store.paths import existing
 from rondel.store.writing import check_output
-from rondel.tasks.shared.own_cell import StoredForm
+from rondel.tasks.shared.custom_cell import StoredForm
 
 if TYPE_CHECKING:
     from rondel.api import Model

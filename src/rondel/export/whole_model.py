@@ -13,10 +13,10 @@ from rondel.errors import FormatError, RondelError
 from rondel.export.check import Check, Run
 from rondel.export.module_state import ModuleState
 from rondel.export.reference import Reference, shape_of
+from rondel.ir.network import Axes, Network
+from rondel.nn.custom_cells.cell_arguments import CellCall
+from rondel.nn.custom_cells.recurrent import Recurrent
 from rondel.nn.freezing import plain_copy
-from rondel.nn.own_cells.cell_arguments import CellCall
-from rondel.nn.own_cells.recurrent import Recurrent
-from rondel.program.network import Axes, Network
 from rondel.runtime.files import put_together, taken_apart
 from rondel.tracing.example import RowSpec
 from rondel.tracing.refusal import Unfusable, current_line

@@ -1,9 +1,9 @@
 """The layers, and the helpers that go with them."""
 
+from rondel.nn.custom_cells.recurrent import Recurrent
+from rondel.nn.custom_cells.stacked import Stacked
 from rondel.nn.freezing import freeze
 from rondel.nn.layers import GRU, LSTM, RNN
-from rondel.nn.own_cells.recurrent import Recurrent
-from rondel.nn.own_cells.stacked import Stacked
 from rondel.nn.steps import GRUCell, LSTMCell, RNNCell
 from rondel.nn.swap import accelerate, restore
 from rondel.nn.truncation import detach, windows

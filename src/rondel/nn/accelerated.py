@@ -7,7 +7,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor, nn
 
-from rondel.engine.packed import PackedWeights
+from rondel.backends.packed import PackedWeights
 from rondel.errors import RondelError, RondelWarning
 from rondel.nn.recast import as_torch, check_restorable
 from rondel.tracing.structure import Tree

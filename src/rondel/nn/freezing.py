@@ -8,11 +8,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from rondel.engine.packed import PackedWeights
+from rondel.backends.packed import PackedWeights
+from rondel.ir.quantization import Precision, check_precision
 from rondel.nn.accelerated import Accelerated
-from rondel.nn.own_cells.recurrent import Recurrent
+from rondel.nn.custom_cells.recurrent import Recurrent
 from rondel.nn.swap import Model, swap
-from rondel.program.narrow import Precision, check_precision
 
 
 def freeze(model: Model, weights: Precision = "float32") -> Model:

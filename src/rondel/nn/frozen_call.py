@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from rondel import engine
-from rondel.engine.packed import PackedWeights
+from rondel.backends import dispatch
+from rondel.backends.packed import PackedWeights
 from rondel.errors import RondelError
 from rondel.tracing.structure import Tree, flatten
 
@@ -16,14 +16,14 @@ with torch.inference_mode(False):
 
 
 def under_torch_compile() -> bool:
-    return torch.compiler.is_dynamo_compiling() and not engine.exporting()
+    return torch.compiler.is_dynamo_compiling() and not dispatch.exporting()
 
 
 def is_guarded(packs: PackedWeights) -> bool:
     """Whether the call has to go through `frozen_call`. An export takes the plain weights."""
     if not packs.frozen or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return packs.frozen and under_torch_compile()
-    if engine.transformed():
+    if dispatch.transformed():
         transforms = torch._C._functorch.get_interpreter_stack() or []
         return not transforms or any(each.key().name != "Vmap" for each in transforms)
     return torch.is_grad_enabled()
@@ -33,7 +33,7 @@ def frozen_call(forward: Callable[..., Tree], *arguments: object, **options: obj
     """Its results, whose backward says why there is none. It runs between compiled graphs."""
     if under_torch_compile():
         return torch.compiler.disable(forward)(*arguments, **options)
-    if engine.transformed():
+    if dispatch.transformed():
         raise _refusal()
     with torch.no_grad():
         results, structure = flatten(forward(*arguments, **options))

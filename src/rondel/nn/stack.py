@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from rondel import engine
-from rondel.engine import cudnn, reference
+from rondel.backends import cudnn, dispatch, reference, selection
+from rondel.backends.call import Call
 from rondel.nn.accelerated import Accelerated, check_call, through_fx
 from rondel.nn.arguments import Arguments, Lengths, read_arguments, write_results
 from rondel.nn.depth import Depth, check_probability, check_wiring
@@ -20,7 +20,7 @@ from rondel.nn.recast import OPTIONS, acts_as_torch, options_beyond_torch
 from rondel.nn.truncation import run_cut
 from rondel.tracing.structure import Tree
 
-Run = Callable[[engine.Call], Sequence[Tensor]]
+Run = Callable[[Call], Sequence[Tensor]]
 
 
 class Stack(Depth, Accelerated, nn.RNNBase):
@@ -92,7 +92,7 @@ class Stack(Depth, Accelerated, nn.RNNBase):
         weights = self._weights()
         given = read_arguments(self, weights[0][0], input, hx, lengths, resets)
         call = self._call(0, given.x, given, weights, False)
-        return engine.describe(given.x, call, self._plain(given))
+        return selection.describe(given.x, call, self._plain(given))
 
     def forward(
         self,
@@ -115,7 +115,7 @@ class Stack(Depth, Accelerated, nn.RNNBase):
         weights = self._weights()
         check_call(self, weights[0][0])
         given = read_arguments(self, weights[0][0], input, hx, lengths, resets)
-        if engine.torch_serves(given.x) and self._plain(given) and not engine.transformed():
+        if selection.torch_serves(given.x) and self._plain(given) and not dispatch.transformed():
             y, *state = self._run_torch(given, weights)
         else:
             y, *state = self._run(given, weights)
@@ -179,7 +179,7 @@ class Stack(Depth, Accelerated, nn.RNNBase):
             if self._packed and not run:
                 y, *final = self._packed.run(call, layer)
             else:
-                y, *final = (run or engine.run)(call)
+                y, *final = (run or dispatch.run)(call)
             return y, final
 
         x, finals = self._through_layers(given.x, run_layer)
@@ -188,7 +188,7 @@ class Stack(Depth, Accelerated, nn.RNNBase):
 
     def _call(
         self, layer: int, x: Tensor, given: Arguments, weights: list[list[Tensor]], training: bool
-    ) -> engine.Call:
+    ) -> Call:
         directions = 2 if self.bidirectional else 1
         places = slice(layer * directions, (layer + 1) * directions)
         state = given.state if self.num_layers == 1 else [part[places] for part in given.state]
@@ -209,7 +209,7 @@ class Stack(Depth, Accelerated, nn.RNNBase):
         if training and self.recurrent_dropout:
             masks = F.dropout(inputs[0].new_ones(state[0].shape), self.recurrent_dropout)
         names = " ".join(self._all_weights[0]).replace("_l0", "")
-        return engine.Call(
+        return Call(
             inputs,
             given.lengths,
             given.batch_sizes,

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from rondel import engine
-from rondel.engine.backends import forced
-from rondel.engine.step import run_step
+from rondel.backends import dispatch
+from rondel.backends.selection import forced
+from rondel.backends.step import run_step
 from rondel.nn.accelerated import Accelerated, through_fx
 from rondel.nn.frozen_call import frozen_call, is_guarded
 
@@ -47,7 +47,7 @@ def _is_watched() -> bool:
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._is_tracing()
         or torch.is_autocast_enabled("cpu")
-        or engine.transformed()
+        or dispatch.transformed()
         or forced() == "reference"
     )
 

@@ -15,8 +15,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from rondel.nn.accelerated import Accelerated, needs_torchs_layers
 from rondel.nn.arguments import Lengths
+from rondel.nn.custom_cells.recurrent import Recurrent
 from rondel.nn.layers import GRU, LSTM, RNN
-from rondel.nn.own_cells.recurrent import Recurrent
 from rondel.nn.recast import OPTIONS, as_torch, check_restorable, class_of, recast
 from rondel.nn.stack import Stack
 from rondel.nn.steps import GRUCell, LSTMCell, RNNCell

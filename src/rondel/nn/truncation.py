@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from rondel import engine
+from rondel.backends import dispatch
+from rondel.backends.call import Call
 from rondel.tracing.structure import flatten
 
 State = TypeVar("State")
@@ -41,7 +42,7 @@ def detach(state: State) -> State:
     return structure.build([part if part is None else part.detach() for part in parts])
 
 
-def run_cut(call: engine.Call, length: int) -> Sequence[Tensor]:
+def run_cut(call: Call, length: int) -> Sequence[Tensor]:
     """Runs a padded layer window by window: the same results, but no gradient crosses a cut."""
     x, initial = call.x, call.state
     starts, both = range(0, len(x), length), len(initial[0]) == 2
@@ -50,7 +51,7 @@ def run_cut(call: engine.Call, length: int) -> Sequence[Tensor]:
         frames = x[start : start + length]
         lengths = None if call.lengths is None else (call.lengths - start).clamp(0, len(frames))
         inputs = [frames, *state, *call.inputs[1 + len(state) :]]
-        return engine.run(call._replace(inputs=inputs, lengths=lengths))
+        return dispatch.run(call._replace(inputs=inputs, lengths=lengths))
 
     # The reverse direction enters a window from the one after it, so that sweep comes first.
     behind = [initial]

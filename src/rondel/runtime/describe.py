@@ -7,12 +7,10 @@ import numpy as np
 
 from rondel.arrays import Floats
 from rondel.errors import FormatError, RondelError
-from rondel.options import Settled, each
-from rondel.parsing import Entries, entry, record
-from rondel.program.built_in import NAMES, BuiltIn
-from rondel.program.network import Axes, Builder, Interface, Network
-from rondel.program.stored import StoredCell
-from rondel.program.values import (
+from rondel.ir.built_in import NAMES, BuiltIn
+from rondel.ir.network import Axes, Builder, Interface, Network
+from rondel.ir.serialization import StoredCell
+from rondel.ir.values import (
     Value,
     gather,
     join,
@@ -25,6 +23,8 @@ from rondel.program.values import (
     substitute,
     where,
 )
+from rondel.options import ResolvedOptions, each
+from rondel.parsing import Entries, entry, record
 from rondel.runtime.files import Design, check_floats, layer_sizes
 from rondel.store.config import StoredConfig
 from rondel.store.files import Arrays
@@ -56,7 +56,7 @@ def model_network(config: StoredConfig, weights: Weights) -> Network:
             f"this {config.task} model does not run as a stream; a language model does, and so do "
             "those that tag, classify or score numbers"
         )
-    design = Design.of_model(Settled.of(config.options))
+    design = Design.of_model(ResolvedOptions.of(config.options))
     check_causal(design)
     check_floats({n: a for n, a in weights.arrays.items() if not n.startswith("neighbours.")})
     describe = _language if config.task == "lm" else _of_frames

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from rondel.errors import FormatError, RondelError
-from rondel.options import Settled
+from rondel.ir.built_in import GATES
+from rondel.ir.network import Axes, Interface, Network
+from rondel.ir.quantization import Precision, dequantize, quantize
+from rondel.ir.serialization import StoredCell
+from rondel.options import ResolvedOptions
 from rondel.parsing import Json, entry, record
-from rondel.program.built_in import GATES
-from rondel.program.narrow import Precision, narrowed, widened
-from rondel.program.network import Axes, Interface, Network
-from rondel.program.stored import StoredCell
 from rondel.store.files import (
     FORMAT_VERSION,
     Arrays,
@@ -38,7 +38,7 @@ class Design(NamedTuple):
     merge: str = "concat"
 
     @classmethod
-    def of_model(cls, options: Settled) -> "Design":
+    def of_model(cls, options: ResolvedOptions) -> "Design":
         cell = "rnn_tanh" if options.cell == "rnn" else options.cell
         return cls(cell, options.layers, options.skip, bool(options.bidirectional))
 
@@ -52,7 +52,7 @@ def write_file(path: Path, content: Layer | Network, precision: Precision) -> No
     arrays, about = taken_apart(content)
     for name, array in list(arrays.items()):
         if precision != "float32" and array.ndim == 2 and np.isfinite(array).all():
-            arrays[name], arrays[name + _SCALES] = narrowed(array, precision)
+            arrays[name], arrays[name + _SCALES] = quantize(array, precision)
     write_arrays(path, arrays, {"format_version": FORMAT_VERSION, **about})
 
 
@@ -68,7 +68,7 @@ def read_file(path: Path) -> tuple[Layer | Network, Precision]:
             if arrays[name].ndim != 2 or arrays[name + _SCALES].shape != arrays[name].shape[:1]:
                 raise FormatError(f"{name} does not fit its scales")
             precision = "int8" if arrays[name].dtype == np.int8 else "float16"
-            arrays[name] = widened(arrays[name], arrays.pop(name + _SCALES))
+            arrays[name] = dequantize(arrays[name], arrays.pop(name + _SCALES))
         check_floats(arrays)
         return put_together(arrays, about), precision
 

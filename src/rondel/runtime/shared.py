@@ -9,12 +9,12 @@ import numpy as np
 
 from rondel import _core
 from rondel.arrays import Floats32
-from rondel.isa import current_isa
+from rondel.backends.cpu.compiler import compile_program
+from rondel.backends.cpu.isa import current_isa
+from rondel.ir.built_in import NAMES
+from rondel.ir.network import Network
+from rondel.ir.quantization import Precision
 from rondel.parsing import Json, parsing
-from rondel.program.built_in import NAMES
-from rondel.program.compiler import compile_program
-from rondel.program.narrow import Precision
-from rondel.program.network import Network
 from rondel.runtime.describe import layer_network, model_network
 from rondel.runtime.files import Layer, layer_sizes, put_together, read_file, taken_apart
 from rondel.store.config import StoredConfig

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from rondel.arrays import Flags, Floats32, Integers
 from rondel.errors import RondelError
-from rondel.program.narrow import Precision, check_precision
+from rondel.ir.quantization import Precision, check_precision
 from rondel.runtime.shared import Shared, open_shared
 from rondel.store.paths import existing
 from rondel.store.vocabulary import split

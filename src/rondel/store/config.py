@@ -11,7 +11,7 @@ from rondel.store.bloom import BloomFilter
 from rondel.store.label_type import LabelType
 from rondel.store.vocabulary import Vocabulary
 
-Facts = TypeVar("Facts", covariant=True)
+Metadata = TypeVar("Metadata", covariant=True)
 Other = TypeVar("Other")
 
 
@@ -24,10 +24,12 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class ModelConfig(Generic[Facts]):
+class ModelConfig(Generic[Metadata]):
     task: str
     options: Options
-    facts: Facts  # a task's dataclass of what it learnt from the data, such as classes and scales
+    facts: (
+        Metadata  # a task's dataclass of what it learnt from the data, such as classes and scales
+    )
     vocabularies: Mapping[str, Vocabulary] = field(default_factory=dict)
     encoder: Path | None = None  # the folder of a frozen image encoder, which is copied in
     asked: Mapping[str, object] = field(default_factory=dict)  # the options that were given
@@ -35,8 +37,8 @@ class ModelConfig(Generic[Facts]):
     parent: Origin | None = None
     learnt: BloomFilter | None = None  # of its examples and its base's; formats 1 and 2 have none
 
-    def with_facts(self, facts: Other) -> "ModelConfig[Other]":
-        return cast("ModelConfig[Other]", dataclasses.replace(self, facts=cast(Facts, facts)))
+    def with_metadata(self, facts: Other) -> "ModelConfig[Other]":
+        return cast("ModelConfig[Other]", dataclasses.replace(self, facts=cast(Metadata, facts)))
 
     def stored(self) -> "StoredConfig":
         """With the facts as JSON has them, but for those that are None, and with no path."""
@@ -44,9 +46,9 @@ class ModelConfig(Generic[Facts]):
         facts = dataclasses.asdict(self.facts)
         present = {name: value for name, value in facts.items() if value is not None}
         if not self.learnt:  # a model of format 1 or 2 finds its images by their path
-            return self.with_facts(present)
+            return self.with_metadata(present)
         return dataclasses.replace(
-            self.with_facts(present),
+            self.with_metadata(present),
             options=self.options.but(**without_folders(self.task, self.options.given())),
             asked=without_folders(self.task, self.asked),
         )

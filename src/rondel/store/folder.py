@@ -48,7 +48,7 @@ History = list[dict[str, float]]  # the figures of each validation
 
 class Weights(NamedTuple):
     arrays: Arrays
-    programs: Mapping[str, object] = {}  # the JSON of each own cell, by its name in the network
+    programs: Mapping[str, object] = {}  # the JSON of each custom cell, by its name in the network
 
 
 def check_history(history: History, needed: bool = False) -> None:

@@ -9,7 +9,7 @@ from rondel.store.files import reporting_damage
 from rondel.store.folder import Folder
 from rondel.task_list import TASKS
 from rondel.tasks.base import AnyTask
-from rondel.tasks.shared.own_cell import put_programs
+from rondel.tasks.shared.custom_cell import put_programs
 from rondel.training.checkpoint import load_weights, to_tensors
 
 __all__ = ["AnyTask", "stored_task", "task_class"]

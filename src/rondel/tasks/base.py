@@ -15,15 +15,15 @@ from rondel.data import readers
 from rondel.data.reading import Known
 from rondel.data.tables.source import Source
 from rondel.errors import RondelError
-from rondel.options import Options, Settled, Value
+from rondel.options import Options, ResolvedOptions, Value
 from rondel.store.config import ModelConfig, StoredConfig
 from rondel.store.schema import converted
 from rondel.store.vocabulary import Vocabulary
 from rondel.tasks.shared.graph import Graph
-from rondel.tasks.shared.holdout import Holdout
 from rondel.tasks.shared.inheriting import inherit_weights
 from rondel.tasks.shared.layers import TaskNetwork
-from rondel.tasks.shared.specimen import Alignment, Specimen
+from rondel.tasks.shared.sample_batch import Alignment, SampleBatch
+from rondel.tasks.splitting.holdout import Holdout
 from rondel.training.checkpoint import load_weights, weights_of
 from rondel.training.job import Epoch, Job, Validation
 from rondel.training.loop import Tensors, on_device
@@ -33,15 +33,15 @@ if TYPE_CHECKING:
 
 Data = TypeVar("Data", bound=readers.Data)  # what the task's reader gives
 Encoded = TypeVar("Encoded")  # the same as numbers
-Facts = TypeVar("Facts")  # a dataclass of what `design` learns from the data
-Figures = dict[str, object]  # the keys of `eval --json`
+Metadata = TypeVar("Metadata")  # a dataclass of what `design` learns from the data
+Metrics = dict[str, object]  # the keys of `eval --json`
 
 
-class Task(abc.ABC, Generic[Data, Encoded, Facts]):
+class Task(abc.ABC, Generic[Data, Encoded, Metadata]):
     """A subclass builds its `network` in `__init__`, from the config alone."""
 
-    facts_type: ClassVar[type]
-    options_type: ClassVar[type[Settled]] = Settled
+    metadata_type: ClassVar[type]
+    options_type: ClassVar[type[ResolvedOptions]] = ResolvedOptions
     average: ClassVar[bool] = True  # whether a moving average of the weights is what is kept
     rowwise: ClassVar[bool] = False  # whether a row's prediction rests on that row alone
     plots: ClassVar[bool] = False  # whether its predictions have panels to draw
@@ -50,7 +50,7 @@ class Task(abc.ABC, Generic[Data, Encoded, Facts]):
     stepwise: bool = False  # whether its graph is the stream's step, and not `graph`
     network: TaskNetwork
 
-    def __init__(self, config: ModelConfig[Facts]) -> None:
+    def __init__(self, config: ModelConfig[Metadata]) -> None:
         self.config, self.facts = config, config.facts
         self.options = self.options_type.of(config.options)
 
@@ -77,10 +77,10 @@ class Task(abc.ABC, Generic[Data, Encoded, Facts]):
 
     @classmethod
     @abc.abstractmethod
-    def design(cls, data: Data, options: Options) -> ModelConfig[Facts]:
+    def design(cls, data: Data, options: Options) -> ModelConfig[Metadata]:
         """Fits vocabularies and scales to the training part, and settles every option."""
 
-    def completed_config(self, train: Data, valid: Data) -> ModelConfig[Facts]:
+    def completed_config(self, train: Data, valid: Data) -> ModelConfig[Metadata]:
         """The config, with the facts that rest on the validation part too."""
         return self.config
 
@@ -111,13 +111,13 @@ class Task(abc.ABC, Generic[Data, Encoded, Facts]):
         """Those of the data alone, for each of this model's that may grow."""
         return {}
 
-    def grown(self, data: Data) -> ModelConfig[Facts]:
+    def grown(self, data: Data) -> ModelConfig[Metadata]:
         """In the place of `design`: the parent's config, with the data's tokens and classes."""
         known, found = self.config.vocabularies, self.vocabularies_of(data)
         joined = {name: known[name].joined(own) for name, own in found.items()}
         return dataclasses.replace(self.config, vocabularies={**known, **joined})
 
-    def completed_from(self, parent: Self, train: Data, valid: Data) -> ModelConfig[Facts]:
+    def completed_from(self, parent: Self, train: Data, valid: Data) -> ModelConfig[Metadata]:
         """In the place of `completed_config`."""
         return self.config
 
@@ -166,13 +166,13 @@ class Task(abc.ABC, Generic[Data, Encoded, Facts]):
         return cls
 
     @classmethod
-    def stored_facts(cls, stored: StoredConfig) -> Facts:
-        return converted(stored.facts, cls.facts_type)
+    def stored_metadata(cls, stored: StoredConfig) -> Metadata:
+        return converted(stored.facts, cls.metadata_type)
 
     @classmethod
     def restored(cls, stored: StoredConfig) -> Self:
         """Raises a FormatError that names what is wrong with the config."""
-        task = cls(stored.with_facts(cls.stored_facts(stored)))
+        task = cls(stored.with_metadata(cls.stored_metadata(stored)))
         task.check()
         return task
 
@@ -199,10 +199,10 @@ class Task(abc.ABC, Generic[Data, Encoded, Facts]):
         return Known()
 
     @abc.abstractmethod
-    def evaluate(self, data: Data) -> Figures:
+    def evaluate(self, data: Data) -> Metrics:
         """Has "examples", and "baseline": a "method" and some of the same figures."""
 
-    def backtest(self, data: Data) -> tuple[Figures, "Predictions"]:
+    def backtest(self, data: Data) -> tuple[Metrics, "Predictions"]:
         """The same figures, and every forecast that they score."""
         raise RondelError(
             f"only a forecast has a backtest, and this is a {self.config.task} model; use predict"
@@ -237,10 +237,10 @@ class Task(abc.ABC, Generic[Data, Encoded, Facts]):
     # The report and export
 
     @abc.abstractmethod
-    def specimen(self, data: Data, steps: int) -> Specimen:
+    def sample_batch(self, data: Data, steps: int) -> SampleBatch:
         """One batch of about so many steps in all, for the report."""
 
-    def alignments(self, specimen: Specimen) -> list[Alignment]:
+    def alignments(self, sample_batch: SampleBatch) -> list[Alignment]:
         """Where its attention looks, for a few of the specimen's rows."""
         return []
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from rondel.engine.evaluate import Argument
-from rondel.program.passes import optimise
-from rondel.program.values import Depends, Program, Value, order, rewrite, source, with_args
+from rondel.backends.reference.evaluate import Argument
+from rondel.ir.passes import optimise
+from rondel.ir.values import Depends, Program, Value, order, rewrite, source, with_args
 from rondel.tracing.refusal import Unfusable
 
 # On weights and constants, these cost the kernels less than a call of torch.

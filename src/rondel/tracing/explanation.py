@@ -5,13 +5,12 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
-from rondel.engine import cpu
-from rondel.engine.cuda.passes import for_inference
-from rondel.engine.cuda.tiling import tilings
-from rondel.engine.programs import GpuKernel
-from rondel.program.code import Phase
-from rondel.program.compiler import compile_program
-from rondel.program.values import SOURCES, Program, Value, order
+from rondel.backends.cpu.code import Phase
+from rondel.backends.cpu.compiler import compile_program
+from rondel.backends.programs import GpuKernel
+from rondel.backends.triton.passes import for_inference
+from rondel.backends.triton.tiling import tilings
+from rondel.ir.values import SOURCES, Program, Value, order
 from rondel.tracing.fused import Fused
 
 _UNNAMED = {*SOURCES, "number", "slice", "join", "repeat", "detach"}
@@ -50,7 +49,7 @@ def _on_cpu(program: Program) -> tuple[str, dict[Phase, str]]:
         ]
         matrices = [routine.matrices[each.numbers[0]] for each in computed if each.op == "product"]
         native[phase] = _work([(matrix.rows, matrix.columns) for matrix in matrices], len(computed))
-    return f"cpu: fused into a SIMD kernel ({cpu.description()})", native
+    return f"cpu: fused into a SIMD kernel ({native.description()})", phases
 
 
 def _on_gpu(kernel: GpuKernel, state: Tensor) -> tuple[str, dict[Phase, str]]:

@@ -6,7 +6,7 @@ So the step runs once more at the real size, where each size and integer must ha
 
 from collections.abc import Iterator, Sequence
 
-from rondel.engine.evaluate import Known
+from rondel.backends.reference.evaluate import Known
 from rondel.tracing.entries import CustomFunction, Entry, Window
 from rondel.tracing.tape import Tape
 

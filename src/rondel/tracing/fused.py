@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rondel.engine.evaluate import compute_into, evaluate, named
-from rondel.engine.loop import Timing
-from rondel.engine.packed import PackedWeights
-from rondel.engine.packing import Packing
-from rondel.engine.programs import GpuKernel, Kernel
-from rondel.program.values import Value, order, source
+from rondel.backends.packed import PackedWeights
+from rondel.backends.packing import Packing
+from rondel.backends.programs import GpuKernel, Kernel
+from rondel.backends.reference.evaluate import compute_into, evaluate, named
+from rondel.backends.reference.loop import Timing
+from rondel.ir.values import Value, order, source
 from rondel.tracing.cut import Cut
 from rondel.tracing.hoist import hoist
 from rondel.tracing.lowering.integers import EXACT_UP_TO

@@ -3,8 +3,8 @@ what lies between a state and the next one."""
 
 from collections.abc import Sequence
 
-from rondel.program.passes import optimise
-from rondel.program.values import (
+from rondel.ir.passes import optimise
+from rondel.ir.values import (
     Depends,
     Program,
     Value,

@@ -12,7 +12,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rondel._bytecode import unwatched
-from rondel.engine.evaluate import Known
+from rondel.backends.reference.evaluate import Known
 from rondel.tracing.entries import CustomFunction, Entry, Window
 from rondel.tracing.example import Example
 from rondel.tracing.functions import CheckedRecording, changes_in_place, tensors_in

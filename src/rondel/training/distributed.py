@@ -43,7 +43,7 @@ def shared(network: nn.Module) -> nn.Module:
     """The network, with its gradients averaged over the processes."""
     if size() == 1:
         return network
-    # An own cell may leave weights unused, such as a first state once a state is carried.
+    # A custom cell may leave weights unused, such as a first state once a state is carried.
     unused = any(isinstance(module, Recurrent) for module in network.modules())
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # since torch 2.13

@@ -16,7 +16,7 @@ import torch
 from rondel.errors import RondelError
 from rondel.nn import detach
 from rondel.nn.freezing import packed_once
-from rondel.options import Settled
+from rondel.options import ResolvedOptions
 from rondel.training import distributed
 from rondel.training.budget import Budget
 from rondel.training.checkpoint import Checkpoint, CheckpointStore, weights_of
@@ -39,7 +39,7 @@ class Interrupted(KeyboardInterrupt):
 
 class Loop:
     def __init__(
-        self, job: Job, options: Settled, store: CheckpointStore | None, display: Display
+        self, job: Job, options: ResolvedOptions, store: CheckpointStore | None, display: Display
     ) -> None:
         self.checkpoint = Checkpoint(job.network, Updater(job.network, options, job.average))
         self.on_validation: Callable[[float], None] = lambda progress: None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rondel.errors import FormatError
-from rondel.options import Settled
+from rondel.options import ResolvedOptions
 from rondel.parsing import parsing
 
 # Of the other optimisers. AdamW's rate is each task's own.
@@ -25,7 +25,7 @@ def schedule(step: int, progress: float) -> float:
 
 
 class Updater:
-    def __init__(self, network: nn.Module, options: Settled, average: bool) -> None:
+    def __init__(self, network: nn.Module, options: ResolvedOptions, average: bool) -> None:
         self._parameters = [p for p in network.parameters() if p.requires_grad]
         self._peak, self._clip = options.lr, options.clip
         self._optimizer = _optimizer(self._parameters, options)
@@ -91,7 +91,7 @@ class Updater:
             average.copy_(own)
 
 
-def _optimizer(parameters: list[nn.Parameter], options: Settled) -> torch.optim.Optimizer:
+def _optimizer(parameters: list[nn.Parameter], options: ResolvedOptions) -> torch.optim.Optimizer:
     if options.optimizer == "adamw":
         matrices = [p for p in parameters if p.dim() > 1]
         vectors = [p for p in parameters if p.dim() <= 1]

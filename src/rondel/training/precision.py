@@ -6,16 +6,18 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from rondel import isa
+from rondel.backends.cpu import isa
 from rondel.errors import RondelError
 from rondel.nn.stack import Stack
-from rondel.options import Settled, cell_file
+from rondel.options import ResolvedOptions, cell_file
 
 _FEWEST_UNITS = 192  # below which the products are too small a share of a layer's time
 
 
 @contextlib.contextmanager
-def mixed_precision(network: nn.Module, device: torch.device, options: Settled) -> Iterator[None]:
+def mixed_precision(
+    network: nn.Module, device: torch.device, options: ResolvedOptions
+) -> Iterator[None]:
     """On a CPU, only in the built-in layers. A cell from a user's file gets autocast only on
     request, as it may have operators that do not promote mixed dtypes, such as `lerp`."""
     asked = options.precision or ("float32" if cell_file(options.cell) else None)

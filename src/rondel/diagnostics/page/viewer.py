@@ -6,7 +6,7 @@ import numpy as np
 
 from rondel.diagnostics.activity import Activity, Array, is_sigmoid
 from rondel.diagnostics.figures import ReportFigures
-from rondel.tasks.shared.specimen import Row, Specimen
+from rondel.tasks.shared.sample_batch import Row, SampleBatch
 
 _MOST_VALUES = 4_000_000  # of a byte each, which keeps the file under 8 MB
 _STEPS_SHOWN, _MOST_TEXTS, _MOST_SERIES = 1600, 24, 6
@@ -15,7 +15,7 @@ _CHANNELS, _MOST_POINTS = 4, 1000
 
 def viewer(
     figures: ReportFigures,
-    found: Specimen,
+    found: SampleBatch,
     channels: list[str],
     masks: dict[str, Array],
     activity: Activity,

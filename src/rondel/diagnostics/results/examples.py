@@ -25,11 +25,11 @@ from rondel.diagnostics.results.parts import (
     shortened,
 )
 from rondel.diagnostics.results.sampling import chosen_within
-from rondel.tasks.classify.classes import ChoosingClass, ClassifyFacts
-from rondel.tasks.classify.label_sets import ChoosingSet, SetFacts
+from rondel.tasks.classify.classes import ChoosingClass, ClassifyMetadata
+from rondel.tasks.classify.label_sets import ChoosingSet, SetMetadata
 from rondel.tasks.classify.numbers import Regress
 from rondel.tasks.classify.texts import ReadingTexts
-from rondel.tasks.shared.specimen import share_of
+from rondel.tasks.shared.sample_batch import share_of
 
 Label = TypeVar("Label")
 
@@ -89,7 +89,7 @@ class _Sample(Generic[Label]):
         return found
 
 
-def class_results(task: ChoosingClass[ClassifyFacts], whole: Examples[Input, str]) -> Results:
+def class_results(task: ChoosingClass[ClassifyMetadata], whole: Examples[Input, str]) -> Results:
     many = len({*task.classes.names, *whole.labels}) > _MANY_CLASSES
     sample = _Sample(whole, _MANY_CLASSES if many else _MOST_EXAMPLES)
     data, figures = sample.data, task.evaluate(sample.data)
@@ -104,7 +104,7 @@ def class_results(task: ChoosingClass[ClassifyFacts], whole: Examples[Input, str
     return _explained(results, task.explanations) if isinstance(task, ReadingTexts) else results
 
 
-def set_results(task: ChoosingSet[SetFacts], whole: Examples[Input, LabelSet]) -> Results:
+def set_results(task: ChoosingSet[SetMetadata], whole: Examples[Input, LabelSet]) -> Results:
     """A mistake is as confident as the likeliest label that it gives wrongly."""
     sample, names = _Sample(whole), task.classes.names
     figures, encoded = task.evaluate(sample.data), task.encode(sample.data)

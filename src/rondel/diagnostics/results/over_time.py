@@ -19,7 +19,7 @@ from rondel.diagnostics.results.examples import scatters
 from rondel.diagnostics.results.parts import Results, shortened
 from rondel.diagnostics.results.sampling import chosen_within
 from rondel.tasks.forecast.task import Forecast
-from rondel.tasks.shared.specimen import share_of
+from rondel.tasks.shared.sample_batch import share_of
 from rondel.tasks.signals.task import RegressFrames
 from rondel.tasks.tag.frames import TagFrames
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rondel.diagnostics.drawing import Picture
 from rondel.diagnostics.figures import Example
-from rondel.tasks.base import Figures
+from rondel.tasks.base import Metrics
 
 SHOWN = 8  # examples
 _LONGEST = 600  # characters of a text
@@ -29,7 +29,7 @@ class Case(NamedTuple):
 @dataclass
 class Results:
     sample: str  # what was scored, or why nothing was
-    figures: Figures = field(default_factory=dict)  # those of `eval`
+    figures: Metrics = field(default_factory=dict)  # those of `eval`
     pictures: list[Picture] = field(default_factory=list)
     heading: str = ""  # of the cases
     note: str = ""

@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from rondel.diagnostics.results.parts import as_number
-from rondel.tasks.base import Figures
+from rondel.tasks.base import Metrics
 
 ByName = Mapping[str, Mapping[str, float | None]]
 
@@ -74,12 +74,12 @@ class Matrix(NamedTuple):
     note: str
 
 
-def baselines(figures: Figures) -> list[Figures]:
+def baselines(figures: Metrics) -> list[Metrics]:
     found = (own for own in figures.values() if isinstance(own, dict))
     return [own for own in found if isinstance(own.get("method"), str)]
 
 
-def comparison(figures: Figures) -> Comparison | None:
+def comparison(figures: Metrics) -> Comparison | None:
     for name, measure in MEASURES.items():
         rivals = [(own.get(name), str(own["method"])) for own in baselines(figures)]
         known = [(value, method) for value, method in rivals if isinstance(value, float)]
@@ -88,7 +88,7 @@ def comparison(figures: Figures) -> Comparison | None:
     return None
 
 
-def headline(figures: Figures) -> str:
+def headline(figures: Metrics) -> str:
     if "verdict" in figures:
         return str(figures["verdict"])
     if not (found := comparison(figures)):
@@ -99,7 +99,7 @@ def headline(figures: Figures) -> str:
     )
 
 
-def scores(figures: Figures) -> list[Score]:
+def scores(figures: Metrics) -> list[Score]:
     found = []
     for name, measure in MEASURES.items():
         values = cast(list[float | None], [own.get(name) for own in (figures, *baselines(figures))])
@@ -109,7 +109,7 @@ def scores(figures: Figures) -> list[Score]:
     return found
 
 
-def tables(figures: Figures) -> list[Table]:
+def tables(figures: Metrics) -> list[Table]:
     """The figures of each type, class, label or target."""
     found = []
     for key in ("per_type",) if "per_type" in figures else ("per_class",):
@@ -125,7 +125,7 @@ def tables(figures: Figures) -> list[Table]:
     return found
 
 
-def coverages(figures: Figures) -> list[str]:
+def coverages(figures: Metrics) -> list[str]:
     return [
         f"The {name.partition('_')[2] or 80}% interval covers {share:.1%} of the values."
         for name, share in figures.items()
@@ -133,7 +133,7 @@ def coverages(figures: Figures) -> list[str]:
     ]
 
 
-def matrix(figures: Figures) -> Matrix | None:
+def matrix(figures: Metrics) -> Matrix | None:
     """Of many classes, those that have a part in the most mistakes."""
     if "confusion" not in figures:
         return None

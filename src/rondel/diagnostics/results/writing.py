@@ -17,9 +17,9 @@ from rondel.errors import RondelWarning
 from rondel.runtime.sampler import Sampler, generate
 from rondel.store.vocabulary import END
 from rondel.tasks.lm.task import LanguageModel
-from rondel.tasks.seq2seq.base import OutputFacts, Seq2Seq
-from rondel.tasks.shared.own_cell import StoredForm
-from rondel.tasks.shared.specimen import random_rows, share_of
+from rondel.tasks.seq2seq.base import OutputMetadata, Seq2Seq
+from rondel.tasks.shared.custom_cell import StoredForm
+from rondel.tasks.shared.sample_batch import random_rows, share_of
 
 _MOST_OUTPUTS, _MOST_CHARACTERS = 300, 40_000  # of their references
 _MOST_TOKENS = {"char": 200_000, "byte": 200_000, "word": 40_000}
@@ -52,7 +52,7 @@ def language_results(task: LanguageModel, whole: Corpus) -> Results:
     return Results(sample, figures, [], "Sample outputs", note, cases)
 
 
-def output_results(task: Seq2Seq[object, OutputFacts], whole: Pairs[object]) -> Results:
+def output_results(task: Seq2Seq[object, OutputMetadata], whole: Pairs[object]) -> Results:
     sizes = [len(answers[0]) for answers in whole.references]
     data = whole.take(chosen_within(sizes, _MOST_OUTPUTS, _MOST_CHARACTERS))
     figures, shown, cases = task.evaluate(data), data.take(random_rows(len(data), SHOWN)), []

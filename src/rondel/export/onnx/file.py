@@ -21,9 +21,9 @@ from torch import Tensor, nn
 from rondel.errors import RondelError
 from rondel.export.check import Run, module_layout, time_major
 from rondel.export.sources import as_module, files_of, opened
-from rondel.nn.own_cells.stacked import Stacked
+from rondel.ir.network import Network
+from rondel.nn.custom_cells.stacked import Stacked
 from rondel.nn.stack import Stack
-from rondel.program.network import Network
 from rondel.runtime.describe import layer_network
 from rondel.runtime.files import Layer
 from rondel.runtime.shared import network_of
@@ -100,7 +100,7 @@ def _of_layers(source: "Source", example: Tensor | None, path: Path) -> Written:
 
 
 def _of_network(network: Network, input: str, output: str) -> Written:
-    from rondel.export.onnx.network import network_model
+    from rondel.backends.onnx.network import network_model
 
     first = (
         [] if "h" in network.parts else [part.tolist() for part in network.first_state().values()]

@@ -9,17 +9,17 @@ import torch
 from onnx import TensorProto, helper
 from torch import Tensor, nn
 
-from rondel.engine import Call
-from rondel.engine.loop import Timing
-from rondel.export.onnx.nodes import Nodes, declared
+from rondel.backends.call import Call
+from rondel.backends.onnx.nodes import Nodes, declared
+from rondel.backends.reference.loop import Timing
+from rondel.ir.built_in import BuiltIn, spell_out
+from rondel.ir.serialization import StoredCell
+from rondel.ir.values import Depends, Program, Value, forward_only, order, source
 from rondel.nn.arguments import Arguments
-from rondel.nn.own_cells.cell_arguments import CellCall
-from rondel.nn.own_cells.program_cell import ProgramCell, as_program, own_cells, storable_copy
-from rondel.nn.own_cells.recurrent import Recurrent
+from rondel.nn.custom_cells.cell_arguments import CellCall
+from rondel.nn.custom_cells.program_cell import ProgramCell, as_program, custom_cells, storable_copy
+from rondel.nn.custom_cells.recurrent import Recurrent
 from rondel.nn.stack import Run, Stack
-from rondel.program.built_in import BuiltIn, spell_out
-from rondel.program.stored import StoredCell
-from rondel.program.values import Depends, Program, Value, forward_only, order, source
 from rondel.tracing.structure import LEAF, StepResult
 
 _DOMAIN = "rondel"
@@ -41,7 +41,7 @@ def _placeholder(
     )
 
 
-class _OwnCell(Recurrent):
+class _CustomCell(Recurrent):
     cell: ProgramCell
 
     def _run(self, call: CellCall) -> StepResult:
@@ -82,8 +82,8 @@ def _both_directions(call: Call) -> list[Tensor]:
 
 
 def put_placeholders(network: nn.Module) -> None:
-    for _, layer, width, _ in own_cells(network):
-        layer.cell, layer.__class__ = as_program(storable_copy(layer.cell), width), _OwnCell
+    for _, layer, width, _ in custom_cells(network):
+        layer.cell, layer.__class__ = as_program(storable_copy(layer.cell), width), _CustomCell
     for module in network.modules():
         if isinstance(module, Stack) and (module.layer_norm or module.proj_size):
             module.__class__ = _NormedOrProjected

@@ -22,26 +22,26 @@ from rondel.store.scaling import Scaling
 from rondel.store.vocabulary import Vocabulary
 from rondel.tasks.base import Task
 from rondel.tasks.classify.design import MAX_LENGTH
-from rondel.tasks.classify.network import InputFacts, Network, PoolingOptions, WholeReader
+from rondel.tasks.classify.network import InputMetadata, Network, PoolingOptions, WholeReader
 from rondel.tasks.shared import encoders
 from rondel.tasks.shared.batches import Ragged, buckets
 from rondel.tasks.shared.encoders import TextEncoder
 from rondel.tasks.shared.graph import ROWS, STEPS, Graph, example_frames, full_lengths, scaled
-from rondel.tasks.shared.holdout import Holdout, array_bytes, hashes_of, text_bytes
 from rondel.tasks.shared.layers import Head
 from rondel.tasks.shared.quantities import as_line
-from rondel.tasks.shared.specimen import (
+from rondel.tasks.shared.sample_batch import (
     LONGEST,
     Row,
-    Specimen,
+    SampleBatch,
     random_rows,
     rows_that_fit,
     share_of,
 )
+from rondel.tasks.splitting.holdout import Holdout, array_bytes, hashes_of, text_bytes
 from rondel.training.job import Epoch, Job, Validation
 
 Label = TypeVar("Label")
-Facts = TypeVar("Facts", bound=InputFacts)
+Metadata = TypeVar("Metadata", bound=InputMetadata)
 # A batch at a time, with its rows: those of all rows and classes may not fit in memory.
 Outputs = Iterable[tuple[Integers, Tensor]]
 
@@ -53,13 +53,13 @@ class Encoded(NamedTuple, Generic[Label]):
     weights: Floats | None = None
 
 
-class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Facts]):
+class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Metadata]):
     options_type = PoolingOptions
     rowwise = True
     options: PoolingOptions
     network: WholeReader
 
-    def __init__(self, config: ModelConfig[Facts]) -> None:
+    def __init__(self, config: ModelConfig[Metadata]) -> None:
         super().__init__(config)
         self.network = self.new_network()
         self.encoder = self.facts.scaling or TextEncoder(self.options, config.vocabularies)
@@ -214,10 +214,12 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Facts]):
             return line
         return [encoders.parse_frame(scaling, frame) for frame in line.split(";")]
 
-    def specimen(self, data: Examples[Input, Label], steps: int) -> Specimen:
-        return self.specimen_of_rows(data, steps, LONGEST)
+    def sample_batch(self, data: Examples[Input, Label], steps: int) -> SampleBatch:
+        return self.sample_batch_of_rows(data, steps, LONGEST)
 
-    def specimen_of_rows(self, data: Examples[Input, Label], steps: int, longest: int) -> Specimen:
+    def sample_batch_of_rows(
+        self, data: Examples[Input, Label], steps: int, longest: int
+    ) -> SampleBatch:
         part = data.take(random_rows(len(data), 2000))
         encoded = self.encode(part)
         chosen = rows_that_fit(encoded.inputs.lengths, steps)
@@ -231,7 +233,7 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Facts]):
             else:
                 rows.append(Row(title, series=x[:length, i].numpy()))
         batch = x, lengths, encoded.targets[chosen]
-        return Specimen(batch, rows, share_of(len(rows), len(data), "example"))
+        return SampleBatch(batch, rows, share_of(len(rows), len(data), "example"))
 
     def graph_of_outputs(self) -> Graph:
         """With the network's bare outputs."""

@@ -12,14 +12,13 @@ from rondel.data.readers.examples import Examples, Input
 from rondel.data.reading import Known
 from rondel.options import Options
 from rondel.store.config import ModelConfig
-from rondel.tasks.base import Figures
+from rondel.tasks.base import Metrics
 from rondel.tasks.classify.base import Encoded, ManyToOne, Outputs, split_examples
 from rondel.tasks.classify.design import design_inputs
-from rondel.tasks.classify.network import InputFacts
+from rondel.tasks.classify.network import InputMetadata
 from rondel.tasks.shared.batches import Ragged, integers
 from rondel.tasks.shared.forgetting import check_old_classes
 from rondel.tasks.shared.graph import Graph
-from rondel.tasks.shared.holdout import Holdout, first_copies
 from rondel.tasks.shared.labels import (
     ClassCounts,
     Classes,
@@ -31,15 +30,16 @@ from rondel.tasks.shared.labels import (
     with_classes_of,
 )
 from rondel.tasks.shared.metrics import label_figures, label_scores
+from rondel.tasks.splitting.holdout import Holdout, first_copies
 from rondel.training.job import Validation
 
 
 @dataclass
-class ClassifyFacts(InputFacts, ClassCounts):
+class ClassifyMetadata(InputMetadata, ClassCounts):
     pass
 
 
-Facts = TypeVar("Facts", bound=ClassifyFacts)
+Metadata = TypeVar("Metadata", bound=ClassifyMetadata)
 
 
 class Choices(NamedTuple):
@@ -48,10 +48,10 @@ class Choices(NamedTuple):
     summed_loss: float
 
 
-class ChoosingClass(ManyToOne[str, Facts]):
-    facts_type: ClassVar[type] = ClassifyFacts
+class ChoosingClass(ManyToOne[str, Metadata]):
+    metadata_type: ClassVar[type] = ClassifyMetadata
 
-    def __init__(self, config: ModelConfig[Facts]) -> None:
+    def __init__(self, config: ModelConfig[Metadata]) -> None:
         super().__init__(config)
         self.classes = Classes(self.facts)
 
@@ -72,14 +72,16 @@ class ChoosingClass(ManyToOne[str, Facts]):
         base = ClassCounts(self.facts.classes, [math.ceil(share * count) for count in counts])
         check_old_classes(base, data, data.take(first_copies(self.hashes(data))))
 
-    def grown(self, data: Examples[Input, str]) -> ModelConfig[Facts]:
-        return super().grown(data).with_facts(with_classes_of(self.facts, data))
+    def grown(self, data: Examples[Input, str]) -> ModelConfig[Metadata]:
+        return super().grown(data).with_metadata(with_classes_of(self.facts, data))
 
     @staticmethod
-    def design_classes(data: Examples[Input, str], options: Options) -> ModelConfig[ClassifyFacts]:
+    def design_classes(
+        data: Examples[Input, str], options: Options
+    ) -> ModelConfig[ClassifyMetadata]:
         counted = count_classes(data)
         options, inputs, vocabularies = design_inputs(data, options, class_weights=counted.skewed)
-        facts = ClassifyFacts(**vars(counted), **vars(inputs))
+        facts = ClassifyMetadata(**vars(counted), **vars(inputs))
         return ModelConfig("classify", options, facts, vocabularies)
 
     def new_head(self, width: int) -> ClassHead:
@@ -126,7 +128,7 @@ class ChoosingClass(ManyToOne[str, Facts]):
         error = selection_error((scores["accuracy"] + scores["macro_f1"]) / 2, loss)
         return Validation({"loss": loss, "accuracy": scores["accuracy"], "error": error})
 
-    def evaluate(self, data: Examples[Input, str]) -> Figures:
+    def evaluate(self, data: Examples[Input, str]) -> Metrics:
         self.classes.warn_of_unseen(data)
         true = self.classes.respelt(data.labels)
         baseline = label_figures(true, [self.classes.commonest] * len(true))
@@ -146,9 +148,9 @@ class ChoosingClass(ManyToOne[str, Facts]):
         )
 
 
-class Classify(ChoosingClass[ClassifyFacts]):
+class Classify(ChoosingClass[ClassifyMetadata]):
     @classmethod
-    def design(cls, data: Examples[Input, str], options: Options) -> ModelConfig[ClassifyFacts]:
+    def design(cls, data: Examples[Input, str], options: Options) -> ModelConfig[ClassifyMetadata]:
         return cls.design_classes(data, options)
 
 

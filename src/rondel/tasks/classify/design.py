@@ -6,10 +6,10 @@ import numpy as np
 
 from rondel.data.readers.examples import Examples, Input
 from rondel.data.text.traits import default_tokens
-from rondel.options import Options, Settled
+from rondel.options import Options, ResolvedOptions
 from rondel.store.scaling import Scaling
 from rondel.store.vocabulary import Vocabulary
-from rondel.tasks.classify.network import InputFacts
+from rondel.tasks.classify.network import InputMetadata
 from rondel.tasks.shared import encoders
 from rondel.tasks.shared.defaults import refuse_for_numbers, with_defaults
 from rondel.tasks.shared.encoders import TextOptions
@@ -20,7 +20,7 @@ MAX_LENGTH = 1000  # tokens of a text, by default
 
 def design_inputs(
     data: Examples[Input, Label], options: Options, **defaults: object
-) -> tuple[Settled, InputFacts, dict[str, Vocabulary]]:
+) -> tuple[ResolvedOptions, InputMetadata, dict[str, Vocabulary]]:
     rows = int(np.clip(2 ** round(np.log2(len(data)) / 2 - 1.5), 8, 128))
     defaults |= {
         "bidirectional": data.kind != "rows",
@@ -37,11 +37,11 @@ def design_inputs(
         defaults |= {"dropout": 0.45, "weight_decay": 0.1}
         defaults |= encoders.vector_options(options, tokens == "word")
         settled = TextOptions.of(with_defaults(options, **defaults))
-        return settled, InputFacts(kind="text"), encoders.fit_texts(texts, settled)
+        return settled, InputMetadata(kind="text"), encoders.fit_texts(texts, settled)
     refuse_for_numbers(options, "texts", "tokens", "embedding", "max_length", "vectors")
     scaling = Scaling.fit(np.concatenate(data.inputs), data.features, options.categorical or [])
     defaults |= {"hidden": 64, "dropout": 0.2, "weight_decay": 0.05}
     if data.kind == "rows":
         defaults |= {"hidden": 128, "layers": 2, "pooling": "last", "dropout": 0.1}
-    facts = InputFacts(kind="rows" if data.kind == "rows" else "sequences", scaling=scaling)
+    facts = InputMetadata(kind="rows" if data.kind == "rows" else "sequences", scaling=scaling)
     return with_defaults(options, **defaults), facts, {}

@@ -20,16 +20,15 @@ from rondel.errors import FormatError, RondelError, RondelWarning
 from rondel.options import Options, each
 from rondel.store.config import ModelConfig
 from rondel.store.schema import Count
-from rondel.tasks.base import Figures
+from rondel.tasks.base import Metrics
 from rondel.tasks.classify.base import Encoded, ManyToOne, Outputs, split_examples
 from rondel.tasks.classify.classes import probability_columns
 from rondel.tasks.classify.design import design_inputs
-from rondel.tasks.classify.network import InputFacts, Network, WholeReader
+from rondel.tasks.classify.network import InputMetadata, Network, WholeReader
 from rondel.tasks.classify.thresholds import UNKNOWN, Decision, fit_decision, summed_entropy
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.forgetting import check_new_labels
 from rondel.tasks.shared.graph import Graph
-from rondel.tasks.shared.holdout import Holdout, first_copies
 from rondel.tasks.shared.labels import (
     IGNORED,
     ClassCounts,
@@ -38,6 +37,7 @@ from rondel.tasks.shared.labels import (
     selection_error,
     with_classes,
 )
+from rondel.tasks.splitting.holdout import Holdout, first_copies
 from rondel.training.job import Validation
 
 Sets = Examples[Input, LabelSet]
@@ -47,13 +47,13 @@ _FEWEST_TO_DECIDE = 3
 
 
 @dataclass(kw_only=True)
-class SetFacts(InputFacts, ClassCounts):
+class SetMetadata(InputMetadata, ClassCounts):
     kind: SetKind  # type: ignore[assignment]  # the data's, which chooses the task's class
     examples: Count  # in training
     at_least_one: bool  # whether all of those have a label
 
 
-Facts = TypeVar("Facts", bound=SetFacts)
+Metadata = TypeVar("Metadata", bound=SetMetadata)
 
 
 class SetHead(KeepingHead):
@@ -63,7 +63,7 @@ class SetHead(KeepingHead):
     shifts: Tensor
     thresholds: Tensor
 
-    def __init__(self, width: int, facts: SetFacts, weighted: bool | None) -> None:
+    def __init__(self, width: int, facts: SetMetadata, weighted: bool | None) -> None:
         super().__init__(width, len(facts.counts))
         ones = np.array(facts.counts, np.float32) + 0.5
         odds = ones / np.maximum(facts.examples + 1 - ones, 0.5)
@@ -90,10 +90,10 @@ class SetHead(KeepingHead):
         )
 
 
-class ChoosingSet(ManyToOne[LabelSet, Facts]):
-    facts_type: ClassVar[type] = SetFacts
+class ChoosingSet(ManyToOne[LabelSet, Metadata]):
+    metadata_type: ClassVar[type] = SetMetadata
 
-    def __init__(self, config: ModelConfig[Facts]) -> None:
+    def __init__(self, config: ModelConfig[Metadata]) -> None:
         super().__init__(config)
         self.classes = Classes(self.facts)
 
@@ -118,14 +118,14 @@ class ChoosingSet(ManyToOne[LabelSet, Facts]):
             self.facts, self.facts.examples, data.take(first_copies(self.hashes(data)))
         )
 
-    def grown(self, data: Sets) -> ModelConfig[Facts]:
+    def grown(self, data: Sets) -> ModelConfig[Metadata]:
         facts = with_classes(self.facts, _count_classes(data, least=1))
         _check_size(facts.classes, data)
         facts.examples += len(data)
         facts.at_least_one &= all(own.names for own in data.labels) or bool(
             self._without_column(data)
         )
-        return super().grown(data).with_facts(facts)
+        return super().grown(data).with_metadata(facts)
 
     def read(self, source: Source, labelled: bool = True) -> Sets:
         """Where classes have columns, nothing is known of a class that has none."""
@@ -143,13 +143,13 @@ class ChoosingSet(ManyToOne[LabelSet, Facts]):
         return sorted(set(self.classes.names) - columns) if columns else []
 
     @staticmethod
-    def design_sets(data: Sets, options: Options) -> ModelConfig[SetFacts]:
+    def design_sets(data: Sets, options: Options) -> ModelConfig[SetMetadata]:
         counted, plain = (
             _count_classes(data),
             dataclasses.replace(data, kind=INPUT_KINDS[data.kind]),
         )
         options, inputs, vocabularies = design_inputs(plain, options, class_weights=False)
-        facts = SetFacts(
+        facts = SetMetadata(
             **vars(counted),
             kind=SET_KINDS[inputs.kind],
             scaling=inputs.scaling,
@@ -159,8 +159,8 @@ class ChoosingSet(ManyToOne[LabelSet, Facts]):
         return ModelConfig("classify", options, facts, vocabularies)
 
     def new_network(self) -> WholeReader:
-        inputs = InputFacts(kind=INPUT_KINDS[self.facts.kind], scaling=self.facts.scaling)
-        return Network(self.config.with_facts(inputs), self.options, self.new_head)
+        inputs = InputMetadata(kind=INPUT_KINDS[self.facts.kind], scaling=self.facts.scaling)
+        return Network(self.config.with_metadata(inputs), self.options, self.new_head)
 
     def new_head(self, width: int) -> SetHead:
         return SetHead(width, self.facts, self.options.class_weights)
@@ -239,7 +239,7 @@ class ChoosingSet(ManyToOne[LabelSet, Facts]):
             {f"head.{name}": own for name, own in decision._asdict().items()},
         )
 
-    def evaluate(self, data: Sets) -> Figures:
+    def evaluate(self, data: Sets) -> Metrics:
         self.classes.warn_of_unseen(data)
         guesses = self._choices(self.encode(data).inputs)
         columns = self.classes.respelt(_columns(data))
@@ -250,7 +250,7 @@ class ChoosingSet(ManyToOne[LabelSet, Facts]):
             warnings.warn(message, RondelWarning, stacklevel=3)
         unknown = [set(self.classes.respelt(own.unknown)) for own in data.labels]
 
-        def figures(guesses: Sequence[Collection[str]]) -> Figures:
+        def figures(guesses: Sequence[Collection[str]]) -> Metrics:
             scored = [set(own) - left for own, left in zip(guesses, unknown, strict=True)]
             return set_figures(true, scored, columns)
 
@@ -275,9 +275,9 @@ class ChoosingSet(ManyToOne[LabelSet, Facts]):
         )
 
 
-class ClassifySets(ChoosingSet[SetFacts]):
+class ClassifySets(ChoosingSet[SetMetadata]):
     @classmethod
-    def design(cls, data: Sets, options: Options) -> ModelConfig[SetFacts]:
+    def design(cls, data: Sets, options: Options) -> ModelConfig[SetMetadata]:
         return cls.design_sets(data, options)
 
 
@@ -310,7 +310,7 @@ def _check_size(classes: list[str], data: Sets) -> None:
 
 def set_figures(
     true: Sequence[set[str]], predicted: Sequence[set[str]], classes: Collection[str] = ()
-) -> Figures:
+) -> Metrics:
     """As scikit-learn's, over `classes` and every class that is true or predicted."""
     pairs = list(zip(true, predicted, strict=True))
     trues, guesses, hits = (

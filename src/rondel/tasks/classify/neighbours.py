@@ -11,7 +11,7 @@ from rondel.arrays import Integers
 from rondel.data.readers import Data
 from rondel.data.readers.examples import Examples, Input
 from rondel.errors import RondelError
-from rondel.tasks.base import AnyTask, Figures
+from rondel.tasks.base import AnyTask, Metrics
 from rondel.tasks.classify.classes import ChoosingClass
 from rondel.tasks.classify.numbers import Regress
 from rondel.tasks.shared.batches import Ragged
@@ -34,12 +34,12 @@ class StoredNeighbours(nn.Module):
         self.register_buffer("series", torch.zeros(count, steps, channels))
         self.register_buffer("classes", torch.zeros(count, dtype=torch.int64))
 
-    def metrics(self, sequences: Ragged, labels: list[str], classes: Classes) -> Figures:
+    def metrics(self, sequences: Ragged, labels: list[str], classes: Classes) -> Metrics:
         numbers = self.classes.cpu()[_nearest(sequences, self.series.cpu())].tolist()
         return _METHOD | label_figures(classes.respelt(labels), [classes.names[n] for n in numbers])
 
 
-def nearest_neighbour_metrics(task: AnyTask, data: Data, train: Data) -> Figures:
+def nearest_neighbour_metrics(task: AnyTask, data: Data, train: Data) -> Metrics:
     """Scores the label of the closest example in `train` as the answer for each of `data`."""
     if not (isinstance(task, ChoosingClass | Regress) and task.facts.scaling):
         raise RondelError(

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rondel.data.text.pieces import PIECES
-from rondel.options import Settled
+from rondel.options import ResolvedOptions
 from rondel.store.config import ModelConfig
 from rondel.store.scaling import Scaling
 from rondel.store.token_table import learnt, table_in
@@ -30,12 +30,12 @@ from rondel.training.job import Loss
 _NUDGE, _NUDGED_STEPS = 0.025, 50  # a share of the length of a text's vectors, up to so many
 
 
-class PoolingOptions(Settled):
+class PoolingOptions(ResolvedOptions):
     pooling: Literal["last", "mean", "max", "both"]
 
 
 @dataclass(kw_only=True)
-class InputFacts:
+class InputMetadata:
     kind: Literal["text", "sequences", "rows"]
     scaling: Scaling | None = None  # unless the inputs are texts
 
@@ -49,7 +49,7 @@ class WholeReader(TaskNetwork):
 class Network(WholeReader):
     def __init__(
         self,
-        config: ModelConfig[InputFacts],
+        config: ModelConfig[InputMetadata],
         options: PoolingOptions,
         new_head: Callable[[int], Head],
     ) -> None:
@@ -71,7 +71,7 @@ class Network(WholeReader):
         self.rnn = recurrent(options, width)
         self.head = new_head(pooled_width(self.rnn, self.pooling))
 
-    def take_vectors(self, config: ModelConfig[InputFacts]) -> None:
+    def take_vectors(self, config: ModelConfig[InputMetadata]) -> None:
         if self.embedding and (path := encoders.word_file(config.options)):
             self.embedding.take_vectors(path, config.vocabularies["word"])
 

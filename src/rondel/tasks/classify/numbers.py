@@ -11,28 +11,28 @@ from rondel.arrays import Floats
 from rondel.data.readers.examples import Examples, Input, Quantity
 from rondel.options import Options, each
 from rondel.store.config import ModelConfig
-from rondel.tasks.base import Figures
+from rondel.tasks.base import Metrics
 from rondel.tasks.classify.base import Encoded, ManyToOne, Outputs, split_examples
 from rondel.tasks.classify.design import design_inputs
-from rondel.tasks.classify.network import InputFacts
+from rondel.tasks.classify.network import InputMetadata
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.graph import Graph, in_units
-from rondel.tasks.shared.holdout import Holdout
 from rondel.tasks.shared.quantities import LabelScales, NumberHead, Quantities, fit_scales
+from rondel.tasks.splitting.holdout import Holdout
 from rondel.training.job import Validation
 
 Scored = Examples[Input, Quantity]
 
 
 @dataclass
-class RegressFacts(InputFacts, LabelScales):
+class RegressMetadata(InputMetadata, LabelScales):
     pass
 
 
-class Regress(ManyToOne[Quantity, RegressFacts]):
-    facts_type = RegressFacts
+class Regress(ManyToOne[Quantity, RegressMetadata]):
+    metadata_type = RegressMetadata
 
-    def __init__(self, config: ModelConfig[RegressFacts]) -> None:
+    def __init__(self, config: ModelConfig[RegressMetadata]) -> None:
         super().__init__(config)
         self.quantities = Quantities(self.facts, self.options)
 
@@ -42,10 +42,10 @@ class Regress(ManyToOne[Quantity, RegressFacts]):
         return split_examples(data, options, holdout, strata=None)
 
     @classmethod
-    def design(cls, data: Scored, options: Options) -> ModelConfig[RegressFacts]:
+    def design(cls, data: Scored, options: Options) -> ModelConfig[RegressMetadata]:
         scales = fit_scales(data.label_values(), data.reading)
         options, inputs, vocabularies = design_inputs(data, options)
-        facts = RegressFacts(**vars(scales), **vars(inputs))
+        facts = RegressMetadata(**vars(scales), **vars(inputs))
         return ModelConfig("regress", options, facts, vocabularies)
 
     def new_head(self, width: int) -> NumberHead:
@@ -78,7 +78,7 @@ class Regress(ManyToOne[Quantity, RegressFacts]):
         found = self._standardised(outputs, len(examples.inputs))
         return Validation(self.quantities.validation_figures(found, examples.targets))
 
-    def evaluate(self, data: Scored) -> Figures:
+    def evaluate(self, data: Scored) -> Metrics:
         predicted, true = self._values(self.encode(data).inputs), data.label_values()
         return self.quantities.figures(true, predicted) | {
             "examples": len(true),

@@ -11,14 +11,14 @@ from rondel.data.readers.examples import Examples, Input
 from rondel.errors import FormatError
 from rondel.options import Options
 from rondel.store.config import ModelConfig
-from rondel.tasks.base import Figures
+from rondel.tasks.base import Metrics
 from rondel.tasks.classify import neighbours
 from rondel.tasks.classify.base import Encoded
-from rondel.tasks.classify.classes import ChoosingClass, ClassifyFacts
+from rondel.tasks.classify.classes import ChoosingClass, ClassifyMetadata
 from rondel.tasks.classify.neighbours import StoredNeighbours, typical_steps
 from rondel.tasks.classify.network import WholeReader
 from rondel.tasks.classify.shapes import ShapeNetwork, Shapes
-from rondel.tasks.shared.specimen import Specimen, rows_that_fit
+from rondel.tasks.shared.sample_batch import SampleBatch, rows_that_fit
 from rondel.training.job import Job, Validation
 
 Series = Examples[Input, str]
@@ -31,16 +31,16 @@ _SAMPLE_STEPS = 1 << 16
 
 
 @dataclass
-class SeriesFacts(ClassifyFacts):
+class SeriesMetadata(ClassifyMetadata):
     shapes: Shapes | None = None  # without which the network is that of large sets
     neighbours: tuple[Size, Size] | None = None  # the series that format 2 kept, and their steps
 
 
-class ClassifySeries(ChoosingClass[SeriesFacts]):
-    facts_type = SeriesFacts
+class ClassifySeries(ChoosingClass[SeriesMetadata]):
+    metadata_type = SeriesMetadata
 
     @classmethod
-    def design(cls, data: Series, options: Options) -> ModelConfig[SeriesFacts]:
+    def design(cls, data: Series, options: Options) -> ModelConfig[SeriesMetadata]:
         # What reads one way is to stream, and --bptt and the last state are about the true steps.
         by_steps = options.bidirectional is False or options.bptt or options.pooling == "last"
         if small := len(data) <= _SMALL_SET and not by_steps:
@@ -50,12 +50,12 @@ class ClassifySeries(ChoosingClass[SeriesFacts]):
         assert config.facts.scaling
         steps = typical_steps(data.inputs)
         shapes = Shapes.suiting(steps, config.facts.scaling.width) if small else None
-        return config.with_facts(SeriesFacts(**vars(config.facts), shapes=shapes))
+        return config.with_metadata(SeriesMetadata(**vars(config.facts), shapes=shapes))
 
     def completed_from(
         self, parent: Self, train: Series, valid: Series
-    ) -> ModelConfig[SeriesFacts]:
-        return self.config.with_facts(dataclasses.replace(self.facts, neighbours=None))
+    ) -> ModelConfig[SeriesMetadata]:
+        return self.config.with_metadata(dataclasses.replace(self.facts, neighbours=None))
 
     @property
     def _channels(self) -> int:
@@ -95,7 +95,7 @@ class ClassifySeries(ChoosingClass[SeriesFacts]):
     def learnt_data(self, train: Series, valid: Series) -> Series:
         return self.all_given(train, valid) if self.facts.shapes else train
 
-    def evaluate(self, data: Series) -> Figures:
+    def evaluate(self, data: Series) -> Metrics:
         figures = super().evaluate(data)
         if self._neighbours:
             sequences = self.inputs(data.inputs, data.features)
@@ -103,7 +103,7 @@ class ClassifySeries(ChoosingClass[SeriesFacts]):
             figures["nearest_neighbour"] = metrics
         return figures
 
-    def specimen(self, data: Series, steps: int) -> Specimen:
+    def sample_batch(self, data: Series, steps: int) -> SampleBatch:
         if not self.facts.shapes:
-            return super().specimen(data, steps)
-        return self.specimen_of_rows(data, steps, _SAMPLE_STEPS)._replace(step="segment")
+            return super().sample_batch(data, steps)
+        return self.sample_batch_of_rows(data, steps, _SAMPLE_STEPS)._replace(step="segment")

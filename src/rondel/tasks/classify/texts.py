@@ -20,16 +20,16 @@ from rondel.errors import RondelWarning
 from rondel.options import Options
 from rondel.store.config import ModelConfig
 from rondel.tasks.classify.base import Encoded, Label, ManyToOne, Outputs, as_weighed, drawn_by
-from rondel.tasks.classify.classes import ChoosingClass, ClassifyFacts
+from rondel.tasks.classify.classes import ChoosingClass, ClassifyMetadata
 from rondel.tasks.classify.explanation import heaviest_words
-from rondel.tasks.classify.label_sets import ChoosingSet, SetFacts
+from rondel.tasks.classify.label_sets import ChoosingSet, SetMetadata
 from rondel.tasks.classify.linear_path import (
     MOST_NGRAMS,
     LinearPath,
     commonest_ngrams,
     fitted_shares,
 )
-from rondel.tasks.classify.network import InputFacts, Network, WholeReader
+from rondel.tasks.classify.network import InputMetadata, Network, WholeReader
 from rondel.tasks.classify.thresholds import summed_entropy
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.graph import Graph
@@ -46,13 +46,13 @@ _USUAL_SHARES = {False: (0.25, 1.0), True: (0.55, 0.6)}
 
 
 @dataclass(kw_only=True)
-class TextFacts(InputFacts, ClassCounts):
+class TextMetadata(InputMetadata, ClassCounts):
     ngrams: Annotated[int, msgspec.Meta(ge=1, le=MOST_NGRAMS)] | None = None  # of the linear path
     # As in format version 2, the path has the n-grams of single texts, and learnt validation rows.
     rare_ngrams: bool = True
 
 
-Facts = TypeVar("Facts", bound=TextFacts)
+Metadata = TypeVar("Metadata", bound=TextMetadata)
 
 
 class Texts(Ragged):
@@ -63,7 +63,7 @@ class Texts(Ragged):
         self.texts = texts
 
 
-class ReadingTexts(ManyToOne[Label, Facts]):
+class ReadingTexts(ManyToOne[Label, Metadata]):
     @abc.abstractmethod
     def marks(self, targets: Tensor) -> Tensor:
         """[N, classes]: 1 where an example has a class."""
@@ -78,12 +78,12 @@ class ReadingTexts(ManyToOne[Label, Facts]):
 
     def completed_config(
         self, train: Examples[Input, Label], valid: Examples[Input, Label]
-    ) -> ModelConfig[Facts]:
+    ) -> ModelConfig[Metadata]:
         return self._with_ngrams(train, None)
 
     def completed_from(
         self, parent: Self, train: Examples[Input, Label], valid: Examples[Input, Label]
-    ) -> ModelConfig[Facts]:
+    ) -> ModelConfig[Metadata]:
         return (
             self._with_ngrams(train, parent._keys_to_pass_on()) if parent._linear else self.config
         )
@@ -105,7 +105,7 @@ class ReadingTexts(ManyToOne[Label, Facts]):
 
     def _with_ngrams(
         self, train: Examples[Input, Label], known: Integers | None
-    ) -> ModelConfig[Facts]:
+    ) -> ModelConfig[Metadata]:
         texts, classes = self._read_by_path(train.inputs), self._classes
         characters = sum(map(len, texts))
         if characters > min(_MOST_CHARACTERS, _MOST_WORK // classes) or classes > _MOST_CLASSES:
@@ -113,7 +113,7 @@ class ReadingTexts(ManyToOne[Label, Facts]):
         else:
             ngrams = len(commonest_ngrams(texts, classes, known).stored) or None
         facts = dataclasses.replace(self.facts, ngrams=ngrams, rare_ngrams=False)
-        return self.config.with_facts(facts)
+        return self.config.with_metadata(facts)
 
     @property
     def _examples(self) -> int:
@@ -128,7 +128,7 @@ class ReadingTexts(ManyToOne[Label, Facts]):
         network, ngrams = super().new_network(), self.facts.ngrams
         assert isinstance(network, Network) and isinstance(network.head, KeepingHead)
         self._head = network.head
-        sets = isinstance(self.facts, SetFacts)
+        sets = isinstance(self.facts, SetMetadata)
         self._linear = LinearPath(ngrams, network.head.out_features, sets) if ngrams else None
         network.add_module("linear", self._linear)
         return network
@@ -269,17 +269,17 @@ def _blend(shares: Tensor, paths: Tensor) -> Tensor:
 
 
 @dataclass
-class TextClassFacts(ClassifyFacts, TextFacts):
+class TextClassMetadata(ClassifyMetadata, TextMetadata):
     pass
 
 
-class ClassifyTexts(ReadingTexts[str, TextClassFacts], ChoosingClass[TextClassFacts]):
-    facts_type = TextClassFacts
+class ClassifyTexts(ReadingTexts[str, TextClassMetadata], ChoosingClass[TextClassMetadata]):
+    metadata_type = TextClassMetadata
 
     @classmethod
-    def design(cls, data: Examples[Input, str], options: Options) -> ModelConfig[TextClassFacts]:
+    def design(cls, data: Examples[Input, str], options: Options) -> ModelConfig[TextClassMetadata]:
         config = cls.design_classes(data, options)
-        return config.with_facts(TextClassFacts(**vars(config.facts)))
+        return config.with_metadata(TextClassMetadata(**vars(config.facts)))
 
     def marks(self, targets: Tensor) -> Tensor:
         return F.one_hot(targets, self._classes).float()
@@ -294,17 +294,19 @@ class ClassifyTexts(ReadingTexts[str, TextClassFacts], ChoosingClass[TextClassFa
 
 
 @dataclass
-class TextSetFacts(SetFacts, TextFacts):
+class TextSetMetadata(SetMetadata, TextMetadata):
     pass
 
 
-class ClassifyTextSets(ReadingTexts[LabelSet, TextSetFacts], ChoosingSet[TextSetFacts]):
-    facts_type = TextSetFacts
+class ClassifyTextSets(ReadingTexts[LabelSet, TextSetMetadata], ChoosingSet[TextSetMetadata]):
+    metadata_type = TextSetMetadata
 
     @classmethod
-    def design(cls, data: Examples[Input, LabelSet], options: Options) -> ModelConfig[TextSetFacts]:
+    def design(
+        cls, data: Examples[Input, LabelSet], options: Options
+    ) -> ModelConfig[TextSetMetadata]:
         config = cls.design_sets(data, options)
-        return config.with_facts(TextSetFacts(**vars(config.facts)))
+        return config.with_metadata(TextSetMetadata(**vars(config.facts)))
 
     def marks(self, targets: Tensor) -> Tensor:
         return (targets == 1).float()

@@ -12,7 +12,7 @@ from rondel.arrays import Floats
 from rondel.data.readers.series import Series, SeriesSet
 from rondel.data.time.calendar import Calendar
 from rondel.errors import FormatError, RondelError
-from rondel.options import Options, Settled, each
+from rondel.options import Options, ResolvedOptions, each
 from rondel.store.config import ModelConfig
 from rondel.store.scaling import feature_moments, moments
 from rondel.store.schema import Number, Scale, Size, Step, check_sizes
@@ -27,7 +27,7 @@ _LONGEST_WEEK = 1100  # steps, of one that a lookback reaches over by default
 _MOST_INPUTS = 500
 
 
-class ForecastOptions(Settled):
+class ForecastOptions(ResolvedOptions):
     target: list[str]
     horizon: int
     lookback: int
@@ -51,7 +51,7 @@ class Tail(NamedTuple):
         return Series(self.start, np.array(self.rows, float))
 
 
-class Habits(NamedTuple):
+class SeriesStatistics(NamedTuple):
     """Of one series, for each target."""
 
     naive_errors: list[Number]
@@ -69,7 +69,7 @@ class Input:
 
 
 @dataclass
-class ForecastFacts:
+class ForecastMetadata:
     calendar: Calendar
     segment: Size  # the rows that the network reads in one step
     period: Size  # the season, or 1 if the network has none
@@ -82,7 +82,7 @@ class ForecastFacts:
     week: Size | None = None  # the steps of a second season
     cycles: list[dates.Cycle] = field(default_factory=list)
     inputs: list[Input] = field(default_factory=list)  # the features, then the known columns
-    habits: dict[str, Habits] = field(default_factory=dict)  # by series
+    habits: dict[str, SeriesStatistics] = field(default_factory=dict)  # by series
     earlier: dict[str, Tail] | None = None  # only in format 2; see `Forecast.earlier`
 
     def check(self, options: ForecastOptions) -> None:
@@ -123,7 +123,7 @@ def only_inputs(data: SeriesSet, options: Options) -> SeriesSet:
     )
 
 
-def design(data: SeriesSet, options: Options) -> ModelConfig[ForecastFacts]:
+def design(data: SeriesSet, options: Options) -> ModelConfig[ForecastMetadata]:
     """All but the tails and the habits, which reach into the validation part."""
     horizon = checked_horizon(data, options, 1)
     options = _with_helpful_columns(data, options, horizon)
@@ -135,7 +135,7 @@ def design(data: SeriesSet, options: Options) -> ModelConfig[ForecastFacts]:
     lookback = options.lookback or _lookback(horizon, season, week, list(map(len, series)))
     joined, cycles = np.concatenate(series), dates.learnable_cycles(data)
     decodes = bool(cycles or options.known or options.holidays)  # which doubles a window's cost
-    facts = ForecastFacts(
+    facts = ForecastMetadata(
         calendar=data.calendar,
         segment=_segment(lookback, season),
         period=season if season <= lookback else 1,
@@ -160,7 +160,7 @@ def design(data: SeriesSet, options: Options) -> ModelConfig[ForecastFacts]:
 
 
 def without_other_series(
-    facts: ForecastFacts, data: Iterable[Series], options: ForecastOptions
+    facts: ForecastMetadata, data: Iterable[Series], options: ForecastOptions
 ) -> list[Input]:
     """Returns a base model's inputs, without the names of categories that tell its series apart,
     such as their owners, and that the data lacks. The others keep their codes."""

@@ -10,7 +10,7 @@ from rondel.data.output.forecasts import Bands
 from rondel.data.tables.numbers import rounded
 from rondel.errors import RondelError
 from rondel.tasks.forecast import intervals
-from rondel.tasks.forecast.design import ForecastFacts, ForecastOptions
+from rondel.tasks.forecast.design import ForecastMetadata, ForecastOptions
 from rondel.tasks.forecast.network import Forecaster
 from rondel.tasks.forecast.windows import WindowBatch, Windows
 from rondel.training.loop import on_device
@@ -39,7 +39,7 @@ def forecasts(
     windows: Windows,
     chosen: Integers,
     options: ForecastOptions,
-    facts: ForecastFacts,
+    facts: ForecastMetadata,
 ) -> Iterator[Forecasts]:
     widths, tails = network.widths.cpu().double().numpy(), network.calibrated_tails()
     factors = {level: intervals.factor(tails, level) for level in _levels(options)}

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from rondel.store.scaling import moments
 from rondel.tasks.forecast import dates
-from rondel.tasks.forecast.design import ForecastFacts, ForecastOptions
+from rondel.tasks.forecast.design import ForecastMetadata, ForecastOptions
 from rondel.tasks.forecast.forecasts import FLAT_SPREAD
 from rondel.tasks.forecast.network import Forecaster
 from rondel.tasks.forecast.windows import MOST_SIZE, Inputs
 from rondel.tasks.shared.graph import ROWS, STEPS, Graph, dtype_for, standardised
 
 
-def input_dtype(facts: ForecastFacts) -> torch.dtype:
+def input_dtype(facts: ForecastMetadata) -> torch.dtype:
     """Returns float64 if float32 would round the end of some training series by more than a
     thousandth of its standard deviation, or of its value where it is constant."""
     for tail in facts.tails.values():
@@ -28,7 +28,7 @@ def input_dtype(facts: ForecastFacts) -> torch.dtype:
     return torch.float32
 
 
-def _output_dtype(facts: ForecastFacts) -> torch.dtype:
+def _output_dtype(facts: ForecastMetadata) -> torch.dtype:
     targets = (
         tail.series().values[:, : len(facts.scales)] for tail in facts.tails.values() if tail.rows
     )
@@ -36,14 +36,14 @@ def _output_dtype(facts: ForecastFacts) -> torch.dtype:
     return torch.float64 if torch.float64 in dtypes else torch.float32
 
 
-def floors_differ(options: ForecastOptions, facts: ForecastFacts) -> bool:
+def floors_differ(options: ForecastOptions, facts: ForecastMetadata) -> bool:
     """Tells whether a row's target does not say if its forecast stops at 0, but its series does."""
     return not options.negative and any(
         own.floored != facts.floored for own in facts.habits.values()
     )
 
 
-def forecast_graph(network: Forecaster, options: ForecastOptions, facts: ForecastFacts) -> Graph:
+def forecast_graph(network: Forecaster, options: ForecastOptions, facts: ForecastMetadata) -> Graph:
     features, known = len(options.features or []), len(options.known or [])
     channels = dates.channels(facts.cycles, options.holidays)
     whole = options.lookback + options.horizon
@@ -112,8 +112,8 @@ def _latest(x: Tensor, steps: int) -> Tensor:
     return F.pad(x, (0, 0, steps, 0), value=torch.nan)[:, -steps:]
 
 
-def _standardised(x: Tensor, facts: ForecastFacts, first: int) -> Tensor:
-    """`ForecastFacts.standardised`, for the columns from `first` on."""
+def _standardised(x: Tensor, facts: ForecastMetadata, first: int) -> Tensor:
+    """`ForecastMetadata.standardised`, for the columns from `first` on."""
     if not x.shape[2]:
         return x.float()
     if not (columns := facts.inputs[first : first + x.shape[2]]):

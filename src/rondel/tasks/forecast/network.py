@@ -15,7 +15,7 @@ from rondel.arrays import Floats
 from rondel.nn import GRU
 from rondel.tasks.forecast import classical, dates
 from rondel.tasks.forecast.classical import Parts, mean
-from rondel.tasks.forecast.design import ForecastFacts, ForecastOptions, Input
+from rondel.tasks.forecast.design import ForecastMetadata, ForecastOptions, Input
 from rondel.tasks.forecast.intervals import USUAL_TAILS
 from rondel.tasks.forecast.windows import Inputs
 from rondel.tasks.shared.layers import Committee, TaskNetwork, last_state, recurrent, run_layer
@@ -71,7 +71,7 @@ class Network(Committee, Forecaster):
     tails: Tensor
     stretch: Tensor
 
-    def __init__(self, options: ForecastOptions, facts: ForecastFacts) -> None:
+    def __init__(self, options: ForecastOptions, facts: ForecastMetadata) -> None:
         super().__init__()
         assert facts.members
         self.horizon, self.segment = options.horizon, facts.segment

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from rondel.arrays import Floats, Integers
-from rondel.tasks.base import Figures
-from rondel.tasks.forecast.design import ForecastFacts, ForecastOptions
+from rondel.tasks.base import Metrics
+from rondel.tasks.forecast.design import ForecastMetadata, ForecastOptions
 from rondel.tasks.forecast.forecasts import Forecasts
 from rondel.tasks.forecast.heuristics import seasonal_naive
 from rondel.tasks.forecast.intervals import USUAL_LEVEL
@@ -28,7 +28,11 @@ class Backtest:
     """`naive_errors` is [pieces, targets]: seasonal naive's in each series' training data."""
 
     def __init__(
-        self, windows: Windows, naive_errors: Floats, options: ForecastOptions, facts: ForecastFacts
+        self,
+        windows: Windows,
+        naive_errors: Floats,
+        options: ForecastOptions,
+        facts: ForecastMetadata,
     ) -> None:
         self._windows, self._naive_errors = windows, naive_errors
         self._options, self._facts = options, facts
@@ -66,7 +70,7 @@ class Backtest:
         for name, values in by_step.items():
             self._by_step[name] = self._by_step.get(name, 0) + values.sum(0)
 
-    def figures(self) -> Figures:
+    def figures(self) -> Metrics:
         windows, sums = self._windows, self._by_step
         origins = np.stack([windows.pieces, windows.origins], 1)[self._scored]
         coverages = [name for name in sums if name.startswith("coverage")]
@@ -118,7 +122,7 @@ class Backtest:
         ]
         return np.where(naive > 0, naive, self._windows.unit(chosen))
 
-    def _scores(self, errors: _Errors, targets: slice = slice(None)) -> Figures:
+    def _scores(self, errors: _Errors, targets: slice = slice(None)) -> Metrics:
         """A series or a column that never changed has no error to scale by, and is left out."""
         absolute, squared, counts, by_series = (
             own[:, targets]

@@ -24,13 +24,13 @@ from rondel.parsing import parse_json
 from rondel.store.config import ModelConfig, StoredConfig
 from rondel.store.scaling import moments
 from rondel.store.schema import converted
-from rondel.tasks.base import Figures, Task
+from rondel.tasks.base import Metrics, Task
 from rondel.tasks.forecast import intervals, pieces
 from rondel.tasks.forecast.design import (
-    ForecastFacts,
+    ForecastMetadata,
     ForecastOptions,
-    Habits,
     Input,
+    SeriesStatistics,
     Tail,
     design,
     input_names,
@@ -52,8 +52,8 @@ from rondel.tasks.forecast.scoring import Backtest
 from rondel.tasks.forecast.version_1 import FirstNetwork
 from rondel.tasks.forecast.windows import Piece, Windows
 from rondel.tasks.shared.graph import Graph
-from rondel.tasks.shared.holdout import Holdout
-from rondel.tasks.shared.specimen import Row, Specimen, rows_that_fit, share_of
+from rondel.tasks.shared.sample_batch import Row, SampleBatch, rows_that_fit, share_of
+from rondel.tasks.splitting.holdout import Holdout
 from rondel.training.job import Epoch, Job, Validation
 
 _VALIDATION_WINDOWS, _VERDICT_WINDOWS, _REFIT_WINDOWS = 3000, 12_000, 300
@@ -63,8 +63,8 @@ _REFIT_BATCHES = 10  # that count as an epoch of the refit
 _MOST_BACKTEST_ROWS = 50_000_000
 
 
-class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
-    facts_type, options_type = ForecastFacts, ForecastOptions
+class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
+    metadata_type, options_type = ForecastMetadata, ForecastOptions
     plots = True
     further_rate, further_budget = 0.1, 0.1
     options: ForecastOptions
@@ -73,7 +73,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
     # in the resume state alone.
     earlier: dict[str, Tail]
 
-    def __init__(self, config: ModelConfig[ForecastFacts]) -> None:
+    def __init__(self, config: ModelConfig[ForecastMetadata]) -> None:
         super().__init__(config)
         self.facts.check(self.options)
         self.earlier = self.facts.earlier or {}
@@ -111,10 +111,10 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
         return np.concatenate(marks)
 
     @classmethod
-    def design(cls, data: SeriesSet, options: Options) -> ModelConfig[ForecastFacts]:
+    def design(cls, data: SeriesSet, options: Options) -> ModelConfig[ForecastMetadata]:
         return design(data, options)
 
-    def completed_config(self, train: SeriesSet, valid: SeriesSet) -> ModelConfig[ForecastFacts]:
+    def completed_config(self, train: SeriesSet, valid: SeriesSet) -> ModelConfig[ForecastMetadata]:
         stretches: dict[str, list[Series]] = {}
         for name, series in self._stretches(train, valid):
             stretches.setdefault(name, []).append(series)
@@ -123,7 +123,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
             tails={n: Tail.of(own[-1], self.options.lookback) for n, own in stretches.items()},
             habits={name: self._habits_in(own) for name, own in stretches.items()},
         )
-        return self.config.with_facts(facts)
+        return self.config.with_metadata(facts)
 
     def initialise(self, data: SeriesSet) -> None:
         if isinstance(self.network, Network):
@@ -135,7 +135,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
         parent = super().as_parent(options)
         parent.facts = dataclasses.replace(self.facts, earlier=None)
         parent.earlier = self.facts.tails
-        parent.config = parent.config.with_facts(parent.facts)
+        parent.config = parent.config.with_metadata(parent.facts)
         return parent
 
     def read_further(self, source: Source) -> SeriesSet:
@@ -162,7 +162,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
 
     def completed_from(
         self, parent: Self, train: SeriesSet, valid: SeriesSet
-    ) -> ModelConfig[ForecastFacts]:
+    ) -> ModelConfig[ForecastMetadata]:
         """A series that goes on keeps its scale, and one value below 0 lifts its floor. Nothing
         is kept of the parent's other series."""
         facts = self.completed_config(train, valid).facts
@@ -178,7 +178,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
             values = [series.values[:, : len(self.options.target)] for series in stretches]
             facts.scales = moments(np.concatenate(values))[1].tolist()
             facts.naive_errors = lag_errors(values, self.options.season).tolist()
-        return self.config.with_facts(facts)
+        return self.config.with_metadata(facts)
 
     def inherit(self, parent: Self, train: SeriesSet, valid: SeriesSet) -> None:
         super().inherit(parent, train, valid)
@@ -300,10 +300,10 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
 
     # A trained model
 
-    def evaluate(self, data: SeriesSet) -> Figures:
+    def evaluate(self, data: SeriesSet) -> Metrics:
         return self._evaluated(data, lambda found: None)[0]
 
-    def backtest(self, data: SeriesSet) -> tuple[Figures, Predictions]:
+    def backtest(self, data: SeriesSet) -> tuple[Metrics, Predictions]:
         kept: list[Bands] = []
 
         def keep(bands: Bands) -> None:
@@ -338,7 +338,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
         )
         return forecast_rows(_as_set(data, ahead), bands, self.options.season)
 
-    def specimen(self, data: SeriesSet, steps: int) -> Specimen:
+    def sample_batch(self, data: SeriesSet, steps: int) -> SampleBatch:
         windows, segment = self._to_score(data, self._tails(), full=False), self.facts.segment
         chosen = rows_that_fit(np.full(len(windows), -(-self.options.lookback // segment)), steps)
         taken, rows = windows.take(chosen), []
@@ -351,7 +351,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
             times = data.local_times(windows.origins[window] + np.arange(-len(past), 0))
             rows.append(Row(title, series=past[:, None], times=times, unit=data.targets[target]))
         step = f"{segment}-row segment" if segment > 1 else "step"
-        return Specimen(batch, rows, share_of(len(rows), len(windows), "window"), step=step)
+        return SampleBatch(batch, rows, share_of(len(rows), len(windows), "window"), step=step)
 
     def graph(self) -> Graph:
         return forecast_graph(self.network, self.options, self.facts)
@@ -396,7 +396,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
 
     def _evaluated(
         self, data: SeriesSet, keep: Callable[[Bands], None]
-    ) -> tuple[Figures, SeriesSet]:
+    ) -> tuple[Metrics, SeriesSet]:
         """Also gives the data with the context that it goes on from."""
         windows = self._to_score(data, self._tails(), full=True)
         backtest = self._backtest(windows)
@@ -417,10 +417,12 @@ class Forecast(Task[SeriesSet, Windows, ForecastFacts]):
         naive_errors = np.array([own.naive_errors for own in habits])
         return Backtest(windows, naive_errors, self.options, self.facts)
 
-    def _habits_in(self, stretches: list[Series]) -> Habits:
+    def _habits_in(self, stretches: list[Series]) -> SeriesStatistics:
         values = [series.values[:, : len(self.options.target)] for series in stretches]
         floored = ~(np.fmin.reduce(np.concatenate(values), initial=0) < 0)
-        return Habits(lag_errors(values, self.options.season).tolist(), list(map(bool, floored)))
+        return SeriesStatistics(
+            lag_errors(values, self.options.season).tolist(), list(map(bool, floored))
+        )
 
     def _forecasts(self, windows: Windows, chosen: Integers) -> Iterator[Forecasts]:
         return forecasts(self.network, windows, chosen, self.options, self.facts)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rondel.tasks.forecast.design import ForecastFacts, ForecastOptions
+from rondel.tasks.forecast.design import ForecastMetadata, ForecastOptions
 from rondel.tasks.forecast.network import Forecaster, Outputs
 from rondel.tasks.forecast.windows import Inputs
 from rondel.tasks.shared.layers import last_state, recurrent, run_layer
@@ -21,7 +21,7 @@ def _mean(x: Tensor, known: Tensor, dim: int) -> Tensor:
 
 
 class FirstNetwork(Forecaster):
-    def __init__(self, options: ForecastOptions, facts: ForecastFacts) -> None:
+    def __init__(self, options: ForecastOptions, facts: ForecastMetadata) -> None:
         super().__init__()
         self.horizon, self.dropout, self.bptt = options.horizon, options.dropout, options.bptt
         self.segment, self.period = facts.segment, facts.period

@@ -12,7 +12,7 @@ from rondel.arrays import Floats, Floats32, Integers
 from rondel.data.readers.series import Series, SeriesSet
 from rondel.store.scaling import moments
 from rondel.tasks.forecast import dates, heuristics
-from rondel.tasks.forecast.design import ForecastFacts, ForecastOptions
+from rondel.tasks.forecast.design import ForecastMetadata, ForecastOptions
 
 _FARTHEST = 1e15  # in any unit; its square must be a float32
 # A calm window says little of what an event does, so that is measured by the target's spread in
@@ -92,7 +92,7 @@ class Windows:
         data: SeriesSet,
         pieces: Sequence[Piece],
         options: ForecastOptions,
-        facts: ForecastFacts,
+        facts: ForecastMetadata,
         ahead: bool = False,
     ) -> None:
         """A window needs a known past and, unless it looks `ahead`, a known future."""

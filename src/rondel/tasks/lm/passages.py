@@ -10,8 +10,8 @@ import numpy as np
 from rondel.arrays import Flags, Hashes, Integers
 from rondel.data.readers.corpus import Corpus
 from rondel.store.vocabulary import END
-from rondel.tasks.shared import holdout as rules
-from rondel.tasks.shared.holdout import Holdout
+from rondel.tasks.splitting import holdout as rules
+from rondel.tasks.splitting.holdout import Holdout
 
 _MOST_TOKENS = 1 << 25  # a longer text stays on disk, and is far more than a model can memorise
 _ENDS = (END, ".", "!", "?", "。")

@@ -14,16 +14,16 @@ from torch import Tensor, nn
 from rondel.arrays import Hashes, Integers
 from rondel.data.readers.corpus import NOUNS, Corpus
 from rondel.errors import RondelError
-from rondel.options import Options, Settled
+from rondel.options import Options, ResolvedOptions
 from rondel.store.config import ModelConfig
 from rondel.store.vocabulary import END, UNKNOWN, Vocabulary
-from rondel.tasks.base import Figures, Task
+from rondel.tasks.base import Metrics, Task
 from rondel.tasks.lm.passages import count_passages, find_passages, split_corpus
 from rondel.tasks.shared.batches import integers
 from rondel.tasks.shared.defaults import with_defaults, work_budget
-from rondel.tasks.shared.holdout import Holdout
 from rondel.tasks.shared.layers import TaskNetwork, TokenHead, locked_dropout, recurrent
-from rondel.tasks.shared.specimen import Passage, Row, Specimen, row_length, share_of
+from rondel.tasks.shared.sample_batch import Passage, Row, SampleBatch, row_length, share_of
+from rondel.tasks.splitting.holdout import Holdout
 from rondel.tracing.structure import Tree
 from rondel.training.job import Epoch, Loss, Validation
 
@@ -33,13 +33,13 @@ _SCORING_WINDOW = 128
 _MOST_INSPECTED = 6_000_000  # tokens, from which the report's rows are drawn
 
 
-class LanguageOptions(Settled):
+class LanguageOptions(ResolvedOptions):
     embedding: int
     bptt: int
 
 
 @dataclass
-class NoFacts:
+class NoMetadata:
     """The vocabulary says all."""
 
 
@@ -74,13 +74,13 @@ class Text(NamedTuple):
     table: Tensor  # from those to the vocabulary's
 
 
-class LanguageModel(Task[Corpus, Text, NoFacts]):
-    facts_type, options_type = NoFacts, LanguageOptions
+class LanguageModel(Task[Corpus, Text, NoMetadata]):
+    metadata_type, options_type = NoMetadata, LanguageOptions
     average, stepwise = False, True
     options: LanguageOptions
     network: Network
 
-    def __init__(self, config: ModelConfig[NoFacts]) -> None:
+    def __init__(self, config: ModelConfig[NoMetadata]) -> None:
         super().__init__(config)
         self.vocabulary = config.vocabularies["tokens"]
         self.network = Network(self.options, self.vocabulary)
@@ -96,17 +96,17 @@ class LanguageModel(Task[Corpus, Text, NoFacts]):
         return passages.hashes if passages else super().hashes(data)
 
     @classmethod
-    def design(cls, data: Corpus, options: Options) -> ModelConfig[NoFacts]:
+    def design(cls, data: Corpus, options: Options) -> ModelConfig[NoMetadata]:
         _check_size(data, _LEAST_TOKENS - _LEAST_TOKENS // 10)
         vocabulary = _vocabulary(data)
         defaults = _defaults(data, len(vocabulary), options)
         settled = LanguageOptions.of(with_defaults(options, **defaults))
-        return ModelConfig("lm", _filled_by(data, settled), NoFacts(), {"tokens": vocabulary})
+        return ModelConfig("lm", _filled_by(data, settled), NoMetadata(), {"tokens": vocabulary})
 
     def vocabularies_of(self, data: Corpus) -> dict[str, Vocabulary]:
         return {"tokens": _vocabulary(data)}
 
-    def grown(self, data: Corpus) -> ModelConfig[NoFacts]:
+    def grown(self, data: Corpus) -> ModelConfig[NoMetadata]:
         _check_size(data, _LEAST_TOKENS - _LEAST_TOKENS // 10)
         return dataclasses.replace(super().grown(data), options=_filled_by(data, self.options))
 
@@ -152,7 +152,7 @@ class LanguageModel(Task[Corpus, Text, NoFacts]):
             total, state = total + loss.total.item(), loss.state
         return total / size
 
-    def evaluate(self, data: Corpus) -> Figures:
+    def evaluate(self, data: Corpus) -> Metrics:
         counts = data.counts()
         numbers, times = np.array(self.vocabulary.encode(counts)), np.array(list(counts.values()))
         seen = np.array(self.vocabulary.counts) + 1.0
@@ -166,7 +166,7 @@ class LanguageModel(Task[Corpus, Text, NoFacts]):
     def _no_predictions(self, remedy: str = "use sample") -> RondelError:
         return super()._no_predictions(remedy)
 
-    def specimen(self, data: Corpus, steps: int) -> Specimen:
+    def sample_batch(self, data: Corpus, steps: int) -> SampleBatch:
         if len(data) < 4:
             raise RondelError(f"{data.reading.name} is too short to inspect")
         numbers = np.array(data.numbers[:_MOST_INSPECTED], np.int64)
@@ -184,10 +184,10 @@ class LanguageModel(Task[Corpus, Text, NoFacts]):
         if len(data) > _MOST_INSPECTED:
             source += f", drawn from the first {_MOST_INSPECTED:,}"
         passage = Passage(tokens.tolist() if words else "".join(tokens), places[:-1])
-        return Specimen((known[:-1], known[1:]), rows, source, passage)
+        return SampleBatch((known[:-1], known[1:]), rows, source, passage)
 
 
-def _figures(loss: float) -> Figures:
+def _figures(loss: float) -> Metrics:
     return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
 
 

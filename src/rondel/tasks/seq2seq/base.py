@@ -25,14 +25,14 @@ from rondel.options import Options
 from rondel.store.config import ModelConfig
 from rondel.store.schema import Count
 from rondel.store.vocabulary import END, Vocabulary, normal
-from rondel.tasks.base import Figures, Task
+from rondel.tasks.base import Metrics, Task
 from rondel.tasks.seq2seq.decoder import STOP, Decoder, WritingOptions
 from rondel.tasks.seq2seq.search import search
 from rondel.tasks.shared.batches import Ragged, buckets, integers
 from rondel.tasks.shared.encoders import further_subwords
 from rondel.tasks.shared.graph import Graph
-from rondel.tasks.shared.holdout import Holdout, array_bytes, hashes_of, text_bytes
-from rondel.tasks.shared.specimen import Row, Specimen, random_rows, rows_that_fit, share_of
+from rondel.tasks.shared.sample_batch import Row, SampleBatch, random_rows, rows_that_fit, share_of
+from rondel.tasks.splitting.holdout import Holdout, array_bytes, hashes_of, text_bytes
 from rondel.training.job import Epoch, Validation
 
 DEFAULTS = {"cell": "gru", "beam": 4, "length_penalty": 1.0, "label_smoothing": 0.1}
@@ -44,13 +44,13 @@ _UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]+"
 
 
 @dataclass
-class OutputFacts:
+class OutputMetadata:
     commonest: str  # the baseline's answer, or empty if no two inputs have the same output
     longest_output: Count  # in tokens
 
 
 Input = TypeVar("Input")
-Facts = TypeVar("Facts", bound=OutputFacts)
+Metadata = TypeVar("Metadata", bound=OutputMetadata)
 Batch = tuple[tuple[Tensor, Tensor], Tensor, Tensor]  # inputs and targets, with their lengths
 
 
@@ -86,8 +86,8 @@ def longest_in_tokens(texts: list[str], vocabulary: Vocabulary) -> int:
     return max(map(len, Subwords(vocabulary).encode(sorted(texts, key=len)[-100:])))
 
 
-def output_facts(data: Pairs[Input], vocabulary: Vocabulary) -> OutputFacts:
-    return OutputFacts(_commonest_output(data), longest_in_tokens(data.texts, vocabulary))
+def output_facts(data: Pairs[Input], vocabulary: Vocabulary) -> OutputMetadata:
+    return OutputMetadata(_commonest_output(data), longest_in_tokens(data.texts, vocabulary))
 
 
 def _commonest_output(data: Pairs[Input]) -> str:
@@ -122,12 +122,12 @@ def _input_bytes(example: object) -> bytes:
     return text_bytes(example) if isinstance(example, str) else array_bytes(np.asarray(example))
 
 
-class Seq2Seq(Task[Pairs[Input], Encoded, Facts]):
+class Seq2Seq(Task[Pairs[Input], Encoded, Metadata]):
     options_type = WritingOptions
     options: WritingOptions
     network: Decoder
 
-    def __init__(self, config: ModelConfig[Facts]) -> None:
+    def __init__(self, config: ModelConfig[Metadata]) -> None:
         super().__init__(config)
         self.subwords = Subwords(config.vocabularies["target"])
 
@@ -153,11 +153,13 @@ class Seq2Seq(Task[Pairs[Input], Encoded, Facts]):
     def vocabularies_of(self, data: Pairs[Input]) -> dict[str, Vocabulary]:
         return {"target": further_side(self.config.vocabularies["target"], data.references, 6)}
 
-    def grown(self, data: Pairs[Input]) -> ModelConfig[Facts]:
+    def grown(self, data: Pairs[Input]) -> ModelConfig[Metadata]:
         config = super().grown(data)
         commonest, longest = astuple(output_facts(data, config.vocabularies["target"]))
         longest = max(longest, self.facts.longest_output)
-        return config.with_facts(replace(self.facts, commonest=commonest, longest_output=longest))
+        return config.with_metadata(
+            replace(self.facts, commonest=commonest, longest_output=longest)
+        )
 
     def encode(self, data: Pairs[Input]) -> Encoded:
         most, targets = self.options.max_length, self.subwords.encode(data.texts)
@@ -200,7 +202,7 @@ class Seq2Seq(Task[Pairs[Input], Encoded, Facts]):
     def answer(self, inputs: Sequence[object]) -> list[str]:
         return self.outputs(self.inputs(inputs), np.arange(len(inputs)), self.options.beam)
 
-    def evaluate(self, data: Pairs[Input]) -> Figures:
+    def evaluate(self, data: Pairs[Input]) -> Metrics:
         method = "most frequent output" if self.facts.commonest else "most frequent subwords"
         output = self.facts.commonest or self._commonest_subwords()
         return {
@@ -220,7 +222,7 @@ class Seq2Seq(Task[Pairs[Input], Encoded, Facts]):
         column = ["" if owner is None else outputs[owner] for owner in data.owners]
         return beside(data.table, {"prediction": column})
 
-    def specimen(self, data: Pairs[Input], steps: int) -> Specimen:
+    def sample_batch(self, data: Pairs[Input], steps: int) -> SampleBatch:
         part = data.take(random_rows(len(data), 400))
         encoded = self.encode(part)
         has_input = encoded.inputs.lengths[encoded.owners] > 0
@@ -236,7 +238,7 @@ class Seq2Seq(Task[Pairs[Input], Encoded, Facts]):
             rows.append(
                 Row(title, ["▸", *(known[number] for number in targets[: lengths[i] - 1, i])])
             )
-        return Specimen(batch, rows, share_of(len(rows), len(data.texts), "output"))
+        return SampleBatch(batch, rows, share_of(len(rows), len(data.texts), "output"))
 
     def graph(self) -> Graph:
         raise RondelError(

@@ -21,14 +21,14 @@ from rondel.store.scaling import moments
 from rondel.store.schema import Size
 from rondel.store.vocabulary import Vocabulary
 from rondel.tasks.seq2seq import vision
-from rondel.tasks.seq2seq.base import DEFAULTS, OutputFacts, Seq2Seq, fit_side, output_facts
+from rondel.tasks.seq2seq.base import DEFAULTS, OutputMetadata, Seq2Seq, fit_side, output_facts
 from rondel.tasks.seq2seq.decoder import Context, Decoder, WritingOptions
 from rondel.tasks.shared.batches import Ragged, floats
 from rondel.tasks.shared.defaults import with_defaults
 
 
 @dataclass
-class CaptionFacts(OutputFacts):
+class CaptionMetadata(OutputMetadata):
     features: Size  # of an image
 
 
@@ -50,18 +50,18 @@ class Network(Decoder):
         return Context(self.image(x), self.gist(x) / 2 if self.gist else None), None
 
 
-class Caption(Seq2Seq[Picture, CaptionFacts]):
-    facts_type = CaptionFacts
+class Caption(Seq2Seq[Picture, CaptionMetadata]):
+    metadata_type = CaptionMetadata
     network: Network
 
-    def __init__(self, config: ModelConfig[CaptionFacts]) -> None:
+    def __init__(self, config: ModelConfig[CaptionMetadata]) -> None:
         super().__init__(config)
         self.network = Network(self.options, config.vocabularies["target"], self.facts.features)
         self._encoder = vision.Encoder(config.encoder) if config.encoder else None
         self._feature_files: dict[str, dict[str, Floats32]] = {}  # those that were read, by path
 
     @classmethod
-    def design(cls, data: Pairs[Picture], options: Options) -> ModelConfig[CaptionFacts]:
+    def design(cls, data: Pairs[Picture], options: Options) -> ModelConfig[CaptionMetadata]:
         encoder, first = None, data.inputs[0]
         if isinstance(first, Path):
             options = options.otherwise(encoder=vision.DEFAULT)
@@ -70,7 +70,7 @@ class Caption(Seq2Seq[Picture, CaptionFacts]):
         elif options.encoder:
             raise RondelError("--encoder makes features from --images; --features needs none")
         vocabulary = fit_side(data.references, 6)
-        facts = CaptionFacts(**vars(output_facts(data, vocabulary)), features=len(first))
+        facts = CaptionMetadata(**vars(output_facts(data, vocabulary)), features=len(first))
         size = 192 if len(data.texts) < 20_000 else 384
         defaults = {"hidden": size, "embedding": size, "feedback": True, "dropout": 0.35}
         defaults |= {"lr": 0.003, "batch_size": min(max(len(data.texts) // 100, 8), 64)}

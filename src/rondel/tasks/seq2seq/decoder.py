@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rondel.options import Settled
+from rondel.options import ResolvedOptions
 from rondel.store.vocabulary import Vocabulary
 from rondel.tasks.shared.batches import live_steps
 from rondel.tasks.shared.layers import TaskNetwork, TokenHead, locked_dropout, recurrent, run_layer
@@ -20,7 +20,7 @@ from rondel.training.job import Loss
 STOP = 1  # the number of the token that ends an output
 
 
-class WritingOptions(Settled):
+class WritingOptions(ResolvedOptions):
     embedding: int
     max_length: int
     label_smoothing: float

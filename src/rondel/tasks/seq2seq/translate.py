@@ -21,7 +21,7 @@ from rondel.store.vocabulary import UNKNOWN, Vocabulary
 from rondel.tasks.seq2seq.base import (
     DEFAULTS,
     Batch,
-    OutputFacts,
+    OutputMetadata,
     Seq2Seq,
     fit_side,
     further_side,
@@ -32,14 +32,14 @@ from rondel.tasks.seq2seq.decoder import STOP, Context, Decoder, WritingOptions,
 from rondel.tasks.shared.batches import Ragged, live_steps
 from rondel.tasks.shared.defaults import with_defaults, work_budget
 from rondel.tasks.shared.layers import last_state, recurrent, run_layer
-from rondel.tasks.shared.specimen import Alignment, Specimen
+from rondel.tasks.shared.sample_batch import Alignment, SampleBatch
 from rondel.tracing.structure import Tree, flatten
 
 _ALIGNED = 40  # tokens of each side that the report shows
 
 
 @dataclass
-class TranslateFacts(OutputFacts):
+class TranslateMetadata(OutputMetadata):
     longest_input: Count
 
 
@@ -76,28 +76,28 @@ class Network(Decoder):
 
 
 def _started_from(default: Tree, summary: Tensor) -> Tree:
-    """Only the first part of an own cell's state takes the summary: the others may have to stay
+    """Only the first part of a custom cell's state takes the summary: the others may have to stay
     in a range of their own."""
     (first, *others), structure = flatten(default)
     fitted = F.pad(summary, (0, first[0, 0].numel() - summary.shape[-1]))
     return structure.build([first + fitted.reshape(first.shape), *others])
 
 
-class Translate(Seq2Seq[str, TranslateFacts]):
-    facts_type = TranslateFacts
+class Translate(Seq2Seq[str, TranslateMetadata]):
+    metadata_type = TranslateMetadata
     rowwise = True
 
-    def __init__(self, config: ModelConfig[TranslateFacts]) -> None:
+    def __init__(self, config: ModelConfig[TranslateMetadata]) -> None:
         super().__init__(config)
         self.source = Subwords(config.vocabularies["source"])
         self.network = Network(self.options, config.vocabularies)
 
     @classmethod
-    def design(cls, data: Pairs[str], options: Options) -> ModelConfig[TranslateFacts]:
+    def design(cls, data: Pairs[str], options: Options) -> ModelConfig[TranslateMetadata]:
         sources = [[text] for text in data.inputs]
         known = {"source": fit_side(sources, 10), "target": fit_side(data.references, 6)}
         tokens = sum(known["target"].counts)
-        facts = TranslateFacts(
+        facts = TranslateMetadata(
             **vars(output_facts(data, known["target"])),
             longest_input=longest_in_tokens(data.inputs, known["source"]),
         )
@@ -127,11 +127,11 @@ class Translate(Seq2Seq[str, TranslateFacts]):
         source = further_side(self.config.vocabularies["source"], sources, 10)
         return super().vocabularies_of(data) | {"source": source}
 
-    def grown(self, data: Pairs[str]) -> ModelConfig[TranslateFacts]:
+    def grown(self, data: Pairs[str]) -> ModelConfig[TranslateMetadata]:
         config = super().grown(data)
         longest = longest_in_tokens(data.inputs, config.vocabularies["source"])
         longest = max(longest, self.facts.longest_input)
-        return config.with_facts(replace(config.facts, longest_input=longest))
+        return config.with_metadata(replace(config.facts, longest_input=longest))
 
     def inputs(self, given: Sequence[object]) -> Ragged:
         texts = [text for text in given if isinstance(text, str)]
@@ -154,9 +154,9 @@ class Translate(Seq2Seq[str, TranslateFacts]):
                 warnings.warn(f"{note}: {count:,}", RondelWarning, stacklevel=2)
         return Ragged.of([row[:most] for row in rows])
 
-    def alignments(self, specimen: Specimen) -> list[Alignment]:
+    def alignments(self, sample_batch: SampleBatch) -> list[Alignment]:
         """While the decoder is fed the true output, for the sentences nearest to 11 tokens."""
-        (sources, sizes), targets, lengths = batch = self.placed(cast(Batch, specimen.batch))
+        (sources, sizes), targets, lengths = batch = self.placed(cast(Batch, sample_batch.batch))
         attention = self.network.teach(*batch).attention
         if attention is None:
             return []

@@ -1,7 +1,7 @@
 """What all tasks share in settling their options."""
 
 from rondel.errors import RondelError
-from rondel.options import Options, Settled, flag
+from rondel.options import Options, ResolvedOptions, flag
 from rondel.training.budget import DEFAULT_MINUTES
 from rondel.training.optimizer import RATES
 
@@ -19,7 +19,7 @@ _SHARED = {
 }
 
 
-def with_defaults(options: Options, **defaults: object) -> Settled:
+def with_defaults(options: Options, **defaults: object) -> ResolvedOptions:
     """Fills in a task's defaults, then the shared ones. It must give hidden, batch_size and lr."""
     if options.optimizer in RATES:
         if options.weight_decay:
@@ -27,7 +27,7 @@ def with_defaults(options: Options, **defaults: object) -> Settled:
         defaults |= {"lr": RATES[options.optimizer], "weight_decay": 0.0}
     if options.skip:
         defaults.setdefault("layers", 2)
-    settled = Settled.of(options.otherwise(**_SHARED | defaults))
+    settled = ResolvedOptions.of(options.otherwise(**_SHARED | defaults))
     if settled.merge and not settled.bidirectional:
         raise RondelError("--merge joins two directions, so it needs --bidirectional")
     if settled.skip and settled.layers == 1:

@@ -18,7 +18,7 @@ from rondel.data.text.subwords import SPACE, Subwords, fit_subwords
 from rondel.data.text.traits import TRAITS_OF, Tokens, encode_traits, fit_traits, locate, split_text
 from rondel.data.text.vectors import read_vectors, vector_size
 from rondel.errors import RondelError
-from rondel.options import Options, Settled
+from rondel.options import Options, ResolvedOptions
 from rondel.store.scaling import Scaling, listed
 from rondel.store.token_table import TokenTable, learnt, table_in
 from rondel.store.vocabulary import UNKNOWN, Vocabulary
@@ -30,7 +30,7 @@ _DAMPED_GAIN, _HALF_DAMPED = 0.3, 100  # a trait that occurs so often has half o
 _CHARACTERS_A_TOKEN = 40  # at most; the rest of a text is cut off before it is split
 
 
-class TextOptions(Settled):
+class TextOptions(ResolvedOptions):
     tokens: Literal["char", "word", "subword"]
     max_length: int
     embedding: int

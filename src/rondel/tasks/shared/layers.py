@@ -4,12 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rondel.engine import cross_entropy
+from rondel.backends.entropy import cross_entropy
 from rondel.nn import GRU, LSTM, RNN, Stacked
 from rondel.nn.depth import run_truncated
 from rondel.nn.stack import Stack
-from rondel.options import Settled
-from rondel.tasks.shared.own_cell import Absent
+from rondel.options import ResolvedOptions
+from rondel.tasks.shared.custom_cell import Absent
 from rondel.tracing.structure import Tree
 
 Layer = Stack | Stacked
@@ -32,12 +32,12 @@ class Committee(TaskNetwork):
         return self.get_submodule("members.0.rnn")  # type: ignore[return-value]
 
 
-def recurrent(options: Settled, input_size: int) -> Layer:
+def recurrent(options: ResolvedOptions, input_size: int) -> Layer:
     """The stack that the options describe."""
     sizes = input_size, options.hidden, options.layers
     dropout = options.dropout if options.layers > 1 else 0.0
     bidirectional, merge = bool(options.bidirectional), options.merge or "concat"
-    if options.own_cell:
+    if options.custom_cell:
         cell = options.cell_class or Absent
         return Stacked(
             cell,

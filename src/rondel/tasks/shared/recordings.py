@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from rondel.errors import RondelError
-from rondel.options import Settled
+from rondel.options import ResolvedOptions
 from rondel.store.scaling import Scaling
 from rondel.tasks.shared.batches import Ragged, buckets, integers, live_steps
 from rondel.tasks.shared.encoders import parse_frame
 from rondel.tasks.shared.graph import Graph, example_frames, full_lengths, scaled
 from rondel.tasks.shared.layers import TaskNetwork, locked_dropout, recurrent
-from rondel.tasks.shared.specimen import Row, Specimen, row_length, rows_that_fit, share_of
+from rondel.tasks.shared.sample_batch import Row, SampleBatch, row_length, rows_that_fit, share_of
 from rondel.tracing.structure import Tree
 from rondel.training.job import Epoch
 
@@ -22,7 +22,7 @@ _MOST_STEPS = 1 << 15  # that a causal network reads in one call
 _PAST_STEPS = 1 << 10  # likewise, for a whole batch
 
 
-class FrameOptions(Settled):
+class FrameOptions(ResolvedOptions):
     bptt: int
 
     def within(self, frames: int) -> "FrameOptions":
@@ -126,9 +126,9 @@ def ring_epoch(
     return Epoch.along(window, [torch.arange(len(ring))], options.batch_size, options.bptt)
 
 
-def frame_specimen(
+def frame_sample_batch(
     frames: Ragged, targets: Ragged, absent: float, bptt: int, steps: int
-) -> Specimen:
+) -> SampleBatch:
     """Pieces of the recordings, of about `steps` in all. `absent` is the target of padding."""
     length = min(row_length(256, bptt), frames.lengths.max())
     spans = zip(frames.starts.tolist(), frames.lengths.tolist(), strict=True)
@@ -142,4 +142,4 @@ def frame_specimen(
     labels[~live] = absent
     rows = [Row(f"from frame {s:,}", series=x[: sizes[i], i].numpy()) for i, s in enumerate(starts)]
     source = share_of(int(sizes.sum()), int(frames.lengths.sum()), "frame")
-    return Specimen(Window(x, torch.zeros_like(live), labels), rows, source, lengths=lengths)
+    return SampleBatch(Window(x, torch.zeros_like(live), labels), rows, source, lengths=lengths)

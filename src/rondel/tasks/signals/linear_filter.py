@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rondel.arrays import Floats, Integers
 from rondel.tasks.shared.batches import Ragged
-from rondel.tasks.shared.frame_split import MANY
+from rondel.tasks.splitting.frame_split import MANY
 
 _TERMS = 600  # for the single frames of all inputs
 _MOST_FRAMES, _REACH = 512, 8192

@@ -8,9 +8,9 @@ from rondel.arrays import Flags, Floats, Integers
 from rondel.data.readers.signals import Signals
 from rondel.errors import RondelError
 from rondel.store.scaling import Scaling
-from rondel.tasks.shared.frame_hashes import labelled_frames
-from rondel.tasks.shared.frame_split import FEWEST_FRAMES, MANY, FrameSplitter
-from rondel.tasks.shared.holdout import Holdout, random_split
+from rondel.tasks.splitting.frame_hashes import labelled_frames
+from rondel.tasks.splitting.frame_split import FEWEST_FRAMES, MANY, FrameSplitter
+from rondel.tasks.splitting.holdout import Holdout, random_split
 
 _STRETCHES = 4  # in all, and at least one in each recording
 _SHARE = 0.15

@@ -17,20 +17,20 @@ from rondel.errors import FormatError, RondelError
 from rondel.options import Options
 from rondel.store.config import ModelConfig
 from rondel.store.scaling import Scaling
-from rondel.tasks.base import Figures, Task
+from rondel.tasks.base import Metrics, Task
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.defaults import refuse_for_numbers
 from rondel.tasks.shared.encoders import encode_frames
-from rondel.tasks.shared.frame_hashes import sampled_hashes
-from rondel.tasks.shared.frame_split import repeated_frames
 from rondel.tasks.shared.graph import Graph, in_units
-from rondel.tasks.shared.holdout import Holdout
 from rondel.tasks.shared.quantities import LabelScales, Quantities, as_line, fit_scales
-from rondel.tasks.shared.recordings import FrameOptions, frame_specimen, ring_epoch
-from rondel.tasks.shared.specimen import Specimen
+from rondel.tasks.shared.recordings import FrameOptions, frame_sample_batch, ring_epoch
+from rondel.tasks.shared.sample_batch import SampleBatch
 from rondel.tasks.signals.network import Network, settling_weights
 from rondel.tasks.signals.sizes import default_epochs, settle_options
 from rondel.tasks.signals.split import split_for_released, split_signals
+from rondel.tasks.splitting.frame_hashes import sampled_hashes
+from rondel.tasks.splitting.frame_split import repeated_frames
+from rondel.tasks.splitting.holdout import Holdout
 from rondel.training.job import Epoch, Validation
 
 _LEAST_PAST = 1024  # frames that settle a row's state before an epoch
@@ -38,7 +38,7 @@ _MOST_PANELS = 6
 
 
 @dataclass
-class SignalFacts(LabelScales):
+class SignalMetadata(LabelScales):
     kind: Literal["frames"]
     scaling: Scaling
 
@@ -48,13 +48,13 @@ class Recordings(NamedTuple):
     targets: Ragged  # the standardised labels, and then the frame's weight
 
 
-class RegressFrames(Task[Signals, Recordings, SignalFacts]):
-    facts_type, options_type = SignalFacts, FrameOptions
+class RegressFrames(Task[Signals, Recordings, SignalMetadata]):
+    metadata_type, options_type = SignalMetadata, FrameOptions
     plots = True
     options: FrameOptions
     network: Network
 
-    def __init__(self, config: ModelConfig[SignalFacts]) -> None:
+    def __init__(self, config: ModelConfig[SignalMetadata]) -> None:
         super().__init__(config)
         self.quantities = Quantities(self.facts, self.options)
         self.network = Network(self.options, self.facts.scaling, len(self.quantities))
@@ -82,13 +82,13 @@ class RegressFrames(Task[Signals, Recordings, SignalFacts]):
         return repeated_frames(train, valid)
 
     @classmethod
-    def design(cls, data: Signals, options: Options) -> ModelConfig[SignalFacts]:
+    def design(cls, data: Signals, options: Options) -> ModelConfig[SignalMetadata]:
         refuse_for_numbers(options, "texts", "tokens", "embedding", "max_length", "vectors")
         if options.pooling:
             raise RondelError("--pooling gives one answer a sequence, and --per-frame one a frame")
         scales = fit_scales(data.label_values(), data.reading)
         scaling = Scaling.fit(np.concatenate(data.inputs), data.features, options.categorical or [])
-        facts = SignalFacts(scales.mean, scales.scale, "frames", scaling)
+        facts = SignalMetadata(scales.mean, scales.scale, "frames", scaling)
         return ModelConfig("regress", settle_options(data, options), facts)
 
     def initialise(self, data: Signals) -> None:
@@ -101,7 +101,7 @@ class RegressFrames(Task[Signals, Recordings, SignalFacts]):
             return split_signals(data, holdout)
         return split_for_released(data, holdout, self.facts.scaling)
 
-    def grown(self, data: Signals) -> ModelConfig[SignalFacts]:
+    def grown(self, data: Signals) -> ModelConfig[SignalMetadata]:
         return replace(self.config, options=self.options.within(data.size))
 
     def encode(self, data: Signals) -> Recordings:
@@ -140,7 +140,7 @@ class RegressFrames(Task[Signals, Recordings, SignalFacts]):
         plain = self.quantities.validation_figures(outputs, targets)
         return Validation(plain | {"loss": weighted["loss"]})
 
-    def evaluate(self, data: Signals) -> Figures:
+    def evaluate(self, data: Signals) -> Metrics:
         frames, true, labels = self.encode(data).frames, data.label_values(), self.quantities
         steps = np.flatnonzero(~np.isnan(true).all(1))
         predicted, true = labels.in_units(self._outputs(frames)[steps]), true[steps]
@@ -183,8 +183,8 @@ class RegressFrames(Task[Signals, Recordings, SignalFacts]):
         for outputs in self.network.of_lines(lines, self.facts.scaling):
             yield as_line(self.quantities.answers(self.quantities.in_units(outputs))[0])
 
-    def specimen(self, data: Signals, steps: int) -> Specimen:
-        return frame_specimen(*self.encode(data), np.nan, self.options.bptt, steps)
+    def sample_batch(self, data: Signals, steps: int) -> SampleBatch:
+        return frame_sample_batch(*self.encode(data), np.nan, self.options.bptt, steps)
 
     def graph(self) -> Graph:
         labels = self.quantities

@@ -21,10 +21,9 @@ from rondel.errors import RondelError
 from rondel.store.config import ModelConfig
 from rondel.store.schema import Count
 from rondel.store.vocabulary import normal
-from rondel.tasks.base import Figures, Task
+from rondel.tasks.base import Metrics, Task
 from rondel.tasks.shared.batches import Ragged, integers
 from rondel.tasks.shared.forgetting import check_old_classes
-from rondel.tasks.shared.holdout import first_copies
 from rondel.tasks.shared.labels import (
     ClassCounts,
     Classes,
@@ -34,6 +33,7 @@ from rondel.tasks.shared.labels import (
     with_classes_of,
 )
 from rondel.tasks.shared.metrics import label_figures, label_scores, span_f1, span_figures
+from rondel.tasks.splitting.holdout import first_copies
 from rondel.tasks.tag.crf import MOST_TAGS, Crf
 from rondel.tasks.tag.decoding import Tagging, penalties, viterbi
 from rondel.tasks.tag.entities import entity_table
@@ -42,7 +42,7 @@ from rondel.training.job import Epoch, Job, Validation
 
 
 @dataclass
-class TagFacts(ClassCounts):
+class TagMetadata(ClassCounts):
     kind: Literal["words", "frames"]
     scheme: Scheme | None = field(default=None, kw_only=True)  # format version 1 has none
     tag_field: tuple[Count, Count] | None = field(default=None, kw_only=True)  # see Known
@@ -63,12 +63,12 @@ class WithLabels(Protocol):
 
 Input = TypeVar("Input")
 Encoded = TypeVar("Encoded", bound=WithLabels)
-Facts = TypeVar("Facts", bound=TagFacts)
+Metadata = TypeVar("Metadata", bound=TagMetadata)
 Item = TypeVar("Item")
 
 
-class Tag(Task[Tagged[Input], Encoded, Facts]):
-    def __init__(self, config: ModelConfig[Facts]) -> None:
+class Tag(Task[Tagged[Input], Encoded, Metadata]):
+    def __init__(self, config: ModelConfig[Metadata]) -> None:
         super().__init__(config)
         self.classes = Classes(self.facts)
         self.scheme = self.facts.spelling
@@ -110,10 +110,10 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
         outside = self.scheme.outside if self.scheme.marks_spans else None
         check_old_classes(self.facts, data, distinct, outside)
 
-    def grown(self, data: Tagged[Input]) -> ModelConfig[Facts]:
+    def grown(self, data: Tagged[Input]) -> ModelConfig[Metadata]:
         facts = with_classes_of(self.facts, data)
         facts.scheme, facts.crf = self.scheme, facts.crf and len(facts.classes) <= MOST_TAGS
-        return super().grown(data).with_facts(facts)
+        return super().grown(data).with_metadata(facts)
 
     def _in_own_scheme(self, data: Tagged[Input]) -> list[list[str | None]]:
         theirs = self.scheme.of_file(data.labels)
@@ -159,7 +159,7 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
             name, score = "accuracy", label_scores(_labels(true), _labels(guessed))["accuracy"]
         return Validation({"loss": loss, name: score, "error": selection_error(score, loss)})
 
-    def evaluate(self, data: Tagged[Input], train: Tagged[Input] | None = None) -> Figures:
+    def evaluate(self, data: Tagged[Input], train: Tagged[Input] | None = None) -> Metrics:
         """In the file's scheme, whichever the model learnt. With `train`, the baseline knows the
         words of single sentences too."""
         examples, theirs = self.encode(data), self.scheme.of_file(data.labels)
@@ -177,7 +177,7 @@ class Tag(Task[Tagged[Input], Encoded, Facts]):
         )
         self.classes.warn_of_unseen(dataclasses.replace(data, labels=labels))
 
-        def figures(predicted: Iterable[Tags]) -> Figures:
+        def figures(predicted: Iterable[Tags]) -> Metrics:
             converted = [self.scheme.converted(tags, theirs) for tags in predicted]
             true, guessed = self._scored_steps(data.labels, converted)
             found = label_figures(_labels(true), _labels(guessed))

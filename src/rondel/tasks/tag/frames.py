@@ -19,20 +19,20 @@ from rondel.store.scaling import Scaling
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.defaults import refuse_for_numbers, with_defaults
 from rondel.tasks.shared.encoders import encode_frames, jitter
-from rondel.tasks.shared.frame_hashes import sampled_hashes
-from rondel.tasks.shared.frame_split import MANY, FrameSplitter, repeated_frames
 from rondel.tasks.shared.graph import Graph
-from rondel.tasks.shared.holdout import Holdout
 from rondel.tasks.shared.labels import IGNORED, ClassHead, count_classes
 from rondel.tasks.shared.recordings import (
     FrameNetwork,
     FrameOptions,
     Window,
-    frame_specimen,
+    frame_sample_batch,
     ring_epoch,
 )
-from rondel.tasks.shared.specimen import Specimen
-from rondel.tasks.tag.base import Tag, TagFacts
+from rondel.tasks.shared.sample_batch import SampleBatch
+from rondel.tasks.splitting.frame_hashes import sampled_hashes
+from rondel.tasks.splitting.frame_split import MANY, FrameSplitter, repeated_frames
+from rondel.tasks.splitting.holdout import Holdout
+from rondel.tasks.tag.base import Tag, TagMetadata
 from rondel.tracing.structure import Tree
 from rondel.training.job import Epoch, Loss
 
@@ -40,14 +40,14 @@ _DRIFT = 0.3  # standard deviations
 
 
 @dataclass
-class FrameFacts(TagFacts):
+class FrameMetadata(TagMetadata):
     scaling: Scaling
 
 
 class Network(FrameNetwork):
     head: ClassHead
 
-    def __init__(self, options: FrameOptions, facts: FrameFacts) -> None:
+    def __init__(self, options: FrameOptions, facts: FrameMetadata) -> None:
         super().__init__(options, facts.scaling)
         self.head = ClassHead(self.rnn.output_size, facts.counts, options.class_weights)
 
@@ -66,12 +66,12 @@ class Recordings(NamedTuple):
     targets: Ragged
 
 
-class TagFrames(Tag[Floats, Recordings, FrameFacts]):
-    facts_type, options_type = FrameFacts, FrameOptions
+class TagFrames(Tag[Floats, Recordings, FrameMetadata]):
+    metadata_type, options_type = FrameMetadata, FrameOptions
     options: FrameOptions
     network: Network
 
-    def __init__(self, config: ModelConfig[FrameFacts]) -> None:
+    def __init__(self, config: ModelConfig[FrameMetadata]) -> None:
         super().__init__(config)
         self.network = Network(self.options, self.facts)
         self.stepwise = not self.options.bidirectional
@@ -101,7 +101,7 @@ class TagFrames(Tag[Floats, Recordings, FrameFacts]):
         return repeated_frames(train, valid)
 
     @classmethod
-    def design(cls, data: Tagged[Floats], options: Options) -> ModelConfig[FrameFacts]:
+    def design(cls, data: Tagged[Floats], options: Options) -> ModelConfig[FrameMetadata]:
         refuse_for_numbers(options, "words", "embedding", "vectors")
         scaling = Scaling.fit(np.concatenate(data.inputs), data.features, options.categorical or [])
         counted = count_classes(data)
@@ -116,7 +116,7 @@ class TagFrames(Tag[Floats, Recordings, FrameFacts]):
             "class_weights": counted.skewed,
         }
         settled = FrameOptions.of(with_defaults(options, **defaults))
-        facts = FrameFacts(
+        facts = FrameMetadata(
             counted.classes,
             counted.counts,
             "frames",
@@ -125,7 +125,7 @@ class TagFrames(Tag[Floats, Recordings, FrameFacts]):
         )
         return ModelConfig("tag", settled.within(data.size), facts)
 
-    def grown(self, data: Tagged[Floats]) -> ModelConfig[FrameFacts]:
+    def grown(self, data: Tagged[Floats]) -> ModelConfig[FrameMetadata]:
         return dataclasses.replace(super().grown(data), options=self.options.within(data.size))
 
     def examples(
@@ -155,9 +155,9 @@ class TagFrames(Tag[Floats, Recordings, FrameFacts]):
         for logits in self.network.of_lines(lines, self.facts.scaling):
             yield self.classes.names[int(logits.argmax())]
 
-    def specimen(self, data: Tagged[Floats], steps: int) -> Specimen:
+    def sample_batch(self, data: Tagged[Floats], steps: int) -> SampleBatch:
         _, frames, targets = self.encode(data)
-        return frame_specimen(frames, targets, IGNORED, self.options.bptt, steps)
+        return frame_sample_batch(frames, targets, IGNORED, self.options.bptt, steps)
 
     def graph(self) -> Graph:
         graph = self.network.graph(self.facts.scaling, "probabilities", lambda y: y.softmax(-1))

@@ -16,7 +16,7 @@ from rondel.data.text.spans import Tags, detect
 from rondel.data.text.splitting import RARE_WORDS, are_characters, fit_rare_words
 from rondel.data.text.traits import TRAITS_OF, encode_traits, fit_traits
 from rondel.errors import RondelError
-from rondel.options import Options, Settled
+from rondel.options import Options, ResolvedOptions
 from rondel.store.config import ModelConfig
 from rondel.store.token_table import table_in
 from rondel.store.vocabulary import UNKNOWN, Vocabulary, normal
@@ -30,11 +30,11 @@ from rondel.tasks.shared.encoders import (
     word_file,
 )
 from rondel.tasks.shared.graph import Graph
-from rondel.tasks.shared.holdout import Holdout, hashes_of, text_bytes
 from rondel.tasks.shared.labels import IGNORED, ClassHead, count_classes
 from rondel.tasks.shared.layers import TaskNetwork, last_state, locked_dropout, recurrent, run_layer
-from rondel.tasks.shared.specimen import LONGEST, Row, Specimen, rows_that_fit, share_of
-from rondel.tasks.tag.base import Tag, TagFacts
+from rondel.tasks.shared.sample_batch import LONGEST, Row, SampleBatch, rows_that_fit, share_of
+from rondel.tasks.splitting.holdout import Holdout, hashes_of, text_bytes
+from rondel.tasks.tag.base import Tag, TagMetadata
 from rondel.tasks.tag.crf import Crf
 from rondel.tasks.tag.design import has_crf, word_defaults
 from rondel.tasks.tag.neighbours import (
@@ -58,7 +58,7 @@ _AXES = {
 Words = list[str]
 
 
-class WordOptions(Settled):
+class WordOptions(ResolvedOptions):
     embedding: int
 
 
@@ -76,7 +76,7 @@ class Network(TaskNetwork):
     usual: Tensor
 
     def __init__(
-        self, options: WordOptions, facts: TagFacts, known: Mapping[str, Vocabulary]
+        self, options: WordOptions, facts: TagMetadata, known: Mapping[str, Vocabulary]
     ) -> None:
         super().__init__()
         self.dropout, self.bptt = options.dropout, options.bptt
@@ -87,7 +87,7 @@ class Network(TaskNetwork):
         self.pretrained = FrozenEmbedding(table, length=8) if table else None
         width, units = min(options.embedding, 48), min(options.hidden, 64)
         self.letters = TraitEmbedding(_only(known, _LETTER), width, 0.02)
-        plain = Settled(
+        plain = ResolvedOptions(
             cell=options.cell,
             cell_class=options.cell_class,
             hidden=units,
@@ -155,12 +155,12 @@ class Sentences(NamedTuple):
         return self.traits[:, 0].numpy()[self.words.values[:-1].astype(np.int64)]
 
 
-class TagWords(Tag[Words, Sentences, TagFacts]):
-    facts_type, options_type = TagFacts, WordOptions
+class TagWords(Tag[Words, Sentences, TagMetadata]):
+    metadata_type, options_type = TagMetadata, WordOptions
     options: WordOptions
     network: Network
 
-    def __init__(self, config: ModelConfig[TagFacts]) -> None:
+    def __init__(self, config: ModelConfig[TagMetadata]) -> None:
         super().__init__(config)
         self.network = Network(self.options, self.facts, config.vocabularies)
 
@@ -181,7 +181,7 @@ class TagWords(Tag[Words, Sentences, TagFacts]):
         return hashes_of(text_bytes("".join(words)) for words in data.inputs)
 
     @classmethod
-    def design(cls, data: Tagged[Words], options: Options) -> ModelConfig[TagFacts]:
+    def design(cls, data: Tagged[Words], options: Options) -> ModelConfig[TagMetadata]:
         counted, scheme = count_classes(data), detect(data.labels, bare_types=True)
         sentences = [list(map(normal, words)) for words in data.inputs]
         vocabularies = _fit_words(sentences)
@@ -189,7 +189,7 @@ class TagWords(Tag[Words, Sentences, TagFacts]):
         add_vector_words(options, vocabularies)
         defaults = word_defaults(data, counted, scheme)
         settled = with_defaults(options, **defaults | vector_options(options, True))
-        facts = TagFacts(
+        facts = TagMetadata(
             counted.classes,
             counted.counts,
             "words",
@@ -281,7 +281,7 @@ class TagWords(Tag[Words, Sentences, TagFacts]):
     def reply(self, lines: Iterable[str]) -> Iterator[str]:
         return (" ".join(self.answer([line])[0]) for line in lines)
 
-    def specimen(self, data: Tagged[Words], steps: int) -> Specimen:
+    def sample_batch(self, data: Tagged[Words], steps: int) -> SampleBatch:
         part = data.take(rows_that_fit(np.array(list(map(len, data.inputs))), steps).tolist())
         part = dataclasses.replace(
             part,
@@ -290,7 +290,7 @@ class TagWords(Tag[Words, Sentences, TagFacts]):
         )
         rows = [Row("", [" " + word for word in words]) for words in part.inputs]
         batch = self.encode(part).labelled(np.arange(len(rows)))
-        return Specimen(batch, rows, share_of(len(rows), len(data), "sentence"))
+        return SampleBatch(batch, rows, share_of(len(rows), len(data), "sentence"))
 
     def graph(self) -> Graph:
         example = self.graph_inputs(["a b c d abcdefgh", "e f", "g"])

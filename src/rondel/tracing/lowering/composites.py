@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from rondel.engine.evaluate import RowAxis
-from rondel.program import values
-from rondel.program.values import Block, Value, detach, make, pointwise, where
+from rondel.backends.reference.evaluate import RowAxis
+from rondel.ir import values
+from rondel.ir.values import Block, Value, detach, make, pointwise, where
 from rondel.tracing.lowering.formulas import (
     LARGEST,
     equal,

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from rondel.engine.evaluate import Argument, RowAxis, TorchCall
-from rondel.program.values import Value, detach, make
+from rondel.backends.reference.evaluate import Argument, RowAxis, TorchCall
+from rondel.ir.values import Value, detach, make
 from rondel.tracing.entries import Entry, Window
 from rondel.tracing.lowering.memory import Ids, Memory, is_dense
 from rondel.tracing.refusal import Unfusable, mixes_rows

@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable
 
-from rondel.program.values import (
+from rondel.ir.values import (
     COMPARISONS,
     POINTWISE,
     Operand,

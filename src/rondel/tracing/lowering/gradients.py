@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from rondel.program.values import Operand, Rule, Value, custom, is_number, number, source, where
+from rondel.ir.values import Operand, Rule, Value, custom, is_number, number, source, where
 
 Point = tuple[float, ...]
 

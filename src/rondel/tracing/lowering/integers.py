@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from rondel.engine.evaluate import evaluate
-from rondel.program.values import COMPARISONS, Depends, Value, order
+from rondel.backends.reference.evaluate import evaluate
+from rondel.ir.values import COMPARISONS, Depends, Value, order
 
 EXACT_UP_TO = 2**24  # a float32 holds every integer up to here
 Span = tuple[float, float]  # the least and the most that a value can be, unless it is NaN

@@ -16,8 +16,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from rondel.engine.evaluate import RowAxis
-from rondel.program.values import Depends, Value, detach, gather, join, number, part, placed, repeat
+from rondel.backends.reference.evaluate import RowAxis
+from rondel.ir.values import Depends, Value, detach, gather, join, number, part, placed, repeat
 from rondel.tracing.entries import Window
 from rondel.tracing.refusal import Unfusable, mixes_rows
 

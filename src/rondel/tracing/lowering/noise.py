@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rondel.engine.evaluate import RowAxis
-from rondel.program.values import Value, detach
+from rondel.backends.reference.evaluate import RowAxis
+from rondel.ir.values import Value, detach
 from rondel.tracing.entries import Entry, Window
 
 

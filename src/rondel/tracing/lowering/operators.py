@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from rondel.engine.evaluate import Known
-from rondel.program.values import Depends, Value, order, where
+from rondel.backends.reference.evaluate import Known
+from rondel.ir.values import Depends, Value, order, where
 from rondel.tracing.entries import Entry, Window
 from rondel.tracing.lowering.composites import COMPOSITES, Composites
 from rondel.tracing.lowering.formulas import (

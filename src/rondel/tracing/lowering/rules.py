@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from rondel.program.values import (
+from rondel.ir.values import (
     Depends,
     Rule,
     Value,

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from rondel.engine.evaluate import RowAxis
-from rondel.program.values import Depends, Program, Rule, Value, custom, detach, source
+from rondel.backends.reference.evaluate import RowAxis
+from rondel.ir.values import Depends, Program, Rule, Value, custom, detach, source
 from rondel.tracing.entries import CustomFunction, Entry, Window
 from rondel.tracing.example import Example, RowSpec
 from rondel.tracing.lowering.composites import Composites

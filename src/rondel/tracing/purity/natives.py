@@ -28,7 +28,7 @@ import torch
 from torch import nn
 from torch.jit._script import RecursiveScriptModule
 
-from rondel.engine.evaluate import evaluate, named
+from rondel.backends.reference.evaluate import evaluate, named
 
 _C: Any = torch._C
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from rondel.arrays import Floats32
-from rondel.engine.evaluate import RowAxis, evaluate
-from rondel.program.network import Builder, Interface, Network
-from rondel.program.values import Value, rewrite, source, with_args
+from rondel.backends.reference.evaluate import RowAxis, evaluate
+from rondel.ir.network import Builder, Interface, Network
+from rondel.ir.values import Value, rewrite, source, with_args
 from rondel.tracing.entries import CustomFunction, Entry
 from rondel.tracing.example import Example, RowSpec
 from rondel.tracing.lowering.memory import ANY_ROW, Ids

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rondel.program.network import Builder
-from rondel.program.values import Value, make, order
+from rondel.ir.network import Builder
+from rondel.ir.values import Value, make, order
 from rondel.tracing.entries import Window
 from rondel.tracing.lowering.composites import Axes, Composites, chosen_axes
 from rondel.tracing.lowering.memory import ANY_ROW, Ids, Memory

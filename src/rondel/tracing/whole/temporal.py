@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from rondel.arrays import Floats32
-from rondel.engine.call import Call
-from rondel.engine.evaluate import RowAxis
-from rondel.program.built_in import BuiltIn
-from rondel.program.network import Builder
-from rondel.program.values import Value, join, lookup, part
+from rondel.backends.call import Call
+from rondel.backends.reference.evaluate import RowAxis
+from rondel.ir.built_in import BuiltIn
+from rondel.ir.network import Builder
+from rondel.ir.values import Value, join, lookup, part
 from rondel.tracing.entries import Entry, Window
 from rondel.tracing.lowering.composites import Composites
 from rondel.tracing.lowering.memory import ANY_ROW, Ids, Memory, Strided, is_dense
@@ -26,7 +26,7 @@ class WrongAxis(Unfusable):
     """What was taken for time is not the axis along which a layer runs."""
 
 
-# With these an own cell takes all steps at once, as rows: `earlier` stands for the state before
+# With these a custom cell takes all steps at once, as rows: `earlier` stands for the state before
 # each step, and `carry` says what follows it. Only the shapes of their results mean anything.
 torch.library.define("rondel::earlier", "(Tensor first, Tensor frames) -> Tensor")
 torch.library.define("rondel::carry", "(Tensor earlier, Tensor new) -> Tensor")

@@ -1,0 +1,1 @@
+"""Programs and layers as ONNX graphs."""

@@ -1,0 +1,119 @@
+"""One pass of a program over time: from its tensors to a generated kernel and its arguments."""
+
+import functools
+import hashlib
+import linecache
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rondel.backends.triton.source import ROWS, WARPS, Source, table_of
+from rondel.backends.triton.tiling import Tiling, does_not_fit, tilings
+from rondel.ir.values import Block, Program, Value
+
+
+class Operands(NamedTuple):
+    """Of a program, or their gradients. All but the inputs are float32."""
+
+    inputs: Sequence[Tensor]  # [T, N, directions, width]
+    state: Sequence[Tensor]  # [directions, N, width]
+    constants: Sequence[Tensor]  # the same
+    weights: Sequence[Tensor]  # [directions, size]
+
+
+class LaunchConfig(NamedTuple):
+    """How a pass goes."""
+
+    lengths: Tensor  # [N], from 0 to T
+    reverse: bool  # of the first direction; a second goes the other way
+    precision: torch.dtype  # to which the operands of products are rounded
+    tf32: bool  # whether float32 may be rounded to that
+
+
+def run_pass(
+    program: Program, given: Operands, course: LaunchConfig
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Returns the outputs, with zeros for padding, and the final state."""
+    like, frames = given.state[0], given.inputs[0].shape[:3]
+    plans = tilings(program, like, course.precision, len(like))
+    outputs = [like.new_zeros(*frames, value.width) for value in program.outputs]
+    final = [part.clone(memory_format=torch.contiguous_format) for part in given.state]
+    if not frames.numel():
+        return outputs, final
+    from triton.runtime.errors import OutOfResources  # `tilings` has found Triton
+
+    given = Operands(*([x.resolve_neg().contiguous() for x in kind] for kind in given))
+    for plan in plans:
+        try:
+            with torch.cuda.device_of(like):
+                _launch(plan, given, [*outputs, *final], course)
+        except OutOfResources:  # known only once it is compiled, and raised before it runs
+            continue
+        return outputs, final
+    raise does_not_fit(program)
+
+
+def _launch(plan: Tiling, given: Operands, results: list[Tensor], course: LaunchConfig) -> None:
+    source, like = _source(plan.schedule, plan.units, plan.blocks), given.state[0]
+    directions, rows, _ = like.shape
+    tiles = -(-rows // ROWS)
+    arguments = [
+        *(x for kind in given for x in kind),
+        *results,
+        *(_matrix(product, given.weights, course.precision) for product in source.products),
+        *(_table(value, like.device) for value in source.tables),
+        course.lengths,
+        like.new_empty(directions, tiles, 2, ROWS, source.board or 1),
+        like.new_zeros(directions, tiles, dtype=torch.int64),
+    ]
+    for first in range(0, tiles, plan.tiles):
+        kernel_of(source.text)[plan.blocks, min(plan.tiles, tiles - first), directions](
+            *arguments,
+            rows,
+            first,
+            int(course.reverse),
+            MATH="tf32" if course.tf32 and course.precision == torch.float32 else "ieee",
+            num_warps=WARPS if plan.units * plan.blocks > 32 else 4,
+            num_stages=1,
+            launch_cooperative_grid=plan.meets,
+        )
+
+
+_source = functools.lru_cache(512)(Source)
+
+
+@functools.lru_cache(512)
+def kernel_of(text: str) -> Any:
+    """Triton reads a function's source with `inspect`, which finds this one in `linecache`."""
+    import triton
+
+    from rondel.backends.triton import kernels
+
+    name = f"<rondel kernel {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+    linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name
+    scope = dict(vars(kernels))
+    exec(compile(text, name, "exec"), scope)
+    return triton.jit(scope["through_time"], do_not_specialize=["rows", "first", "reverse"])
+
+
+def window(weight: Tensor, block: Block) -> Tensor:
+    """[directions, rows, columns], in a contiguous weight."""
+    strides = weight.shape[1], block.row_stride, block.column_stride
+    return weight[:, block.offset :].as_strided((len(weight), block.rows, block.columns), strides)
+
+
+def _matrix(product: Value, weights: Sequence[Tensor], precision: torch.dtype) -> Tensor:
+    """[directions, columns, rows]."""
+    shape = len(weights[0]), product.width, product.args[0].width
+    matrix = weights[0].new_empty(shape, dtype=precision)
+    for weight, block in zip(product.args[2:], product.attrs, strict=True):
+        place = matrix.mT.narrow(1, block.row, block.rows).narrow(2, block.column, block.columns)
+        place.copy_(window(weights[weight.attrs[0]], block))
+    return matrix
+
+
+@functools.lru_cache(512)
+def _table(value: Value, device: torch.device) -> Tensor:
+    return torch.tensor(table_of(value), dtype=torch.int32, device=device)

@@ -1,0 +1,44 @@
+"""A built-in layer's step as a program, whose input is the layer's input product."""
+
+import functools
+from collections.abc import Sequence
+
+from rondel.backends.call import Call
+from rondel.ir.built_in import GATES, BuiltIn
+from rondel.ir.values import Program, Value, part, rewrite, source, with_args
+
+
+def looped_names(call: Call) -> list[str]:
+    """Of the parameters that are the program's weights."""
+    return [name for name in call.names.split() if not name.endswith("_ih")]
+
+
+def layer_program(call: Call) -> Program:
+    """Its one constant is the mask of recurrent dropout, if there is one."""
+    parameters = call.split(call.inputs)[2][0]
+    sizes = tuple((name, parameters[name].numel()) for name in looped_names(call))
+    widths = tuple(state.shape[-1] for state in call.state)
+    return _program(call.cell, widths, sizes, call.masks is not None)
+
+
+@functools.lru_cache(256)
+def _program(
+    cell: str, widths: tuple[int, ...], sizes: tuple[tuple[str, int], ...], masked: bool
+) -> Program:
+    gates = GATES[cell] * widths[-1]
+    weights = {name: source("weight", k, size) for k, (name, size) in enumerate(sizes)}
+    state = [source("state", k, width) for k, width in enumerate(widths)]
+    x, stand_in = source("input", 0, 1), source("weight", len(weights), gates)
+
+    def change(value: Value, args: Sequence[Value]) -> Value:
+        if value.op == "product" and args[2] is stand_in:
+            return source("input", 0, gates)
+        if value.op == "product" and args[2] is weights["weight_hh"] and masked:
+            args = [args[0] * source("constant", 0, widths[0]), *args[1:]]
+        return with_args(value, args)
+
+    (whole,) = rewrite(
+        [BuiltIn(cell, x, state, weights | {"weight_ih": stand_in}).spelt_out()], change
+    )
+    new = tuple(part(whole, k * widths[0], width) for k, width in enumerate(widths))
+    return Program((gates,), widths[:masked], tuple(size for _, size in sizes), new[:1], new)

@@ -1,0 +1,75 @@
+"""Writing a layer or a model as a header of C."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from rondel.backends.c.header import Header
+from rondel.backends.c.step import LEAST_NORMAL
+from rondel.errors import RondelError
+from rondel.export.sources import files_of, opened
+from rondel.ir.network import Network
+from rondel.ir.quantization import Precision, check_precision
+from rondel.runtime.shared import Content, StoredModel, network_of
+from rondel.store.files import reporting_damage
+from rondel.store.writing import check_output, write_whole
+
+if TYPE_CHECKING:
+    from rondel.export.sources import Source
+
+MOST_WEIGHTS = 1 << 25
+_SILENCE, _MOST_GAIN = 1e-15, 1e4
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,39}")
+
+
+def to_c(
+    source: "Source",
+    path: str | Path,
+    *,
+    example: Tensor | None = None,
+    name: str | None = None,
+    weights: Precision = "float32",
+) -> None:
+    """Writes a model as one header of C99 that takes a step at a time.
+
+    `source` is a layer, a whole model with an `example` of its input, a `Model`, or the path of a
+    model folder or of a file that `save` wrote. `name` starts every name in the header, and is by
+    default the file's stem. The matrices are held as `weights`: "float32", "float16" or "int8".
+    A frozen model, or its file, keeps its narrow type unless another is named.
+    """
+    check_precision(weights)
+    path = check_output(path, files_of(source))
+    if name is not None and not _NAME.fullmatch(name):
+        raise RondelError(
+            f"name: expected a letter and up to 39 letters, digits or _, got {name!r}"
+        )
+    content, held = opened(source, example)
+    with reporting_damage(Path(source) if isinstance(source, str | Path) else path):
+        network = network_of(content).on_raw_frames().flat()
+    if (size := sum(array.size for array in network.weights)) > MOST_WEIGHTS:
+        raise RondelError(
+            f"the model has {size:,} weights, and a header takes up to {MOST_WEIGHTS:,}; "
+            "run it as a Stream, or export it to ONNX"
+        )
+    in_bytes = isinstance(content, StoredModel) and content.config.options.tokens == "byte"
+    precision = held if weights == "float32" else weights
+    header = Header(network, name or _name_of(path), precision, _silence(content))
+    write_whole(path, header.text(path.name, "latin-1" if in_bytes else "utf-8").encode())
+
+
+def _silence(content: Content) -> float:
+    """Returns the size under which numbers count as 0. Flushing well above the denormal numbers
+    keeps their products normal too, but only suits states that are known to be of the order of 1.
+    A whole model may work in any units, so it flushes just what a stream does."""
+    if isinstance(content, Network):
+        return LEAST_NORMAL
+    arrays = content.weights.arrays if isinstance(content, StoredModel) else content.weights
+    magnifies = any(abs(array).max(initial=0) > _MOST_GAIN for array in arrays.values())
+    return LEAST_NORMAL if magnifies else _SILENCE
+
+
+def _name_of(path: Path) -> str:
+    name = re.sub(r"[^A-Za-z0-9]+", "_", path.stem).strip("_")
+    return (name if name[:1].isalpha() else f"net_{name}".strip("_"))[:40]

@@ -1,0 +1,99 @@
+"""Rearranging a step's products and sums, so that less is left for the time loop."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+from rondel.ir.values import (
+    Depends,
+    Value,
+    is_number,
+    join,
+    order,
+    part,
+    placed,
+    product,
+    rewrite,
+    uses,
+    with_args,
+)
+
+
+def optimise(results: Sequence[Value]) -> list[Value]:
+    return join_products(regroup_sums(rewrite(results, _split_operand)))
+
+
+def stage(value: Value) -> int:
+    """Ranks values by the last thing that they wait for."""
+    return max(value.depends, Depends.WEIGHT).bit_length()
+
+
+def _split_operand(value: Value, args: Sequence[Value]) -> Value:
+    """cat([x, h]) W becomes x W₁ + h W₂, of which the first can leave the loop."""
+    if value.op != "product" or args[0].op != "join" or len(value.attrs) > 1:
+        return with_args(value, args)
+    (block,), total, start = value.attrs, args[1], 0
+    for _, pieces in itertools.groupby(args[0].args, stage):
+        operand = join(pieces)
+        rows = block._replace(rows=operand.width, offset=block.offset + start * block.row_stride)
+        total, start = total + product(operand, args[2:], [rows]), start + operand.width
+    return total
+
+
+def regroup_sums(results: Sequence[Value]) -> list[Value]:
+    """Adds a sum's terms in the order in which they become known, and lets each product add what
+    came before it. So biases are summed once, and cost nothing in the loop."""
+    count = uses(results)
+    terms: dict[Value, list[tuple[Value, bool]]] = {}  # and whether only this sum needs the term
+
+    def regroup(value: Value, args: Sequence[Value]) -> Value:
+        if value.op != "add":
+            return with_args(value, args)
+        terms[value] = []
+        for old, new in zip(value.args, args, strict=True):
+            alone = count[old] == 1
+            free = alone and new.op == "product" and is_number(new.args[1], 0)
+            terms[value] += terms[old] if alone and old in terms else [(new, free)]
+        ordered = sorted(terms[value], key=lambda term: (stage(term[0]), not term[1]))
+        return functools.reduce(_add_term, ordered[1:], ordered[0][0])
+
+    return rewrite(results, regroup)
+
+
+def _add_term(total: Value, term: tuple[Value, bool]) -> Value:
+    value, free = term
+    # The kernels hold constants only inside the loop, where that would pull the product.
+    if free and (value.depends >= Depends.STATE or not total.depends & Depends.CONSTANT):
+        return product(value.args[0], value.args[2:], value.attrs, total)
+    return total + value
+
+
+def join_products(results: Sequence[Value]) -> list[Value]:
+    """Products of one vector become one product, unless one of them waits for another."""
+    depth: dict[Value, int] = {}  # the products of its own stage that a value waits for
+    groups: dict[tuple[Value, int, int], list[Value]] = {}
+    for value in order(results):
+        depths = (depth[arg] for arg in value.args if stage(arg) == stage(value))
+        depth[value] = max(depths, default=0) + (value.op == "product")
+        if value.op == "product":
+            groups.setdefault((value.args[0], depth[value], stage(value)), []).append(value)
+    group_of = {member: group for group in groups.values() for member in group}
+
+    new: dict[Value, Value] = {}
+    for value in sorted(
+        depth, key=lambda placed: (stage(placed), depth[placed], placed.op != "product")
+    ):
+        group = group_of.get(value, [value])
+        if len(group) == 1:
+            new[value] = with_args(value, [new[arg] for arg in value.args])
+        elif value not in new:
+            blocks = [
+                block._replace(column=block.column + start)
+                for start, member in placed(group)
+                for block in member.attrs
+            ]
+            weights = [new[weight] for member in group for weight in member.args[2:]]
+            addend = join(new[member.args[1]] for member in group)
+            whole = product(new[value.args[0]], weights, blocks, addend)
+            new |= {member: part(whole, start, member.width) for start, member in placed(group)}
+    return [new[value] for value in results]

@@ -1,0 +1,30 @@
+"""Weights in 16 or 8 bits, with a scale for each output unit. csrc/simd/panels.h rounds alike."""
+
+from typing import Literal, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rondel.arrays import Floats32
+
+Precision = Literal["float32", "float16", "int8"]
+Quantized = NDArray[np.float16] | NDArray[np.int8]
+
+
+def check_precision(weights: object) -> None:
+    if weights not in get_args(Precision):
+        raise ValueError(f"weights: expected 'float32', 'float16' or 'int8', got {weights!r}")
+
+
+def quantize(matrix: Floats32, precision: Precision) -> tuple[Quantized, Floats32]:
+    """Of [units, depth]. A float16's scale is a power of two, which rounds nothing."""
+    largest = np.abs(matrix).max(1, keepdims=True)
+    if precision == "int8":
+        scales = np.where(largest < 2.0**-100, 1, largest / np.float32(127)).astype(np.float32)
+        return np.rint(matrix / scales).astype(np.int8), scales[:, 0]
+    scales = np.ldexp(np.ones_like(largest), np.frexp(largest)[1])
+    return (matrix / scales).astype(np.float16), scales[:, 0]
+
+
+def dequantize(values: Quantized, scales: Floats32) -> Floats32:
+    return values.astype(np.float32) * scales[:, None]

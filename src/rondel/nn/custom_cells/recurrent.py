@@ -1,0 +1,366 @@
+"""A cell of one's own, over time."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from rondel.backends import dispatch, selection
+from rondel.backends.packed import PackedWeights
+from rondel.backends.reference.loop import Timing, choose, run_loop
+from rondel.backends.triton.tiling import device_of
+from rondel.errors import RondelError, RondelWarning
+from rondel.nn.accelerated import through_fx
+from rondel.nn.arguments import Lengths
+from rondel.nn.custom_cells.cell_arguments import (
+    CellCall,
+    Sequences,
+    default_state,
+    joined,
+    needs_a_state,
+    read_sequences,
+    read_state,
+)
+from rondel.nn.custom_cells.twins import TwinTracer
+from rondel.nn.frozen_call import frozen_call, is_guarded, under_torch_compile
+from rondel.tracing.explanation import explanation
+from rondel.tracing.refusal import CellFailed, FillsCache, MixesRows, Unfusable, callers_level
+from rondel.tracing.structure import (
+    StepResult,
+    Structure,
+    Tree,
+    containers,
+    flatten,
+    read_result,
+    with_leaves,
+)
+from rondel.tracing.tracer import Found, Tracer, record_tape
+from rondel.tracing.trial import trial
+
+# Takes a step of the loop, given the time and what runs that step with a cell.
+Around = Callable[[int, Callable[..., StepResult]], StepResult]
+
+_TAKES_APART = "takes its state apart, so zeros of its hidden_size do not serve"
+
+
+class Recurrent(nn.Module):
+    """The Python loop over `cell(frame, state, *constants)`, on fused kernels.
+
+    The cell is any module. It returns its new state, whose first tensor is then the output, or
+    (output, state). Its default state is `cell.initial_state(rows)`, or zeros of
+    `cell.hidden_size`.
+
+    Args:
+        batch_first: Whether the input and the output have the rows before the steps.
+        reverse: Takes each row from its last step to its first.
+        strict: Raises where the cell cannot be fused, or the kernels lack its dtype or device.
+            Otherwise it runs as the loop.
+    """
+
+    _packed: PackedWeights | None = None
+
+    def __init__(
+        self,
+        cell: nn.Module,
+        *,
+        batch_first: bool = False,
+        reverse: bool = False,
+        strict: bool = False,
+    ) -> None:
+        super().__init__()
+        if not isinstance(cell, nn.Module):
+            raise TypeError(f"cell: expected an instance of torch.nn.Module, got {cell!r}")
+        self.cell, self.batch_first, self.reverse, self.strict = cell, batch_first, reverse, strict
+        self._tracer = Tracer()
+        self._warned: set[str] = set()
+
+    def extra_repr(self) -> str:
+        return ", ".join(
+            f"{name}=True" for name in ("batch_first", "reverse", "strict") if getattr(self, name)
+        )
+
+    def forward(
+        self,
+        input: Tree,
+        state: Tree = None,
+        *constants: object,
+        lengths: Lengths | None = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Tree, Tree]:
+        """Returns the output of every step, and the final state.
+
+        `input` is a tensor, a PackedSequence or a tuple of them. `constants` go to the cell at
+        every step. `lengths` and `resets` mean what they mean for `rondel.LSTM`; a reset restores
+        the default state.
+        """
+        if under_torch_compile():  # which would unroll the loop
+            eager = torch.compiler.disable(Recurrent.forward)
+            return eager(self, input, state, *constants, lengths=lengths, resets=resets)
+        if isinstance(input, torch.fx.Proxy):
+            return through_fx(self, input, state, *constants, lengths=lengths, resets=resets)
+        if self._packed and is_guarded(self._packed):
+            arguments = self, input, state, *constants
+            return frozen_call(Recurrent.forward, *arguments, lengths=lengths, resets=resets)
+        given = read_sequences(input, lengths, resets, self.batch_first)
+        result = self._run(self._call(given, state, constants))
+        outputs = list(map(given.like_input, result.outputs))
+        return result.output_structure.build(outputs), result.state_structure.build(result.state)
+
+    def explain(self, input: Tree, state: Tree = None, *constants: object) -> str:
+        """What a call with these arguments would fuse and hoist, or why it would not."""
+        call = self._call(read_sequences(input, None, None, self.batch_first), state, constants)
+        if reason := _reason_for_loop(call, strict=False):
+            return f"loop: the cell is called at every step, as {reason}"
+        try:
+            fused = self._find_for_backend(call, _precision(call.inputs[0])).fused
+        except FillsCache as refusal:
+            return f"loop: the first step runs in Python, and the rest may fuse, as {refusal}"
+        except Unfusable as refusal:
+            return f"loop: {self._cannot_fuse(refusal)}"
+        return explanation(fused, call.state[0])
+
+    def _call(self, given: Sequences, state: Tree, constants: Sequence[object]) -> CellCall:
+        needed = state is None or given.resets is not None
+        default = default_state(self.cell, given.rows, given.inputs[0]) if needed else None
+        if state is None and default is None:
+            raise needs_a_state(self.cell, "has no hidden_size")
+        parts, structure = read_state(default if state is None else state, given.rows)
+        own_default, restart = callable(getattr(self.cell, "initial_state", None)), []
+        if given.resets is not None and own_default:
+            restart = read_state(default, given.rows, structure)[0]
+            if [part.shape for part in restart] != [part.shape for part in parts]:
+                raise ValueError(
+                    "state: a reset restores the cell's initial_state, which has other shapes"
+                )
+        leaves, rest = flatten(passed := tuple(constants))
+        whole = Structure(tuple, (given.structure, structure, *rest.children))
+        timing = Timing(given.lengths, given.resets, bool(self.reverse), given.packing)
+        guessed = state is None and not own_default
+        return CellCall(given.inputs, parts, leaves, passed, whole, restart, timing, guessed)
+
+    def _run(self, call: CellCall) -> StepResult:
+        return self._fused_or_not(call, settled=False)
+
+    def _fused_or_not(self, call: CellCall, settled: bool) -> StepResult:
+        """A call is `settled` if a first step has already run as the loop."""
+        precision, refusal = _precision(call.inputs[0]), None
+        with _under_autocast(self.cell, call, precision) as cast:
+            if not _reason_for_loop(cast, self.strict):
+                try:
+                    return self._fused(cast, self._find_for_backend(cast, precision))
+                except Unfusable as error:
+                    refusal = error
+        if packing := call.timing.packing:
+            inputs = list(map(packing.pad, call.inputs))
+            call = call._replace(inputs=inputs, timing=call.timing.padded())
+        if isinstance(refusal, FillsCache) and not settled:
+            result = self._first_step_alone(call)
+        else:
+            result = self._unfused(call, refusal)
+        if packing:
+            return result._replace(outputs=list(map(packing.pack, result.outputs)))
+        return result
+
+    def _unfused(self, call: CellCall, refusal: Unfusable | None = None) -> StepResult:
+        with _under_autocast(self.cell, call, _precision(call.inputs[0]), loop=True) as cast:
+            return self._refused(cast, refusal) if refusal else self._loop(cast)
+
+    def _first_step_alone(self, call: CellCall) -> StepResult:
+        """Runs a step as the loop, after which the cell may have nothing more to store."""
+        steps, timing = len(call.inputs[0]), call.timing
+        at = steps - 1 if timing.reverse else 0
+        first = self._unfused(call.window(at, at + 1, call.state))
+        state = first.state
+        if timing.reverse and timing.resets is not None:  # a reset at t cuts before t - 1
+            live = timing.live(call.inputs[0])
+            cuts = timing.resets[at] if live is None else timing.resets[at] & live[at]
+            state = choose(cuts, call.restart or list(map(torch.zeros_like, state)), state)
+        if steps == 1:
+            return first
+        rest = call.after(first).window(*((0, at) if timing.reverse else (1, steps)), state)
+        return joined([first, self._fused_or_not(rest, settled=True)], timing.reverse)
+
+    def _fused(self, call: CellCall, found: Found) -> StepResult:
+        fused, leaves, with_rows = found
+        constants = [
+            constant.movedim(axis, 0) if axis else constant
+            for k, axis in with_rows
+            if isinstance(constant := call.constants[k], Tensor)
+        ]
+        seed = torch.get_rng_state() if fused.step.noises else None
+        try:
+            outputs, state = fused(
+                leaves, call.inputs, call.state, constants, call.restart, call.timing, self._packed
+            )
+        except (Unfusable, torch.linalg.LinAlgError) as error:
+            if seed is not None:  # the loop must draw the same noise
+                torch.set_rng_state(seed)
+            if isinstance(error, Unfusable):
+                raise
+            raise CellFailed(str(error).rstrip("."), "give it other values") from error
+        return StepResult(outputs, state, fused.output_structure, fused.state_structure)
+
+    def _find_for_backend(self, call: CellCall, precision: torch.dtype) -> Found:
+        if selection.forced() != "cuda":
+            return self._find(call)
+        fused, leaves, with_rows = self._find(call, self._twin_tracer)
+        device = call.state[0].device
+        leaves = [x.to(device) for x in leaves]  # a cell may hold scalars and indices on the CPU
+        return Found(fused.for_gpu(precision), leaves, with_rows)
+
+    @functools.cached_property
+    def _twin_tracer(self) -> Tracer:
+        return TwinTracer()
+
+    def _find(self, call: CellCall, tracer: Tracer | None = None) -> Found:
+        if wrong := [part.dtype for part in call.state if part.dtype != torch.float32]:
+            raise Unfusable(f"a part of its state is {wrong[0]}", "carry it as float32")
+        return (tracer or self._tracer).find(call.example(self.cell), len(call.state[0]))
+
+    def _refused(self, call: CellCall, refusal: Unfusable) -> StepResult:
+        message = self._cannot_fuse(refusal)
+        must_fuse = self.strict or selection.forced() in ("cpu", "cuda")
+        if must_fuse and not isinstance(refusal, CellFailed):
+            self._check_guess(call)
+            raise RondelError(message) from None
+        # First, as an error of the cell's own is the one to show.
+        result = self._loop(call, mixing=isinstance(refusal, MixesRows))
+        if must_fuse:
+            raise RondelError(message) from None
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(f"{message}. It runs as a Python loop.", RondelWarning, callers_level())
+        return result
+
+    def _cannot_fuse(self, refusal: Unfusable) -> str:
+        return f"{self.cell._get_name()} cannot be fused: {refusal}"
+
+    def _check_guess(self, call: CellCall) -> None:
+        """A cell that wants (h, c) would take the first two rows of one tensor for them."""
+        if not call.guessed or torch.compiler.is_compiling() or not call.inputs[0].is_cpu:
+            return
+        try:
+            with trial():
+                record_tape(call.example(self.cell), 1)
+        except Unfusable as refusal:
+            if _takes_apart(refusal.__cause__):
+                raise needs_a_state(self.cell, _TAKES_APART) from refusal.__cause__
+
+    def _loop(
+        self, call: CellCall, around: Around | None = None, mixing: bool = False
+    ) -> StepResult:
+        self._check_guess(call)
+        last: list[StepResult] = []
+        constants = with_leaves(call.passed, iter(call.constants))
+
+        def step(
+            t: int, frame: Sequence[Tensor], state: Sequence[Tensor]
+        ) -> tuple[list[Tensor], list[Tensor]]:
+            now = call.after(last[0]) if last else call
+            run = functools.partial(self._step, now, [*frame, *state], constants)
+            last[:] = [around(t, run) if around else run(self.cell)]
+            return last[0].outputs, last[0].state
+
+        outputs, state = run_loop(step, call.inputs, call.state, call.restart, call.timing, mixing)
+        return last[0]._replace(outputs=outputs, state=state)
+
+    def _step(
+        self,
+        call: CellCall,
+        tensors: list[Tensor],
+        constants: Sequence[object],
+        cell: Callable[..., Tree],
+    ) -> StepResult:
+        structures = call.structure.children[:2]
+        try:
+            result = cell(*Structure(tuple, structures).build(tensors), *constants)
+            return read_result(result, structures[1])
+        except Exception as error:
+            if not call.guessed or isinstance(self.cell, nn.RNNCellBase):
+                raise
+            if _takes_apart(error):
+                raise needs_a_state(self.cell, _TAKES_APART) from error
+            doubt = "had zeros of its hidden_size for a state, and may need another"
+            error.add_note(str(needs_a_state(self.cell, doubt)))
+            raise
+
+
+def _takes_apart(error: BaseException | None) -> bool:
+    return isinstance(error, IndexError) or (
+        isinstance(error, ValueError) and "unpack" in str(error)
+    )
+
+
+def _reason_for_loop(call: CellCall, strict: bool) -> str | None:
+    """Why the kernels do not serve, whatever the cell."""
+    x, tensors = call.inputs[0], [*call.inputs, *call.state]
+    floats = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
+    if selection.forced() == "reference":
+        return "rondel.backend forces that"
+    if dispatch.traced(tensors) or dispatch.transformed():
+        return "torch is tracing or transforming the model"
+    if on_gpu := selection.forced() == "cuda":
+        device_of(x)  # which refuses any other device
+    if not (x.is_cpu or on_gpu) or torch.float32 not in floats:
+        dtype, place = (floats or [x.dtype])[-1], "a GPU" if on_gpu else "the CPU"
+        reason = f"the kernels take float32 on {place}, not {dtype} on {x.device.type}"
+        if selection.forced() != "auto":
+            raise RuntimeError(f"the {selection.forced()} backend cannot serve: {reason}")
+        if strict:
+            remedy = 'run it inside rondel.backend("cuda"), or ' * x.is_cuda + "leave out strict"
+            raise RondelError(f"the cell cannot be fused: {reason}; {remedy}")
+        return reason
+    return None if all(tensor.numel() for tensor in tensors) else "the input is empty"
+
+
+def _precision(x: Tensor) -> torch.dtype:
+    """That of autocast, if it is on and the kernels would run."""
+    ours = x.is_cpu or (x.is_cuda and selection.forced() == "cuda")
+    if ours and torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    return torch.float32
+
+
+def _under_autocast(
+    cell: nn.Module, call: CellCall, precision: torch.dtype, loop: bool = False
+) -> contextlib.AbstractContextManager[CellCall]:
+    """Gives the call in the cell's dtype, with autocast off, as the built-in layers run.
+
+    A loop must get the caller's own lists, which the cell may change. If those hold tensors of
+    another dtype, it runs under autocast instead."""
+    cast = call if precision == torch.float32 else _in_dtype_of(cell, call)
+    if cast is call or (loop and _copies_containers(cast)):
+        return contextlib.nullcontext(call)
+    return _without_autocast(cast)
+
+
+@contextlib.contextmanager
+def _without_autocast(call: CellCall) -> Iterator[CellCall]:
+    with torch.autocast(call.inputs[0].device.type, enabled=False):
+        yield call
+
+
+def _copies_containers(call: CellCall) -> bool:
+    """Whether a list or a dict among the constants would not be the caller's own."""
+    own = set(map(id, containers(call.passed)))
+    given = containers(with_leaves(call.passed, iter(call.constants)))
+    return any(id(each) not in own and not isinstance(each, tuple) for each in given)
+
+
+def _in_dtype_of(cell: nn.Module, call: CellCall) -> CellCall:
+    dtype = next(cell.parameters(), torch.empty(0)).dtype
+
+    def cast(items: Sequence[Tree]) -> list[Tree]:
+        return [
+            x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x for x in items
+        ]
+
+    return call._replace(
+        inputs=cast(call.inputs),
+        state=cast(call.state),
+        constants=cast(call.constants),
+        restart=cast(call.restart),
+    )

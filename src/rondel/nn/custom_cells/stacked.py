@@ -1,0 +1,209 @@
+"""Layers of a cell of one's own, stacked and in both directions."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rondel.nn.accelerated import through_fx
+from rondel.nn.arguments import Lengths
+from rondel.nn.custom_cells.cell_arguments import (
+    CellCall,
+    Sequences,
+    default_state,
+    joined,
+    read_sequences,
+)
+from rondel.nn.custom_cells.recurrent import Recurrent
+from rondel.nn.depth import Depth, Merge, Skip, check_probability, check_wiring
+from rondel.nn.frozen_call import frozen_call, is_guarded, under_torch_compile
+from rondel.nn.truncation import detach
+from rondel.tracing.structure import StepResult, Tree, flatten
+
+RunLayer = Callable[[Recurrent, CellCall], StepResult]
+
+
+class Stacked(Depth, nn.Module):
+    """A `Recurrent` over `Cell(width, hidden_size, **cell_options)` for each layer and direction.
+
+    The other arguments mean what they mean for `rondel.LSTM`. A cell's output is one tensor of
+    `hidden_size`, or of the cell's `output_size` if it has one. Each part of the state is
+    [layers * directions, N, ...]; one that is narrower in some layers is padded with zeros.
+
+    Attributes:
+        layers: The `Recurrent` of each layer and direction, in the order of the state.
+        input_sizes: The width that each of them reads.
+        output_size: The width of the output.
+    """
+
+    def __init__(
+        self,
+        Cell: Callable[..., nn.Module],
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        *,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        merge: Merge = "concat",
+        skip: Skip = None,
+        **cell_options: object,
+    ) -> None:
+        nn.Module.__init__(self)
+        if isinstance(Cell, nn.Module):
+            raise TypeError("Cell: expected a class, as each layer needs weights of its own")
+        if num_layers < 1:
+            raise ValueError(f"num_layers: expected at least 1, got {num_layers}")
+        check_wiring(skip, merge)
+        check_probability("dropout", dropout)
+        self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
+        self.batch_first, self.dropout, self.bidirectional = batch_first, dropout, bidirectional
+        self.merge, self.skip = merge, skip
+        self.layers, width = nn.ModuleList(), input_size
+        self.input_sizes: list[int] = []
+        for layer in range(num_layers):
+            for reverse in (False, True)[: 1 + bidirectional]:
+                cell = Cell(width, hidden_size, **cell_options)
+                self.layers.append(Recurrent(cell, reverse=reverse))
+                self.input_sizes.append(width)
+            width = self._next_width(layer, width, getattr(cell, "output_size", hidden_size))
+        self.output_size = width
+
+    def __repr__(self) -> str:
+        defaults = {
+            "num_layers": 1,
+            "batch_first": False,
+            "dropout": 0,
+            "bidirectional": False,
+            "merge": "concat",
+            "skip": None,
+        }
+        extra = (f", {n}={getattr(self, n)!r}" for n in defaults if getattr(self, n) != defaults[n])
+        name = self._recurrents[0].cell._get_name()
+        return f"Stacked({name}, {self.input_size}, {self.hidden_size}{''.join(extra)})"
+
+    @property
+    def _recurrents(self) -> list[Recurrent]:
+        return [layer for layer in self.layers if isinstance(layer, Recurrent)]
+
+    def forward(
+        self,
+        input: Tree,
+        state: Tree = None,
+        *constants: object,
+        lengths: Lengths | None = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Tree, Tree]:
+        """As `Recurrent`. Of several inputs the first is the one that goes up through the layers;
+        every layer gets the others, and the constants."""
+        if under_torch_compile():
+            eager = torch.compiler.disable(Stacked.forward)
+            return eager(self, input, state, *constants, lengths=lengths, resets=resets)
+        if isinstance(input, torch.fx.Proxy):
+            return through_fx(self, input, state, *constants, lengths=lengths, resets=resets)
+        if (packs := self._recurrents[0]._packed) and is_guarded(packs):
+            arguments = self, input, state, *constants
+            return frozen_call(Stacked.forward, *arguments, lengths=lengths, resets=resets)
+        given = read_sequences(input, lengths, resets, self.batch_first)
+        y, final = self._run(given, state, constants, lambda layer, call: layer._run(call))
+        return given.like_input(y), final
+
+    def _truncated(
+        self, x: Tensor, state: Tree, lengths: Tensor | None, window: int
+    ) -> tuple[Tensor, Tree]:
+        given = read_sequences(x, lengths, None, self.batch_first)
+        y, final = self._run(
+            given, state, (), lambda layer, call: run_in_windows(layer._run, call, window)
+        )
+        return y.transpose(0, 1) if self.batch_first else y, final
+
+    def initial_state(self, rows: int) -> Tree:
+        """The default state of all layers."""
+        like = next(self.parameters(), torch.empty(0))
+        each = [flatten(default_state(layer.cell, rows, like)) for layer in self._recurrents]
+        parts = zip(*(leaves for leaves, _ in each), strict=True)
+        return each[0][1].build(list(map(stack_padded, parts)))
+
+    def explain(self, input: Tree, state: Tree = None, *constants: object) -> str:
+        """What the first layer would fuse and hoist, or why it would not."""
+        given = read_sequences(input, None, None, self.batch_first).padded()
+        first = self._layer_states(state, given)[0]
+        return self._recurrents[0].explain(given.structure.build(given.inputs), first, *constants)
+
+    def _run(
+        self, given: Sequences, state: Tree, constants: Sequence[object], run: RunLayer
+    ) -> tuple[Tensor, Tree]:
+        states, layers, directions = (
+            self._layer_states(state, given),
+            self._recurrents,
+            1 + self.bidirectional,
+        )
+
+        def run_layer(depth: int, x: Tensor) -> tuple[Tensor, list[StepResult]]:
+            fed = given._replace(inputs=[x, *given.inputs[1:]])
+            places = range(depth * directions, (depth + 1) * directions)
+            results = [run(layers[k], layers[k]._call(fed, states[k], constants)) for k in places]
+            ys = [
+                self._output(layers[k].cell, result, 1 if given.packing else 2)
+                for k, result in zip(places, results, strict=True)
+            ]
+            return torch.cat(ys, -1) if self.bidirectional else ys[0], results
+
+        y, finals = self._through_layers(given.inputs[0], run_layer)
+        results = [result for of_layer in finals for result in of_layer]
+        parts = zip(*(result.state for result in results), strict=True)
+        return y, results[0].state_structure.build(list(map(stack_padded, parts)))
+
+    def _output(self, cell: nn.Module, result: StepResult, axes: int) -> Tensor:
+        width = getattr(cell, "output_size", self.hidden_size)
+        if [y.shape[axes:] for y in result.outputs] != [(width,)]:
+            shapes = (str(["N", *y.shape[axes:]]) for y in result.outputs)
+            got = " and ".join(shapes).replace("'", "")
+            raise ValueError(
+                f"expected {cell._get_name()} to give one output [N, {width}], got {got}; "
+                "a cell may name another width as its output_size"
+            )
+        return result.outputs[0]
+
+    def _layer_states(self, state: Tree, given: Sequences) -> list[Tree]:
+        """Each layer's, out of the stacked one."""
+        layers = self._recurrents
+        if state is None:
+            return [None] * len(layers)
+        parts, structure = flatten(state)
+        if not all(
+            isinstance(part, Tensor) and part.shape[:2] == (len(layers), given.rows)
+            for part in parts
+        ):
+            raise ValueError(f"state: expected tensors of shape [{len(layers)}, {given.rows}, ...]")
+        states = []
+        for k, layer in enumerate(layers):
+            taken, shown = [part[k] for part in parts], structure
+            if hasattr(layer.cell, "initial_state"):
+                defaults, shown = flatten(default_state(layer.cell, 1, given.inputs[0]), structure)
+                taken = [
+                    part[..., : like.shape[-1]] if like.dim() > 1 else part
+                    for part, like in zip(taken, defaults, strict=True)
+                ]
+            states.append(shown.build(taken))
+        return states
+
+
+def stack_padded(parts: Sequence[Tensor]) -> Tensor:
+    widest = max(part.shape[-1] for part in parts)
+    return torch.stack(
+        [p if p.shape[-1] == widest else F.pad(p, (0, widest - p.shape[-1])) for p in parts]
+    )
+
+
+def run_in_windows(
+    run: Callable[[CellCall], StepResult], call: CellCall, length: int
+) -> StepResult:
+    """One direction, without resets, with no gradient from one window to another."""
+    results, state, timing = [], call.state, call.timing
+    for start in range(0, max(len(call.inputs[0]), 1), length)[:: -1 if timing.reverse else 1]:
+        results.append(run(call.window(start, start + length, state)))
+        call, state = call.after(results[-1]), detach(results[-1].state)
+    return joined(results, timing.reverse)

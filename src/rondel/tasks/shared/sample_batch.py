@@ -1,0 +1,68 @@
+"""A sample of a task's data for the report: one batch, and each row as a reader sees it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from rondel.arrays import Floats, Floats32, Integers
+from rondel.data.reading import counted
+from rondel.data.time.calendar import Moments
+from rondel.errors import RondelError
+from rondel.training.job import Batch
+
+LONGEST = 512  # steps of a row
+
+
+class Row(NamedTuple):
+    title: str
+    tokens: list[str] | None = None  # one a step
+    series: Floats | Floats32 | None = None  # [points, channels]
+    times: Moments | None = None  # of the points
+    unit: str = ""  # of the series, where it is in the data's own
+
+
+class Passage(NamedTuple):
+    """The text that all rows were cut from, which says whether one starts inside a quote."""
+
+    tokens: Sequence[str]
+    places: Integers  # [T, N]
+
+
+class SampleBatch(NamedTuple):
+    batch: Batch
+    rows: list[Row]
+    source: str  # what the rows are, and of what
+    passage: Passage | None = None
+    lengths: Tensor | None = None  # where the network passes none to its layer
+    step: str = "step"
+
+
+class Alignment(NamedTuple):
+    source: list[str]
+    target: list[str]
+    weights: list[list[float]]  # [target, source]
+
+
+def rows_that_fit(lengths: Integers, steps: int) -> Integers:
+    """Random rows, as many as fit `steps` when padded to the longest of them."""
+    order = np.random.default_rng(0).permutation(np.flatnonzero(lengths))
+    if not len(order):
+        raise RondelError("the data has only empty examples, so there is nothing to inspect")
+    sizes = np.maximum.accumulate(lengths[order].clip(max=LONGEST)) * np.arange(1, len(order) + 1)
+    return order[: max(np.searchsorted(sizes, steps, "right"), 2)]
+
+
+def random_rows(count: int, most: int) -> list[int]:
+    return np.random.default_rng(0).permutation(count)[:most].tolist()
+
+
+def share_of(count: int, total: int, noun: str) -> str:
+    whole = counted(total, noun)
+    return f"a sample of {count:,} of {whole}" if count < total else f"all {whole}"
+
+
+def row_length(wanted: int, bptt: int) -> int:
+    """Long enough to show what the training window cuts off."""
+    return min(max(min(wanted, LONGEST), 4 * bptt), 2048)

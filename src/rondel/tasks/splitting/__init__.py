@@ -1,0 +1,1 @@
+"""Splitting data so that validation is unseen."""
