@@ -22,7 +22,7 @@ def explanation(fused: Fused, state: Tensor) -> str:
     if isinstance(fused.kernel, GpuKernel):
         title, native = _on_gpu(fused.kernel, state)
     else:
-        title, native = _on_cpu(parts.kernel)
+        title, phases = _on_cpu(parts.kernel)
     lines = {
         "once a call, in torch": _names(once),
         "drawn for each step, in torch": ", ".join(
@@ -31,9 +31,9 @@ def explanation(fused: Fused, state: Tensor) -> str:
         "before the loop, in torch": _names(
             value for value in order(parts.inputs) if value not in once
         ),
-        "hoisted before the loop": native.get(Phase.BEFORE),
-        "in the loop": native.get(Phase.LOOP),
-        "hoisted after the loop": native.get(Phase.AFTER),
+        "hoisted before the loop": phases.get(Phase.BEFORE),
+        "in the loop": phases.get(Phase.LOOP),
+        "hoisted after the loop": phases.get(Phase.AFTER),
         "after the loop, in torch": _names(
             value for value in order(parts.outputs) if value not in once
         ),
@@ -42,13 +42,13 @@ def explanation(fused: Fused, state: Tensor) -> str:
 
 
 def _on_cpu(program: Program) -> tuple[str, dict[Phase, str]]:
-    routine, native = compile_program(program, None).forward, {}
+    routine, phases = compile_program(program, None).forward, {}
     for phase in (Phase.BEFORE, Phase.LOOP, Phase.AFTER):
         computed = [
             each for each in routine.phases[phase] if each.op not in ("read", "write", "copy")
         ]
         matrices = [routine.matrices[each.numbers[0]] for each in computed if each.op == "product"]
-        native[phase] = _work([(matrix.rows, matrix.columns) for matrix in matrices], len(computed))
+        phases[phase] = _work([(matrix.rows, matrix.columns) for matrix in matrices], len(computed))
     return f"cpu: fused into a SIMD kernel ({native.description()})", phases
 
 
