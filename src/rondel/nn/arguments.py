@@ -30,8 +30,8 @@ def read_arguments(
     x = input.data if packed else input
     if not isinstance(x, Tensor):
         raise TypeError(f"input: expected a tensor or a PackedSequence, got {type(x).__name__}")
-    if packed and (lengths is not None or resets is not None):
-        raise ValueError("a PackedSequence takes no lengths or resets; pass a padded tensor")
+    if packed:
+        check_packed_call(lengths, resets)
     if x.dim() != 2 and (packed or x.dim() != 3):
         expected = "2 dimensions" if packed else "2 or 3 dimensions"
         raise ValueError(f"input: expected {expected}, got shape {list(x.shape)}")
@@ -111,6 +111,11 @@ def _read_state(
             raise RuntimeError(f"{name}: expected shape {shape}, got {list(part.shape)}")
         _check_kind(name, part, weight, RuntimeError)
     return parts
+
+
+def check_packed_call(lengths: Lengths | None, resets: Tensor | None) -> None:
+    if lengths is not None or resets is not None:
+        raise ValueError("a PackedSequence takes no lengths or resets; pass a padded tensor")
 
 
 def read_lengths(given: Lengths, rows: int, batched: bool) -> Tensor:

@@ -1,7 +1,11 @@
-"""Layers on top of each other, for any cell: dropout between them, merges and skips."""
+"""Depth and directions, for built-in and custom cells alike.
 
-from collections.abc import Callable
-from typing import Literal, TypeVar
+A stack has a cell for each layer and direction. They are in torch's order, which is also that of
+the state's first axis: layer 0 forwards, layer 0 in reverse, layer 1 forwards, and so on.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -11,10 +15,16 @@ from rondel.tracing.structure import Tree
 
 Skip = Literal["add", "concat"] | None
 Merge = Literal["concat", "sum", "mean"]
-Final = TypeVar("Final")
+# Takes a cell's layer, whether it runs in reverse and its input width; returns its output width.
+VisitCell = Callable[[int, bool, int], int]
+# Takes the slice of the cells that are one layer's, and that layer's input. Returns the directions'
+# outputs side by side, followed by each part of their final state as [directions, N, ...].
+RunLayer = Callable[[slice, Tensor], Sequence[Tensor]]
 
 
 class Depth:
+    """Orders, sizes and connects a stack's cells: dropout between layers, merges and skips."""
+
     input_size: int
     hidden_size: int
     num_layers: int
@@ -29,19 +39,31 @@ class Depth:
     ) -> tuple[Tensor, Tree]:
         raise NotImplementedError
 
-    def _next_width(self, layer: int, width: int, units: int) -> int:
-        """Of what a layer passes on, if it reads `width` and each direction gives `units`."""
-        added = units * (2 if self.bidirectional and self.merge == "concat" else 1)
-        return added + (width if layer and self.skip == "concat" else 0)
+    def _lay_out(self, visit: VisitCell) -> int:
+        """Visits each cell in order, and returns the width of the stack's output."""
+        width = self.input_size
+        for layer in range(self.num_layers):
+            directions = (False, True) if self.bidirectional else (False,)
+            outputs = [visit(layer, reverse, width) for reverse in directions]
+            merged = sum(outputs) if self.merge == "concat" else outputs[0]
+            width = merged + (width if layer and self.skip == "concat" else 0)
+        return width
+
+    def _cells_of(self, layer: int) -> slice:
+        directions = 2 if self.bidirectional else 1
+        return slice(layer * directions, (layer + 1) * directions)
 
     def _through_layers(
-        self, x: Tensor, run: Callable[[int, Tensor], tuple[Tensor, Final]]
-    ) -> tuple[Tensor, list[Final]]:
-        """run(layer, its input) gives the directions' outputs side by side, and the final state."""
+        self, x: Tensor, run: RunLayer, join: Callable[[tuple[Tensor, ...]], Tensor] = torch.cat
+    ) -> list[Tensor]:
+        """Returns the output, followed by each part of the final state as [cells, N, ...].
+
+        `join` concatenates the layers' shares of one part.
+        """
         finals = []
         for layer in range(self.num_layers):
             dropped = F.dropout(x, self.dropout) if layer and self.training and self.dropout else x
-            y, final = run(layer, dropped)
+            y, *final = run(self._cells_of(layer), dropped)
             finals.append(final)
             if self.bidirectional and self.merge != "concat":
                 ahead, behind = y.chunk(2, -1)
@@ -49,7 +71,7 @@ class Depth:
             if layer and self.skip:
                 y = x + y if self.skip == "add" else torch.cat([x, y], -1)
             x = y
-        return x, finals
+        return [x, *(finals[0] if len(finals) == 1 else map(join, zip(*finals, strict=True)))]
 
 
 def run_truncated(

@@ -41,13 +41,17 @@ class Stack(Depth, Accelerated, nn.RNNBase):
         nn.RNNBase.__init__(self, mode, *sizes, device="meta")  # type: ignore[misc]
         self._parameters.clear()
         self._all_weights = []
-        for layer, width in enumerate(self._widths()[:-1]):
-            for suffix in self._suffixes(layer):
-                shapes = self._shapes(width)
-                self._all_weights.append([name + suffix for name in shapes])
-                for name, shape in shapes.items():
-                    empty = torch.empty(shape, device=device, dtype=dtype)
-                    self.register_parameter(name + suffix, nn.Parameter(empty))
+
+        def add_cell(layer: int, reverse: bool, width: int) -> int:
+            suffix = f"_l{layer}_reverse" if reverse else f"_l{layer}"
+            shapes = {name + suffix: shape for name, shape in self._shapes(width).items()}
+            self._all_weights.append(list(shapes))
+            for name, shape in shapes.items():
+                empty = torch.empty(shape, device=device, dtype=dtype)
+                self.register_parameter(name, nn.Parameter(empty))
+            return self.proj_size or self.hidden_size
+
+        self._lay_out(add_cell)
         self._flat_weights_names = [name for names in self._all_weights for name in names]
         self._init_flat_weights()
         self.reset_parameters()
@@ -55,7 +59,7 @@ class Stack(Depth, Accelerated, nn.RNNBase):
     @property
     def output_size(self) -> int:
         """The width of the output."""
-        return self._widths()[-1]
+        return self._lay_out(lambda *cell: self.proj_size or self.hidden_size)
 
     @property
     def cell(self) -> str:
@@ -91,7 +95,7 @@ class Stack(Depth, Accelerated, nn.RNNBase):
         """Which kernel a call with these arguments would run, and why."""
         weights = self._weights()
         given = read_arguments(self, weights[0][0], input, hx, lengths, resets)
-        call = self._call(0, given.x, given, weights, False)
+        call = self._call(self._cells_of(0), given.x, given, weights, False)
         return selection.describe(given.x, call, self._plain(given))
 
     def forward(
@@ -174,26 +178,21 @@ class Stack(Depth, Accelerated, nn.RNNBase):
         """`run` stands in for the engine."""
         dtype = weights[0][0].dtype
 
-        def run_layer(layer: int, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-            call = self._call(layer, x, given, weights, self.training)
+        def run_layer(cells: slice, x: Tensor) -> Sequence[Tensor]:
+            call = self._call(cells, x, given, weights, self.training)
             if self._packed and not run:
-                y, *final = self._packed.run(call, layer)
-            else:
-                y, *final = (run or dispatch.run)(call)
-            return y, final
+                return self._packed.run(call, cells.start)
+            return (run or dispatch.run)(call)
 
-        x, finals = self._through_layers(given.x, run_layer)
-        state = finals[0] if len(finals) == 1 else map(torch.cat, zip(*finals, strict=True))
-        return [result if result.dtype == dtype else result.to(dtype) for result in (x, *state)]
+        results = self._through_layers(given.x, run_layer)
+        return [result if result.dtype == dtype else result.to(dtype) for result in results]
 
     def _call(
-        self, layer: int, x: Tensor, given: Arguments, weights: list[list[Tensor]], training: bool
+        self, cells: slice, x: Tensor, given: Arguments, weights: list[list[Tensor]], training: bool
     ) -> Call:
-        directions = 2 if self.bidirectional else 1
-        places = slice(layer * directions, (layer + 1) * directions)
-        state = given.state if self.num_layers == 1 else [part[places] for part in given.state]
+        state = given.state if self.num_layers == 1 else [part[cells] for part in given.state]
         inputs = [x, *state]
-        for weight_ih, weight_hh, *others in weights[places]:
+        for weight_ih, weight_hh, *others in weights[cells]:
             if training and self.weight_dropout:
                 weight_hh = F.dropout(weight_hh, self.weight_dropout)
             inputs += [weight_ih, weight_hh, *others]
@@ -220,16 +219,6 @@ class Stack(Depth, Accelerated, nn.RNNBase):
             self.recompute,
             precision,
         )
-
-    def _suffixes(self, layer: int) -> list[str]:
-        return [f"_l{layer}", f"_l{layer}_reverse"][: 2 if self.bidirectional else 1]
-
-    def _widths(self) -> list[int]:
-        """Of each layer's input, and of the last one's output."""
-        widths = [self.input_size]
-        for layer in range(self.num_layers):
-            widths.append(self._next_width(layer, widths[-1], self.proj_size or self.hidden_size))
-        return widths
 
     def _shapes(self, width: int) -> dict[str, tuple[int, ...]]:
         """One direction's parameters: torch's, in its order, and then the norms."""

@@ -12,7 +12,7 @@ from rondel.backends.call import check_lengths
 from rondel.backends.packing import Packing
 from rondel.backends.reference.loop import Timing
 from rondel.errors import RondelError
-from rondel.nn.arguments import Lengths, read_lengths, read_resets
+from rondel.nn.arguments import Lengths, check_packed_call, read_lengths, read_resets
 from rondel.tracing.example import Example, RowSpec
 from rondel.tracing.structure import LEAF, StepResult, Structure, Tree, flatten
 
@@ -87,8 +87,7 @@ def read_sequences(
     several = isinstance(input, tuple | list) and not isinstance(input, PackedSequence)
     packs = list(input) if several else [input]
     if packs and all(isinstance(pack, PackedSequence) for pack in packs):
-        if lengths is not None or resets is not None:
-            raise ValueError("a PackedSequence takes no lengths or resets; pass a padded tensor")
+        check_packed_call(lengths, resets)
         return _packed(packs, Structure(type(input), (LEAF,) * len(packs)) if several else LEAF)
     inputs, structure = flatten(input)
     if (
@@ -97,6 +96,16 @@ def read_sequences(
         or any(isinstance(pack, PackedSequence) for pack in packs)
     ):
         raise TypeError("input: expected a tensor, a PackedSequence, or a tuple of either kind")
+    return _padded(inputs, structure, lengths, resets, batch_first)
+
+
+def _padded(
+    inputs: list[Tensor],
+    structure: Structure,
+    lengths: Lengths | None,
+    resets: Tensor | None,
+    batch_first: bool,
+) -> Sequences:
     if any(x.dim() < 2 or x.shape[:2] != inputs[0].shape[:2] for x in inputs):
         axes = "rows and steps" if batch_first else "steps and rows"
         shapes = " and ".join(str(list(x.shape)) for x in inputs)

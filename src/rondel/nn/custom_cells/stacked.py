@@ -19,9 +19,9 @@ from rondel.nn.custom_cells.recurrent import Recurrent
 from rondel.nn.depth import Depth, Merge, Skip, check_probability, check_wiring
 from rondel.nn.frozen_call import frozen_call, is_guarded, under_torch_compile
 from rondel.nn.truncation import detach
-from rondel.tracing.structure import StepResult, Tree, flatten
+from rondel.tracing.structure import StepResult, Structure, Tree, flatten
 
-RunLayer = Callable[[Recurrent, CellCall], StepResult]
+RunCell = Callable[[Recurrent, CellCall], StepResult]
 
 
 class Stacked(Depth, nn.Module):
@@ -61,15 +61,16 @@ class Stacked(Depth, nn.Module):
         self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
         self.batch_first, self.dropout, self.bidirectional = batch_first, dropout, bidirectional
         self.merge, self.skip = merge, skip
-        self.layers, width = nn.ModuleList(), input_size
+        self.layers = nn.ModuleList()
         self.input_sizes: list[int] = []
-        for layer in range(num_layers):
-            for reverse in (False, True)[: 1 + bidirectional]:
-                cell = Cell(width, hidden_size, **cell_options)
-                self.layers.append(Recurrent(cell, reverse=reverse))
-                self.input_sizes.append(width)
-            width = self._next_width(layer, width, getattr(cell, "output_size", hidden_size))
-        self.output_size = width
+
+        def add_cell(layer: int, reverse: bool, width: int) -> int:
+            cell = Cell(width, hidden_size, **cell_options)
+            self.layers.append(Recurrent(cell, reverse=reverse))
+            self.input_sizes.append(width)
+            return getattr(cell, "output_size", hidden_size)
+
+        self.output_size = self._lay_out(add_cell)
 
     def __repr__(self) -> str:
         defaults = {
@@ -124,7 +125,7 @@ class Stacked(Depth, nn.Module):
         like = next(self.parameters(), torch.empty(0))
         each = [flatten(default_state(layer.cell, rows, like)) for layer in self._recurrents]
         parts = zip(*(leaves for leaves, _ in each), strict=True)
-        return each[0][1].build(list(map(stack_padded, parts)))
+        return each[0][1].build(list(map(_stack_padded, parts)))
 
     def explain(self, input: Tree, state: Tree = None, *constants: object) -> str:
         """What the first layer would fuse and hoist, or why it would not."""
@@ -133,28 +134,24 @@ class Stacked(Depth, nn.Module):
         return self._recurrents[0].explain(given.structure.build(given.inputs), first, *constants)
 
     def _run(
-        self, given: Sequences, state: Tree, constants: Sequence[object], run: RunLayer
+        self, given: Sequences, state: Tree, constants: Sequence[object], run: RunCell
     ) -> tuple[Tensor, Tree]:
-        states, layers, directions = (
-            self._layer_states(state, given),
-            self._recurrents,
-            1 + self.bidirectional,
-        )
+        layers, states = self._recurrents, self._layer_states(state, given)
+        structures: list[Structure] = []
 
-        def run_layer(depth: int, x: Tensor) -> tuple[Tensor, list[StepResult]]:
+        def run_layer(cells: slice, x: Tensor) -> list[Tensor]:
             fed = given._replace(inputs=[x, *given.inputs[1:]])
-            places = range(depth * directions, (depth + 1) * directions)
-            results = [run(layers[k], layers[k]._call(fed, states[k], constants)) for k in places]
-            ys = [
-                self._output(layers[k].cell, result, 1 if given.packing else 2)
-                for k, result in zip(places, results, strict=True)
-            ]
-            return torch.cat(ys, -1) if self.bidirectional else ys[0], results
+            ys, finals = [], []
+            for layer, initial in zip(layers[cells], states[cells], strict=True):
+                result = run(layer, layer._call(fed, initial, constants))
+                ys.append(self._output(layer.cell, result, 1 if given.packing else 2))
+                finals.append(result.state)
+                structures.append(result.state_structure)
+            y = torch.cat(ys, -1) if self.bidirectional else ys[0]
+            return [y, *map(_stack_padded, zip(*finals, strict=True))]
 
-        y, finals = self._through_layers(given.inputs[0], run_layer)
-        results = [result for of_layer in finals for result in of_layer]
-        parts = zip(*(result.state for result in results), strict=True)
-        return y, results[0].state_structure.build(list(map(stack_padded, parts)))
+        y, *final = self._through_layers(given.inputs[0], run_layer, _cat_padded)
+        return y, structures[0].build(final)
 
     def _output(self, cell: nn.Module, result: StepResult, axes: int) -> Tensor:
         width = getattr(cell, "output_size", self.hidden_size)
@@ -191,9 +188,14 @@ class Stacked(Depth, nn.Module):
         return states
 
 
-def stack_padded(parts: Sequence[Tensor]) -> Tensor:
+def _stack_padded(parts: Sequence[Tensor]) -> Tensor:
+    return _cat_padded([part[None] for part in parts])
+
+
+def _cat_padded(parts: Sequence[Tensor]) -> Tensor:
+    """Concatenates them on the first axis, padded with zeros to the widest on the last."""
     widest = max(part.shape[-1] for part in parts)
-    return torch.stack(
+    return torch.cat(
         [p if p.shape[-1] == widest else F.pad(p, (0, widest - p.shape[-1])) for p in parts]
     )
 
