@@ -60,6 +60,20 @@ for layer in (rondel.LSTM(3, 5), model, cell, rondel.Stacked(rondel.cells.SLSTM,
     assert output_with_only({"torch", "numpy", *brought_by_torch}, code).split() == ["4"] * 4
 
 
+def test_the_layers_import_no_other_library_and_not_torchs_compiler():
+    code = """
+import sys, numpy, torch
+before = set(sys.modules)
+import rondel.torch_private
+for layer in (rondel.LSTM(3, 5), rondel.Recurrent(rondel.cells.LIF(3, 5), strict=True)):
+    layer(torch.ones(4, 2, 3), lengths=[4, 1])[0].sum().backward()
+print(*{name.partition(".")[0] for name in sys.modules.keys() - before} - sys.stdlib_module_names)
+assert "torch._dynamo" not in sys.modules
+"""
+    imported = subprocess.check_output([sys.executable, "-c", code], encoding="utf-8").split()
+    assert set(imported) - {"numpy", "torch"} == {"rondel"}
+
+
 def test_only_the_estimators_need_scikit_learn():
     code = """
 import rondel.keywords

@@ -23,6 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rondel.torch_private import REGISTRIES
 from rondel.tracing.trial import keeping_the_seed
 
 _ABSENT = object()
@@ -128,7 +129,7 @@ class ModuleState:
         attributes = getattr(value, "__dict__", {})
         self._namespaces.append((attributes, dict(attributes)))
         for key, member in attributes.items():
-            if isinstance(value, nn.Module) and key in ("_parameters", "_buffers", "_modules"):
+            if isinstance(value, nn.Module) and key in REGISTRIES:
                 self._namespaces.append((member, dict(member.items())))
                 for inner, item in member.items():
                     self._add(prefix + inner, item, functools.partial(_put, member, inner))

@@ -26,6 +26,7 @@ from rondel.store.folder import Folder
 from rondel.store.paths import existing
 from rondel.store.writing import check_output
 from rondel.tasks.shared.custom_cell import StoredForm
+from rondel.torch_private import forward_hooks, forward_pre_hooks, module_name
 
 if TYPE_CHECKING:
     from rondel.api import Model
@@ -81,7 +82,7 @@ def _content(module: nn.Module, example: Tensor | None, runs: Runs | None) -> La
     if is_plain_layer(module) and not (example is not None and _has_hooks(module)):
         if _has_hooks(module):
             raise NeedsExample(
-                f"{module._get_name()} has hooks, which only tracing can keep: give example=x"
+                f"{module_name(module)} has hooks, which only tracing can keep: give example=x"
             )
         plain = snapshot(module, torch.float32)
         design = Design(
@@ -95,7 +96,7 @@ def _content(module: nn.Module, example: Tensor | None, runs: Runs | None) -> La
 
 def _has_hooks(layer: nn.Module) -> bool:
     """Other than those with which torch computes a weight, and which a snapshot keeps."""
-    hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
+    hooks = [*forward_pre_hooks(layer), *forward_hooks(layer)]
     return any(
         not isinstance(hook, WeightNorm | SpectralNorm | BasePruningMethod) for hook in hooks
     )
@@ -106,7 +107,7 @@ def _example_for(module: nn.Module) -> Tensor:
     width = getattr(sized, "input_size", None)
     if not isinstance(module, Recurrent | Stacked) or not isinstance(width, int):
         raise NeedsExample(
-            f"{module._get_name()} is no plain RNN, LSTM or GRU, so it needs an example of its "
+            f"{module_name(module)} is no plain RNN, LSTM or GRU, so it needs an example of its "
             "input: give example=x"
         )
     return torch.linspace(-1, 1, 16 * width).view(4, 4, width)

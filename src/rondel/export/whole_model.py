@@ -18,6 +18,7 @@ from rondel.nn.custom_cells.cell_arguments import CellCall
 from rondel.nn.custom_cells.recurrent import Recurrent
 from rondel.nn.freezing import plain_copy
 from rondel.runtime.files import put_together, taken_apart
+from rondel.torch_private import forward_pre_hooks, module_name
 from rondel.tracing.example import RowSpec
 from rondel.tracing.refusal import Unfusable, current_line
 from rondel.tracing.structure import StepResult, flatten, with_leaves
@@ -31,7 +32,7 @@ def traced_network(module: nn.Module, example: Tensor, runs: Runs | None = None)
     """Traces the module and checks the result, as a stream and in each of the other `runs`."""
     example = _checked(example)
     _check_callable(module)
-    name, state = module._get_name(), ModuleState(module)
+    name, state = module_name(module), ModuleState(module)
     if iterators := state.iterators():
         raise RondelError(
             f"{name} keeps state from call to call in the iterator {iterators[0]}, which an "
@@ -77,7 +78,7 @@ def _first_that_traces(module: nn.Module, reference: Reference, state: ModuleSta
     if telling:
         raise telling[0]
     causes = _no_axis_serves(refusals, reference.example)
-    raise RondelError(f"{module._get_name()} cannot run a step at a time: {causes}")
+    raise RondelError(f"{module_name(module)} cannot run a step at a time: {causes}")
 
 
 def _no_axis_serves(refusals: list[Unfusable], example: Tensor) -> str:
@@ -90,7 +91,7 @@ def _no_axis_serves(refusals: list[Unfusable], example: Tensor) -> str:
 
 
 def _check_callable(module: nn.Module) -> None:
-    name = module._get_name()
+    name = module_name(module)
     if isinstance(module, torch.jit.ScriptModule):
         raise RondelError(f"{name} is TorchScript; give the module that it was made from")
     try:
@@ -103,7 +104,7 @@ def _check_callable(module: nn.Module) -> None:
         for attribute, value in vars(part).items():
             held = flatten(value)[0] if isinstance(value, tuple) else [value]
             computed = any(isinstance(x, Tensor) and x.grad_fn is not None for x in held)
-            if computed and not part._forward_pre_hooks and not attribute.startswith("_"):
+            if computed and not forward_pre_hooks(part) and not attribute.startswith("_"):
                 raise RondelError(
                     f"{name} holds the state of an earlier call, and a stream starts afresh; "
                     f"first set {'.'.join(filter(None, [path, attribute]))} to None"

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rondel.backends.packed import PackedWeights
 from rondel.errors import RondelError, RondelWarning
 from rondel.nn.recast import as_torch, check_restorable
+from rondel.torch_private import EXPANDED_WEIGHT
 from rondel.tracing.structure import Tree
 
 _THOPS_COUNT = "total_ops"  # a buffer, and in Ultralytics' fork a plain attribute
@@ -30,7 +31,7 @@ def check_call(layer: nn.Module, weight: Tensor) -> None:
     """For the tools that show only once the layer runs."""
     if _THOPS_COUNT in vars(layer):
         _warn_of_thop()
-    if type(weight).__name__ == "ExpandedWeight":
+    if type(weight).__name__ == EXPANDED_WEIGHT:
         needs_torchs_layers("call_for_per_sample_grads")
 
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from rondel.torch_private import any_autocast_enabled
+
 Lengths = Tensor | Sequence[int] | int
 
 # The checks of shapes here need not be part of a trace. torch silences its own in the same way.
@@ -82,9 +84,7 @@ def _time_first(layer: nn.RNNBase, tensor: Tensor, batched: bool) -> Tensor:
 def _check_kind(name: str, tensor: Tensor, weight: Tensor, error: type[Exception]) -> None:
     if not (tensor.is_cpu and weight.is_cpu) and tensor.device != weight.device:
         raise RuntimeError(f"{name}: expected device {weight.device}, got {tensor.device}")
-    if tensor.dtype != weight.dtype and not (
-        tensor.is_floating_point() and torch._C._is_any_autocast_enabled()
-    ):
+    if tensor.dtype != weight.dtype and not (tensor.is_floating_point() and any_autocast_enabled()):
         raise error(f"{name}: expected the layer's dtype {weight.dtype}, got {tensor.dtype}")
 
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from rondel.backends import dispatch
 from rondel.backends.packed import PackedWeights
 from rondel.errors import RondelError
+from rondel.torch_private import exporting, only_vmapped, transformed
 from rondel.tracing.structure import Tree, flatten
 
 with torch.inference_mode(False):
@@ -16,16 +16,15 @@ with torch.inference_mode(False):
 
 
 def under_torch_compile() -> bool:
-    return torch.compiler.is_dynamo_compiling() and not dispatch.exporting()
+    return torch.compiler.is_dynamo_compiling() and not exporting()
 
 
 def is_guarded(packs: PackedWeights) -> bool:
     """Whether the call has to go through `frozen_call`. An export takes the plain weights."""
     if not packs.frozen or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return packs.frozen and under_torch_compile()
-    if dispatch.transformed():
-        transforms = torch._C._functorch.get_interpreter_stack() or []
-        return not transforms or any(each.key().name != "Vmap" for each in transforms)
+    if transformed():
+        return not only_vmapped()
     return torch.is_grad_enabled()
 
 
@@ -33,7 +32,7 @@ def frozen_call(forward: Callable[..., Tree], *arguments: object, **options: obj
     """Its results, whose backward says why there is none. It runs between compiled graphs."""
     if under_torch_compile():
         return torch.compiler.disable(forward)(*arguments, **options)
-    if dispatch.transformed():
+    if transformed():
         raise _refusal()
     with torch.no_grad():
         results, structure = flatten(forward(*arguments, **options))

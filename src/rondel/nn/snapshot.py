@@ -11,6 +11,7 @@ from rondel.nn.stack import Stack
 from rondel.nn.steps import GRUCell, LSTMCell, RNNCell
 from rondel.nn.swap import Bridge
 from rondel.parsing import parsing
+from rondel.torch_private import forward_pre_hooks, weight_names
 
 _KINDS = (Stack, Bridge, nn.RNN, nn.LSTM, nn.GRU, RNNCell, LSTMCell, GRUCell)
 _FORWARDS = [vars(kind)["forward"] for kind in (*_KINDS, nn.RNNCell, nn.LSTMCell, nn.GRUCell)]
@@ -34,7 +35,7 @@ def snapshot(layer: object, dtype: torch.dtype) -> Stack:
     try:
         with torch.no_grad():
             layer.eval()
-            if layer._forward_pre_hooks:  # in which pruning and the like compute the weights
+            if forward_pre_hooks(layer):  # in which pruning and the like compute the weights
                 layer(next(layer.parameters()).new_zeros(1, layer.input_size))
             names = _names(layer)
             weights = {
@@ -58,7 +59,7 @@ def snapshot(layer: object, dtype: torch.dtype) -> Stack:
 def _names(layer: nn.RNNBase | nn.RNNCellBase) -> dict[str, str]:
     """Of a layer's weights, and what this one calls them."""
     if isinstance(layer, nn.RNNBase):
-        return {name: name for name in layer._flat_weights_names}
+        return {name: name for names in weight_names(layer) for name in names}
     names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: 4 if layer.bias else 2]
     return {f"{name}_l0": name for name in names}
 

@@ -18,6 +18,13 @@ from rondel.nn.depth import Depth, check_probability, check_wiring
 from rondel.nn.frozen_call import frozen_call, is_guarded
 from rondel.nn.recast import OPTIONS, acts_as_torch, options_beyond_torch
 from rondel.nn.truncation import run_cut
+from rondel.torch_private import (
+    any_autocast_enabled,
+    parameters_of,
+    replace_weights,
+    transformed,
+    weight_names,
+)
 from rondel.tracing.structure import Tree
 
 Run = Callable[[Call], Sequence[Tensor]]
@@ -39,21 +46,18 @@ class Stack(Depth, Accelerated, nn.RNNBase):
         self.__dict__.update(OPTIONS | options)
         # On the meta device torch checks its arguments and draws no random numbers.
         nn.RNNBase.__init__(self, mode, *sizes, device="meta")  # type: ignore[misc]
-        self._parameters.clear()
-        self._all_weights = []
+        weights: list[dict[str, nn.Parameter]] = []
 
         def add_cell(layer: int, reverse: bool, width: int) -> int:
             suffix = f"_l{layer}_reverse" if reverse else f"_l{layer}"
-            shapes = {name + suffix: shape for name, shape in self._shapes(width).items()}
-            self._all_weights.append(list(shapes))
-            for name, shape in shapes.items():
+            weights.append({})
+            for name, shape in self._shapes(width).items():
                 empty = torch.empty(shape, device=device, dtype=dtype)
-                self.register_parameter(name, nn.Parameter(empty))
+                weights[-1][name + suffix] = nn.Parameter(empty)
             return self.proj_size or self.hidden_size
 
         self._lay_out(add_cell)
-        self._flat_weights_names = [name for names in self._all_weights for name in names]
-        self._init_flat_weights()
+        replace_weights(self, weights)
         self.reset_parameters()
 
     @property
@@ -119,7 +123,7 @@ class Stack(Depth, Accelerated, nn.RNNBase):
         weights = self._weights()
         check_call(self, weights[0][0])
         given = read_arguments(self, weights[0][0], input, hx, lengths, resets)
-        if selection.torch_serves(given.x) and self._plain(given) and not dispatch.transformed():
+        if selection.torch_serves(given.x) and self._plain(given) and not transformed():
             y, *state = self._run_torch(given, weights)
         else:
             y, *state = self._run(given, weights)
@@ -135,9 +139,9 @@ class Stack(Depth, Accelerated, nn.RNNBase):
 
     def _weights(self) -> list[list[Tensor]]:
         """Read once a call, as attributes: pruning and parametrisations compute them."""
-        held: Any = self._parameters  # ten times quicker to ask than a module's attributes
+        held = parameters_of(self)
         return [
-            [held[n] if n in held else getattr(self, n) for n in ns] for ns in self._all_weights
+            [held[n] if n in held else getattr(self, n) for n in ns] for ns in weight_names(self)
         ]
 
     def _plain(self, given: Arguments) -> bool:
@@ -198,7 +202,7 @@ class Stack(Depth, Accelerated, nn.RNNBase):
             inputs += [weight_ih, weight_hh, *others]
         dtype = torch.float64 if inputs[-1].dtype == torch.float64 else torch.float32
         precision = self._products if x.is_cpu else inputs[-1].dtype
-        if torch._C._is_any_autocast_enabled() and dtype == torch.float32:
+        if any_autocast_enabled() and dtype == torch.float32:
             device = "cuda" if x.is_cuda else "cpu"
             precision = (
                 torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else precision
@@ -207,7 +211,7 @@ class Stack(Depth, Accelerated, nn.RNNBase):
         masks = None
         if training and self.recurrent_dropout:
             masks = F.dropout(inputs[0].new_ones(state[0].shape), self.recurrent_dropout)
-        names = " ".join(self._all_weights[0]).replace("_l0", "")
+        names = " ".join(weight_names(self)[0]).replace("_l0", "")
         return Call(
             inputs,
             given.lengths,

@@ -3,11 +3,17 @@
 import torch
 from torch import Tensor, nn
 
-from rondel.backends import dispatch
 from rondel.backends.selection import forced
 from rondel.backends.step import run_step
 from rondel.nn.accelerated import Accelerated, through_fx
 from rondel.nn.frozen_call import frozen_call, is_guarded
+from rondel.torch_private import (
+    count_dispatch_modes,
+    function_mode_enabled,
+    jit_tracing,
+    parameters_of,
+    transformed,
+)
 
 _ORDINARY = {Tensor, nn.Parameter, type(None)}
 _WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
@@ -24,7 +30,7 @@ class Step(Accelerated):
         """The new state, or None for all that torch's cell must do, or refuse in its own words."""
         if _is_watched():
             return None
-        held = self._parameters  # ten times quicker to ask than a module's attributes
+        held = parameters_of(self)
         weights = [held[name] if name in held else getattr(self, name) for name in _WEIGHTS]
         given = [x, h, c, *weights]
         if not _ORDINARY.issuperset(map(type, given)) or x.dtype != torch.float32 or not x.is_cpu:
@@ -43,11 +49,11 @@ def _is_watched() -> bool:
     """Whether something follows or changes torch's operations, and so needs to see them."""
     return (
         torch.compiler.is_compiling()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
+        or function_mode_enabled()
+        or count_dispatch_modes() > 0
+        or jit_tracing()
         or torch.is_autocast_enabled("cpu")
-        or dispatch.transformed()
+        or transformed()
         or forced() == "reference"
     )
 

@@ -20,6 +20,7 @@ from rondel.nn.layers import GRU, LSTM, RNN
 from rondel.nn.recast import OPTIONS, as_torch, check_restorable, class_of, recast
 from rondel.nn.stack import Stack
 from rondel.nn.steps import GRUCell, LSTMCell, RNNCell
+from rondel.torch_private import REGISTRIES, weight_attributes
 from rondel.tracing.structure import Tree
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -31,7 +32,7 @@ _OURS: dict[type, type] = {
 }
 _SETTINGS = (
     *("mode", "input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout"),
-    *("bidirectional", "proj_size", "training", "_all_weights", "_packed"),
+    *("bidirectional", "proj_size", "training", "_packed"),
 )
 # What a Stack has, and torch's layers have not.
 _RESERVED = {*OPTIONS, *dir(Stack)} - {*dir(nn.LSTM), *dir(Accelerated)}
@@ -117,7 +118,7 @@ def _reaches_torchs_forward(module: nn.Module) -> bool:
 def _is_bridged(module: nn.Module) -> bool:
     """Whether it cannot become a Stack: for a forward of its own, or a name that a Stack uses."""
     names = {name for base in _subclasses(class_of(module)) for name in vars(base)}
-    names.update(vars(module), module._modules, module._parameters, module._buffers)
+    names.update(vars(module), *(getattr(module, registry) for registry in REGISTRIES))
     return "forward" in names or not names.isdisjoint(_RESERVED)
 
 
@@ -136,11 +137,9 @@ class Bridge(Accelerated, nn.RNNBase):
     ) -> tuple[Tree, Tree]:
         if isinstance(input, torch.fx.Proxy):
             needs_torchs_layers("torch.fx, for a subclass,")
-        self._update_flat_weights()
-        weights = dict(zip(self._flat_weights_names, self._flat_weights, strict=True))
         layer = object.__new__(self._ours)
         settings = {name: getattr(self, name) for name in _SETTINGS}
-        vars(layer).update(OPTIONS, **settings, _parameters=weights)
+        vars(layer).update(OPTIONS, **settings, **weight_attributes(self))
         return layer.forward(input, hx, lengths=lengths, resets=resets)
 
 

@@ -7,7 +7,8 @@ window that it writes as its result.
 from typing import Any, NamedTuple
 
 import torch
-from torch._ops import OpOverload
+
+from rondel.torch_private import OpOverload, mutates
 
 
 class Window(NamedTuple):
@@ -32,7 +33,7 @@ class Entry(NamedTuple):
 
     @property
     def mutates(self) -> bool:
-        return self.operator._schema.is_mutable
+        return mutates(self.operator)
 
     @property
     def windows(self) -> list[Window]:

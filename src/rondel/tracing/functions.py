@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, is_tensor
 from torch.autograd.function import BackwardCFunction
-from torch.utils._python_dispatch import _disable_current_modes
 
+from rondel.torch_private import without_dispatch_modes
 from rondel.tracing.purity.guard import Guard
 from rondel.tracing.refusal import Unfusable, current_line
 from rondel.tracing.structure import StepResult
@@ -102,7 +102,7 @@ class CheckedRecording(Recording):
 
     def _run(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         if function is F.one_hot:  # which would read its input's values, only to check them
-            with _disable_current_modes():
+            with without_dispatch_modes():
                 return self._tape.__torch_dispatch__(
                     torch.ops.aten.one_hot.default, (), tuple(args), kwargs
                 )

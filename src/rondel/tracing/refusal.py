@@ -8,10 +8,15 @@ from types import FrameType
 import numpy as np
 import torch
 
+from rondel.torch_private import MODULE_CALLS
+
 _RONDEL = Path(__file__).parent.parent
-_ROOMS = [_RONDEL / room for room in ("engine", "tracing", "nn", "export")]
+_PACKAGES = [_RONDEL / name for name in ("backends", "tracing", "nn", "export")]
 _DEPENDENCIES = [Path(package.__file__ or "").parent for package in (np, torch)]
-_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (*_DEPENDENCIES, *_ROOMS))
+_LIBRARIES = (
+    *(f"{folder}{os.sep}" for folder in (*_DEPENDENCIES, *_PACKAGES)),
+    str(_RONDEL / "torch_private.py"),
+)
 
 
 class Unfusable(BaseException):
@@ -74,7 +79,7 @@ def called_library_function() -> str:
     """Names the Python function of a library that the user's code is now calling, if any."""
     frame, name = sys._getframe(), ""
     while _is_library(frame) and frame.f_back:
-        hidden = frame.f_code.co_name in ("_call_impl", "_wrapped_call_impl")
+        hidden = frame.f_code.co_name in (call.__name__ for call in MODULE_CALLS)
         if not hidden and not frame.f_code.co_filename.startswith(str(_RONDEL)):
             name = frame.f_code.co_qualname
         frame = frame.f_back

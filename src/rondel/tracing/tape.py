@@ -7,12 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.autograd.function import BackwardCFunction
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from rondel._bytecode import unwatched
 from rondel.backends.reference.evaluate import Known
+from rondel.torch_private import (
+    CPP_FUNCTION,
+    DispatchMode,
+    OpOverload,
+    mutates,
+    without_function_modes,
+)
 from rondel.tracing.entries import CustomFunction, Entry, Window
 from rondel.tracing.example import Example
 from rondel.tracing.functions import CheckedRecording, changes_in_place, tensors_in
@@ -29,17 +34,13 @@ _INDEXING = ("index", "index_select", "gather", "index_put", "index_put_", "inde
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
 
-class Tape(TorchDispatchMode):
+class Tape(DispatchMode):
     """Runs a step on made-up rows, and refuses before anything of the user's is changed.
 
     Attributes:
         watchable: Whether all that decides the entries shows in the calls of torch's functions.
             It does not if the step reads a weight's values, or runs TorchScript.
     """
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it would import it, which takes seconds
 
     def __init__(
         self, example: Example, rows: int, lines: bool, guard: Guard | None = None
@@ -96,7 +97,7 @@ class Tape(TorchDispatchMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> object:
-        with torch._C.DisableTorchFunction(), self.refusing():
+        with without_function_modes(), self.refusing():
             return self._record(operator, args, kwargs or {})
 
     @contextlib.contextmanager
@@ -138,8 +139,8 @@ class Tape(TorchDispatchMode):
             self._argument(arg, i > 0 and name in _INDEXING) for i, arg in enumerate(args)
         )
         own_kwargs = {key: self._argument(arg, False) for key, arg in kwargs.items()}
-        mutates = operator._schema.is_mutable and torch.Tag.inplace_view not in operator.tags
-        if mutates:
+        in_place = mutates(operator) and torch.Tag.inplace_view not in operator.tags
+        if in_place:
             self._check_mutation(name, args, kwargs)
         self._check_operator(operator, name, args, kwargs)
 
@@ -156,10 +157,10 @@ class Tape(TorchDispatchMode):
             if tensors and answer is not None and not several:
                 self.note_values_read("item" if name == "_local_scalar_dense" else name, tensors)
             return answer
-        if not mutates and self._are_views(made, tensors):
+        if not in_place and self._are_views(made, tensors):
             return answer
         varying = draws or any(self._buffers[id(x)][0] in self._varying for x in tensors)
-        if mutates:
+        if in_place:
             results: list[Window | None] = [self._geometry(args[0])]
             if varying:
                 self._varying.add(self._buffers[id(args[0])][0])
@@ -167,7 +168,7 @@ class Tape(TorchDispatchMode):
             results = [x if x is None else self._new_buffer(x, varying) for x in made]
         if name == "clone" and args[0].requires_grad and (args[0].is_conj() or args[0].is_neg()):
             self._tracked.add(id(made[0]))  # torch copies such a view below autograd
-        if not mutates and tensors and _share_memory(made[0], tensors[0]):
+        if not in_place and tensors and _share_memory(made[0], tensors[0]):
             # A view as another type got a buffer of its own, which a write would not reach.
             self._read_only.update(self._buffers[id(x)][0] for x in (made[0], tensors[0]))
         self._append(Entry(operator, own_args, own_kwargs, tuple(results), several))
@@ -276,7 +277,7 @@ class Tape(TorchDispatchMode):
             self._adopt(x)
         function = x.grad_fn
         if (
-            type(function).__name__ == "CppFunction"
+            type(function).__name__ == CPP_FUNCTION
             and self._buffers[id(x)][0] not in self._read_only
         ):
             raise Unfusable(

@@ -5,10 +5,10 @@ import threading
 from collections.abc import Iterator
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+
+from rondel.torch_private import without_dispatch_modes, without_onednn, without_saved_tensor_hooks
 
 _SETTINGS_LOCK = threading.RLock()
-_AUTOGRAD = torch._C._autograd
 
 
 @contextlib.contextmanager
@@ -18,7 +18,7 @@ def trial() -> Iterator[None]:
     with (
         torch.inference_mode(False),
         torch.set_grad_enabled(differentiated),
-        _disable_current_modes(),
+        without_dispatch_modes(),
         without_saved_tensor_hooks(),
         plain_operators(),
     ):
@@ -35,29 +35,13 @@ def keeping_the_seed() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def without_saved_tensor_hooks() -> Iterator[None]:
-    """Activation checkpointing counts saved tensors with these, and expects the same each time."""
-    hooks = []
-    while pair := _AUTOGRAD._top_saved_tensors_default_hooks(True):
-        hooks.append(pair)
-        _AUTOGRAD._pop_saved_tensors_default_hooks()
-    try:
-        yield
-    finally:
-        for pair in reversed(hooks):
-            _AUTOGRAD._push_saved_tensors_default_hooks(*pair)
-
-
-@contextlib.contextmanager
 def plain_operators() -> Iterator[None]:
     """Otherwise an nn.LSTM or an attention in a cell would be one opaque operator, and
     TorchScript would change its graph as it warms up. The settings are the whole process's."""
-    with _SETTINGS_LOCK, torch.jit.optimized_execution(False):
-        onednn, flash = torch._C._get_mkldnn_enabled(), torch.backends.cuda.flash_sdp_enabled()
-        torch._C._set_mkldnn_enabled(False)
+    with _SETTINGS_LOCK, torch.jit.optimized_execution(False), without_onednn():
+        flash = torch.backends.cuda.flash_sdp_enabled()
         torch.backends.cuda.enable_flash_sdp(False)  # which also governs the CPU
         try:
             yield
         finally:
-            torch._C._set_mkldnn_enabled(onednn)
             torch.backends.cuda.enable_flash_sdp(flash)

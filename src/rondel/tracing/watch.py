@@ -14,14 +14,19 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 
 from rondel._bytecode import unwatched
+from rondel.torch_private import (
+    any_autocast_enabled,
+    count_results,
+    set_grad_mode,
+    without_dispatch_modes,
+    without_saved_tensor_hooks,
+)
 from rondel.tracing.example import Example
 from rondel.tracing.purity.guard import Guard
 from rondel.tracing.refusal import Unfusable
 from rondel.tracing.structure import StepResult
-from rondel.tracing.trial import without_saved_tensor_hooks
 
 Token = object
 Function = Callable[..., Any]  # any of torch's
@@ -32,8 +37,6 @@ _IMMUTABLE = (
     *(str, type, range, type(...), enum.Enum),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator),
 )
-_SET_GRAD_MODE = torch._C._set_grad_enabled
-_any_autocast = torch._C._is_any_autocast_enabled
 
 
 class _Mismatch(BaseException):
@@ -58,7 +61,7 @@ class _Watch(TorchFunctionMode):
         self, function: Function, args: Sequence[object], kwargs: dict[str, object] | None
     ) -> list[Token]:
         tokens: list[Token] = [function, torch.is_grad_enabled()]
-        if _any_autocast():
+        if any_autocast_enabled():
             tokens.append(_autocast())
         self._describe(args, tokens)
         if kwargs:
@@ -109,7 +112,7 @@ def run_backward(
     function: BackwardCFunction, seeds: dict[int, Tensor], guard: Guard | None
 ) -> object:
     """`seeds` are the gradients of an autograd.Function's results, by their places."""
-    gradients = list(map(seeds.get, range(len(function._input_metadata))))  # type: ignore[attr-defined]
+    gradients = list(map(seeds.get, range(count_results(function))))
     return guard.run(lambda: function.apply(*gradients)) if guard else function.apply(*gradients)
 
 
@@ -191,7 +194,7 @@ def _contiguous_view(x: Tensor, **options: torch.memory_format) -> Tensor:
 
 
 def seed_for(result: Tensor) -> Tensor:
-    with _disable_current_modes():
+    with without_dispatch_modes():
         return torch.ones_like(result).requires_grad_().clone()
 
 
@@ -240,7 +243,7 @@ class Script:
         except (_Mismatch, Unfusable, Exception):
             return None
         finally:
-            _SET_GRAD_MODE(mode)
+            set_grad_mode(mode)
         return None if watch.has_left else watch.leaves
 
 
@@ -271,7 +274,7 @@ class _Replay(_Watch):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> object:
-        if function is _SET_GRAD_MODE:
+        if function is set_grad_mode:
             tokens = self._call(function, args, kwargs)
             function(*args)
             return self.expect(tokens)

@@ -13,13 +13,14 @@ from rondel.ir.values import Value, order
 from rondel.nn.custom_cells.cell_arguments import CellCall, read_sequences
 from rondel.nn.custom_cells.recurrent import Recurrent
 from rondel.nn.custom_cells.stacked import Stacked
+from rondel.torch_private import NamedModule, module_name
 from rondel.tracing.explanation import name_of
 from rondel.tracing.refusal import Unfusable
 from rondel.tracing.structure import Tree, flatten
 from rondel.tracing.tracer import Found
 
 
-class ProgramCell(nn.Module):
+class ProgramCell(NamedModule):
     """It computes what the original did in eval mode. Each part of its state is [N, width]."""
 
     def __init__(self, stored: StoredCell, tensors: Mapping[str, Tensor]) -> None:
@@ -41,7 +42,7 @@ class ProgramCell(nn.Module):
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state | {"stored": StoredCell.from_json(state["stored"])})
 
-    def _get_name(self) -> str:
+    def shown_name(self) -> str:
         return self.stored.name
 
     def initial_state(self, rows: int) -> Tree:
@@ -76,7 +77,7 @@ def as_program(layer: Recurrent, width: int) -> ProgramCell:
     """Of a `storable_copy` that reads `width` numbers a row. It keeps its trace for next time."""
     if isinstance(layer.cell, ProgramCell):
         return layer.cell
-    name = layer.cell._get_name()
+    name = module_name(layer.cell)
     frames = read_sequences(torch.ones(1, 2, width, dtype=torch.float32), None, None, False)
     with torch.inference_mode(False), torch.enable_grad():
         layer.requires_grad_()

@@ -26,6 +26,7 @@ from rondel.nn.custom_cells.cell_arguments import (
 )
 from rondel.nn.custom_cells.twins import TwinTracer
 from rondel.nn.frozen_call import frozen_call, is_guarded, under_torch_compile
+from rondel.torch_private import module_name, transformed
 from rondel.tracing.explanation import explanation
 from rondel.tracing.refusal import CellFailed, FillsCache, MixesRows, Unfusable, callers_level
 from rondel.tracing.structure import (
@@ -236,7 +237,7 @@ class Recurrent(nn.Module):
         return result
 
     def _cannot_fuse(self, refusal: Unfusable) -> str:
-        return f"{self.cell._get_name()} cannot be fused: {refusal}"
+        return f"{module_name(self.cell)} cannot be fused: {refusal}"
 
     def _check_guess(self, call: CellCall) -> None:
         """A cell that wants (h, c) would take the first two rows of one tensor for them."""
@@ -300,7 +301,7 @@ def _reason_for_loop(call: CellCall, strict: bool) -> str | None:
     floats = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
     if selection.forced() == "reference":
         return "rondel.backend forces that"
-    if dispatch.traced(tensors) or dispatch.transformed():
+    if dispatch.traced(tensors) or transformed():
         return "torch is tracing or transforming the model"
     if on_gpu := selection.forced() == "cuda":
         device_of(x)  # which refuses any other device

@@ -19,6 +19,7 @@ from rondel.nn.custom_cells.recurrent import Recurrent
 from rondel.nn.depth import Depth, Merge, Skip, check_probability, check_wiring
 from rondel.nn.frozen_call import frozen_call, is_guarded, under_torch_compile
 from rondel.nn.truncation import detach
+from rondel.torch_private import module_name
 from rondel.tracing.structure import StepResult, Structure, Tree, flatten
 
 RunCell = Callable[[Recurrent, CellCall], StepResult]
@@ -82,7 +83,7 @@ class Stacked(Depth, nn.Module):
             "skip": None,
         }
         extra = (f", {n}={getattr(self, n)!r}" for n in defaults if getattr(self, n) != defaults[n])
-        name = self._recurrents[0].cell._get_name()
+        name = module_name(self._recurrents[0].cell)
         return f"Stacked({name}, {self.input_size}, {self.hidden_size}{''.join(extra)})"
 
     @property
@@ -159,7 +160,7 @@ class Stacked(Depth, nn.Module):
             shapes = (str(["N", *y.shape[axes:]]) for y in result.outputs)
             got = " and ".join(shapes).replace("'", "")
             raise ValueError(
-                f"expected {cell._get_name()} to give one output [N, {width}], got {got}; "
+                f"expected {module_name(cell)} to give one output [N, {width}], got {got}; "
                 "a cell may name another width as its output_size"
             )
         return result.outputs[0]

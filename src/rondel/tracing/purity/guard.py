@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
 from rondel import _bytecode
+from rondel.torch_private import TENSOR_REGISTRIES, ScriptMethod
 from rondel.tracing.purity import natives
 from rondel.tracing.purity.bytecode import NEWEST_PYTHON, checks, stack_depths
 from rondel.tracing.purity.torchscript import script_effect
@@ -40,7 +41,7 @@ _NULL, _UNKNOWN = _bytecode.NULL, object()
 _NO_KEYWORDS: Keywords = {}
 _BOUND = (types.BuiltinFunctionType, types.MethodWrapperType)
 _UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)
-_SCRIPTS = (torch.jit.ScriptFunction, torch._C.ScriptMethod)
+_SCRIPTS = (torch.jit.ScriptFunction, ScriptMethod)
 _NUMPY_FUNCTION, _MEMOISED = type(np.sum), type(functools.cache(abs))
 _PLAIN = (Tensor, nn.Parameter, tuple, torch.Size, int, float)
 # For speed: the first operands that a check would let pass, as instances of these, or themselves.
@@ -144,7 +145,7 @@ class Guard:
             held = getattr(target, "__dict__", {})
             is_unset = all(
                 each.get(name) is None
-                for each in (held, held.get("_buffers", {}), held.get("_parameters", {}))
+                for each in (held, *(held.get(registry, {}) for registry in TENSOR_REGISTRIES))
             )
             self._refuse(f"it changes {self._name(target, name)}", _CARRY_IT, is_unset)
 

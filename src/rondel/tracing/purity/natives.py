@@ -26,11 +26,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.jit._script import RecursiveScriptModule
 
+from rondel import torch_private
 from rondel.backends.reference.evaluate import evaluate, named
-
-_C: Any = torch._C
 
 
 def _members(owner: object, names: str = "") -> Iterator[Any]:
@@ -48,7 +46,6 @@ _BUILTINS = """abs all any bin bool bytes callable chr classmethod complex dict 
     float format frozenset getattr globals hasattr hash hex id int isinstance issubclass len list
     locals object ord pow property range repr reversed round set slice staticmethod str sum super
     tuple type vars zip __build_class__ __import__"""
-_TORCH_QUERIES = ("is_", "_is_", "get_", "_get_", "_has_", "_are_", "_len_", "_check_")
 
 _NUMPY_CORE = np.empty.__self__  # type: ignore[attr-defined]
 PURE = {
@@ -65,21 +62,21 @@ PURE = {
     *np.sctypeDict.values(),
     functools.partial,
     threading.get_ident,
-    torch._functorch.utils.unwrap_dead_wrappers,
     warnings.warn,  # which by default shows once, in the loop too
     weakref.ref,
     *_members(torch, "Size device finfo iinfo"),
-    *_members(_C, "TensorBase _LegacyVariableBase _log_api_usage_once _set_grad_enabled"),
-    *(f for f in _members(_C) if f.__name__.startswith(_TORCH_QUERIES)),
+    *torch_private.PURE_CALLABLES,
     *(
-        function
-        for owner in (_C._VariableFunctions, _C._nn, _C._linalg, _C._fft, _C._special)
-        for function in _members(owner)
+        f
+        for f in _members(torch_private.NATIVE_MODULE)
+        if f.__name__.startswith(torch_private.QUERY_PREFIXES)
     ),
-    *torch._tensor_classes,
+    *(function for owner in torch_private.OPERATOR_NAMESPACES for function in _members(owner)),
 }
 TENSOR_METHODS = [
-    method for method in vars(_C.TensorBase).values() if type(method) is types.MethodDescriptorType
+    method
+    for method in vars(torch_private.TensorBase).values()
+    if type(method) is types.MethodDescriptorType
 ]
 HIGHER_ORDER = {
     *_members(builtins, "filter iter map max min sorted"),
@@ -124,14 +121,12 @@ def _codes(*functions: Any) -> set[types.CodeType]:
 
 
 TRUSTED = _codes(
-    nn.Module._wrapped_call_impl,
-    nn.Module._call_impl,
+    *torch_private.MODULE_CALLS,
     nn.Module.__getattr__,
     nn.Linear.forward,
     torch.autograd.Function.apply,
     torch.autograd.function.BackwardCFunction.apply,
-    torch._ops.OpOverload.__call__,
-    torch._ops.OpOverloadPacket.__call__,
+    *torch_private.OPERATOR_CALLS,
 )
 """This Python code has no effects of its own. What it calls in Python is still watched."""
 
@@ -147,18 +142,13 @@ UNWATCHED = _codes(
     vars(importlib)["_bootstrap"]._find_and_load,
     evaluate,
     named,
-    torch._functorch.utils.unwrap_dead_wrappers,
     inspect.signature,
     re._compile,  # type: ignore[attr-defined]
     vars(warnings)["_showwarnmsg"],
-    torch._library.simple_registry.find_torch_dispatch_rule,
-    torch._ops._OpNamespace.__getattr__,
-    torch._ops.OpOverloadPacket.__getattr__,
-    RecursiveScriptModule.__getattr__,
+    *torch_private.CACHING_FUNCTIONS,
 )
 """Neither this Python code nor what it calls is watched."""
 
 
 def is_unwatched(code: types.CodeType) -> bool:
-    """Once torch.compile has run, it tags each new module. Importing it would take seconds."""
-    return code in UNWATCHED or code.co_qualname == "GenerationTracker.tag"
+    return code in UNWATCHED or code.co_qualname == torch_private.MODULE_TAGGER
