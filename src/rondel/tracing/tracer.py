@@ -12,7 +12,7 @@ from rondel.tracing.example import Example, RowAxes
 from rondel.tracing.extrapolation import Outline, first_uneven, grows_evenly, outline
 from rondel.tracing.fused import Fused
 from rondel.tracing.lowering.step import Lowering
-from rondel.tracing.purity.guard import Guard
+from rondel.tracing.purity.guard import Guard, Plans
 from rondel.tracing.purity.modules import check_modules
 from rondel.tracing.refusal import CellFailed, HasEffect, Unfusable, depends_on_rows
 from rondel.tracing.tape import Tape
@@ -52,6 +52,7 @@ class Tracer:
     """The traces of one cell. A copy or a pickle starts empty."""
 
     def __init__(self) -> None:
+        self.plans = Plans()
         self._traces: list[_Trace] = []
         self._calls: dict[object, _Call] = {}
 
@@ -86,11 +87,11 @@ class Tracer:
         raise min(refusals, key=lambda refusal: isinstance(refusal, CellFailed))
 
     def _look_again(self, example: Example, rows: int, key: object) -> Found:
-        tape = record_tape(example, 2)
+        tape = record_tape(example, 2, self.plans)
         signature = tape.signature
         trace = next((trace for trace in self._traces if trace.signature == signature), None)
         if trace is None:
-            trace = _trace(example)
+            trace = _trace(example, self.plans)
             self._traces = [trace, *self._traces][:_MOST_TRACES]
         if isinstance(trace.outcome, Unfusable):
             raise trace.outcome.with_traceback(None)
@@ -103,7 +104,7 @@ class Tracer:
         if not call or call.trace is not trace or tape.watchable:
             if len(self._calls) >= _MOST_CALLS:
                 self._calls.clear()
-            self._calls[key] = _check_rows(example, rows, trace)
+            self._calls[key] = _check_rows(example, rows, trace, self.plans)
         return Found(trace.outcome, tape.leaves, example.with_rows)
 
 
@@ -118,28 +119,28 @@ def _guesses(example: Example, rows: int) -> Iterator[RowAxes]:
         yield tuple(filter(None, guess))
 
 
-def record_tape(example: Example, rows: int, lines: bool = False) -> Tape:
+def record_tape(example: Example, rows: int, plans: Plans, lines: bool = False) -> Tape:
     """Runs a step inside `trial`."""
     try:
-        return Tape(example, rows, lines, Guard(example.cell))
+        return Tape(example, rows, lines, Guard(example.cell, plans))
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         remedy = "pass a tensor that has rows as a constant, and do not keep it in the cell"
         raise CellFailed(f"a trial step on {rows} rows failed with {cause}", remedy) from error
 
 
-def _trace(example: Example) -> _Trace:
-    two, three = record_tape(example, 2, lines=True), record_tape(example, 3)
+def _trace(example: Example, plans: Plans) -> _Trace:
+    two, three = record_tape(example, 2, plans, lines=True), record_tape(example, 3, plans)
     outcome: Fused | Unfusable
     try:
-        outcome = _fuse(example, two, three)
+        outcome = _fuse(example, two, three, plans)
     except Unfusable as refusal:
         outcome = refusal
     tokens = two.recording.tokens, three.recording.tokens
     return _Trace(two.signature, outcome, tokens, (outline(two), outline(three)))
 
 
-def _fuse(example: Example, two: Tape, three: Tape) -> Fused:
+def _fuse(example: Example, two: Tape, three: Tape, plans: Plans) -> Fused:
     if len(two.entries) > _MOST_OPERATORS:
         raise Unfusable(
             f"a step has more than {_MOST_OPERATORS:,} operations",
@@ -148,7 +149,7 @@ def _fuse(example: Example, two: Tape, three: Tape) -> Fused:
     outputs, state = two.result.output_structure, two.result.state_structure
     if state.is_reordered():
         arguments = example.arguments.with_child(1, state)
-        if record_tape(example._replace(arguments=arguments), 2).signature != two.signature:
+        if record_tape(example._replace(arguments=arguments), 2, plans).signature != two.signature:
             raise Unfusable(
                 "it depends on the order of its state's keys, and returns them in another",
                 "return them in the order in which it gets them",
@@ -160,9 +161,9 @@ def _fuse(example: Example, two: Tape, three: Tape) -> Fused:
     return Fused(step, cut(step.program, lowering.origins), outputs, state)
 
 
-def _check_rows(example: Example, rows: int, trace: _Trace) -> _Call:
+def _check_rows(example: Example, rows: int, trace: _Trace, plans: Plans) -> _Call:
     """Runs a step on the call's own number of rows, which the cell could treat differently."""
-    tape = record_tape(example, rows, lines=True)
+    tape = record_tape(example, rows, plans, lines=True)
     recording = tape.recording
     assert recording.guard
     if not grows_evenly(*trace.tokens, recording.tokens, rows):
@@ -176,7 +177,7 @@ def _check_rows(example: Example, rows: int, trace: _Trace) -> _Call:
         return _Call(trace, example.with_rows, None, [], [])
     watched = list(map(id, recording.leaves))
     places = [watched.index(id(x)) for x in tape.leaves]
-    return _Call(trace, example.with_rows, Script(recording), places, _layouts(tape.leaves))
+    return _Call(trace, example.with_rows, Script(recording, plans), places, _layouts(tape.leaves))
 
 
 def _layouts(leaves: list[Tensor]) -> list[object]:

@@ -24,7 +24,7 @@ from rondel.torch_private import (
     without_saved_tensor_hooks,
 )
 from rondel.tracing.example import Example
-from rondel.tracing.purity.guard import Guard
+from rondel.tracing.purity.guard import Guard, Plans
 from rondel.tracing.refusal import Unfusable
 from rondel.tracing.structure import StepResult
 
@@ -201,7 +201,8 @@ def seed_for(result: Tensor) -> Tensor:
 class Script:
     """A recording without its data: each tensor has a stand-in that takes no memory."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, plans: Plans) -> None:
+        self._plans = plans
         self._stand_ins = {id(x): _stand_in(x) for x in (*recording.tensors, *recording.leaves)}
         self.calls, self.answers = recording.calls, self._replaced(recording.answers)
         self.numbers = {id(self._stand_ins[key]): n for key, n in recording.numbers.items()}
@@ -228,7 +229,8 @@ class Script:
             return self._replay(example)
 
     def _replay(self, example: Example) -> list[Tensor] | None:
-        watch, guard, mode = _Replay(self), Guard(example.cell), torch.is_grad_enabled()
+        watch, mode = _Replay(self), torch.is_grad_enabled()
+        guard = Guard(example.cell, self._plans)
         guard.numbers = watch.numbers
         try:
             with watch:

@@ -245,7 +245,7 @@ class Recurrent(nn.Module):
             return
         try:
             with trial():
-                record_tape(call.example(self.cell), 1)
+                record_tape(call.example(self.cell), 1, self._tracer.plans)
         except Unfusable as refusal:
             if _takes_apart(refusal.__cause__):
                 raise needs_a_state(self.cell, _TAKES_APART) from refusal.__cause__

@@ -58,10 +58,27 @@ _HARMLESS_IDS["call"] |= {
 }
 _CARRY_IT = "carry that in the state, or return it"
 
-# By the id of a code object, which is kept alive.
-_plans: dict[int, object] = {}
-_planned: list[types.CodeType] = []
-_memoised: weakref.WeakSet[types.CodeType] = weakref.WeakSet()  # with an lru_cache
+
+class Plans:
+    """The guards' cache of which instructions to check, in each function that a cell has run."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[int, object] = {}  # of a code object
+        self.memoised = weakref.WeakSet[types.CodeType]()  # the code behind an lru_cache
+        self._codes: list[types.CodeType] = []  # which keeps those ids taken
+
+    def add(self, code: types.CodeType, plan: object) -> None:
+        if len(self._codes) >= _MOST_PLANS:
+            self.by_id.clear()
+            self._codes.clear()
+        self._codes.append(code)
+        self.by_id[id(code)] = plan
+
+    def note_memoised(self, code: types.CodeType) -> None:
+        """Drops a plan that does not check what the function returns."""
+        if code not in self.memoised:
+            self.memoised.add(code)
+            self.by_id.pop(id(code), None)
 
 
 class Guard:
@@ -73,7 +90,8 @@ class Guard:
         numbers: The watch's numbers of tensors, by id. Those from outside have none, or a negative.
     """
 
-    def __init__(self, cell: nn.Module) -> None:
+    def __init__(self, cell: nn.Module, plans: Plans) -> None:
+        self.plans = plans
         self.constructing: type | None = None
         self.ran_script = False
         self.numbers: Mapping[int, int] = {}
@@ -88,7 +106,7 @@ class Guard:
         self._made.update(zip(map(id, own), own, strict=True))
         try:
             # A debugger's prompt runs with tracing off, unless it is turned on again like this.
-            return sys.call_tracing(_bytecode.run, (function, self, _plans, self._made))
+            return sys.call_tracing(_bytecode.run, (function, self, self.plans.by_id, self._made))
         finally:
             self._made.clear()
             if self._refusal:  # even if the step caught it
@@ -100,14 +118,10 @@ class Guard:
             entries = list[object]([None] * (len(code.co_code) // 2))
             plan = entries, stack_depths(code)
             for offset, (method, *rest) in checks(code):
-                if method == "returning" and code not in _memoised:
+                if method == "returning" and code not in self.plans.memoised:
                     continue
                 entries[offset // 2] = getattr(Guard, method), _HARMLESS_IDS[method], *rest
-        if len(_planned) >= _MOST_PLANS:
-            _plans.clear()
-            _planned.clear()
-        _planned.append(code)
-        _plans[id(code)] = plan
+        self.plans.add(code, plan)
         return plan
 
     def constructed(self, instance: object) -> None:
@@ -291,9 +305,8 @@ class Guard:
         if issubclass(kind, functools.partial):
             self._call(callee.func, (*callee.args, *args), {**callee.keywords, **keywords})
         elif kind is _MEMOISED:
-            if (code := getattr(callee.__wrapped__, "__code__", None)) and code not in _memoised:
-                _memoised.add(code)
-                _plans.pop(id(code), None)
+            if code := getattr(callee.__wrapped__, "__code__", None):
+                self.plans.note_memoised(code)
             self._call(callee.__wrapped__, args, keywords)
         elif kind is np.ufunc:
             self._check_out(args[callee.nin :], keywords)
