@@ -135,10 +135,10 @@ class Tape(DispatchMode):
         name, tensors = operator.overloadpacket.__name__, tensors_in([*args, *kwargs.values()])
         if operator is aten.lift_fresh.default:
             return self._literal(args[0])
-        own_args = tuple(
+        entry_args = tuple(
             self._argument(arg, i > 0 and name in _INDEXING) for i, arg in enumerate(args)
         )
-        own_kwargs = {key: self._argument(arg, False) for key, arg in kwargs.items()}
+        entry_kwargs = {key: self._argument(arg, False) for key, arg in kwargs.items()}
         in_place = mutates(operator) and torch.Tag.inplace_view not in operator.tags
         if in_place:
             self._check_mutation(name, args, kwargs)
@@ -150,29 +150,45 @@ class Tape(DispatchMode):
         several = isinstance(answer, tuple | list)
         made = list(answer) if several else [answer]
         if not tensors_in(made):
-            if name == "_linalg_check_errors":
-                self._check_errors_of(self._window(args[0]))
-            elif name in ("_assert_async", "_print"):
-                raise Unfusable(f"it calls {name}", "do that outside the cell")
-            if tensors and answer is not None and not several:
-                self.note_values_read("item" if name == "_local_scalar_dense" else name, tensors)
-            return answer
-        if not in_place and self._are_views(made, tensors):
-            return answer
-        varying = draws or any(self._buffers[id(x)][0] in self._varying for x in tensors)
-        if in_place:
-            results: list[Window | None] = [self._geometry(args[0])]
-            if varying:
-                self._varying.add(self._buffers[id(args[0])][0])
-        else:
-            results = [x if x is None else self._new_buffer(x, varying) for x in made]
-        if name == "clone" and args[0].requires_grad and (args[0].is_conj() or args[0].is_neg()):
-            self._tracked.add(id(made[0]))  # torch copies such a view below autograd
-        if not in_place and tensors and _share_memory(made[0], tensors[0]):
-            # A view as another type got a buffer of its own, which a write would not reach.
-            self._read_only.update(self._buffers[id(x)][0] for x in (made[0], tensors[0]))
-        self._append(Entry(operator, own_args, own_kwargs, tuple(results), several))
+            self._check_other_answer(name, tensors, answer)
+        elif in_place or not self._are_views(made, tensors):
+            varying = draws or any(map(self.varies, tensors))
+            if in_place:
+                results = self._written(args[0], varying)
+            else:
+                results = self._new_results(name, made, tensors, varying)
+            self._append(Entry(operator, entry_args, entry_kwargs, results, several))
         return answer
+
+    def _check_other_answer(self, name: str, tensors: Sequence[Tensor], answer: object) -> None:
+        """An operator that returns no tensor checks, prints or reads its arguments' values."""
+        if name == "_linalg_check_errors":
+            self._check_errors_of(self._window(tensors[0]))
+        elif name in ("_assert_async", "_print"):
+            raise Unfusable(f"it calls {name}", "do that outside the cell")
+        if tensors and not isinstance(answer, tuple | list | None):
+            self.note_values_read("item" if name == "_local_scalar_dense" else name, tensors)
+
+    def _written(self, x: Tensor, varying: bool) -> tuple[Window | None, ...]:
+        """Returns the results of an operator that wrote into `x`."""
+        if varying:
+            self._varying.add(self._buffers[id(x)][0])
+        return (self._geometry(x),)
+
+    def _new_results(
+        self, name: str, made: Sequence[Tensor | None], tensors: Sequence[Tensor], varying: bool
+    ) -> tuple[Window | None, ...]:
+        """Gives each tensor that an operator made a buffer."""
+        results = tuple(x if x is None else self._new_buffer(x, varying) for x in made)
+        if not tensors or made[0] is None:
+            return results
+        source = tensors[0]
+        if name == "clone" and source.requires_grad and (source.is_conj() or source.is_neg()):
+            self._tracked.add(id(made[0]))  # torch copies such a view below autograd
+        if _share_memory(made[0], source):
+            # A view as another type got a buffer of its own, which a write would not reach.
+            self._read_only.update(self._buffers[id(x)][0] for x in (made[0], source))
+        return results
 
     def _append(self, entry: Entry | CustomFunction) -> None:
         self.entries.append(entry)
