@@ -34,12 +34,14 @@ def read_arguments(
         raise TypeError(f"input: expected a tensor or a PackedSequence, got {type(x).__name__}")
     if packed:
         check_packed_call(lengths, resets)
-    if x.dim() != 2 and (packed or x.dim() != 3):
+    shape = x.shape
+    batched = len(shape) == 3
+    if len(shape) != 2 and (packed or not batched):
         expected = "2 dimensions" if packed else "2 or 3 dimensions"
-        raise ValueError(f"input: expected {expected}, got shape {list(x.shape)}")
-    if x.shape[-1] != layer.input_size:
+        raise ValueError(f"input: expected {expected}, got shape {list(shape)}")
+    if shape[-1] != layer.input_size:
         raise RuntimeError(
-            f"input: expected input_size {layer.input_size} on the last axis, got {x.shape[-1]}"
+            f"input: expected input_size {layer.input_size} on the last axis, got {shape[-1]}"
         )
     _check_kind("input", x, weight, ValueError)
 
@@ -49,15 +51,15 @@ def read_arguments(
             state = [part.index_select(1, input.sorted_indices) for part in state]
         return Arguments(x, state, None, input.batch_sizes, None)
 
-    batched = x.dim() == 3
     if resets is not None:
-        resets = _time_first(layer, read_resets(resets, x.shape[:-1], x.device), batched)
+        resets = _time_first(layer, read_resets(resets, shape[:-1], x.device), batched)
     x = _time_first(layer, x, batched)
-    state = _read_state(layer, weight, x, hx, [x.shape[1]] if batched else [])
+    batch = shape[0 if layer.batch_first else 1] if batched else 1
+    state = _read_state(layer, weight, x, hx, [batch] if batched else [])
     if not batched:
         state = [part.unsqueeze(1) for part in state]
     if lengths is not None:
-        lengths = read_lengths(lengths, x.shape[1], batched)
+        lengths = read_lengths(lengths, batch, batched)
     return Arguments(x, state, lengths, None, resets)
 
 

@@ -4,8 +4,8 @@ A stack has a cell for each layer and direction. They are in torch's order, whic
 the state's first axis: layer 0 forwards, layer 0 in reverse, layer 1 forwards, and so on.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Literal
+from collections.abc import Callable, Iterable
+from typing import Literal, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -17,9 +17,7 @@ Skip = Literal["add", "concat"] | None
 Merge = Literal["concat", "sum", "mean"]
 # Takes a cell's layer, whether it runs in reverse and its input width; returns its output width.
 VisitCell = Callable[[int, bool, int], int]
-# Takes the slice of the cells that are one layer's, and that layer's input. Returns the directions'
-# outputs side by side, followed by each part of their final state as [directions, N, ...].
-RunLayer = Callable[[slice, Tensor], Sequence[Tensor]]
+Final = TypeVar("Final")  # one layer's final state
 
 
 class Depth:
@@ -54,16 +52,20 @@ class Depth:
         return slice(layer * directions, (layer + 1) * directions)
 
     def _through_layers(
-        self, x: Tensor, run: RunLayer, join: Callable[[tuple[Tensor, ...]], Tensor] = torch.cat
+        self,
+        x: Tensor,
+        run: Callable[[slice, Tensor], tuple[Tensor, Final]],
+        join: Callable[[list[Final]], Iterable[Tensor]],
     ) -> list[Tensor]:
         """Returns the output, followed by each part of the final state as [cells, N, ...].
 
-        `join` concatenates the layers' shares of one part.
+        `run` takes the slice of the cells that are one layer's, and that layer's input. It returns
+        the directions' outputs side by side, and their final state. `join` joins the layers'.
         """
         finals = []
         for layer in range(self.num_layers):
             dropped = F.dropout(x, self.dropout) if layer and self.training and self.dropout else x
-            y, *final = run(self._cells_of(layer), dropped)
+            y, final = run(self._cells_of(layer), dropped)
             finals.append(final)
             if self.bidirectional and self.merge != "concat":
                 ahead, behind = y.chunk(2, -1)
@@ -71,7 +73,7 @@ class Depth:
             if layer and self.skip:
                 y = x + y if self.skip == "add" else torch.cat([x, y], -1)
             x = y
-        return [x, *(finals[0] if len(finals) == 1 else map(join, zip(*finals, strict=True)))]
+        return [x, *join(finals)]
 
 
 def run_truncated(

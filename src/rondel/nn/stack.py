@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -182,13 +182,15 @@ class Stack(Depth, Accelerated, nn.RNNBase):
         """`run` stands in for the engine."""
         dtype = weights[0][0].dtype
 
-        def run_layer(cells: slice, x: Tensor) -> Sequence[Tensor]:
+        def run_layer(cells: slice, x: Tensor) -> tuple[Tensor, list[Tensor]]:
             call = self._call(cells, x, given, weights, self.training)
             if self._packed and not run:
-                return self._packed.run(call, cells.start)
-            return (run or dispatch.run)(call)
+                y, *final = self._packed.run(call, cells.start)
+            else:
+                y, *final = (run or dispatch.run)(call)
+            return y, final
 
-        results = self._through_layers(given.x, run_layer)
+        results = self._through_layers(given.x, run_layer, _concatenated)
         return [result if result.dtype == dtype else result.to(dtype) for result in results]
 
     def _call(
@@ -200,8 +202,9 @@ class Stack(Depth, Accelerated, nn.RNNBase):
             if training and self.weight_dropout:
                 weight_hh = F.dropout(weight_hh, self.weight_dropout)
             inputs += [weight_ih, weight_hh, *others]
-        dtype = torch.float64 if inputs[-1].dtype == torch.float64 else torch.float32
-        precision = self._products if x.is_cpu else inputs[-1].dtype
+        weight_dtype = inputs[-1].dtype
+        dtype = torch.float64 if weight_dtype == torch.float64 else torch.float32
+        precision = self._products if x.is_cpu else weight_dtype
         if any_autocast_enabled() and dtype == torch.float32:
             device = "cuda" if x.is_cuda else "cpu"
             precision = (
@@ -241,6 +244,10 @@ class Stack(Depth, Accelerated, nn.RNNBase):
         if self.layer_norm and self.mode == "LSTM":
             shapes |= {"norm_c": (hidden,), "norm_c_bias": (hidden,)}
         return shapes
+
+
+def _concatenated(finals: list[list[Tensor]]) -> Iterable[Tensor]:
+    return finals[0] if len(finals) == 1 else map(torch.cat, zip(*finals, strict=True))
 
 
 def _check_options(options: dict[str, Any]) -> None:

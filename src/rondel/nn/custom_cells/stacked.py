@@ -140,7 +140,7 @@ class Stacked(Depth, nn.Module):
         layers, states = self._recurrents, self._layer_states(state, given)
         structures: list[Structure] = []
 
-        def run_layer(cells: slice, x: Tensor) -> list[Tensor]:
+        def run_layer(cells: slice, x: Tensor) -> tuple[Tensor, list[list[Tensor]]]:
             fed = given._replace(inputs=[x, *given.inputs[1:]])
             ys, finals = [], []
             for layer, initial in zip(layers[cells], states[cells], strict=True):
@@ -149,9 +149,9 @@ class Stacked(Depth, nn.Module):
                 finals.append(result.state)
                 structures.append(result.state_structure)
             y = torch.cat(ys, -1) if self.bidirectional else ys[0]
-            return [y, *map(_stack_padded, zip(*finals, strict=True))]
+            return y, finals
 
-        y, *final = self._through_layers(given.inputs[0], run_layer, _cat_padded)
+        y, *final = self._through_layers(given.inputs[0], run_layer, _stacked)
         return y, structures[0].build(final)
 
     def _output(self, cell: nn.Module, result: StepResult, axes: int) -> Tensor:
@@ -189,14 +189,15 @@ class Stacked(Depth, nn.Module):
         return states
 
 
+def _stacked(finals: Sequence[Sequence[Sequence[Tensor]]]) -> list[Tensor]:
+    """Stacks each part of the states, which come by layer and then by direction."""
+    states = (state for layer in finals for state in layer)
+    return list(map(_stack_padded, zip(*states, strict=True)))
+
+
 def _stack_padded(parts: Sequence[Tensor]) -> Tensor:
-    return _cat_padded([part[None] for part in parts])
-
-
-def _cat_padded(parts: Sequence[Tensor]) -> Tensor:
-    """Concatenates them on the first axis, padded with zeros to the widest on the last."""
     widest = max(part.shape[-1] for part in parts)
-    return torch.cat(
+    return torch.stack(
         [p if p.shape[-1] == widest else F.pad(p, (0, widest - p.shape[-1])) for p in parts]
     )
 
