@@ -1,9 +1,8 @@
 """Cells that come from differential equations of neurons."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 Pair = tuple[Tensor, Tensor]
 
@@ -35,12 +34,12 @@ class _Spike(torch.autograd.Function):
     """A step at 0, with the slope of a fast sigmoid."""
 
     @staticmethod
-    def forward(ctx: Any, excess: Tensor) -> Tensor:
+    def forward(ctx: BackwardCFunction, excess: Tensor) -> Tensor:
         ctx.save_for_backward(excess)
         return (excess > 0).to(excess.dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+    def backward(ctx: BackwardCFunction, gradient: Tensor) -> Tensor:
         (excess,) = ctx.saved_tensors
         return gradient / (1 + 5 * excess.abs()).square()
 

@@ -20,7 +20,7 @@ from rondel.nn.freezing import plain_copy
 from rondel.runtime.files import put_together, taken_apart
 from rondel.torch_private import forward_pre_hooks, module_name
 from rondel.tracing.example import RowSpec
-from rondel.tracing.refusal import Unfusable, current_line
+from rondel.tracing.refusal import Unfusable, current_line, summary
 from rondel.tracing.structure import StepResult, flatten, with_leaves
 from rondel.tracing.whole.lowering import trace
 from rondel.tracing.whole.temporal import WrongAxis, takes_lengths
@@ -175,8 +175,9 @@ def _traced(module: nn.Module, reference: Reference, axes: Axes, state: ModuleSt
             state.restore()  # which the copies share in part
         output_axes = _output_axes(reference, axes)
     except Exception as error:
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        problem = f"on {shape_of(axes, 2, 1)}, a trial of two steps, it failed with {cause}"
+        problem = (
+            f"on {shape_of(axes, 2, 1)}, a trial of two steps, it failed with {summary(error)}"
+        )
         remedy = "it must take any number of steps and rows, with each Conv1d padded on the left"
         raise WrongAxis(problem, remedy) from error
     interface = network.interface._replace(input_axes=axes, output_axes=output_axes)

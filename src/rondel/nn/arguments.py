@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from rondel.torch_private import any_autocast_enabled
+from rondel.tracing.structure import Tree
 
 Lengths = Tensor | Sequence[int] | int
 
@@ -25,11 +26,16 @@ class Arguments(NamedTuple):
 
 
 def read_arguments(
-    layer: nn.RNNBase, weight: Tensor, input: Any, hx: Any, lengths: Any, resets: Any
+    layer: nn.RNNBase,
+    weight: Tensor,
+    input: Tensor | PackedSequence,
+    hx: Tree,
+    lengths: Lengths | None,
+    resets: Tensor | None,
 ) -> Arguments:
     """Raises the kinds of error that torch's layers raise for the same mistakes."""
-    packed = isinstance(input, PackedSequence)
-    x = input.data if packed else input
+    packed = input if isinstance(input, PackedSequence) else None
+    x = input if packed is None else packed.data
     if not isinstance(x, Tensor):
         raise TypeError(f"input: expected a tensor or a PackedSequence, got {type(x).__name__}")
     if packed:
@@ -46,10 +52,10 @@ def read_arguments(
     _check_kind("input", x, weight, ValueError)
 
     if packed:
-        state = _read_state(layer, weight, x, hx, [int(input.batch_sizes[0])])
-        if hx is not None and input.sorted_indices is not None:
-            state = [part.index_select(1, input.sorted_indices) for part in state]
-        return Arguments(x, state, None, input.batch_sizes, None)
+        state = _read_state(layer, weight, x, hx, [int(packed.batch_sizes[0])])
+        if hx is not None and packed.sorted_indices is not None:
+            state = [part.index_select(1, packed.sorted_indices) for part in state]
+        return Arguments(x, state, None, packed.batch_sizes, None)
 
     if resets is not None:
         resets = _time_first(layer, read_resets(resets, shape[:-1], x.device), batched)
@@ -63,9 +69,11 @@ def read_arguments(
     return Arguments(x, state, lengths, None, resets)
 
 
-def write_results(layer: nn.RNNBase, input: Any, y: Tensor, state: Sequence[Tensor]) -> Any:
+def write_results(
+    layer: nn.RNNBase, input: Tensor | PackedSequence, y: Tensor, state: Sequence[Tensor]
+) -> tuple[Tree, Tree]:
     """Gives the output and the final state the form that `input` had."""
-    output: Any = y
+    output: Tensor | PackedSequence = y
     if isinstance(input, PackedSequence):
         output = PackedSequence(y, input.batch_sizes, input.sorted_indices, input.unsorted_indices)
         if input.unsorted_indices is not None:
@@ -91,7 +99,7 @@ def _check_kind(name: str, tensor: Tensor, weight: Tensor, error: type[Exception
 
 
 def _read_state(
-    layer: nn.RNNBase, weight: Tensor, x: Tensor, hx: Any, rows: list[int]
+    layer: nn.RNNBase, weight: Tensor, x: Tensor, hx: Tree, rows: list[int]
 ) -> list[Tensor]:
     count = layer.num_layers * (2 if layer.bidirectional else 1)
     shapes = [[count, *rows, layer.proj_size or layer.hidden_size]]

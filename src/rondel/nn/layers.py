@@ -5,9 +5,7 @@ from typing import Literal
 import torch
 
 from rondel.nn.depth import Merge, Skip
-from rondel.nn.stack import Stack
-
-Device = torch.device | str | int | None
+from rondel.nn.stack import Device, Stack
 
 
 class LSTM(Stack):

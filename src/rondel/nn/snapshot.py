@@ -1,14 +1,13 @@
 """A plain copy of what a layer computes now, for saving, exporting and inspecting it."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from rondel.nn.layers import GRU, LSTM, RNN
 from rondel.nn.stack import Stack
-from rondel.nn.steps import GRUCell, LSTMCell, RNNCell
+from rondel.nn.steps import WEIGHTS, GRUCell, LSTMCell, RNNCell
 from rondel.nn.swap import Bridge
 from rondel.parsing import parsing
 from rondel.torch_private import forward_pre_hooks, weight_names
@@ -60,13 +59,13 @@ def _names(layer: nn.RNNBase | nn.RNNCellBase) -> dict[str, str]:
     """Of a layer's weights, and what this one calls them."""
     if isinstance(layer, nn.RNNBase):
         return {name: name for names in weight_names(layer) for name in names}
-    names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: 4 if layer.bias else 2]
+    names = WEIGHTS[: 4 if layer.bias else 2]
     return {f"{name}_l0": name for name in names}
 
 
-def assemble(cell: str, weights: Mapping[str, Tensor], **settings: Any) -> Stack:
+def assemble(cell: str, weights: Mapping[str, Tensor], **settings: object) -> Stack:
     """The layer, without gradients, that has these weights. `cell` is the engine's name for it."""
-    kinds: dict[str, tuple[Any, dict[str, Any]]] = {
+    kinds: dict[str, tuple[Callable[..., Stack], dict[str, object]]] = {
         "rnn_tanh": (RNN, {}),
         "rnn_relu": (RNN, {"nonlinearity": "relu"}),
         "lstm": (LSTM, {}),

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -27,6 +26,7 @@ from rondel.torch_private import (
 )
 from rondel.tracing.structure import Tree
 
+Device = torch.device | str | int | None
 Run = Callable[[Call], Sequence[Tensor]]
 
 
@@ -40,12 +40,19 @@ class Stack(Depth, Accelerated, nn.RNNBase):
     reset_after: bool
     _products = torch.float32  # on a CPU, outside autocast
 
-    def _build(self, mode: str, *sizes: Any, device: Any, dtype: Any, **options: Any) -> None:
+    def _build(
+        self,
+        mode: str,
+        *sizes: float,
+        device: Device,
+        dtype: torch.dtype | None,
+        **options: object,
+    ) -> None:
         """`sizes` are RNNBase's arguments after `mode`."""
-        _check_options(options)
         self.__dict__.update(OPTIONS | options)
+        _check_options(self)
         # On the meta device torch checks its arguments and draws no random numbers.
-        nn.RNNBase.__init__(self, mode, *sizes, device="meta")  # type: ignore[misc]
+        nn.RNNBase.__init__(self, mode, *sizes, device="meta")  # type: ignore[misc, arg-type]
         weights: list[dict[str, nn.Parameter]] = []
 
         def add_cell(layer: int, reverse: bool, width: int) -> int:
@@ -250,11 +257,11 @@ def _concatenated(finals: list[list[Tensor]]) -> Iterable[Tensor]:
     return finals[0] if len(finals) == 1 else map(torch.cat, zip(*finals, strict=True))
 
 
-def _check_options(options: dict[str, Any]) -> None:
-    check_wiring(options["skip"], options["merge"])
+def _check_options(layer: Stack) -> None:
+    check_wiring(layer.skip, layer.merge)
     for name in ("recurrent_dropout", "weight_dropout"):
-        check_probability(name, options[name])
-    if options["layer_norm"] and not options.get("reset_after", True):
+        check_probability(name, getattr(layer, name))
+    if layer.layer_norm and not layer.reset_after:
         raise ValueError(
             "layer_norm=True cannot go with reset_after=False: the norm spans all gates of one "
             "recurrent product, and Cho's form has two"

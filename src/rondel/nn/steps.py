@@ -16,7 +16,7 @@ from rondel.torch_private import (
 )
 
 _ORDINARY = {Tensor, nn.Parameter, type(None)}
-_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 class Step(Accelerated):
@@ -31,7 +31,7 @@ class Step(Accelerated):
         if _is_watched():
             return None
         held = parameters_of(self)
-        weights = [held[name] if name in held else getattr(self, name) for name in _WEIGHTS]
+        weights = [held[name] if name in held else getattr(self, name) for name in WEIGHTS]
         given = [x, h, c, *weights]
         if not _ORDINARY.issuperset(map(type, given)) or x.dtype != torch.float32 or not x.is_cpu:
             return None

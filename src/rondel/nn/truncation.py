@@ -1,9 +1,10 @@
 """Truncated backpropagation through time: cutting a sequence, and the gradient, into windows."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from rondel.backends import dispatch
@@ -13,7 +14,7 @@ from rondel.tracing.structure import flatten
 State = TypeVar("State")
 
 
-def windows(sequence: Any, batch_size: int, length: int) -> Iterator[Tensor]:
+def windows(sequence: Tensor | ArrayLike, batch_size: int, length: int) -> Iterator[Tensor]:
     """Yields windows [length, batch_size, ...] of a tensor, array or list, in order.
 
     Row r starts at item r * (len(sequence) // batch_size), and each window goes on where the one

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rondel.arrays import Floats32
 from rondel.errors import RondelError, RondelWarning
 from rondel.runtime.shared import Shared, StoredModel
-from rondel.runtime.stream import Stream
+from rondel.runtime.stream import Outputs, Stream
 from rondel.store.config import StoredConfig
 from rondel.store.folder import Weights
 from rondel.store.vocabulary import END, UNKNOWN, split
@@ -27,7 +26,7 @@ class Sampler:
         self._temperature, self._top_k, self._top_p = temperature, top_k, top_p
         self._random = np.random.default_rng(seed)
 
-    def draw(self, probabilities: Floats32) -> int:
+    def draw(self, probabilities: Outputs) -> int:
         """Never the unknown token. A temperature of 0 takes the likeliest."""
         known = probabilities[UNKNOWN + 1 :].astype(np.float64)
         if not known.max() > 0:

@@ -1,9 +1,8 @@
 """A layer or a model that takes one frame at a time and carries its state."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,7 +15,7 @@ from rondel.store.paths import existing
 from rondel.store.vocabulary import split
 
 Rows = int | slice | Sequence[int] | Integers | Flags
-Outputs = NDArray[np.floating[Any]]  # float32, or float64 where the labels need it
+Outputs = NDArray[np.float32 | np.float64]  # float64 where the labels need it
 _MOST_ROWS = 1 << 20
 _LARGEST = 1e30  # of a standardised number, which must stay finite in float32
 
@@ -120,7 +119,7 @@ class Stream:
         return ys if self._units is None else ys * self._units[1] + self._units[0]
 
     @property
-    def state(self) -> Any:
+    def state(self) -> Floats32 | tuple[Floats32, ...]:
         """A copy of the state, shaped as torch shapes it: h, or a tuple such as (h, c)."""
         parts = [np.zeros(shape, np.float32) for shape in self._shapes()]
         with self._lock:
@@ -129,7 +128,7 @@ class Stream:
         return tuple(parts) if len(parts) > 1 else parts[0]
 
     @state.setter
-    def state(self, state: Any) -> None:
+    def state(self, state: Floats32 | Iterable[ArrayLike]) -> None:
         shapes = self._shapes()
         parts = [np.asarray(part, np.float32) for part in (state if len(shapes) > 1 else [state])]
         if [part.shape for part in parts] != shapes:

@@ -56,6 +56,12 @@ def mixes_rows(what: str) -> Unfusable:
     return MixesRows(f"{what} mixes rows", "work on each row alone, or do it outside the cell")
 
 
+def summary(error: Exception) -> str:
+    """Returns the error's class and the first line of its message."""
+    first_line = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
+
+
 def _is_library(frame: FrameType) -> bool:
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
     return package in sys.stdlib_module_names or frame.f_code.co_filename.startswith(_LIBRARIES)

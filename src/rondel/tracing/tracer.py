@@ -14,7 +14,7 @@ from rondel.tracing.fused import Fused
 from rondel.tracing.lowering.step import Lowering
 from rondel.tracing.purity.guard import Guard, Plans
 from rondel.tracing.purity.modules import check_modules
-from rondel.tracing.refusal import CellFailed, HasEffect, Unfusable, depends_on_rows
+from rondel.tracing.refusal import CellFailed, HasEffect, Unfusable, depends_on_rows, summary
 from rondel.tracing.tape import Tape
 from rondel.tracing.trial import trial
 from rondel.tracing.watch import Script, Token
@@ -124,9 +124,10 @@ def record_tape(example: Example, rows: int, plans: Plans, lines: bool = False) 
     try:
         return Tape(example, rows, lines, Guard(example.cell, plans))
     except Exception as error:
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         remedy = "pass a tensor that has rows as a constant, and do not keep it in the cell"
-        raise CellFailed(f"a trial step on {rows} rows failed with {cause}", remedy) from error
+        raise CellFailed(
+            f"a trial step on {rows} rows failed with {summary(error)}", remedy
+        ) from error
 
 
 def _trace(example: Example, plans: Plans) -> _Trace:
