@@ -40,17 +40,18 @@ class DispatchMode(TorchDispatchMode):
 
 
 def exporting() -> bool:
-    """Whether torch.export is at work. `is_exporting` says so under torch 2.10's compiler too."""
+    """Returns whether torch.export is at work. `is_exporting` says so under torch 2.10's compiler
+    too."""
     return torch.compiler._is_exporting_flag
 
 
 def transformed() -> bool:
-    """Whether torch.func or forward-mode differentiation is at work."""
+    """Returns whether torch.func or forward-mode differentiation is at work."""
     return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def only_vmapped() -> bool:
-    """Whether `vmap` is at work, and no other transform of torch.func."""
+    """Returns whether `vmap` is at work, and no other transform of torch.func."""
     transforms = _C._functorch.get_interpreter_stack() or []
     return {each.key().name for each in transforms} == {"Vmap"}
 
@@ -83,7 +84,8 @@ def with_autograd() -> contextlib.AbstractContextManager[object]:
 
 @contextlib.contextmanager
 def without_saved_tensor_hooks() -> Iterator[None]:
-    """Activation checkpointing counts saved tensors with these, and expects the same each time."""
+    """Suspends them. Activation checkpointing counts saved tensors with these, and expects the same
+    each time."""
     hooks = []
     while pair := _C._autograd._top_saved_tensors_default_hooks(True):
         hooks.append(pair)
@@ -114,7 +116,7 @@ lerp_each = torch._foreach_lerp_
 
 
 def mutates(overload: torch._ops.OpOverload) -> bool:
-    """Whether the operator writes into one of its arguments."""
+    """Returns whether the operator writes into one of its arguments."""
     return overload._schema.is_mutable
 
 
@@ -169,12 +171,12 @@ def children_of(module: nn.Module) -> Mapping[str, nn.Module | None]:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether it has a hook before or after its forward or its backward."""
+    """Returns whether it has a hook before or after its forward or its backward."""
     return any(_hooks(module))
 
 
 def has_global_hooks() -> bool:
-    """Whether such a hook is registered for all modules."""
+    """Returns whether such a hook is registered for all modules."""
     return any(_global_hooks(torch_module))
 
 

@@ -332,10 +332,10 @@ def test_the_probe_shows_gates_and_takes_constants():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda layer: layer(X[0, 0]), ValueError, "steps and rows"),
+        (lambda layer: layer(X[0, 0]), ValueError, "time steps and batch"),
         (lambda layer: layer((X, X[1:])), ValueError, r"got \[6, 4, 3\] and \[5, 4, 3\]"),
         (lambda layer: layer(X.numpy()), TypeError, "expected a tensor"),
-        (lambda layer: layer(X, torch.zeros(1, 4, 5)), ValueError, "expected 4 rows"),
+        (lambda layer: layer(X, torch.zeros(1, 4, 5)), ValueError, "expected a batch of 4"),
         (lambda layer: layer(X, lengths=[1, 2, 3, 7]), ValueError, "from 0 to 6, got 7"),
         (lambda layer: layer(X, resets=torch.zeros(6, 4)), ValueError, "torch.bool"),
         (lambda layer: layer(X[..., :2], torch.zeros(4, 5)), RuntimeError, "cannot be multiplied"),

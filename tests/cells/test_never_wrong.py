@@ -148,8 +148,8 @@ UNFUSABLE = {
     "with tolist": lambda s, x, h: h + x * h.tolist()[0][0],
     "a mask as an index": lambda s, x, h: h + x * len(h[h > 0]),
     "the next state needs sort": lambda s, x, h: (h + x).sort(1)[0],
-    "depends on the number of rows": lambda s, x, h: h + x / len(x),
-    "the number of rows; use": lambda s, x, h: h + x if len(x) > 3 else h - x,
+    "depends on the batch size": lambda s, x, h: h + x / len(x),
+    "the batch size; use": lambda s, x, h: h + x if len(x) > 3 else h - x,
     "changes its own count": counting,
     "changes its own log": logging,
     "in place": lambda s, x, h: h + x * s.buffer.add_(1),
@@ -159,7 +159,7 @@ UNFUSABLE = {
     "batch norm": lambda s, x, h: s.norm(x) + h,
     "behind autograd's back": behind_autograd,
     "from Python or NumPy": lambda s, x, h: h + x * (random.random() < 2),
-    "a trial step on 2 rows": lambda s, x, h: x + h * s.rows,
+    "a trial step on a batch of 2": lambda s, x, h: x + h * s.rows,
     "randint": lambda s, x, h: h + x * torch.randint_like(x, 1, 2),
     "register_hook": lambda s, x, h: (h.register_hook(torch.neg) if h.requires_grad else 0, x + h)[
         1

@@ -1,7 +1,7 @@
 """Cells from the literature, for `rondel.Recurrent`, `rondel.Stacked` and `--cell`.
 
 Each is a plain torch module, built as `Cell(input_size, hidden_size)`, that needs nothing of
-rondel: copy one to start a cell of your own. Those with `lerp` cast by `type_as`, as autocast
+rondel: copy one to start a custom cell. Those with `lerp` cast by `type_as`, as autocast
 mixes dtypes and `lerp` does not promote them.
 """
 

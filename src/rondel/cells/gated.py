@@ -25,7 +25,8 @@ class MGU(nn.Module):
 
 class LiGRU(nn.Module):
     """A GRU with ReLU and no reset gate. Ravanelli et al., "Light gated recurrent units for speech
-    recognition" (2018). Layer norm stands for the paper's batch norm, which would mix rows.
+    recognition" (2018). Layer norm stands for the paper's batch norm, which would mix the sequences
+    of a batch.
 
         z = σ(LN(W x) + U h)
         h = z ⊙ h + (1 − z) ⊙ ReLU(LN(W x) + U h)

@@ -9,7 +9,7 @@ Pair = tuple[Tensor, Tensor]
 
 class CfC(nn.Module):
     """A liquid cell in closed form. Hasani et al., "Closed-form continuous-time neural networks"
-    (2022). A frame is x, or (x, t) with the time since each row's last frame, which is else 1.
+    (2022). A frame is x, or (x, t) with the time since each sequence's last frame, which is else 1.
 
         b = 1.7159 tanh(2/3 (W x + U h))
         s = σ(−f(b) t)

@@ -37,7 +37,7 @@ def to_c(
     `source` is a layer, a whole model with an `example` of its input, a `Model`, or the path of a
     model folder or of a file that `save` wrote. `name` starts every name in the header, and is by
     default the file's stem. The matrices are held as `weights`: "float32", "float16" or "int8".
-    A frozen model, or its file, keeps its narrow type unless another is named.
+    A frozen model, or its file, keeps its quantised type unless another is named.
     """
     check_precision(weights)
     path = check_output(path, files_of(source))
@@ -45,7 +45,7 @@ def to_c(
         raise RondelError(
             f"name: expected a letter and up to 39 letters, digits or _, got {name!r}"
         )
-    content, held = opened(source, example)
+    content, stored = opened(source, example)
     with reporting_damage(Path(source) if isinstance(source, str | Path) else path):
         network = network_of(content).on_raw_frames().flat()
     if (size := sum(array.size for array in network.weights)) > MOST_WEIGHTS:
@@ -54,7 +54,7 @@ def to_c(
             "run it as a Stream, or export it to ONNX"
         )
     in_bytes = isinstance(content, StoredModel) and content.config.options.tokens == "byte"
-    precision = held if weights == "float32" else weights
+    precision = stored if weights == "float32" else weights
     header = Header(network, name or _name_of(path), precision, _silence(content))
     write_whole(path, header.text(path.name, "latin-1" if in_bytes else "utf-8").encode())
 

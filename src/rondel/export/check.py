@@ -22,7 +22,7 @@ Run = Callable[[Tensor], Tensor]
 
 _SIZES = [(1, 1), (1, 3), (2, 1), (2, 2), (3, 4), (4, 1), (5, 2), (8, 5), (17, 3), (2, 65)]
 _LONG, _CALLS = 2000, 200  # steps of the long sequence, and calls in a row
-_MOST_PRODUCTS, _FEWEST_FRAMES, _MOST_FRAMES = 2 * 10**9, 256, 20_000  # of one trial
+_MOST_MULTIPLICATIONS, _FEWEST_FRAMES, _MOST_FRAMES = 2 * 10**9, 256, 20_000  # of one trial
 _EVERY_LENGTH, _STREAM_BATCH = 64, 16
 _TOLERANCE = 1e-4  # of the range of each output
 _JITTERS, _MARGIN, _ACTIVATION_ERROR = 8, 4, 3e-7
@@ -50,18 +50,18 @@ class Check:
         self._network, self.stream = network, _stream_of(network)
         self._example = time_major(reference.example, self._axes)
         weights = sum(array.size for array in network.weights) + 1
-        self._most_frames = min(max(_MOST_PRODUCTS // weights, _FEWEST_FRAMES), _MOST_FRAMES)
+        self._most_frames = min(max(_MOST_MULTIPLICATIONS // weights, _FEWEST_FRAMES), _MOST_FRAMES)
 
     def run(self, export: Run, name: str) -> None:
         """Compares single calls of many sizes."""
-        remedy = "it must treat each row alone, and not branch by the number of steps or rows"
+        remedy = "it must treat each sequence alone, and not branch by length or batch size"
         if self._reference.example.dtype == torch.float64:
             remedy += "; an export computes in float32, so centre and scale large numbers first"
         if not self._agrees(export, [self._example]):
             raise self._refusal(f"on the example, {name}", remedy)
-        for steps, rows in self._sizes():
-            if not self._agrees(export, [self._draw(steps, rows)]):
-                size = f"{steps:,} time step{'s' * (steps > 1)} in a batch of {rows:,}"
+        for steps, batch in self._sizes():
+            if not self._agrees(export, [self._draw(steps, batch)]):
+                size = f"{steps:,} time step{'s' * (steps > 1)} in a batch of {batch:,}"
                 raise self._refusal(f"on {size}, {name}", remedy)
 
     def _refusal(self, subject: str, remedy: str) -> Unfusable:
@@ -70,7 +70,7 @@ class Check:
         return Unfusable(f"{subject} gives other results than it does", remedy)
 
     def run_calls_in_a_row(self) -> None:
-        """A call must start afresh, or go on from the last one just as a stream does."""
+        """Checks that a call starts afresh, or goes on from the last one just as a stream does."""
         lengths = [1, 1, 3, 1, 2, 7, *[1] * min(_CALLS, self._most_frames)]
         calls = self._draw(sum(lengths), min(self._example.shape[1], 2)).split(lengths)
         with contextlib.suppress(_Undefined):
@@ -83,7 +83,8 @@ class Check:
                     raise self._reference.keeps_state()
 
     def _sizes(self) -> Iterator[tuple[int, int]]:
-        """A branch by size compares with some number, which the module's code or state has."""
+        """Yields time steps and batch sizes. A branch by size compares with some number, which the
+        module's code or state has."""
         named = sorted({n + k for n in self._reference.integers for k in (0, 1) if n > 0})
         sizes = [*_SIZES, (min(_LONG, self._most_frames // 2), 2)]
         sizes += [(1, self._example.shape[1]), (len(self._example), 1)]
@@ -95,11 +96,11 @@ class Check:
         sizes += [(n, 1) for n in range(1, min(_EVERY_LENGTH, math.isqrt(self._most_frames)) + 1)]
         sizes += [(1, self._most_frames // 4), (side := math.isqrt(self._most_frames // 2), side)]
         batched = "batch" in self._axes
-        return iter(dict.fromkeys((steps, rows if batched else 1) for steps, rows in sizes))
+        return iter(dict.fromkeys((steps, batch if batched else 1) for steps, batch in sizes))
 
-    def _draw(self, steps: int, rows: int) -> Tensor:
+    def _draw(self, steps: int, batch: int) -> Tensor:
         """Draws frames within each feature's range in the example, or else near its one value."""
-        x, shape = self._example.flatten(0, 1), (steps, rows, self._example.shape[2])
+        x, shape = self._example.flatten(0, 1), (steps, batch, self._example.shape[2])
         if self._tokens:
             count = self._tokens if self._tokens < 1 << 24 else max(int(x.max()) + 1, 2)
             return torch.randint(count, shape, generator=self._generator)
@@ -145,8 +146,9 @@ class Check:
         return self._is_rounding(actual, expected, calls)
 
     def _is_rounding(self, actual: Tensor, expected: Tensor, calls: Sequence[Tensor]) -> bool:
-        """The module shows how far it magnifies rounding, by how far it moves when its weights and
-        inputs are jittered. Unlike a run in float64, that serves for any module."""
+        """Returns whether rounding explains the difference. The module shows how far it magnifies
+        rounding, by how far it moves when its weights and inputs are jittered. Unlike a run in
+        float64, that serves for any module."""
         finite = expected.abs() < 1e30  # on the way to an overflow, any rounding decides
         if calls[0] is self._example and (expected.isnan() != actual.isnan()).any():
             return False
@@ -195,7 +197,7 @@ class Check:
 
 
 def _largest_so_far(difference: Tensor, counts: Tensor) -> Tensor:
-    """Returns [T, 1, width]: the largest size in any row, up to each step."""
+    """Returns [T, 1, width]: the largest size in any sequence, up to each step."""
     sizes = difference.where(counts, 0).abs().nan_to_num(torch.inf)
     return sizes.amax(1, keepdim=True).cummax(0).values
 

@@ -148,5 +148,5 @@ class _WriteOnly:
     __bool__ = __eq__ = __ne__ = __hash__ = _read
 
 
-def shape_of(axes: Axes, steps: int, rows: int) -> list[int]:
-    return [steps if axis == "time" else rows if axis == "batch" else axis for axis in axes]
+def shape_of(axes: Axes, steps: int, batch: int) -> list[int]:
+    return [steps if axis == "time" else batch if axis == "batch" else axis for axis in axes]

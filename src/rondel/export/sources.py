@@ -63,7 +63,7 @@ def opened(source: "Source", example: Tensor | None, runs: Runs | None = None) -
 
 
 def files_of(source: "Source") -> list[Path]:
-    """Which an export must not replace."""
+    """Returns the source's files, which an export must not replace."""
     if isinstance(source, str | os.PathLike):
         return [Path(source).expanduser(), *Folder(Path(source)).files()]
     return getattr(source, "_files", [])
@@ -95,7 +95,8 @@ def _content(module: nn.Module, example: Tensor | None, runs: Runs | None) -> La
 
 
 def _has_hooks(layer: nn.Module) -> bool:
-    """Other than those with which torch computes a weight, and which a snapshot keeps."""
+    """Returns whether it has hooks other than those with which torch computes a weight, and which a
+    snapshot keeps."""
     hooks = [*forward_pre_hooks(layer), *forward_hooks(layer)]
     return any(
         not isinstance(hook, WeightNorm | SpectralNorm | BasePruningMethod) for hook in hooks

@@ -41,10 +41,10 @@ def traced_network(module: nn.Module, example: Tensor, runs: Runs | None = None)
     try:
         reference = Reference(module, example)  # first, as its own error is the one to show
     except RuntimeError as error:
-        if "deepcopy" not in str(error) or not (held := state.computed()):
+        if "deepcopy" not in str(error) or not (computed := state.computed()):
             raise
         raise RondelError(
-            f"{name} keeps state from call to call, and holds an earlier call's in {held[0]}; "
+            f"{name} keeps state from call to call, and holds an earlier call's in {computed[0]}; "
             "a stream starts afresh, so first clear that"
         ) from None
     try:
@@ -82,7 +82,7 @@ def _first_that_traces(module: nn.Module, reference: Reference, state: ModuleSta
 
 
 def _no_axis_serves(refusals: list[Unfusable], example: Tensor) -> str:
-    """Which axis was meant as time cannot be told, so each one's cause is given."""
+    """Gives the cause for each axis, as which one was meant as time cannot be told."""
     times = (axes.index("time") for axes in _ways_to_read(example))
     causes = dict(reversed(list(zip(times, map(str, refusals), strict=True))))
     if len(set(causes.values())) == 1:
@@ -102,8 +102,8 @@ def _check_callable(module: nn.Module) -> None:
         ) from None
     for path, part in module.named_modules():
         for attribute, value in vars(part).items():
-            held = flatten(value)[0] if isinstance(value, tuple) else [value]
-            computed = any(isinstance(x, Tensor) and x.grad_fn is not None for x in held)
+            tensors = flatten(value)[0] if isinstance(value, tuple) else [value]
+            computed = any(isinstance(x, Tensor) and x.grad_fn is not None for x in tensors)
             if computed and not forward_pre_hooks(part) and not attribute.startswith("_"):
                 raise RondelError(
                     f"{name} holds the state of an earlier call, and a stream starts afresh; "
@@ -121,7 +121,8 @@ def _checked(example: object) -> Tensor:
 
 
 def _ways_to_read(example: Tensor) -> Iterator[Axes]:
-    """Time is the axis along which the module's layers run, which only trying shows."""
+    """Yields each reading of the example's axes. Time is the axis along which the module's layers
+    run, which only trying shows."""
     places: list[tuple[int, int | None]] = [(0, 1), (1, 0), (2, 0)]
     places = [(0, None), *places, (1, None)] if example.dim() < 3 else places
     for time, batch in places:
@@ -137,13 +138,13 @@ def _ways_to_read(example: Tensor) -> Iterator[Axes]:
 
 
 def _all_steps_at_once(layer: Recurrent, call: CellCall) -> StepResult:
-    """Hands the cell the steps as rows, which is how the rest of the model is traced."""
+    """Hands the cell the time steps as its batch, which is how the rest of the model is traced."""
     if call.timing.reverse:
         raise Unfusable("a layer in reverse looks ahead", "run it forwards", current_line())
     if call.timing.lengths is not None or call.timing.resets is not None or call.timing.packing:
         raise takes_lengths().at(current_line())
-    steps, rows = call.inputs[0].shape[:2]
-    if rows != 1:
+    steps, batch = call.inputs[0].shape[:2]
+    if batch != 1:
         raise WrongAxis("a layer does not run along the input's time", "check batch_first")
     earlier = [torch.ops.rondel.earlier(first, call.inputs[0]) for first in call.state]
     constants = [
@@ -160,11 +161,11 @@ def _all_steps_at_once(layer: Recurrent, call: CellCall) -> StepResult:
 
 def _traced(module: nn.Module, reference: Reference, axes: Axes, state: ModuleState) -> Network:
     def copy() -> nn.Module:
-        twin = plain_copy(module)
-        for layer in twin.modules():
+        plain = plain_copy(module)
+        for layer in plain.modules():
             if isinstance(layer, Recurrent):
                 vars(layer)["_run"] = functools.partial(_all_steps_at_once, layer)
-        return twin
+        return plain
 
     others = shape_of(tuple(axis for axis in axes if axis != "time"), 0, 1)
     dtype = torch.float32 if reference.example.is_floating_point() else torch.int64
@@ -178,7 +179,7 @@ def _traced(module: nn.Module, reference: Reference, axes: Axes, state: ModuleSt
         problem = (
             f"on {shape_of(axes, 2, 1)}, a trial of two steps, it failed with {summary(error)}"
         )
-        remedy = "it must take any number of steps and rows, with each Conv1d padded on the left"
+        remedy = "it must take any length and batch size, with each Conv1d padded on the left"
         raise WrongAxis(problem, remedy) from error
     interface = network.interface._replace(input_axes=axes, output_axes=output_axes)
     try:  # so that nothing is written which would not be read
@@ -190,15 +191,16 @@ def _traced(module: nn.Module, reference: Reference, axes: Axes, state: ModuleSt
 
 
 def _output_axes(reference: Reference, axes: Axes) -> Axes:
-    """An axis that holds both steps and rows counts as two, in the input's order."""
+    """Returns the output's axes. One that holds both time and the batch counts as two, in the
+    input's order."""
     base, longer, wider = (
         reference.outputs([reference.example.new_zeros(shape_of(axes, *sizes))])[0].shape
         for sizes in [(2, 2), (3, 2), (2, 3)]
     )
-    found: list[Axes] = []
-    for size, with_steps, with_rows in zip(base, longer, wider, strict=True):
-        grows = {"time": with_steps != size, "batch": with_rows != size}
+    parts: list[Axes] = []
+    for size, with_steps, with_batch in zip(base, longer, wider, strict=True):
+        grows = {"time": with_steps != size, "batch": with_batch != size}
         named = tuple(axis for axis in axes if grows.get(str(axis)))
         rest = size // 2 ** len(named)
-        found.append(named if named and rest == 1 else (*named, rest))
-    return tuple(itertools.chain(*found))
+        parts.append(named if named and rest == 1 else (*named, rest))
+    return tuple(itertools.chain(*parts))

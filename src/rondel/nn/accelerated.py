@@ -28,7 +28,7 @@ def _warn_of_thop() -> None:
 
 
 def check_call(layer: nn.Module, weight: Tensor) -> None:
-    """For the tools that show only once the layer runs."""
+    """Warns of, or refuses, the tools that show only once the layer runs."""
     if _THOPS_COUNT in vars(layer):
         _warn_of_thop()
     if type(weight).__name__ == EXPANDED_WEIGHT:
@@ -78,9 +78,11 @@ class Accelerated(nn.Module):
 
 
 def through_fx(module: nn.Module, input: torch.fx.Proxy, *rest: object, **options: object) -> Tree:
-    """The module as one node of the graph, as torch.fx takes torch's own."""
+    """Adds the module to the graph as one node, as torch.fx takes torch's own."""
     tracer = input.tracer
     if not isinstance(tracer, torch.fx.Tracer) or module is tracer.root:
         raise RondelError("torch.fx traces a model around a recurrent layer, not the layer itself")
-    given = {name: value for name, value in options.items() if value is not None}
-    return tracer.create_proxy("call_module", tracer.path_of_module(module), (input, *rest), given)
+    keywords = {name: value for name, value in options.items() if value is not None}
+    return tracer.create_proxy(
+        "call_module", tracer.path_of_module(module), (input, *rest), keywords
+    )

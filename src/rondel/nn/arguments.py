@@ -19,7 +19,7 @@ warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=__nam
 
 class Arguments(NamedTuple):
     x: Tensor  # [T, N, D], or packed [frames, D]
-    state: list[Tensor]  # h and maybe c: [layers * directions, N, ...], in x's order of rows
+    state: list[Tensor]  # h and maybe c: [layers * directions, N, ...], in x's order of sequences
     lengths: Tensor | None
     batch_sizes: Tensor | None
     resets: Tensor | None  # [T, N]
@@ -99,12 +99,12 @@ def _check_kind(name: str, tensor: Tensor, weight: Tensor, error: type[Exception
 
 
 def _read_state(
-    layer: nn.RNNBase, weight: Tensor, x: Tensor, hx: Tree, rows: list[int]
+    layer: nn.RNNBase, weight: Tensor, x: Tensor, hx: Tree, batch_shape: list[int]
 ) -> list[Tensor]:
     count = layer.num_layers * (2 if layer.bidirectional else 1)
-    shapes = [[count, *rows, layer.proj_size or layer.hidden_size]]
+    shapes = [[count, *batch_shape, layer.proj_size or layer.hidden_size]]
     if layer.mode == "LSTM":
-        shapes.append([count, *rows, layer.hidden_size])
+        shapes.append([count, *batch_shape, layer.hidden_size])
     if hx is None:
         return [x.new_zeros(*shape, dtype=weight.dtype) for shape in shapes]
     pair = layer.mode == "LSTM"
@@ -128,20 +128,20 @@ def check_packed_call(lengths: Lengths | None, resets: Tensor | None) -> None:
         raise ValueError("a PackedSequence takes no lengths or resets; pass a padded tensor")
 
 
-def read_lengths(given: Lengths, rows: int, batched: bool) -> Tensor:
-    """The engine checks the values, as a test of them here would split a compiled graph."""
-    lengths = given if isinstance(given, Tensor) else torch.tensor(given, device="cpu")
+def read_lengths(lengths: Lengths, batch: int, batched: bool) -> Tensor:
+    """Checks shape and dtype. Backends check the values, which here would split a graph."""
+    lengths = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths, device="cpu")
     if not batched and lengths.dim() == 0:
         lengths = lengths.unsqueeze(0)
-    if lengths.dim() != 1 or lengths.shape[0] != rows:
-        raise ValueError(f"lengths: expected shape [{rows}], got {list(lengths.shape)}")
-    if (lengths.is_floating_point() or lengths.dtype == torch.bool) and rows > 0:
+    if lengths.dim() != 1 or lengths.shape[0] != batch:
+        raise ValueError(f"lengths: expected shape [{batch}], got {list(lengths.shape)}")
+    if (lengths.is_floating_point() or lengths.dtype == torch.bool) and batch > 0:
         raise ValueError(f"lengths: expected integers, got {lengths.dtype}")
     return lengths.long()
 
 
-def read_resets(given: Tensor, shape: torch.Size, device: torch.device) -> Tensor:
-    resets = torch.as_tensor(given, device=device)
+def read_resets(resets: Tensor, shape: torch.Size, device: torch.device) -> Tensor:
+    resets = torch.as_tensor(resets, device=device)
     if resets.dtype != torch.bool:
         raise ValueError(f"resets: expected torch.bool, got {resets.dtype}")
     if resets.shape != shape:

@@ -79,7 +79,7 @@ class Depth:
 def run_truncated(
     layer: Depth, x: Tensor, state: Tree, lengths: Tensor | None, window: int
 ) -> tuple[Tensor, Tree]:
-    """The layer's results, with a gradient that is cut after every `window` steps."""
+    """Runs the layer with truncated BPTT: the gradient is cut every `window` time steps."""
     return layer._truncated(x, state, lengths, window)
 
 

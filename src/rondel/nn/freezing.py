@@ -16,7 +16,8 @@ from rondel.nn.swap import Model, swap
 
 
 def freeze(model: Model, weights: Precision = "float32") -> Model:
-    """A copy for inference, in eval mode, whose recurrent layers pack their weights only once.
+    """Returns a copy for inference, in eval mode, whose recurrent layers pack their weights only
+    once.
 
     The layers may be torch's, rondel's or a `Recurrent`. They hold their matrices as `weights`:
     "float32", "float16" or "int8". States and sums stay in float32. The copy has no gradients.
@@ -37,21 +38,23 @@ def plain_copy(model: nn.Module, dtype: torch.dtype | None = torch.float32) -> n
     """Copies it to the CPU, in eval mode and with rondel's layers, not frozen. Without a `dtype`
     its tensors keep theirs."""
     with torch.inference_mode(False), warnings.catch_warnings(action="ignore"):
-        twin = swap(copy.deepcopy(model, _computed(model)), "save").to("cpu", dtype)
-    for module in _layers(twin):
+        plain = swap(copy.deepcopy(model, _computed(model)), "save").to("cpu", dtype)
+    for module in _layers(plain):
         module._packed = None
-    return twin.eval()
+    return plain.eval()
 
 
 def precision_of(model: nn.Module) -> Precision:
-    """In which its recurrent layers hold their matrices."""
-    held = {layer._packed.precision if layer._packed else "float32" for layer in _layers(model)}
-    return held.pop() if len(held) == 1 else "float32"
+    """Returns the precision in which its recurrent layers hold their matrices."""
+    precisions = {
+        layer._packed.precision if layer._packed else "float32" for layer in _layers(model)
+    }
+    return precisions.pop() if len(precisions) == 1 else "float32"
 
 
 @contextlib.contextmanager
 def packed_once(model: nn.Module) -> Iterator[None]:
-    """For a stretch of inference, in which nothing changes the weights."""
+    """Keeps the weights packed for a stretch of inference, in which nothing changes them."""
     layers = [layer for layer in _layers(model) if layer._packed is None]
     for layer in layers:
         layer._packed = PackedWeights()
@@ -67,6 +70,8 @@ def _layers(model: nn.Module) -> list[Accelerated | Recurrent]:
 
 
 def _computed(model: nn.Module) -> dict[int, Tensor]:
-    """Copies of the tensors that deepcopy refuses, such as a pruned weight."""
-    held = (value for module in model.modules() for value in vars(module).values())
-    return {id(x): x.detach().clone() for x in held if isinstance(x, Tensor) and not x.is_leaf}
+    """Returns copies of the tensors that deepcopy refuses, such as a pruned weight."""
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    return {
+        id(x): x.detach().clone() for x in attributes if isinstance(x, Tensor) and not x.is_leaf
+    }

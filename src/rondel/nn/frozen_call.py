@@ -20,7 +20,8 @@ def under_torch_compile() -> bool:
 
 
 def is_guarded(packs: PackedWeights) -> bool:
-    """Whether the call has to go through `frozen_call`. An export takes the plain weights."""
+    """Returns whether the call has to go through `frozen_call`. An export takes the plain
+    weights."""
     if not packs.frozen or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return packs.frozen and under_torch_compile()
     if transformed():
@@ -29,7 +30,8 @@ def is_guarded(packs: PackedWeights) -> bool:
 
 
 def frozen_call(forward: Callable[..., Tree], *arguments: object, **options: object) -> Tree:
-    """Its results, whose backward says why there is none. It runs between compiled graphs."""
+    """Returns the results of `forward`, whose backward raises and says why. It runs between
+    compiled graphs."""
     if under_torch_compile():
         return torch.compiler.disable(forward)(*arguments, **options)
     if transformed():

@@ -19,10 +19,10 @@ class LSTM(Stack):
         skip: From the second layer on, "add" adds a layer's input to its output and "concat"
             puts it in front. `output_size` is the resulting width.
         merge: How the two directions' outputs are joined: "concat", "sum" or "mean".
-        recurrent_dropout: Drops units of h where it enters W_hh, with one mask for each row,
-            layer and direction, which lasts the whole call.
+        recurrent_dropout: Drops elements of h where it enters W_hh, with one mask for each
+            sequence, layer and direction, which lasts the whole call.
         weight_dropout: Drops entries of W_hh, with one mask a call.
-        layer_norm: Normalises both products, and an LSTM's c where it is shown.
+        layer_norm: Normalises both matmuls, and an LSTM's c where it is shown.
         recompute: Keeps no gate activations, and computes them again in backward.
     """
 

@@ -25,23 +25,24 @@ _FOR_TRAINING = ("recurrent_dropout", "weight_dropout", "recompute")
 
 
 def options_beyond_torch(layer: nn.Module) -> list[str]:
-    """The names of those that it uses."""
+    """Returns the names of the options that it uses and torch's layers lack."""
     return [name for name, default in OPTIONS.items() if getattr(layer, name) != default]
 
 
 def acts_as_torch(layer: nn.Module) -> bool:
-    """In the mode that it is in."""
+    """Returns whether it computes what torch's layer would, in the mode that it is in."""
     used = options_beyond_torch(layer)
     return all(name in _FOR_TRAINING and not layer.training for name in used)
 
 
 def class_of(module: nn.Module) -> type:
-    """Its class, apart from the subclass in which torch keeps a module's parametrisations."""
+    """Returns its class, apart from the subclass in which torch keeps a module's
+    parametrisations."""
     return type(module).__bases__[0] if parametrize.is_parametrized(module) else type(module)
 
 
 def recast(module: Module, kind: type, copy: bool) -> Module:
-    """The module itself in another class, or a `copy` that shares all that it holds."""
+    """Returns the module itself in another class, or a `copy` that shares all that it holds."""
     if parametrize.is_parametrized(module):
         kind = type(f"Parametrized{kind.__name__}", (kind,), dict(vars(type(module))))
     if not copy:
@@ -61,7 +62,7 @@ def check_restorable(name: str, layer: nn.Module) -> None:
 
 
 def as_torch(layer: Module, copy: bool) -> Module:
-    """Each of rondel's classes names torch's as `_accelerates`."""
+    """Returns the layer in torch's class, which each of rondel's names as `_accelerates`."""
     options = OPTIONS if isinstance(layer, Depth) else ()
     theirs = recast(layer, vars(class_of(layer))["_accelerates"], copy)
     for name in ("_packed", *options):

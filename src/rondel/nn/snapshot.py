@@ -18,12 +18,12 @@ _SETTINGS = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "
 
 
 def is_plain_layer(module: nn.Module) -> bool:
-    """Whether it is one of the layers or cells, with no forward of its own."""
+    """Returns whether it is one of the layers or cells, with no forward of its own."""
     return type(module).forward in _FORWARDS and "forward" not in vars(module)
 
 
 def snapshot(layer: object, dtype: torch.dtype) -> Stack:
-    """Of a layer or a cell: on the CPU, in eval mode, with no hooks and no gradients."""
+    """Copies a layer or a cell to the CPU, in eval mode, with no hooks and no gradients."""
     if not isinstance(layer, nn.RNNBase | nn.RNNCellBase):
         raise TypeError(
             f"layer: expected an RNN, LSTM or GRU, or its cell, got {type(layer).__name__}"
@@ -56,7 +56,7 @@ def snapshot(layer: object, dtype: torch.dtype) -> Stack:
 
 
 def _names(layer: nn.RNNBase | nn.RNNCellBase) -> dict[str, str]:
-    """Of a layer's weights, and what this one calls them."""
+    """Maps the name of each weight in a layer to its name in this layer or cell."""
     if isinstance(layer, nn.RNNBase):
         return {name: name for names in weight_names(layer) for name in names}
     names = WEIGHTS[: 4 if layer.bias else 2]
@@ -64,7 +64,7 @@ def _names(layer: nn.RNNBase | nn.RNNCellBase) -> dict[str, str]:
 
 
 def assemble(cell: str, weights: Mapping[str, Tensor], **settings: object) -> Stack:
-    """The layer, without gradients, that has these weights. `cell` is the engine's name for it."""
+    """Returns the layer, without gradients, that has these weights. `cell` is as `Stack.cell`."""
     kinds: dict[str, tuple[Callable[..., Stack], dict[str, object]]] = {
         "rnn_tanh": (RNN, {}),
         "rnn_relu": (RNN, {"nonlinearity": "relu"}),

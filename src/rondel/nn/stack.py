@@ -31,14 +31,15 @@ Run = Callable[[Call], Sequence[Tensor]]
 
 
 class Stack(Depth, Accelerated, nn.RNNBase):
-    """Not a subclass of nn.LSTM, nn.GRU or nn.RNN, at which torch.compile splits its graph."""
+    """The base of the built-in layers. It is not a subclass of nn.LSTM, nn.GRU or nn.RNN, at which
+    torch.compile splits its graph."""
 
     recurrent_dropout: float
     weight_dropout: float
     layer_norm: bool
     recompute: bool
     reset_after: bool
-    _products = torch.float32  # on a CPU, outside autocast
+    _products = torch.float32  # the dtype of the matmuls on a CPU, outside autocast
 
     def _build(
         self,
@@ -48,7 +49,7 @@ class Stack(Depth, Accelerated, nn.RNNBase):
         dtype: torch.dtype | None,
         **options: object,
     ) -> None:
-        """`sizes` are RNNBase's arguments after `mode`."""
+        """Initialises the layer. `sizes` are RNNBase's arguments after `mode`."""
         self.__dict__.update(OPTIONS | options)
         _check_options(self)
         # On the meta device torch checks its arguments and draws no random numbers.
@@ -74,7 +75,7 @@ class Stack(Depth, Accelerated, nn.RNNBase):
 
     @property
     def cell(self) -> str:
-        """The engine's name for the cell."""
+        """The backends' name for the cell."""
         return self.mode.lower() if self.reset_after else "gru_cho"
 
     def reset_parameters(self) -> None:
@@ -103,11 +104,11 @@ class Stack(Depth, Accelerated, nn.RNNBase):
         lengths: Lengths | None = None,
         resets: Tensor | None = None,
     ) -> str:
-        """Which kernel a call with these arguments would run, and why."""
+        """Says which kernel a call with these arguments would run, and why."""
         weights = self._weights()
-        given = read_arguments(self, weights[0][0], input, hx, lengths, resets)
-        call = self._call(self._cells_of(0), given.x, given, weights, False)
-        return selection.describe(given.x, call, self._plain(given))
+        arguments = read_arguments(self, weights[0][0], input, hx, lengths, resets)
+        call = self._call(self._cells_of(0), arguments.x, arguments, weights, False)
+        return selection.describe(arguments.x, call, self._plain(arguments))
 
     def forward(
         self,
@@ -119,9 +120,10 @@ class Stack(Depth, Accelerated, nn.RNNBase):
     ) -> tuple[Tree, Tree]:
         """Returns the output and the final state, shaped as torch's layer shapes them.
 
-        `lengths` gives each row's steps, in any order, zeros allowed. Outputs past a row's end
-        are 0, and its final state is the one at its end. `resets` holds a boolean for each frame:
-        True zeroes the row's state, in every layer, between the frame before and this one.
+        `lengths` gives each sequence's time steps, in any order, zeros allowed. Outputs past its
+        end are 0, and its final state is the one at that end. `resets` holds a boolean for each
+        frame: True zeroes the sequence's state, in every layer, between the frame before and this
+        one.
         """
         if isinstance(input, torch.fx.Proxy):
             return through_fx(self, input, hx, lengths=lengths, resets=resets)
@@ -129,81 +131,91 @@ class Stack(Depth, Accelerated, nn.RNNBase):
             return frozen_call(Stack.forward, self, input, hx, lengths=lengths, resets=resets)
         weights = self._weights()
         check_call(self, weights[0][0])
-        given = read_arguments(self, weights[0][0], input, hx, lengths, resets)
-        if selection.torch_serves(given.x) and self._plain(given) and not transformed():
-            y, *state = self._run_torch(given, weights)
+        arguments = read_arguments(self, weights[0][0], input, hx, lengths, resets)
+        if selection.torch_serves(arguments.x) and self._plain(arguments) and not transformed():
+            y, *state = self._run_torch(arguments, weights)
         else:
-            y, *state = self._run(given, weights)
+            y, *state = self._run(arguments, weights)
         return write_results(self, input, y, state)
 
     def _truncated(
         self, x: Tensor, state: Tree, lengths: Tensor | None, window: int
     ) -> tuple[Tensor, Tree]:
         weights = self._weights()
-        given = read_arguments(self, weights[0][0], x, state, lengths, None)
-        y, *final = self._run(given, weights, functools.partial(run_cut, length=window))
+        arguments = read_arguments(self, weights[0][0], x, state, lengths, None)
+        y, *final = self._run(arguments, weights, functools.partial(run_cut, length=window))
         return write_results(self, x, y, final)
 
     def _weights(self) -> list[list[Tensor]]:
-        """Read once a call, as attributes: pruning and parametrisations compute them."""
-        held = parameters_of(self)
+        """Returns each cell's weights. A call reads them once, as pruning and parametrisations
+        compute them."""
+        parameters = parameters_of(self)
         return [
-            [held[n] if n in held else getattr(self, n) for n in ns] for ns in weight_names(self)
+            [parameters[n] if n in parameters else getattr(self, n) for n in ns]
+            for ns in weight_names(self)
         ]
 
-    def _plain(self, given: Arguments) -> bool:
-        """Whether one call of torch's operator can do the same."""
+    def _plain(self, arguments: Arguments) -> bool:
+        """Returns whether one call of torch's operator can do the same."""
         if torch.jit.is_tracing():
-            return given.lengths is None and given.resets is None and acts_as_torch(self)
-        steps = len(given.x if given.batch_sizes is None else given.batch_sizes)
+            return arguments.lengths is None and arguments.resets is None and acts_as_torch(self)
+        steps = len(arguments.x if arguments.batch_sizes is None else arguments.batch_sizes)
         return steps <= cudnn.MOST_STEPS and acts_as_torch(self)
 
-    def _run_torch(self, given: Arguments, weights: list[list[Tensor]]) -> Sequence[Tensor]:
-        """Autocast would run cuDNN in float16 even where bfloat16 was asked for, and without a
-        scaled loss the gradients would underflow. So then the layer keeps its own dtype."""
-        device, dropout = given.x.device.type, self.dropout if self.training else 0.0
+    def _run_torch(self, arguments: Arguments, weights: list[list[Tensor]]) -> Sequence[Tensor]:
+        """Runs torch's operator. Autocast would run cuDNN in float16 even where bfloat16 was asked
+        for, and without a scaled loss the gradients would underflow. So then the layer keeps its
+        own dtype."""
+        device, dropout = arguments.x.device.type, self.dropout if self.training else 0.0
         layers = cudnn.Layers(
             self.cell, weights, self.bias, self.bidirectional, dropout, self.training
         )
-        x, state, *steps = given
+        x, state, *steps = arguments
         if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != torch.float16:
             x, *state = (tensor.to(weights[0][0].dtype) for tensor in (x, *state))
             with torch.autocast(device, enabled=False):
-                return self._run_torch(given._replace(x=x, state=state), weights)
-        found = cudnn.run_layers(layers, x, state, *steps)
+                return self._run_torch(arguments._replace(x=x, state=state), weights)
+        results = cudnn.run_layers(layers, x, state, *steps)
         if torch.jit.is_tracing() or (dropout and self.num_layers > 1):  # whose masks are torch's
-            return found
+            return results
 
         def again(inputs: Sequence[Tensor]) -> list[Tensor]:
             rest = iter(inputs[1 + len(state) :])
-            same = given._replace(x=inputs[0], state=list(inputs[1 : 1 + len(state)]))
+            same = arguments._replace(x=inputs[0], state=list(inputs[1 : 1 + len(state)]))
             regrouped = [[next(rest) for _ in direction] for direction in weights]
             return self._run(same, regrouped, lambda call: reference.forward(call)[0])
 
         flat = [weight for direction in weights for weight in direction]
-        return cudnn.twice_differentiable(found, [x, *state, *flat], again)
+        return cudnn.twice_differentiable(results, [x, *state, *flat], again)
 
     def _run(
-        self, given: Arguments, weights: list[list[Tensor]], run: Run | None = None
+        self, arguments: Arguments, weights: list[list[Tensor]], run: Run | None = None
     ) -> list[Tensor]:
-        """`run` stands in for the engine."""
+        """Returns the output and the final state's parts. `run` stands in for the backend."""
         dtype = weights[0][0].dtype
 
         def run_layer(cells: slice, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-            call = self._call(cells, x, given, weights, self.training)
+            call = self._call(cells, x, arguments, weights, self.training)
             if self._packed and not run:
                 y, *final = self._packed.run(call, cells.start)
             else:
                 y, *final = (run or dispatch.run)(call)
             return y, final
 
-        results = self._through_layers(given.x, run_layer, _concatenated)
+        results = self._through_layers(arguments.x, run_layer, _concatenated)
         return [result if result.dtype == dtype else result.to(dtype) for result in results]
 
     def _call(
-        self, cells: slice, x: Tensor, given: Arguments, weights: list[list[Tensor]], training: bool
+        self,
+        cells: slice,
+        x: Tensor,
+        arguments: Arguments,
+        weights: list[list[Tensor]],
+        training: bool,
     ) -> Call:
-        state = given.state if self.num_layers == 1 else [part[cells] for part in given.state]
+        state = (
+            arguments.state if self.num_layers == 1 else [part[cells] for part in arguments.state]
+        )
         inputs = [x, *state]
         for weight_ih, weight_hh, *others in weights[cells]:
             if training and self.weight_dropout:
@@ -224,9 +236,9 @@ class Stack(Depth, Accelerated, nn.RNNBase):
         names = " ".join(weight_names(self)[0]).replace("_l0", "")
         return Call(
             inputs,
-            given.lengths,
-            given.batch_sizes,
-            given.resets,
+            arguments.lengths,
+            arguments.batch_sizes,
+            arguments.resets,
             masks,
             self.cell,
             names,
@@ -235,7 +247,8 @@ class Stack(Depth, Accelerated, nn.RNNBase):
         )
 
     def _shapes(self, width: int) -> dict[str, tuple[int, ...]]:
-        """One direction's parameters: torch's, in its order, and then the norms."""
+        """Returns the shapes of one direction's parameters: torch's, in its order, and then the
+        norms."""
         hidden = self.hidden_size
         gates = {"LSTM": 4, "GRU": 3}.get(self.mode, 1) * hidden
         shapes: dict[str, tuple[int, ...]] = {
@@ -264,5 +277,5 @@ def _check_options(layer: Stack) -> None:
     if layer.layer_norm and not layer.reset_after:
         raise ValueError(
             "layer_norm=True cannot go with reset_after=False: the norm spans all gates of one "
-            "recurrent product, and Cho's form has two"
+            "recurrent matmul, and Cho's form has two"
         )

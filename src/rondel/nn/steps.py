@@ -20,33 +20,36 @@ WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 class Step(Accelerated):
-    """What the three cells share."""
+    """The base of the three cells, which takes a time step on the kernels."""
 
     hidden_size: int
 
     def _on_kernels(
         self, cell: str, x: Tensor, h: Tensor | None, c: Tensor | None
     ) -> tuple[Tensor, ...] | None:
-        """The new state, or None for all that torch's cell must do, or refuse in its own words."""
+        """Returns the new state, or None for all that torch's cell must do, or refuse in its own
+        words."""
         if _is_watched():
             return None
-        held = parameters_of(self)
-        weights = [held[name] if name in held else getattr(self, name) for name in WEIGHTS]
-        given = [x, h, c, *weights]
-        if not _ORDINARY.issuperset(map(type, given)) or x.dtype != torch.float32 or not x.is_cpu:
+        parameters = parameters_of(self)
+        weights = [
+            parameters[name] if name in parameters else getattr(self, name) for name in WEIGHTS
+        ]
+        tensors = [x, h, c, *weights]
+        if not _ORDINARY.issuperset(map(type, tensors)) or x.dtype != torch.float32 or not x.is_cpu:
             return None
         try:
             if x.dim() != 1:
-                return run_step(cell, x, self.hidden_size, given, self._packed)
-            given[:3] = (part if part is None else part[None] for part in given[:3])
-            state = run_step(cell, x[None], self.hidden_size, given, self._packed)
+                return run_step(cell, x, self.hidden_size, tensors, self._packed)
+            tensors[:3] = (part if part is None else part[None] for part in tensors[:3])
+            state = run_step(cell, x[None], self.hidden_size, tensors, self._packed)
         except (ValueError, TypeError, BufferError):  # the binding checks types, devices and shapes
             return None
         return tuple(part[0] for part in state)
 
 
 def _is_watched() -> bool:
-    """Whether something follows or changes torch's operations, and so needs to see them."""
+    """Returns whether something follows or changes torch's operations, and so needs to see them."""
     return (
         torch.compiler.is_compiling()
         or function_mode_enabled()

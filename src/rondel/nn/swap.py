@@ -98,7 +98,7 @@ def _torchs(kind: type) -> type:
 
 
 def _subclasses(kind: type) -> tuple[type, ...]:
-    """The classes that come before torch's."""
+    """Returns the classes that come before torch's in the MRO."""
     return kind.__mro__[: kind.__mro__.index(_torchs(kind))]
 
 
@@ -116,7 +116,8 @@ def _reaches_torchs_forward(module: nn.Module) -> bool:
 
 
 def _is_bridged(module: nn.Module) -> bool:
-    """Whether it cannot become a Stack: for a forward of its own, or a name that a Stack uses."""
+    """Returns whether it cannot become a Stack: for a forward of its own, or a name that a Stack
+    uses."""
     names = {name for base in _subclasses(class_of(module)) for name in vars(base)}
     names.update(vars(module), *(getattr(module, registry) for registry in REGISTRIES))
     return "forward" in names or not names.isdisjoint(_RESERVED)
@@ -145,7 +146,8 @@ class Bridge(Accelerated, nn.RNNBase):
 
 @functools.cache
 def _accelerated(kind: type, bridged: bool) -> type:
-    """rondel's class for one of torch's. A subclass keeps what it defines, but for its kernels."""
+    """Returns rondel's class for one of torch's. A subclass keeps what it defines, but for its
+    kernels."""
     theirs = _torchs(kind)
     ours = _OURS[theirs]
     if kind is theirs and not bridged:
@@ -169,5 +171,6 @@ def _accelerated(kind: type, bridged: bool) -> type:
 
 
 def _blank(kind: type, bridged: bool = False) -> nn.Module:
-    """For pickle, which cannot find a class that was made at run time by its name."""
+    """Returns an empty instance for pickle, which cannot find a class that was made at run time by
+    its name."""
     return object.__new__(_accelerated(kind, bridged))

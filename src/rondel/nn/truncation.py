@@ -17,9 +17,9 @@ State = TypeVar("State")
 def windows(sequence: Tensor | ArrayLike, batch_size: int, length: int) -> Iterator[Tensor]:
     """Yields windows [length, batch_size, ...] of a tensor, array or list, in order.
 
-    Row r starts at item r * (len(sequence) // batch_size), and each window goes on where the one
-    before it ended, so a state can be carried along. The last window may be shorter, and the
-    len(sequence) % batch_size items left over are dropped.
+    Sequence b of the batch starts at item b * (len(sequence) // batch_size), and each window goes
+    on where the one before it ended, so a state can be carried along. The last window may be
+    shorter, and the len(sequence) % batch_size items left over are dropped.
     """
     sequence = torch.as_tensor(sequence)
     if length < 1:
@@ -29,12 +29,13 @@ def windows(sequence: Tensor | ArrayLike, batch_size: int, length: int) -> Itera
             f"batch_size: expected 1 to {len(sequence)}, the sequence's length, got {batch_size}"
         )
     steps = len(sequence) // batch_size
-    rows = sequence[: batch_size * steps].unflatten(0, (batch_size, steps)).transpose(0, 1)
-    return (rows[start : start + length].contiguous() for start in range(0, steps, length))
+    streams = sequence[: batch_size * steps].unflatten(0, (batch_size, steps)).transpose(0, 1)
+    return (streams[start : start + length].contiguous() for start in range(0, steps, length))
 
 
 def detach(state: State) -> State:
-    """The same state, cut off from its history: a tensor, None, or tuples and lists of them."""
+    """Returns the same state, cut off from its history. It may be a tensor, None, or tuples and
+    lists of them."""
     parts, structure = flatten(state)
     if wrong := [part for part in parts if part is not None and not isinstance(part, Tensor)]:
         raise TypeError(

@@ -24,7 +24,7 @@ from rondel.store.files import (
     write_arrays,
 )
 
-_SCALES = ".scales"  # after the name of a narrow matrix
+_SCALES = ".scales"  # after the name of a quantised matrix
 _MERGES = ("concat", "sum", "mean")
 
 
@@ -57,7 +57,7 @@ def write_file(path: Path, content: Layer | Network, precision: Precision) -> No
 
 
 def read_file(path: Path) -> tuple[Layer | Network, Precision]:
-    """The weights come in float32, beside the type that the file holds them in."""
+    """Returns the content, with weights in float32, and the type that the file holds them in."""
     arrays, about = read_arrays(path)
     if "layer" not in about and "network" not in about:
         raise RondelError(f"{path} is not a layer file; write one with rondel.save")
@@ -149,7 +149,7 @@ def check_floats(weights: Arrays) -> None:
 
 
 def layer_sizes(weights: Arrays) -> tuple[int, int, int, bool]:
-    """The input, hidden and projected widths, and whether there are layer norms."""
+    """Returns the input, hidden and projection sizes, and whether there are layer norms."""
     for name, array in weights.items():
         if array.ndim != (2 if name.startswith("weight") else 1) or not array.size:
             raise FormatError(f"{name} has the wrong shape")

@@ -27,7 +27,7 @@ class Sampler:
         self._random = np.random.default_rng(seed)
 
     def draw(self, probabilities: Outputs) -> int:
-        """Never the unknown token. A temperature of 0 takes the likeliest."""
+        """Draws a token, never the unknown one. A temperature of 0 takes the likeliest."""
         known = probabilities[UNKNOWN + 1 :].astype(np.float64)
         if not known.max() > 0:
             raise RondelError("the model gives no probabilities: its weights are damaged")

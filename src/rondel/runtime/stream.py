@@ -16,12 +16,13 @@ from rondel.store.vocabulary import split
 
 Rows = int | slice | Sequence[int] | Integers | Flags
 Outputs = NDArray[np.float32 | np.float64]  # float64 where the labels need it
-_MOST_ROWS = 1 << 20
+_LARGEST_BATCH = 1 << 20
 _LARGEST = 1e30  # of a standardised number, which must stay finite in float32
 
 
 class Stream:
-    """Made by `Stream.load`. Calls from several threads take turns.
+    """Runs a model one frame at a time. `Stream.load` makes one. Calls from several threads take
+    turns.
 
     Attributes:
         batch: The number of independent streams, or None for one without a batch axis.
@@ -42,9 +43,9 @@ class Stream:
         self._shared, self._run, self._lock = shared, shared.core.run, threading.Lock()
         self._state = np.tile(shared.initial, (batch or 1, 1)) if state is None else state.copy()
         self._plain = not interface.tokens and interface.moments is None
-        rows = () if batch is None else (batch,)
-        self._in = rows if interface.tokens else (*rows, self.input_size)
-        self._out = (*rows, self.output_size)
+        batch_shape = () if batch is None else (batch,)
+        self._in = batch_shape if interface.tokens else (*batch_shape, self.input_size)
+        self._out = (*batch_shape, self.output_size)
 
     @classmethod
     def load(
@@ -52,18 +53,18 @@ class Stream:
     ) -> "Stream":
         """Opens a file written by `rondel.save`, or a model folder.
 
-        It holds its matrices as `weights`: "float32", "float16" or "int8". A file with a narrow
-        type keeps it. Streams of the same model share their weights.
+        It holds its matrices as `weights`: "float32", "float16" or "int8". A file with quantised
+        weights keeps its type. Streams of the same model share their weights.
         """
         check_precision(weights)
         if batch is not None and not (
-            isinstance(batch, int | np.integer) and 1 <= batch <= _MOST_ROWS
+            isinstance(batch, int | np.integer) and 1 <= batch <= _LARGEST_BATCH
         ):
-            raise RondelError(f"batch: expected None or 1 to {_MOST_ROWS:,}, got {batch!r}")
+            raise RondelError(f"batch: expected None or 1 to {_LARGEST_BATCH:,}, got {batch!r}")
         return cls(open_shared(existing(path), batch or 1, weights), batch)
 
     def copy(self) -> "Stream":
-        """A stream that goes on by itself from this one's state."""
+        """Returns a stream that goes on by itself from this one's state."""
         with self._lock:
             return Stream(self._shared, self.batch, self._state)
 
@@ -78,8 +79,8 @@ class Stream:
         """Takes one frame, [D] or [batch, D], and returns a fresh array: of float32, or of float64
         for a model whose labels float32 cannot hold.
 
-        With `rows`, an index, a list or a mask, only those take the step: x and the answer have a
-        row for each, in that order.
+        With `rows`, an index, a list or a mask, only those streams of the batch take the step: x
+        and the answer have a row for each, in that order.
         """
         x = np.asarray(x, np.float32, "C") if self._plain else self._frames(x, False)
         if rows is not None:
@@ -140,7 +141,7 @@ class Stream:
                 ours[...] = theirs
 
     def reset(self, rows: Rows | None = None) -> None:
-        """Restores the first state: of all rows, or of those in an index, a list or a mask."""
+        """Restores the first state: of all streams, or of those in an index, a list or a mask."""
         chosen = self._chosen(slice(None) if rows is None else rows)
         with self._lock:
             self._state[chosen] = self._shared.initial
@@ -153,7 +154,7 @@ class Stream:
             raise ValueError("rows: this stream has no batch; load it with one")
         chosen = self._chosen(rows)
         if len(np.unique(chosen)) < chosen.size:
-            raise ValueError("rows: each row can take only one frame at a step")
+            raise ValueError("rows: each stream can take only one frame at a step")
         _check_frames(xs, (*chosen.shape, *self._in[1:]))
         ys = np.empty((len(xs), *chosen.shape, self.output_size), np.float32)
         with self._lock:
@@ -163,11 +164,13 @@ class Stream:
         return self._in_units(ys)
 
     def _shapes(self) -> list[tuple[int, ...]]:
-        network, rows = self._shared.network, self._out[:-1]
-        return [(len(network.parts[name]), *rows, n) for name, n in network.part_widths().items()]
+        network, batch_shape = self._shared.network, self._out[:-1]
+        return [
+            (len(network.parts[name]), *batch_shape, n) for name, n in network.part_widths().items()
+        ]
 
     def _paired(self, parts: Sequence[Floats32]) -> list[tuple[Floats32, Floats32]]:
-        """Each state's place in the parts that users see, and in the stream."""
+        """Returns each state's place in the parts that users see, and in the stream."""
         pairs = []
         for part, states in zip(parts, self._shared.network.parts.values(), strict=True):
             for layer, (start, width) in enumerate(self._shared.spans[k] for k in states):
@@ -176,15 +179,15 @@ class Stream:
                 )
         return pairs
 
-    def _frames(self, given: ArrayLike, sequence: bool) -> Floats32:
+    def _frames(self, frames: ArrayLike, sequence: bool) -> Floats32:
         interface = self._shared.network.interface
         if interface.tokens:
-            given = self._numbers(given, sequence, interface.tokens - 1)
+            frames = self._numbers(frames, sequence, interface.tokens - 1)
         elif interface.moments:
-            (means, scales), x = interface.moments, np.asarray(given, np.float64)
+            (means, scales), x = interface.moments, np.asarray(frames, np.float64)
             if x.shape[-1:] == means.shape:
-                given = np.where(np.isinf(x), x, ((x - means) / scales).clip(-_LARGEST, _LARGEST))
-        return np.asarray(given, np.float32, "C")
+                frames = np.where(np.isinf(x), x, ((x - means) / scales).clip(-_LARGEST, _LARGEST))
+        return np.asarray(frames, np.float32, "C")
 
     def _numbers(self, tokens: ArrayLike, sequence: bool, last: int) -> Integers:
         vocabulary = self._shared.vocabulary

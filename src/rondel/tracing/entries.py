@@ -37,7 +37,7 @@ class Entry(NamedTuple):
 
     @property
     def windows(self) -> list[Window]:
-        """Those among its arguments."""
+        """The windows among its arguments."""
         nested = (
             arg if isinstance(arg, list) else [arg] for arg in (*self.args, *self.kwargs.values())
         )

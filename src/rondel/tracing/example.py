@@ -1,4 +1,4 @@
-"""One call of a cell, known by its shapes, which can be made for any number of rows."""
+"""One call of a cell, known by its shapes, which can be made for any batch size."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,20 +11,21 @@ from rondel.tracing.structure import StepResult, Structure, read_result, with_le
 
 
 class RowSpec(NamedTuple):
-    shape: tuple[int, ...]  # of one row
+    shape: tuple[int, ...]  # of one sequence
     dtype: torch.dtype
-    axis: int = 0  # of the rows
+    axis: int = 0  # of the batch
 
-    def with_rows(self, rows: int) -> tuple[int, ...]:
-        return (*self.shape[: self.axis], rows, *self.shape[self.axis :])
+    def with_rows(self, batch: int) -> tuple[int, ...]:
+        return (*self.shape[: self.axis], batch, *self.shape[self.axis :])
 
-    def example(self, rows: int) -> Tensor:
-        """Ones are in the domain of most functions, and 0 is an index into any table."""
+    def example(self, batch: int) -> Tensor:
+        """Makes a tensor. Ones are in the domain of most functions, and 0 is an index into any
+        table."""
         fill = torch.ones if self.dtype.is_floating_point else torch.zeros
-        return fill(self.with_rows(rows), dtype=self.dtype, device="cpu")
+        return fill(self.with_rows(batch), dtype=self.dtype, device="cpu")
 
 
-RowAxes = tuple[tuple[int, int], ...]  # each constant that has rows, and their axis in it
+BatchAxes = tuple[tuple[int, int], ...]  # each constant that has a batch axis, and that axis
 
 
 class Example(NamedTuple):
@@ -33,22 +34,22 @@ class Example(NamedTuple):
     inputs: tuple[RowSpec, ...]
     states: tuple[RowSpec, ...]
     constants: Sequence[object]  # the leaves of `passed`, or what takes their places
-    with_rows: RowAxes
+    batch_axes: BatchAxes
     passed: tuple[object, ...] = ()  # the constants as the caller passed them
 
     def specs(self) -> list[tuple[str, int, RowSpec]]:
-        """The kind, the index and the spec of each tensor that has rows."""
+        """Returns the kind, the index and the spec of each tensor that has a batch axis."""
         constants = [
             RowSpec((*constant.shape[:axis], *constant.shape[axis + 1 :]), constant.dtype, axis)
-            for k, axis in self.with_rows
+            for k, axis in self.batch_axes
             if isinstance(constant := self.constants[k], Tensor)
         ]
         kinds = {"input": self.inputs, "state": self.states, "constant": constants}
         return [(kind, k, spec) for kind in kinds for k, spec in enumerate(kinds[kind])]
 
-    def tensors(self, rows: int) -> list[Tensor]:
-        """They ask for gradients, so that it shows where those would flow."""
-        made = [spec.example(rows) for _, _, spec in self.specs()]
+    def tensors(self, batch: int) -> list[Tensor]:
+        """Makes the step's arguments. They require gradients, to show where those would flow."""
+        made = [spec.example(batch) for _, _, spec in self.specs()]
         grad = torch.is_grad_enabled()
         return [
             x.requires_grad_().clone() if grad and (x.is_floating_point() or x.is_complex()) else x
@@ -56,16 +57,17 @@ class Example(NamedTuple):
         ]
 
     def step(self, tensors: Sequence[Tensor], guard: Guard | None) -> StepResult:
-        """A step may change the containers of its frame and state, which are new each time."""
+        """Calls the cell. It may change the containers of its frame and state, which are new each
+        time."""
         structures, constants = self.arguments.children[:2], self.passed
         if constants:
             count, leaves = len(self.inputs) + len(self.states), list(self.constants)
-            for (k, _), tensor in zip(self.with_rows, tensors[count:], strict=True):
+            for (k, _), tensor in zip(self.batch_axes, tensors[count:], strict=True):
                 leaves[k] = tensor
             constants = with_leaves(constants, iter(leaves))
-        remaining, own = iter(tensors), list[object](tensors)
-        cell, arguments = self.cell, [each.build_from(remaining, own) for each in structures]
+        remaining, changeable = iter(tensors), list[object](tensors)
+        cell, arguments = self.cell, [each.build_from(remaining, changeable) for each in structures]
         arguments += constants
         if guard is None:
             return read_result(cell(*arguments), structures[1])
-        return read_result(guard.run(lambda: cell(*arguments), own), structures[1])
+        return read_result(guard.run(lambda: cell(*arguments), changeable), structures[1])

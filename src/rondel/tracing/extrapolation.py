@@ -14,13 +14,13 @@ Outline = list[tuple[str, list[object]]]
 
 
 def grows_evenly(
-    two: Sequence[object], three: Sequence[object], found: Sequence[object], rows: int
+    two: Sequence[object], three: Sequence[object], actual: Sequence[object], batch: int
 ) -> bool:
-    """Whether the integers found at `rows` lie on the line through those at two and three rows,
+    """Returns whether the integers at this batch size lie on the line through those at 2 and 3,
     and all else is the same."""
-    return len(two) == len(three) == len(found) and all(
-        now == a + (b - a) * (rows - 2) if type(a) is int and type(b) is int else now == a == b
-        for a, b, now in zip(two, three, found, strict=True)
+    return len(two) == len(three) == len(actual) and all(
+        now == a + (b - a) * (batch - 2) if type(a) is int and type(b) is int else now == a == b
+        for a, b, now in zip(two, three, actual, strict=True)
     )
 
 
@@ -36,10 +36,10 @@ def outline(tape: Tape) -> Outline:
     return [*operators, (operators[-1][0] if operators else "", list(_sizes(tape.results)))]
 
 
-def first_uneven(two: Outline, three: Outline, found: Outline, rows: int) -> str | None:
+def first_uneven(two: Outline, three: Outline, actual: Outline, batch: int) -> str | None:
     """Returns the line of the first operator that does not grow evenly, or None."""
-    for (_, a), (_, b), (line, now) in zip(two, three, found, strict=False):
-        if not grows_evenly(a, b, now, rows):
+    for (_, a), (_, b), (line, now) in zip(two, three, actual, strict=False):
+        if not grows_evenly(a, b, now, batch):
             return line
     return None
 

@@ -36,8 +36,8 @@ _STEERS_AUTOGRAD = (
 class CheckedRecording(Recording):
     """A tape's recording, which refuses a call before it runs or notes the values that it read."""
 
-    def __init__(self, given: Sequence[Tensor], tape: "Tape", guard: Guard | None) -> None:
-        super().__init__(given, guard)
+    def __init__(self, arguments: Sequence[Tensor], tape: "Tape", guard: Guard | None) -> None:
+        super().__init__(arguments, guard)
         self.running, self._tape = False, tape
         self._doubt: Unfusable | None = None
 
@@ -55,7 +55,7 @@ class CheckedRecording(Recording):
         name, tape = getattr(function, "__name__", ""), self._tape
         if name == "__get__":
             name = getattr(function.__self__, "__name__", "")  # type: ignore[attr-defined]
-        given, count = [*args, *kwargs.values()], len(tape.entries)
+        operands, count = [*args, *kwargs.values()], len(tape.entries)
         with tape.refusing():
             self._check_call(function, name, args)
             self.running = True
@@ -68,11 +68,11 @@ class CheckedRecording(Recording):
             finally:
                 self.running = False
             if name not in _METADATA and answer is not NotImplemented and not tensors_in([answer]):
-                tape.note_values_read(name, tensors_in(given))
+                tape.note_values_read(name, tensors_in(operands))
             elif any(entry.name == "lift_fresh" for entry in tape.entries[count:]):
                 # No operator shows that torch.tensor([[1.0, dt]]) reads dt.
                 is_index = name in ("__getitem__", "__setitem__") and type(args[1]) is tuple
-                lists = [*args[1], *args[2:]] if is_index else given
+                lists = [*args[1], *args[2:]] if is_index else operands
                 tape.note_values_read(name, tensors_in([x for x in lists if not is_tensor(x)]))
         return answer
 
@@ -92,7 +92,9 @@ class CheckedRecording(Recording):
                 "write x + (new - x).detach() to let the gradient pass",
             )
         in_place = name.endswith("_") and not name.endswith("__")
-        is_outside = in_place and any(x is y for x in args[:1] for y in (*self.given, *self.leaves))
+        is_outside = in_place and any(
+            x is y for x in args[:1] for y in (*self.arguments, *self.leaves)
+        )
         if is_outside and not self._tape.may_change(args[0]):
             raise changes_in_place(name)
         package = (getattr(function, "__module__", None) or "torch").partition(".")[0]

@@ -20,7 +20,8 @@ _LIBRARIES = (
 
 
 class Unfusable(BaseException):
-    """No Exception, so that a cell's own `except` cannot swallow it."""
+    """The cell cannot be fused. It is no Exception, so that the cell's `except` cannot swallow
+    it."""
 
     def __init__(self, problem: str, remedy: str, line: str = "") -> None:
         super().__init__(f"{problem}{f' ({line})' if line else ''}; {remedy}")
@@ -35,7 +36,7 @@ class CellFailed(Unfusable):
 
 
 class MixesRows(Unfusable):
-    """One row's results depend on the others."""
+    """One sequence's results depend on the others."""
 
 
 class HasEffect(Unfusable):
@@ -48,12 +49,12 @@ class FillsCache(HasEffect):
 
 def depends_on_rows() -> Unfusable:
     return Unfusable(
-        "what it computes depends on the number of rows", "use that number for shapes only"
+        "what it computes depends on the batch size", "use that number for shapes only"
     )
 
 
 def mixes_rows(what: str) -> Unfusable:
-    return MixesRows(f"{what} mixes rows", "work on each row alone, or do it outside the cell")
+    return MixesRows(f"{what} mixes rows", "work on each sequence alone, or do it outside the cell")
 
 
 def summary(error: Exception) -> str:
@@ -68,7 +69,7 @@ def _is_library(frame: FrameType) -> bool:
 
 
 def _users_frame() -> tuple[FrameType | None, int]:
-    """The innermost one that runs the user's code, and its level."""
+    """Returns the innermost frame that runs the user's code, and its level."""
     frame: FrameType | None = sys._getframe(2)
     level = 1
     while frame and _is_library(frame):
@@ -93,5 +94,5 @@ def called_library_function() -> str:
 
 
 def callers_level() -> int:
-    """The stacklevel at which a warning points to the user's code."""
+    """Returns the stacklevel at which a warning points to the user's code."""
     return _users_frame()[1]

@@ -38,7 +38,7 @@ class Structure(NamedTuple):
         return bool(self.order) or any(map(Structure.is_reordered, self.children))
 
     def matches(self, other: "Structure") -> bool:
-        """A list may stand for a tuple."""
+        """Returns whether the two nest alike. A list may stand for a tuple."""
         return (
             (self.kind is None) == (other.kind is None)
             and (self.keys, len(self.children)) == (other.keys, len(other.children))
@@ -50,7 +50,8 @@ LEAF = Structure(None)
 
 
 def flatten(tree: Tree, like: Structure = LEAF) -> tuple[list[Any], Structure]:
-    """A dict that has the keys of its counterpart in `like` gives its leaves in that order."""
+    """Returns the leaves and the structure. A dict that has the keys of its counterpart in `like`
+    gives its leaves in that order."""
     if not isinstance(tree, tuple | list | dict):
         return [tree], LEAF
     keys: tuple[object, ...] = ()
@@ -100,8 +101,8 @@ class StepResult(NamedTuple):
 
 
 def read_result(result: Tree, state: Structure) -> StepResult:
-    """A result like the state is the new state, and its first tensor the output. Any other is
-    (output, state)."""
+    """Splits what a cell returned. A result like the state is the new state, and its first tensor
+    the output. Any other is (output, state)."""
     leaves, structure = flatten(result, state)
     if not all(isinstance(leaf, Tensor) for leaf in leaves):
         wrong = next(leaf for leaf in leaves if not isinstance(leaf, Tensor))

@@ -35,7 +35,7 @@ _ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 class Tape(DispatchMode):
-    """Runs a step on made-up rows, and refuses before anything of the user's is changed.
+    """Runs a step on a made-up batch, and refuses before anything of the user's is changed.
 
     Attributes:
         watchable: Whether all that decides the entries shows in the calls of torch's functions.
@@ -43,10 +43,10 @@ class Tape(DispatchMode):
     """
 
     def __init__(
-        self, example: Example, rows: int, lines: bool, guard: Guard | None = None
+        self, example: Example, batch: int, lines: bool, guard: Guard | None = None
     ) -> None:
         super().__init__()
-        self.rows, self.watchable = rows, True
+        self.rows, self.watchable = batch, True
         self.entries: list[Entry | CustomFunction] = []
         self.lines: dict[int, str] = {}  # by an entry's id
         self.results: list[Window] = []
@@ -60,10 +60,10 @@ class Tape(DispatchMode):
         self._tracked: set[int] = set()  # by id: what gets a gradient, though it has no grad_fn
         self._functions: dict[BackwardCFunction, tuple[CustomFunction, list[Tensor]]] = {}
 
-        given = example.tensors(rows)
-        self.given = [self._new_buffer(tensor, True) for tensor in given]
+        arguments = example.tensors(batch)
+        self.given = [self._new_buffer(tensor, True) for tensor in arguments]
         self._read_only.update(window.buffer for window in self.given)
-        self.recording = CheckedRecording(given, self, guard)
+        self.recording = CheckedRecording(arguments, self, guard)
         self._refusal: Unfusable | None = None
         with self:
             try:
@@ -84,7 +84,7 @@ class Tape(DispatchMode):
 
     @property
     def signature(self) -> tuple[object, ...]:
-        """Equal for tapes that give the same program."""
+        """A value that is equal for tapes that give the same program."""
         calls = self.recording.tokens
         entries = repr(self.entries)  # as NaN != NaN
         return entries, self.given, self.leaf_windows, self.results, self.watchable, calls
@@ -113,7 +113,7 @@ class Tape(DispatchMode):
         return id(x) in self._buffers and self._buffers[id(x)][0] not in self._read_only
 
     def varies(self, x: Tensor) -> bool:
-        """Whether a tensor depends on more than weights."""
+        """Returns whether a tensor depends on more than weights."""
         return self._buffers.get(id(x), (None,))[0] in self._varying
 
     def finish(self, result: StepResult) -> None:
@@ -161,7 +161,7 @@ class Tape(DispatchMode):
         return answer
 
     def _check_other_answer(self, name: str, tensors: Sequence[Tensor], answer: object) -> None:
-        """An operator that returns no tensor checks, prints or reads its arguments' values."""
+        """Handles an operator that returns no tensor, and so checks, prints or reads values."""
         if name == "_linalg_check_errors":
             self._check_errors_of(self._window(tensors[0]))
         elif name in ("_assert_async", "_print"):
@@ -309,7 +309,8 @@ class Tape(DispatchMode):
         return self._geometry(x)
 
     def _adopt(self, x: Tensor) -> None:
-        """A tensor that no operator made: a leaf, or another name for memory that one did make."""
+        """Takes in a tensor that no operator made: a leaf, or another name for memory that one did
+        make."""
         for tensor in self._tensors:
             if self._buffers[id(tensor)][0] not in self._read_only and _share_memory(tensor, x):
                 self._are_views([x], [tensor])
@@ -357,12 +358,12 @@ class Tape(DispatchMode):
     ) -> None:
         windows = {k: self._new_buffer(seed, True) for k, seed in seeds.items()}
         forward, self.entries, self._in_backward = self.entries, [], True
-        found = run(function, seeds)
+        gradients = run(function, seeds)
         if function in self._functions:  # or else nothing reads its results
             entry, results = self._functions[function]
             entry.seeds.extend(windows[x.output_nr] for x in results)
             each = zip(
-                found if isinstance(found, tuple) else [found],
+                gradients if isinstance(gradients, tuple) else [gradients],
                 function.needs_input_grad,
                 strict=False,
             )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rondel.tracing.cut import cut
-from rondel.tracing.example import Example, RowAxes
+from rondel.tracing.example import BatchAxes, Example
 from rondel.tracing.extrapolation import Outline, first_uneven, grows_evenly, outline
 from rondel.tracing.fused import Fused
 from rondel.tracing.lowering.step import Lowering
@@ -22,19 +22,21 @@ from rondel.tracing.watch import Script, Token
 _MOST_TRACES = 16
 _MOST_CALLS = 256
 _MOST_OPERATORS = 5000  # in one step
-_MOST_GUESSES = 32  # at which constants have rows
+_MOST_GUESSES = 32  # at which constants have a batch axis
 
 
-class Found(NamedTuple):
+class Match(NamedTuple):
+    """A fused step, with the tensors from outside that it reads in this call."""
+
     fused: Fused
     leaves: list[Tensor]
-    with_rows: RowAxes
+    batch_axes: BatchAxes
 
 
 class _Trace(NamedTuple):
     signature: tuple[object, ...]
     outcome: Fused | Unfusable
-    tokens: tuple[list[Token], list[Token]]  # of the step on two rows and on three
+    tokens: tuple[list[Token], list[Token]]  # of the step at the batch sizes 2 and 3
     outlines: tuple[Outline, Outline]
 
 
@@ -42,7 +44,7 @@ class _Call(NamedTuple):
     """What was learnt of calls with certain shapes."""
 
     trace: _Trace
-    with_rows: RowAxes
+    batch_axes: BatchAxes
     script: Script | None  # if a replay can tell that the trace still holds
     leaves: list[int]  # the trace's, among the replay's
     layouts: list[object]  # of those, as an expanded tensor gives another program than a dense one
@@ -59,34 +61,35 @@ class Tracer:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Tracer, ()
 
-    def find(self, example: Example, rows: int) -> Found:
-        """Raises Unfusable. Decides itself which of the example's constants have rows."""
+    def find(self, example: Example, batch: int) -> Match:
+        """Returns the trace that holds for the call, or raises Unfusable. It decides itself which
+        of the example's constants have a batch axis."""
         constants = [
             (c.shape, c.dtype) if isinstance(c, Tensor) else None for c in example.constants
         ]
         modes = example.cell.training, torch.is_grad_enabled(), torch.get_default_dtype()
-        key = (example.arguments, example.inputs, example.states, rows, *modes, *constants)
+        key = (example.arguments, example.inputs, example.states, batch, *modes, *constants)
         check_modules(example.cell)
         call = self._calls.get(key)
         if call and call.script and isinstance(call.trace.outcome, Fused):
-            leaves = call.script.replay(example._replace(with_rows=call.with_rows))
+            leaves = call.script.replay(example._replace(batch_axes=call.batch_axes))
             if leaves is not None:
                 leaves = [leaves[k] for k in call.leaves]
                 if _layouts(leaves) == call.layouts:
-                    return Found(call.trace.outcome, leaves, call.with_rows)
+                    return Match(call.trace.outcome, leaves, call.batch_axes)
 
         refusals = []
         with trial():
-            for with_rows in [call.with_rows] if call else _guesses(example, rows):
+            for batch_axes in [call.batch_axes] if call else _guesses(example, batch):
                 try:
-                    return self._look_again(example._replace(with_rows=with_rows), rows, key)
+                    return self._look_again(example._replace(batch_axes=batch_axes), batch, key)
                 except HasEffect:
                     raise
                 except Unfusable as refusal:
                     refusals.append(refusal)
         raise min(refusals, key=lambda refusal: isinstance(refusal, CellFailed))
 
-    def _look_again(self, example: Example, rows: int, key: object) -> Found:
+    def _look_again(self, example: Example, batch: int, key: object) -> Match:
         tape = record_tape(example, 2, self.plans)
         signature = tape.signature
         trace = next((trace for trace in self._traces if trace.signature == signature), None)
@@ -104,14 +107,15 @@ class Tracer:
         if not call or call.trace is not trace or tape.watchable:
             if len(self._calls) >= _MOST_CALLS:
                 self._calls.clear()
-            self._calls[key] = _check_rows(example, rows, trace, self.plans)
-        return Found(trace.outcome, tape.leaves, example.with_rows)
+            self._calls[key] = _check_batch_size(example, batch, trace, self.plans)
+        return Match(trace.outcome, tape.leaves, example.batch_axes)
 
 
-def _guesses(example: Example, rows: int) -> Iterator[RowAxes]:
-    """An axis may be as long as the rows by chance. A wrong guess fails on other rows."""
+def _guesses(example: Example, batch: int) -> Iterator[BatchAxes]:
+    """Yields guesses, as an axis may be as long as the batch by chance. A wrong one fails at other
+    batch sizes."""
     choices = [
-        [*((k, axis) for axis, n in enumerate(tensor.shape[:2]) if n == rows), None]
+        [*((k, axis) for axis, n in enumerate(tensor.shape[:2]) if n == batch), None]
         for k, tensor in enumerate(example.constants)
         if isinstance(tensor, Tensor)
     ]
@@ -119,14 +123,14 @@ def _guesses(example: Example, rows: int) -> Iterator[RowAxes]:
         yield tuple(filter(None, guess))
 
 
-def record_tape(example: Example, rows: int, plans: Plans, lines: bool = False) -> Tape:
+def record_tape(example: Example, batch: int, plans: Plans, lines: bool = False) -> Tape:
     """Runs a step inside `trial`."""
     try:
-        return Tape(example, rows, lines, Guard(example.cell, plans))
+        return Tape(example, batch, lines, Guard(example.cell, plans))
     except Exception as error:
-        remedy = "pass a tensor that has rows as a constant, and do not keep it in the cell"
+        remedy = "pass a tensor that has a batch axis as a constant, and do not keep it in the cell"
         raise CellFailed(
-            f"a trial step on {rows} rows failed with {summary(error)}", remedy
+            f"a trial step on a batch of {batch} failed with {summary(error)}", remedy
         ) from error
 
 
@@ -162,23 +166,23 @@ def _fuse(example: Example, two: Tape, three: Tape, plans: Plans) -> Fused:
     return Fused(step, cut(step.program, lowering.origins), outputs, state)
 
 
-def _check_rows(example: Example, rows: int, trace: _Trace, plans: Plans) -> _Call:
-    """Runs a step on the call's own number of rows, which the cell could treat differently."""
-    tape = record_tape(example, rows, plans, lines=True)
+def _check_batch_size(example: Example, batch: int, trace: _Trace, plans: Plans) -> _Call:
+    """Runs a step at the call's batch size, which the cell could treat differently."""
+    tape = record_tape(example, batch, plans, lines=True)
     recording = tape.recording
     assert recording.guard
-    if not grows_evenly(*trace.tokens, recording.tokens, rows):
+    if not grows_evenly(*trace.tokens, recording.tokens, batch):
         raise depends_on_rows()
-    # For one row torch's functions choose other operators, so the step's own calls must do.
-    if rows > 1 or recording.guard.ran_script:
-        line = first_uneven(*trace.outlines, outline(tape), rows)
+    # For one sequence torch's functions choose other operators, so the step's own calls must do.
+    if batch > 1 or recording.guard.ran_script:
+        line = first_uneven(*trace.outlines, outline(tape), batch)
         if line is not None:
             raise depends_on_rows().at(line)
     if not tape.watchable:
-        return _Call(trace, example.with_rows, None, [], [])
+        return _Call(trace, example.batch_axes, None, [], [])
     watched = list(map(id, recording.leaves))
     places = [watched.index(id(x)) for x in tape.leaves]
-    return _Call(trace, example.with_rows, Script(recording, plans), places, _layouts(tape.leaves))
+    return _Call(trace, example.batch_axes, Script(recording, plans), places, _layouts(tape.leaves))
 
 
 def _layouts(leaves: list[Tensor]) -> list[object]:

@@ -13,7 +13,7 @@ _SETTINGS_LOCK = threading.RLock()
 
 @contextlib.contextmanager
 def trial() -> Iterator[None]:
-    """No observer of operators or of saved tensors sees a trial."""
+    """Hides a step from every observer of operators or of saved tensors."""
     differentiated = torch.is_grad_enabled()
     with (
         torch.inference_mode(False),
@@ -36,8 +36,9 @@ def keeping_the_seed() -> Iterator[None]:
 
 @contextlib.contextmanager
 def plain_operators() -> Iterator[None]:
-    """Otherwise an nn.LSTM or an attention in a cell would be one opaque operator, and
-    TorchScript would change its graph as it warms up. The settings are the whole process's."""
+    """Turns torch's fused paths off. Otherwise an nn.LSTM or an attention in a cell would be one
+    opaque operator, and TorchScript would change its graph as it warms up. The settings are the
+    whole process's."""
     with _SETTINGS_LOCK, torch.jit.optimized_execution(False), without_onednn():
         flash = torch.backends.cuda.flash_sdp_enabled()
         torch.backends.cuda.enable_flash_sdp(False)  # which also governs the CPU

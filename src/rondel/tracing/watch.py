@@ -111,22 +111,23 @@ def _autocast() -> torch.dtype | None:
 def run_backward(
     function: BackwardCFunction, seeds: dict[int, Tensor], guard: Guard | None
 ) -> object:
-    """`seeds` are the gradients of an autograd.Function's results, by their places."""
+    """Runs an autograd.Function's backward. `seeds` are its results' gradients, by their places."""
     gradients = list(map(seeds.get, range(count_results(function))))
     return guard.run(lambda: function.apply(*gradients)) if guard else function.apply(*gradients)
 
 
 class Recording(_Watch):
-    """It takes in the backward of each autograd.Function, which may read settings of its own."""
+    """Runs a step and records it, with the backward of each autograd.Function, which may read
+    settings of its own."""
 
-    def __init__(self, given: Sequence[Tensor], guard: Guard | None) -> None:
-        super().__init__({id(tensor): k for k, tensor in enumerate(given)})
+    def __init__(self, arguments: Sequence[Tensor], guard: Guard | None) -> None:
+        super().__init__({id(tensor): k for k, tensor in enumerate(arguments)})
         self.guard = guard
         if guard:
             guard.numbers = self.numbers
         self.calls: list[list[Token]] = []
         self.answers: list[object] = []
-        self.tensors, self.given = list(given), list(given)
+        self.tensors, self.arguments = list(arguments), list(arguments)
         # For each autograd.Function its results, and the seeds of its backward.
         self.functions: list[tuple[list[Tensor], dict[int, Tensor]]] = []
         self.tokens: list[Token] = []
@@ -134,7 +135,7 @@ class Recording(_Watch):
     def run(self, example: Example) -> StepResult:
         modes = torch.is_grad_enabled(), _autocast()
         with self:
-            result = example.step(self.given, self.guard)
+            result = example.step(self.arguments, self.guard)
         if modes != (torch.is_grad_enabled(), _autocast()):
             raise Unfusable("it leaves torch's grad mode changed", "set that in a with block")
         self.finish(result)
@@ -173,7 +174,7 @@ class Recording(_Watch):
         kwargs: dict[str, Any] | None = None,
     ) -> object:
         self.calls.append(self._call(function, args, kwargs))
-        # For one row alone `contiguous` may return the tensor itself, which would get no number.
+        # For a batch of 1 `contiguous` may return the tensor itself, which would get no number.
         answer = self.execute(
             _contiguous_view if function is Tensor.contiguous else function, args, kwargs or {}
         )
@@ -206,7 +207,7 @@ class Script:
         self._stand_ins = {id(x): _stand_in(x) for x in (*recording.tensors, *recording.leaves)}
         self.calls, self.answers = recording.calls, self._replaced(recording.answers)
         self.numbers = {id(self._stand_ins[key]): n for key, n in recording.numbers.items()}
-        self._given = self._replaced(recording.given)
+        self._arguments = self._replaced(recording.arguments)
         self._functions = [
             (id(self._stand_ins[id(results[0])]), {k: self._replaced(seeds[k]) for k in seeds})
             for results, seeds in recording.functions
@@ -222,7 +223,7 @@ class Script:
         return self._stand_ins[id(item)] if isinstance(item, Tensor) else item
 
     def replay(self, example: Example) -> list[Tensor] | None:
-        """The step's leaves, if it does just what was recorded."""
+        """Returns the step's leaves if it does just what was recorded, and else None."""
         if not self._functions:  # which alone would save tensors for backward
             return self._replay(example)
         with without_saved_tensor_hooks():
@@ -234,7 +235,7 @@ class Script:
         guard.numbers = watch.numbers
         try:
             with watch:
-                result = example.step(self._given, guard)
+                result = example.step(self._arguments, guard)
             watch.expect(watch._ending(result))
             for made, seeds in self._functions:
                 function = watch.made[made].grad_fn

@@ -127,7 +127,8 @@ def _in_onnx_runtime(network: Network) -> Run:
 
 
 def _of_both_directions(layers: Stack | Stacked, batch_first: bool) -> Written:
-    """A reverse direction can carry no state, so the graph takes the rows' lengths instead."""
+    """Exports bidirectional layers. A reverse direction can carry no state, so the graph takes the
+    sequences' lengths instead."""
     layers = _with_placeholders(layers)
     layers.batch_first = batch_first
     x, axes = torch.zeros(STEPS, ROWS, layers.input_size), "time batch _"
@@ -141,9 +142,9 @@ def _of_both_directions(layers: Stack | Stacked, batch_first: bool) -> Written:
 def _with_placeholders(network: Module) -> Module:
     from rondel.export.onnx.placeholders import put_placeholders
 
-    twin = copy.deepcopy(network).cpu()
-    put_placeholders(twin)
-    return twin
+    copied = copy.deepcopy(network).cpu()
+    put_placeholders(copied)
+    return copied
 
 
 def _exported(network: nn.Module, graph: Graph) -> "onnx.ModelProto":
@@ -183,7 +184,8 @@ class _Whole(nn.Module):
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """torch's exporter warns of its own affairs, such as that torchvision is missing."""
+    """Silences torch's exporter, which warns of its own affairs, such as that torchvision is
+    missing."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)

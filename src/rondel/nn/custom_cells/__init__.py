@@ -1,1 +1,1 @@
-"""The layers over a cell of one's own."""
+"""Layers over custom cells."""

@@ -1,4 +1,4 @@
-"""Checks the call of a layer over a cell of one's own, and brings it into one form: flat lists of
+"""Checks the call of a layer over a custom cell, and brings it into one form: flat lists of
 tensors, time first."""
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from rondel.tracing.structure import LEAF, StepResult, Structure, Tree, flatten
 
 
 class Sequences(NamedTuple):
-    inputs: list[Tensor]  # [T, N, ...], with the rows in the caller's order, or packed
+    inputs: list[Tensor]  # [T, N, ...], with the sequences in the caller's order, or packed
     structure: Structure
     lengths: Tensor | None
     resets: Tensor | None  # [T, N]
@@ -27,7 +27,7 @@ class Sequences(NamedTuple):
     packing: Packing | None = None  # if `inputs` are still packed
 
     @property
-    def rows(self) -> int:
+    def batch(self) -> int:
         return self.packing.batch if self.packing else self.inputs[0].shape[1]
 
     def padded(self) -> "Sequences":
@@ -58,7 +58,7 @@ class CellCall(NamedTuple):
         return Example(cell, self.structure, inputs, state, self.constants, (), self.passed)
 
     def window(self, start: int, stop: int, state: list[Tensor]) -> "CellCall":
-        """The steps from `start` to `stop` as a call of their own. The constants are read again,
+        """Returns the time steps from `start` to `stop` as a call. The constants are read again,
         as earlier steps may have changed a list among them."""
         constants, rest = flatten(self.passed)
         structure = Structure(tuple, (*self.structure.children[:2], *rest.children))
@@ -69,7 +69,8 @@ class CellCall(NamedTuple):
         )
 
     def after(self, result: StepResult) -> "CellCall":
-        """As in a loop, a dict of states comes back with its keys in the order that it went."""
+        """Returns the call for the next time step. As in a loop, a dict of states comes back with
+        its keys in the order that it went."""
         if not result.state_structure.is_reordered():
             return self
         return self._replace(structure=self.structure.with_child(1, result.state_structure))
@@ -107,7 +108,7 @@ def _padded(
     batch_first: bool,
 ) -> Sequences:
     if any(x.dim() < 2 or x.shape[:2] != inputs[0].shape[:2] for x in inputs):
-        axes = "rows and steps" if batch_first else "steps and rows"
+        axes = "batch and time steps" if batch_first else "time steps and batch"
         shapes = " and ".join(str(list(x.shape)) for x in inputs)
         raise ValueError(f"input: expected the same {axes} on the first two axes, got {shapes}")
     if resets is not None:
@@ -133,27 +134,27 @@ def _packed(packs: Sequence[PackedSequence], structure: Structure) -> Sequences:
     return Sequences(inputs, structure, None, None, packs[0], False, packing)
 
 
-def default_state(cell: nn.Module, rows: int, like: Tensor) -> Tree:
-    """The cell's own, or zeros of its hidden_size. None if it has neither."""
+def default_state(cell: nn.Module, batch: int, like: Tensor) -> Tree:
+    """Returns the cell's initial_state, or zeros of its hidden_size, or else None."""
     if callable(initial_state := getattr(cell, "initial_state", None)):
-        return initial_state(rows)
+        return initial_state(batch)
     if not isinstance(hidden := getattr(cell, "hidden_size", None), int):
         return None
     like = like if like.is_floating_point() else next(cell.parameters(), torch.empty(0))
-    zeros = like.new_zeros(rows, hidden)
+    zeros = like.new_zeros(batch, hidden)
     return (zeros, torch.zeros_like(zeros)) if isinstance(cell, nn.LSTMCell) else zeros
 
 
-def read_state(state: Tree, rows: int, like: Structure = LEAF) -> tuple[list[Tensor], Structure]:
+def read_state(state: Tree, batch: int, like: Structure = LEAF) -> tuple[list[Tensor], Structure]:
     parts, structure = flatten(state, like)
     for part in parts or [state]:
         if not isinstance(part, Tensor):
             raise TypeError(
                 f"state: expected a tensor or a tuple of them, got {type(part).__name__}"
             )
-        if part.shape[:1] != (rows,):
+        if part.shape[:1] != (batch,):
             raise ValueError(
-                f"state: expected {rows} rows on the first axis, got shape {list(part.shape)}"
+                f"state: expected a batch of {batch} on the first axis, got {list(part.shape)}"
             )
     return parts, structure
 
@@ -161,5 +162,5 @@ def read_state(state: Tree, rows: int, like: Structure = LEAF) -> tuple[list[Ten
 def needs_a_state(cell: nn.Module, cause: str) -> RondelError:
     return RondelError(
         f"{type(cell).__name__} {cause}; pass a state, or give the cell a method "
-        "initial_state(rows) that returns one"
+        "initial_state(batch_size) that returns one"
     )

@@ -1,4 +1,4 @@
-"""A cell that consists of a program and its weights, as a model folder stores one's own cell."""
+"""A cell that consists of a program and its weights, as a model folder stores a custom cell."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -17,11 +17,11 @@ from rondel.torch_private import NamedModule, module_name
 from rondel.tracing.explanation import name_of
 from rondel.tracing.refusal import Unfusable
 from rondel.tracing.structure import Tree, flatten
-from rondel.tracing.tracer import Found
+from rondel.tracing.tracer import Match
 
 
 class ProgramCell(NamedModule):
-    """It computes what the original did in eval mode. Each part of its state is [N, width]."""
+    """Computes what the original cell did in eval mode. Each part of its state is [N, width]."""
 
     def __init__(self, stored: StoredCell, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
@@ -45,18 +45,18 @@ class ProgramCell(NamedModule):
     def shown_name(self) -> str:
         return self.stored.name
 
-    def initial_state(self, rows: int) -> Tree:
-        return _as_state([part.expand(rows, -1) for part in self.initial.buffers()])
+    def initial_state(self, batch: int) -> Tree:
+        return _as_state([part.expand(batch, -1) for part in self.initial.buffers()])
 
     def forward(self, x: Tensor, state: Tree) -> tuple[Tensor, Tree]:
-        program, rows = self.stored.program, x.shape[0]
+        program, batch = self.stored.program, x.shape[0]
         sources = named("input", [x], program.inputs)
         sources |= named("weight", list(self.weights), program.weights)
         sources |= named("state", flatten(state)[0], [part.width for part in program.states])
         y, *new = (
             result
-            if result.shape == (rows, value.width)
-            else result.reshape(-1, value.width).expand(rows, -1)
+            if result.shape == (batch, value.width)
+            else result.reshape(-1, value.width).expand(batch, -1)
             for result, value in zip(
                 evaluate(program.results, sources, x), program.results, strict=True
             )
@@ -69,12 +69,12 @@ def _as_state(parts: list[Tensor]) -> Tree:
 
 
 def storable_copy(cell: nn.Module) -> Recurrent:
-    """Over a float32 copy of the cell, on the CPU and in eval mode."""
+    """Returns a layer over a float32 copy of the cell, on the CPU and in eval mode."""
     return Recurrent(copy.deepcopy(cell).to("cpu", torch.float32)).eval()
 
 
 def as_program(layer: Recurrent, width: int) -> ProgramCell:
-    """Of a `storable_copy` that reads `width` numbers a row. It keeps its trace for next time."""
+    """Traces a `storable_copy` whose input size is `width`. It keeps its trace for next time."""
     if isinstance(layer.cell, ProgramCell):
         return layer.cell
     name = module_name(layer.cell)
@@ -101,7 +101,7 @@ def as_program(layer: Recurrent, width: int) -> ProgramCell:
         )
     if len(parts.outputs) != 1 or not all(part[0].equal(part[1]) for part in call.state):
         raise _cannot_store(
-            name, "it needs one output, and a first state that is the same for all rows"
+            name, "it needs one output, and a first state that is the same for all sequences"
         )
 
     with torch.no_grad():
@@ -109,7 +109,7 @@ def as_program(layer: Recurrent, width: int) -> ProgramCell:
     labels = {id(parameter): label for label, parameter in layer.cell.named_parameters()}
 
     def label(weight: Value) -> str:
-        """That of the first parameter which goes into it."""
+        """Returns the name of the first parameter that goes into it."""
         used = (leaves[value.attrs[0]] for value in order([weight]) if value.op == "weight")
         return next((labels[id(tensor)] for tensor in used if id(tensor) in labels), "constant")
 
@@ -127,7 +127,7 @@ def as_program(layer: Recurrent, width: int) -> ProgramCell:
     return ProgramCell(stored, dense).eval()
 
 
-def _settled_trace(layer: Recurrent, call: CellCall) -> Found:
+def _settled_trace(layer: Recurrent, call: CellCall) -> Match:
     try:
         return layer._find(call)
     except Unfusable:
@@ -140,7 +140,8 @@ def _cannot_store(name: str, reason: str) -> RondelError:
 
 
 def custom_cells(network: nn.Module) -> Iterator[tuple[str, Recurrent, int, int]]:
-    """The name of each cell in the network's `Stacked` layers, its layer, and its two sizes."""
+    """Yields the name of each cell in the network's `Stacked` layers, its layer, and its two
+    sizes."""
     for name, module in network.named_modules():
         if isinstance(module, Stacked):
             for k, (layer, width) in enumerate(

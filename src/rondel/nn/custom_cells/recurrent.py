@@ -1,4 +1,4 @@
-"""A cell of one's own, over time."""
+"""A custom cell, over time."""
 
 import contextlib
 import functools
@@ -38,7 +38,7 @@ from rondel.tracing.structure import (
     read_result,
     with_leaves,
 )
-from rondel.tracing.tracer import Found, Tracer, record_tape
+from rondel.tracing.tracer import Match, Tracer, record_tape
 from rondel.tracing.trial import trial
 
 # Takes a step of the loop, given the time and what runs that step with a cell.
@@ -51,12 +51,12 @@ class Recurrent(nn.Module):
     """The Python loop over `cell(frame, state, *constants)`, on fused kernels.
 
     The cell is any module. It returns its new state, whose first tensor is then the output, or
-    (output, state). Its default state is `cell.initial_state(rows)`, or zeros of
+    (output, state). Its default state is `cell.initial_state(batch_size)`, or zeros of
     `cell.hidden_size`.
 
     Args:
-        batch_first: Whether the input and the output have the rows before the steps.
-        reverse: Takes each row from its last step to its first.
+        batch_first: Whether the input and the output have the batch before time.
+        reverse: Takes each sequence from its last time step to its first.
         strict: Raises where the cell cannot be fused, or the kernels lack its dtype or device.
             Otherwise it runs as the loop.
     """
@@ -105,13 +105,13 @@ class Recurrent(nn.Module):
         if self._packed and is_guarded(self._packed):
             arguments = self, input, state, *constants
             return frozen_call(Recurrent.forward, *arguments, lengths=lengths, resets=resets)
-        given = read_sequences(input, lengths, resets, self.batch_first)
-        result = self._run(self._call(given, state, constants))
-        outputs = list(map(given.like_input, result.outputs))
+        sequences = read_sequences(input, lengths, resets, self.batch_first)
+        result = self._run(self._call(sequences, state, constants))
+        outputs = list(map(sequences.like_input, result.outputs))
         return result.output_structure.build(outputs), result.state_structure.build(result.state)
 
     def explain(self, input: Tree, state: Tree = None, *constants: object) -> str:
-        """What a call with these arguments would fuse and hoist, or why it would not."""
+        """Says what a call with these arguments would fuse and hoist, or why it would not."""
         call = self._call(read_sequences(input, None, None, self.batch_first), state, constants)
         if reason := _reason_for_loop(call, strict=False):
             return f"loop: the cell is called at every step, as {reason}"
@@ -123,30 +123,30 @@ class Recurrent(nn.Module):
             return f"loop: {self._cannot_fuse(refusal)}"
         return explanation(fused, call.state[0])
 
-    def _call(self, given: Sequences, state: Tree, constants: Sequence[object]) -> CellCall:
-        needed = state is None or given.resets is not None
-        default = default_state(self.cell, given.rows, given.inputs[0]) if needed else None
+    def _call(self, sequences: Sequences, state: Tree, constants: Sequence[object]) -> CellCall:
+        needed = state is None or sequences.resets is not None
+        default = default_state(self.cell, sequences.batch, sequences.inputs[0]) if needed else None
         if state is None and default is None:
             raise needs_a_state(self.cell, "has no hidden_size")
-        parts, structure = read_state(default if state is None else state, given.rows)
-        own_default, restart = callable(getattr(self.cell, "initial_state", None)), []
-        if given.resets is not None and own_default:
-            restart = read_state(default, given.rows, structure)[0]
+        parts, structure = read_state(default if state is None else state, sequences.batch)
+        has_initial_state, restart = callable(getattr(self.cell, "initial_state", None)), []
+        if sequences.resets is not None and has_initial_state:
+            restart = read_state(default, sequences.batch, structure)[0]
             if [part.shape for part in restart] != [part.shape for part in parts]:
                 raise ValueError(
                     "state: a reset restores the cell's initial_state, which has other shapes"
                 )
         leaves, rest = flatten(passed := tuple(constants))
-        whole = Structure(tuple, (given.structure, structure, *rest.children))
-        timing = Timing(given.lengths, given.resets, bool(self.reverse), given.packing)
-        guessed = state is None and not own_default
-        return CellCall(given.inputs, parts, leaves, passed, whole, restart, timing, guessed)
+        whole = Structure(tuple, (sequences.structure, structure, *rest.children))
+        timing = Timing(sequences.lengths, sequences.resets, bool(self.reverse), sequences.packing)
+        guessed = state is None and not has_initial_state
+        return CellCall(sequences.inputs, parts, leaves, passed, whole, restart, timing, guessed)
 
     def _run(self, call: CellCall) -> StepResult:
         return self._fused_or_not(call, settled=False)
 
     def _fused_or_not(self, call: CellCall, settled: bool) -> StepResult:
-        """A call is `settled` if a first step has already run as the loop."""
+        """Runs the call, which is `settled` if a first step has already run as the loop."""
         precision, refusal = _precision(call.inputs[0]), None
         with _under_autocast(self.cell, call, precision) as cast:
             if not _reason_for_loop(cast, self.strict):
@@ -184,11 +184,11 @@ class Recurrent(nn.Module):
         rest = call.after(first).window(*((0, at) if timing.reverse else (1, steps)), state)
         return joined([first, self._fused_or_not(rest, settled=True)], timing.reverse)
 
-    def _fused(self, call: CellCall, found: Found) -> StepResult:
-        fused, leaves, with_rows = found
+    def _fused(self, call: CellCall, match: Match) -> StepResult:
+        fused, leaves, batch_axes = match
         constants = [
             constant.movedim(axis, 0) if axis else constant
-            for k, axis in with_rows
+            for k, axis in batch_axes
             if isinstance(constant := call.constants[k], Tensor)
         ]
         seed = torch.get_rng_state() if fused.step.noises else None
@@ -204,19 +204,19 @@ class Recurrent(nn.Module):
             raise CellFailed(str(error).rstrip("."), "give it other values") from error
         return StepResult(outputs, state, fused.output_structure, fused.state_structure)
 
-    def _find_for_backend(self, call: CellCall, precision: torch.dtype) -> Found:
+    def _find_for_backend(self, call: CellCall, precision: torch.dtype) -> Match:
         if selection.forced() != "cuda":
             return self._find(call)
-        fused, leaves, with_rows = self._find(call, self._twin_tracer)
+        fused, leaves, batch_axes = self._find(call, self._twin_tracer)
         device = call.state[0].device
         leaves = [x.to(device) for x in leaves]  # a cell may hold scalars and indices on the CPU
-        return Found(fused.for_gpu(precision), leaves, with_rows)
+        return Match(fused.for_gpu(precision), leaves, batch_axes)
 
     @functools.cached_property
     def _twin_tracer(self) -> Tracer:
         return TwinTracer()
 
-    def _find(self, call: CellCall, tracer: Tracer | None = None) -> Found:
+    def _find(self, call: CellCall, tracer: Tracer | None = None) -> Match:
         if wrong := [part.dtype for part in call.state if part.dtype != torch.float32]:
             raise Unfusable(f"a part of its state is {wrong[0]}", "carry it as float32")
         return (tracer or self._tracer).find(call.example(self.cell), len(call.state[0]))
@@ -240,7 +240,7 @@ class Recurrent(nn.Module):
         return f"{module_name(self.cell)} cannot be fused: {refusal}"
 
     def _check_guess(self, call: CellCall) -> None:
-        """A cell that wants (h, c) would take the first two rows of one tensor for them."""
+        """Raises if the cell wants (h, c), for which it would take two sequences of h."""
         if not call.guessed or torch.compiler.is_compiling() or not call.inputs[0].is_cpu:
             return
         try:
@@ -296,7 +296,7 @@ def _takes_apart(error: BaseException | None) -> bool:
 
 
 def _reason_for_loop(call: CellCall, strict: bool) -> str | None:
-    """Why the kernels do not serve, whatever the cell."""
+    """Returns why the kernels do not serve, whatever the cell, or None."""
     x, tensors = call.inputs[0], [*call.inputs, *call.state]
     floats = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
     if selection.forced() == "reference":
@@ -318,7 +318,7 @@ def _reason_for_loop(call: CellCall, strict: bool) -> str | None:
 
 
 def _precision(x: Tensor) -> torch.dtype:
-    """That of autocast, if it is on and the kernels would run."""
+    """Returns autocast's dtype if it is on and the kernels would run, and else float32."""
     ours = x.is_cpu or (x.is_cuda and selection.forced() == "cuda")
     if ours and torch.is_autocast_enabled(x.device.type):
         return torch.get_autocast_dtype(x.device.type)
@@ -345,10 +345,10 @@ def _without_autocast(call: CellCall) -> Iterator[CellCall]:
 
 
 def _copies_containers(call: CellCall) -> bool:
-    """Whether a list or a dict among the constants would not be the caller's own."""
-    own = set(map(id, containers(call.passed)))
-    given = containers(with_leaves(call.passed, iter(call.constants)))
-    return any(id(each) not in own and not isinstance(each, tuple) for each in given)
+    """Returns whether a list or a dict among the constants would not be the caller's own."""
+    originals = set(map(id, containers(call.passed)))
+    passed = containers(with_leaves(call.passed, iter(call.constants)))
+    return any(id(each) not in originals and not isinstance(each, tuple) for each in passed)
 
 
 def _in_dtype_of(cell: nn.Module, call: CellCall) -> CellCall:

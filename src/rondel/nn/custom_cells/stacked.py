@@ -1,4 +1,4 @@
-"""Layers of a cell of one's own, stacked and in both directions."""
+"""Layers of a custom cell, stacked and in both directions."""
 
 from collections.abc import Callable, Sequence
 
@@ -98,8 +98,8 @@ class Stacked(Depth, nn.Module):
         lengths: Lengths | None = None,
         resets: Tensor | None = None,
     ) -> tuple[Tree, Tree]:
-        """As `Recurrent`. Of several inputs the first is the one that goes up through the layers;
-        every layer gets the others, and the constants."""
+        """Runs as `Recurrent.forward` does. Of several inputs the first is the one that goes up
+        through the layers; every layer gets the others, and the constants."""
         if under_torch_compile():
             eager = torch.compiler.disable(Stacked.forward)
             return eager(self, input, state, *constants, lengths=lengths, resets=resets)
@@ -108,50 +108,52 @@ class Stacked(Depth, nn.Module):
         if (packs := self._recurrents[0]._packed) and is_guarded(packs):
             arguments = self, input, state, *constants
             return frozen_call(Stacked.forward, *arguments, lengths=lengths, resets=resets)
-        given = read_sequences(input, lengths, resets, self.batch_first)
-        y, final = self._run(given, state, constants, lambda layer, call: layer._run(call))
-        return given.like_input(y), final
+        sequences = read_sequences(input, lengths, resets, self.batch_first)
+        y, final = self._run(sequences, state, constants, lambda layer, call: layer._run(call))
+        return sequences.like_input(y), final
 
     def _truncated(
         self, x: Tensor, state: Tree, lengths: Tensor | None, window: int
     ) -> tuple[Tensor, Tree]:
-        given = read_sequences(x, lengths, None, self.batch_first)
+        sequences = read_sequences(x, lengths, None, self.batch_first)
         y, final = self._run(
-            given, state, (), lambda layer, call: run_in_windows(layer._run, call, window)
+            sequences, state, (), lambda layer, call: run_in_windows(layer._run, call, window)
         )
         return y.transpose(0, 1) if self.batch_first else y, final
 
     def initial_state(self, rows: int) -> Tree:
-        """The default state of all layers."""
+        """Returns the default state of all layers, for a batch of `rows` sequences."""
         like = next(self.parameters(), torch.empty(0))
         each = [flatten(default_state(layer.cell, rows, like)) for layer in self._recurrents]
         parts = zip(*(leaves for leaves, _ in each), strict=True)
         return each[0][1].build(list(map(_stack_padded, parts)))
 
     def explain(self, input: Tree, state: Tree = None, *constants: object) -> str:
-        """What the first layer would fuse and hoist, or why it would not."""
-        given = read_sequences(input, None, None, self.batch_first).padded()
-        first = self._layer_states(state, given)[0]
-        return self._recurrents[0].explain(given.structure.build(given.inputs), first, *constants)
+        """Says what the first layer would fuse and hoist, or why it would not."""
+        sequences = read_sequences(input, None, None, self.batch_first).padded()
+        first = self._layer_states(state, sequences)[0]
+        return self._recurrents[0].explain(
+            sequences.structure.build(sequences.inputs), first, *constants
+        )
 
     def _run(
-        self, given: Sequences, state: Tree, constants: Sequence[object], run: RunCell
+        self, sequences: Sequences, state: Tree, constants: Sequence[object], run: RunCell
     ) -> tuple[Tensor, Tree]:
-        layers, states = self._recurrents, self._layer_states(state, given)
+        layers, states = self._recurrents, self._layer_states(state, sequences)
         structures: list[Structure] = []
 
         def run_layer(cells: slice, x: Tensor) -> tuple[Tensor, list[list[Tensor]]]:
-            fed = given._replace(inputs=[x, *given.inputs[1:]])
+            fed = sequences._replace(inputs=[x, *sequences.inputs[1:]])
             ys, finals = [], []
             for layer, initial in zip(layers[cells], states[cells], strict=True):
                 result = run(layer, layer._call(fed, initial, constants))
-                ys.append(self._output(layer.cell, result, 1 if given.packing else 2))
+                ys.append(self._output(layer.cell, result, 1 if sequences.packing else 2))
                 finals.append(result.state)
                 structures.append(result.state_structure)
             y = torch.cat(ys, -1) if self.bidirectional else ys[0]
             return y, finals
 
-        y, *final = self._through_layers(given.inputs[0], run_layer, _stacked)
+        y, *final = self._through_layers(sequences.inputs[0], run_layer, _stacked)
         return y, structures[0].build(final)
 
     def _output(self, cell: nn.Module, result: StepResult, axes: int) -> Tensor:
@@ -165,27 +167,31 @@ class Stacked(Depth, nn.Module):
             )
         return result.outputs[0]
 
-    def _layer_states(self, state: Tree, given: Sequences) -> list[Tree]:
-        """Each layer's, out of the stacked one."""
+    def _layer_states(self, state: Tree, sequences: Sequences) -> list[Tree]:
+        """Splits the stacked state into that of each layer and direction."""
         layers = self._recurrents
         if state is None:
             return [None] * len(layers)
         parts, structure = flatten(state)
         if not all(
-            isinstance(part, Tensor) and part.shape[:2] == (len(layers), given.rows)
+            isinstance(part, Tensor) and part.shape[:2] == (len(layers), sequences.batch)
             for part in parts
         ):
-            raise ValueError(f"state: expected tensors of shape [{len(layers)}, {given.rows}, ...]")
+            raise ValueError(
+                f"state: expected tensors of shape [{len(layers)}, {sequences.batch}, ...]"
+            )
         states = []
         for k, layer in enumerate(layers):
-            taken, shown = [part[k] for part in parts], structure
+            taken, layout = [part[k] for part in parts], structure
             if hasattr(layer.cell, "initial_state"):
-                defaults, shown = flatten(default_state(layer.cell, 1, given.inputs[0]), structure)
+                defaults, layout = flatten(
+                    default_state(layer.cell, 1, sequences.inputs[0]), structure
+                )
                 taken = [
                     part[..., : like.shape[-1]] if like.dim() > 1 else part
                     for part, like in zip(taken, defaults, strict=True)
                 ]
-            states.append(shown.build(taken))
+            states.append(layout.build(taken))
         return states
 
 
@@ -205,7 +211,7 @@ def _stack_padded(parts: Sequence[Tensor]) -> Tensor:
 def run_in_windows(
     run: Callable[[CellCall], StepResult], call: CellCall, length: int
 ) -> StepResult:
-    """One direction, without resets, with no gradient from one window to another."""
+    """Runs one direction, without resets, with no gradient from one window to another."""
     results, state, timing = [], call.state, call.timing
     for start in range(0, max(len(call.inputs[0]), 1), length)[:: -1 if timing.reverse else 1]:
         results.append(run(call.window(start, start + length, state)))

@@ -1,4 +1,4 @@
-"""Tracing a cell that lies on a GPU. Traces are made on the CPU, so they are made of its twin."""
+"""Tracing a cell that lies on a GPU. Traces are made on the CPU, so they are made of a copy."""
 
 import types
 import weakref
@@ -8,24 +8,24 @@ import torch
 from torch import Tensor, nn
 
 from rondel.tracing.example import Example
-from rondel.tracing.tracer import Found, Tracer
+from rondel.tracing.tracer import Match, Tracer
 
 
-class Twins:
+class CpuCopies:
     """Shallow copies of modules and containers, whose tensors are on the CPU and hold nothing."""
 
     def __init__(self) -> None:
-        self._twins: dict[int, object] = {}  # by the id of the original
-        self._tensors: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of the twin, both
+        self._copies: dict[int, object] = {}  # by the id of the original
+        self._tensors: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of the copy, both
 
     def of_module(self, module: nn.Module) -> nn.Module:
-        self._twins[id(module)] = twin = object.__new__(type(module))
-        vars(twin).update({name: self.of(member) for name, member in vars(module).items()})
-        return twin
+        self._copies[id(module)] = copy = object.__new__(type(module))
+        vars(copy).update({name: self.of(member) for name, member in vars(module).items()})
+        return copy
 
     def of(self, item: object) -> object:
-        if id(item) in self._twins:
-            return self._twins[id(item)]
+        if id(item) in self._copies:
+            return self._copies[id(item)]
         if isinstance(item, nn.Module):
             return self.of_module(item)
         if isinstance(item, types.MethodType):
@@ -38,41 +38,42 @@ class Twins:
             return type(item)(map(self.of, item))
         if not isinstance(item, Tensor) or type(item) not in (Tensor, nn.Parameter):
             return item
-        twin = torch.empty_like(item, device="cpu", requires_grad=item.requires_grad)
-        twin = nn.Parameter(twin, item.requires_grad) if isinstance(item, nn.Parameter) else twin
-        self._twins[id(item)], self._tensors[id(twin)] = twin, (twin, item)
-        return twin
+        copy = torch.empty_like(item, device="cpu", requires_grad=item.requires_grad)
+        copy = nn.Parameter(copy, item.requires_grad) if isinstance(item, nn.Parameter) else copy
+        self._copies[id(item)], self._tensors[id(copy)] = copy, (copy, item)
+        return copy
 
     def fill(self) -> None:
-        for twin, original in self._tensors.values():
-            twin.detach().copy_(original.detach())
+        for copy, original in self._tensors.values():
+            copy.detach().copy_(original.detach())
 
     def original(self, x: Tensor) -> Tensor:
         return self._tensors[id(x)][1] if id(x) in self._tensors else x
 
 
 class TwinTracer(Tracer):
-    """A replay reads no values, so weights leave the GPU only when a real step is taken."""
+    """Traces a copy on the CPU. A replay reads no values, so weights leave the GPU only when a real
+    step is taken."""
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return TwinTracer, ()
 
-    def find(self, example: Example, rows: int) -> Found:
-        twins = Twins()
+    def find(self, example: Example, batch: int) -> Match:
+        copies = CpuCopies()
         with torch.inference_mode(False):
-            cell, constants = twins.of_module(example.cell), _Constants(example, twins)
-        found = super().find(example._replace(cell=cell, constants=constants), rows)
-        return found._replace(leaves=list(map(twins.original, found.leaves)))
+            cell, constants = copies.of_module(example.cell), _Constants(example, copies)
+        match = super().find(example._replace(cell=cell, constants=constants), batch)
+        return match._replace(leaves=list(map(copies.original, match.leaves)))
 
-    def _look_again(self, example: Example, rows: int, key: object) -> Found:
+    def _look_again(self, example: Example, batch: int, key: object) -> Match:
         assert isinstance(example.constants, _Constants)
-        example.constants.twins.fill()
-        return super()._look_again(example, rows, key)
+        example.constants.copies.fill()
+        return super()._look_again(example, batch, key)
 
 
 class _Constants(list[object]):
-    """They bring the call's twins along, as threads may share the tracer."""
+    """A call's constants, which bring its copies along, as threads may share the tracer."""
 
-    def __init__(self, example: Example, twins: Twins) -> None:
-        super().__init__(map(twins.of, example.constants))
-        self.twins = twins
+    def __init__(self, example: Example, copies: CpuCopies) -> None:
+        super().__init__(map(copies.of, example.constants))
+        self.copies = copies

@@ -99,11 +99,11 @@ class Guard:
         self._made: dict[int, object] = {}
         self._refusal: Unfusable | None = None
 
-    def run(self, function: Callable[[], Result], own: Sequence[object] = ()) -> Result:
-        """Raises HasEffect. `own` are further objects that the function may change."""
+    def run(self, function: Callable[[], Result], changeable: Sequence[object] = ()) -> Result:
+        """Calls the function, or raises HasEffect. It may also change the `changeable` objects."""
         if sys.version_info[:2] > NEWEST_PYTHON:
             raise Unfusable("rondel does not know this Python's bytecode", "upgrade rondel")
-        self._made.update(zip(map(id, own), own, strict=True))
+        self._made.update(zip(map(id, changeable), changeable, strict=True))
         try:
             # A debugger's prompt runs with tracing off, unless it is turned on again like this.
             return sys.call_tracing(_bytecode.run, (function, self, self.plans.by_id, self._made))
@@ -156,10 +156,13 @@ class Guard:
             if not isinstance(getattr(Tensor, name, None), types.GetSetDescriptorType):
                 self._refuse(f"it sets the attribute {name} of a tensor", _CARRY_IT)
         elif id(target) not in self._made and not issubclass(type(target), FunctionCtx):
-            held = getattr(target, "__dict__", {})
+            attributes = getattr(target, "__dict__", {})
             is_unset = all(
                 each.get(name) is None
-                for each in (held, *(held.get(registry, {}) for registry in TENSOR_REGISTRIES))
+                for each in (
+                    attributes,
+                    *(attributes.get(registry, {}) for registry in TENSOR_REGISTRIES),
+                )
             )
             self._refuse(f"it changes {self._name(target, name)}", _CARRY_IT, is_unset)
 
@@ -345,7 +348,7 @@ class Guard:
             self._refuse(f"it changes {self._name(owner)}", _CARRY_IT, fills_cache)
 
     def _owns(self, target: object) -> bool:
-        """Whether the step made the target, or the object whose attributes it holds."""
+        """Returns whether the step made the target, or the object whose attributes it holds."""
         objects = (item for item in self._made.values() if not isinstance(item, Tensor | type))
         return id(target) in self._made or (
             type(target) is dict and any(getattr(x, "__dict__", None) is target for x in objects)
