@@ -2,11 +2,14 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
+
+from rondel.torch_private import any_autocast_enabled
+from rondel.tracing.structure import Tree
 
 Lengths = Tensor | Sequence[int] | int
 
@@ -16,52 +19,61 @@ warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=__nam
 
 class Arguments(NamedTuple):
     x: Tensor  # [T, N, D], or packed [frames, D]
-    state: list[Tensor]  # h and maybe c: [layers * directions, N, ...], in x's order of rows
+    state: list[Tensor]  # h and maybe c: [layers * directions, N, ...], in x's order of sequences
     lengths: Tensor | None
     batch_sizes: Tensor | None
     resets: Tensor | None  # [T, N]
 
 
 def read_arguments(
-    layer: nn.RNNBase, weight: Tensor, input: Any, hx: Any, lengths: Any, resets: Any
+    layer: nn.RNNBase,
+    weight: Tensor,
+    input: Tensor | PackedSequence,
+    hx: Tree,
+    lengths: Lengths | None,
+    resets: Tensor | None,
 ) -> Arguments:
     """Raises the kinds of error that torch's layers raise for the same mistakes."""
-    packed = isinstance(input, PackedSequence)
-    x = input.data if packed else input
+    packed = input if isinstance(input, PackedSequence) else None
+    x = input if packed is None else packed.data
     if not isinstance(x, Tensor):
         raise TypeError(f"input: expected a tensor or a PackedSequence, got {type(x).__name__}")
-    if packed and (lengths is not None or resets is not None):
-        raise ValueError("a PackedSequence takes no lengths or resets; pass a padded tensor")
-    if x.dim() != 2 and (packed or x.dim() != 3):
+    if packed:
+        check_packed_call(lengths, resets)
+    shape = x.shape
+    batched = len(shape) == 3
+    if len(shape) != 2 and (packed or not batched):
         expected = "2 dimensions" if packed else "2 or 3 dimensions"
-        raise ValueError(f"input: expected {expected}, got shape {list(x.shape)}")
-    if x.shape[-1] != layer.input_size:
+        raise ValueError(f"input: expected {expected}, got shape {list(shape)}")
+    if shape[-1] != layer.input_size:
         raise RuntimeError(
-            f"input: expected input_size {layer.input_size} on the last axis, got {x.shape[-1]}"
+            f"input: expected input_size {layer.input_size} on the last axis, got {shape[-1]}"
         )
     _check_kind("input", x, weight, ValueError)
 
     if packed:
-        state = _read_state(layer, weight, x, hx, [int(input.batch_sizes[0])])
-        if hx is not None and input.sorted_indices is not None:
-            state = [part.index_select(1, input.sorted_indices) for part in state]
-        return Arguments(x, state, None, input.batch_sizes, None)
+        state = _read_state(layer, weight, x, hx, [int(packed.batch_sizes[0])])
+        if hx is not None and packed.sorted_indices is not None:
+            state = [part.index_select(1, packed.sorted_indices) for part in state]
+        return Arguments(x, state, None, packed.batch_sizes, None)
 
-    batched = x.dim() == 3
     if resets is not None:
-        resets = _time_first(layer, read_resets(resets, x.shape[:-1], x.device), batched)
+        resets = _time_first(layer, read_resets(resets, shape[:-1], x.device), batched)
     x = _time_first(layer, x, batched)
-    state = _read_state(layer, weight, x, hx, [x.shape[1]] if batched else [])
+    batch = shape[0 if layer.batch_first else 1] if batched else 1
+    state = _read_state(layer, weight, x, hx, [batch] if batched else [])
     if not batched:
         state = [part.unsqueeze(1) for part in state]
     if lengths is not None:
-        lengths = read_lengths(lengths, x.shape[1], batched)
+        lengths = read_lengths(lengths, batch, batched)
     return Arguments(x, state, lengths, None, resets)
 
 
-def write_results(layer: nn.RNNBase, input: Any, y: Tensor, state: Sequence[Tensor]) -> Any:
+def write_results(
+    layer: nn.RNNBase, input: Tensor | PackedSequence, y: Tensor, state: Sequence[Tensor]
+) -> tuple[Tree, Tree]:
     """Gives the output and the final state the form that `input` had."""
-    output: Any = y
+    output: Tensor | PackedSequence = y
     if isinstance(input, PackedSequence):
         output = PackedSequence(y, input.batch_sizes, input.sorted_indices, input.unsorted_indices)
         if input.unsorted_indices is not None:
@@ -82,19 +94,17 @@ def _time_first(layer: nn.RNNBase, tensor: Tensor, batched: bool) -> Tensor:
 def _check_kind(name: str, tensor: Tensor, weight: Tensor, error: type[Exception]) -> None:
     if not (tensor.is_cpu and weight.is_cpu) and tensor.device != weight.device:
         raise RuntimeError(f"{name}: expected device {weight.device}, got {tensor.device}")
-    if tensor.dtype != weight.dtype and not (
-        tensor.is_floating_point() and torch._C._is_any_autocast_enabled()
-    ):
+    if tensor.dtype != weight.dtype and not (tensor.is_floating_point() and any_autocast_enabled()):
         raise error(f"{name}: expected the layer's dtype {weight.dtype}, got {tensor.dtype}")
 
 
 def _read_state(
-    layer: nn.RNNBase, weight: Tensor, x: Tensor, hx: Any, rows: list[int]
+    layer: nn.RNNBase, weight: Tensor, x: Tensor, hx: Tree, batch_shape: list[int]
 ) -> list[Tensor]:
     count = layer.num_layers * (2 if layer.bidirectional else 1)
-    shapes = [[count, *rows, layer.proj_size or layer.hidden_size]]
+    shapes = [[count, *batch_shape, layer.proj_size or layer.hidden_size]]
     if layer.mode == "LSTM":
-        shapes.append([count, *rows, layer.hidden_size])
+        shapes.append([count, *batch_shape, layer.hidden_size])
     if hx is None:
         return [x.new_zeros(*shape, dtype=weight.dtype) for shape in shapes]
     pair = layer.mode == "LSTM"
@@ -113,20 +123,25 @@ def _read_state(
     return parts
 
 
-def read_lengths(given: Lengths, rows: int, batched: bool) -> Tensor:
-    """The engine checks the values, as a test of them here would split a compiled graph."""
-    lengths = given if isinstance(given, Tensor) else torch.tensor(given, device="cpu")
+def check_packed_call(lengths: Lengths | None, resets: Tensor | None) -> None:
+    if lengths is not None or resets is not None:
+        raise ValueError("a PackedSequence takes no lengths or resets; pass a padded tensor")
+
+
+def read_lengths(lengths: Lengths, batch: int, batched: bool) -> Tensor:
+    """Checks shape and dtype. Backends check the values, which here would split a graph."""
+    lengths = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths, device="cpu")
     if not batched and lengths.dim() == 0:
         lengths = lengths.unsqueeze(0)
-    if lengths.dim() != 1 or lengths.shape[0] != rows:
-        raise ValueError(f"lengths: expected shape [{rows}], got {list(lengths.shape)}")
-    if (lengths.is_floating_point() or lengths.dtype == torch.bool) and rows > 0:
+    if lengths.dim() != 1 or lengths.shape[0] != batch:
+        raise ValueError(f"lengths: expected shape [{batch}], got {list(lengths.shape)}")
+    if (lengths.is_floating_point() or lengths.dtype == torch.bool) and batch > 0:
         raise ValueError(f"lengths: expected integers, got {lengths.dtype}")
     return lengths.long()
 
 
-def read_resets(given: Tensor, shape: torch.Size, device: torch.device) -> Tensor:
-    resets = torch.as_tensor(given, device=device)
+def read_resets(resets: Tensor, shape: torch.Size, device: torch.device) -> Tensor:
+    resets = torch.as_tensor(resets, device=device)
     if resets.dtype != torch.bool:
         raise ValueError(f"resets: expected torch.bool, got {resets.dtype}")
     if resets.shape != shape:

@@ -1,16 +1,16 @@
 """A plain copy of what a layer computes now, for saving, exporting and inspecting it."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from rondel.nn.layers import GRU, LSTM, RNN
 from rondel.nn.stack import Stack
-from rondel.nn.steps import GRUCell, LSTMCell, RNNCell
+from rondel.nn.steps import WEIGHTS, GRUCell, LSTMCell, RNNCell
 from rondel.nn.swap import Bridge
 from rondel.parsing import parsing
+from rondel.torch_private import forward_pre_hooks, weight_names
 
 _KINDS = (Stack, Bridge, nn.RNN, nn.LSTM, nn.GRU, RNNCell, LSTMCell, GRUCell)
 _FORWARDS = [vars(kind)["forward"] for kind in (*_KINDS, nn.RNNCell, nn.LSTMCell, nn.GRUCell)]
@@ -18,12 +18,12 @@ _SETTINGS = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "
 
 
 def is_plain_layer(module: nn.Module) -> bool:
-    """Whether it is one of the layers or cells, with no forward of its own."""
+    """Returns whether it is one of the layers or cells, with no forward of its own."""
     return type(module).forward in _FORWARDS and "forward" not in vars(module)
 
 
 def snapshot(layer: object, dtype: torch.dtype) -> Stack:
-    """Of a layer or a cell: on the CPU, in eval mode, with no hooks and no gradients."""
+    """Copies a layer or a cell to the CPU, in eval mode, with no hooks and no gradients."""
     if not isinstance(layer, nn.RNNBase | nn.RNNCellBase):
         raise TypeError(
             f"layer: expected an RNN, LSTM or GRU, or its cell, got {type(layer).__name__}"
@@ -34,7 +34,7 @@ def snapshot(layer: object, dtype: torch.dtype) -> Stack:
     try:
         with torch.no_grad():
             layer.eval()
-            if layer._forward_pre_hooks:  # in which pruning and the like compute the weights
+            if forward_pre_hooks(layer):  # in which pruning and the like compute the weights
                 layer(next(layer.parameters()).new_zeros(1, layer.input_size))
             names = _names(layer)
             weights = {
@@ -56,16 +56,16 @@ def snapshot(layer: object, dtype: torch.dtype) -> Stack:
 
 
 def _names(layer: nn.RNNBase | nn.RNNCellBase) -> dict[str, str]:
-    """Of a layer's weights, and what this one calls them."""
+    """Maps the name of each weight in a layer to its name in this layer or cell."""
     if isinstance(layer, nn.RNNBase):
-        return {name: name for name in layer._flat_weights_names}
-    names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: 4 if layer.bias else 2]
+        return {name: name for names in weight_names(layer) for name in names}
+    names = WEIGHTS[: 4 if layer.bias else 2]
     return {f"{name}_l0": name for name in names}
 
 
-def assemble(cell: str, weights: Mapping[str, Tensor], **settings: Any) -> Stack:
-    """The layer, without gradients, that has these weights. `cell` is the engine's name for it."""
-    kinds: dict[str, tuple[Any, dict[str, Any]]] = {
+def assemble(cell: str, weights: Mapping[str, Tensor], **settings: object) -> Stack:
+    """Returns the layer, without gradients, that has these weights. `cell` is as `Stack.cell`."""
+    kinds: dict[str, tuple[Callable[..., Stack], dict[str, object]]] = {
         "rnn_tanh": (RNN, {}),
         "rnn_relu": (RNN, {"nonlinearity": "relu"}),
         "lstm": (LSTM, {}),

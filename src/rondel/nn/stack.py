@@ -2,8 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -18,48 +17,65 @@ from rondel.nn.depth import Depth, check_probability, check_wiring
 from rondel.nn.frozen_call import frozen_call, is_guarded
 from rondel.nn.recast import OPTIONS, acts_as_torch, options_beyond_torch
 from rondel.nn.truncation import run_cut
+from rondel.torch_private import (
+    any_autocast_enabled,
+    parameters_of,
+    replace_weights,
+    transformed,
+    weight_names,
+)
 from rondel.tracing.structure import Tree
 
+Device = torch.device | str | int | None
 Run = Callable[[Call], Sequence[Tensor]]
 
 
 class Stack(Depth, Accelerated, nn.RNNBase):
-    """Not a subclass of nn.LSTM, nn.GRU or nn.RNN, at which torch.compile splits its graph."""
+    """The base of the built-in layers. It is not a subclass of nn.LSTM, nn.GRU or nn.RNN, at which
+    torch.compile splits its graph."""
 
     recurrent_dropout: float
     weight_dropout: float
     layer_norm: bool
     recompute: bool
     reset_after: bool
-    _products = torch.float32  # on a CPU, outside autocast
+    _products = torch.float32  # the dtype of the matmuls on a CPU, outside autocast
 
-    def _build(self, mode: str, *sizes: Any, device: Any, dtype: Any, **options: Any) -> None:
-        """`sizes` are RNNBase's arguments after `mode`."""
-        _check_options(options)
+    def _build(
+        self,
+        mode: str,
+        *sizes: float,
+        device: Device,
+        dtype: torch.dtype | None,
+        **options: object,
+    ) -> None:
+        """Initialises the layer. `sizes` are RNNBase's arguments after `mode`."""
         self.__dict__.update(OPTIONS | options)
+        _check_options(self)
         # On the meta device torch checks its arguments and draws no random numbers.
-        nn.RNNBase.__init__(self, mode, *sizes, device="meta")  # type: ignore[misc]
-        self._parameters.clear()
-        self._all_weights = []
-        for layer, width in enumerate(self._widths()[:-1]):
-            for suffix in self._suffixes(layer):
-                shapes = self._shapes(width)
-                self._all_weights.append([name + suffix for name in shapes])
-                for name, shape in shapes.items():
-                    empty = torch.empty(shape, device=device, dtype=dtype)
-                    self.register_parameter(name + suffix, nn.Parameter(empty))
-        self._flat_weights_names = [name for names in self._all_weights for name in names]
-        self._init_flat_weights()
+        nn.RNNBase.__init__(self, mode, *sizes, device="meta")  # type: ignore[misc, arg-type]
+        weights: list[dict[str, nn.Parameter]] = []
+
+        def add_cell(layer: int, reverse: bool, width: int) -> int:
+            suffix = f"_l{layer}_reverse" if reverse else f"_l{layer}"
+            weights.append({})
+            for name, shape in self._shapes(width).items():
+                empty = torch.empty(shape, device=device, dtype=dtype)
+                weights[-1][name + suffix] = nn.Parameter(empty)
+            return self.proj_size or self.hidden_size
+
+        self._lay_out(add_cell)
+        replace_weights(self, weights)
         self.reset_parameters()
 
     @property
     def output_size(self) -> int:
         """The width of the output."""
-        return self._widths()[-1]
+        return self._lay_out(lambda *cell: self.proj_size or self.hidden_size)
 
     @property
     def cell(self) -> str:
-        """The engine's name for the cell."""
+        """The backends' name for the cell."""
         return self.mode.lower() if self.reset_after else "gru_cho"
 
     def reset_parameters(self) -> None:
@@ -88,11 +104,11 @@ class Stack(Depth, Accelerated, nn.RNNBase):
         lengths: Lengths | None = None,
         resets: Tensor | None = None,
     ) -> str:
-        """Which kernel a call with these arguments would run, and why."""
+        """Says which kernel a call with these arguments would run, and why."""
         weights = self._weights()
-        given = read_arguments(self, weights[0][0], input, hx, lengths, resets)
-        call = self._call(0, given.x, given, weights, False)
-        return selection.describe(given.x, call, self._plain(given))
+        arguments = read_arguments(self, weights[0][0], input, hx, lengths, resets)
+        call = self._call(self._cells_of(0), arguments.x, arguments, weights, False)
+        return selection.describe(arguments.x, call, self._plain(arguments))
 
     def forward(
         self,
@@ -104,9 +120,10 @@ class Stack(Depth, Accelerated, nn.RNNBase):
     ) -> tuple[Tree, Tree]:
         """Returns the output and the final state, shaped as torch's layer shapes them.
 
-        `lengths` gives each row's steps, in any order, zeros allowed. Outputs past a row's end
-        are 0, and its final state is the one at its end. `resets` holds a boolean for each frame:
-        True zeroes the row's state, in every layer, between the frame before and this one.
+        `lengths` gives each sequence's time steps, in any order, zeros allowed. Outputs past its
+        end are 0, and its final state is the one at that end. `resets` holds a boolean for each
+        frame: True zeroes the sequence's state, in every layer, between the frame before and this
+        one.
         """
         if isinstance(input, torch.fx.Proxy):
             return through_fx(self, input, hx, lengths=lengths, resets=resets)
@@ -114,92 +131,100 @@ class Stack(Depth, Accelerated, nn.RNNBase):
             return frozen_call(Stack.forward, self, input, hx, lengths=lengths, resets=resets)
         weights = self._weights()
         check_call(self, weights[0][0])
-        given = read_arguments(self, weights[0][0], input, hx, lengths, resets)
-        if selection.torch_serves(given.x) and self._plain(given) and not dispatch.transformed():
-            y, *state = self._run_torch(given, weights)
+        arguments = read_arguments(self, weights[0][0], input, hx, lengths, resets)
+        if selection.torch_serves(arguments.x) and self._plain(arguments) and not transformed():
+            y, *state = self._run_torch(arguments, weights)
         else:
-            y, *state = self._run(given, weights)
+            y, *state = self._run(arguments, weights)
         return write_results(self, input, y, state)
 
     def _truncated(
         self, x: Tensor, state: Tree, lengths: Tensor | None, window: int
     ) -> tuple[Tensor, Tree]:
         weights = self._weights()
-        given = read_arguments(self, weights[0][0], x, state, lengths, None)
-        y, *final = self._run(given, weights, functools.partial(run_cut, length=window))
+        arguments = read_arguments(self, weights[0][0], x, state, lengths, None)
+        y, *final = self._run(arguments, weights, functools.partial(run_cut, length=window))
         return write_results(self, x, y, final)
 
     def _weights(self) -> list[list[Tensor]]:
-        """Read once a call, as attributes: pruning and parametrisations compute them."""
-        held: Any = self._parameters  # ten times quicker to ask than a module's attributes
+        """Returns each cell's weights. A call reads them once, as pruning and parametrisations
+        compute them."""
+        parameters = parameters_of(self)
         return [
-            [held[n] if n in held else getattr(self, n) for n in ns] for ns in self._all_weights
+            [parameters[n] if n in parameters else getattr(self, n) for n in ns]
+            for ns in weight_names(self)
         ]
 
-    def _plain(self, given: Arguments) -> bool:
-        """Whether one call of torch's operator can do the same."""
+    def _plain(self, arguments: Arguments) -> bool:
+        """Returns whether one call of torch's operator can do the same."""
         if torch.jit.is_tracing():
-            return given.lengths is None and given.resets is None and acts_as_torch(self)
-        steps = len(given.x if given.batch_sizes is None else given.batch_sizes)
+            return arguments.lengths is None and arguments.resets is None and acts_as_torch(self)
+        steps = len(arguments.x if arguments.batch_sizes is None else arguments.batch_sizes)
         return steps <= cudnn.MOST_STEPS and acts_as_torch(self)
 
-    def _run_torch(self, given: Arguments, weights: list[list[Tensor]]) -> Sequence[Tensor]:
-        """Autocast would run cuDNN in float16 even where bfloat16 was asked for, and without a
-        scaled loss the gradients would underflow. So then the layer keeps its own dtype."""
-        device, dropout = given.x.device.type, self.dropout if self.training else 0.0
+    def _run_torch(self, arguments: Arguments, weights: list[list[Tensor]]) -> Sequence[Tensor]:
+        """Runs torch's operator. Autocast would run cuDNN in float16 even where bfloat16 was asked
+        for, and without a scaled loss the gradients would underflow. So then the layer keeps its
+        own dtype."""
+        device, dropout = arguments.x.device.type, self.dropout if self.training else 0.0
         layers = cudnn.Layers(
             self.cell, weights, self.bias, self.bidirectional, dropout, self.training
         )
-        x, state, *steps = given
+        x, state, *steps = arguments
         if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != torch.float16:
             x, *state = (tensor.to(weights[0][0].dtype) for tensor in (x, *state))
             with torch.autocast(device, enabled=False):
-                return self._run_torch(given._replace(x=x, state=state), weights)
-        found = cudnn.run_layers(layers, x, state, *steps)
+                return self._run_torch(arguments._replace(x=x, state=state), weights)
+        results = cudnn.run_layers(layers, x, state, *steps)
         if torch.jit.is_tracing() or (dropout and self.num_layers > 1):  # whose masks are torch's
-            return found
+            return results
 
         def again(inputs: Sequence[Tensor]) -> list[Tensor]:
             rest = iter(inputs[1 + len(state) :])
-            same = given._replace(x=inputs[0], state=list(inputs[1 : 1 + len(state)]))
+            same = arguments._replace(x=inputs[0], state=list(inputs[1 : 1 + len(state)]))
             regrouped = [[next(rest) for _ in direction] for direction in weights]
             return self._run(same, regrouped, lambda call: reference.forward(call)[0])
 
         flat = [weight for direction in weights for weight in direction]
-        return cudnn.twice_differentiable(found, [x, *state, *flat], again)
+        return cudnn.twice_differentiable(results, [x, *state, *flat], again)
 
     def _run(
-        self, given: Arguments, weights: list[list[Tensor]], run: Run | None = None
+        self, arguments: Arguments, weights: list[list[Tensor]], run: Run | None = None
     ) -> list[Tensor]:
-        """`run` stands in for the engine."""
+        """Returns the output and the final state's parts. `run` stands in for the backend."""
         dtype = weights[0][0].dtype
 
-        def run_layer(layer: int, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-            call = self._call(layer, x, given, weights, self.training)
+        def run_layer(cells: slice, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+            call = self._call(cells, x, arguments, weights, self.training)
             if self._packed and not run:
-                y, *final = self._packed.run(call, layer)
+                y, *final = self._packed.run(call, cells.start)
             else:
                 y, *final = (run or dispatch.run)(call)
             return y, final
 
-        x, finals = self._through_layers(given.x, run_layer)
-        state = finals[0] if len(finals) == 1 else map(torch.cat, zip(*finals, strict=True))
-        return [result if result.dtype == dtype else result.to(dtype) for result in (x, *state)]
+        results = self._through_layers(arguments.x, run_layer, _concatenated)
+        return [result if result.dtype == dtype else result.to(dtype) for result in results]
 
     def _call(
-        self, layer: int, x: Tensor, given: Arguments, weights: list[list[Tensor]], training: bool
+        self,
+        cells: slice,
+        x: Tensor,
+        arguments: Arguments,
+        weights: list[list[Tensor]],
+        training: bool,
     ) -> Call:
-        directions = 2 if self.bidirectional else 1
-        places = slice(layer * directions, (layer + 1) * directions)
-        state = given.state if self.num_layers == 1 else [part[places] for part in given.state]
+        state = (
+            arguments.state if self.num_layers == 1 else [part[cells] for part in arguments.state]
+        )
         inputs = [x, *state]
-        for weight_ih, weight_hh, *others in weights[places]:
+        for weight_ih, weight_hh, *others in weights[cells]:
             if training and self.weight_dropout:
                 weight_hh = F.dropout(weight_hh, self.weight_dropout)
             inputs += [weight_ih, weight_hh, *others]
-        dtype = torch.float64 if inputs[-1].dtype == torch.float64 else torch.float32
-        precision = self._products if x.is_cpu else inputs[-1].dtype
-        if torch._C._is_any_autocast_enabled() and dtype == torch.float32:
+        weight_dtype = inputs[-1].dtype
+        dtype = torch.float64 if weight_dtype == torch.float64 else torch.float32
+        precision = self._products if x.is_cpu else weight_dtype
+        if any_autocast_enabled() and dtype == torch.float32:
             device = "cuda" if x.is_cuda else "cpu"
             precision = (
                 torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else precision
@@ -208,12 +233,12 @@ class Stack(Depth, Accelerated, nn.RNNBase):
         masks = None
         if training and self.recurrent_dropout:
             masks = F.dropout(inputs[0].new_ones(state[0].shape), self.recurrent_dropout)
-        names = " ".join(self._all_weights[0]).replace("_l0", "")
+        names = " ".join(weight_names(self)[0]).replace("_l0", "")
         return Call(
             inputs,
-            given.lengths,
-            given.batch_sizes,
-            given.resets,
+            arguments.lengths,
+            arguments.batch_sizes,
+            arguments.resets,
             masks,
             self.cell,
             names,
@@ -221,18 +246,9 @@ class Stack(Depth, Accelerated, nn.RNNBase):
             precision,
         )
 
-    def _suffixes(self, layer: int) -> list[str]:
-        return [f"_l{layer}", f"_l{layer}_reverse"][: 2 if self.bidirectional else 1]
-
-    def _widths(self) -> list[int]:
-        """Of each layer's input, and of the last one's output."""
-        widths = [self.input_size]
-        for layer in range(self.num_layers):
-            widths.append(self._next_width(layer, widths[-1], self.proj_size or self.hidden_size))
-        return widths
-
     def _shapes(self, width: int) -> dict[str, tuple[int, ...]]:
-        """One direction's parameters: torch's, in its order, and then the norms."""
+        """Returns the shapes of one direction's parameters: torch's, in its order, and then the
+        norms."""
         hidden = self.hidden_size
         gates = {"LSTM": 4, "GRU": 3}.get(self.mode, 1) * hidden
         shapes: dict[str, tuple[int, ...]] = {
@@ -250,12 +266,16 @@ class Stack(Depth, Accelerated, nn.RNNBase):
         return shapes
 
 
-def _check_options(options: dict[str, Any]) -> None:
-    check_wiring(options["skip"], options["merge"])
+def _concatenated(finals: list[list[Tensor]]) -> Iterable[Tensor]:
+    return finals[0] if len(finals) == 1 else map(torch.cat, zip(*finals, strict=True))
+
+
+def _check_options(layer: Stack) -> None:
+    check_wiring(layer.skip, layer.merge)
     for name in ("recurrent_dropout", "weight_dropout"):
-        check_probability(name, options[name])
-    if options["layer_norm"] and not options.get("reset_after", True):
+        check_probability(name, getattr(layer, name))
+    if layer.layer_norm and not layer.reset_after:
         raise ValueError(
             "layer_norm=True cannot go with reset_after=False: the norm spans all gates of one "
-            "recurrent product, and Cho's form has two"
+            "recurrent matmul, and Cho's form has two"
         )

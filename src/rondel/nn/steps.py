@@ -3,51 +3,60 @@
 import torch
 from torch import Tensor, nn
 
-from rondel.backends import dispatch
 from rondel.backends.selection import forced
 from rondel.backends.step import run_step
 from rondel.nn.accelerated import Accelerated, through_fx
 from rondel.nn.frozen_call import frozen_call, is_guarded
+from rondel.torch_private import (
+    count_dispatch_modes,
+    function_mode_enabled,
+    jit_tracing,
+    parameters_of,
+    transformed,
+)
 
 _ORDINARY = {Tensor, nn.Parameter, type(None)}
-_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 class Step(Accelerated):
-    """What the three cells share."""
+    """The base of the three cells, which takes a time step on the kernels."""
 
     hidden_size: int
 
     def _on_kernels(
         self, cell: str, x: Tensor, h: Tensor | None, c: Tensor | None
     ) -> tuple[Tensor, ...] | None:
-        """The new state, or None for all that torch's cell must do, or refuse in its own words."""
+        """Returns the new state, or None for all that torch's cell must do, or refuse in its own
+        words."""
         if _is_watched():
             return None
-        held = self._parameters  # ten times quicker to ask than a module's attributes
-        weights = [held[name] if name in held else getattr(self, name) for name in _WEIGHTS]
-        given = [x, h, c, *weights]
-        if not _ORDINARY.issuperset(map(type, given)) or x.dtype != torch.float32 or not x.is_cpu:
+        parameters = parameters_of(self)
+        weights = [
+            parameters[name] if name in parameters else getattr(self, name) for name in WEIGHTS
+        ]
+        tensors = [x, h, c, *weights]
+        if not _ORDINARY.issuperset(map(type, tensors)) or x.dtype != torch.float32 or not x.is_cpu:
             return None
         try:
             if x.dim() != 1:
-                return run_step(cell, x, self.hidden_size, given, self._packed)
-            given[:3] = (part if part is None else part[None] for part in given[:3])
-            state = run_step(cell, x[None], self.hidden_size, given, self._packed)
+                return run_step(cell, x, self.hidden_size, tensors, self._packed)
+            tensors[:3] = (part if part is None else part[None] for part in tensors[:3])
+            state = run_step(cell, x[None], self.hidden_size, tensors, self._packed)
         except (ValueError, TypeError, BufferError):  # the binding checks types, devices and shapes
             return None
         return tuple(part[0] for part in state)
 
 
 def _is_watched() -> bool:
-    """Whether something follows or changes torch's operations, and so needs to see them."""
+    """Returns whether something follows or changes torch's operations, and so needs to see them."""
     return (
         torch.compiler.is_compiling()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
+        or function_mode_enabled()
+        or count_dispatch_modes() > 0
+        or jit_tracing()
         or torch.is_autocast_enabled("cpu")
-        or dispatch.transformed()
+        or transformed()
         or forced() == "reference"
     )
 

@@ -20,6 +20,7 @@ from rondel.nn.layers import GRU, LSTM, RNN
 from rondel.nn.recast import OPTIONS, as_torch, check_restorable, class_of, recast
 from rondel.nn.stack import Stack
 from rondel.nn.steps import GRUCell, LSTMCell, RNNCell
+from rondel.torch_private import REGISTRIES, weight_attributes
 from rondel.tracing.structure import Tree
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -31,7 +32,7 @@ _OURS: dict[type, type] = {
 }
 _SETTINGS = (
     *("mode", "input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout"),
-    *("bidirectional", "proj_size", "training", "_all_weights", "_packed"),
+    *("bidirectional", "proj_size", "training", "_packed"),
 )
 # What a Stack has, and torch's layers have not.
 _RESERVED = {*OPTIONS, *dir(Stack)} - {*dir(nn.LSTM), *dir(Accelerated)}
@@ -97,7 +98,7 @@ def _torchs(kind: type) -> type:
 
 
 def _subclasses(kind: type) -> tuple[type, ...]:
-    """The classes that come before torch's."""
+    """Returns the classes that come before torch's in the MRO."""
     return kind.__mro__[: kind.__mro__.index(_torchs(kind))]
 
 
@@ -115,9 +116,10 @@ def _reaches_torchs_forward(module: nn.Module) -> bool:
 
 
 def _is_bridged(module: nn.Module) -> bool:
-    """Whether it cannot become a Stack: for a forward of its own, or a name that a Stack uses."""
+    """Returns whether it cannot become a Stack: for a forward of its own, or a name that a Stack
+    uses."""
     names = {name for base in _subclasses(class_of(module)) for name in vars(base)}
-    names.update(vars(module), module._modules, module._parameters, module._buffers)
+    names.update(vars(module), *(getattr(module, registry) for registry in REGISTRIES))
     return "forward" in names or not names.isdisjoint(_RESERVED)
 
 
@@ -136,17 +138,16 @@ class Bridge(Accelerated, nn.RNNBase):
     ) -> tuple[Tree, Tree]:
         if isinstance(input, torch.fx.Proxy):
             needs_torchs_layers("torch.fx, for a subclass,")
-        self._update_flat_weights()
-        weights = dict(zip(self._flat_weights_names, self._flat_weights, strict=True))
         layer = object.__new__(self._ours)
         settings = {name: getattr(self, name) for name in _SETTINGS}
-        vars(layer).update(OPTIONS, **settings, _parameters=weights)
+        vars(layer).update(OPTIONS, **settings, **weight_attributes(self))
         return layer.forward(input, hx, lengths=lengths, resets=resets)
 
 
 @functools.cache
 def _accelerated(kind: type, bridged: bool) -> type:
-    """rondel's class for one of torch's. A subclass keeps what it defines, but for its kernels."""
+    """Returns rondel's class for one of torch's. A subclass keeps what it defines, but for its
+    kernels."""
     theirs = _torchs(kind)
     ours = _OURS[theirs]
     if kind is theirs and not bridged:
@@ -170,5 +171,6 @@ def _accelerated(kind: type, bridged: bool) -> type:
 
 
 def _blank(kind: type, bridged: bool = False) -> nn.Module:
-    """For pickle, which cannot find a class that was made at run time by its name."""
+    """Returns an empty instance for pickle, which cannot find a class that was made at run time by
+    its name."""
     return object.__new__(_accelerated(kind, bridged))

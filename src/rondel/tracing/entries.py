@@ -7,7 +7,8 @@ window that it writes as its result.
 from typing import Any, NamedTuple
 
 import torch
-from torch._ops import OpOverload
+
+from rondel.torch_private import OpOverload, mutates
 
 
 class Window(NamedTuple):
@@ -32,11 +33,11 @@ class Entry(NamedTuple):
 
     @property
     def mutates(self) -> bool:
-        return self.operator._schema.is_mutable
+        return mutates(self.operator)
 
     @property
     def windows(self) -> list[Window]:
-        """Those among its arguments."""
+        """The windows among its arguments."""
         nested = (
             arg if isinstance(arg, list) else [arg] for arg in (*self.args, *self.kwargs.values())
         )

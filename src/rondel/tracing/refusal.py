@@ -8,14 +8,20 @@ from types import FrameType
 import numpy as np
 import torch
 
+from rondel.torch_private import MODULE_CALLS
+
 _RONDEL = Path(__file__).parent.parent
-_ROOMS = [_RONDEL / room for room in ("engine", "tracing", "nn", "export")]
+_PACKAGES = [_RONDEL / name for name in ("backends", "tracing", "nn", "export")]
 _DEPENDENCIES = [Path(package.__file__ or "").parent for package in (np, torch)]
-_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (*_DEPENDENCIES, *_ROOMS))
+_LIBRARIES = (
+    *(f"{folder}{os.sep}" for folder in (*_DEPENDENCIES, *_PACKAGES)),
+    str(_RONDEL / "torch_private.py"),
+)
 
 
 class Unfusable(BaseException):
-    """No Exception, so that a cell's own `except` cannot swallow it."""
+    """The cell cannot be fused. It is no Exception, so that the cell's `except` cannot swallow
+    it."""
 
     def __init__(self, problem: str, remedy: str, line: str = "") -> None:
         super().__init__(f"{problem}{f' ({line})' if line else ''}; {remedy}")
@@ -30,7 +36,7 @@ class CellFailed(Unfusable):
 
 
 class MixesRows(Unfusable):
-    """One row's results depend on the others."""
+    """One sequence's results depend on the others."""
 
 
 class HasEffect(Unfusable):
@@ -43,12 +49,18 @@ class FillsCache(HasEffect):
 
 def depends_on_rows() -> Unfusable:
     return Unfusable(
-        "what it computes depends on the number of rows", "use that number for shapes only"
+        "what it computes depends on the batch size", "use that number for shapes only"
     )
 
 
 def mixes_rows(what: str) -> Unfusable:
-    return MixesRows(f"{what} mixes rows", "work on each row alone, or do it outside the cell")
+    return MixesRows(f"{what} mixes rows", "work on each sequence alone, or do it outside the cell")
+
+
+def summary(error: Exception) -> str:
+    """Returns the error's class and the first line of its message."""
+    first_line = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
 
 
 def _is_library(frame: FrameType) -> bool:
@@ -57,7 +69,7 @@ def _is_library(frame: FrameType) -> bool:
 
 
 def _users_frame() -> tuple[FrameType | None, int]:
-    """The innermost one that runs the user's code, and its level."""
+    """Returns the innermost frame that runs the user's code, and its level."""
     frame: FrameType | None = sys._getframe(2)
     level = 1
     while frame and _is_library(frame):
@@ -74,7 +86,7 @@ def called_library_function() -> str:
     """Names the Python function of a library that the user's code is now calling, if any."""
     frame, name = sys._getframe(), ""
     while _is_library(frame) and frame.f_back:
-        hidden = frame.f_code.co_name in ("_call_impl", "_wrapped_call_impl")
+        hidden = frame.f_code.co_name in (call.__name__ for call in MODULE_CALLS)
         if not hidden and not frame.f_code.co_filename.startswith(str(_RONDEL)):
             name = frame.f_code.co_qualname
         frame = frame.f_back
@@ -82,5 +94,5 @@ def called_library_function() -> str:
 
 
 def callers_level() -> int:
-    """The stacklevel at which a warning points to the user's code."""
+    """Returns the stacklevel at which a warning points to the user's code."""
     return _users_frame()[1]

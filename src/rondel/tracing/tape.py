@@ -7,12 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.autograd.function import BackwardCFunction
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from rondel._bytecode import unwatched
 from rondel.backends.reference.evaluate import Known
+from rondel.torch_private import (
+    CPP_FUNCTION,
+    DispatchMode,
+    OpOverload,
+    mutates,
+    without_function_modes,
+)
 from rondel.tracing.entries import CustomFunction, Entry, Window
 from rondel.tracing.example import Example
 from rondel.tracing.functions import CheckedRecording, changes_in_place, tensors_in
@@ -29,23 +34,19 @@ _INDEXING = ("index", "index_select", "gather", "index_put", "index_put_", "inde
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
 
-class Tape(TorchDispatchMode):
-    """Runs a step on made-up rows, and refuses before anything of the user's is changed.
+class Tape(DispatchMode):
+    """Runs a step on a made-up batch, and refuses before anything of the user's is changed.
 
     Attributes:
         watchable: Whether all that decides the entries shows in the calls of torch's functions.
             It does not if the step reads a weight's values, or runs TorchScript.
     """
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it would import it, which takes seconds
-
     def __init__(
-        self, example: Example, rows: int, lines: bool, guard: Guard | None = None
+        self, example: Example, batch: int, lines: bool, guard: Guard | None = None
     ) -> None:
         super().__init__()
-        self.rows, self.watchable = rows, True
+        self.rows, self.watchable = batch, True
         self.entries: list[Entry | CustomFunction] = []
         self.lines: dict[int, str] = {}  # by an entry's id
         self.results: list[Window] = []
@@ -59,10 +60,10 @@ class Tape(TorchDispatchMode):
         self._tracked: set[int] = set()  # by id: what gets a gradient, though it has no grad_fn
         self._functions: dict[BackwardCFunction, tuple[CustomFunction, list[Tensor]]] = {}
 
-        given = example.tensors(rows)
-        self.given = [self._new_buffer(tensor, True) for tensor in given]
+        arguments = example.tensors(batch)
+        self.given = [self._new_buffer(tensor, True) for tensor in arguments]
         self._read_only.update(window.buffer for window in self.given)
-        self.recording = CheckedRecording(given, self, guard)
+        self.recording = CheckedRecording(arguments, self, guard)
         self._refusal: Unfusable | None = None
         with self:
             try:
@@ -83,7 +84,7 @@ class Tape(TorchDispatchMode):
 
     @property
     def signature(self) -> tuple[object, ...]:
-        """Equal for tapes that give the same program."""
+        """A value that is equal for tapes that give the same program."""
         calls = self.recording.tokens
         entries = repr(self.entries)  # as NaN != NaN
         return entries, self.given, self.leaf_windows, self.results, self.watchable, calls
@@ -96,7 +97,7 @@ class Tape(TorchDispatchMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> object:
-        with torch._C.DisableTorchFunction(), self.refusing():
+        with without_function_modes(), self.refusing():
             return self._record(operator, args, kwargs or {})
 
     @contextlib.contextmanager
@@ -112,7 +113,7 @@ class Tape(TorchDispatchMode):
         return id(x) in self._buffers and self._buffers[id(x)][0] not in self._read_only
 
     def varies(self, x: Tensor) -> bool:
-        """Whether a tensor depends on more than weights."""
+        """Returns whether a tensor depends on more than weights."""
         return self._buffers.get(id(x), (None,))[0] in self._varying
 
     def finish(self, result: StepResult) -> None:
@@ -134,12 +135,12 @@ class Tape(TorchDispatchMode):
         name, tensors = operator.overloadpacket.__name__, tensors_in([*args, *kwargs.values()])
         if operator is aten.lift_fresh.default:
             return self._literal(args[0])
-        own_args = tuple(
+        entry_args = tuple(
             self._argument(arg, i > 0 and name in _INDEXING) for i, arg in enumerate(args)
         )
-        own_kwargs = {key: self._argument(arg, False) for key, arg in kwargs.items()}
-        mutates = operator._schema.is_mutable and torch.Tag.inplace_view not in operator.tags
-        if mutates:
+        entry_kwargs = {key: self._argument(arg, False) for key, arg in kwargs.items()}
+        in_place = mutates(operator) and torch.Tag.inplace_view not in operator.tags
+        if in_place:
             self._check_mutation(name, args, kwargs)
         self._check_operator(operator, name, args, kwargs)
 
@@ -149,29 +150,45 @@ class Tape(TorchDispatchMode):
         several = isinstance(answer, tuple | list)
         made = list(answer) if several else [answer]
         if not tensors_in(made):
-            if name == "_linalg_check_errors":
-                self._check_errors_of(self._window(args[0]))
-            elif name in ("_assert_async", "_print"):
-                raise Unfusable(f"it calls {name}", "do that outside the cell")
-            if tensors and answer is not None and not several:
-                self.note_values_read("item" if name == "_local_scalar_dense" else name, tensors)
-            return answer
-        if not mutates and self._are_views(made, tensors):
-            return answer
-        varying = draws or any(self._buffers[id(x)][0] in self._varying for x in tensors)
-        if mutates:
-            results: list[Window | None] = [self._geometry(args[0])]
-            if varying:
-                self._varying.add(self._buffers[id(args[0])][0])
-        else:
-            results = [x if x is None else self._new_buffer(x, varying) for x in made]
-        if name == "clone" and args[0].requires_grad and (args[0].is_conj() or args[0].is_neg()):
-            self._tracked.add(id(made[0]))  # torch copies such a view below autograd
-        if not mutates and tensors and _share_memory(made[0], tensors[0]):
-            # A view as another type got a buffer of its own, which a write would not reach.
-            self._read_only.update(self._buffers[id(x)][0] for x in (made[0], tensors[0]))
-        self._append(Entry(operator, own_args, own_kwargs, tuple(results), several))
+            self._check_other_answer(name, tensors, answer)
+        elif in_place or not self._are_views(made, tensors):
+            varying = draws or any(map(self.varies, tensors))
+            if in_place:
+                results = self._written(args[0], varying)
+            else:
+                results = self._new_results(name, made, tensors, varying)
+            self._append(Entry(operator, entry_args, entry_kwargs, results, several))
         return answer
+
+    def _check_other_answer(self, name: str, tensors: Sequence[Tensor], answer: object) -> None:
+        """Handles an operator that returns no tensor, and so checks, prints or reads values."""
+        if name == "_linalg_check_errors":
+            self._check_errors_of(self._window(tensors[0]))
+        elif name in ("_assert_async", "_print"):
+            raise Unfusable(f"it calls {name}", "do that outside the cell")
+        if tensors and not isinstance(answer, tuple | list | None):
+            self.note_values_read("item" if name == "_local_scalar_dense" else name, tensors)
+
+    def _written(self, x: Tensor, varying: bool) -> tuple[Window | None, ...]:
+        """Returns the results of an operator that wrote into `x`."""
+        if varying:
+            self._varying.add(self._buffers[id(x)][0])
+        return (self._geometry(x),)
+
+    def _new_results(
+        self, name: str, made: Sequence[Tensor | None], tensors: Sequence[Tensor], varying: bool
+    ) -> tuple[Window | None, ...]:
+        """Gives each tensor that an operator made a buffer."""
+        results = tuple(x if x is None else self._new_buffer(x, varying) for x in made)
+        if not tensors or made[0] is None:
+            return results
+        source = tensors[0]
+        if name == "clone" and source.requires_grad and (source.is_conj() or source.is_neg()):
+            self._tracked.add(id(made[0]))  # torch copies such a view below autograd
+        if _share_memory(made[0], source):
+            # A view as another type got a buffer of its own, which a write would not reach.
+            self._read_only.update(self._buffers[id(x)][0] for x in (made[0], source))
+        return results
 
     def _append(self, entry: Entry | CustomFunction) -> None:
         self.entries.append(entry)
@@ -276,7 +293,7 @@ class Tape(TorchDispatchMode):
             self._adopt(x)
         function = x.grad_fn
         if (
-            type(function).__name__ == "CppFunction"
+            type(function).__name__ == CPP_FUNCTION
             and self._buffers[id(x)][0] not in self._read_only
         ):
             raise Unfusable(
@@ -292,7 +309,8 @@ class Tape(TorchDispatchMode):
         return self._geometry(x)
 
     def _adopt(self, x: Tensor) -> None:
-        """A tensor that no operator made: a leaf, or another name for memory that one did make."""
+        """Takes in a tensor that no operator made: a leaf, or another name for memory that one did
+        make."""
         for tensor in self._tensors:
             if self._buffers[id(tensor)][0] not in self._read_only and _share_memory(tensor, x):
                 self._are_views([x], [tensor])
@@ -340,12 +358,12 @@ class Tape(TorchDispatchMode):
     ) -> None:
         windows = {k: self._new_buffer(seed, True) for k, seed in seeds.items()}
         forward, self.entries, self._in_backward = self.entries, [], True
-        found = run(function, seeds)
+        gradients = run(function, seeds)
         if function in self._functions:  # or else nothing reads its results
             entry, results = self._functions[function]
             entry.seeds.extend(windows[x.output_nr] for x in results)
             each = zip(
-                found if isinstance(found, tuple) else [found],
+                gradients if isinstance(gradients, tuple) else [gradients],
                 function.needs_input_grad,
                 strict=False,
             )

@@ -14,14 +14,19 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 
 from rondel._bytecode import unwatched
+from rondel.torch_private import (
+    any_autocast_enabled,
+    count_results,
+    set_grad_mode,
+    without_dispatch_modes,
+    without_saved_tensor_hooks,
+)
 from rondel.tracing.example import Example
-from rondel.tracing.purity.guard import Guard
+from rondel.tracing.purity.guard import Guard, Plans
 from rondel.tracing.refusal import Unfusable
 from rondel.tracing.structure import StepResult
-from rondel.tracing.trial import without_saved_tensor_hooks
 
 Token = object
 Function = Callable[..., Any]  # any of torch's
@@ -32,8 +37,6 @@ _IMMUTABLE = (
     *(str, type, range, type(...), enum.Enum),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator),
 )
-_SET_GRAD_MODE = torch._C._set_grad_enabled
-_any_autocast = torch._C._is_any_autocast_enabled
 
 
 class _Mismatch(BaseException):
@@ -58,7 +61,7 @@ class _Watch(TorchFunctionMode):
         self, function: Function, args: Sequence[object], kwargs: dict[str, object] | None
     ) -> list[Token]:
         tokens: list[Token] = [function, torch.is_grad_enabled()]
-        if _any_autocast():
+        if any_autocast_enabled():
             tokens.append(_autocast())
         self._describe(args, tokens)
         if kwargs:
@@ -108,22 +111,23 @@ def _autocast() -> torch.dtype | None:
 def run_backward(
     function: BackwardCFunction, seeds: dict[int, Tensor], guard: Guard | None
 ) -> object:
-    """`seeds` are the gradients of an autograd.Function's results, by their places."""
-    gradients = list(map(seeds.get, range(len(function._input_metadata))))  # type: ignore[attr-defined]
+    """Runs an autograd.Function's backward. `seeds` are its results' gradients, by their places."""
+    gradients = list(map(seeds.get, range(count_results(function))))
     return guard.run(lambda: function.apply(*gradients)) if guard else function.apply(*gradients)
 
 
 class Recording(_Watch):
-    """It takes in the backward of each autograd.Function, which may read settings of its own."""
+    """Runs a step and records it, with the backward of each autograd.Function, which may read
+    settings of its own."""
 
-    def __init__(self, given: Sequence[Tensor], guard: Guard | None) -> None:
-        super().__init__({id(tensor): k for k, tensor in enumerate(given)})
+    def __init__(self, arguments: Sequence[Tensor], guard: Guard | None) -> None:
+        super().__init__({id(tensor): k for k, tensor in enumerate(arguments)})
         self.guard = guard
         if guard:
             guard.numbers = self.numbers
         self.calls: list[list[Token]] = []
         self.answers: list[object] = []
-        self.tensors, self.given = list(given), list(given)
+        self.tensors, self.arguments = list(arguments), list(arguments)
         # For each autograd.Function its results, and the seeds of its backward.
         self.functions: list[tuple[list[Tensor], dict[int, Tensor]]] = []
         self.tokens: list[Token] = []
@@ -131,7 +135,7 @@ class Recording(_Watch):
     def run(self, example: Example) -> StepResult:
         modes = torch.is_grad_enabled(), _autocast()
         with self:
-            result = example.step(self.given, self.guard)
+            result = example.step(self.arguments, self.guard)
         if modes != (torch.is_grad_enabled(), _autocast()):
             raise Unfusable("it leaves torch's grad mode changed", "set that in a with block")
         self.finish(result)
@@ -170,7 +174,7 @@ class Recording(_Watch):
         kwargs: dict[str, Any] | None = None,
     ) -> object:
         self.calls.append(self._call(function, args, kwargs))
-        # For one row alone `contiguous` may return the tensor itself, which would get no number.
+        # For a batch of 1 `contiguous` may return the tensor itself, which would get no number.
         answer = self.execute(
             _contiguous_view if function is Tensor.contiguous else function, args, kwargs or {}
         )
@@ -191,18 +195,19 @@ def _contiguous_view(x: Tensor, **options: torch.memory_format) -> Tensor:
 
 
 def seed_for(result: Tensor) -> Tensor:
-    with _disable_current_modes():
+    with without_dispatch_modes():
         return torch.ones_like(result).requires_grad_().clone()
 
 
 class Script:
     """A recording without its data: each tensor has a stand-in that takes no memory."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, plans: Plans) -> None:
+        self._plans = plans
         self._stand_ins = {id(x): _stand_in(x) for x in (*recording.tensors, *recording.leaves)}
         self.calls, self.answers = recording.calls, self._replaced(recording.answers)
         self.numbers = {id(self._stand_ins[key]): n for key, n in recording.numbers.items()}
-        self._given = self._replaced(recording.given)
+        self._arguments = self._replaced(recording.arguments)
         self._functions = [
             (id(self._stand_ins[id(results[0])]), {k: self._replaced(seeds[k]) for k in seeds})
             for results, seeds in recording.functions
@@ -218,18 +223,19 @@ class Script:
         return self._stand_ins[id(item)] if isinstance(item, Tensor) else item
 
     def replay(self, example: Example) -> list[Tensor] | None:
-        """The step's leaves, if it does just what was recorded."""
+        """Returns the step's leaves if it does just what was recorded, and else None."""
         if not self._functions:  # which alone would save tensors for backward
             return self._replay(example)
         with without_saved_tensor_hooks():
             return self._replay(example)
 
     def _replay(self, example: Example) -> list[Tensor] | None:
-        watch, guard, mode = _Replay(self), Guard(example.cell), torch.is_grad_enabled()
+        watch, mode = _Replay(self), torch.is_grad_enabled()
+        guard = Guard(example.cell, self._plans)
         guard.numbers = watch.numbers
         try:
             with watch:
-                result = example.step(self._given, guard)
+                result = example.step(self._arguments, guard)
             watch.expect(watch._ending(result))
             for made, seeds in self._functions:
                 function = watch.made[made].grad_fn
@@ -240,7 +246,7 @@ class Script:
         except (_Mismatch, Unfusable, Exception):
             return None
         finally:
-            _SET_GRAD_MODE(mode)
+            set_grad_mode(mode)
         return None if watch.has_left else watch.leaves
 
 
@@ -271,7 +277,7 @@ class _Replay(_Watch):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> object:
-        if function is _SET_GRAD_MODE:
+        if function is set_grad_mode:
             tokens = self._call(function, args, kwargs)
             function(*args)
             return self.expect(tokens)

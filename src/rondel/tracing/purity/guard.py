@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
 from rondel import _bytecode
+from rondel.torch_private import TENSOR_REGISTRIES, ScriptMethod
 from rondel.tracing.purity import natives
 from rondel.tracing.purity.bytecode import NEWEST_PYTHON, checks, stack_depths
 from rondel.tracing.purity.torchscript import script_effect
@@ -40,7 +41,7 @@ _NULL, _UNKNOWN = _bytecode.NULL, object()
 _NO_KEYWORDS: Keywords = {}
 _BOUND = (types.BuiltinFunctionType, types.MethodWrapperType)
 _UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)
-_SCRIPTS = (torch.jit.ScriptFunction, torch._C.ScriptMethod)
+_SCRIPTS = (torch.jit.ScriptFunction, ScriptMethod)
 _NUMPY_FUNCTION, _MEMOISED = type(np.sum), type(functools.cache(abs))
 _PLAIN = (Tensor, nn.Parameter, tuple, torch.Size, int, float)
 # For speed: the first operands that a check would let pass, as instances of these, or themselves.
@@ -57,10 +58,27 @@ _HARMLESS_IDS["call"] |= {
 }
 _CARRY_IT = "carry that in the state, or return it"
 
-# By the id of a code object, which is kept alive.
-_plans: dict[int, object] = {}
-_planned: list[types.CodeType] = []
-_memoised: weakref.WeakSet[types.CodeType] = weakref.WeakSet()  # with an lru_cache
+
+class Plans:
+    """The guards' cache of which instructions to check, in each function that a cell has run."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[int, object] = {}  # of a code object
+        self.memoised = weakref.WeakSet[types.CodeType]()  # the code behind an lru_cache
+        self._codes: list[types.CodeType] = []  # which keeps those ids taken
+
+    def add(self, code: types.CodeType, plan: object) -> None:
+        if len(self._codes) >= _MOST_PLANS:
+            self.by_id.clear()
+            self._codes.clear()
+        self._codes.append(code)
+        self.by_id[id(code)] = plan
+
+    def note_memoised(self, code: types.CodeType) -> None:
+        """Drops a plan that does not check what the function returns."""
+        if code not in self.memoised:
+            self.memoised.add(code)
+            self.by_id.pop(id(code), None)
 
 
 class Guard:
@@ -72,7 +90,8 @@ class Guard:
         numbers: The watch's numbers of tensors, by id. Those from outside have none, or a negative.
     """
 
-    def __init__(self, cell: nn.Module) -> None:
+    def __init__(self, cell: nn.Module, plans: Plans) -> None:
+        self.plans = plans
         self.constructing: type | None = None
         self.ran_script = False
         self.numbers: Mapping[int, int] = {}
@@ -80,14 +99,14 @@ class Guard:
         self._made: dict[int, object] = {}
         self._refusal: Unfusable | None = None
 
-    def run(self, function: Callable[[], Result], own: Sequence[object] = ()) -> Result:
-        """Raises HasEffect. `own` are further objects that the function may change."""
+    def run(self, function: Callable[[], Result], changeable: Sequence[object] = ()) -> Result:
+        """Calls the function, or raises HasEffect. It may also change the `changeable` objects."""
         if sys.version_info[:2] > NEWEST_PYTHON:
             raise Unfusable("rondel does not know this Python's bytecode", "upgrade rondel")
-        self._made.update(zip(map(id, own), own, strict=True))
+        self._made.update(zip(map(id, changeable), changeable, strict=True))
         try:
             # A debugger's prompt runs with tracing off, unless it is turned on again like this.
-            return sys.call_tracing(_bytecode.run, (function, self, _plans, self._made))
+            return sys.call_tracing(_bytecode.run, (function, self, self.plans.by_id, self._made))
         finally:
             self._made.clear()
             if self._refusal:  # even if the step caught it
@@ -99,14 +118,10 @@ class Guard:
             entries = list[object]([None] * (len(code.co_code) // 2))
             plan = entries, stack_depths(code)
             for offset, (method, *rest) in checks(code):
-                if method == "returning" and code not in _memoised:
+                if method == "returning" and code not in self.plans.memoised:
                     continue
                 entries[offset // 2] = getattr(Guard, method), _HARMLESS_IDS[method], *rest
-        if len(_planned) >= _MOST_PLANS:
-            _plans.clear()
-            _planned.clear()
-        _planned.append(code)
-        _plans[id(code)] = plan
+        self.plans.add(code, plan)
         return plan
 
     def constructed(self, instance: object) -> None:
@@ -141,10 +156,13 @@ class Guard:
             if not isinstance(getattr(Tensor, name, None), types.GetSetDescriptorType):
                 self._refuse(f"it sets the attribute {name} of a tensor", _CARRY_IT)
         elif id(target) not in self._made and not issubclass(type(target), FunctionCtx):
-            held = getattr(target, "__dict__", {})
+            attributes = getattr(target, "__dict__", {})
             is_unset = all(
                 each.get(name) is None
-                for each in (held, held.get("_buffers", {}), held.get("_parameters", {}))
+                for each in (
+                    attributes,
+                    *(attributes.get(registry, {}) for registry in TENSOR_REGISTRIES),
+                )
             )
             self._refuse(f"it changes {self._name(target, name)}", _CARRY_IT, is_unset)
 
@@ -290,9 +308,8 @@ class Guard:
         if issubclass(kind, functools.partial):
             self._call(callee.func, (*callee.args, *args), {**callee.keywords, **keywords})
         elif kind is _MEMOISED:
-            if (code := getattr(callee.__wrapped__, "__code__", None)) and code not in _memoised:
-                _memoised.add(code)
-                _plans.pop(id(code), None)
+            if code := getattr(callee.__wrapped__, "__code__", None):
+                self.plans.note_memoised(code)
             self._call(callee.__wrapped__, args, keywords)
         elif kind is np.ufunc:
             self._check_out(args[callee.nin :], keywords)
@@ -331,7 +348,7 @@ class Guard:
             self._refuse(f"it changes {self._name(owner)}", _CARRY_IT, fills_cache)
 
     def _owns(self, target: object) -> bool:
-        """Whether the step made the target, or the object whose attributes it holds."""
+        """Returns whether the step made the target, or the object whose attributes it holds."""
         objects = (item for item in self._made.values() if not isinstance(item, Tensor | type))
         return id(target) in self._made or (
             type(target) is dict and any(getattr(x, "__dict__", None) is target for x in objects)
