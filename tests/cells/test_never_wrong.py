@@ -405,6 +405,6 @@ def test_explain_says_what_is_hoisted():
     )
     assert rondel.Recurrent(cell).explain(X, H).split("\n  ")[1:] == [
         "once a call, in torch: tril",
-        "hoisted before the loop: product 3×3",
-        "in the loop: product 3×6, 2 other operations",
+        "hoisted before the loop: matmul 3×3",
+        "in the loop: matmul 3×6, 2 other operations",
     ]

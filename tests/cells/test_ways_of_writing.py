@@ -263,7 +263,7 @@ def test_outputs_that_are_no_state():
     cell, x, h = cell_of(step), torch.randn(T, N, D), torch.randn(N, H)
     assert_equals_the_loop(cell, x, h, lengths=[6, 2, 0, 5, 6])
     lines = rondel.Recurrent(cell).explain(x, h)
-    assert "hoisted after the loop: product 12×12" in lines
+    assert "hoisted after the loop: matmul 12×12" in lines
     assert "after the loop, in torch: sort" in lines
 
 

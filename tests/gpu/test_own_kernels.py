@@ -18,7 +18,8 @@ from triton_rig import DEVICE, GPU, MARKS, EveryOperation, needs_gpu, rig, sever
 import rondel
 from rondel.backends.triton import passes
 from rondel.backends.triton.pieces import Division
-from rondel.ir.values import POINTWISE, Program, make, source
+from rondel.ir.ops import POINTWISE, Axis, Indices, Op
+from rondel.ir.values import Program, make, source
 from rondel.nn.custom_cells.cell_arguments import read_sequences
 from rondel.nn.custom_cells.program_cell import as_program, storable_copy
 
@@ -242,8 +243,8 @@ def test_all_around_the_kernels_stays_on_the_device(monkeypatch):
 def test_explain_says_what_runs(several_blocks):
     assert explained(rondel.cells.MGU(3, 20), torch.zeros(1, 1, 3)).splitlines() == [
         "cuda: fused into Triton kernels of 2 block(s) a tile that meet 2 time(s) a step",
-        "  before the loop, in torch: product",
-        "  in the loop: product 20×20, product 20×20, 4 other operations",
+        "  before the loop, in torch: matmul",
+        "  in the loop: matmul 20×20, matmul 20×20, 4 other operations",
     ]
 
 
@@ -274,14 +275,14 @@ def test_what_the_kernels_cannot_serve_is_refused(cell, dtype, reason):
         layer(torch.zeros(1, 1, 2, dtype=dtype, device=DEVICE))
 
 
-@pytest.mark.parametrize("op, attrs", [("print", ()), ("repeat", (1, "1; print()", 1))])
+@pytest.mark.parametrize("op, attrs", [(Op.COPY, ()), (Op.REPEAT, Axis(1, "1; print()", 1))])
 def test_only_known_names_and_whole_numbers_reach_the_source(op, attrs):
-    value = make(op, 1, [source("state", 0, 1)], attrs)
+    value = make(op, 1, [source(Op.STATE, 0, 1)], attrs)
     with pytest.raises(RuntimeError, match="cuda backend cannot serve"):
         Division(Program((1,), (), (), (), (value,)))
 
 
 def test_an_index_that_repeats_without_measure_is_refused():
-    value = make("scatter", 5000, [source("state", 0, 5000)], (0,) * 5000)
+    value = make(Op.SCATTER, 5000, [source(Op.STATE, 0, 5000)], Indices((0,) * 5000))
     with pytest.raises(RuntimeError, match="more than 16,777,216 places"):
         Division(Program((1,), (), (), (), (value,)))

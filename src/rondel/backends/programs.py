@@ -18,6 +18,7 @@ from rondel.backends.reference.loop import Timing, run_loop
 from rondel.backends.triton.launch import LaunchConfig, Operands, run_pass
 from rondel.backends.triton.passes import cuts, for_inference, passes_of, with_resets
 from rondel.backends.triton.tiling import tilings
+from rondel.ir.ops import Op
 from rondel.ir.values import Program, Value, order, source
 
 Item = TypeVar("Item")
@@ -27,7 +28,7 @@ class Kernel:
     """A program, and its code for each set of gradients that has been asked for."""
 
     def __init__(self, program: Program) -> None:
-        self.program = program
+        self.program, self.sources = program, _sources(program)
         self._codes: dict[tuple[tuple[bool, ...] | None, bool], _core.Code] = {}
 
     def __call__(
@@ -53,7 +54,7 @@ class Kernel:
     def code(self, wanted: tuple[bool, ...] | None, restarts: bool) -> _core.Code:
         """`wanted` has a flag for each input, constant and weight; None is for inference."""
         if (wanted, restarts) not in self._codes:
-            program, sources = self.program, _sources(self.program)
+            program, sources = self.program, self.sources
             asked = (
                 {leaf for leaf, want in zip(sources, wanted, strict=True) if want}
                 if wanted
@@ -91,7 +92,7 @@ class GpuKernel(Kernel):
 
 
 def _sources(program: Program) -> list[Value]:
-    kinds = {"input": program.inputs, "constant": program.constants, "weight": program.weights}
+    kinds = {Op.INPUT: program.inputs, Op.CONSTANT: program.constants, Op.WEIGHT: program.weights}
     return [source(kind, k, n) for kind in kinds for k, n in enumerate(kinds[kind])]
 
 
@@ -163,7 +164,9 @@ class _Run(NamedTuple):
         used = [y for y, dy in zip(program.outputs, d_results, strict=False) if dy is not None]
         if len(used) == len(program.outputs):
             return wanted
-        read = {value.attrs[0] for value in order([*used, *program.states]) if value.op == "weight"}
+        read = {
+            value.position for value in order([*used, *program.states]) if value.op is Op.WEIGHT
+        }
         first = len(wanted) - len(program.weights)
         return [want and (k < first or k - first in read) for k, want in enumerate(wanted)]
 
@@ -193,15 +196,15 @@ class _Run(NamedTuple):
         inputs, state, constants, restart, weights = self.split(tensors)
         if packing := self.timing.packing:
             inputs = list(map(packing.pad, inputs))
-        fixed = named("constant", constants, program.constants)
-        fixed |= named("weight", weights, program.weights)
+        fixed = named(Op.CONSTANT, constants, program.constants)
+        fixed |= named(Op.WEIGHT, weights, program.weights)
         rows, count = inputs[0].shape[1], len(program.outputs)
 
         def step(
             t: int, frame: Sequence[Tensor], state: Sequence[Tensor]
         ) -> tuple[list[Tensor], list[Tensor]]:
-            sources = fixed | named("input", frame, program.inputs)
-            sources |= named("state", state, [part.width for part in program.states])
+            sources = fixed | named(Op.INPUT, frame, program.inputs)
+            sources |= named(Op.STATE, state, [part.width for part in program.states])
             found = zip(evaluate(program.results, sources, frame[0]), program.results, strict=True)
             results = [x.reshape(-1, value.width).expand(rows, -1) for x, value in found]
             return results[:count], results[count:]

@@ -2,15 +2,14 @@
 
 import functools
 import itertools
-import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
 from rondel.ir import values
+from rondel.ir.ops import Axis, Block, Bmm, Indices, Op, Recalled, Rule
 from rondel.ir.values import (
-    Block,
     Program,
     Value,
     join,
@@ -23,11 +22,9 @@ from rondel.ir.values import (
     repeat,
     source,
     substitute,
-    where,
 )
 
 Piece = tuple[int, Value]  # a contribution to a gradient, from this offset on
-Formula = Callable[..., Sequence[Value | None]]
 
 
 class MatrixGradient(NamedTuple):
@@ -53,88 +50,50 @@ def recalled(value: Value) -> Value:
     """A forward value, as backward reads it."""
     if value.depends < values.Depends.INPUT:
         return value
-    return make("recalled", value.width, [source("record", -1, 0)], (value,))
-
-
-def _maximum(g: Value, y: Value, a: Value, b: Value) -> list[Value]:
-    return [pointwise("maximum_back", g, a, b), pointwise("maximum_back", g, b, a)]
-
-
-def _bell(g: Value, a: Value, height: float) -> list[Value]:
-    return [pointwise("exp", -(a * a)) * (height / math.sqrt(math.pi)) * g]
-
-
-def _power(g: Value, y: Value, a: Value, b: Value) -> list[Value]:
-    slope = where(b, g * b * pointwise("pow", a, b - 1.0), 0.0)
-    flat = pointwise("equal", a, 0.0) * (b >= 0.0)
-    return [slope, where(flat, 0.0, g * y * pointwise("log", a))]
-
-
-# From the gradient g of the result y, and the operands, to the operands' gradients.
-_POINTWISE: dict[str, Formula] = {
-    "add": lambda g, y, a, b: [g, g],
-    "sub": lambda g, y, a, b: [g, -g],
-    "mul": lambda g, y, a, b: [g * b, g * a],
-    "div": lambda g, y, a, b: [g / b, -(g / b * y)],
-    "pow": _power,
-    "fmod": lambda g, y, a, b: [g, g * pointwise("round", (y - a) / b)],
-    "maximum": _maximum,
-    "minimum": lambda g, y, a, b: _maximum(g, y, a, b)[::-1],
-    "where": lambda g, y, c, a, b: [None, where(c, g, 0.0), where(c, 0.0, g)],
-    "abs": lambda g, y, a: [g * ((a > 0.0) - (a < 0.0))],
-    "sqrt": lambda g, y, a: [g * 0.5 / y],
-    "exp": lambda g, y, a: [g * y],
-    "expm1": lambda g, y, a: [g * (y + 1.0)],
-    "log": lambda g, y, a: [g / a],
-    "log1p": lambda g, y, a: [g / (a + 1.0)],
-    "sin": lambda g, y, a: [g * pointwise("cos", a)],
-    "cos": lambda g, y, a: [-(g * pointwise("sin", a))],
-    "atan": lambda g, y, a: [g / (a * a + 1.0)],
-    "erf": lambda g, y, a: _bell(g, a, 2),
-    "erfc": lambda g, y, a: _bell(g, a, -2),
-    "relu": lambda g, y, a: [pointwise("relu_back", g, y)],
-    "softplus": lambda g, y, a: [g * pointwise("sigmoid", a)],
-    "sigmoid": lambda g, y, a: [pointwise("sigmoid_back", g, y)],
-    "tanh": lambda g, y, a: [pointwise("tanh_back", g, y)],
-}
+    return make(Op.RECALLED, value.width, [source(Op.RECORD, -1, 0)], Recalled(value))
 
 
 def _contract(value: Value, g: Value, a: Value, b: Value) -> list[Value]:
-    groups, m, k, n, a_transposed, b_transposed = value.attrs
+    groups, m, k, n, a_transposed, b_transposed = value.attributes(Bmm)
     if a_transposed:
-        d_a = values.contract(b, g, (groups, k, n, m), (b_transposed, True))
+        d_a = values.contract(b, g, (groups, k, n, m), (bool(b_transposed), True))
     else:
         d_a = values.contract(g, b, (groups, m, n, k), (False, not b_transposed))
     if b_transposed:
-        return [d_a, values.contract(g, a, (groups, n, m, k), (True, a_transposed))]
+        return [d_a, values.contract(g, a, (groups, n, m, k), (True, bool(a_transposed)))]
     return [d_a, values.contract(a, g, (groups, k, m, n), (not a_transposed, False))]
 
 
 def _operand_gradients(value: Value, g: Value) -> Sequence[Value | None]:
     y, args = recalled(value), [recalled(arg) for arg in value.args]
     match value.op:
-        case "repeat":
-            return [values.reduce("sum", g, *value.attrs[1:])]
-        case "sum":
-            return [repeat(g, *value.attrs[1:])]
-        case "max":
-            winners = pointwise("equal", args[0], repeat(y, *value.attrs[1:]))
-            share = g / values.reduce("sum", winners, *value.attrs[1:])
-            return [winners * repeat(share, *value.attrs[1:])]
-        case "lerp":  # forward may keep the difference, in place of both ends
-            return [(1.0 - args[2]) * g, g * args[2], recalled(value.args[1] - value.args[0]) * g]
-        case "gather":
-            return [make("scatter", args[0].width, [g], value.attrs)]
-        case "contract":
+        case Op.REPEAT:
+            axis = value.attributes(Axis)
+            return [values.reduce(Op.SUM, g, axis.times, axis.inner)]
+        case Op.SUM:
+            axis = value.attributes(Axis)
+            return [repeat(g, axis.times, axis.inner)]
+        case Op.MAX:
+            _, times, inner = value.attributes(Axis)
+            winners = pointwise(Op.EQUAL, args[0], repeat(y, times, inner))
+            share = g / values.reduce(Op.SUM, winners, times, inner)
+            return [winners * repeat(share, times, inner)]
+        case Op.GATHER:
+            return [make(Op.SCATTER, args[0].width, [g], Indices(value.indices))]
+        case Op.BMM:
             return _contract(value, g, *args)
-        case "product":
-            return [values.product(g, args[2:], [block.transposed() for block in value.attrs]), g]
-        case "custom":
-            gradients = value.attrs[0].gradients
-            given = [g, recalled(value.args[0]), *args[1 + len(gradients) :]]
-            named = {source("argument", i, arg.width): arg for i, arg in enumerate(given)}
+        case Op.MATMUL:
+            return [values.product(g, args[2:], [block.transposed() for block in value.blocks]), g]
+        case Op.CUSTOM:
+            gradients = value.attributes(Rule).gradients
+            read = [g, recalled(value.args[0]), *args[1 + len(gradients) :]]
+            named = {source(Op.ARGUMENT, i, arg.width): arg for i, arg in enumerate(read)}
             return [None, *substitute(gradients, named)]
-    return _POINTWISE[value.op](g, y, *args)
+        case Op.LERP:  # forward may keep the difference, in place of both ends
+            start, end, _ = value.args
+            args[:2] = number(0, value.width), recalled(end - start)
+    assert value.op.derivative is not None
+    return value.op.derivative(g, y, *args)
 
 
 def _total(pieces: Sequence[Piece], width: int) -> Value:
@@ -152,11 +111,11 @@ def _total(pieces: Sequence[Piece], width: int) -> Value:
 
 
 def _contributions(value: Value, pieces: Sequence[Piece]) -> Iterator[tuple[Value, Piece]]:
-    if value.op == "slice":
-        yield from ((value.args[0], (value.attrs[0] + start, g)) for start, g in pieces)
+    if value.op is Op.SLICE:
+        yield from ((value.args[0], (value.start + start, g)) for start, g in pieces)
         return
     g = _total(pieces, value.width)
-    if value.op == "join":
+    if value.op is Op.JOIN:
         yield from ((arg, (0, part(g, start, arg.width))) for start, arg in placed(value.args))
         return
     for arg, d_arg in zip(value.args, _operand_gradients(value, g), strict=False):
@@ -168,11 +127,11 @@ def differentiate(program: Program, wanted: Set[Value]) -> Derivative:
     """`wanted` holds the weights, inputs and constants whose gradients are asked for."""
     forward, reaching = order(program.results), set(wanted)
     for value in forward:
-        if value.op == "state" or (value.differentiable and not reaching.isdisjoint(value.args)):
+        if value.op is Op.STATE or (value.differentiable and not reaching.isdisjoint(value.args)):
             reaching.add(value)
 
     pieces: dict[Value, list[Piece]] = defaultdict(list)
-    for kind, results in (("input", program.outputs), ("state", program.states)):
+    for kind, results in ((Op.INPUT, program.outputs), (Op.STATE, program.states)):
         for k, result in enumerate(results):
             pieces[result].append((0, source(kind, k, result.width)))
 
@@ -181,22 +140,22 @@ def differentiate(program: Program, wanted: Set[Value]) -> Derivative:
         shares = pieces[value]
         if value not in reaching or not shares:
             continue
-        if value.op == "weight":
-            found.vectors.extend((value.attrs[0], start, g) for start, g in shares)
-        elif value.op == "state":
-            found.states[value.attrs[0]] = _total(shares, value.width)
+        if value.op is Op.WEIGHT:
+            found.vectors.extend((value.position, start, g) for start, g in shares)
+        elif value.op is Op.STATE:
+            found.states[value.position] = _total(shares, value.width)
         elif value in wanted:
             found.sources[value] = _total(shares, value.width)
         else:
             for arg, piece in _contributions(value, shares):
                 pieces[arg].append(piece)
-        if value.op == "product":
+        if value.op is Op.MATMUL:
             operand, g = recalled(value.args[0]), _total(shares, value.width)
             found.matrices.extend(
                 MatrixGradient(
-                    weight.attrs[0], block, operand, part(g, block.column, block.columns)
+                    weight.position, block, operand, part(g, block.column, block.columns)
                 )
-                for weight, block in zip(value.args[2:], value.attrs, strict=True)
+                for weight, block in zip(value.args[2:], value.blocks, strict=True)
                 if weight in wanted
             )
     return found

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rondel.errors import FormatError
+from rondel.ir.ops import Block, Cell, Op
 from rondel.ir.values import (
-    Block,
     Value,
     join,
     make,
@@ -35,9 +35,9 @@ class BuiltIn(NamedTuple):
     weights: Mapping[str, Value]
 
     @classmethod
-    def of(cls, args: Sequence[Value], attributes: Sequence[str]) -> "BuiltIn":
+    def of(cls, args: Sequence[Value], attributes: Cell) -> "BuiltIn":
         """Raises a FormatError unless all fits."""
-        cell, *names = attributes or [""]
+        cell, names = attributes
         first = 3 if cell == "lstm" else 2
         if cell not in GATES or len(args) != first + len(names) or not {*names} <= {*NAMES}:
             raise FormatError(f"it has an unknown kind of cell, {cell!r:.40}")
@@ -66,8 +66,9 @@ class BuiltIn(NamedTuple):
         return vectors | matrices | {"weight_hr": (shown, hidden)}
 
     def new_state(self) -> list[Value]:
-        args, attributes = [self.x, *self.state, *self.weights.values()], (self.cell, *self.weights)
-        whole = make("cell", sum(old.width for old in self.state), args, attributes)
+        args = [self.x, *self.state, *self.weights.values()]
+        attributes = Cell(self.cell, tuple(self.weights))
+        whole = make(Op.CELL, sum(old.width for old in self.state), args, attributes)
         BuiltIn.of(args, attributes)
         shown = self.state[0].width
         return [part(whole, k * shown, old.width) for k, old in enumerate(self.state)]
@@ -81,7 +82,7 @@ class BuiltIn(NamedTuple):
             return join([self._affine("hr", h) if "weight_hr" in self.weights else h, c])
         if self.cell.startswith("rnn"):
             total = self._affine("ih", self.x) + self._affine("hh", h)
-            return pointwise(self.cell.removeprefix("rnn_"), total)
+            return pointwise(Op.RELU if self.cell == "rnn_relu" else Op.TANH, total)
         a = _chunks(self._affine("ih", self.x), hidden)
         b = _chunks(self._affine("hh", h, 0, (3 if self.cell == "gru" else 2) * hidden), hidden)
         r, z = _sigmoid(a[0] + b[0]), _sigmoid(a[1] + b[1])
@@ -98,9 +99,9 @@ class BuiltIn(NamedTuple):
 
     def _normed(self, x: Value, gain: str, bias: str, first: int = 0) -> Value:
         if gain in self.weights:
-            centred = x - repeat(reduce("sum", x, x.width) / x.width, x.width)
-            variance = reduce("sum", centred * centred, x.width) / x.width
-            scale = 1.0 / pointwise("sqrt", variance + 1e-5)
+            centred = x - repeat(reduce(Op.SUM, x, x.width) / x.width, x.width)
+            variance = reduce(Op.SUM, centred * centred, x.width) / x.width
+            scale = 1.0 / pointwise(Op.SQRT, variance + 1e-5)
             x = centred * repeat(scale, x.width) * self.weights[gain]
         return x + part(self.weights[bias], first, x.width) if bias in self.weights else x
 
@@ -112,8 +113,8 @@ def times_matrix(x: Value, weight: Value, first: int, units: int) -> Value:
 
 def spell_out(results: Sequence[Value]) -> list[Value]:
     def change(value: Value, args: Sequence[Value]) -> Value:
-        if value.op == "cell":
-            return BuiltIn.of(args, value.attrs).spelt_out()
+        if value.op is Op.CELL:
+            return BuiltIn.of(args, value.attributes(Cell)).spelt_out()
         return with_args(value, args)
 
     return rewrite(results, change)
@@ -124,8 +125,8 @@ def _chunks(x: Value, width: int) -> list[Value]:
 
 
 def _sigmoid(x: Value) -> Value:
-    return pointwise("sigmoid", x)
+    return pointwise(Op.SIGMOID, x)
 
 
 def _tanh(x: Value) -> Value:
-    return pointwise("tanh", x)
+    return pointwise(Op.TANH, x)

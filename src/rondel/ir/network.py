@@ -9,9 +9,9 @@ from numpy.lib.stride_tricks import as_strided
 from rondel.arrays import Floats, Floats32
 from rondel.errors import FormatError
 from rondel.ir.built_in import BuiltIn, spell_out, times_matrix
+from rondel.ir.ops import Axis, Block, Cell, Op
 from rondel.ir.passes import optimise
 from rondel.ir.values import (
-    Block,
     Program,
     Value,
     forward_only,
@@ -96,8 +96,8 @@ class Network(NamedTuple):
         with np.errstate(over="ignore", invalid="ignore"):
             rough = means.astype(np.float32)
             added = [rough, (means - rough).astype(np.float32), scales.astype(np.float32)]
-        x = source("input", 0, len(means))
-        high, low, scale = (source("weight", len(self.weights) + k, x.width) for k in range(3))
+        x = source(Op.INPUT, 0, len(means))
+        high, low, scale = (source(Op.WEIGHT, len(self.weights) + k, x.width) for k in range(3))
         program = self.program._replace(weights=(*self.program.weights, *[x.width] * 3))
         results = substitute(program.results, {x: (x - high - low) / scale})
         return self._replace(
@@ -116,8 +116,8 @@ class _Weights:
         self._known: dict[Value, Floats32] = {}
         self._size = 0
         for value in order(results):
-            if value.op == "weight":
-                self._known[value] = np.ascontiguousarray(given[value.attrs[0]]).ravel()
+            if value.op is Op.WEIGHT:
+                self._known[value] = np.ascontiguousarray(given[value.position]).ravel()
             elif value.shared and self._known.keys() >= {*value.args}:
                 array = _computed(value, [self._known[arg] for arg in value.args])
                 self._known |= {} if array is None else {value: array}
@@ -125,29 +125,29 @@ class _Weights:
     def replace(self, value: Value, args: Sequence[Value]) -> Value:
         """A known value is only marked, and gets a weight if something holds it as a vector."""
         if value in self._known:
-            return value if value.op == "number" else make("known", value.width, [value])
-        if value.op == "product":
+            return value if value.op is Op.NUMBER else make(Op.KNOWN, value.width, [value])
+        if value.op is Op.MATMUL:
             self._count(value.width * args[0].width)
             blocks = [
-                _block(self._known[w], b) for w, b in zip(value.args[2:], value.attrs, strict=True)
+                _block(self._known[w], b) for w, b in zip(value.args[2:], value.blocks, strict=True)
             ]
             whole = times_matrix(args[0], self._source(np.concatenate(blocks)), 0, value.width)
-            return product(args[0], whole.args[2:], whole.attrs, self.held(args[1]))
-        if value.op == "lookup":
+            return product(args[0], whole.args[2:], whole.blocks, self.held(args[1]))
+        if value.op is Op.LOOKUP:
             return lookup(
                 args[0],
                 self._source(self._known[value.args[1]].reshape(-1, value.width)),
                 value.width,
             )
-        if value.op == "cell":
+        if value.op is Op.CELL:
             return with_args(value, self._of_cell(value, args))
         return with_args(value, list(map(self.held, args)))
 
     def held(self, value: Value) -> Value:
-        return self._source(self._known[value.args[0]]) if value.op == "known" else value
+        return self._source(self._known[value.args[0]]) if value.op is Op.KNOWN else value
 
     def _of_cell(self, value: Value, args: Sequence[Value]) -> list[Value]:
-        step = BuiltIn.of(value.args, value.attrs)
+        step = BuiltIn.of(value.args, value.attributes(Cell))
         arrays = (
             self._known[weight].reshape(step.shapes()[name] if name.startswith("weight") else -1)
             for name, weight in step.weights.items()
@@ -157,7 +157,7 @@ class _Weights:
     def _source(self, array: Floats32) -> Value:
         key = array.shape, array.tobytes()
         if key not in self._sources:
-            self._sources[key] = source("weight", len(self.arrays), array.size)
+            self._sources[key] = source(Op.WEIGHT, len(self.arrays), array.size)
             self.arrays.append(array)
         return self._sources[key]
 
@@ -170,16 +170,17 @@ class _Weights:
 def _computed(value: Value, args: Sequence[Floats32]) -> Floats32 | None:
     """Of the operations that are cheap, and that passes leave on weights."""
     match value.op:
-        case "number":
+        case Op.NUMBER:
             with np.errstate(over="ignore"):
-                return np.full(value.width, value.attrs[0], np.float32)
-        case "slice":
-            return args[0][value.attrs[0] :][: value.width]
-        case "join":
+                return np.full(value.width, value.number, np.float32)
+        case Op.SLICE:
+            return args[0][value.start :][: value.width]
+        case Op.JOIN:
             return np.concatenate(args)
-        case "repeat":
-            return np.repeat(args[0].reshape(-1, 1, value.attrs[2]), value.attrs[1], 1).ravel()
-        case "add":
+        case Op.REPEAT:
+            axis = value.attributes(Axis)
+            return np.repeat(args[0].reshape(-1, 1, axis.inner), axis.times, 1).ravel()
+        case Op.ADD:
             with np.errstate(over="ignore", invalid="ignore"):
                 return args[0] + args[1]
     return None
@@ -195,7 +196,7 @@ class Builder:
     """Puts a network together, from its frame on."""
 
     def __init__(self, width: int) -> None:
-        self.frame = source("input", 0, width)
+        self.frame = source(Op.INPUT, 0, width)
         self._weights: list[Floats32] = []
         self._initial: list[Floats32] = []
         self._parts: dict[str, list[int]] = {}
@@ -205,7 +206,7 @@ class Builder:
         if not array.size:
             raise FormatError("one of its weights is empty")
         self._weights.append(array)
-        return source("weight", len(self._weights) - 1, array.size)
+        return source(Op.WEIGHT, len(self._weights) - 1, array.size)
 
     def linear(self, x: Value, weight: Floats32, bias: Floats32 | None = None) -> Value:
         if weight.shape[1:] != (x.width,) or (bias is not None and bias.shape != weight.shape[:1]):
@@ -217,14 +218,14 @@ class Builder:
         """It needs an `update`."""
         self._parts.setdefault(part, []).append(len(self._initial))
         self._initial.append(initial.ravel())
-        return source("state", len(self._initial) - 1, initial.size)
+        return source(Op.STATE, len(self._initial) - 1, initial.size)
 
     @property
     def has_state(self) -> bool:
         return bool(self._initial)
 
     def update(self, state: Value, new: Value) -> Value:
-        self._updates[state.attrs[0]] = new
+        self._updates[state.position] = new
         return new
 
     def running_sum(self, x: Value) -> Value:
@@ -243,7 +244,7 @@ class Builder:
 
     def running_max(self, x: Value) -> Value:
         top = self.state("max", np.full(x.width, np.finfo(np.float32).min))
-        return self.update(top, pointwise("maximum", top, x))
+        return self.update(top, pointwise(Op.MAXIMUM, top, x))
 
     def network(self, output: Value, interface: Interface) -> Network:
         states = tuple(self._updates[k] for k in range(len(self._initial)))

@@ -1,30 +1,41 @@
 """A cell's program as JSON. What is read comes from a stranger, so every number is checked."""
 
-import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from rondel.errors import FormatError
 from rondel.ir.built_in import BuiltIn
-from rondel.ir.values import (
+from rondel.ir.ops import (
     POINTWISE,
+    Axis,
     Block,
-    Depends,
-    Program,
+    Bmm,
+    Cell,
+    Indices,
+    Matrix,
+    Number,
+    Op,
     Rule,
-    Value,
-    make,
-    order,
-    source,
+    Slice,
 )
+from rondel.ir.values import Attributes, Depends, Program, Value, make, order, source
 from rondel.parsing import Json, entry, fits, parsing
 
 MOST_VALUES = 20_000
 MOST_FLOATS = 1 << 24  # of one row, over all values but the weights
 _LARGEST_WEIGHT = 1 << 30
 _NAME = re.compile(r"[\w.]{1,200}")
-_READ_IN_PLACE = ("product", "slice", "lookup", "cell")
+_READ_IN_PLACE = (Op.MATMUL, Op.SLICE, Op.LOOKUP, Op.CELL)
+_STORED_NAMES = {op: op.value for op in Op} | {Op.MATMUL: "product", Op.BMM: "contract"}
+_STORABLE = {
+    _STORED_NAMES[op]: op
+    for op in (
+        *(Op.NUMBER, Op.WEIGHT, Op.INPUT, Op.STATE, *POINTWISE),
+        *(Op.SLICE, Op.JOIN, Op.REPEAT, Op.GATHER, Op.SUM, Op.MAX, Op.MATMUL, Op.BMM),
+        *(Op.DETACH, Op.CUSTOM, Op.ARGUMENT, Op.LOOKUP, Op.CELL),
+    )
+}
 _Values = list[tuple[str, int, list[int], list[object]]]  # operation, width, arguments, attributes
 
 
@@ -65,25 +76,38 @@ class StoredCell(NamedTuple):
         results = entry(stored, "output"), *entry(stored, "states", list)
         output, *states = (_item(values, k) for k in results)
         _require(bool(states), "state")
-        widths = {"weight": weights, "input": inputs, "state": [part.width for part in states]}
+        widths = {Op.WEIGHT: weights, Op.INPUT: inputs, Op.STATE: [part.width for part in states]}
         _check_sources(values, widths)
         return cls(stored["name"], names, Program(inputs, (), weights, (output,), tuple(states)))
 
 
 def _write_values(results: Sequence[Value]) -> tuple[list[Json], list[int]]:
     places = {value: k for k, value in enumerate(order(results))}
-
-    def attributes(value: Value) -> Json:
-        if value.op == "custom":
-            return list(_write_values(value.attrs[0].gradients))
-        # As text, since JSON has no infinity.
-        return [repr(value.attrs[0])] if value.op == "number" else list(value.attrs)
-
     written = [
-        [value.op, value.width, [places[arg] for arg in value.args], attributes(value)]
+        [
+            _STORED_NAMES[value.op],
+            value.width,
+            [places[arg] for arg in value.args],
+            _write_attributes(value),
+        ]
         for value in places
     ]
     return written, [places[value] for value in results]
+
+
+def _write_attributes(value: Value) -> Json:
+    match value.attrs:
+        case Number(number):  # as text, since JSON has no infinity
+            return [repr(number)]
+        case Rule(gradients):
+            return list(_write_values(gradients))
+        case Matrix(blocks):
+            return list(map(list, blocks))
+        case Indices(indices):
+            return list(indices)
+        case Cell(kind, weight_names):
+            return [kind, *weight_names]
+    return list(value.attrs)
 
 
 def _require(condition: bool, what: str) -> None:
@@ -100,10 +124,11 @@ def _item(values: Sequence[Value], index: Json) -> Value:
     return values[_whole(index, 0, len(values) - 1)]
 
 
-def _check_sources(values: Sequence[Value], widths: dict[str, Sequence[int]]) -> None:
+def _check_sources(values: Sequence[Value], widths: dict[Op, Sequence[int]]) -> None:
     known = {source(kind, k, n) for kind in widths for k, n in enumerate(widths[kind])}
     _require(
-        all(value in known for value in values if not value.args and value.op != "number"), "source"
+        all(value in known for value in values if not value.args and value.op is not Op.NUMBER),
+        "source",
     )
 
 
@@ -115,26 +140,35 @@ class _Reader:
     def read(self, stored: Json, depth: int = 0) -> list[Value]:
         """A user's backward is one rule deep, and the operators in it may have rules too."""
         values: list[Value] = []
-        for op, width, places, attributes in stored:
-            args = [_item(values, k) for k in places]
+        for name, width, places, attributes in stored:
+            op, args = self._operator(name, depth), [_item(values, k) for k in places]
+            _require(op.arity in (None, len(args)), name)
             self._values += 1 + len(args) // 4
-            self._floats += _whole(width, 1, _LARGEST_WEIGHT) * (op != "weight")
+            self._floats += _whole(width, 1, _LARGEST_WEIGHT) * (op is not Op.WEIGHT)
             self._floats += sum(
-                arg.width for arg in args if arg.op == "weight" and op not in _READ_IN_PLACE
+                arg.width for arg in args if arg.op is Op.WEIGHT and op not in _READ_IN_PLACE
             )
             if self._values > MOST_VALUES or self._floats > MOST_FLOATS:
                 raise FormatError(
                     f"its program is past the limit of {MOST_VALUES:,} operations "
                     f"on {MOST_FLOATS:,} numbers"
                 )
-            if op == "custom" and depth < 2:
-                attrs: tuple[object, ...] = (self._rule(attributes, width, args, depth),)
-            elif op in ("lookup", "cell") and self._whole_model:
-                attrs = _of_model(op, width, args, attributes)
+            if op is Op.CUSTOM:
+                attrs: Attributes = self._rule(attributes, width, args, depth)
             else:
-                attrs = _attributes(op, width, args, attributes)
+                attrs = _read_attributes(op, width, args, attributes)
             values.append(make(op, width, args, attrs))
         return values
+
+    def _operator(self, name: str, depth: int) -> Op:
+        op = _STORABLE.get(name)
+        if (
+            op is None
+            or (op is Op.CUSTOM and depth >= 2)
+            or (op in (Op.LOOKUP, Op.CELL) and not self._whole_model)
+        ):
+            raise FormatError(f"its program has an unknown operation, {name!r:.40}")
+        return op
 
     def _rule(self, attributes: Json, width: int, args: list[Value], depth: int) -> Rule:
         _require(fits(attributes, tuple[_Values, list[int]]), "gradient")
@@ -144,65 +178,70 @@ class _Reader:
         _require(
             widths[: 1 + count] == [width, *(gradient.width for gradient in gradients)], "gradient"
         )
-        _check_sources(values, {"argument": [width, width, *widths[1 + count :]]})
+        _check_sources(values, {Op.ARGUMENT: [width, width, *widths[1 + count :]]})
         return Rule(gradients)
 
 
-def _attributes(op: str, width: int, args: list[Value], given: Json) -> tuple[object, ...]:
+def _read_attributes(op: Op, width: int, args: list[Value], stored: Json) -> Attributes:
+    name = _STORED_NAMES[op]
+    match op:
+        case Op.NUMBER:
+            _require(len(stored) == 1 and isinstance(stored[0], str), name)
+            with parsing(ValueError):
+                return Number(float(stored[0]))
+        case Op.MATMUL:
+            return Matrix(_blocks(width, args, stored))
+        case Op.CELL:
+            return _cell(width, args, stored)
+        case Op.LOOKUP:
+            token, table = args
+            _require(token is source(Op.INPUT, 0, 1) and table.op is Op.WEIGHT, name)
+            _require(table.width % width == 0 and not stored, name)
+            return ()
+    numbers = tuple(_whole(item, 0, _LARGEST_WEIGHT) for item in stored)
+    if op is Op.GATHER:
+        _require(len(numbers) == width and max(numbers) < args[0].width, name)
+        return Indices(numbers)
+    _require(len(numbers) == len(getattr(op.attributes, "_fields", ())), name)
+    attrs = op.attributes(*numbers)  # type: ignore[arg-type]
+    _require(_widths_fit(op, width, args, attrs), name)
+    return attrs
+
+
+def _widths_fit(op: Op, width: int, args: list[Value], attrs: Attributes) -> bool:
     widths = [arg.width for arg in args]
-    if op == "number":
-        _require(not args and len(given) == 1 and isinstance(given[0], str), op)
-        with parsing(ValueError):
-            return (float(given[0]),)
-    if op == "product":
-        return _blocks(width, args, given)
-    numbers = tuple(_whole(item, 0, _LARGEST_WEIGHT) for item in given)
-    match op, numbers:
-        case "weight" | "input" | "state" | "argument", [_]:
-            valid = not args
-        case "slice", [start]:
-            valid = len(args) == 1 and start + width <= widths[0] and args[0].op != "slice"
-        case "join", []:
-            valid = sum(widths) == width
-        case "repeat", [outer, _, inner]:
-            valid = width == math.prod(numbers) and widths == [outer * inner]
-        case "sum" | "max", [outer, _, inner]:
-            valid = width == outer * inner and widths == [math.prod(numbers)]
-        case "gather", _:
-            valid = len(args) == 1 and len(numbers) == width and max(numbers) < widths[0]
-        case "contract", [groups, m, k, n, 0 | 1, 0 | 1]:
-            valid = width == groups * m * n and widths == [groups * m * k, groups * k * n]
-        case "detach", []:
-            valid = widths == [width]
-        case _, [] if op in POINTWISE:
-            valid = widths == [width] * POINTWISE[op]
-        case _:
-            raise FormatError(f"its program has an unknown operation, {op!r:.40}")
-    _require(valid, op)
-    return numbers
+    match op, attrs:
+        case Op.SLICE, Slice(start):
+            return start + width <= widths[0] and args[0].op is not Op.SLICE
+        case Op.JOIN, _:
+            return sum(widths) == width
+        case Op.REPEAT, Axis(outer, times, inner):
+            return width == outer * times * inner and widths == [outer * inner]
+        case Op.SUM | Op.MAX, Axis(outer, times, inner):
+            return width == outer * inner and widths == [outer * times * inner]
+        case Op.BMM, Bmm(groups, m, k, n, a_transposed, b_transposed):
+            flags = {a_transposed, b_transposed} <= {0, 1}
+            return flags and width == groups * m * n and widths == [groups * m * k, groups * k * n]
+    return {*widths} <= {width}
 
 
-def _of_model(op: str, width: int, args: list[Value], given: Json) -> tuple[object, ...]:
-    if op == "lookup":
-        _require(len(args) == 2, op)
-        token, table = args
-        _require(token is source("input", 0, 1) and table.op == "weight", op)
-        _require(table.width % width == 0 and not given, op)
-        return ()
-    _require(fits(given, list[str]), op)
-    step = BuiltIn.of(args, given)
-    _require(all(weight.op == "weight" for weight in step.weights.values()), op)
-    _require(width == sum(state.width for state in step.state) and not step.x.shared, op)
-    _require(all(state.op == "state" for state in step.state), op)
-    return tuple(given)
+def _cell(width: int, args: list[Value], stored: Json) -> Cell:
+    _require(fits(stored, list[str]), "cell")
+    kind, *weight_names = stored or [""]
+    cell = Cell(kind, tuple(weight_names))
+    step = BuiltIn.of(args, cell)
+    _require(all(weight.op is Op.WEIGHT for weight in step.weights.values()), "cell")
+    _require(width == sum(state.width for state in step.state) and not step.x.shared, "cell")
+    _require(all(state.op is Op.STATE for state in step.state), "cell")
+    return cell
 
 
-def _blocks(width: int, args: list[Value], given: Json) -> tuple[Block, ...]:
+def _blocks(width: int, args: list[Value], stored: Json) -> tuple[Block, ...]:
     """They stand side by side, and each lies inside its weight."""
-    _require(len(args) >= 2 and fits(given, list[list[int]]), "product")
-    _require(all(len(fields) == len(Block._fields) for fields in given), "matrix")
+    _require(len(args) >= 2 and fits(stored, list[list[int]]), "product")
+    _require(all(len(fields) == len(Block._fields) for fields in stored), "matrix")
     x, addend, *weights = args
-    blocks = tuple(Block(*(_whole(n, 0, _LARGEST_WEIGHT) for n in fields)) for fields in given)
+    blocks = tuple(Block(*(_whole(n, 0, _LARGEST_WEIGHT) for n in fields)) for fields in stored)
     _require(len(blocks) == len(weights) and x.depends > Depends.WEIGHT, "product")
     column = 0
     for block, weight in zip(blocks, weights, strict=True):
@@ -210,7 +249,7 @@ def _blocks(width: int, args: list[Value], given: Json) -> tuple[Block, ...]:
             block[:3] == (0, column, x.width) and block.columns > 0 and block.is_plain(), "matrix"
         )
         last = (block.rows - 1) * block.row_stride + (block.columns - 1) * block.column_stride
-        _require(weight.op == "weight" and block.offset + last < weight.width, "matrix")
+        _require(weight.op is Op.WEIGHT and block.offset + last < weight.width, "matrix")
         column += block.columns
     _require(column == width == addend.width, "product")
     _require(x.width * width <= _LARGEST_WEIGHT, "product")

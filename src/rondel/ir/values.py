@@ -5,10 +5,13 @@ once, and two programs are equal if their results are the same objects.
 """
 
 import enum
+import operator
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+from rondel.ir.ops import Axis, Block, Bmm, Indices, Matrix, Number, Op, Rule, Slice, Source
 
 
 class Depends(enum.IntFlag):
@@ -22,42 +25,53 @@ class Depends(enum.IntFlag):
 
 
 SOURCES = {
-    "weight": Depends.WEIGHT,
-    "constant": Depends.CONSTANT,
-    "input": Depends.INPUT,
-    "state": Depends.STATE,
-    # Only in backward:
-    "record": Depends.INPUT,  # what forward kept
-    "argument": Depends.INPUT,  # of a Rule
+    Op.WEIGHT: Depends.WEIGHT,
+    Op.CONSTANT: Depends.CONSTANT,
+    Op.INPUT: Depends.INPUT,
+    Op.STATE: Depends.STATE,
+    Op.RECORD: Depends.INPUT,
+    Op.ARGUMENT: Depends.INPUT,
 }
-COMPARISONS = ("less", "less_equal", "equal")  # they give 1 or 0
-_UNARY = """abs floor round sqrt exp expm1 log log1p sin cos atan erf erfc relu softplus sigmoid
-    tanh"""
-# The number of operands of each.
-POINTWISE = (
-    dict.fromkeys(_UNARY.split(), 1)
-    | dict.fromkeys(("add", "sub", "mul", "div", "pow", "fmod", "maximum", "minimum"), 2)
-    | dict.fromkeys(COMPARISONS, 2)
-    | {"where": 3, "lerp": 3}
-)
-_WITHOUT_GRADIENT = {"detach", "floor", "round", *COMPARISONS}
+_NEUTRAL = {Op.ADD: 0, Op.SUB: 0, Op.MUL: 1, Op.DIV: 1}
 
-Attributes = tuple[Any, ...]  # what they are depends on the operation
+Attributes = tuple[Any, ...]  # the named tuple that the operator declares
+Declared = TypeVar("Declared")
+
+
+def _forwarded(path: str) -> Any:
+    return property(operator.attrgetter(path))
 
 
 class Value:
-    """`width` floats. Made by `make`, or by the functions below, which say what `attrs` hold."""
+    """`width` floats, which `op` computes from `args`. The functions below make them."""
 
     __slots__ = ("__weakref__", "args", "attrs", "depends", "differentiable", "op", "width")
 
-    def __init__(self, op: str, width: int, args: tuple["Value", ...], attrs: Attributes) -> None:
+    # The common attributes. Reading one that the operator lacks is an AttributeError.
+    position: int = _forwarded("attrs.position")
+    number: float = _forwarded("attrs.number")
+    start: int = _forwarded("attrs.start")
+    indices: tuple[int, ...] = _forwarded("attrs.indices")
+    blocks: tuple[Block, ...] = _forwarded("attrs.blocks")
+
+    def __init__(self, op: Op, width: int, args: tuple["Value", ...], attrs: Attributes) -> None:
         self.op, self.width, self.args, self.attrs = op, width, args, attrs
+        assert isinstance(attrs, op.attributes) and op.arity in (None, len(args))
         self.depends: Depends = SOURCES.get(op, Depends.NOTHING)
         for arg in args:
             self.depends |= arg.depends
-        self.differentiable: bool = op in SOURCES or op == "custom"
-        if op not in _WITHOUT_GRADIENT:
+        self.differentiable: bool = op in SOURCES or op is Op.CUSTOM
+        if op.derivative or not (op.pointwise or op is Op.DETACH):
             self.differentiable |= any(arg.differentiable for arg in args)
+
+    def attributes(self, kind: type[Declared]) -> Declared:
+        """Returns `attrs` with its type, which the caller knows from the operator."""
+        assert isinstance(self.attrs, kind)
+        return self.attrs
+
+    def apply(self, op: Op, *others: "Operand") -> "Value":
+        """Returns the pointwise op(self, *others)."""
+        return pointwise(op, self, *others)
 
     @property
     def shared(self) -> bool:
@@ -65,73 +79,42 @@ class Value:
         return self.depends <= Depends.WEIGHT
 
     def __add__(self, other: "Operand") -> "Value":
-        return pointwise("add", self, other)
+        return pointwise(Op.ADD, self, other)
 
     def __sub__(self, other: "Operand") -> "Value":
-        return pointwise("sub", self, other)
+        return pointwise(Op.SUB, self, other)
 
     def __rsub__(self, other: float) -> "Value":
-        return pointwise("sub", other, self)
+        return pointwise(Op.SUB, other, self)
 
     def __mul__(self, other: "Operand") -> "Value":
-        return pointwise("mul", self, other)
+        return pointwise(Op.MUL, self, other)
 
     def __truediv__(self, other: "Operand") -> "Value":
-        return pointwise("div", self, other)
+        return pointwise(Op.DIV, self, other)
 
     def __rtruediv__(self, other: float) -> "Value":
-        return pointwise("div", other, self)
+        return pointwise(Op.DIV, other, self)
 
     def __neg__(self) -> "Value":
         return self * -1.0
 
     def __lt__(self, other: "Operand") -> "Value":
-        return pointwise("less", self, other)
+        return pointwise(Op.LESS, self, other)
 
     def __le__(self, other: "Operand") -> "Value":
-        return pointwise("less_equal", self, other)
+        return pointwise(Op.LESS_EQUAL, self, other)
 
     def __gt__(self, other: "Operand") -> "Value":
-        return pointwise("less", other, self)
+        return pointwise(Op.LESS, other, self)
 
     def __ge__(self, other: "Operand") -> "Value":
-        return pointwise("less_equal", other, self)
+        return pointwise(Op.LESS_EQUAL, other, self)
 
     __radd__, __rmul__ = __add__, __mul__
 
 
 Operand = Value | float
-
-
-class Block(NamedTuple):
-    """A rectangle of a product's matrix, and where it lies in a weight."""
-
-    row: int
-    column: int
-    rows: int
-    columns: int
-    offset: int
-    row_stride: int
-    column_stride: int
-
-    def runs_across(self) -> bool:
-        """Whether its rows are runs of floats that do not overlap."""
-        return self.column_stride == 1 and self.row_stride >= (self.columns if self.rows > 1 else 1)
-
-    def is_plain(self) -> bool:
-        """Whether a product can take it."""
-        return self.runs_across() or self.transposed().runs_across()
-
-    def transposed(self) -> "Block":
-        row, column, rows, columns, offset, row_stride, column_stride = self
-        return Block(column, row, columns, rows, offset, column_stride, row_stride)
-
-
-class Rule(NamedTuple):
-    """A hand-written derivative. Its argument 0 is the result's gradient, 1 the result, and the
-    others are the values that `custom` was told it reads."""
-
-    gradients: tuple[Value, ...]  # of each input
 
 
 class Program(NamedTuple):
@@ -155,65 +138,65 @@ class Program(NamedTuple):
 _made: weakref.WeakValueDictionary[object, Value] = weakref.WeakValueDictionary()
 
 
-def make(op: str, width: int, args: Sequence[Value] = (), attrs: Attributes = ()) -> Value:
+def make(op: Op, width: int, args: Sequence[Value] = (), attrs: Attributes = ()) -> Value:
     # By their text, as 1 == 1.0 and NaN != NaN.
-    key = op, width, tuple(args), repr(attrs)
+    key = op, width, tuple(args), repr(tuple(attrs))
     return _made.get(key) or _made.setdefault(key, Value(op, width, tuple(args), attrs))
 
 
-def source(kind: str, index: int, width: int) -> Value:
-    return make(kind, width, (), (index,))
+def source(kind: Op, position: int, width: int) -> Value:
+    return make(kind, width, (), Source(position))
 
 
 def number(value: float, width: int) -> Value:
-    return make("number", width, (), (float(value),))
+    return make(Op.NUMBER, width, (), Number(float(value)))
 
 
 def is_number(value: Value, which: float) -> bool:
-    return value.op == "number" and value.attrs[0] == which
+    return value.op is Op.NUMBER and value.number == which
 
 
-def pointwise(op: str, *operands: Operand) -> Value:
+def pointwise(op: Op, *operands: Operand) -> Value:
     width = next(operand.width for operand in operands if isinstance(operand, Value))
     args = [
         operand if isinstance(operand, Value) else number(operand, width) for operand in operands
     ]
-    neutral = {"add": 0, "sub": 0, "mul": 1, "div": 1}.get(op)
-    if op == "sub" and repr(args[1].attrs) == "(-0.0,)":  # which turns -0 into 0
+    neutral = _NEUTRAL.get(op)
+    if op is Op.SUB and args[1] is number(-0.0, width):  # which turns -0 into 0
         neutral = None
     if neutral is not None and is_number(args[1], neutral):
         return args[0]
-    if neutral is not None and op in ("add", "mul") and is_number(args[0], neutral):
+    if neutral is not None and op in (Op.ADD, Op.MUL) and is_number(args[0], neutral):
         return args[1]
     return make(op, width, args)
 
 
 def where(condition: Value, chosen: Operand, otherwise: Operand) -> Value:
-    return pointwise("where", condition, chosen, otherwise)
+    return pointwise(Op.WHERE, condition, chosen, otherwise)
 
 
 def detach(x: Value) -> Value:
-    return make("detach", x.width, [x]) if x.differentiable else x
+    return make(Op.DETACH, x.width, [x]) if x.differentiable else x
 
 
 def custom(result: Value, inputs: Sequence[Value], read: Sequence[Value], rule: Rule) -> Value:
     """`result`, whose gradient goes to `inputs` by the rule."""
-    return make("custom", result.width, [result, *inputs, *read], (rule,))
+    return make(Op.CUSTOM, result.width, [result, *inputs, *read], rule)
 
 
 def part(x: Value, start: int, width: int) -> Value:
     """x[start : start + width]."""
     if width == x.width:
         return x
-    if x.op == "number":
-        return number(x.attrs[0], width)
-    if x.op == "slice":
-        return part(x.args[0], x.attrs[0] + start, width)
-    if x.op == "join":
+    if x.op is Op.NUMBER:
+        return number(x.number, width)
+    if x.op is Op.SLICE:
+        return part(x.args[0], x.start + start, width)
+    if x.op is Op.JOIN:
         for offset, piece in placed(x.args):
             if offset <= start and start + width <= offset + piece.width:
                 return part(piece, start - offset, width)
-    return make("slice", width, [x], (start,))
+    return make(Op.SLICE, width, [x], Slice(start))
 
 
 def placed(pieces: Iterable[Value]) -> list[tuple[int, Value]]:
@@ -227,42 +210,42 @@ def placed(pieces: Iterable[Value]) -> list[tuple[int, Value]]:
 
 def join(pieces: Iterable[Value]) -> Value:
     joined: list[Value] = []
-    for piece in (each for item in pieces for each in (item.args if item.op == "join" else [item])):
+    for piece in (
+        each for item in pieces for each in (item.args if item.op is Op.JOIN else [item])
+    ):
         merged = _merged(joined[-1], piece) if joined else None
         if merged:
             joined[-1] = merged
         else:
             joined.append(piece)
-    return joined[0] if len(joined) == 1 else make("join", sum(p.width for p in joined), joined)
+    return joined[0] if len(joined) == 1 else make(Op.JOIN, sum(p.width for p in joined), joined)
 
 
 def _merged(left: Value, right: Value) -> Value | None:
     width = left.width + right.width
-    if left.op == right.op == "number" and repr(left.attrs) == repr(right.attrs):
-        return number(left.attrs[0], width)
-    adjacent = left.op == right.op == "slice" and left.attrs[0] + left.width == right.attrs[0]
-    return (
-        part(left.args[0], left.attrs[0], width) if adjacent and left.args == right.args else None
-    )
+    if left.op is right.op is Op.NUMBER and repr(left.attrs) == repr(right.attrs):
+        return number(left.number, width)
+    adjacent = left.op is right.op is Op.SLICE and left.start + left.width == right.start
+    return part(left.args[0], left.start, width) if adjacent and left.args == right.args else None
 
 
 def repeat(x: Value, times: int, inner: int = 1) -> Value:
     """result[o, t, i] = x[o, i], for `times` t and `inner` i."""
-    if x.op == "number":
-        return number(x.attrs[0], x.width * times)
+    if x.op is Op.NUMBER:
+        return number(x.number, x.width * times)
     if times == 1:
         return x
-    return make("repeat", x.width * times, [x], (x.width // inner, times, inner))
+    return make(Op.REPEAT, x.width * times, [x], Axis(x.width // inner, times, inner))
 
 
-def reduce(op: str, x: Value, times: int, inner: int = 1) -> Value:
-    """result[o, i] = the "sum" or the "max" over t of x[o, t, i]."""
+def reduce(op: Op, x: Value, times: int, inner: int = 1) -> Value:
+    """result[o, i] = the SUM or the MAX over t of x[o, t, i]."""
     width = x.width // times
-    return x if times == 1 else make(op, width, [x], (width // inner, times, inner))
+    return x if times == 1 else make(op, width, [x], Axis(width // inner, times, inner))
 
 
 def gather(x: Value, indices: Sequence[int]) -> Value:
-    return make("gather", len(indices), [x], tuple(indices))
+    return make(Op.GATHER, len(indices), [x], Indices(tuple(indices)))
 
 
 def contract(
@@ -270,7 +253,7 @@ def contract(
 ) -> Value:
     """For sizes (g, m, k, n), the g products of an m × k by a k × n matrix within a row."""
     groups, rows, _, columns = sizes
-    return make("contract", groups * rows * columns, [a, b], (*sizes, *map(int, transposed)))
+    return make(Op.BMM, groups * rows * columns, [a, b], Bmm(*sizes, *map(int, transposed)))
 
 
 def product(
@@ -278,12 +261,12 @@ def product(
 ) -> Value:
     """x times a matrix, plus the addend. Each block lies in the shared value that goes with it."""
     width = blocks[-1].column + blocks[-1].columns
-    return make("product", width, [x, addend or number(0, width), *weights], tuple(blocks))
+    return make(Op.MATMUL, width, [x, addend or number(0, width), *weights], Matrix(tuple(blocks)))
 
 
 def lookup(token: Value, table: Value, width: int) -> Value:
     """The table's row of that number, or its first for a number that it lacks. No derivative."""
-    return make("lookup", width, [token, table])
+    return make(Op.LOOKUP, width, [token, table])
 
 
 def order(results: Iterable[Value]) -> list[Value]:
@@ -305,9 +288,9 @@ def uses(results: Sequence[Value]) -> Counter[Value]:
 
 
 def with_args(value: Value, args: Sequence[Value]) -> Value:
-    if value.op == "slice":
-        return part(args[0], value.attrs[0], value.width)
-    if value.op == "join":
+    if value.op is Op.SLICE:
+        return part(args[0], value.start, value.width)
+    if value.op is Op.JOIN:
         return join(args)
     return value if tuple(args) == value.args else make(value.op, value.width, args, value.attrs)
 
@@ -330,6 +313,6 @@ def forward_only(results: Sequence[Value]) -> list[Value]:
     """Without the marks that only steer gradients."""
 
     def strip(value: Value, args: Sequence[Value]) -> Value:
-        return args[0] if value.op in ("detach", "custom") else with_args(value, args)
+        return args[0] if value.op in (Op.DETACH, Op.CUSTOM) else with_args(value, args)
 
     return rewrite(results, strip)

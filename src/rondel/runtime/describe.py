@@ -9,6 +9,7 @@ from rondel.arrays import Floats
 from rondel.errors import FormatError, RondelError
 from rondel.ir.built_in import NAMES, BuiltIn
 from rondel.ir.network import Axes, Builder, Interface, Network
+from rondel.ir.ops import Op
 from rondel.ir.serialization import StoredCell
 from rondel.ir.values import (
     Value,
@@ -135,8 +136,8 @@ def _in_units(builder: Builder, y: Value, means: Floats, scales: Floats) -> Valu
 
 def _limited(x: Value, gappy: list[int]) -> Value:
     """What `Scaling.apply` does after it has standardised."""
-    present = pointwise("abs", x) < np.inf
-    bounded = pointwise("minimum", pointwise("maximum", x, -LIMIT), LIMIT)
+    present = pointwise(Op.ABS, x) < np.inf
+    bounded = pointwise(Op.MINIMUM, pointwise(Op.MAXIMUM, x, -LIMIT), LIMIT)
     marks = [1.0 - gather(present, gappy)] if gappy else []
     return join([where(present, bounded, 0.0), *marks])
 
@@ -156,13 +157,13 @@ def _each_on_its_own(builder: Builder, logits: Value, arrays: Arrays) -> Value:
     slopes, shifts = arrays["head.slopes"], arrays["head.shifts"]
     if not slopes.shape == shifts.shape == arrays["head.thresholds"].shape == (logits.width,):
         raise FormatError("the labels and the weights differ in number")
-    return pointwise("sigmoid", logits * builder.weight(slopes) + builder.weight(shifts))
+    return pointwise(Op.SIGMOID, logits * builder.weight(slopes) + builder.weight(shifts))
 
 
 def _softmax(logits: Value) -> Value:
     width = logits.width
-    powers = pointwise("exp", logits - repeat(reduce("max", logits, width), width))
-    return powers * repeat(1.0 / reduce("sum", powers, width), width)
+    powers = pointwise(Op.EXP, logits - repeat(reduce(Op.MAX, logits, width), width))
+    return powers * repeat(1.0 / reduce(Op.SUM, powers, width), width)
 
 
 def _stack(
@@ -207,10 +208,10 @@ def _own_cell(
     if {key: a.size for key, a in arrays.items()} != stored.sizes() or program.inputs != (x.width,):
         raise FormatError(f"{name} does not fit its program")
     old = [builder.state(f"state{k}", arrays[f"initial.{k}"]) for k in range(len(program.states))]
-    given = {source("input", 0, x.width): x}
-    given |= {source("state", k, state.width): state for k, state in enumerate(old)}
+    given = {source(Op.INPUT, 0, x.width): x}
+    given |= {source(Op.STATE, k, state.width): state for k, state in enumerate(old)}
     for k, size in enumerate(program.weights):
-        given[source("weight", k, size)] = builder.weight(arrays[f"weights.{k}"])
+        given[source(Op.WEIGHT, k, size)] = builder.weight(arrays[f"weights.{k}"])
     y, *new = substitute(program.results, given)
     return y, dict(zip(old, new, strict=True))
 

@@ -3,14 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from rondel.backends.reference.evaluate import Argument
+from rondel.backends.reference.evaluate import Argument, TorchCall
+from rondel.ir.ops import Op
 from rondel.ir.passes import optimise
 from rondel.ir.values import Depends, Program, Value, order, rewrite, source, with_args
 from rondel.tracing.refusal import Unfusable
 
 # On weights and constants, these cost the kernels less than a call of torch.
-_KEPT_ON_WEIGHTS = ("number", "slice", "repeat", "add", "join")
-_KEPT_ON_CONSTANTS = ("slice", "repeat")
+_KEPT_ON_WEIGHTS = (Op.NUMBER, Op.SLICE, Op.REPEAT, Op.ADD, Op.JOIN)
+_KEPT_ON_CONSTANTS = (Op.SLICE, Op.REPEAT)
 
 
 class Cut(NamedTuple):
@@ -26,10 +27,12 @@ class Cut(NamedTuple):
 
 def cut(step: Program, origins: Mapping[Value, tuple[str, str]]) -> Cut:
     for value in order(step.states):
-        if value.op == "torch" and value.depends & Depends.STATE:
+        if value.op is Op.TORCH and value.depends & Depends.STATE:
             name, line = origins[value]
             if kinds := {
-                str(arg.dtype) for arg in value.attrs[0].args if isinstance(arg, Argument)
+                str(arg.dtype)
+                for arg in value.attributes(TorchCall).args
+                if isinstance(arg, Argument)
             } - {"torch.float32"}:
                 name += f" on {' and '.join(sorted(kinds))}"
             raise Unfusable(
@@ -39,9 +42,9 @@ def cut(step: Program, origins: Mapping[Value, tuple[str, str]]) -> Cut:
             )
     step = step.with_results(optimise(step.results))
     outputs, shown = _cut_after(step)
-    given: dict[str, dict[Value, Value]] = {"weight": {}, "constant": {}, "input": {}}
+    given: dict[Op, dict[Value, Value]] = {Op.WEIGHT: {}, Op.CONSTANT: {}, Op.INPUT: {}}
 
-    def hosted(kind: str, value: Value) -> Value:
+    def hosted(kind: Op, value: Value) -> Value:
         return given[kind].setdefault(value, source(kind, len(given[kind]), value.width))
 
     results = [*shown, *step.states]
@@ -53,11 +56,11 @@ def cut(step: Program, origins: Mapping[Value, tuple[str, str]]) -> Cut:
             new[value] = hosted(kind, value)
         else:
             matrices = (
-                [hosted("weight", arg) for arg in value.args[2:]] if value.op == "product" else []
+                [hosted(Op.WEIGHT, arg) for arg in value.args[2:]] if value.op is Op.MATMUL else []
             )
             new[value] = with_args(value, [*(new[arg] for arg in _operands(value)), *matrices])
-    if not given["input"]:  # the kernel counts steps by one
-        hosted("input", source("input", 0, step.inputs[0]))
+    if not given[Op.INPUT]:  # the kernel counts steps by one
+        hosted(Op.INPUT, source(Op.INPUT, 0, step.inputs[0]))
     weights, constants, inputs = map(list, given.values())
     kernel = Program(
         inputs=tuple(value.width for value in inputs),
@@ -74,7 +77,7 @@ def _cut_after(step: Program) -> tuple[list[Value], list[Value]]:
     late: set[Value] = set()
     for value in order(step.outputs):
         if value.depends & Depends.STATE and (
-            value.op == "torch" or not late.isdisjoint(value.args)
+            value.op is Op.TORCH or not late.isdisjoint(value.args)
         ):
             late.add(value)
     read = [
@@ -86,7 +89,7 @@ def _cut_after(step: Program) -> tuple[list[Value], list[Value]]:
     ]
     shown = [value for value in dict.fromkeys([*step.outputs, *read]) if value not in late]
     named = {
-        value: source("input", len(step.inputs) + k, value.width) for k, value in enumerate(shown)
+        value: source(Op.INPUT, len(step.inputs) + k, value.width) for k, value in enumerate(shown)
     }
     return rewrite(
         step.outputs, lambda value, args: named.get(value) or with_args(value, args)
@@ -94,16 +97,16 @@ def _cut_after(step: Program) -> tuple[list[Value], list[Value]]:
 
 
 def _operands(value: Value) -> Sequence[Value]:
-    return value.args[:2] if value.op == "product" else value.args
+    return value.args[:2] if value.op is Op.MATMUL else value.args
 
 
-def _hosted_kind(value: Value) -> str | None:
+def _hosted_kind(value: Value) -> Op | None:
     """The kind of source as which the kernel gets the value from torch, if it does."""
     if value.shared:
-        return None if value.op in _KEPT_ON_WEIGHTS else "weight"
+        return None if value.op in _KEPT_ON_WEIGHTS else Op.WEIGHT
     if value.depends < Depends.INPUT:
-        return None if value.op in _KEPT_ON_CONSTANTS else "constant"
-    return "input" if value.op in ("input", "torch") else None
+        return None if value.op in _KEPT_ON_CONSTANTS else Op.CONSTANT
+    return Op.INPUT if value.op in (Op.INPUT, Op.TORCH) else None
 
 
 def _native_values(results: Sequence[Value]) -> set[Value]:

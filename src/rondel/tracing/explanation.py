@@ -5,22 +5,26 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
+from rondel.backends.cpu import native
 from rondel.backends.cpu.code import Phase
 from rondel.backends.cpu.compiler import compile_program
+from rondel.backends.cpu.ops import CODE_FOR_OP
 from rondel.backends.programs import GpuKernel
+from rondel.backends.reference.evaluate import TorchCall
 from rondel.backends.triton.passes import for_inference
 from rondel.backends.triton.tiling import tilings
+from rondel.ir.ops import Op
 from rondel.ir.values import SOURCES, Program, Value, order
 from rondel.tracing.fused import Fused
 
-_UNNAMED = {*SOURCES, "number", "slice", "join", "repeat", "detach"}
+_UNNAMED = {*SOURCES, Op.NUMBER, Op.SLICE, Op.JOIN, Op.REPEAT, Op.DETACH}
 
 
 def explanation(fused: Fused, state: Tensor) -> str:
     """Which kernel runs, and a line for each part that has work to do."""
     parts, once = fused.parts, order([*fused.parts.weights, *fused.parts.constants])
     if isinstance(fused.kernel, GpuKernel):
-        title, native = _on_gpu(fused.kernel, state)
+        title, phases = _on_gpu(fused.kernel, state)
     else:
         title, phases = _on_cpu(parts.kernel)
     lines = {
@@ -43,11 +47,13 @@ def explanation(fused: Fused, state: Tensor) -> str:
 
 def _on_cpu(program: Program) -> tuple[str, dict[Phase, str]]:
     routine, phases = compile_program(program, None).forward, {}
+    moves, matmul = (
+        [CODE_FOR_OP[op] for op in (Op.INPUT, Op.WRITE, Op.COPY)],
+        CODE_FOR_OP[Op.MATMUL],
+    )
     for phase in (Phase.BEFORE, Phase.LOOP, Phase.AFTER):
-        computed = [
-            each for each in routine.phases[phase] if each.op not in ("read", "write", "copy")
-        ]
-        matrices = [routine.matrices[each.numbers[0]] for each in computed if each.op == "product"]
+        computed = [each for each in routine.phases[phase] if each.op not in moves]
+        matrices = [routine.matrices[each.numbers[0]] for each in computed if each.op == matmul]
         phases[phase] = _work([(matrix.rows, matrix.columns) for matrix in matrices], len(computed))
     return f"cpu: fused into a SIMD kernel ({native.description()})", phases
 
@@ -56,14 +62,14 @@ def _on_gpu(kernel: GpuKernel, state: Tensor) -> tuple[str, dict[Phase, str]]:
     program = for_inference(kernel.program)
     plan = tilings(program, state, kernel.precision, 1)[0]
     computed = [value for value in order(program.results) if value.op not in _UNNAMED]
-    shapes = [(value.args[0].width, value.width) for value in computed if value.op == "product"]
+    shapes = [(value.args[0].width, value.width) for value in computed if value.op is Op.MATMUL]
     meetings = f" that meet {plan.schedule.meetings} time(s) a step" * plan.meets
     title = f"cuda: fused into Triton kernels of {plan.blocks} block(s) a tile{meetings}"
     return title, {Phase.LOOP: _work(shapes, len(computed))}
 
 
 def _work(matrices: Sequence[tuple[int, int]], operations: int) -> str:
-    products = [f"product {rows}×{columns}" for rows, columns in matrices]
+    products = [f"{Op.MATMUL} {rows}×{columns}" for rows, columns in matrices]
     others = operations - len(products)
     return ", ".join([*products, *[f"{others} other operation{'s' * (others > 1)}"] * bool(others)])
 
@@ -74,6 +80,6 @@ def _names(values: Iterable[Value]) -> str:
 
 
 def name_of(value: Value) -> str:
-    if value.op == "torch":
-        return value.attrs[0].operator.overloadpacket.__name__.strip("_")
-    return "an autograd.Function" if value.op == "custom" else value.op
+    if value.op is Op.TORCH:
+        return value.attributes(TorchCall).name.strip("_")
+    return "an autograd.Function" if value.op is Op.CUSTOM else value.op

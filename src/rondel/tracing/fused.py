@@ -9,8 +9,9 @@ from torch import Tensor
 from rondel.backends.packed import PackedWeights
 from rondel.backends.packing import Packing
 from rondel.backends.programs import GpuKernel, Kernel
-from rondel.backends.reference.evaluate import compute_into, evaluate, named
+from rondel.backends.reference.evaluate import compute_into, evaluate
 from rondel.backends.reference.loop import Timing
+from rondel.ir.ops import Op
 from rondel.ir.values import Value, order, source
 from rondel.tracing.cut import Cut
 from rondel.tracing.hoist import hoist
@@ -21,6 +22,7 @@ from rondel.tracing.refusal import Unfusable
 from rondel.tracing.structure import Structure
 
 _FLOAT = torch.empty(0, dtype=torch.float32, device="cpu")
+_INPUT = Op.INPUT  # looking a member up is slow in Python 3.11, and every call would
 
 
 class Fused:
@@ -29,7 +31,8 @@ class Fused:
         self.output_structure, self.state_structure = outputs, state
         hosted = [*parts.weights, *parts.constants, *parts.inputs, *parts.outputs]
         self._prepared = [value for value in order(hosted) if value.shared]
-        self._leaves = [source("weight", k, width) for k, width in enumerate(step.program.weights)]
+        self._leaves = [source(Op.WEIGHT, k, width) for k, width in enumerate(step.program.weights)]
+        self._constants = [source(Op.CONSTANT, k, n) for k, n in enumerate(step.program.constants)]
         self._for_gpu: dict[torch.dtype, Fused] = {}
 
     def for_gpu(self, precision: torch.dtype) -> "Fused":
@@ -62,7 +65,7 @@ class Fused:
             padded = list(map(packing.pad, inputs))
             ys, final = self(leaves, padded, state, constants, restart, timing.padded(), packs)
             return list(map(packing.pack, ys)), final
-        parts, program, rows = self.parts, self.step.program, state[0].shape[0]
+        parts, rows = self.parts, state[0].shape[0]
         extent = inputs[0].shape[: timing.axes]
         inputs = [_flat(x, timing.axes) for x in inputs]
         like = _FLOAT if state[0].is_cpu else _FLOAT.to(state[0].device)
@@ -72,7 +75,7 @@ class Fused:
         shared = self.prepare(leaves, like)
         frames = _Frames(inputs, constants, shared, timing, like)
         if parts.constants:
-            sources = shared | named("constant", constants, program.constants)
+            sources = shared | dict(zip(self._constants, constants, strict=True))
             constants = evaluate(parts.constants, sources, like)
         first = [_flat(part, 1) for part in state]
         constants = [_floats(x).reshape(rows, -1) for x in constants[: len(parts.constants)]]
@@ -114,14 +117,14 @@ class _Frames:
 
     def compute(self, values: Sequence[Value]) -> list[Tensor]:
         """Returns each as a sequence that is laid out like the inputs."""
-        if all(value.op == "input" for value in values):
-            return [self.inputs[value.attrs[0]] for value in values]
+        if all(value.op is _INPUT for value in values):
+            return [self.inputs[value.position] for value in values]
         extent, packing = self.inputs[0].shape[:-1], self._timing.packing
         live, sources = self._timing.live(self.inputs[0]), dict(self._shared)
         for value in order(values):
-            if value.op in ("input", "constant"):
-                x = (self.inputs if value.op == "input" else self._constants)[value.attrs[0]]
-                if packing and value.op == "constant":
+            if value.op in (Op.INPUT, Op.CONSTANT):
+                x = (self.inputs if value.op is Op.INPUT else self._constants)[value.position]
+                if packing and value.op is Op.CONSTANT:
                     x = x.index_select(0, packing.places(x.device)[1])
                 x = x.expand(*extent, -1)
                 sources[value] = x.flatten(0, -2) if live is None else x[live]

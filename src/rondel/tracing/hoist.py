@@ -3,6 +3,7 @@ what lies between a state and the next one."""
 
 from collections.abc import Sequence
 
+from rondel.ir.ops import Op
 from rondel.ir.passes import optimise
 from rondel.ir.values import (
     Depends,
@@ -17,7 +18,7 @@ from rondel.ir.values import (
 )
 from rondel.tracing.cut import Cut
 
-_READ_IN_PLACE = ("number", "slice", "repeat")
+_READ_IN_PLACE = (Op.NUMBER, Op.SLICE, Op.REPEAT)
 
 
 def hoist(step: Program) -> Cut:
@@ -25,18 +26,18 @@ def hoist(step: Program) -> Cut:
     step = step.with_results(rewrite(optimise(step.results), _free_product))
     feeding, late = set(order(step.states)), dict[Value, None]()
     for value in order(step.outputs):
-        whole = value.args[0] if value.op == "slice" else value
-        if _recurs(whole) and whole not in feeding and whole.op != "state":
+        whole = value.args[0] if value.op is Op.SLICE else value
+        if _recurs(whole) and whole not in feeding and whole.op is not Op.STATE:
             late[value] = None
     read = (arg for value in late for arg in value.args if _recurs(arg))
     shown = [value for value in dict.fromkeys([*step.outputs, *read]) if value not in late]
-    named = {y: source("input", len(step.inputs) + k, y.width) for k, y in enumerate(shown)}
+    named = {y: source(Op.INPUT, len(step.inputs) + k, y.width) for k, y in enumerate(shown)}
 
-    given: dict[str, dict[Value, Value]] = {"weight": {}, "constant": {}, "input": {}}
+    given: dict[Op, dict[Value, Value]] = {Op.WEIGHT: {}, Op.CONSTANT: {}, Op.INPUT: {}}
 
     def hosted(value: Value) -> Value:
-        kind = "input" if value.depends >= Depends.INPUT else "constant"
-        own = given[kind := "weight" if value.shared else kind]
+        kind = Op.INPUT if value.depends >= Depends.INPUT else Op.CONSTANT
+        own = given[kind := Op.WEIGHT if value.shared else kind]
         return own.setdefault(value, source(kind, len(own), value.width))
 
     results = [*shown, *step.states]
@@ -50,8 +51,8 @@ def hoist(step: Program) -> Cut:
             new[value] = with_args(value, [*operands, *map(hosted, value.args[len(operands) :])])
         else:
             new[value] = hosted(value)
-    if not given["input"]:  # the kernel counts steps by one
-        hosted(source("input", 0, step.inputs[0]))
+    if not given[Op.INPUT]:  # the kernel counts steps by one
+        hosted(source(Op.INPUT, 0, step.inputs[0]))
     weights, constants, inputs = map(list, given.values())
     widths = (tuple(value.width for value in kind) for kind in (inputs, constants, weights))
     kernel = Program(next(widths), next(widths), next(widths), tuple(shown), ())
@@ -69,11 +70,11 @@ def _is_native(value: Value) -> bool:
 
 def _operands(value: Value) -> Sequence[Value]:
     """A product's matrices always come from torch."""
-    return value.args[:2] if value.op == "product" else value.args
+    return value.args[:2] if value.op is Op.MATMUL else value.args
 
 
 def _free_product(value: Value, args: Sequence[Value]) -> Value:
     """Only its addend would keep it in the loop."""
-    if value.op == "product" and _recurs(args[1]) and not _recurs(args[0]):
-        return product(args[0], args[2:], value.attrs) + args[1]
+    if value.op is Op.MATMUL and _recurs(args[1]) and not _recurs(args[0]):
+        return product(args[0], args[2:], value.blocks) + args[1]
     return with_args(value, args)

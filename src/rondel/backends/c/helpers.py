@@ -3,12 +3,10 @@
 import re
 from importlib import resources
 
+from rondel.backends.c.ops import CODE_FOR_OP, Libm
+from rondel.ir.ops import Op
 from rondel.ir.quantization import Precision
 
-# The standard library has these, for a float at a time.
-_SAME_NAME = ("floor", "sqrt", "expm1", "log", "log1p", "sin", "cos", "atan", "erf", "erfc")
-_UNARY = {name: name for name in _SAME_NAME} | {"round": "rint"}
-_BINARY = ("pow", "fmod")
 _WEIGHTS = {
     "float32": ("float", "return net_get(from);"),
     "float16": ("uint16_t", "return net_from_half(NET_CONVERT(narrow, net_u));"),
@@ -24,8 +22,9 @@ def helpers_for(code: str, precision: Precision) -> list[str]:
     """Each stands before those that use it."""
     text = resources.files(__package__).joinpath("helpers.h").read_text("utf-8")
     _, first, *pieces = text.strip().split("\n\n\n")
-    pieces += [_of_library(name, function, "a") for name, function in _UNARY.items()]
-    pieces += [_of_library(name, name, "ab") for name in _BINARY]
+    pieces += [
+        _of_library(op, entry) for op, entry in CODE_FOR_OP.items() if isinstance(entry, Libm)
+    ]
     named = {_calls(piece)[0]: piece for piece in [*pieces, *_loading(precision)]}
     found: dict[str, str] = {}
 
@@ -43,15 +42,17 @@ def _calls(code: str) -> list[str]:
     return re.findall(r"\b(net_\w+)\(", code)
 
 
-def _of_library(name: str, function: str, operands: str) -> str:
+def _of_library(op: Op, code: Libm) -> str:
+    operands, function = "abc"[: op.arity], code.function
+
     def listed(form: str) -> str:
         return ", ".join(map(form.format, operands))
 
     lines = [
-        f"NET_INLINE net_v net_{name}({listed('net_v {}')}) {{",
+        f"NET_INLINE net_v net_{op}({listed('net_v {}')}) {{",
         f"  float {listed('{}_lanes[NET_LANES]')};",
         *(f"  net_put({x}_lanes, {x});" for x in operands),
-        f"  for (int k = 0; k < NET_LANES; ++k) a_lanes[k] = {function}f({listed('{}_lanes[k]')});",
+        f"  for (int k = 0; k < NET_LANES; ++k) a_lanes[k] = {function}({listed('{}_lanes[k]')});",
         "  return net_get(a_lanes);",
         "}",
     ]

@@ -10,22 +10,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from rondel.backends.c.constants import Constants, literal
+from rondel.backends.c.ops import ARRAY_FUNCTIONS, CODE_FOR_OP, expression
 from rondel.ir.network import Network
-from rondel.ir.values import (
-    POINTWISE,
-    Value,
-    is_number,
-    make,
-    number,
-    order,
-    placed,
-    rewrite,
-    with_args,
-)
+from rondel.ir.ops import Op
+from rondel.ir.values import Value, is_number, make, number, order, placed, rewrite, with_args
 
 LEAST_NORMAL = float(np.finfo(np.float32).tiny)
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
-_SLOW, _WIDE = ("sigmoid", "tanh", "exp"), 32
+_SLOW, _WIDE = (Op.SIGMOID, Op.TANH, Op.EXP), 32
 _FEWEST_COLUMNS = 4  # of a matrix; fewer are taken as dot products
 _CACHED_BYTES = 24_000  # of a matrix that stays in the nearest cache
 
@@ -68,10 +59,10 @@ class Step:
 
     def _with_flushes(self, network: Network, silence: float) -> list[Value]:
         def flushed(value: Value, least: float = silence) -> Value:
-            return make("flush", value.width, [value, number(least, value.width)])
+            return make(Op.FLUSH, value.width, [value, number(least, value.width)])
 
         def change(value: Value, args: Sequence[Value]) -> Value:
-            is_frame = value.op == "input" and not network.interface.tokens
+            is_frame = value.op is Op.INPUT and not network.interface.tokens
             least = LEAST_NORMAL if network.interface.features else silence
             return flushed(value, least) if is_frame else with_args(value, args)
 
@@ -79,16 +70,16 @@ class Step:
         return [output, *map(flushed, states)]
 
     def _compute(self, value: Value) -> None:
-        if value.op in POINTWISE or value.op == "flush":
+        if value.op in CODE_FOR_OP:
             if value.op in _SLOW and value.width >= _WIDE:
                 self._end_loop_before(value)
             for arg in value.args:
                 if arg not in self._waiting[value.width] and not _is_one_number(arg):
                     self._place(arg)
-                elif arg.op == "repeat":
+                elif arg.op is Op.REPEAT:
                     self._place(arg.args[0])
             self._waiting[value.width].append(value)
-        elif value.op in ("product", "lookup", "join", "sum", "max", "gather", "contract"):
+        elif value.op in (Op.MATMUL, Op.LOOKUP, Op.JOIN, Op.SUM, Op.MAX, Op.GATHER, Op.BMM):
             self._place(value)
 
     def _end_loop_before(self, value: Value) -> None:
@@ -106,35 +97,34 @@ class Step:
 
     def _new_place(self, value: Value) -> str:
         match value.op:
-            case "input":
+            case Op.INPUT:
                 return "(&token_number)" if self._network.interface.tokens else "x"
-            case "state":
-                return f"state->{self._state_names[value.attrs[0]]}"
-            case "weight":
-                return self._constants.vector(self._network.weights[value.attrs[0]])
-            case "number":
-                return self._constants.vector(np.full(value.width, value.attrs[0], np.float32))
-            case "slice":
-                return _plus(self._place(value.args[0]), value.attrs[0])
-            case "product":
+            case Op.STATE:
+                return f"state->{self._state_names[value.position]}"
+            case Op.WEIGHT:
+                return self._constants.vector(self._network.weights[value.position])
+            case Op.NUMBER:
+                return self._constants.vector(np.full(value.width, value.number, np.float32))
+            case Op.SLICE:
+                return _plus(self._place(value.args[0]), value.start)
+            case Op.MATMUL:
                 return self._product(value)
-            case "lookup":
+            case Op.LOOKUP:
                 return self._lookup(value)
         args = list(map(self._place, value.args))
         name = self._array(value.width)
-        if value.op == "join":
+        if value.op is Op.JOIN:
             for (offset, piece), place in zip(placed(value.args), args, strict=True):
                 self.lines.append(
                     f"memcpy({_plus(name, offset)}, {place}, {piece.width} * sizeof(float));"
                 )
-        elif value.op == "gather":
-            indices = self._constants.indices(value.attrs)
+        elif value.op is Op.GATHER:
+            indices = self._constants.indices(value.indices)
             picked = _item(args[0], f"{indices}[i]")
             self.lines.append(f"for (int i = 0; i < {value.width}; ++i) {name}[i] = {picked};")
         else:
-            self.lines.append(
-                f"net_{value.op}({', '.join([name, *args, *map(str, value.attrs)])});"
-            )
+            arguments = ", ".join([name, *args, *map(str, value.attrs)])
+            self.lines.append(f"{ARRAY_FUNCTIONS[value.op]}({arguments});")
         return name
 
     def _array(self, width: int) -> str:
@@ -144,7 +134,7 @@ class Step:
         return f"a{self._arrays}"
 
     def _lookup(self, value: Value) -> str:
-        array = self._network.weights[value.args[1].attrs[0]]
+        array = self._network.weights[value.args[1].position]
         (table, scales), width = self._constants.table(array), self._constants.padded(value.width)
         name, scale = self._array(width), "1" if scales == "NULL" else f"{scales}[token]"
         self.lines.append(f"net_row({name}, {table} + token * {width}, {scale}, {width});")
@@ -152,7 +142,7 @@ class Step:
 
     def _product(self, value: Value) -> str:
         (x, addend, weight), constants = value.args, self._constants
-        array, width = self._network.weights[weight.attrs[0]], constants.padded(value.width)
+        array, width = self._network.weights[weight.position], constants.padded(value.width)
         operand = self._place(x)
         added = "NULL" if is_number(addend, 0) else self._place(addend)
         if value.width < _FEWEST_COLUMNS:
@@ -162,7 +152,7 @@ class Step:
                 dot = f"net_dot({operand}, {_plus(rows, j * x.width)}, {x.width})"
                 self.lines.append(f"{name}[{j}] = {dot}{more};")
             return name
-        is_padded = addend.op in ("weight", "number", "product", "lookup")
+        is_padded = addend.op in (Op.WEIGHT, Op.NUMBER, Op.MATMUL, Op.LOOKUP)
         if width != value.width and not is_padded:
             copy = self._array(width)
             self.lines.append(f"memset({copy}, 0, sizeof {copy});")
@@ -187,8 +177,8 @@ class Step:
                 return names[arg]
             if _is_one_number(arg):
                 one = (
-                    literal(arg.attrs[0])
-                    if arg.op == "number"
+                    literal(arg.number)
+                    if arg.op is Op.NUMBER
                     else _item(self._places[arg.args[0]], "0")
                 )
                 return f"net_all({one})"
@@ -198,12 +188,7 @@ class Step:
         for value in values:
             args = list(map(operand, value.args))
             names[value] = name = f"v{len(names)}"
-            formula = (
-                f" {_INFIX[value.op]} ".join(args)
-                if value.op in _INFIX
-                else f"net_{value.op}({', '.join(args)})"
-            )
-            body.append(f"  const net_v {name} = {formula};")
+            body.append(f"  const net_v {name} = {expression(value.op, args)};")
         inside = set(values)
         for value in values:
             if not inside.issuperset(self._readers[value]):
@@ -214,7 +199,7 @@ class Step:
 
 
 def _is_one_number(value: Value) -> bool:
-    return value.op == "number" or (value.op == "repeat" and value.args[0].width == 1)
+    return value.op is Op.NUMBER or (value.op is Op.REPEAT and value.args[0].width == 1)
 
 
 def _plus(place: str, offset: int) -> str:

@@ -12,6 +12,7 @@ from rondel.backends.cpu.records import settle
 from rondel.backends.cpu.routine import Assembly, native_block
 from rondel.backends.cpu.schedule import accumulate, keep, needed_after, write
 from rondel.ir.autodiff import differentiate
+from rondel.ir.ops import Op
 from rondel.ir.passes import regroup_sums
 from rondel.ir.values import Program, Value, forward_only, number, source
 
@@ -69,7 +70,7 @@ class _Rows:
         for k, (_, width) in enumerate(self.parts):
             constant = k - self._first_constant
             value = (
-                source("state", k, width) if constant < 0 else source("constant", constant, width)
+                source(Op.STATE, k, width) if constant < 0 else source(Op.CONSTANT, constant, width)
             )
             found[value] = self.place(k)
         return found
@@ -92,12 +93,12 @@ class _Backward:
             self.vector_gradients.append((sums[g], g.width, weight, offset))
 
         for k, width in enumerate(program.inputs):
-            if (given := source("input", k, width)) in wanted:
+            if (given := source(Op.INPUT, k, width)) in wanted:
                 sinks.append(write(derivative.sources.get(given) or number(0, width), k))
         for k, width in enumerate(program.constants):
-            if d_constant := derivative.sources.get(source("constant", k, width)):
+            if d_constant := derivative.sources.get(source(Op.CONSTANT, k, width)):
                 slot = len(program.states) + k
-                sinks.append(keep(d_constant + source("state", slot, width), rows.place(slot)))
+                sinks.append(keep(d_constant + source(Op.STATE, slot, width), rows.place(slot)))
         sinks += [keep(g, rows.place(k)) for k, g in enumerate(derivative.states)]
         sinks, self.records = settle(program, sinks)
         self._sinks = regroup_sums(forward_only(sinks))

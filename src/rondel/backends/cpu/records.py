@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from rondel.backends.cpu.code import padded
+from rondel.ir.ops import COMPARISONS, Op, Recalled
 from rondel.ir.values import (
-    COMPARISONS,
     Depends,
     Program,
     Value,
@@ -15,15 +15,16 @@ from rondel.ir.values import (
     with_args,
 )
 
-_MOVES = {"slice", "join", "repeat"}
-_CHEAP = {"add", "sub", "mul", "where", "relu", "abs", "maximum", "minimum", *COMPARISONS}
+_MOVES = {Op.SLICE, Op.JOIN, Op.REPEAT}
+_CHEAP = {Op.ADD, Op.SUB, Op.MUL, Op.WHERE, Op.RELU, Op.ABS, Op.MAXIMUM, Op.MINIMUM, *COMPARISONS}
 _LONGEST_CHAIN = 2  # of cheap operations that are worth doing again to keep one value less
 
 
 def settle(program: Program, backward: Sequence[Value]) -> tuple[list[Value], dict[Value, int]]:
     """The backward values with what they recall spelt out, and each kept value's offset."""
-    recalls = [value for value in order(backward) if value.op == "recalled"]
-    plain = dict(zip(recalls, forward_only([recall.attrs[0] for recall in recalls]), strict=True))
+    recalls = [value for value in order(backward) if value.op is Op.RECALLED]
+    originals = [recall.attributes(Recalled).forward for recall in recalls]
+    plain = dict(zip(recalls, forward_only(originals), strict=True))
     forward, needed, kept = order(plain.values()), set(plain.values()), set()
     for value in reversed(forward):
         if value not in needed or _is_given(value):
@@ -40,20 +41,20 @@ def settle(program: Program, backward: Sequence[Value]) -> tuple[list[Value], di
     for value in forward:
         if value in kept:
             offsets[value], size = size, size + padded(value.width)
-            again[value] = source("record", offsets[value], value.width)
-        elif value.op == "input":
-            again[value] = source("input", len(program.outputs) + value.attrs[0], value.width)
+            again[value] = source(Op.RECORD, offsets[value], value.width)
+        elif value.op is Op.INPUT:
+            again[value] = source(Op.INPUT, len(program.outputs) + value.position, value.width)
         else:
             again[value] = with_args(value, [again[arg] for arg in value.args])
 
     def spell_out(value: Value, args: Sequence[Value]) -> Value:
-        return again[plain[value]] if value.op == "recalled" else with_args(value, args)
+        return again[plain[value]] if value.op is Op.RECALLED else with_args(value, args)
 
     return rewrite(backward, spell_out), offsets
 
 
 def _is_given(value: Value) -> bool:
-    return value.op == "input" or value.depends < Depends.INPUT
+    return value.op is Op.INPUT or value.depends < Depends.INPUT
 
 
 def _lacking(value: Value, needed: set[Value], chain: int) -> set[Value]:

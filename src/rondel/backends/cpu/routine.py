@@ -15,23 +15,25 @@ from rondel.backends.cpu.code import (
     Space,
     padded,
 )
+from rondel.backends.cpu.ops import CODE_FOR_FUSION, instruction_name
 from rondel.backends.cpu.schedule import Schedule, is_update, operands, whole
-from rondel.ir.values import Block, Value, placed
+from rondel.ir.ops import Block, Fusion, Op
+from rondel.ir.values import Value, placed
 
 _CACHED_FLOATS = 6000  # that a block of rows may touch, to stay in a first-level cache of 32 KB
 _MOST_BLOCK_ROWS = 32
-_SINKS = ("write", "keep", "accumulate", "accumulate_of_mul", "needed_after")
+_SINKS = (Op.WRITE, Op.KEEP, Op.ACCUMULATE, Op.NEEDED_AFTER)
 # They read other places of a row than the one that they write.
 _NOT_IN_PLACE = {
-    "product",
-    "contract",
-    "gather",
-    "scatter",
-    "repeat",
-    "sum",
-    "max",
-    "join",
-    "lookup",
+    Op.MATMUL,
+    Op.BMM,
+    Op.GATHER,
+    Op.SCATTER,
+    Op.REPEAT,
+    Op.SUM,
+    Op.MAX,
+    Op.JOIN,
+    Op.LOOKUP,
 }
 
 
@@ -42,9 +44,9 @@ def native_block(block: Block, weight: int) -> NativeBlock:
 
 def _extent(value: Value) -> int:
     """The floats that its instruction may write. A product fills up each block's last vector."""
-    if value.op != "product":
+    if value.op is not Op.MATMUL:
         return value.width
-    return max(block.column + padded(block.columns) for block in value.attrs)
+    return max(block.column + padded(block.columns) for block in value.blocks)
 
 
 class Assembly:
@@ -69,17 +71,17 @@ class Assembly:
         self._sizes = [shared, row, 0, record, 0]
         self._homes = dict(homes)
         self._homes |= {
-            v: Place(Space.RECORD, v.attrs[0]) for v in self._moments if v.op == "record"
+            v: Place(Space.RECORD, v.position) for v in self._moments if v.op is Op.RECORD
         }
         self._sources = set(self._homes)
         self._inside = {
-            value: (whole(value), value.attrs[0])
+            value: (whole(value), value.start)
             for value in self._moments
             if whole(value) is not value
         }
         self._matrices: dict[Matrix, int] = {}
 
-        keeps = [sink for sink in self._sinks if sink.op == "keep"]
+        keeps = [sink for sink in self._sinks if sink.op is Op.KEEP]
         for sink in keeps:
             if not is_update(sink):
                 self._compute_in_place(sink)
@@ -98,7 +100,7 @@ class Assembly:
         return Routine(phases, list(self._matrices), self._sizes, block, carried, restart)
 
     def needed_after(self) -> list[Place]:
-        return [self._place(sink.args[0]) for sink in self._sinks if sink.op == "needed_after"]
+        return [self._place(sink.args[0]) for sink in self._sinks if sink.op is Op.NEEDED_AFTER]
 
     def _buffer(self, value: Value) -> tuple[Value, int]:
         offset = 0
@@ -122,11 +124,11 @@ class Assembly:
         (value,) = sink.args
         fits = _extent(value) <= padded(value.width)
         if self._is_free(value) and fits and not self._is_once(value):
-            self._homes[value] = sink.attrs[0]
+            self._homes[value] = sink.attributes(Place)
 
     def _place_pieces(self) -> None:
         for value in self._moments:
-            for offset, piece in placed(value.args if value.op == "join" else ()):
+            for offset, piece in placed(value.args if value.op is Op.JOIN else ()):
                 alike = self._is_once(piece) == self._is_once(value)
                 if self._is_free(piece) and alike and _extent(piece) == piece.width:
                     self._inside[piece] = value, offset
@@ -147,21 +149,21 @@ class Assembly:
         users = self._users[new]
         if not users or any(map(self._outlives_a_step, users)):
             return False
-        old = next(value for value, home in homes.items() if home == update.attrs[0])
+        old = next(value for value, home in homes.items() if home == update.attributes(Place))
         last_read = max(map(self._position.__getitem__, self._users[old]), default=-1)
         if last_read == self._position[new] == self._position[users[0]]:
             return new.op not in _NOT_IN_PLACE
         return last_read < self._position[users[0]]
 
     def _outlives_a_step(self, user: Value) -> bool:
-        return user.op == "needed_after" or self._moments[user].phase != Phase.LOOP
+        return user.op is Op.NEEDED_AFTER or self._moments[user].phase != Phase.LOOP
 
     def _space(self, buffer: Value) -> Space:
         users = self._users[buffer]
         if self._is_once(buffer):
             return Space.SHARED
         moments = {self._moments[user] for user in users}
-        if len(moments) == 1 and not {"product", "needed_after"} & {user.op for user in users}:
+        if len(moments) == 1 and not {Op.MATMUL, Op.NEEDED_AFTER} & {user.op for user in users}:
             return Space.TEMPORARY
         return Space.FRAME if any(map(self._outlives_a_step, users)) else Space.ROW
 
@@ -191,43 +193,52 @@ class Assembly:
         floats = dict.fromkeys(self._moments.values(), 0)
         for buffer, users in self._users.items():
             if users and self._homes[buffer].space not in (Space.SHARED, Space.TEMPORARY):
-                for moment in {self._moments[user] for user in users if user.op != "product"}:
+                for moment in {self._moments[user] for user in users if user.op is not Op.MATMUL}:
                     floats[moment] += buffer.width
         return max(floats.values(), default=0) + self._sizes[Space.TEMPORARY] + 1
 
     def _instructions(self, value: Value) -> Iterator[Instruction]:
-        if whole(value) is not value or value in self._sources or value.op == "needed_after":
+        if whole(value) is not value or value in self._sources or value.op is Op.NEEDED_AFTER:
             return
         op, width, places = value.op, value.width, list(map(self._place, operands(value)))
-        if op == "write":
-            yield Instruction(op, width, places[0], places, value.attrs)
+        if op is Op.WRITE:
+            yield Instruction(instruction_name(op), width, places[0], places, (value.position,))
             return
-        to = value.attrs[0] if op in _SINKS else self._place(value)
+        to = value.attributes(Place) if op in _SINKS else self._place(value)
         match op:
-            case "accumulate" | "accumulate_of_mul":
-                yield Instruction(op.replace("accumulate", "add"), width, to, [*places, to])
-            case "keep" | "join":
+            case Op.ACCUMULATE:
+                multiply_add = CODE_FOR_FUSION[Fusion(Op.ADD, Op.MUL)]
+                name = multiply_add if len(places) == 2 else instruction_name(Op.ADD)
+                yield Instruction(name, width, to, [*places, to])
+            case Op.KEEP | Op.JOIN:
+                copy = instruction_name(Op.COPY)
                 for (offset, piece), place in zip(placed(value.args), places, strict=True):
                     if place != to.plus(offset):
-                        yield Instruction("copy", piece.width, to.plus(offset), [place])
-            case "number":
-                with np.errstate(over="ignore"):
-                    bits = int(np.float32(value.attrs[0]).view(np.uint32))
-                yield Instruction("fill", width, to, [], (bits,))
-            case "weight":
-                yield Instruction("parameter", width, to, [], (value.attrs[0], 0))
-            case "slice":
-                yield Instruction("parameter", width, to, [], value.args[0].attrs + value.attrs)
-            case "input":
-                yield Instruction("read", width, to, [], value.attrs)
-            case "lookup":
-                table = value.args[1]
-                yield Instruction(op, width, to, places, (table.attrs[0], table.width // width))
-            case "product":
-                weights = (weight.attrs[0] for weight in value.args[2:])
-                blocks = tuple(map(native_block, value.attrs, weights))
-                matrix = Matrix(value.args[0].width, width, blocks)
-                index = self._matrices.setdefault(matrix, len(self._matrices))
-                yield Instruction(op, width, to, places, (index,))
+                        yield Instruction(copy, piece.width, to.plus(offset), [place])
+            case Op.SLICE:  # of a weight
+                numbers = value.args[0].position, value.start
+                yield Instruction(instruction_name(Op.WEIGHT), width, to, [], numbers)
+            case Op.FUSED:
+                yield Instruction(CODE_FOR_FUSION[value.attributes(Fusion)], width, to, places)
             case _:
-                yield Instruction(op, width, to, places, value.attrs)
+                yield Instruction(instruction_name(op), width, to, places, self._numbers(value))
+
+    def _numbers(self, value: Value) -> tuple[int, ...]:
+        """Returns its attributes as csrc/code.h takes them."""
+        match value.op:
+            case Op.NUMBER:
+                with np.errstate(over="ignore"):
+                    return (int(np.float32(value.number).view(np.uint32)),)
+            case Op.WEIGHT:
+                return value.position, 0
+            case Op.GATHER | Op.SCATTER:
+                return value.indices
+            case Op.LOOKUP:
+                table = value.args[1]
+                return table.position, table.width // value.width
+            case Op.MATMUL:
+                weights = (weight.position for weight in value.args[2:])
+                blocks = tuple(map(native_block, value.blocks, weights))
+                matrix = Matrix(value.args[0].width, value.width, blocks)
+                return (self._matrices.setdefault(matrix, len(self._matrices)),)
+        return tuple(value.attrs)

@@ -16,6 +16,7 @@ from rondel.backends.onnx.layer import OPERATORS
 from rondel.backends.onnx.nodes import Nodes, declared
 from rondel.ir.built_in import BuiltIn
 from rondel.ir.network import Axes, Network
+from rondel.ir.ops import Cell, Op
 from rondel.ir.values import Value, forward_only, order, part, rewrite, source, with_args
 
 _OPSET, _IR_VERSION = 20, 10  # as torch's exporter writes
@@ -58,12 +59,12 @@ def _with_operators(results: Sequence[Value]) -> list[Value]:
     output, *states = results
     reads = [
         output,
-        *(arg for value in order(results) if value.op != "slice" for arg in value.args),
+        *(arg for value in order(results) if value.op is not Op.SLICE for arg in value.args),
     ]
 
     def fits(cell: Value) -> bool:
-        step = BuiltIn.of(cell.args, cell.attrs)
-        own = [old.attrs[0] for old in step.state]
+        step = BuiltIn.of(cell.args, cell.attributes(Cell))
+        own = [old.position for old in step.state]
         shown = [*reads, *(state for k, state in enumerate(states) if k not in own)]
         return (
             not any(name.startswith(("norm", "weight_hr")) for name in step.weights)
@@ -74,22 +75,22 @@ def _with_operators(results: Sequence[Value]) -> list[Value]:
         )
 
     def change(value: Value, args: Sequence[Value]) -> Value:
-        if value.op == "cell" and not fits(value):
-            return BuiltIn.of(args, value.attrs).spelt_out()
+        if value.op is Op.CELL and not fits(value):
+            return BuiltIn.of(args, value.attributes(Cell)).spelt_out()
         return with_args(value, args)
 
     return rewrite(results, change)
 
 
 def _reaches_past(value: Value, cell: Value, width: int) -> bool:
-    start = value.attrs[0] if value.op == "slice" else 0
+    start = value.start if value.op is Op.SLICE else 0
     return whole(value) is cell and start + value.width > width
 
 
 def _states_behind(values: Sequence[Value], updates: Sequence[Value]) -> set[int]:
     """All that they depend on, at this step or an earlier one."""
     found: set[int] = set()
-    while new := {v.attrs[0] for v in order(values) if v.op == "state"} - found:
+    while new := {v.position for v in order(values) if v.op is Op.STATE} - found:
         found |= new
         values = [updates[k] for k in new]
     return found
@@ -112,7 +113,7 @@ class _Writer:
             x, axes = graph.add("Unsqueeze", x, graph.integers(len(axes))), (*axes, "batch")
         x = self._transposed(x, _steps_and_rows_first(axes))
         self._steps_and_rows = graph.add("Shape", x, end=2)
-        self._frame = source("input", 0, network.program.inputs[0])
+        self._frame = source(Op.INPUT, 0, network.program.inputs[0])
         self._names[self._frame] = graph.reshape(x, -1, self._frame.width)
 
     def write(self, output: str) -> None:
@@ -125,8 +126,8 @@ class _Writer:
                 circle = [j for j in sorted(behind[k]) if k in behind[j]]
                 cell = whole(self._updates[k])
                 if (
-                    cell.op == "cell"
-                    and source("state", k, self._updates[k].width) in cell.args[1:]
+                    cell.op is Op.CELL
+                    and source(Op.STATE, k, self._updates[k].width) in cell.args[1:]
                 ):
                     self._operator(cell)
                 else:
@@ -176,8 +177,8 @@ class _Writer:
         return self._names[wanted]
 
     def _compute(self, value: Value, args: list[str]) -> str:
-        if value.op == "weight":
-            return self._initializer(self._network.weights[value.attrs[0]].reshape(1, -1))
+        if value.op is Op.WEIGHT:
+            return self._initializer(self._network.weights[value.position].reshape(1, -1))
         return self.graph.compute(value, args)
 
     def _initializer(self, array: Floats32) -> str:
@@ -204,14 +205,14 @@ class _Writer:
         return graph.add("Slice", name, graph.integers(layer, 0), ends, graph.integers(0, 2))
 
     def _operator(self, cell: Value) -> None:
-        graph, step = self.graph, BuiltIn.of(cell.args, cell.attrs)
+        graph, step = self.graph, BuiltIn.of(cell.args, cell.attributes(Cell))
         operator, gates, attributes = OPERATORS[step.cell]
-        hidden, states = step.state[0].width, [old.attrs[0] for old in step.state]
+        hidden, states = step.state[0].width, [old.position for old in step.state]
 
         def reordered(name: str) -> Floats32:
             rows = len(gates) * hidden
             held = step.weights.get(name)
-            array = self._network.weights[held.attrs[0]] if held else np.zeros(rows, np.float32)
+            array = self._network.weights[held.position] if held else np.zeros(rows, np.float32)
             return array.reshape(len(gates), -1)[gates].reshape(1, rows, -1)
 
         bias = np.concatenate([reordered("bias_ih"), reordered("bias_hh")], 1)[..., 0]
@@ -227,7 +228,7 @@ class _Writer:
 
     def _scan(self, circle: list[int]) -> None:
         graph, updates = self.graph, [self._updates[k] for k in circle]
-        old = [source("state", k, update.width) for k, update in zip(circle, updates, strict=True)]
+        old = [source(Op.STATE, k, update.width) for k, update in zip(circle, updates, strict=True)]
         inner = dict.fromkeys(old)
         for value in order(updates):
             if any(arg in inner for arg in value.args):

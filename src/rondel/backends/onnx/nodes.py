@@ -9,10 +9,9 @@ import onnx
 from numpy.typing import ArrayLike
 from onnx import TensorProto, helper, numpy_helper
 
-from rondel.backends.onnx.functions import SPELT_OUT
-from rondel.ir.values import Block, Value, order, source
-
-_RENAMED = {"maximum": "Max", "minimum": "Min", "less_equal": "LessOrEqual"}
+from rondel.backends.onnx.ops import CODE_FOR_OP
+from rondel.ir.ops import Axis, Block, Bmm, Op
+from rondel.ir.values import Value
 
 
 def declared(names: Sequence[str], kind: int = TensorProto.FLOAT) -> list[onnx.ValueInfoProto]:
@@ -60,57 +59,48 @@ class Nodes:
         return self.add("Slice", x, *map(self.integers, (start, end, 1)))
 
     def compute(self, value: Value, args: list[str]) -> str:
-        add, attrs = self.add, value.attrs
+        add = self.add
         match value.op:
-            case "number":
-                return add("Expand", self.constant(attrs[0]), self.integers(1, value.width))
-            case "slice":
-                return self.slice(args[0], attrs[0], attrs[0] + value.width)
-            case "join":
+            case Op.NUMBER:
+                return add("Expand", self.constant(value.number), self.integers(1, value.width))
+            case Op.SLICE:
+                return self.slice(args[0], value.start, value.start + value.width)
+            case Op.JOIN:
                 widest = args[max(range(len(args)), key=lambda k: value.args[k].depends)]
                 rows = add("Concat", add("Shape", widest, end=1), self.integers(1), axis=0)
                 return add("Concat", *(add("Expand", arg, rows) for arg in args), axis=1)
-            case "lookup":
+            case Op.LOOKUP:
                 tokens = add("Cast", self.reshape(args[0], -1), to=TensorProto.INT64)
                 return add("Gather", self.reshape(args[1], -1, value.width), tokens)
-            case "gather":
-                return add("Gather", args[0], self.integers(*attrs), axis=1)
-            case "repeat":
-                split = self.reshape(args[0], 0, attrs[0], 1, attrs[2])
-                return self.reshape(add("Expand", split, self.integers(1, *attrs)), 0, -1)
-            case "sum" | "max":
-                split, axis = self.reshape(args[0], 0, *attrs), self.integers(2)
-                found = add(f"Reduce{value.op.title()}", split, axis)
-                if value.op == "max":  # ONNX Runtime's passes over a NaN
+            case Op.GATHER:
+                return add("Gather", args[0], self.integers(*value.indices), axis=1)
+            case Op.REPEAT:
+                outer, times, inner = value.attributes(Axis)
+                split = self.reshape(args[0], 0, outer, 1, inner)
+                return self.reshape(
+                    add("Expand", split, self.integers(1, outer, times, inner)), 0, -1
+                )
+            case Op.SUM | Op.MAX:
+                split, axis = self.reshape(args[0], 0, *value.attributes(Axis)), self.integers(2)
+                found = add("ReduceSum" if value.op is Op.SUM else "ReduceMax", split, axis)
+                if value.op is Op.MAX:  # ONNX Runtime's passes over a NaN
                     nans = add("Where", add("IsNaN", split), split, self.constant(0.0))
                     found = add("Add", found, add("ReduceSum", nans, axis))
                 return self.reshape(found, 0, -1)
-            case "contract":
-                groups, m, k, n, *flips = attrs
+            case Op.BMM:
+                groups, m, k, n, *flips = value.attributes(Bmm)
                 pair = zip(args, [(m, k), (k, n)], flips, strict=True)
                 a, b = (
                     self._matrices(operand, groups, shape, flip) for operand, shape, flip in pair
                 )
                 return self.reshape(add("MatMul", a, b), 0, -1)
-            case "product":
+            case Op.MATMUL:
                 with self.inside(self.outer):
-                    matrix = add("Concat", *map(self._block, args[2:], attrs), axis=1)
+                    matrix = add("Concat", *map(self._block, args[2:], value.blocks), axis=1)
                 return add("Add", add("MatMul", args[0], matrix), args[1])
-        if value.op in SPELT_OUT:
-            return self._spelt_out(value.op, args)
-        return self._pointwise(value.op, args)
+        return CODE_FOR_OP[value.op](self, *args)
 
-    def _spelt_out(self, op: str, args: list[str]) -> str:
-        names = {source("argument", k, 1): name for k, name in enumerate(args)}
-        result = SPELT_OUT[op](*names)
-        for value in order([result]):
-            if value.op == "number":
-                names[value] = self.constant(value.attrs[0])
-            elif value not in names:
-                names[value] = self._pointwise(value.op, [names[arg] for arg in value.args])
-        return names[result]
-
-    def _matrices(self, x: str, groups: int, shape: tuple[int, int], transposed: bool) -> str:
+    def _matrices(self, x: str, groups: int, shape: tuple[int, int], transposed: int) -> str:
         if not transposed:
             return self.reshape(x, 0, groups, *shape)
         return self.add("Transpose", self.reshape(x, 0, groups, *shape[::-1]), perm=[0, 1, 3, 2])
@@ -128,17 +118,3 @@ class Nodes:
         )
         matrix = self.slice(lines, 0, oriented.columns)
         return self.add("Transpose", matrix) if turned else matrix
-
-    def _pointwise(self, op: str, args: list[str]) -> str:
-        add = self.add
-        match op:
-            case "where":
-                return add("Where", add("Cast", args[0], to=TensorProto.BOOL), *args[1:])
-            case "fmod":
-                return add("Mod", *args, fmod=1)
-        result = add(_RENAMED.get(op) or op.title(), *args)
-        return (
-            add("Cast", result, to=TensorProto.FLOAT)
-            if op in ("less", "less_equal", "equal")
-            else result
-        )

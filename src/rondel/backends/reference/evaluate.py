@@ -8,10 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from rondel.ir.values import COMPARISONS, Block, Rule, Value, order, source
+from rondel.backends.reference.ops import CODE_FOR_OP
+from rondel.ir.ops import Axis, Bmm, Op, Rule
+from rondel.ir.values import Value, order, source
 
 _CPU = torch.device("cpu")
 
@@ -73,6 +74,10 @@ class TorchCall(NamedTuple):
     rows: RowAxis | None
     mutates: bool
 
+    @property
+    def name(self) -> str:
+        return self.operator.overloadpacket.__name__  # type: ignore[attr-defined]
+
     def __call__(self, values: Sequence[Tensor], rows: int, device: torch.device = _CPU) -> Tensor:
         """It was traced on the CPU, whatever the device."""
 
@@ -99,13 +104,6 @@ def _window(x: Tensor, shape: Sequence[int], offset: int, strides: Sequence[int]
     return x.contiguous().view(-1)[offset:].as_strided(shape, strides)
 
 
-_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    "where": lambda condition, a, b: torch.where(condition != 0, a, b),
-    "equal": torch.eq,
-    "softplus": F.softplus,
-}
-
-
 def evaluate(
     results: Sequence[Value], sources: Mapping[Value, Tensor], like: Tensor
 ) -> list[Tensor]:
@@ -122,58 +120,67 @@ def compute_into(found: dict[Value, Tensor], ordered: Sequence[Value], like: Ten
             found[value] = _compute(value, [found[arg] for arg in value.args], like)
 
 
-def _compute(value: Value, given: list[Tensor], like: Tensor) -> Tensor:
-    if value.op == "torch":
-        if value.shared:
-            return value.attrs[0](given, 1, like.device)
-        counts = (x.numel() // arg.width for x, arg in zip(given, value.args, strict=True))
-        return value.attrs[0](given, max(counts), like.device)
-    if value.op == "number":
-        return like.new_tensor(value.attrs[0]).expand(1, value.width)
-    if value.op == "detach":
-        return given[0].detach()
-    if value.op == "product":
-        x, addend = (given[i].reshape(-1, value.args[i].width).to(like.dtype) for i in (0, 1))
-        return _product(x, given[2:], value.attrs) + addend
-    args = [x.reshape(-1, arg.width) for x, arg in zip(given, value.args, strict=True)]
+def _compute(value: Value, tensors: list[Tensor], like: Tensor) -> Tensor:
+    if function := _ON_ANY_SHAPE.get(value.op):
+        return function(value, tensors, like)
+    args = [x.reshape(-1, arg.width) for x, arg in zip(tensors, value.args, strict=True)]
+    if pointwise := CODE_FOR_OP.get(value.op):
+        return pointwise(*[arg.to(like.dtype) for arg in args])
     match value.op:
-        case "slice":
-            return args[0].narrow(1, value.attrs[0], value.width)
-        case "join":
+        case Op.SLICE:
+            return args[0].narrow(1, value.start, value.width)
+        case Op.JOIN:
             rows = max(arg.shape[0] for arg in args)
             return torch.cat([arg.expand(rows, -1) for arg in args], 1)
-        case "repeat":
-            outer, times, inner = value.attrs
+        case Op.REPEAT:
+            outer, times, inner = value.attributes(Axis)
             return args[0].reshape(-1, outer, 1, inner).expand(-1, -1, times, -1)
-        case "gather":
-            return args[0][:, list(value.attrs)]
+        case Op.GATHER:
+            return args[0][:, list(value.indices)]
     return _arithmetic(value, [arg.to(like.dtype) for arg in args])
 
 
 def _arithmetic(value: Value, args: list[Tensor]) -> Tensor:
     match value.op:
-        case "sum":
-            return args[0].reshape(-1, *value.attrs).sum(2)
-        case "max":
-            return args[0].reshape(-1, *value.attrs).amax(2)
-        case "contract":
-            groups, m, k, n, a_transposed, b_transposed = value.attrs
+        case Op.SUM:
+            return args[0].reshape(-1, *value.attributes(Axis)).sum(2)
+        case Op.MAX:
+            return args[0].reshape(-1, *value.attributes(Axis)).amax(2)
+        case Op.BMM:
+            groups, m, k, n, a_transposed, b_transposed = value.attributes(Bmm)
             a = args[0].reshape(-1, groups, *((k, m) if a_transposed else (m, k)))
             b = args[1].reshape(-1, groups, *((n, k) if b_transposed else (k, n)))
             return (a.mT if a_transposed else a) @ (b.mT if b_transposed else b)
-        case "custom":
+        case Op.CUSTOM:
             rows = max(arg.shape[0] for arg in args)
-            return _Custom.apply(value.attrs[0], *(arg.expand(rows, -1) for arg in args))
-    result = (_FUNCTIONS.get(value.op) or getattr(torch, value.op))(*args)
-    return result.to(args[0].dtype) if value.op in COMPARISONS else result
+            return _Custom.apply(value.attributes(Rule), *(arg.expand(rows, -1) for arg in args))
+    raise NotImplementedError(value.op)
 
 
-def _product(x: Tensor, weights: Sequence[Tensor], blocks: Sequence[Block]) -> Tensor:
+def _call_torch(value: Value, tensors: list[Tensor], like: Tensor) -> Tensor:
+    call = value.attributes(TorchCall)
+    if value.shared:
+        return call(tensors, 1, like.device)
+    counts = (x.numel() // arg.width for x, arg in zip(tensors, value.args, strict=True))
+    return call(tensors, max(counts), like.device)
+
+
+def _product(value: Value, tensors: list[Tensor], like: Tensor) -> Tensor:
+    x, addend = (tensors[i].reshape(-1, value.args[i].width).to(like.dtype) for i in (0, 1))
     pieces = [
         x @ _window(w.to(x.dtype), (b.rows, b.columns), b.offset, (b.row_stride, b.column_stride))
-        for w, b in zip(weights, blocks, strict=True)
+        for w, b in zip(tensors[2:], value.blocks, strict=True)
     ]
-    return torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0]
+    return (torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0]) + addend
+
+
+# These take their operands as they lie, and all others as [rows, width].
+_ON_ANY_SHAPE: dict[Op, Callable[[Value, list[Tensor], Tensor], Tensor]] = {
+    Op.TORCH: _call_torch,
+    Op.NUMBER: lambda value, _, like: like.new_tensor(value.number).expand(1, value.width),
+    Op.DETACH: lambda value, tensors, _: tensors[0].detach(),
+    Op.MATMUL: _product,
+}
 
 
 class _Custom(torch.autograd.Function):
@@ -187,7 +194,7 @@ class _Custom(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         given, gradients = [g, *ctx.saved_tensors], ctx.rule.gradients
-        sources = named("argument", given, [x.shape[1] for x in given])
+        sources = named(Op.ARGUMENT, given, [x.shape[1] for x in given])
         found = [
             x.reshape(-1, gradient.width).expand(g.shape[0], -1)
             for x, gradient in zip(evaluate(gradients, sources, g), gradients, strict=True)
@@ -196,5 +203,6 @@ class _Custom(torch.autograd.Function):
 
 
 def named(kind: str, tensors: Sequence[Tensor], widths: Sequence[int]) -> dict[Value, Tensor]:
-    """The tensors as the sources of a kind."""
-    return {source(kind, k, n): x for k, (x, n) in enumerate(zip(tensors, widths, strict=True))}
+    """Returns the tensors as the sources of a kind, which is an `Op` or its name."""
+    op = Op(kind)
+    return {source(op, k, n): x for k, (x, n) in enumerate(zip(tensors, widths, strict=True))}

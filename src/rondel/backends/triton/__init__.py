@@ -18,6 +18,7 @@ from rondel.backends.triton.layer import layer_program, looped_names
 from rondel.backends.triton.passes import Passes, cuts, mixed, passes_of, with_resets
 from rondel.backends.triton.tiling import tilings
 from rondel.ir import values
+from rondel.ir.ops import Op
 
 
 def forward(call: Call, save: bool) -> tuple[list[Tensor], Tensor | None]:
@@ -40,13 +41,13 @@ def backward(
     record = passes.forward(given, course)[2] if saved is None else saved
     dy = reference.padded(call, d_outputs[0]).unflatten(2, call.state[0].shape[::2])
     d_state, looped = passes.backward(given, course, record, [dy], d_outputs[1:])
-    d_products = looped[values.source("input", 0, given.inputs[0].shape[-1])].flatten(0, 1)
+    d_products = looped[values.source(Op.INPUT, 0, given.inputs[0].shape[-1])].flatten(0, 1)
     del given, record  # each as large as all gates
 
     dx, d_parameters = torch.zeros_like(x), list[Tensor]()
     for direction, p in enumerate(call.split(call.inputs)[2]):
         grads: Named = {
-            name: looped[values.source("weight", k, p[name].numel())][direction].view_as(p[name])
+            name: looped[values.source(Op.WEIGHT, k, p[name].numel())][direction].view_as(p[name])
             for k, name in enumerate(looped_names(call))
         }
         with mixed(x, call.precision):
@@ -64,8 +65,8 @@ def _program(call: Call) -> values.Program:
 
 def _passes(call: Call) -> Passes:
     program = _program(call)
-    weights = (values.source("weight", k, size) for k, size in enumerate(program.weights))
-    return passes_of(program, frozenset([values.source("input", 0, program.inputs[0]), *weights]))
+    weights = (values.source(Op.WEIGHT, k, size) for k, size in enumerate(program.weights))
+    return passes_of(program, frozenset([values.source(Op.INPUT, 0, program.inputs[0]), *weights]))
 
 
 def _prepare(call: Call) -> tuple[Tensor, Operands, LaunchConfig]:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from rondel.backends.triton.source import ROWS, WARPS, Source, table_of
 from rondel.backends.triton.tiling import Tiling, does_not_fit, tilings
-from rondel.ir.values import Block, Program, Value
+from rondel.ir.ops import Block
+from rondel.ir.values import Program, Value
 
 
 class Operands(NamedTuple):
@@ -108,9 +109,9 @@ def _matrix(product: Value, weights: Sequence[Tensor], precision: torch.dtype) -
     """[directions, columns, rows]."""
     shape = len(weights[0]), product.width, product.args[0].width
     matrix = weights[0].new_empty(shape, dtype=precision)
-    for weight, block in zip(product.args[2:], product.attrs, strict=True):
+    for weight, block in zip(product.args[2:], product.blocks, strict=True):
         place = matrix.mT.narrow(1, block.row, block.rows).narrow(2, block.column, block.columns)
-        place.copy_(window(weights[weight.attrs[0]], block))
+        place.copy_(window(weights[weight.position], block))
     return matrix
 
 

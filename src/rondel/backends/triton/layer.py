@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from rondel.backends.call import Call
 from rondel.ir.built_in import GATES, BuiltIn
+from rondel.ir.ops import Op
 from rondel.ir.values import Program, Value, part, rewrite, source, with_args
 
 
@@ -26,15 +27,15 @@ def _program(
     cell: str, widths: tuple[int, ...], sizes: tuple[tuple[str, int], ...], masked: bool
 ) -> Program:
     gates = GATES[cell] * widths[-1]
-    weights = {name: source("weight", k, size) for k, (name, size) in enumerate(sizes)}
-    state = [source("state", k, width) for k, width in enumerate(widths)]
-    x, stand_in = source("input", 0, 1), source("weight", len(weights), gates)
+    weights = {name: source(Op.WEIGHT, k, size) for k, (name, size) in enumerate(sizes)}
+    state = [source(Op.STATE, k, width) for k, width in enumerate(widths)]
+    x, stand_in = source(Op.INPUT, 0, 1), source(Op.WEIGHT, len(weights), gates)
 
     def change(value: Value, args: Sequence[Value]) -> Value:
-        if value.op == "product" and args[2] is stand_in:
-            return source("input", 0, gates)
-        if value.op == "product" and args[2] is weights["weight_hh"] and masked:
-            args = [args[0] * source("constant", 0, widths[0]), *args[1:]]
+        if value.op is Op.MATMUL and args[2] is stand_in:
+            return source(Op.INPUT, 0, gates)
+        if value.op is Op.MATMUL and args[2] is weights["weight_hh"] and masked:
+            args = [args[0] * source(Op.CONSTANT, 0, widths[0]), *args[1:]]
         return with_args(value, args)
 
     (whole,) = rewrite(

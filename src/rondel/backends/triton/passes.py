@@ -14,6 +14,7 @@ from rondel.backends.cpu.records import settle
 from rondel.backends.triton.launch import LaunchConfig, Operands, run_pass, window
 from rondel.backends.triton.pieces import piece
 from rondel.ir.autodiff import differentiate
+from rondel.ir.ops import Op
 from rondel.ir.values import (
     Program,
     Value,
@@ -32,11 +33,11 @@ from rondel.ir.values import (
 def with_resets(program: Program, restarts: bool) -> Program:
     """Its last input is from `cuts`. With `restarts`, its last constants are what a reset restores,
     and else that is zeros."""
-    cut, widths = source("input", len(program.inputs), 1), [x.width for x in program.states]
+    cut, widths = source(Op.INPUT, len(program.inputs), 1), [x.width for x in program.states]
     changes = {}
     for k, width in enumerate(widths):
-        state = source("state", k, width)
-        fresh = source("constant", len(program.constants) + k, width) if restarts else 0.0
+        state = source(Op.STATE, k, width)
+        fresh = source(Op.CONSTANT, len(program.constants) + k, width) if restarts else 0.0
         changes[state] = where(repeat(cut, width), fresh, state)
     return program.with_results(substitute(program.results, changes))._replace(
         inputs=(*program.inputs, 1), constants=(*program.constants, *widths * restarts)
@@ -81,9 +82,9 @@ class Passes:
         settled, offsets = settle(program, [*found.states, *shares])
         self._width = sum(value.width for value in offsets)
         inputs = (*(y.width for y in program.outputs), *program.inputs, self._width)
-        self._record = source("input", len(inputs) - 1, self._width)
+        self._record = source(Op.INPUT, len(inputs) - 1, self._width)
         recalled = {
-            source("record", offsets[value], value.width): part(self._record, at, value.width)
+            source(Op.RECORD, offsets[value], value.width): part(self._record, at, value.width)
             for at, value in placed(offsets)
         }
         settled = forward_only(substitute(settled, recalled))
@@ -127,12 +128,12 @@ class Passes:
 
         found = self._derivative
         grads = {
-            leaf: frames(g) if leaf.op == "input" else frames(g).sum(0).transpose(0, 1)
+            leaf: frames(g) if leaf.op is Op.INPUT else frames(g).sum(0).transpose(0, 1)
             for leaf, g in found.sources.items()
         }
 
         def d_weight(k: int) -> Tensor:
-            if (leaf := source("weight", k, self.back.weights[k])) not in grads:
+            if (leaf := source(Op.WEIGHT, k, self.back.weights[k])) not in grads:
                 grads[leaf] = record.new_zeros(given.weights[k].shape)
             return grads[leaf]
 

@@ -11,15 +11,16 @@ import itertools
 from collections import Counter
 from typing import NamedTuple
 
-from rondel.ir.values import POINTWISE, Program, Value, order, placed, source
+from rondel.backends.triton.ops import CODE_FOR_OP
+from rondel.ir.ops import Op
+from rondel.ir.values import Program, Value, order, placed, source
 
 MOST_PIECES = 2000
 _LARGEST_TABLE = 1 << 24  # of the places that a scatter sums
 _MOST_CHOPS = 8  # into which one value is chopped, so that a wide one does not unroll without end
-IN_MEMORY = ("input", "constant", "weight")
-BY_UNIT = (*POINTWISE, "maximum_back", "relu_back", "sigmoid_back", "tanh_back")
-_MIXING = ("product", "repeat", "sum", "max", "gather", "scatter", "contract")
-_KNOWN = {*IN_MEMORY, *BY_UNIT, *_MIXING, "state", "number", "slice", "join"}
+IN_MEMORY = (Op.INPUT, Op.CONSTANT, Op.WEIGHT)
+_MIXING = (Op.MATMUL, Op.REPEAT, Op.SUM, Op.MAX, Op.GATHER, Op.SCATTER, Op.BMM)
+_KNOWN = {*IN_MEMORY, *CODE_FOR_OP, *_MIXING, Op.STATE, Op.NUMBER, Op.SLICE, Op.JOIN}
 
 
 class Piece(NamedTuple):
@@ -40,10 +41,10 @@ def refusal(reason: str) -> RuntimeError:
 def piece(value: Value, start: int, width: int) -> Piece:
     """Of the value that computes it, behind any slices and joins."""
     while True:
-        if value.op == "slice":
-            value, start = value.args[0], start + value.attrs[0]
+        if value.op is Op.SLICE:
+            value, start = value.args[0], start + value.start
             continue
-        holders = placed(value.args) if value.op == "join" else []
+        holders = placed(value.args) if value.op is Op.JOIN else []
         found = [(at, arg) for at, arg in holders if at <= start <= at + arg.width - width]
         if not found:
             return Piece(value, start, width)
@@ -68,7 +69,7 @@ class Division:
         self.span = max(
             *map(self._widest, program.states), -(-max(map(self._widest, computed)) // _MOST_CHOPS)
         )
-        self._new = {source("state", k, x.width): x for k, x in enumerate(program.states)}
+        self._new = {source(Op.STATE, k, x.width): x for k, x in enumerate(program.states)}
 
     def ranges(self, value: Value) -> list[tuple[int, int]]:
         """The start and the width of each piece."""
@@ -87,10 +88,10 @@ class Division:
         return max(end - begin for begin, end in itertools.pairwise(sorted(self._cuts[value])))
 
     def _inner_cuts(self, value: Value) -> set[int]:
-        if value.op == "join":
+        if value.op is Op.JOIN:
             return {at + cut for at, arg in placed(value.args) for cut in self._cuts[arg]}
-        if value.op == "slice":
-            moved = (cut - value.attrs[0] for cut in self._cuts[value.args[0]])
+        if value.op is Op.SLICE:
+            moved = (cut - value.start for cut in self._cuts[value.args[0]])
             return {cut for cut in moved if 0 < cut < value.width}
         return {cut for arg in _by_unit(value) for cut in self._cuts[arg]}
 
@@ -98,16 +99,16 @@ class Division:
         """`alone` says that one block has all units."""
         value, start, width = wanted
         pieces = [piece(arg, start, width) for arg in _by_unit(value)]
-        if value.op == "state":
+        if value.op is Op.STATE:
             carried = (start, width) in self.ranges(self._new[value])
             return Needs([], [] if carried else [value])
-        if value.op == "join":
+        if value.op is Op.JOIN:
             return Needs([], [value])
-        if value.op == "repeat" and value.args[0].width == 1:
+        if value.op is Op.REPEAT and value.args[0].width == 1:
             return Needs([piece(value.args[0], 0, 1)], [])
-        if alone and (value.op == "product" or (value.op in ("sum", "max") and value.width == 1)):
+        if alone and (value.op is Op.MATMUL or (value.op in (Op.SUM, Op.MAX) and value.width == 1)):
             return Needs([*pieces, *(each for _, each in self.pieces(value.args[0]))], [])
-        read = value.args[:1] if value.op == "product" else value.args
+        read = value.args[:1] if value.op is Op.MATMUL else value.args
         return Needs(pieces, list(read) if value.op in _MIXING else [])
 
 
@@ -156,7 +157,7 @@ class Schedule:
 
 def _by_unit(value: Value) -> tuple[Value, ...]:
     """The arguments of which it reads each unit for the same unit."""
-    return value.args[1:2] if value.op == "product" else value.args * (value.op in BY_UNIT)
+    return value.args[1:2] if value.op is Op.MATMUL else value.args * (value.op in CODE_FOR_OP)
 
 
 def _check_count(pieces: int) -> None:
@@ -167,11 +168,13 @@ def _check_count(pieces: int) -> None:
 def _check(value: Value) -> None:
     """Only known operations and whole numbers are let through to the source of a kernel."""
     if value.op not in _KNOWN:
-        raise refusal(f"the kernels lack {value.op!r:.40}")
-    numbers = () if value.op in ("number", "product") else value.attrs
+        raise refusal(f"the kernels lack {value.op}")
+    numbers = () if value.op in (Op.NUMBER, Op.MATMUL) else value.attrs
+    if value.op in (Op.GATHER, Op.SCATTER):
+        numbers = value.indices
     if not all(type(number) is int for number in (value.width, *numbers)):
         raise refusal(f"a size of {value.op} is not a whole number")
-    if value.op == "scatter" and max(Counter(numbers).values()) * value.width > _LARGEST_TABLE:
+    if value.op is Op.SCATTER and max(Counter(numbers).values()) * value.width > _LARGEST_TABLE:
         raise refusal(f"the gradient of an index needs more than {_LARGEST_TABLE:,} places")
-    if value.op == "product" and any(weight.op != "weight" for weight in value.args[2:]):
+    if value.op is Op.MATMUL and any(weight.op is not Op.WEIGHT for weight in value.args[2:]):
         raise refusal("a matrix in its step is not a weight")

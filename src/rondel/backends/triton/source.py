@@ -14,7 +14,9 @@ from collections.abc import Sequence
 
 import torch
 
+from rondel.backends.triton.ops import CODE_FOR_OP
 from rondel.backends.triton.pieces import IN_MEMORY, Piece, Schedule, in_memory, piece
+from rondel.ir.ops import Axis, Bmm, Op
 from rondel.ir.values import Value, source
 
 ROWS = 16  # of a batch tile: the fewest that a tensor core multiplies
@@ -41,32 +43,7 @@ def through_time({arguments}, lengths, board, counters, rows, first, reverse, MA
         done += 1
     {after}
 """
-_FORMULAS = {
-    **{op: f"tl.{op}({{0}})" for op in ("abs", "floor", "exp", "log", "sin", "cos", "erf")},
-    **{
-        op: f"{op}({{0}})"
-        for op in ("expm1", "log1p", "atan", "erfc", "softplus", "sigmoid", "tanh")
-    },
-    **{op: f"{op}({{0}}, {{1}})" for op in ("fmod", "maximum", "minimum")},
-    "round": "nearest({0})",
-    "sqrt": "tl.sqrt_rn({0})",
-    "relu": "tl.where({0} < 0, 0.0, {0})",
-    "add": "{0} + {1}",
-    "sub": "{0} - {1}",
-    "mul": "{0} * {1}",
-    "div": "tl.div_rn({0}, {1})",
-    "pow": "power({0}, {1})",
-    "less": "tl.where({0} < {1}, 1.0, 0.0)",
-    "less_equal": "tl.where({0} <= {1}, 1.0, 0.0)",
-    "equal": "tl.where({0} == {1}, 1.0, 0.0)",
-    "where": "tl.where({0} != 0, {1}, {2})",
-    "lerp": "lerp({0}, {1}, {2})",
-    "maximum_back": "tl.where({1} < {2}, 0.0, tl.where({1} == {2}, {0} * 0.5, {0}))",
-    "relu_back": "tl.where({1} <= 0, 0.0, {0})",
-    "sigmoid_back": "{0} * {1} * (1 - {1})",
-    "tanh_back": "{0} * (1 - {1} * {1})",
-}
-_ROW_OF = {"input": "frame", "constant": "slot", "weight": "(direction + 0 * row)"}
+_ROW_OF = {Op.INPUT: "frame", Op.CONSTANT: "slot", Op.WEIGHT: "(direction + 0 * row)"}
 
 
 def padded(width: int) -> int:
@@ -159,7 +136,7 @@ class Source:
             name, place = f"s{k}_{start}", f"slot * {new.width} + {self._index(start, width)}"
             self._before.append(f"{name} = read(state{k} + {place}, real & {self._inside(width)})")
             self._after.append(f"tl.store(final{k} + {place}, {name}, real & (unit < {width}))")
-            self._names[Piece(source("state", k, new.width), start, width)] = name
+            self._names[Piece(source(Op.STATE, k, new.width), start, width)] = name
             found.append((name, piece(new, start, width)))
         return found
 
@@ -173,41 +150,41 @@ class Source:
         if not in_memory(value):
             return self._let(f"line + {self._on_board[value]}")
         whole, start, _ = piece(value, 0, value.width)
-        row = f"{whole.op}{whole.attrs[0]} + {_ROW_OF[whole.op]} * {whole.width}"
-        return self._let(f"{row} + {start}", once=whole.op != "input")
+        row = f"{whole.op}{whole.position} + {_ROW_OF[whole.op]} * {whole.width}"
+        return self._let(f"{row} + {start}", once=whole.op is not Op.INPUT)
 
     def _compute(self, wanted: Piece) -> str:
         value, start, width = wanted
         given = [self._names[each] for each in self._schedule.needs[wanted].pieces]
-        if value.op in _FORMULAS:
-            return self._let(_FORMULAS[value.op].format(*given))
-        if value.op == "number":
-            bits = torch.tensor(value.attrs[0], dtype=torch.float64, device="cpu").float()
+        if value.op in CODE_FOR_OP:
+            return self._let(CODE_FOR_OP[value.op].format(*given))
+        if value.op is Op.NUMBER:
+            bits = torch.tensor(value.number, dtype=torch.float64, device="cpu").float()
             whole = f"tl.full([1, 1], {bits.view(torch.int32).item()}, tl.int32)"
             return self._let(f"{whole}.to(tl.float32, bitcast=True)", once=True)
-        if value.op == "product":
+        if value.op is Op.MATMUL:
             return self._product(wanted, given[0])
-        if value.op == "repeat" and given:
+        if value.op is Op.REPEAT and given:
             return given[0]
-        if value.op in ("sum", "max") and value.width == 1:
+        if value.op in (Op.SUM, Op.MAX) and value.width == 1:
             ranges = self._schedule.operand_ranges(value.args[0])
             parts = [self._row_part(value.op, value.args[0], *each) for each in ranges]
-            combine = _FORMULAS["add" if value.op == "sum" else "maximum"].format
+            combine = CODE_FOR_OP[Op.ADD if value.op is Op.SUM else Op.MAXIMUM].format
             return functools.reduce(lambda a, b: self._let(combine(a, b)), parts)
         index, inside = self._index(start, width), self._inside(width)
-        if value.op in (*IN_MEMORY, "state", "join"):
-            once = value.op in ("constant", "weight")
+        if value.op in (*IN_MEMORY, Op.STATE, Op.JOIN):
+            once = value.op in (Op.CONSTANT, Op.WEIGHT)
             mask = f"{'real' if once else 'live'} & {inside}"
             return self._let(f"read({self._address(value)} + {index}, {mask})", once)
         return self._let(self._rearranged(value, index, inside))
 
     def _rearranged(self, value: Value, index: str, inside: str) -> str:
         x, mask = self._address(value.args[0]), f"live & {inside}"
-        if value.op in ("gather", "scatter"):
+        if value.op in (Op.GATHER, Op.SCATTER):
             table, times = f"table{_place(self.tables, value)}", len(table_of(value))
             return f"sum_at({x}, {table} + {index}, live, {inside}, {times}, {value.width})"
-        if value.op == "contract":
-            _, m, k, n, a_transposed, b_transposed = value.attrs
+        if value.op is Op.BMM:
+            _, m, k, n, a_transposed, b_transposed = value.attributes(Bmm)
             (a_row, a_step), (b_step, b_column) = (
                 (1, m) if a_transposed else (k, 1),
                 (1, k) if b_transposed else (n, 1),
@@ -216,21 +193,23 @@ class Source:
             a = f"{x} + {group} * {m * k} + {index} // {n} % {m} * {a_row}"
             b = f"{y} + {group} * {k * n} + {index} % {n} * {b_column}"
             return f"contract({a}, {b}, {mask}, {k}, {a_step}, {b_step})"
-        _, times, inner = value.attrs
-        if value.op == "repeat":
+        _, times, inner = value.attributes(Axis)
+        if value.op is Op.REPEAT:
             return f"read({x} + {index} // {times * inner} * {inner} + {index} % {inner}, {mask})"
         first = f"{x} + {index} // {inner} * {times * inner} + {index} % {inner}"
-        return f"{value.op}_along({first}, {mask}, {times}, {inner})"
+        along = "sum_along" if value.op is Op.SUM else "max_along"
+        return f"{along}({first}, {mask}, {times}, {inner})"
 
-    def _row_part(self, op: str, value: Value, start: int, width: int) -> str:
-        """The "sum" or the "max" of a range of its units."""
+    def _row_part(self, op: Op, value: Value, start: int, width: int) -> str:
+        """The SUM or the MAX of a range of its units."""
         if self._schedule.alone:
             x, inside = self._held(value, start, width), f"unit < {width}"
         else:
             lane = self._let(f"tl.arange(0, {padded(width)})[None, :]", once=True)
             inside = f"({lane} < {width})"
             x = f"read({self._address(value)} + {start} + {lane}, live & {inside})"
-        return self._let(f"row_{op}({x}, {inside})")
+        function = "row_sum" if op is Op.SUM else "row_max"
+        return self._let(f"{function}({x}, {inside})")
 
     def _held(self, value: Value, start: int, width: int) -> str:
         """A piece as a whole block, with zeros in the lanes that hold no unit."""
@@ -283,9 +262,9 @@ def _place(values: list[Value], value: Value) -> int:
 
 def table_of(value: Value) -> list[Sequence[int]]:
     """Of a gather or a scatter: each column has the places that a unit sums, and then -1."""
-    if value.op == "gather":
-        return [value.attrs]
+    if value.op is Op.GATHER:
+        return [value.indices]
     columns: list[list[int]] = [[] for _ in range(value.width)]
-    for place, unit in enumerate(value.attrs):
+    for place, unit in enumerate(value.indices):
         columns[unit].append(place)
     return list(itertools.zip_longest(*columns, fillvalue=-1))

@@ -11,6 +11,7 @@ from rondel.backends.call import Call
 from rondel.backends.triton.layer import layer_program
 from rondel.backends.triton.pieces import Division, Schedule, refusal
 from rondel.backends.triton.source import ROWS, depth, padded
+from rondel.ir.ops import Op
 from rondel.ir.values import Program
 
 _ONE_BLOCK = 64 << 10  # bytes of recurrent weights
@@ -100,7 +101,7 @@ class _Sized(NamedTuple):
 @functools.lru_cache(512)
 def _schedule(program: Program, alone: bool) -> _Sized:
     schedule = Schedule(Division(program), alone)
-    operands = [each.value.args[0] for each in schedule.needs if each.value.op == "product"]
+    operands = [each.value.args[0] for each in schedule.needs if each.value.op is Op.MATMUL]
     return _Sized(
         schedule, [depth(schedule, x) for x in operands for _ in schedule.operand_ranges(x)]
     )

@@ -13,6 +13,7 @@ from rondel.backends.call import Call
 from rondel.backends.onnx.nodes import Nodes, declared
 from rondel.backends.reference.loop import Timing
 from rondel.ir.built_in import BuiltIn, spell_out
+from rondel.ir.ops import Op
 from rondel.ir.serialization import StoredCell
 from rondel.ir.values import Depends, Program, Value, forward_only, order, source
 from rondel.nn.arguments import Arguments
@@ -61,9 +62,9 @@ def _both_directions(call: Call) -> list[Tensor]:
     x, state, directions = call.split(call.inputs)
     widths = [int(part.shape[-1]) for part in state]
     sizes = {name: weight.numel() for name, weight in directions[0].items()}
-    frame = source("input", 0, int(x.shape[-1]))
-    old = [source("state", k, width) for k, width in enumerate(widths)]
-    held = {name: source("weight", k, size) for k, (name, size) in enumerate(sizes.items())}
+    frame = source(Op.INPUT, 0, int(x.shape[-1]))
+    old = [source(Op.STATE, k, width) for k, width in enumerate(widths)]
+    held = {name: source(Op.WEIGHT, k, size) for k, (name, size) in enumerate(sizes.items())}
     new = tuple(spell_out(BuiltIn(call.cell, frame, old, held).new_state()))
     program = Program((frame.width,), (), tuple(sizes.values()), new[:1], new)
     cell = StoredCell(call.cell, tuple(sizes), program)
@@ -110,10 +111,10 @@ def _scan(placeholder: onnx.NodeProto, prefix: str) -> list[onnx.NodeProto]:
     frame, live, *states = (graph.new_name() for _ in range(2 + count))
     for value in order(results):
         with graph.inside(body if value.depends > Depends.WEIGHT else graph.outer):
-            if value.op == "weight":
-                names[value] = graph.reshape(given[2 + count + value.attrs[0]], 1, -1)
-            elif value.op in ("input", "state"):
-                names[value] = frame if value.op == "input" else states[value.attrs[0]]
+            if value.op is Op.WEIGHT:
+                names[value] = graph.reshape(given[2 + count + value.position], 1, -1)
+            elif value.op in (Op.INPUT, Op.STATE):
+                names[value] = frame if value.op is Op.INPUT else states[value.position]
             else:
                 names[value] = graph.compute(value, [names[arg] for arg in value.args])
     with graph.inside(body):  # a row past its end keeps its state, and shows zeros

@@ -7,7 +7,8 @@ import numpy as np
 
 from rondel.backends.reference.evaluate import RowAxis
 from rondel.ir import values
-from rondel.ir.values import Block, Value, detach, make, pointwise, where
+from rondel.ir.ops import Block, Op
+from rondel.ir.values import Value, detach, make, pointwise, where
 from rondel.tracing.lowering.formulas import (
     LARGEST,
     equal,
@@ -46,11 +47,11 @@ class Composites:
             raise NotImplementedError
         return memory.ids(np.broadcast_to(memory.floats(result, floats[0].shape), shape), rows)
 
-    def reduce(self, op: str, x: Ids, axes: Axes, keepdim: bool = True) -> Ids:
+    def reduce(self, op: Op, x: Ids, axes: Axes, keepdim: bool = True) -> Ids:
         memory, chosen = self._memory, chosen_axes(axes, x.ndim)
         (floats,), rows = memory.one_row([x], self.operator)
         over_rows = rows is not None and rows.axis in chosen
-        if over_rows and not (self.may_sum_rows and op == "sum"):
+        if over_rows and not (self.may_sum_rows and op is Op.SUM):
             raise mixes_rows(self.operator)
         whole = [1 if axis in chosen else n for axis, n in enumerate(floats.shape)]
         # Or a weight that was expanded to the rows would seem to differ between them.
@@ -61,19 +62,19 @@ class Composites:
             floats, inner = np.moveaxis(floats, chosen, range(-len(chosen), 0)), 1
         result = values.reduce(op, memory.value(floats), floats.size // math.prod(shape), inner)
         if over_rows:
-            result, rows = make("row_sum", result.width, [result]), None
+            result, rows = make(Op.BATCH_SUM, result.width, [result]), None
         found = memory.ids(np.broadcast_to(memory.floats(result, shape), whole), rows)
         return found if keepdim else found.squeeze(tuple(chosen))
 
     def sum(self, x: Ids, dim: Axes = None, keepdim: bool = False, dtype: object = None) -> Ids:
-        return self.reduce("sum", x, dim, keepdim)
+        return self.reduce(Op.SUM, x, dim, keepdim)
 
     def mean(self, x: Ids, dim: Axes = None, keepdim: bool = False, dtype: object = None) -> Ids:
-        total = self.reduce("sum", x, dim, keepdim)
+        total = self.reduce(Op.SUM, x, dim, keepdim)
         return self.map(lambda v: v / (x.size // total.size), total)
 
     def amax(self, x: Ids, dim: Axes = None, keepdim: bool = False) -> Ids:
-        return self.reduce("max", x, dim, keepdim)
+        return self.reduce(Op.MAX, x, dim, keepdim)
 
     def amin(self, x: Ids, dim: Axes = None, keepdim: bool = False) -> Ids:
         return self.map(Value.__neg__, self.amax(self.map(Value.__neg__, x), dim, keepdim))
@@ -231,7 +232,7 @@ class Composites:
         return self.map(lambda v, most: log(v) + most, total, top.reshape(total.shape))
 
     def glu(self, x: Ids, dim: int = -1) -> Ids:
-        return self.map(lambda a, gate: a * pointwise("sigmoid", gate), *np.split(x, 2, dim))
+        return self.map(lambda a, gate: a * pointwise(Op.SIGMOID, gate), *np.split(x, 2, dim))
 
     def _standardised(self, x: Ids, axes: Axes, eps: float) -> Ids:
         centred = self._centred(x, axes)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rondel.backends.reference.evaluate import Argument, RowAxis, TorchCall
+from rondel.ir.ops import Op
 from rondel.ir.values import Value, detach, make
 from rondel.tracing.entries import Entry, Window
 from rondel.tracing.lowering.memory import Ids, Memory, is_dense
@@ -77,7 +78,7 @@ def foreign_results(
             contents.append(mixes_rows(name))  # which matters only if something reads it
             continue
         shape = one_rows_shape(window, call.rows, memory.rows)
-        values.append(make("torch", math.prod(shape), operands, (call,)))
+        values.append(make(Op.TORCH, math.prod(shape), operands, call))
         content = values[-1] if has_gradient(window.dtype) else detach(values[-1])
         contents.append(memory.ids(memory.floats(content, shape), call.rows) if rows else content)
     return values, contents

@@ -8,29 +8,21 @@ import functools
 import math
 from collections.abc import Callable
 
-from rondel.ir.values import (
-    COMPARISONS,
-    POINTWISE,
-    Operand,
-    Value,
-    detach,
-    number,
-    pointwise,
-    where,
-)
+from rondel.ir.ops import COMPARISONS, POINTWISE, Op
+from rondel.ir.values import Operand, Value, detach, number, pointwise, where
 from rondel.tracing.lowering.gradients import with_clamps_gradient, with_gradient
 
 Formula = Callable[..., Value | None]  # None where these arguments have no formula
 LARGEST = (2 - 2**-23) * 2.0**127  # float32
 
 
-def _function(name: str) -> Callable[..., Value]:
-    return functools.partial(pointwise, name)
+def _function(op: Op) -> Callable[..., Value]:
+    return functools.partial(pointwise, op)
 
 
-exp, expm1, log, log1p, sqrt = map(_function, ["exp", "expm1", "log", "log1p", "sqrt"])
-sigmoid, tanh, softplus, floor = map(_function, ["sigmoid", "tanh", "softplus", "floor"])
-equal, magnitude, maximum, minimum = map(_function, ["equal", "abs", "maximum", "minimum"])
+exp, expm1, log, log1p, sqrt = map(_function, [Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.SQRT])
+sigmoid, tanh, softplus, floor = map(_function, [Op.SIGMOID, Op.TANH, Op.SOFTPLUS, Op.FLOOR])
+equal, magnitude, maximum, minimum = map(_function, [Op.EQUAL, Op.ABS, Op.MAXIMUM, Op.MINIMUM])
 
 
 def truth(x: Value) -> Value:
@@ -55,7 +47,7 @@ def without_negative_zero(x: Value) -> Value:
 
 def _add(a: Value, b: Operand, alpha: float = 1) -> Value:
     """Sums and products are regrouped, so their zeros have no sign to speak of."""
-    if repr(b * alpha) in ("0", "0.0") and a.op not in ("add", "product"):
+    if repr(b * alpha) in ("0", "0.0") and a.op not in (Op.ADD, Op.MATMUL):
         return without_negative_zero(a)
     return a + b * alpha
 
@@ -79,7 +71,7 @@ def _hardsigmoid(x: Value) -> Value:
 
 def power(x: Operand, exponent: Operand) -> Value:
     if isinstance(exponent, Value) or not isinstance(x, Value):
-        return pointwise("pow", x, exponent)
+        return pointwise(Op.POW, x, exponent)
     if exponent == -0.5:
         return 1.0 / sqrt(x)
     if exponent in (-1, -2):
@@ -89,19 +81,19 @@ def power(x: Operand, exponent: Operand) -> Value:
         return half * half * x if exponent % 2 else half * half
     if exponent == 0:
         return number(1, x.width)
-    return sqrt(x) if exponent == 0.5 else pointwise("pow", x, exponent)
+    return sqrt(x) if exponent == 0.5 else pointwise(Op.POW, x, exponent)
 
 
 def _remainder(a: Operand, b: Operand) -> Value:
     """It has the sign of b, where fmod has that of a."""
-    rest = pointwise("fmod", a, b)
+    rest = pointwise(Op.FMOD, a, b)
     y = where(_sign(rest) * b < 0.0, rest + b, rest)
     return with_gradient(y, lambda g, y, a, b: [g, -(g * _floor_divide(a, b))], *rest.args)
 
 
 def _floor_divide(a: Value, b: Operand) -> Value:
     """In torch's own steps, as the floor of a rounded quotient may be one too large."""
-    rest = pointwise("fmod", a, b)
+    rest = pointwise(Op.FMOD, a, b)
     near = (a - rest) / b - (_sign(rest) * b < 0.0)
     whole = floor(near) + (near - floor(near) > 0.5)
     overflows = equal(rest.args[1], 0.0) + equal(magnitude(a / b), math.inf) * equal(a - a, 0.0)
@@ -125,7 +117,7 @@ def _elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -
 def _gelu(x: Value, approximate: str = "none") -> Value:
     if approximate == "tanh":
         return x * sigmoid((x * x * 0.044715 + 1.0) * x * math.sqrt(8 / math.pi))
-    return x * 0.5 * pointwise("erfc", x * -math.sqrt(0.5))
+    return x * 0.5 * pointwise(Op.ERFC, x * -math.sqrt(0.5))
 
 
 def _softplus(x: Value, beta: float = 1, threshold: float = 20) -> Value:
@@ -136,7 +128,7 @@ def _softplus(x: Value, beta: float = 1, threshold: float = 20) -> Value:
 def _logarithm(x: Value, base: int) -> Value:
     """Counted from the nearest power of the base, so that it is exact there."""
     most = math.floor(126 * math.log(2, base))
-    whole = maximum(minimum(pointwise("round", log(x) / math.log(base)), most), -most)
+    whole = maximum(minimum(pointwise(Op.ROUND, log(x) / math.log(base)), most), -most)
     y = log(x / power(base, whole)) / math.log(base) + whole
     return with_gradient(y, lambda g, y, x: [g / math.log(base) / x], x)
 
@@ -195,7 +187,7 @@ def _atan2(y: Value, x: Value) -> Value:
 
     rise, run = magnitude(y), magnitude(x)
     slope = where(equal(rise, run), truth(run), minimum(rise, run) / maximum(rise, run))
-    angle = pointwise("atan", slope)
+    angle = pointwise(Op.ATAN, slope)
     angle = where(rise > run, math.pi / 2 - angle, angle)
     angle = where(_sign_bit(x), math.pi - angle, angle)
     return with_gradient(where(_sign_bit(y), -angle, angle), gradients, y, x)
@@ -209,9 +201,8 @@ def _nan_to_num(
     return where(equal(x, x), x, nan or 0.0)
 
 
-FORMULAS: dict[str, Formula] = {
-    name: _function(name) for name in POINTWISE if name not in COMPARISONS
-} | {
+# By the names of torch's operators, which the pointwise ones of programs share.
+FORMULAS: dict[str, Formula] = {op.value: _function(op) for op in POINTWISE - COMPARISONS} | {
     "add": _add,
     "sub": lambda a, b, alpha=1: a - b * alpha,
     "rsub": lambda a, b, alpha=1: b - a * alpha,
@@ -230,7 +221,7 @@ FORMULAS: dict[str, Formula] = {
     "log10": lambda x: _logarithm(x, 10),
     "logaddexp": _logaddexp,
     "logit": _logit,
-    "tan": lambda x: pointwise("sin", x) / pointwise("cos", x),
+    "tan": lambda x: pointwise(Op.SIN, x) / pointwise(Op.COS, x),
     "atan2": _atan2,
     "sinh": lambda x: with_gradient(_sinh(x), lambda g, y, x: [g * _cosh(x)], x),
     "cosh": lambda x: with_gradient(_cosh(x), lambda g, y, x: [g * _sinh(x)], x),
@@ -241,7 +232,7 @@ FORMULAS: dict[str, Formula] = {
     "ceil": lambda x: -floor(-x),
     "trunc": trunc,
     "frac": lambda x: x - trunc(x),
-    "round": lambda x, decimals=0: None if decimals else pointwise("round", x),
+    "round": lambda x, decimals=0: None if decimals else pointwise(Op.ROUND, x),
     "nan_to_num": _nan_to_num,
     # Activations.
     "leaky_relu": lambda x, slope=0.01: where(x > 0.0, x, x * slope),

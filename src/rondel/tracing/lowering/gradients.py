@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from rondel.ir.values import Operand, Rule, Value, custom, is_number, number, source, where
+from rondel.ir.ops import Op, Rule
+from rondel.ir.values import Operand, Value, custom, is_number, number, source, where
 
 Point = tuple[float, ...]
 
@@ -16,7 +17,7 @@ def with_gradient(
 ) -> Value:
     """For a formula whose own derivative would overflow, cancel or differ at a kink. `gradients`
     takes the result's gradient, the result and the operands, and gives each operand's gradient."""
-    arguments = (source("argument", k, result.width) for k in range(2 + len(operands)))
+    arguments = (source(Op.ARGUMENT, k, result.width) for k in range(2 + len(operands)))
     pairs = zip(operands, gradients(*arguments), strict=True)
     wanted = [(operand, gradient) for operand, gradient in pairs if operand.differentiable]
     if not wanted:

@@ -6,14 +6,15 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from rondel.backends.reference.evaluate import evaluate
-from rondel.ir.values import COMPARISONS, Depends, Value, order
+from rondel.ir.ops import COMPARISONS, Axis, Op
+from rondel.ir.values import Depends, Value, order
 
 EXACT_UP_TO = 2**24  # a float32 holds every integer up to here
 Span = tuple[float, float]  # the least and the most that a value can be, unless it is NaN
 _ANY = (-math.inf, math.inf)
-_FIXED: dict[str, Span] = {
-    **dict.fromkeys((*COMPARISONS, "sigmoid"), (0, 1)),
-    **dict.fromkeys(("tanh", "sin", "cos", "erf"), (-1, 1)),
+_FIXED: dict[Op, Span] = {
+    **dict.fromkeys((*COMPARISONS, Op.SIGMOID), (0, 1)),
+    **dict.fromkeys((Op.TANH, Op.SIN, Op.COS, Op.ERF), (-1, 1)),
 }
 
 
@@ -38,38 +39,38 @@ def _hull(numbers: Iterable[float]) -> Span:
 
 def _span(value: Value, spans: Sequence[Span]) -> Span:
     match value.op, spans:
-        case "number", _:
-            return _hull(value.attrs)
-        case "torch", _ if value.depends == Depends.NOTHING:  # such as arange
+        case Op.NUMBER, _:
+            return _hull([value.number])
+        case Op.TORCH, _ if value.depends == Depends.NOTHING:  # such as arange
             (x,) = evaluate([value], {}, torch.empty(0, dtype=torch.float32, device="cpu"))
             return _ANY if x.is_complex() else _hull(x.flatten().tolist())
-        case "less", [a, b] if a[1] < b[0]:
+        case Op.LESS, [a, b] if a[1] < b[0]:
             return 1, 1
-        case ("where", [(1, 1), a, _]) | ("custom", [a, *_]):
+        case (Op.WHERE, [(1, 1), a, _]) | (Op.CUSTOM, [a, *_]):
             return a
-        case ("where", [_, *parts]) | (
-            "slice" | "join" | "repeat" | "gather" | "detach" | "max",
+        case (Op.WHERE, [_, *parts]) | (
+            Op.SLICE | Op.JOIN | Op.REPEAT | Op.GATHER | Op.DETACH | Op.MAX,
             [*parts],
         ):
             return _hull(end for part in parts for end in part)
-        case "floor" | "round", [a]:
+        case Op.FLOOR | Op.ROUND, [a]:
             return a[0] - 1, a[1] + 1
-        case ("abs" | "relu", [a]):
+        case (Op.ABS | Op.RELU, [a]):
             return 0, max(map(abs, a))
-        case "fmod", [_, b]:
+        case Op.FMOD, [_, b]:
             return -max(map(abs, b)), max(map(abs, b))
-        case "maximum", [a, b]:
+        case Op.MAXIMUM, [a, b]:
             return max(a[0], b[0]), max(a[1], b[1])
-        case "minimum", [a, b]:
+        case Op.MINIMUM, [a, b]:
             return min(a[0], b[0]), min(a[1], b[1])
-        case "add", [a, b]:
+        case Op.ADD, [a, b]:
             return _hull([a[0] + b[0], a[1] + b[1]])
-        case "sub", [a, b]:
+        case Op.SUB, [a, b]:
             return _hull([a[0] - b[1], a[1] - b[0]])
-        case "mul", [a, b]:
+        case Op.MUL, [a, b]:
             return _hull(x * y for x in a for y in b)
-        case "div", [a, b] if b[0] > 0 or b[1] < 0:
+        case Op.DIV, [a, b] if b[0] > 0 or b[1] < 0:
             return _hull(x / y for x in a for y in b)
-        case "sum", [a]:
-            return a[0] * value.attrs[1], a[1] * value.attrs[1]
+        case Op.SUM, [a]:
+            return a[0] * value.attributes(Axis).times, a[1] * value.attributes(Axis).times
     return _FIXED.get(value.op, _ANY)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from rondel.backends.reference.evaluate import Known
+from rondel.ir.ops import Op
 from rondel.ir.values import Depends, Value, order, where
 from rondel.tracing.entries import Entry, Window
 from rondel.tracing.lowering.composites import COMPOSITES, Composites
@@ -109,7 +110,7 @@ class Operators:
         memory = self.memory
         integers = [v for w in entry.windows if w.dtype in _INTEGERS for v in memory.values_of(w)]
         return any(memory.depends(window) & Depends.STATE for window in entry.windows) and not any(
-            value.op == "torch" and value.depends & Depends.STATE for value in order(integers)
+            value.op is Op.TORCH and value.depends & Depends.STATE for value in order(integers)
         )
 
     def _is_exact(self, entry: Entry, dtype: torch.dtype, found: list[Ids]) -> bool:

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from rondel.backends.reference.evaluate import TorchCall
+from rondel.ir.ops import Op, Rule
 from rondel.ir.values import (
     Depends,
-    Rule,
     Value,
     custom,
     is_number,
@@ -22,7 +23,7 @@ from rondel.tracing.lowering.composites import Composites
 from rondel.tracing.lowering.memory import Memory
 from rondel.tracing.refusal import Unfusable, mixes_rows
 
-_LINEAR = ("add", "sub", "sum", "slice", "repeat", "join", "gather", "detach")
+_LINEAR = (Op.ADD, Op.SUB, Op.SUM, Op.SLICE, Op.REPEAT, Op.JOIN, Op.GATHER, Op.DETACH)
 
 
 class Rules:
@@ -47,7 +48,7 @@ class Rules:
                     memory.ids(memory.floats(expected, floats.shape), rows) if rows else expected,
                 )
 
-        seed, itself = source("argument", 0, result.width), source("argument", 1, result.width)
+        seed, itself = source(Op.ARGUMENT, 0, result.width), source(Op.ARGUMENT, 1, result.width)
         define(function.seeds, seed)
         define(function.results, itself)
         self._composites.may_sum_rows = True
@@ -87,8 +88,8 @@ def _with_rule(
     for value in needed:
         if not inside.isdisjoint(value.args):
             inside.add(value)
-    if lacking := [value for value in inside if value.op == "torch"]:
-        operator = lacking[0].attrs[0].operator.overloadpacket.__name__
+    if lacking := [value for value in inside if value.op is Op.TORCH]:
+        operator = lacking[0].attributes(TorchCall).name
         raise Unfusable(
             f"the backward of {name} uses {operator}, which the loop lacks",
             "write it with pointwise functions",
@@ -97,15 +98,15 @@ def _with_rule(
     read = [
         value
         for value in dict.fromkeys([*outside, *gradients])
-        if value not in inside and value.op != "number"
+        if value not in inside and value.op is not Op.NUMBER
     ]
-    named = {value: source("argument", 2 + k, value.width) for k, value in enumerate(read)}
+    named = {value: source(Op.ARGUMENT, 2 + k, value.width) for k, value in enumerate(read)}
     return custom(result, inputs, read, Rule(tuple(substitute(gradients, named))))
 
 
 def _for_one_row(gradient: Value, of: Value, what: str) -> Value:
     """A weight's gradient may be summed over the rows, which the kernels do in any case."""
-    sums = {value for value in order([gradient]) if value.op == "row_sum"}
+    sums = {value for value in order([gradient]) if value.op is Op.BATCH_SUM}
     if not sums:
         return gradient
     nested = not sums.isdisjoint(order(total.args[0] for total in sums))
@@ -124,10 +125,10 @@ def _is_linear(value: Value, is_variable: Callable[[Value], bool]) -> bool:
     if is_variable(value) or is_number(value, 0):
         return True
     match value.op, value.args:
-        case "mul", (a, b):
+        case Op.MUL, (a, b):
             return linear(b) if not varies(a) else linear(a) and not varies(b)
-        case "div", (a, b):
+        case Op.DIV, (a, b):
             return linear(a) and not varies(b)
-        case "where", (condition, a, b):
+        case Op.WHERE, (condition, a, b):
             return linear(a, b) and not varies(condition)
     return value.op in _LINEAR and linear(*value.args)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 from rondel.backends.reference.evaluate import RowAxis
-from rondel.ir.values import Depends, Program, Rule, Value, custom, detach, source
+from rondel.ir.ops import Op, Rule
+from rondel.ir.values import Depends, Program, Value, custom, detach, source
 from rondel.tracing.entries import CustomFunction, Entry, Window
 from rondel.tracing.example import Example, RowSpec
 from rondel.tracing.lowering.composites import Composites
@@ -53,8 +54,9 @@ class Lowering:
 
     def run(self) -> Lowered:
         tape, memory = self._tape, self._memory
-        widths: dict[str, list[int]] = {"input": [], "state": [], "constant": []}
-        for (kind, k, spec), window in zip(self._example.specs(), tape.given, strict=True):
+        widths: dict[Op, list[int]] = {Op.INPUT: [], Op.STATE: [], Op.CONSTANT: []}
+        for (role, k, spec), window in zip(self._example.specs(), tape.given, strict=True):
+            kind = Op(role)
             widths[kind].append(math.prod(spec.shape))
             value = source(kind, k, widths[kind][-1])
             floats = memory.floats(
@@ -63,7 +65,7 @@ class Lowering:
             memory.define(window, memory.ids(floats, RowAxis(spec.axis)))
         weights = tuple(math.prod(window.shape) for window in tape.leaf_windows)
         for k, window in enumerate(tape.leaf_windows):
-            value = source("weight", k, weights[k])
+            value = source(Op.WEIGHT, k, weights[k])
             memory.define(
                 window, value if window.tracked or not torch.is_grad_enabled() else detach(value)
             )
@@ -81,10 +83,10 @@ class Lowering:
             if spec.dtype not in (torch.float32, torch.bool) and value.depends < Depends.STATE:
                 problem = f"an output of {spec.dtype} would be rounded to float32"
                 raise Unfusable(problem, "compute it outside the cell, as it needs no state")
-        inputs = (*widths["input"], *(noise.width for noise in self._noises))
+        inputs = (*widths[Op.INPUT], *(noise.width for noise in self._noises))
         program = Program(
             inputs,
-            tuple(widths["constant"]),
+            tuple(widths[Op.CONSTANT]),
             weights,
             tuple(results[:count]),
             tuple(results[count:]),
@@ -149,7 +151,7 @@ class Lowering:
             )
 
         def straight_through(new: Value, old: Value) -> Value:
-            return custom(new, [old], [], Rule((source("argument", 0, new.width),)))
+            return custom(new, [old], [], Rule((source(Op.ARGUMENT, 0, new.width),)))
 
         old = self._memory.read(window._replace(tracked=True))
         self._memory.write(window, self._composites.map(straight_through, result, old))
@@ -183,7 +185,7 @@ class Lowering:
         noise = Noise(
             method, numbers, one_rows_shape(window, rows, memory.rows), rows, tuple(layout)
         )
-        value = detach(source("input", len(self._example.inputs) + len(self._noises), noise.width))
+        value = detach(source(Op.INPUT, len(self._example.inputs) + len(self._noises), noise.width))
         self._noises.append(noise)
         drawn = memory.ids(memory.floats(value, noise.shape), rows)
         return self._composites.map(formula, drawn, *map(self._operators.ids, operands))

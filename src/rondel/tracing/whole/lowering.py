@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from rondel.arrays import Floats32
 from rondel.backends.reference.evaluate import RowAxis, evaluate
 from rondel.ir.network import Builder, Interface, Network
+from rondel.ir.ops import Op
 from rondel.ir.values import Value, rewrite, source, with_args
 from rondel.tracing.entries import CustomFunction, Entry
 from rondel.tracing.example import Example, RowSpec
@@ -97,7 +98,7 @@ class _SequenceLowering(Lowering):
         self._composites = SequenceComposites(memory, self._builder)
         self._operators = Operators(memory, self._composites, holds_integers=True)
         self._temporal = Temporal(memory, self._composites, self._builder, self._computed)
-        self._leaves = {source("weight", k, x.numel()): x for k, x in enumerate(tape.leaves)}
+        self._leaves = {source(Op.WEIGHT, k, x.numel()): x for k, x in enumerate(tape.leaves)}
         self._reordered: dict[int, Unfusable] = {}  # by buffer: what put its steps out of order
 
     def network(self) -> Network:
@@ -126,13 +127,13 @@ class _SequenceLowering(Lowering):
         held: dict[Value, Value] = {}
 
         def hold(value: Value) -> Value:
-            if value.shared and value.op != "number" and value not in held:
-                held[value] = source("weight", len(arrays), value.width)
+            if value.shared and value.op is not Op.NUMBER and value not in held:
+                held[value] = source(Op.WEIGHT, len(arrays), value.width)
                 arrays.append(self._computed(value))
             return held.get(value, value)
 
         def change(value: Value, args: Sequence[Value]) -> Value:
-            if value.shared or value.op == "at_the_end":
+            if value.shared or value.op is Op.AT_THE_END:
                 return value if value.shared else args[0]
             return with_args(value, list(map(hold, args)))
 

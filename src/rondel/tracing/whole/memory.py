@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from rondel.ir.network import Builder
+from rondel.ir.ops import Op
 from rondel.ir.values import Value, make, order
 from rondel.tracing.entries import Window
 from rondel.tracing.lowering.composites import Axes, Composites, chosen_axes
@@ -13,11 +14,11 @@ from rondel.tracing.lowering.memory import ANY_ROW, Ids, Memory
 
 def at_the_end(value: Value) -> Value:
     """It is known only after the last step. A stream gives it for the steps so far."""
-    return make("at_the_end", value.width, [value])
+    return make(Op.AT_THE_END, value.width, [value])
 
 
 def waits_for_the_end(value: Value) -> bool:
-    return any(each.op == "at_the_end" for each in order([value]))
+    return any(each.op is Op.AT_THE_END for each in order([value]))
 
 
 class SequenceMemory(Memory):
@@ -46,8 +47,8 @@ class SequenceComposites(Composites):
         super().__init__(memory)
         self._builder = builder
 
-    def reduce(self, op: str, x: Ids, axes: Axes, keepdim: bool = True) -> Ids:
-        running = self._builder.running_sum if op == "sum" else self._builder.running_max
+    def reduce(self, op: Op, x: Ids, axes: Axes, keepdim: bool = True) -> Ids:
+        running = self._builder.running_sum if op is Op.SUM else self._builder.running_max
         pooled = self._pooled(x, axes, keepdim, running, lambda y, rest: self.reduce(op, y, rest))
         return super().reduce(op, x, axes, keepdim) if pooled is None else pooled
 
