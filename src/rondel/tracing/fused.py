@@ -11,10 +11,10 @@ from rondel.backends.packing import Packing
 from rondel.backends.programs import GpuKernel, Kernel
 from rondel.backends.reference.evaluate import compute_into, evaluate
 from rondel.backends.reference.loop import Timing
+from rondel.backends.triton.ops import TARGET as GPU_TARGET
 from rondel.ir.ops import Op
+from rondel.ir.partition import Partition, partition
 from rondel.ir.values import Value, order, source
-from rondel.tracing.cut import Cut
-from rondel.tracing.hoist import hoist
 from rondel.tracing.lowering.integers import EXACT_UP_TO
 from rondel.tracing.lowering.noise import draw
 from rondel.tracing.lowering.step import Lowered
@@ -26,7 +26,9 @@ _INPUT = Op.INPUT  # looking a member up is slow in Python 3.11, and every call 
 
 
 class Fused:
-    def __init__(self, step: Lowered, parts: Cut, outputs: Structure, state: Structure) -> None:
+    def __init__(
+        self, step: Lowered, parts: Partition, outputs: Structure, state: Structure
+    ) -> None:
         self.step, self.parts, self.kernel = step, parts, Kernel(parts.kernel)
         self.output_structure, self.state_structure = outputs, state
         hosted = [*parts.weights, *parts.constants, *parts.inputs, *parts.outputs]
@@ -38,7 +40,7 @@ class Fused:
     def for_gpu(self, precision: torch.dtype) -> "Fused":
         """The same step on the Triton kernels."""
         if precision not in self._for_gpu:
-            parts = hoist(self.step.program)
+            parts = partition(self.step.program, GPU_TARGET)
             fused = Fused(self.step, parts, self.output_structure, self.state_structure)
             fused.kernel = GpuKernel(parts.kernel, precision)
             self._for_gpu[precision] = fused

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from rondel.ir.ops import Fusion, Op
+from rondel.ir.partition import Target
 from rondel.ir.values import Value
 
 # An instruction's name, or a formula of operators that have one.
@@ -68,6 +69,13 @@ CODE_FOR_FUSION = {
     Fusion(Op.SIGMOID_BACK, Op.MUL): "sigmoid_back_of_mul",
     Fusion(Op.TANH_BACK, Op.MUL): "tanh_back_of_mul",
 }
+# On weights and constants, the kernels take only what costs less than a call of torch.
+TARGET = Target(
+    on_weights={Op.NUMBER, Op.SLICE, Op.REPEAT, Op.ADD, Op.JOIN},
+    on_constants={Op.SLICE, Op.REPEAT},
+    on_inputs={*Op} - {Op.INPUT, Op.TORCH},
+    on_outputs={*Op} - {Op.TORCH},
+)
 
 
 def instruction_name(op: Op) -> str:

@@ -1,6 +1,7 @@
 """Triton's expression for each pointwise operator. Functions without `tl.` are in kernels.py."""
 
 from rondel.ir.ops import Op
+from rondel.ir.partition import Target
 
 CODE_FOR_OP = {
     Op.ADD: "{0} + {1}",
@@ -38,3 +39,11 @@ CODE_FOR_OP = {
     Op.SIGMOID_BACK: "{0} * {1} * (1 - {1})",
     Op.TANH_BACK: "{0} * (1 - {1} * {1})",
 }
+# torch's large operators are quickest on a GPU, so the kernel gets only the recurrence.
+_READ_IN_PLACE = {Op.NUMBER, Op.SLICE, Op.REPEAT}
+TARGET = Target(
+    on_weights=_READ_IN_PLACE,
+    on_constants=_READ_IN_PLACE,
+    on_inputs=_READ_IN_PLACE,
+    on_outputs=set(),
+)

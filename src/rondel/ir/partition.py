@@ -1,0 +1,135 @@
+"""Partitioning a traced step into what a kernel runs, and what torch runs before and after it."""
+
+from collections.abc import Sequence, Set
+from typing import NamedTuple
+
+from rondel.ir.ops import Op
+from rondel.ir.passes import optimise
+from rondel.ir.values import (
+    Depends,
+    Program,
+    Value,
+    order,
+    product,
+    rewrite,
+    source,
+    substitute,
+    with_args,
+)
+
+
+class Target(NamedTuple):
+    """The operators that a back end's kernel takes. It always gets all that lies between a state
+    and the next one."""
+
+    on_weights: Set[Op]
+    on_constants: Set[Op]
+    on_inputs: Set[Op]
+    on_outputs: Set[Op]  # where they read the state, and the next state does not need them
+
+    def takes(self, value: Value) -> bool:
+        """Whether the kernel computes a value that it needs, or else gets it from torch."""
+        if _reads_state(value):
+            return True
+        if value.depends >= Depends.INPUT:
+            return value.op in self.on_inputs
+        return value.op in (self.on_weights if value.shared else self.on_constants)
+
+
+class Partition(NamedTuple):
+    """`weights`, `constants` and `inputs` are the kernel's, as values of the whole step. So are
+    `outputs`, but for them the kernel's outputs are further inputs, after the step's own."""
+
+    kernel: Program
+    weights: list[Value]
+    constants: list[Value]
+    inputs: list[Value]
+    outputs: list[Value]
+
+
+def partition(step: Program, target: Target) -> Partition:
+    """Optimises and splits a step, whose next state must need no `Op.TORCH` of the old one."""
+    results = optimise(step.results)
+    if Op.MATMUL not in target.on_inputs:
+        results = rewrite(results, _split_off_addend)
+    step = step.with_results(results)
+    kernel_outputs = _kernel_outputs(step, target)
+    sources = _KernelSources()
+    results = _in_kernel([*kernel_outputs, *step.states], target, sources)
+    if not sources.values(Op.INPUT):  # the kernel counts time steps by one
+        sources.add(source(Op.INPUT, 0, step.inputs[0]))
+
+    weights, constants, inputs = map(sources.values, (Op.WEIGHT, Op.CONSTANT, Op.INPUT))
+    kernel = Program(
+        inputs=tuple(value.width for value in inputs),
+        constants=tuple(value.width for value in constants),
+        weights=tuple(value.width for value in weights),
+        outputs=tuple(results[: len(kernel_outputs)]),
+        states=tuple(results[len(kernel_outputs) :]),
+    )
+    as_inputs = {
+        value: source(Op.INPUT, len(step.inputs) + k, value.width)
+        for k, value in enumerate(kernel_outputs)
+    }
+    return Partition(kernel, weights, constants, inputs, substitute(step.outputs, as_inputs))
+
+
+class _KernelSources:
+    """Numbers the values that torch computes for the kernel."""
+
+    def __init__(self) -> None:
+        self._sources: dict[Op, dict[Value, Value]] = {Op.WEIGHT: {}, Op.CONSTANT: {}, Op.INPUT: {}}
+
+    def add(self, value: Value) -> Value:
+        """Returns the source that stands for the value in the kernel."""
+        varying = Op.INPUT if value.depends >= Depends.INPUT else Op.CONSTANT
+        kind = Op.WEIGHT if value.shared else varying
+        sources = self._sources[kind]
+        return sources.setdefault(value, source(kind, len(sources), value.width))
+
+    def values(self, kind: Op) -> list[Value]:
+        return list(self._sources[kind])
+
+
+def _kernel_outputs(step: Program, target: Target) -> list[Value]:
+    """Returns the step's outputs that the kernel computes, and what torch needs for the others."""
+    recurrent, after_kernel = set(order(step.states)), dict[Value, None]()
+    for value in filter(_reads_state, order(step.outputs)):
+        whole = value.args[0] if value.op is Op.SLICE else value
+        taken = whole in recurrent or whole.op is Op.STATE or value.op in target.on_outputs
+        if not taken or any(arg in after_kernel for arg in value.args):
+            after_kernel[value] = None
+    read = [arg for value in after_kernel for arg in value.args if _reads_state(arg)]
+    return [value for value in dict.fromkeys([*step.outputs, *read]) if value not in after_kernel]
+
+
+def _in_kernel(results: Sequence[Value], target: Target, sources: _KernelSources) -> list[Value]:
+    """Returns the results as the kernel computes them from its own sources."""
+    needed, new = set(results), dict[Value, Value]()
+    for value in reversed(order(results)):
+        if value in needed and target.takes(value):
+            needed.update(_operands(value))
+    for value in filter(needed.__contains__, order(results)):
+        if target.takes(value):
+            operands = [new[arg] for arg in _operands(value)]
+            matrices = map(sources.add, value.args[len(operands) :])
+            new[value] = with_args(value, [*operands, *matrices])
+        else:
+            new[value] = sources.add(value)
+    return [new[value] for value in results]
+
+
+def _reads_state(value: Value) -> bool:
+    return bool(value.depends & Depends.STATE)
+
+
+def _operands(value: Value) -> Sequence[Value]:
+    """Returns its arguments but for a matmul's matrices, which always come from torch."""
+    return value.args[:2] if value.op is Op.MATMUL else value.args
+
+
+def _split_off_addend(value: Value, args: Sequence[Value]) -> Value:
+    """Frees a matmul that only its addend would keep in the loop."""
+    if value.op is Op.MATMUL and _reads_state(args[1]) and not _reads_state(args[0]):
+        return product(args[0], args[2:], value.blocks) + args[1]
+    return with_args(value, args)
