@@ -1,19 +1,53 @@
-"""Each operator inside the loop, against torch: at its kinks, far out, and by relative error."""
+"""Conformance: each operator on each back end against torch, by relative error, at its kinks and
+at ordinary, tiny, huge and non-finite values. tests/gpu runs the same cases on Triton."""
 
+import ast
 import functools
+import importlib
 import math
+import re
+from importlib import resources
 
+import numpy as np
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
 from custom_cells import Step, assert_equals_the_loop
-from operator_cases import CASES, UNARY, WIDTH, assert_as_torch, points_of, value_and_gradients
+from headers import STRICT, command
+from operator_cases import (
+    BINARY,
+    CASES,
+    TERNARY,
+    UNARY,
+    WIDTH,
+    assert_as_torch,
+    points_of,
+    value_and_gradients,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rondel
+from rondel.ir.network import Interface, Network
+from rondel.ir.ops import POINTWISE, POINTWISE_BACKWARD
+from rondel.ir.values import forward_only, order
 from rondel.nn.custom_cells.program_cell import as_program, storable_copy
+from rondel.runtime.files import write_file
 from rondel.tracing.lowering.composites import COMPOSITES
 from rondel.tracing.lowering.formulas import FORMULAS
+
+GROUPS = {"unary": UNARY, "binary": BINARY, "ternary": TERNARY}
+MAIN = """\
+#include <stdio.h>
+#include "model.h"
+int main(void) {
+  static model_state state;
+  static float x[1], y[MODEL_OUTPUTS];
+  if (!fread(&state, 1, sizeof state, fopen("points", "rb"))) return 1;
+  model_step(&state, x, y);
+  return !fwrite(y, sizeof y, 1, fopen("answer", "wb"));
+}
+"""
 
 
 @functools.cache
@@ -23,7 +57,30 @@ def in_the_loop(function):
     return lambda *state: layer(torch.zeros(1, len(state[0]), 1), state)[0][0]
 
 
-def test_every_operator_has_a_case():
+def table_of(backend):
+    return importlib.import_module(f"rondel.backends.{backend}.ops").CODE_FOR_OP
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference", "triton", "c", "onnx"])
+def test_each_back_end_has_every_pointwise_operator(backend):
+    needed = POINTWISE | POINTWISE_BACKWARD if backend in ("cpu", "triton") else POINTWISE
+    assert not needed - table_of(backend).keys()
+
+
+def test_tritons_table_calls_only_functions_that_its_kernels_define():
+    """They are read as text, as Triton is not installed everywhere."""
+    text = resources.files("rondel.backends.triton").joinpath("kernels.py").read_text("utf-8")
+    defined = {node.name for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)}
+    called = re.findall(r"(?<![\w.])(\w+)\(", " ".join(table_of("triton").values()))
+    assert called and defined.issuperset(called)
+
+
+def test_the_cases_reach_every_pointwise_operator():
+    results = [value for group in GROUPS for value in network_of(group).program.results]
+    assert not POINTWISE - {value.op for value in order(forward_only(results))}
+
+
+def test_every_lowered_operator_of_torch_has_a_case():
     class Names(TorchDispatchMode):
         @classmethod
         def _should_skip_dynamo(cls):
@@ -63,6 +120,57 @@ def test_a_stored_program_in_plain_torch_and_fused_again(name):
             )
 
         assert_as_torch(name, value_and_gradients(output, operands))
+
+
+def points_for(group):
+    return torch.stack(points_of(next(iter(GROUPS[group])))).flatten(1).numpy()
+
+
+@functools.cache
+def network_of(group):
+    """Its answer has each case's result for the points in its state."""
+    cases, points = GROUPS[group], points_for(group)
+    cell = Step(
+        lambda s, x, state: (torch.cat([case(*state) for case in cases.values()], 1), state),
+        initial_state=lambda rows: tuple(torch.zeros(rows, len(x)) for x in points),
+    )
+    stored = as_program(storable_copy(cell), 1)
+    return Network(
+        stored.stored.program,
+        [weight.detach().numpy().ravel() for weight in stored.weights],
+        list(np.zeros_like(points)),
+        {"state": list(range(len(points)))},
+        Interface(("time", "batch", 1), ("time", "batch", stored.output_size)),
+    )
+
+
+def assert_all_as_torch(group, answer):
+    results = torch.tensor(answer).view(len(GROUPS[group]), 1, -1, WIDTH)
+    for name, got in zip(GROUPS[group], results, strict=True):
+        assert_as_torch(name, got)
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_onnx(tmp_path, group):
+    write_file(tmp_path / "file", network_of(group), "float32")
+    rondel.to_onnx(tmp_path / "file", tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    feeds = [np.zeros((1, 1, 1), np.float32), *points_for(group)[:, None, None]]
+    names = [each.name for each in session.get_inputs()]
+    (y,) = session.run(["output"], dict(zip(names, feeds, strict=True)))
+    assert_all_as_torch(group, y)
+
+
+@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize("flag", ["-march=native", "-DMODEL_LANES=1"])
+def test_c(tmp_path, group, flag):
+    write_file(tmp_path / "file", network_of(group), "float32")
+    rondel.to_c(tmp_path / "file", tmp_path / "model.h")
+    points_for(group).tofile(tmp_path / "points")
+    (tmp_path / "main.c").write_text(MAIN)
+    command(tmp_path, "cc", "-std=c99", *STRICT, "-O0", flag, "main.c", "-o", "main", "-lm")
+    command(tmp_path, "./main")
+    assert_all_as_torch(group, np.fromfile(tmp_path / "answer", "<f4"))
 
 
 # Between two zeros that are equal, torch's own kernels choose either.
