@@ -38,7 +38,7 @@ def _filled(x, *numbers):
 UNARY = (
     _each(torch, "abs floor round sqrt exp expm1 log log1p sin cos atan erf erfc relu sigmoid tanh")
     | _each(torch, "neg reciprocal rsqrt ceil exp2 log2 log10 nan_to_num tan sinh cosh asinh atanh")
-    | _each(torch, "sign sgn trunc frac logit")
+    | _each(torch, "sign sgn trunc frac logit asin")
     | _each(F, "softplus elu selu celu gelu silu mish logsigmoid leaky_relu relu6 hardtanh")
     | _each(F, "hardsigmoid hardswish hardshrink softshrink softsign")
     | {f"x ** {n}": lambda x, n=n: x**n for n in (0, 1, 2, 3, 7, 8, 9, 0.5, 1.5, -0.5, -1, -2, -3)}

@@ -191,6 +191,7 @@ class Op(enum.StrEnum):
     LOG1P = _pointwise("log1p", 1, lambda g, y, a: [g / (a + 1.0)])
     SIN = _pointwise("sin", 1, lambda g, y, a: [g * a.apply(Op.COS)])
     COS = _pointwise("cos", 1, lambda g, y, a: [-(g * a.apply(Op.SIN))])
+    ASIN = _pointwise("asin", 1, lambda g, y, a: [g / ((1.0 - a) * (1.0 + a)).apply(Op.SQRT)])
     ATAN = _pointwise("atan", 1, lambda g, y, a: [g / (a * a + 1.0)])
     ERF = _pointwise("erf", 1, lambda g, y, a: [_gaussian(a, 2) * g])
     ERFC = _pointwise("erfc", 1, lambda g, y, a: [_gaussian(a, -2) * g])

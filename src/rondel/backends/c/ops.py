@@ -36,6 +36,7 @@ CODE_FOR_OP: dict[Op, str | Libm] = {
     Op.LOG1P: Libm("log1pf"),
     Op.SIN: Libm("sinf"),
     Op.COS: Libm("cosf"),
+    Op.ASIN: Libm("asinf"),
     Op.ATAN: Libm("atanf"),
     Op.ERF: Libm("erff"),
     Op.ERFC: Libm("erfcf"),

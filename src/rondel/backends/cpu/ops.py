@@ -31,6 +31,7 @@ CODE_FOR_OP: dict[Op, str | Callable[..., Value]] = {
     Op.LOG1P: "log1p",
     Op.SIN: "sin",
     Op.COS: "cos",
+    Op.ASIN: lambda x: (x / ((1.0 - x) * (1.0 + x)).apply(Op.SQRT)).apply(Op.ATAN),
     Op.ATAN: "atan",
     Op.ERF: "erf",
     Op.ERFC: "erfc",

@@ -113,6 +113,7 @@ CODE_FOR_OP: dict[Op, Code] = {
     Op.LOG1P: _formula(_log1p),
     Op.SIN: _node("Sin"),
     Op.COS: _node("Cos"),
+    Op.ASIN: _node("Asin"),
     Op.ATAN: _node("Atan"),
     Op.ERF: _node("Erf"),
     Op.ERFC: _formula(_erfc),

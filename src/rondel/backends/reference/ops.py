@@ -37,6 +37,7 @@ CODE_FOR_OP: dict[Op, Callable[..., Tensor]] = {
     Op.LOG1P: torch.log1p,
     Op.SIN: torch.sin,
     Op.COS: torch.cos,
+    Op.ASIN: torch.asin,
     Op.ATAN: torch.atan,
     Op.ERF: torch.erf,
     Op.ERFC: torch.erfc,

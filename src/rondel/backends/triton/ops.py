@@ -27,6 +27,7 @@ CODE_FOR_OP = {
     Op.LOG1P: "log1p({0})",
     Op.SIN: "tl.sin({0})",
     Op.COS: "tl.cos({0})",
+    Op.ASIN: "atan(tl.div_rn({0}, tl.sqrt_rn((1 - {0}) * (1 + {0}))))",
     Op.ATAN: "atan({0})",
     Op.ERF: "tl.erf({0})",
     Op.ERFC: "erfc({0})",
