@@ -4,7 +4,7 @@ A built-in cell becomes ONNX's own operator, and other states that feed each oth
 All else is computed for all steps at once, on values of [steps × rows, width].
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import onnx
@@ -226,28 +226,23 @@ class _Writer:
         for k, state in zip(states, final, strict=True):
             self._final[k] = graph.add("Squeeze", state, graph.integers(0))
 
+    def _read_outside(self, inner: Collection[Value], circle: list[int]) -> list[Value]:
+        """Returns the values of a Scan's body that the rest of the graph needs at every step."""
+        results = self._network.program.results
+        read = {arg for value in order(results) if value not in inner for arg in value.args}
+        other_updates = (update for k, update in enumerate(self._updates) if k not in circle)
+        read |= {results[0], *other_updates}
+        return [value for value in inner if value in read]
+
     def _scan(self, circle: list[int]) -> None:
         graph, updates = self.graph, [self._updates[k] for k in circle]
         old = [source(Op.STATE, k, update.width) for k, update in zip(circle, updates, strict=True)]
-        inner = dict.fromkeys(old)
-        for value in order(updates):
-            if any(arg in inner for arg in value.args):
-                inner[value] = None
-        read = dict.fromkeys([*(arg for value in inner for arg in value.args), *updates])
-        fed = [v for v in read if v not in inner and (not v.shared or v in updates)] or [
-            self._frame
-        ]
-        results = self._network.program.results
-        wanted = {arg for value in order(results) if value not in inner for arg in value.args}
-        wanted |= {
-            results[0],
-            *(update for k, update in enumerate(self._updates) if k not in circle),
-        }
-        shown = [value for value in inner if value in wanted]
+        inner, fed, shared = _scan_body(old, updates)
+        fed, shown = fed or [self._frame], self._read_outside(inner, circle)
 
         first = [graph.add("Squeeze", self._first(k), graph.integers(0)) for k in circle]
         inputs = [*first, *map(self._over_time, fed)]
-        names = {value: self._of_all_steps(value) for value in read if value.shared}
+        names = {value: self._of_all_steps(value) for value in shared}
         names |= {value: graph.new_name() for value in [*old, *fed]}
         taken = declared([names[value] for value in [*old, *fed]])
         body: list[onnx.NodeProto] = []
@@ -263,6 +258,20 @@ class _Writer:
         self._final |= dict(zip(circle, outputs, strict=False))
         for value, name in zip(shown, outputs[len(circle) :], strict=True):
             self._names[value] = graph.reshape(name, -1, value.width)
+
+
+def _scan_body(
+    old: Sequence[Value], updates: Sequence[Value]
+) -> tuple[Collection[Value], list[Value], list[Value]]:
+    """Returns the old states and what follows from them, the values that the Scan is fed a step
+    at a time, and those that it reads and all steps share."""
+    inner = dict.fromkeys(old)
+    for value in order(updates):
+        if any(arg in inner for arg in value.args):
+            inner[value] = None
+    read = dict.fromkeys([*(arg for value in inner for arg in value.args), *updates])
+    fed = [value for value in read if value not in inner and (not value.shared or value in updates)]
+    return inner, fed, [value for value in read if value.shared]
 
 
 def _steps_and_rows_first(axes: Axes) -> list[int]:

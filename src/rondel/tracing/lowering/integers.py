@@ -53,6 +53,11 @@ def _span(value: Value, spans: Sequence[Span]) -> Span:
             [*parts],
         ):
             return _hull(end for part in parts for end in part)
+    return _arithmetic_span(value, spans)
+
+
+def _arithmetic_span(value: Value, spans: Sequence[Span]) -> Span:
+    match value.op, spans:
         case Op.FLOOR | Op.ROUND, [a]:
             return a[0] - 1, a[1] + 1
         case (Op.ABS | Op.RELU, [a]):
@@ -72,5 +77,6 @@ def _span(value: Value, spans: Sequence[Span]) -> Span:
         case Op.DIV, [a, b] if b[0] > 0 or b[1] < 0:
             return _hull(x / y for x in a for y in b)
         case Op.SUM, [a]:
-            return a[0] * value.attributes(Axis).times, a[1] * value.attributes(Axis).times
+            times = value.attributes(Axis).times
+            return a[0] * times, a[1] * times
     return _FIXED.get(value.op, _ANY)

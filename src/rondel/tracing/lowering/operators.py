@@ -78,7 +78,7 @@ class Operators:
 
     def lower(self, entry: Entry) -> list[Ids]:
         """As many of its first results as a program can compute."""
-        name, windows, memory = entry.name, entry.windows, self.memory
+        name, windows = entry.name, entry.windows
         assert entry.results[0] is not None
         dtype = entry.results[0].dtype
         if name in _MOVES and {w.dtype for w in windows} <= {dtype} and not _accumulates(entry):
@@ -87,14 +87,8 @@ class Operators:
             return [self.ids(windows[-1])]
         # Integers may be too large for a float, so torch keeps them if it can.
         in_loop = self._holds_integers or self._is_in_loop(entry)
-        held = {torch.float32, torch.bool, *(_INTEGERS if in_loop else ())}
-        exact = dtype == torch.float32 or name in (
-            _ON_TRUTHS if dtype == torch.bool else _ON_INTEGERS
-        )
-        if not exact or not {dtype, *(w.dtype for w in windows if not memory.is_shared(w))} <= held:
+        if not self._takes_dtypes(entry, dtype, in_loop):
             return []
-        if dtype == torch.bool and any(w.dtype == torch.float64 and w.shape for w in windows):
-            return []  # torch compares in float64
         try:
             found = self._arithmetic(entry, dtype)
         except NotImplementedError:
@@ -104,6 +98,17 @@ class Operators:
         if dtype in _INTEGERS and name in ("neg", "mul", *_COPIES):
             return [self.composites.map(without_negative_zero, found[0])]
         return found[:1] if name in ("max", "min") and not in_loop else found  # not their indices
+
+    def _takes_dtypes(self, entry: Entry, dtype: torch.dtype, in_loop: bool) -> bool:
+        """Whether floats can stand for its operands and for its result, which has this dtype."""
+        windows = entry.windows
+        if dtype == torch.bool and any(w.dtype == torch.float64 and w.shape for w in windows):
+            return False  # torch compares in float64
+        exact = _ON_TRUTHS if dtype == torch.bool else _ON_INTEGERS
+        if dtype != torch.float32 and entry.name not in exact:
+            return False
+        held = {torch.float32, torch.bool, *(_INTEGERS if in_loop else ())}
+        return {dtype, *(w.dtype for w in windows if not self.memory.is_shared(w))} <= held
 
     def _is_in_loop(self, entry: Entry) -> bool:
         """Whether it reads the state, and no integer that torch computes after the loop."""
@@ -116,9 +121,7 @@ class Operators:
     def _is_exact(self, entry: Entry, dtype: torch.dtype, found: list[Ids]) -> bool:
         """Whether floats give what torch's integers do."""
         name, windows, memory, spans = entry.name, entry.windows, self.memory, self._spans
-        kinds = {window.dtype for window in windows}
-        compares = name in _COMPARISONS and not any(kind.is_floating_point for kind in kinds)
-        if not (compares or dtype in _INTEGERS):
+        if not (_compares_integers(entry) or dtype in _INTEGERS):
             return True
         if any(isinstance(arg, int) and abs(arg) >= EXACT_UP_TO for arg in entry.args):
             return False
@@ -127,20 +130,14 @@ class Operators:
             return True
         if name in _MAY_GROW or (dtype == torch.int32 and windows[-1].dtype == torch.int64):
             return spans.are_small(memory.values_in(found[0]))
-        if (compares and len(windows) == 2) or (name.startswith("arg") and kinds <= _INTEGERS):
+        if _orders_integer_tensors(entry):
             return any(spans.are_small(memory.values_of(window)) for window in windows)
         return True
 
     def _arithmetic(self, entry: Entry, dtype: torch.dtype) -> list[Ids]:
         name, args, composites = entry.name, entry.args, self.composites
         if name in _COPIES:
-            x = self.ids(entry.windows[-1])
-            if dtype == torch.bool:
-                return [composites.map(truth, x)]
-            if dtype == torch.float32 or not entry.windows[-1].dtype.is_floating_point:
-                return [x]
-            least = torch.iinfo(dtype).min  # which x86 gives for all that does not fit
-            return [composites.map(lambda v: where(magnitude(v) < -least, trunc(v), least), x)]
+            return [self._cast(entry.windows[-1], dtype)]
         if dtype in _INTEGERS and name == "sum" and entry.windows[0].dtype.is_floating_point:
             raise NotImplementedError  # its `dtype` would round each term
         if name.startswith("bitwise") and any(w.dtype != torch.bool for w in entry.windows):
@@ -163,6 +160,15 @@ class Operators:
             found = getattr(composites, COMPOSITES[name])(*given, **entry.kwargs)
             return list(found) if isinstance(found, list) else [found]
         return []
+
+    def _cast(self, window: Window, dtype: torch.dtype) -> Ids:
+        x = self.ids(window)
+        if dtype == torch.bool:
+            return self.composites.map(truth, x)
+        if dtype == torch.float32 or not window.dtype.is_floating_point:
+            return x
+        least = torch.iinfo(dtype).min  # which x86 gives for all that does not fit
+        return self.composites.map(lambda v: where(magnitude(v) < -least, trunc(v), least), x)
 
     def ids(self, operand: Window | float) -> Ids:
         return (
@@ -226,6 +232,17 @@ class Operators:
         halves = self.composites.times_matrices(self.ids(y)[None], matrix, outputs * first)
         halves = halves.reshape(-1, outputs, first)
         return self.composites.bmm(halves, self.ids(x)[..., None])[..., 0]
+
+
+def _compares_integers(entry: Entry) -> bool:
+    return entry.name in _COMPARISONS and not any(w.dtype.is_floating_point for w in entry.windows)
+
+
+def _orders_integer_tensors(entry: Entry) -> bool:
+    """Whether it compares integers with each other, which rounding could make equal."""
+    if entry.name.startswith("arg"):
+        return all(window.dtype in _INTEGERS for window in entry.windows)
+    return _compares_integers(entry) and len(entry.windows) == 2
 
 
 def _accumulates(entry: Entry) -> bool:
