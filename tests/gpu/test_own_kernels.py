@@ -221,11 +221,11 @@ def test_all_around_the_kernels_stays_on_the_device(monkeypatch):
         new = (F.dropout(h) @ s.w.tril() + x.sort(1)[0][:, [3, 0, 0, 1]] * ramp * scale.exp()).sin()
         return new.sort(1)[0] + 1, new
 
-    def stand_in(program, given, course):
-        assert all(x.is_meta for kind in (*given, [course.lengths]) for x in kind)
-        frames = given.inputs[0]
+    def stand_in(program, operands, config):
+        assert all(x.is_meta for kind in (*operands, [config.lengths]) for x in kind)
+        frames = operands.inputs[0]
         ys = [frames.new_zeros(*frames.shape[:3], y.width) for y in program.outputs]
-        return ys, [part.clone() for part in given.state]
+        return ys, [part.clone() for part in operands.state]
 
     monkeypatch.setattr(passes, "run_pass", stand_in)
     monkeypatch.setattr(passes, "mixed", lambda *_: contextlib.nullcontext())  # meta has none
@@ -242,7 +242,7 @@ def test_all_around_the_kernels_stays_on_the_device(monkeypatch):
 
 def test_explain_says_what_runs(several_blocks):
     assert explained(rondel.cells.MGU(3, 20), torch.zeros(1, 1, 3)).splitlines() == [
-        "cuda: fused into Triton kernels of 2 block(s) a tile that meet 2 time(s) a step",
+        "cuda: fused into Triton kernels of 2 block(s) a tile, with 2 grid barrier(s) a step",
         "  before the loop, in torch: matmul",
         "  in the loop: matmul 20×20, matmul 20×20, 4 other operations",
     ]

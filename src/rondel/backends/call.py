@@ -1,4 +1,8 @@
-"""What a backend is given. T steps, N rows, D inputs, H units, R outputs of one direction."""
+"""What a backend is given.
+
+T is the time steps, N the batch size, D the input size, H the hidden size, and R the output size of
+one direction.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
@@ -22,7 +26,7 @@ class Call(NamedTuple):
     cell: str  # a key of cells.CELLS
     names: str  # of one direction's parameters, separated by spaces
     recompute: bool
-    precision: torch.dtype  # to which a backend may round the operands of products
+    precision: torch.dtype  # to which a backend may round the operands of matmuls
 
     @property
     def x(self) -> Tensor:

@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from rondel.backends import cudnn, reference
 from rondel.backends.call import Call, check_lengths
 from rondel.backends.cpu import native
-from rondel.backends.onnx import layer as onnx
+from rondel.backends.onnx.layer import export_layer
 from rondel.backends.selection import BACKENDS, Backend, backend_of, kernels_take
 
 _ORDINARY = {Tensor, torch.nn.Parameter}
@@ -30,7 +30,7 @@ def run(call: Call) -> Sequence[Tensor]:
     save = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.inputs)
     if traced(call.inputs):
         if torch.onnx.is_in_onnx_export():
-            return onnx.forward(call)
+            return export_layer(call)
         # An exported program mostly infers; if it is trained, its backward runs forward again.
         return torch.ops.rondel.forward(*call, save and not exporting())[2:]
     if not save:
@@ -181,8 +181,8 @@ def _operator_gradients(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]
     if needs_reference(d_outputs):
         result = reference.backward(call, None, d_outputs, wanted)
     else:
-        found = iter(torch.ops.rondel.backward(*call, number, saved, d_outputs, wanted))
-        result = [next(found) if want else None for want in wanted]
+        computed = iter(torch.ops.rondel.backward(*call, number, saved, d_outputs, wanted))
+        result = [next(computed) if want else None for want in wanted]
     return result, *[None] * len(Call._fields)
 
 

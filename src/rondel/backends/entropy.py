@@ -17,7 +17,7 @@ _LOGITS_AT_ONCE = 1 << 25
 def cross_entropy(
     y: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, smoothing: float
 ) -> Tensor:
-    """Summed over the rows of y [M, D], for the logits y Wᵀ + b."""
+    """Returns the loss, summed over the rows of y [M, D], for the logits y Wᵀ + b."""
     return _CrossEntropy.apply(
         y.to(weight.dtype), weight, bias, targets, smoothing, torch.is_grad_enabled()
     )

@@ -54,7 +54,7 @@ class PackedWeights:
     def get(
         self, place: int, layout: _core.Layout, names: str, weights: Sequence[Tensor]
     ) -> _core.Packed | None:
-        """`place` tells the layers of a stack apart."""
+        """Returns the packed weights, if they pay. `place` tells the layers of a stack apart."""
         isa = current_isa()
         key = place, layout, isa
         if not self.frozen and key not in self._entries:
@@ -70,7 +70,7 @@ class PackedWeights:
         return entry.packed
 
     def run(self, call: Call, place: int) -> Sequence[Tensor]:
-        """As `dispatch.run`."""
+        """Runs a layer as `dispatch.run` does, on packed weights where it can."""
         if (
             dispatch.traced(call.inputs)
             or dispatch.transformed()

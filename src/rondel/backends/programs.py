@@ -52,7 +52,8 @@ class Kernel:
         return run.forward(code, tensors, None, packs.get(0, code, "", weights) if packs else None)
 
     def code(self, wanted: tuple[bool, ...] | None, restarts: bool) -> _core.Code:
-        """`wanted` has a flag for each input, constant and weight; None is for inference."""
+        """Compiles once. `wanted` has a flag for each input, constant and weight; None is for
+        inference."""
         if (wanted, restarts) not in self._codes:
             program, sources = self.program, self.sources
             asked = (
@@ -65,7 +66,7 @@ class Kernel:
 
 
 class GpuKernel(Kernel):
-    """The same call on Triton kernels, whose products round their operands to `precision`."""
+    """The same call on Triton kernels, whose matmuls round their operands to `precision`."""
 
     def __init__(self, program: Program, precision: torch.dtype) -> None:
         super().__init__(program)
@@ -87,8 +88,8 @@ class GpuKernel(Kernel):
         run = _Run(self, timing, bool(restart), 1)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             return _GpuLoop.apply(run, self.precision, *tensors)
-        program, given, course = _for_gpu(run, tensors, self.precision)
-        return _one_direction(*run_pass(for_inference(program), given, course))
+        program, operands, config = _for_gpu(run, tensors, self.precision)
+        return _one_direction(*run_pass(for_inference(program), operands, config))
 
 
 def _sources(program: Program) -> list[Value]:
@@ -103,13 +104,13 @@ class _Run(NamedTuple):
     threads: int  # backward must divide the rows as forward did, to find its records
 
     def split(self, items: Sequence[Item]) -> list[Sequence[Item]]:
-        """Into the inputs, the state, the constants, the restart and the weights."""
-        program, found = self.kernel.program, []
+        """Splits them into the inputs, the state, the constants, the restart and the weights."""
+        program, groups = self.kernel.program, []
         states = len(program.states)
         for count in (len(program.inputs), states, len(program.constants), states * self.restarts):
-            found.append(items[:count])
+            groups.append(items[:count])
             items = items[count:]
-        return [*found, items]
+        return [*groups, items]
 
     def forward(
         self,
@@ -186,10 +187,10 @@ class _Run(NamedTuple):
         ]
         leaves = [x for x, want in zip(views, wanted, strict=True) if want]
         ys, dys = [y for y, _ in pairs], [dy for _, dy in pairs]
-        found = iter(
+        grads = iter(
             torch.autograd.grad(ys, leaves, dys, create_graph=again, materialize_grads=True)
         )
-        return [next(found) if want else None for want in wanted]
+        return [next(grads) if want else None for want in wanted]
 
     def _loop(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         program = self.kernel.program
@@ -205,8 +206,10 @@ class _Run(NamedTuple):
         ) -> tuple[list[Tensor], list[Tensor]]:
             sources = fixed | named(Op.INPUT, frame, program.inputs)
             sources |= named(Op.STATE, state, [part.width for part in program.states])
-            found = zip(evaluate(program.results, sources, frame[0]), program.results, strict=True)
-            results = [x.reshape(-1, value.width).expand(rows, -1) for x, value in found]
+            computed = zip(
+                evaluate(program.results, sources, frame[0]), program.results, strict=True
+            )
+            results = [x.reshape(-1, value.width).expand(rows, -1) for x, value in computed]
             return results[:count], results[count:]
 
         ys, final = run_loop(step, inputs, state, restart, self.timing.padded())
@@ -278,16 +281,17 @@ def _for_gpu(
         program = with_resets(program, run.restarts)
         sequences.append(cuts(resets, lengths, [reverse]))
     fixed = [x[None] for x in (*constants, *restart)]
-    given = Operands(
+    operands = Operands(
         sequences, [x[None] for x in state], fixed, [x.reshape(1, -1) for x in weights]
     )
     backends: Any = torch.backends
     tf32 = backends.cuda.matmul.fp32_precision == "tf32"
-    return program, given, LaunchConfig(lengths, reverse, precision, tf32)
+    return program, operands, LaunchConfig(lengths, reverse, precision, tf32)
 
 
 def _one_direction(ys: Sequence[Tensor], final: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Detached, as autograd lets nobody write into views that a function returns."""
+    """Drops the axis of directions. The results are detached, as autograd lets nobody write into
+    views that a function returns."""
     return *(y[:, :, 0].detach() for y in ys), *(part[0].detach() for part in final)
 
 
@@ -296,14 +300,18 @@ class _GpuLoop(torch.autograd.Function):
     def forward(
         ctx: Any, run: _Run, precision: torch.dtype, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        program, given, course = _for_gpu(run, tensors, precision)
+        program, operands, config = _for_gpu(run, tensors, precision)
         # The source that each tensor is. The state has none, and the cuts have no tensor.
         sources, count = _sources(program), len(run.kernel.program.inputs)
-        ctx.leaves = [*sources[:count], *[None] * len(given.state), *sources[len(given.inputs) :]]
+        ctx.leaves = [
+            *sources[:count],
+            *[None] * len(operands.state),
+            *sources[len(operands.inputs) :],
+        ]
         asked = zip(ctx.leaves, ctx.needs_input_grad[2:], strict=True)
         ctx.passes = passes_of(program, frozenset(leaf for leaf, want in asked if leaf and want))
         tilings(ctx.passes.back, tensors[0], precision, 1)  # which refuses before any work is done
-        ys, final, record = ctx.passes.forward(given, course)
+        ys, final, record = ctx.passes.forward(operands, config)
         ctx.run, ctx.precision = run, precision
         ctx.save_for_backward(record, run.timing.lengths, run.timing.resets, *tensors)
         ctx.set_materialize_grads(False)
@@ -312,7 +320,7 @@ class _GpuLoop(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *d_results: Tensor | None) -> tuple[Tensor | None, ...]:
         (record, _, _, *tensors), wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
-        program, given, course = _for_gpu(ctx.run, tensors, ctx.precision)
+        program, operands, config = _for_gpu(ctx.run, tensors, ctx.precision)
         used = (y for y, dy in zip(program.outputs, d_results, strict=False) if dy is not None)
         reached = {None, *order([*used, *program.states])}  # as in `_Run.reached`
         wanted = [want and leaf in reached for want, leaf in zip(wanted, ctx.leaves, strict=True)]
@@ -324,12 +332,12 @@ class _GpuLoop(torch.autograd.Function):
         ]
         d_final = [
             torch.zeros_like(part) if d is None else d[None]
-            for part, d in zip(given.state, d_results[len(dys) :], strict=True)
+            for part, d in zip(operands.state, d_results[len(dys) :], strict=True)
         ]
-        d_state, grads = ctx.passes.backward(given, course, record, dys, d_final)
-        found = [grads.get(leaf) if leaf else d_state.pop(0) for leaf in ctx.leaves]
+        d_state, grads = ctx.passes.backward(operands, config, record, dys, d_final)
+        flat = [grads.get(leaf) if leaf else d_state.pop(0) for leaf in ctx.leaves]
         shaped = [
             grad.reshape(x.shape) if want and grad is not None else None
-            for grad, x, want in zip(found, tensors, wanted, strict=True)
+            for grad, x, want in zip(flat, tensors, wanted, strict=True)
         ]
         return None, None, *shaped

@@ -8,8 +8,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-from rondel.backends import cudnn, reference
-from rondel.backends import triton as cuda
+from rondel.backends import cudnn, reference, triton
 from rondel.backends.call import Call
 from rondel.backends.cpu import native
 from rondel.backends.triton.tiling import tiling
@@ -23,7 +22,7 @@ class Backend(Protocol):
     ) -> list[Tensor | None]: ...
 
 
-BACKENDS: list[Backend] = [reference, native, cuda, cudnn]
+BACKENDS: list[Backend] = [reference, native, triton, cudnn]
 _NAMES = ("auto", "reference", "cpu", "cuda")
 _KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _forced = ContextVar("rondel_backend", default="auto")
@@ -56,7 +55,7 @@ def kernels_take(x: Tensor) -> bool:
 def choose(x: Tensor) -> Backend:
     name = forced()
     if name == "cuda":
-        return cuda
+        return triton
     if name == "cpu" and not kernels_take(x):
         raise RuntimeError(
             f"the cpu backend cannot serve: expected at most float32 on the CPU, "
@@ -66,8 +65,8 @@ def choose(x: Tensor) -> Backend:
 
 
 def backend_of(call: Call) -> Backend:
-    found = choose(call.x)
-    return cudnn if found is reference and forced() == "auto" and cudnn.takes(call) else found
+    chosen = choose(call.x)
+    return cudnn if chosen is reference and forced() == "auto" and cudnn.takes(call) else chosen
 
 
 def torch_serves(x: Tensor) -> bool:
@@ -80,9 +79,10 @@ def torch_serves(x: Tensor) -> bool:
 
 
 def describe(x: Tensor, call: Call, plain: bool) -> str:
-    """Which kernel would run, and why. `plain` says that torch's operator has the options."""
+    """Returns which kernel would run, and why. `plain` says that torch's operator has the
+    options."""
     kind = f"{str(x.dtype).removeprefix('torch.')} on {x.device.type}"
-    if choose(x) is cuda:
+    if choose(x) is triton:
         blocks = tiling(call).blocks
         return f"cuda: Triton kernels of {blocks} block(s) a tile, as rondel.backend forces them"
     if (plain and torch_serves(x)) or backend_of(call) is cudnn:

@@ -16,7 +16,7 @@ from rondel.backends.dispatch import needs_reference
 from rondel.backends.packed import PackedWeights
 from rondel.backends.step_gradients import Collector, Frames, collector_of
 
-Given = Sequence[Tensor | None]  # x, h, c, weight_ih, weight_hh, bias_ih, bias_hh
+Tensors = Sequence[Tensor | None]  # x, h, c, weight_ih, weight_hh, bias_ih, bias_hh
 
 
 class _Kernel(NamedTuple):
@@ -35,34 +35,34 @@ def _kernel(cell: str, width: int, hidden: int, isa: str) -> _Kernel:
 
 
 def run_step(
-    cell: str, x: Tensor, hidden: int, given: Given, packs: PackedWeights | None
+    cell: str, x: Tensor, hidden: int, tensors: Tensors, packs: PackedWeights | None
 ) -> tuple[Tensor, ...]:
-    """Returns (h,) or (h, c). `given` starts with x; a state of None stands for zeros."""
+    """Returns (h,) or (h, c). `tensors` starts with x; a state of None stands for zeros."""
     rows, width = x.shape
     kernel = _kernel(cell, width, hidden, current_isa())
     if torch.is_grad_enabled():
-        collector = collector_of(given[3:])
-        return _Step.apply(kernel, collector, collector.link, *given)
+        collector = collector_of(tensors[3:])
+        return _Step.apply(kernel, collector, collector.link, *tensors)
     packed = None
     if packs:
-        weights = [weight for weight in given[3:] if weight is not None]
+        weights = [weight for weight in tensors[3:] if weight is not None]
         names = "weight_ih weight_hh" + " bias_ih bias_hh" * (len(weights) == 4)
         packed = packs.get(0, kernel.layout, names, weights)
-    return _forward(kernel, x, rows, given[:3] if packed else given, None, packed)
+    return _forward(kernel, x, rows, tensors[:3] if packed else tensors, None, packed)
 
 
 def _forward(
     kernel: _Kernel,
     x: Tensor,
     rows: int,
-    given: Given,
+    tensors: Tensors,
     saved: Tensor | None,
     packed: _core.Packed | None,
 ) -> tuple[Tensor, ...]:
     h = x.new_empty(rows, kernel.hidden)
     c = torch.empty_like(h) if kernel.cell == "lstm" else None
     kernel.core.forward(
-        native.dense(given),
+        native.dense(tensors),
         to_dlpack(h),
         None if c is None else to_dlpack(c),
         None if saved is None else to_dlpack(saved),
@@ -82,21 +82,21 @@ class _Context(FunctionCtx):
 class _Step(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: _Context, kernel: _Kernel, collector: Collector, link: Tensor, *given: Tensor
+        ctx: _Context, kernel: _Kernel, collector: Collector, link: Tensor, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        x, rows = given[0], given[0].shape[0]
+        x, rows = tensors[0], tensors[0].shape[0]
         saved = x.new_empty(rows * kernel.record)
         ctx.kernel, ctx.collector = kernel, collector
-        ctx.save_for_backward(saved, *given)
-        return _forward(kernel, x, rows, given, saved, None)
+        ctx.save_for_backward(saved, *tensors)
+        return _forward(kernel, x, rows, tensors, saved, None)
 
     @staticmethod
     def backward(ctx: _Context, *d_state: Tensor) -> tuple[Tensor | None, ...]:
-        (saved, *given), wanted, kernel = ctx.saved_tensors, ctx.needs_input_grad[3:], ctx.kernel
+        (saved, *tensors), wanted, kernel = ctx.saved_tensors, ctx.needs_input_grad[3:], ctx.kernel
         if needs_reference(d_state):
-            return None, None, None, *_backward_in_torch(kernel, given, d_state, wanted)
-        x, h, _, weight_ih, *_ = given
-        grads = [saved.new_empty(*given[k].shape) if wanted[k] else None for k in range(3)]
+            return None, None, None, *_backward_in_torch(kernel, tensors, d_state, wanted)
+        x, h, _, weight_ih, *_ = tensors
+        grads = [saved.new_empty(*tensors[k].shape) if wanted[k] else None for k in range(3)]
         d_x = d_z = None
         if ctx.collector.is_awaited():
             d_x = saved.new_empty(x.shape[0], weight_ih.shape[0])
@@ -106,7 +106,7 @@ class _Step(torch.autograd.Function):
             operands = torch.cat((x, x.new_zeros(len(x), kernel.hidden) if h is None else h), 1)
             ctx.collector.add(Frames(operands, d_x, d_x if d_z is None else d_z))
         kernel.core.backward(
-            native.dense(given[:5]),
+            native.dense(tensors[:5]),
             to_dlpack(saved),
             native.dense(d_state),
             native.dense([*grads, d_x, d_z]),
@@ -116,18 +116,18 @@ class _Step(torch.autograd.Function):
 
 
 def _backward_in_torch(
-    kernel: _Kernel, given: Sequence[Tensor], d_state: Sequence[Tensor], wanted: Sequence[bool]
+    kernel: _Kernel, tensors: Sequence[Tensor], d_state: Sequence[Tensor], wanted: Sequence[bool]
 ) -> list[Tensor | None]:
     """Takes the step again under autograd, so that the gradients have gradients."""
     again = torch.is_grad_enabled()
     with torch.enable_grad():
         # Views, as one tensor may be given twice, or be computed from another.
-        views = [tensor if tensor is None else tensor.view_as(tensor) for tensor in given]
+        views = [tensor if tensor is None else tensor.view_as(tensor) for tensor in tensors]
         x, h, c, *weights = views
         zeros = x.new_zeros(len(x), kernel.hidden)
         h, c = (zeros if part is None else part for part in (h, c))
         step = getattr(torch, f"{kernel.cell}_cell")
         results = step(x, (h, c) if kernel.cell == "lstm" else h, *weights)
     leaves = [view for view, want in zip(views, wanted, strict=True) if want]
-    found = iter(torch.autograd.grad(results, leaves, d_state, create_graph=again))
-    return [next(found) if want else None for want in wanted]
+    grads = iter(torch.autograd.grad(results, leaves, d_state, create_graph=again))
+    return [next(grads) if want else None for want in wanted]

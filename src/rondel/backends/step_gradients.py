@@ -1,4 +1,4 @@
-"""The gradients of a cell's weights, as one product over many steps and not one for each.
+"""The gradients of a cell's weights, as one matmul over many steps and not one for each.
 
 Every step takes the same empty tensor, the link, as an input. So autograd runs the link's node
 after all the steps, and that node gives the weights what the steps left with it.
@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-_MOST_ROWS = 1024  # that wait for their product
+_MOST_ROWS = 1024  # that wait for their matmul
 
 
 class Frames(NamedTuple):
-    """The operands of a step's two products, and the gradients of their results."""
+    """The operands of a step's two matmuls, and the gradients of their results."""
 
     operands: Tensor  # x and h, side by side
     d_x: Tensor

@@ -47,21 +47,21 @@ class Derivative(NamedTuple):
 
 
 def recalled(value: Value) -> Value:
-    """A forward value, as backward reads it."""
+    """Returns a forward value, as backward reads it."""
     if value.depends < values.Depends.INPUT:
         return value
     return make(Op.RECALLED, value.width, [source(Op.RECORD, -1, 0)], Recalled(value))
 
 
-def _contract(value: Value, g: Value, a: Value, b: Value) -> list[Value]:
+def _bmm_gradients(value: Value, g: Value, a: Value, b: Value) -> list[Value]:
     groups, m, k, n, a_transposed, b_transposed = value.attributes(Bmm)
     if a_transposed:
-        d_a = values.contract(b, g, (groups, k, n, m), (bool(b_transposed), True))
+        d_a = values.bmm(b, g, (groups, k, n, m), (bool(b_transposed), True))
     else:
-        d_a = values.contract(g, b, (groups, m, n, k), (False, not b_transposed))
+        d_a = values.bmm(g, b, (groups, m, n, k), (False, not b_transposed))
     if b_transposed:
-        return [d_a, values.contract(g, a, (groups, n, m, k), (True, bool(a_transposed)))]
-    return [d_a, values.contract(a, g, (groups, k, m, n), (not a_transposed, False))]
+        return [d_a, values.bmm(g, a, (groups, n, m, k), (True, bool(a_transposed)))]
+    return [d_a, values.bmm(a, g, (groups, k, m, n), (not a_transposed, False))]
 
 
 def _operand_gradients(value: Value, g: Value) -> Sequence[Value | None]:
@@ -81,9 +81,9 @@ def _operand_gradients(value: Value, g: Value) -> Sequence[Value | None]:
         case Op.GATHER:
             return [make(Op.SCATTER, args[0].width, [g], Indices(value.indices))]
         case Op.BMM:
-            return _contract(value, g, *args)
+            return _bmm_gradients(value, g, *args)
         case Op.MATMUL:
-            return [values.product(g, args[2:], [block.transposed() for block in value.blocks]), g]
+            return [values.matmul(g, args[2:], [block.transposed() for block in value.blocks]), g]
         case Op.CUSTOM:
             gradients = value.attributes(Rule).gradients
             read = [g, recalled(value.args[0]), *args[1 + len(gradients) :]]
@@ -124,7 +124,8 @@ def _contributions(value: Value, pieces: Sequence[Piece]) -> Iterator[tuple[Valu
 
 
 def differentiate(program: Program, wanted: Set[Value]) -> Derivative:
-    """`wanted` holds the weights, inputs and constants whose gradients are asked for."""
+    """Derives a step's backward pass. `wanted` holds the weights, inputs and constants whose
+    gradients are asked for."""
     forward, reaching = order(program.results), set(wanted)
     for value in forward:
         if value.op is Op.STATE or (value.differentiable and not reaching.isdisjoint(value.args)):
@@ -135,27 +136,27 @@ def differentiate(program: Program, wanted: Set[Value]) -> Derivative:
         for k, result in enumerate(results):
             pieces[result].append((0, source(kind, k, result.width)))
 
-    found = Derivative([number(0, state.width) for state in program.states], {}, [], [])
+    derivative = Derivative([number(0, state.width) for state in program.states], {}, [], [])
     for value in reversed(forward):
         shares = pieces[value]
         if value not in reaching or not shares:
             continue
         if value.op is Op.WEIGHT:
-            found.vectors.extend((value.position, start, g) for start, g in shares)
+            derivative.vectors.extend((value.position, start, g) for start, g in shares)
         elif value.op is Op.STATE:
-            found.states[value.position] = _total(shares, value.width)
+            derivative.states[value.position] = _total(shares, value.width)
         elif value in wanted:
-            found.sources[value] = _total(shares, value.width)
+            derivative.sources[value] = _total(shares, value.width)
         else:
             for arg, piece in _contributions(value, shares):
                 pieces[arg].append(piece)
         if value.op is Op.MATMUL:
             operand, g = recalled(value.args[0]), _total(shares, value.width)
-            found.matrices.extend(
+            derivative.matrices.extend(
                 MatrixGradient(
                     weight.position, block, operand, part(g, block.column, block.columns)
                 )
                 for weight, block in zip(value.args[2:], value.blocks, strict=True)
                 if weight in wanted
             )
-    return found
+    return derivative

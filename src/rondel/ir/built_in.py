@@ -10,9 +10,9 @@ from rondel.ir.values import (
     Value,
     join,
     make,
+    matmul,
     part,
     pointwise,
-    product,
     reduce,
     repeat,
     rewrite,
@@ -58,7 +58,7 @@ class BuiltIn(NamedTuple):
         return step
 
     def shapes(self) -> dict[str, tuple[int, int]]:
-        """Of all weights that it may have. A vector is one row."""
+        """Returns the shapes of all weights that it may have. A vector is one row."""
         shown, hidden = self.state[0].width, self.state[-1].width
         gates = GATES[self.cell] * hidden
         matrices = {"weight_ih": (gates, self.x.width), "weight_hh": (gates, shown)}
@@ -92,7 +92,7 @@ class BuiltIn(NamedTuple):
         return z * h + (1.0 - z) * _tanh(a[2] + recurrent)
 
     def _affine(self, name: str, x: Value, first: int = 0, units: int = 0) -> Value:
-        """`units` of the results from `first` on, or all."""
+        """Returns `units` of the results from `first` on, or all."""
         weight = self.weights[f"weight_{name}"]
         y = times_matrix(x, weight, first, units or weight.width // x.width)
         return self._normed(y, f"norm_{name}", f"bias_{name}", first)
@@ -107,8 +107,8 @@ class BuiltIn(NamedTuple):
 
 
 def times_matrix(x: Value, weight: Value, first: int, units: int) -> Value:
-    """x Wᵀ for these rows of W, as torch stores it."""
-    return product(x, [weight], [Block(0, 0, x.width, units, first * x.width, 1, x.width)])
+    """Returns x Wᵀ for these rows of W, as torch stores it."""
+    return matmul(x, [weight], [Block(0, 0, x.width, units, first * x.width, 1, x.width)])
 
 
 def spell_out(results: Sequence[Value]) -> list[Value]:

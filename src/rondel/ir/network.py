@@ -17,9 +17,9 @@ from rondel.ir.values import (
     forward_only,
     lookup,
     make,
+    matmul,
     order,
     pointwise,
-    product,
     repeat,
     rewrite,
     source,
@@ -62,7 +62,7 @@ class Network(NamedTuple):
         return {name: max(len(self.initial[k]) for k in part) for name, part in self.parts.items()}
 
     def first_state(self) -> dict[str, Floats32]:
-        """Each part, as [layers, width]."""
+        """Returns each part, as [layers, width]."""
         return {
             name: np.stack(
                 [
@@ -74,12 +74,14 @@ class Network(NamedTuple):
         }
 
     def flat(self) -> "Network":
-        """As a processor runs it: the cells spelt out, and sums and products regrouped."""
+        """Returns it as a processor runs it: the cells spelt out, and sums and matmuls
+        regrouped."""
         results = optimise(spell_out(forward_only(self.program.results)))
         return self._replace(program=self.program.with_results(results)).tidy()
 
     def tidy(self) -> "Network":
-        """With a matrix of its own for each product, and the sums and parts of weights computed."""
+        """Returns it with a matrix of its own for each matmul, and the sums and parts of weights
+        computed."""
         weights = _Weights(self.weights, self.program.results)
         results = list(map(weights.held, rewrite(self.program.results, weights.replace)))
         sizes = tuple(array.size for array in weights.arrays)
@@ -87,9 +89,9 @@ class Network(NamedTuple):
         return self._replace(program=program, weights=weights.arrays)
 
     def on_raw_frames(self) -> "Network":
-        """With the standardising inside the step, for frames that come in float32. A mean is taken
-        off in two parts, as one float32 may miss it by more than its feature varies. Frames that
-        need float64 keep their moments, for the back end to apply."""
+        """Returns it with the standardising inside the step, for frames that come in float32. A
+        mean is taken off in two parts, as one float32 may miss it by more than its feature varies.
+        Frames that need float64 keep their moments, for the back end to apply."""
         if self.interface.moments is None or self.interface.wide_inputs:
             return self
         means, scales = self.interface.moments
@@ -110,14 +112,14 @@ class Network(NamedTuple):
 class _Weights:
     """Numbers a program's weights anew. Equal ones, such as a tied table and matrix, are one."""
 
-    def __init__(self, given: Sequence[Floats32], results: Sequence[Value]) -> None:
+    def __init__(self, weights: Sequence[Floats32], results: Sequence[Value]) -> None:
         self.arrays: list[Floats32] = []
         self._sources: dict[tuple[tuple[int, ...], bytes], Value] = {}
         self._known: dict[Value, Floats32] = {}
         self._size = 0
         for value in order(results):
             if value.op is Op.WEIGHT:
-                self._known[value] = np.ascontiguousarray(given[value.position]).ravel()
+                self._known[value] = np.ascontiguousarray(weights[value.position]).ravel()
             elif value.shared and self._known.keys() >= {*value.args}:
                 array = _computed(value, [self._known[arg] for arg in value.args])
                 self._known |= {} if array is None else {value: array}
@@ -132,7 +134,7 @@ class _Weights:
                 _block(self._known[w], b) for w, b in zip(value.args[2:], value.blocks, strict=True)
             ]
             whole = times_matrix(args[0], self._source(np.concatenate(blocks)), 0, value.width)
-            return product(args[0], whole.args[2:], whole.blocks, self.held(args[1]))
+            return matmul(args[0], whole.args[2:], whole.blocks, self.held(args[1]))
         if value.op is Op.LOOKUP:
             return lookup(
                 args[0],
@@ -164,11 +166,11 @@ class _Weights:
     def _count(self, size: int) -> None:
         self._size += size
         if self._size > MOST_WEIGHTS:
-            raise FormatError(f"its products are past the limit of {MOST_WEIGHTS:,} weights")
+            raise FormatError(f"its matmuls are past the limit of {MOST_WEIGHTS:,} weights")
 
 
 def _computed(value: Value, args: Sequence[Floats32]) -> Floats32 | None:
-    """Of the operations that are cheap, and that passes leave on weights."""
+    """Folds the operators that are cheap, and that passes leave on weights."""
     match value.op:
         case Op.NUMBER:
             with np.errstate(over="ignore"):
@@ -187,7 +189,7 @@ def _computed(value: Value, args: Sequence[Floats32]) -> Floats32 | None:
 
 
 def _block(weight: Floats32, block: Block) -> Floats32:
-    """As [units, depth]."""
+    """Returns the block as [units, depth]."""
     strides = block.column_stride * weight.itemsize, block.row_stride * weight.itemsize
     return as_strided(weight[block.offset :], (block.columns, block.rows), strides)
 
@@ -215,7 +217,7 @@ class Builder:
         return y if bias is None else y + self.weight(bias)
 
     def state(self, part: str, initial: Floats32) -> Value:
-        """It needs an `update`."""
+        """Adds a state, which needs an `update`."""
         self._parts.setdefault(part, []).append(len(self._initial))
         self._initial.append(initial.ravel())
         return source(Op.STATE, len(self._initial) - 1, initial.size)
@@ -233,7 +235,8 @@ class Builder:
         return self.update(total, total + x)
 
     def running_mean(self, x: Value) -> Value:
-        """Not as a sum over a count, which a long stream would stop from growing."""
+        """Carries the mean itself, and not a sum over a count, which a long stream would stop from
+        growing."""
         mean, steps = (
             self.state("mean", np.zeros(x.width, np.float32)),
             self.state("steps", np.zeros(1, np.float32)),

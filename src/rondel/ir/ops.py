@@ -113,7 +113,7 @@ class Declaration(NamedTuple):
 
 
 def _pointwise(name: str, arity: int, derivative: Derivative | None) -> Declaration:
-    """Without a derivative, no gradient passes through it."""
+    """Declares a pointwise operator. Without a derivative, no gradient passes through it."""
     return Declaration(name, arity, pointwise=True, derivative=derivative)
 
 

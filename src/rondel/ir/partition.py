@@ -9,8 +9,8 @@ from rondel.ir.values import (
     Depends,
     Program,
     Value,
+    matmul,
     order,
-    product,
     rewrite,
     source,
     substitute,
@@ -131,5 +131,5 @@ def _operands(value: Value) -> Sequence[Value]:
 def _split_off_addend(value: Value, args: Sequence[Value]) -> Value:
     """Frees a matmul that only its addend would keep in the loop."""
     if value.op is Op.MATMUL and _reads_state(args[1]) and not _reads_state(args[0]):
-        return product(args[0], args[2:], value.blocks) + args[1]
+        return matmul(args[0], args[2:], value.blocks) + args[1]
     return with_args(value, args)

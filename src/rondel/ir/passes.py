@@ -1,4 +1,4 @@
-"""Rearranging a step's products and sums, so that less is left for the time loop."""
+"""Rearranging a step's matmuls and sums, so that less is left for the time loop."""
 
 import functools
 import itertools
@@ -10,10 +10,10 @@ from rondel.ir.values import (
     Value,
     is_number,
     join,
+    matmul,
     order,
     part,
     placed,
-    product,
     rewrite,
     uses,
     with_args,
@@ -21,7 +21,7 @@ from rondel.ir.values import (
 
 
 def optimise(results: Sequence[Value]) -> list[Value]:
-    return join_products(regroup_sums(rewrite(results, _split_operand)))
+    return join_matmuls(regroup_sums(rewrite(results, _split_operand)))
 
 
 def stage(value: Value) -> int:
@@ -37,12 +37,12 @@ def _split_operand(value: Value, args: Sequence[Value]) -> Value:
     for _, pieces in itertools.groupby(args[0].args, stage):
         operand = join(pieces)
         rows = block._replace(rows=operand.width, offset=block.offset + start * block.row_stride)
-        total, start = total + product(operand, args[2:], [rows]), start + operand.width
+        total, start = total + matmul(operand, args[2:], [rows]), start + operand.width
     return total
 
 
 def regroup_sums(results: Sequence[Value]) -> list[Value]:
-    """Adds a sum's terms in the order in which they become known, and lets each product add what
+    """Adds a sum's terms in the order in which they become known, and lets each matmul add what
     came before it. So biases are summed once, and cost nothing in the loop."""
     count = uses(results)
     terms: dict[Value, list[tuple[Value, bool]]] = {}  # and whether only this sum needs the term
@@ -63,15 +63,15 @@ def regroup_sums(results: Sequence[Value]) -> list[Value]:
 
 def _add_term(total: Value, term: tuple[Value, bool]) -> Value:
     value, free = term
-    # The kernels hold constants only inside the loop, where that would pull the product.
+    # The kernels hold constants only inside the loop, where that would pull the matmul.
     if free and (value.depends >= Depends.STATE or not total.depends & Depends.CONSTANT):
-        return product(value.args[0], value.args[2:], value.blocks, total)
+        return matmul(value.args[0], value.args[2:], value.blocks, total)
     return total + value
 
 
-def join_products(results: Sequence[Value]) -> list[Value]:
-    """Products of one vector become one product, unless one of them waits for another."""
-    depth: dict[Value, int] = {}  # the products of its own stage that a value waits for
+def join_matmuls(results: Sequence[Value]) -> list[Value]:
+    """Matmuls of one vector become one matmul, unless one of them waits for another."""
+    depth: dict[Value, int] = {}  # the matmuls of its own stage that a value waits for
     groups: dict[tuple[Value, int, int], list[Value]] = {}
     for value in order(results):
         depths = (depth[arg] for arg in value.args if stage(arg) == stage(value))
@@ -95,6 +95,6 @@ def join_products(results: Sequence[Value]) -> list[Value]:
             ]
             weights = [new[weight] for member in group for weight in member.args[2:]]
             addend = join(new[member.args[1]] for member in group)
-            whole = product(new[value.args[0]], weights, blocks, addend)
+            whole = matmul(new[value.args[0]], weights, blocks, addend)
             new |= {member: part(whole, start, member.width) for start, member in placed(group)}
     return [new[value] for value in results]

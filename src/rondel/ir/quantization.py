@@ -17,7 +17,8 @@ def check_precision(weights: object) -> None:
 
 
 def quantize(matrix: Floats32, precision: Precision) -> tuple[Quantized, Floats32]:
-    """Of [units, depth]. A float16's scale is a power of two, which rounds nothing."""
+    """Returns a [units, depth] matrix quantised, and its scales. A float16's scale is a power of
+    two, which rounds nothing."""
     largest = np.abs(matrix).max(1, keepdims=True)
     if precision == "int8":
         scales = np.where(largest < 2.0**-100, 1, largest / np.float32(127)).astype(np.float32)

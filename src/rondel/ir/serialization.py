@@ -48,7 +48,7 @@ class StoredCell(NamedTuple):
     program: Program
 
     def sizes(self) -> dict[str, int]:
-        """Of each tensor that goes with it."""
+        """Returns the size of each tensor that goes with it."""
         weights = {f"weights.{k}": size for k, size in enumerate(self.program.weights)}
         return weights | {f"initial.{k}": part.width for k, part in enumerate(self.program.states)}
 
@@ -237,7 +237,7 @@ def _cell(width: int, args: list[Value], stored: Json) -> Cell:
 
 
 def _blocks(width: int, args: list[Value], stored: Json) -> tuple[Block, ...]:
-    """They stand side by side, and each lies inside its weight."""
+    """Reads a matmul's blocks, which must stand side by side, and each lie inside its weight."""
     _require(len(args) >= 2 and fits(stored, list[list[int]]), "product")
     _require(all(len(fields) == len(Block._fields) for fields in stored), "matrix")
     x, addend, *weights = args

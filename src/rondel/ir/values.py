@@ -180,12 +180,12 @@ def detach(x: Value) -> Value:
 
 
 def custom(result: Value, inputs: Sequence[Value], read: Sequence[Value], rule: Rule) -> Value:
-    """`result`, whose gradient goes to `inputs` by the rule."""
+    """Returns `result`, whose gradient goes to `inputs` by the rule."""
     return make(Op.CUSTOM, result.width, [result, *inputs, *read], rule)
 
 
 def part(x: Value, start: int, width: int) -> Value:
-    """x[start : start + width]."""
+    """Returns x[start : start + width]."""
     if width == x.width:
         return x
     if x.op is Op.NUMBER:
@@ -200,12 +200,12 @@ def part(x: Value, start: int, width: int) -> Value:
 
 
 def placed(pieces: Iterable[Value]) -> list[tuple[int, Value]]:
-    """Each piece, with its offset if they are joined."""
-    found, offset = [], 0
+    """Returns each piece, with its offset if they are joined."""
+    offsets, offset = [], 0
     for piece in pieces:
-        found.append((offset, piece))
+        offsets.append((offset, piece))
         offset += piece.width
-    return found
+    return offsets
 
 
 def join(pieces: Iterable[Value]) -> Value:
@@ -230,7 +230,7 @@ def _merged(left: Value, right: Value) -> Value | None:
 
 
 def repeat(x: Value, times: int, inner: int = 1) -> Value:
-    """result[o, t, i] = x[o, i], for `times` t and `inner` i."""
+    """Returns y[o, t, i] = x[o, i], for `times` t and `inner` i."""
     if x.op is Op.NUMBER:
         return number(x.number, x.width * times)
     if times == 1:
@@ -239,7 +239,7 @@ def repeat(x: Value, times: int, inner: int = 1) -> Value:
 
 
 def reduce(op: Op, x: Value, times: int, inner: int = 1) -> Value:
-    """result[o, i] = the SUM or the MAX over t of x[o, t, i]."""
+    """Returns y[o, i] = the SUM or the MAX over t of x[o, t, i]."""
     width = x.width // times
     return x if times == 1 else make(op, width, [x], Axis(width // inner, times, inner))
 
@@ -248,29 +248,31 @@ def gather(x: Value, indices: Sequence[int]) -> Value:
     return make(Op.GATHER, len(indices), [x], Indices(tuple(indices)))
 
 
-def contract(
+def bmm(
     a: Value, b: Value, sizes: tuple[int, int, int, int], transposed: tuple[bool, bool]
 ) -> Value:
-    """For sizes (g, m, k, n), the g products of an m × k by a k × n matrix within a row."""
+    """Returns, for sizes (g, m, k, n), the g matmuls of an m × k by a k × n matrix within a row."""
     groups, rows, _, columns = sizes
     return make(Op.BMM, groups * rows * columns, [a, b], Bmm(*sizes, *map(int, transposed)))
 
 
-def product(
+def matmul(
     x: Value, weights: Sequence[Value], blocks: Sequence[Block], addend: Value | None = None
 ) -> Value:
-    """x times a matrix, plus the addend. Each block lies in the shared value that goes with it."""
+    """Returns x times a matrix, plus the addend. Each block lies in the shared value that goes with
+    it."""
     width = blocks[-1].column + blocks[-1].columns
     return make(Op.MATMUL, width, [x, addend or number(0, width), *weights], Matrix(tuple(blocks)))
 
 
 def lookup(token: Value, table: Value, width: int) -> Value:
-    """The table's row of that number, or its first for a number that it lacks. No derivative."""
+    """Returns the table's row of that number, or its first for a number that it lacks. No
+    derivative."""
     return make(Op.LOOKUP, width, [token, table])
 
 
 def order(results: Iterable[Value]) -> list[Value]:
-    """All that the results need, each after its arguments."""
+    """Returns all that the results need, each after its arguments."""
     done: dict[Value, None] = {}
     stack = [(value, False) for value in reversed(list(results))]
     while stack:
@@ -310,7 +312,7 @@ def substitute(results: Sequence[Value], changes: Mapping[Value, Value]) -> list
 
 
 def forward_only(results: Sequence[Value]) -> list[Value]:
-    """Without the marks that only steer gradients."""
+    """Returns the results without the marks that only steer gradients."""
 
     def strip(value: Value, args: Sequence[Value]) -> Value:
         return args[0] if value.op in (Op.DETACH, Op.CUSTOM) else with_args(value, args)

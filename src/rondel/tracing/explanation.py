@@ -21,7 +21,7 @@ _UNNAMED = {*SOURCES, Op.NUMBER, Op.SLICE, Op.JOIN, Op.REPEAT, Op.DETACH}
 
 
 def explanation(fused: Fused, state: Tensor) -> str:
-    """Which kernel runs, and a line for each part that has work to do."""
+    """Returns which kernel runs, and a line for each part that has work to do."""
     parts, once = fused.parts, order([*fused.parts.weights, *fused.parts.constants])
     if isinstance(fused.kernel, GpuKernel):
         title, phases = _on_gpu(fused.kernel, state)
@@ -63,15 +63,15 @@ def _on_gpu(kernel: GpuKernel, state: Tensor) -> tuple[str, dict[Phase, str]]:
     plan = tilings(program, state, kernel.precision, 1)[0]
     computed = [value for value in order(program.results) if value.op not in _UNNAMED]
     shapes = [(value.args[0].width, value.width) for value in computed if value.op is Op.MATMUL]
-    meetings = f" that meet {plan.schedule.meetings} time(s) a step" * plan.meets
-    title = f"cuda: fused into Triton kernels of {plan.blocks} block(s) a tile{meetings}"
+    barriers = f", with {plan.schedule.barriers} grid barrier(s) a step" * plan.has_barrier
+    title = f"cuda: fused into Triton kernels of {plan.blocks} block(s) a tile{barriers}"
     return title, {Phase.LOOP: _work(shapes, len(computed))}
 
 
 def _work(matrices: Sequence[tuple[int, int]], operations: int) -> str:
-    products = [f"{Op.MATMUL} {rows}×{columns}" for rows, columns in matrices]
-    others = operations - len(products)
-    return ", ".join([*products, *[f"{others} other operation{'s' * (others > 1)}"] * bool(others)])
+    matmuls = [f"{Op.MATMUL} {rows}×{columns}" for rows, columns in matrices]
+    others = operations - len(matmuls)
+    return ", ".join([*matmuls, *[f"{others} other operation{'s' * (others > 1)}"] * bool(others)])
 
 
 def _names(values: Iterable[Value]) -> str:

@@ -38,7 +38,7 @@ class Fused:
         self._for_gpu: dict[torch.dtype, Fused] = {}
 
     def for_gpu(self, precision: torch.dtype) -> "Fused":
-        """The same step on the Triton kernels."""
+        """Returns the same step on the Triton kernels."""
         if precision not in self._for_gpu:
             parts = partition(self.step.program, GPU_TARGET)
             fused = Fused(self.step, parts, self.output_structure, self.state_structure)
@@ -47,7 +47,7 @@ class Fused:
         return self._for_gpu[precision]
 
     def prepare(self, leaves: Sequence[Tensor], like: Tensor = _FLOAT) -> dict[Value, Tensor]:
-        """The values that depend on weights alone."""
+        """Returns the values that depend on weights alone."""
         shared = dict(zip(self._leaves, leaves, strict=True))
         compute_into(shared, self._prepared, like)
         return shared
@@ -130,12 +130,12 @@ class _Frames:
                     x = x.index_select(0, packing.places(x.device)[1])
                 x = x.expand(*extent, -1)
                 sources[value] = x.flatten(0, -2) if live is None else x[live]
-        found = zip(evaluate(values, sources, self._like), values, strict=True)
+        computed = zip(evaluate(values, sources, self._like), values, strict=True)
         if live is None:
-            return [x.reshape(*extent, value.width) for x, value in found]
+            return [x.reshape(*extent, value.width) for x, value in computed]
         return [
             x.new_zeros(*extent, value.width).index_put((live,), x.reshape(-1, value.width))
-            for x, value in found
+            for x, value in computed
         ]
 
 

@@ -43,18 +43,19 @@ class Constants:
         return self._define("indices", np.array(places, np.int32), "int32_t")
 
     def matrix(self, array: Floats32) -> tuple[str, str]:
-        """Of [units, depth]: the names of its strips, and of its scales or NULL."""
-        values, scales = self._narrowed(array)
+        """Defines a [units, depth] matrix, and returns the names of its strips, and of its scales
+        or NULL."""
+        values, scales = self._quantized(array)
         columns = self._padded_rows(values.T)
         strips = [columns[:, j : j + _STRIP].ravel() for j in range(0, columns.shape[1], _STRIP)]
         return self._define("matrix", np.concatenate(strips), "net_weight"), scales
 
     def table(self, array: Floats32) -> tuple[str, str]:
-        """The same, with padded rows."""
-        values, scales = self._narrowed(array)
+        """Returns the same, with padded rows."""
+        values, scales = self._quantized(array)
         return self._define("table", self._padded_rows(values), "net_weight"), scales
 
-    def _narrowed(self, array: Floats32) -> tuple[NDArray[np.generic], str]:
+    def _quantized(self, array: Floats32) -> tuple[NDArray[np.generic], str]:
         if self._precision == "float32":
             return array, "NULL"
         if not np.isfinite(array).all():

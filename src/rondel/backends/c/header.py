@@ -26,7 +26,7 @@ class Header:
         self._silence, self._api = silence, CInterface(network, self._constants)
 
     def text(self, file: str, encoding: str) -> str:
-        """`encoding` is that of the labels."""
+        """Returns the header. `encoding` is that of the labels."""
         functions = [self._reset(), *self._api.functions(self._step.lines)]
         helpers = helpers_for("\n".join(functions), self._precision)
         code = [self._sizes(), self._state(), *helpers, *self._constants.definitions, *functions]
@@ -158,14 +158,14 @@ def _listed(names: Sequence[str]) -> list[str]:
 
 
 def _quoted(text: str) -> str:
-    """For a comment, which nothing in it can end, nest, continue or turn around."""
+    """Quotes text for a comment, which nothing in it can end, nest, continue or turn around."""
     plain = json.dumps(text[:200], ensure_ascii=False)
     printable = "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in plain)
     return re.sub(r"(?<=\*)/|/(?=\*)|(?<=\?)\?", lambda m: f"\\u{ord(m[0]):04x}", printable)
 
 
 def _string(text: str, encoding: str) -> str:
-    """With every byte that could mean something, or break a line, in octal."""
+    """Returns a C string with every byte that could mean something, or break a line, in octal."""
     content = text.encode(encoding, "replace")[:4000]  # C99 need not take a longer one
     return (
         '"'

@@ -19,23 +19,23 @@ def weight_type(precision: Precision) -> str:
 
 
 def helpers_for(code: str, precision: Precision) -> list[str]:
-    """Each stands before those that use it."""
+    """Returns the functions that the code calls, each before those that use it."""
     text = resources.files(__package__).joinpath("helpers.h").read_text("utf-8")
     _, first, *pieces = text.strip().split("\n\n\n")
     pieces += [
         _of_library(op, entry) for op, entry in CODE_FOR_OP.items() if isinstance(entry, Libm)
     ]
     named = {_calls(piece)[0]: piece for piece in [*pieces, *_loading(precision)]}
-    found: dict[str, str] = {}
+    needed: dict[str, str] = {}
 
     def add(user: str, itself: str = "") -> None:
         for name in _calls(user):
-            if name in named and name not in found and name != itself:
+            if name in named and name not in needed and name != itself:
                 add(named[name], name)
-                found[name] = named[name]
+                needed[name] = named[name]
 
     add(code)
-    return [first, *found.values()]
+    return [first, *needed.values()]
 
 
 def _calls(code: str) -> list[str]:
@@ -60,7 +60,7 @@ def _of_library(op: Op, code: Libm) -> str:
 
 
 def _loading(precision: Precision) -> list[str]:
-    """A vector of weights, and a table's row."""
+    """Returns the functions that load a vector of weights, and a table's row."""
     narrow = """\
 #if NET_LANES > 1
   net_weight narrow __attribute__((vector_size(sizeof(net_weight) * NET_LANES)));

@@ -88,7 +88,7 @@ class Step:
             self._loop(self._waiting.pop(value.width))
 
     def _place(self, value: Value) -> str:
-        """Where its floats are, which are computed now if they have not been."""
+        """Returns where its floats are, which are computed now if they have not been."""
         if value in self._waiting[value.width]:
             self._loop(self._waiting.pop(value.width))
         if value not in self._places:
@@ -108,7 +108,7 @@ class Step:
             case Op.SLICE:
                 return _plus(self._place(value.args[0]), value.start)
             case Op.MATMUL:
-                return self._product(value)
+                return self._matmul(value)
             case Op.LOOKUP:
                 return self._lookup(value)
         args = list(map(self._place, value.args))
@@ -140,7 +140,7 @@ class Step:
         self.lines.append(f"net_row({name}, {table} + token * {width}, {scale}, {width});")
         return name
 
-    def _product(self, value: Value) -> str:
+    def _matmul(self, value: Value) -> str:
         (x, addend, weight), constants = value.args, self._constants
         array, width = self._network.weights[weight.position], constants.padded(value.width)
         operand = self._place(x)

@@ -18,8 +18,8 @@ from rondel.ir.values import Program, Value, forward_only, number, source
 
 
 def compile_program(program: Program, wanted: Set[Value] | None, restarts: bool = False) -> Code:
-    """`wanted` holds the sources whose gradients are asked for, besides the state's; None leaves
-    backward out. Without `restarts`, a reset gives zeros."""
+    """Compiles both passes. `wanted` holds the sources whose gradients are asked for, besides the
+    state's; None leaves backward out. Without `restarts`, a reset gives zeros."""
     states = [state.width for state in program.states]
     widths = [*states, *program.constants, *(states if restarts else [])]
     forward_rows = _Rows(widths, len(states))
@@ -66,14 +66,14 @@ class _Rows:
         return Place(Space.ROW, self._offsets[k])
 
     def homes(self) -> dict[Value, Place]:
-        found = {}
+        places = {}
         for k, (_, width) in enumerate(self.parts):
             constant = k - self._first_constant
             value = (
                 source(Op.STATE, k, width) if constant < 0 else source(Op.CONSTANT, constant, width)
             )
-            found[value] = self.place(k)
-        return found
+            places[value] = self.place(k)
+        return places
 
 
 class _Backward:
@@ -93,8 +93,8 @@ class _Backward:
             self.vector_gradients.append((sums[g], g.width, weight, offset))
 
         for k, width in enumerate(program.inputs):
-            if (given := source(Op.INPUT, k, width)) in wanted:
-                sinks.append(write(derivative.sources.get(given) or number(0, width), k))
+            if (frame := source(Op.INPUT, k, width)) in wanted:
+                sinks.append(write(derivative.sources.get(frame) or number(0, width), k))
         for k, width in enumerate(program.constants):
             if d_constant := derivative.sources.get(source(Op.CONSTANT, k, width)):
                 slot = len(program.states) + k

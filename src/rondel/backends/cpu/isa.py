@@ -9,7 +9,7 @@ from rondel.errors import RondelError
 
 @functools.cache
 def current_isa() -> str:
-    """The best one that this processor runs, unless RONDEL_ISA names another."""
+    """Returns the best one that this processor runs, unless RONDEL_ISA names another."""
     supported = _core.supported_isas()
     isa = os.environ.get("RONDEL_ISA") or supported[0]
     if isa not in supported:
@@ -23,5 +23,5 @@ def has_bfloat16() -> bool:
 
 
 def bfloat16_is_faster() -> bool:
-    """That has been measured only on AMD's processors."""
+    """Whether bfloat16 pays, which has been measured only on AMD's processors."""
     return has_bfloat16() and _core.is_amd(current_isa())

@@ -21,7 +21,7 @@ _layout = functools.cache(_core.CellLayout)
 
 @functools.cache
 def parallel_for() -> int:
-    """The address of the function that runs tasks on torch's own threads."""
+    """Returns the address of the function that runs tasks on torch's own threads."""
     folder = Path(torch.__file__).parent / "lib"
     for name in ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll"):
         if (folder / name).exists():
@@ -35,7 +35,7 @@ def threads() -> int:
 
 
 def in_bfloat16(call: Call) -> bool:
-    """Whether its products are. A few frames would not pay for rounding the weights."""
+    """Whether its matmuls are. A few frames would not pay for rounding the weights."""
     frames = call.x.numel() // max(call.x.shape[-1], 1)
     return call.precision == torch.bfloat16 and isa.has_bfloat16() and frames >= _FEW
 
@@ -51,7 +51,8 @@ def layout(call: Call) -> _core.Layout:
 
 
 def saved_shape(call: Call) -> tuple[int, int]:
-    """Of what forward keeps for backward. It follows from shapes alone, symbolic ones too."""
+    """Returns the shape of what forward keeps for backward. It follows from shapes alone, symbolic
+    ones too."""
     directions, rows, _ = call.state[0].shape
     if call.recompute:
         steps = (call.x if call.batch_sizes is None else call.batch_sizes).shape[0]
@@ -80,7 +81,7 @@ def forward(
 def backward(
     call: Call, saved: Tensor | None, d_outputs: Sequence[Tensor], wanted: Sequence[bool]
 ) -> list[Tensor | None]:
-    """The gradients of `call.inputs`, from those of [y, *final state]."""
+    """Returns the gradients of `call.inputs`, from those of [y, *final state]."""
     x, first = call.x, 1 + len(call.state)
     grads = [
         x.new_empty(*tensor.shape) if want or 0 < i < first else None

@@ -21,7 +21,7 @@ _LONGEST_CHAIN = 2  # of cheap operations that are worth doing again to keep one
 
 
 def settle(program: Program, backward: Sequence[Value]) -> tuple[list[Value], dict[Value, int]]:
-    """The backward values with what they recall spelt out, and each kept value's offset."""
+    """Returns the backward values with what they recall spelt out, and each kept value's offset."""
     recalls = [value for value in order(backward) if value.op is Op.RECALLED]
     originals = [recall.attributes(Recalled).forward for recall in recalls]
     plain = dict(zip(recalls, forward_only(originals), strict=True))
@@ -58,7 +58,7 @@ def _is_given(value: Value) -> bool:
 
 
 def _lacking(value: Value, needed: set[Value], chain: int) -> set[Value]:
-    """What else would have to be kept to compute the value again; at worst, itself."""
+    """Returns what else would have to be kept to compute the value again; at worst, itself."""
     chain -= value.op not in _MOVES
     if chain < 0 or value.op not in _MOVES | _CHEAP:
         return {value}

@@ -43,7 +43,8 @@ def native_block(block: Block, weight: int) -> NativeBlock:
 
 
 def _extent(value: Value) -> int:
-    """The floats that its instruction may write. A product fills up each block's last vector."""
+    """Returns the floats that its instruction may write. A matmul fills up each block's last
+    vector."""
     if value.op is not Op.MATMUL:
         return value.width
     return max(block.column + padded(block.columns) for block in value.blocks)
@@ -134,7 +135,7 @@ class Assembly:
                     self._inside[piece] = value, offset
 
     def _find_users(self) -> dict[Value, list[Value]]:
-        """For each buffer the values that write or read it, in order."""
+        """Returns for each buffer the values that write or read it, in order."""
         users = defaultdict(list)
         for value in self._moments:
             if whole(value) is value and value not in self._sources:
@@ -189,7 +190,7 @@ class Assembly:
             temporaries += [buffer] * (space == Space.TEMPORARY)
 
     def _touched(self) -> int:
-        """The most floats of a row that one run of pointwise instructions works on."""
+        """Returns the most floats of a row that one run of pointwise instructions works on."""
         floats = dict.fromkeys(self._moments.values(), 0)
         for buffer, users in self._users.items():
             if users and self._homes[buffer].space not in (Space.SHARED, Space.TEMPORARY):

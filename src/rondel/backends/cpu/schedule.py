@@ -1,4 +1,4 @@
-"""When each value of a pass is computed: in which phase, and between which products.
+"""When each value of a pass is computed: in which phase, and between which matmuls.
 
 A pass is given as its sinks: the values that `write`, `keep`, `accumulate` and `needed_after` make.
 """
@@ -39,12 +39,13 @@ def is_update(value: Value) -> bool:
 
 
 def whole(value: Value) -> Value:
-    """The value whose memory it shares, if it is a slice. A weight's slices are read alone."""
+    """Returns the value whose memory it shares, if it is a slice. A weight's slices are read
+    alone."""
     return value.args[0] if value.op is Op.SLICE and value.args[0].op is not Op.WEIGHT else value
 
 
 def operands(value: Value) -> Sequence[Value]:
-    """The arguments that its instruction reads from a space."""
+    """Returns the arguments that its instruction reads from a space."""
     if value.op is Op.MATMUL:
         return value.args[: 1 if is_number(value.args[1], 0) else 2]
     if value.op is Op.LOOKUP:
@@ -54,7 +55,7 @@ def operands(value: Value) -> Sequence[Value]:
 
 class Moment(NamedTuple):
     phase: Phase
-    round: int  # even for a run of pointwise instructions, and odd for products
+    round: int  # even for a run of pointwise instructions, and odd for matmuls
 
 
 class Schedule:
@@ -95,7 +96,7 @@ def _fuse(sinks: Sequence[Value]) -> list[Value]:
 
 
 def _phases(sinks: Sequence[Value]) -> dict[Value, Phase]:
-    """Only products leave the loop, with what they need or feed. The rest is quickest there, where
+    """Only matmuls leave the loop, with what they need or feed. The rest is quickest there, where
     its operands are in the nearest cache."""
     read = set(sinks)
     for value in reversed(order(sinks)):
@@ -139,8 +140,8 @@ def _copy_out_of_rows(sinks: Sequence[Value], phases: dict[Value, Phase]) -> lis
 
 
 def _rounds(phases: dict[Value, Phase]) -> dict[Value, int]:
-    """Products and sinks come as early as they can, and the rest as late, so that few values have
-    to outlast a product."""
+    """Matmuls and sinks come as early as they can, and the rest as late, so that few values have
+    to outlast a matmul."""
     rounds: dict[Value, int] = {}
     readers: dict[Value, list[Value]] = defaultdict(list)
     for value, phase in phases.items():

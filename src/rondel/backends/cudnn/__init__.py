@@ -43,9 +43,11 @@ def forward(call: Call, save: bool) -> tuple[list[Tensor], None]:
     x, state, parameters = call.split([tensor.to(dtype) for tensor in call.inputs])
     weights = [list(direction.values()) for direction in parameters]
     layers = Layers(call.cell, weights, "bias_ih" in call.names, len(weights) == 2)
-    found = run_layers(layers, x, state, call.lengths, call.batch_sizes, call.resets)
+    results = run_layers(layers, x, state, call.lengths, call.batch_sizes, call.resets)
     # No views, which could not be changed in place later.
-    return [own.to(call.x.dtype, copy=own._is_view()).contiguous() for own in found], None
+    return [
+        result.to(call.x.dtype, copy=result._is_view()).contiguous() for result in results
+    ], None
 
 
 def backward(

@@ -55,19 +55,23 @@ def _in_segments(
     layers: Layers, x: Tensor, state: Sequence[Tensor], lengths: Tensor, resets: Tensor
 ) -> list[Tensor]:
     """A row without steps takes one on zeros, which is then undone."""
-    found, device = Segments.of(lengths.clamp(min=1), resets), x.device
-    frames, rows, filled = (own.to(device) for own in (found.frames, found.rows, lengths > 0))
+    segments, device = Segments.of(lengths.clamp(min=1), resets), x.device
+    frames, rows, filled = (
+        each.to(device) for each in (segments.frames, segments.rows, lengths > 0)
+    )
     live = filled[frames % len(filled), None]
     # For each layer and direction: the segment that starts from a row's state, and that ends it.
     directions = 1 + layers.bidirectional
-    ends = torch.stack([found.first, found.last])
+    ends = torch.stack([segments.first, segments.last])
     entered, left = (
-        own[:directions].repeat(len(state[0]) // directions, 1) for own in (ends, ends.flip(0))
+        end[:directions].repeat(len(state[0]) // directions, 1) for end in (ends, ends.flip(0))
     )
-    carried = entered[:, found.rows] == torch.arange(len(found.rows), device="cpu")
-    carried[::directions] &= ~resets[0, found.rows]
+    carried = entered[:, segments.rows] == torch.arange(len(segments.rows), device="cpu")
+    carried[::directions] &= ~resets[0, segments.rows]
     initial = [part[:, rows].where(carried.to(device)[..., None], 0) for part in state]
-    y, *final = _packed(layers, x.flatten(0, 1)[frames].where(live, 0), found.batch_sizes, initial)
+    y, *final = _packed(
+        layers, x.flatten(0, 1)[frames].where(live, 0), segments.batch_sizes, initial
+    )
     y = y.new_zeros(resets.numel(), y.shape[1]).index_copy(0, frames, y.where(live, 0))
     left = left.to(device)[..., None]
     pairs = zip(final, state, strict=True)
@@ -82,20 +86,22 @@ def _packed(
 ) -> list[Tensor]:
     if torch.jit.is_tracing() or len(batch_sizes) <= MOST_STEPS:
         return _once(layers, x, batch_sizes, state)
-    found = []
+    directions = []
     for way, weights in enumerate(layers.weights):
         order = reversal(batch_sizes).to(x.device) if way else slice(None)
         one_way = layers._replace(weights=[weights], bidirectional=False)
         y, *final = _in_pieces(one_way, x[order], batch_sizes, [p[way : way + 1] for p in state])
-        found.append([y[order], *final])
-    return [torch.cat(parts, 0 if k else 1) for k, parts in enumerate(zip(*found, strict=True))]
+        directions.append([y[order], *final])
+    return [
+        torch.cat(parts, 0 if k else 1) for k, parts in enumerate(zip(*directions, strict=True))
+    ]
 
 
 def _in_pieces(
     layers: Layers, x: Tensor, batch_sizes: Tensor, state: Sequence[Tensor]
 ) -> list[Tensor]:
     pieces, outputs = batch_sizes.split(MOST_STEPS), []
-    for sizes, frames in zip(pieces, x.split([int(own.sum()) for own in pieces]), strict=True):
+    for sizes, frames in zip(pieces, x.split([int(piece.sum()) for piece in pieces]), strict=True):
         rows = int(sizes[0])
         y, *after = _once(layers, frames, sizes, [part[:, :rows] for part in state])
         state = [torch.cat([new, old[:, rows:]], 1) for new, old in zip(after, state, strict=True)]

@@ -28,13 +28,13 @@ class Segments(NamedTuple):
         frames = torch.empty_like(t)
         frames[(batch_sizes.cumsum(0) - batch_sizes)[offset] + number] = t * count + row
         first, last = lengths.new_empty(2, count)
-        for found, at in (first, t == 0), (last, t == lengths[row] - 1):
-            found[row[at]] = number[at]
+        for end, at in (first, t == 0), (last, t == lengths[row] - 1):
+            end[row[at]] = number[at]
         return cls(frames, batch_sizes, row[begins][order], first, last)
 
 
 def reversal(batch_sizes: Tensor) -> Tensor:
-    """The order of packed frames that turns each sequence round, and back again."""
+    """Returns the order of packed frames that turns each sequence round, and back again."""
     starts, steps = batch_sizes.cumsum(0) - batch_sizes, torch.repeat_interleave(batch_sizes)
     rows = torch.arange(len(steps), device="cpu") - starts[steps]
     return starts[rows.bincount()[rows] - 1 - steps] + rows

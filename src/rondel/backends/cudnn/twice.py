@@ -32,10 +32,10 @@ class _Detour(torch.autograd.Function):
         # Views, at which the gradient stops even if one input was made from another.
         inputs = [tensor.view_as(tensor) for tensor in ctx.saved_tensors]
         wanted = [tensor for tensor in inputs if tensor.requires_grad]
-        found = iter(
+        computed = iter(
             torch.autograd.grad(
                 ctx.again(inputs), wanted, d_outputs, create_graph=True, allow_unused=True
             )
         )
-        grads = [next(found) if tensor.requires_grad else None for tensor in inputs]
+        grads = [next(computed) if tensor.requires_grad else None for tensor in inputs]
         return None, None, *[None] * len(d_outputs), *grads

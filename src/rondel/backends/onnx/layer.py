@@ -19,7 +19,7 @@ OPERATORS: dict[str, tuple[str, list[int], dict[str, Any]]] = {
 
 
 def _check(names: str, **others: bool) -> None:
-    """`names` are those of a direction's parameters."""
+    """Refuses options that ONNX lacks. `names` are those of a direction's parameters."""
     used = {"layer_norm": "norm_ih" in names, "proj_size": "weight_hr" in names} | others
     if lacking := [name for name in used if used[name]]:
         raise RondelError(
@@ -28,7 +28,7 @@ def _check(names: str, **others: bool) -> None:
         )
 
 
-def forward(call: Call) -> list[Tensor]:
+def export_layer(call: Call) -> list[Tensor]:
     """Returns [y, *final state]."""
     if torch.jit.is_tracing():
         raise RondelError(

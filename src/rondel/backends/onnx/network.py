@@ -23,7 +23,8 @@ _OPSET, _IR_VERSION = 20, 10  # as torch's exporter writes
 
 
 def network_model(network: Network, input: str, output: str) -> onnx.ModelProto:
-    """Its state comes in under the names of its parts, and goes out with "_n" after them."""
+    """Returns the network as an ONNX model. Its state comes in under the names of its parts, and
+    goes out with "_n" after them."""
     network = network.on_raw_frames()
     results = _with_operators(forward_only(network.program.results))
     writer = _Writer(network._replace(program=network.program.with_results(results)).tidy(), input)
@@ -64,14 +65,15 @@ def _with_operators(results: Sequence[Value]) -> list[Value]:
 
     def fits(cell: Value) -> bool:
         step = BuiltIn.of(cell.args, cell.attributes(Cell))
-        own = [old.position for old in step.state]
-        shown = [*reads, *(state for k, state in enumerate(states) if k not in own)]
+        positions = [old.position for old in step.state]
+        shown = [*reads, *(state for k, state in enumerate(states) if k not in positions)]
         return (
             not any(name.startswith(("norm", "weight_hr")) for name in step.weights)
-            and [states[k] for k in own] == step.new_state()
-            and sum(whole(value) in step.state for value in shown) == len(own)  # by the cell alone
+            and [states[k] for k in positions] == step.new_state()
+            and sum(whole(value) in step.state for value in shown)
+            == len(positions)  # by the cell alone
             and not any(_reaches_past(value, cell, step.state[0].width) for value in shown)
-            and _states_behind([step.x], states).isdisjoint(own)
+            and _states_behind([step.x], states).isdisjoint(positions)
         )
 
     def change(value: Value, args: Sequence[Value]) -> Value:
@@ -88,12 +90,12 @@ def _reaches_past(value: Value, cell: Value, width: int) -> bool:
 
 
 def _states_behind(values: Sequence[Value], updates: Sequence[Value]) -> set[int]:
-    """All that they depend on, at this step or an earlier one."""
-    found: set[int] = set()
-    while new := {v.position for v in order(values) if v.op is Op.STATE} - found:
-        found |= new
+    """Returns all that they depend on, at this step or an earlier one."""
+    behind: set[int] = set()
+    while new := {v.position for v in order(values) if v.op is Op.STATE} - behind:
+        behind |= new
         values = [updates[k] for k in new]
-    return found
+    return behind
 
 
 class _Writer:
@@ -166,7 +168,7 @@ class _Writer:
         self.graph.outer.append(helper.make_node("Identity", [x], [name]))
 
     def _of_all_steps(self, wanted: Value) -> str:
-        """The states that it reads have been written."""
+        """Writes a value for all steps. The states that it reads have been written."""
         needed = {wanted}
         for value in reversed(order([wanted])):
             if value in needed and value not in self._names:
@@ -186,7 +188,7 @@ class _Writer:
         return self.initializers[-1].name
 
     def _over_time(self, value: Value, sizes: Sequence[int] | None = None) -> str:
-        """As [steps, rows, *sizes]."""
+        """Returns a value as [steps, batch, *sizes]."""
         graph, x = self.graph, self._of_all_steps(value)
         last = graph.integers(*([value.width] if sizes is None else sizes))
         if value.shared:
@@ -197,7 +199,7 @@ class _Writer:
         )
 
     def _first(self, k: int) -> str:
-        """As [1, rows, width]."""
+        """Returns a first state as [1, batch, width]."""
         graph = self.graph
         name, states = next(item for item in self._network.parts.items() if k in item[1])
         layer = states.index(k)
@@ -244,14 +246,16 @@ class _Writer:
         inputs = [*first, *map(self._over_time, fed)]
         names = {value: self._of_all_steps(value) for value in shared}
         names |= {value: graph.new_name() for value in [*old, *fed]}
-        taken = declared([names[value] for value in [*old, *fed]])
+        body_inputs = declared([names[value] for value in [*old, *fed]])
         body: list[onnx.NodeProto] = []
         with graph.inside(body):
             for value in list(inner)[len(old) :]:
                 names[value] = graph.compute(value, [names[arg] for arg in value.args])
-            given = declared([graph.add("Identity", names[value]) for value in [*updates, *shown]])
-        outputs = [graph.new_name() for _ in given]
-        step = helper.make_graph(body, graph.new_name(), taken, given)
+            body_outputs = declared(
+                [graph.add("Identity", names[value]) for value in [*updates, *shown]]
+            )
+        outputs = [graph.new_name() for _ in body_outputs]
+        step = helper.make_graph(body, graph.new_name(), body_inputs, body_outputs)
         graph.outer.append(
             helper.make_node("Scan", inputs, outputs, body=step, num_scan_inputs=len(fed))
         )
@@ -275,5 +279,5 @@ def _scan_body(
 
 
 def _steps_and_rows_first(axes: Axes) -> list[int]:
-    """The order of the axes that puts them so."""
+    """Returns the order of the axes that puts them so."""
     return sorted(range(len(axes)), key=lambda k: (axes[k] != "time", axes[k] != "batch"))

@@ -15,7 +15,7 @@ from rondel.ir.values import Value
 
 
 def declared(names: Sequence[str], kind: int = TensorProto.FLOAT) -> list[onnx.ValueInfoProto]:
-    """As the inputs or outputs of a Scan's body."""
+    """Declares names as the inputs or outputs of a Scan's body."""
     return [helper.make_tensor_value_info(name, kind, [None, None]) for name in names]
 
 
@@ -82,11 +82,11 @@ class Nodes:
                 )
             case Op.SUM | Op.MAX:
                 split, axis = self.reshape(args[0], 0, *value.attributes(Axis)), self.integers(2)
-                found = add("ReduceSum" if value.op is Op.SUM else "ReduceMax", split, axis)
+                reduced = add("ReduceSum" if value.op is Op.SUM else "ReduceMax", split, axis)
                 if value.op is Op.MAX:  # ONNX Runtime's passes over a NaN
                     nans = add("Where", add("IsNaN", split), split, self.constant(0.0))
-                    found = add("Add", found, add("ReduceSum", nans, axis))
-                return self.reshape(found, 0, -1)
+                    reduced = add("Add", reduced, add("ReduceSum", nans, axis))
+                return self.reshape(reduced, 0, -1)
             case Op.BMM:
                 groups, m, k, n, *flips = value.attributes(Bmm)
                 pair = zip(args, [(m, k), (k, n)], flips, strict=True)

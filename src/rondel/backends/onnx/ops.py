@@ -26,7 +26,7 @@ _ERFC_FIT = (
 
 
 def _expm1(x: Value) -> Value:
-    """Near 0 by tanh, which does not cancel."""
+    """Computes it near 0 by tanh, which does not cancel."""
     half = pointwise(Op.TANH, x * 0.5)
     return where(_abs(x) < 0.5, (half + half) / (1.0 - half), _exp(x) - 1.0)
 
@@ -38,7 +38,7 @@ def _log1p(x: Value) -> Value:
 
 
 def _erfc(x: Value) -> Value:
-    """As in csrc/simd/functions.h."""
+    """Uses the approximation of csrc/simd/functions.h."""
     size = pointwise(Op.MINIMUM, _abs(x), 11.0)
     t, high = 2.0 / (size + 2.0), pointwise(Op.FLOOR, size * 256.0) / 256.0
     fit = functools.reduce(
@@ -49,7 +49,7 @@ def _erfc(x: Value) -> Value:
 
 
 def _lerp(start: Value, end: Value, weight: Value) -> Value:
-    """From the nearer end, which it therefore reaches exactly."""
+    """Starts from the nearer end, which it therefore reaches exactly."""
     far = _abs(weight) >= 0.5
     return (weight - far) * (end - start) + where(far, end, start)
 
@@ -85,7 +85,7 @@ def _where(graph: "Nodes", condition: str, chosen: str, otherwise: str) -> str:
 
 
 def _sigmoid(graph: "Nodes", x: str) -> str:
-    """Not as 1 / x, which ONNX Runtime fuses wrongly with a Mul inside a Scan."""
+    """Avoids 1 / x, which ONNX Runtime fuses wrongly with a Mul inside a Scan."""
     return graph.add("Reciprocal", _formula(lambda a: _exp(-a) + 1.0)(graph, x))
 
 

@@ -81,16 +81,16 @@ def forward(
 def backward(
     call: Call, saved: Tensor | None, d_outputs: Sequence[Tensor], wanted: Sequence[bool]
 ) -> list[Tensor | None]:
-    """The gradients of `call.inputs`, from those of [y, *final state]."""
+    """Returns the gradients of `call.inputs`, from those of [y, *final state]."""
     x, state, parameters = call.split(call.inputs)
     dy, *d_final = d_outputs
     dxs, d_initial = [], []
     d_parameters: list[Tensor] = []
-    for direction, own_dy in enumerate(padded(call, dy).chunk(len(parameters), -1)):
+    for direction, direction_dy in enumerate(padded(call, dy).chunk(len(parameters), -1)):
         d_state: State = [part[direction] for part in d_final]
         total = {name: torch.zeros_like(value) for name, value in parameters[direction].items()}
         frames = {}
-        for back in roll_back(list(unroll(call, direction)), own_dy, d_state):
+        for back in roll_back(list(unroll(call, direction)), direction_dy, d_state):
             d_state, frames[back.t] = back.d_before, back.dx
             total = {name: total[name] + back.grads[name] for name in total}
         dxs.append(_in_time_order(frames, x.new_empty(state[0].shape[1], x.shape[-1])))
@@ -102,7 +102,7 @@ def backward(
 
 
 def live_steps(call: Call) -> Tensor:
-    """[T, N, 1]: whether a row has a step."""
+    """Returns [T, N, 1]: whether a row has a step."""
     device, rows = call.x.device, call.state[0].shape[1]
     if call.batch_sizes is not None:
         return (torch.arange(rows) < call.batch_sizes[:, None]).to(device)[..., None]
@@ -111,7 +111,7 @@ def live_steps(call: Call) -> Tensor:
 
 
 def padded(call: Call, frames: Tensor) -> Tensor:
-    """Packed frames as [T, N, ...]. The padding repeats other frames."""
+    """Returns packed frames as [T, N, ...]. The padding repeats other frames."""
     if call.batch_sizes is None:
         return frames
     live = live_steps(call)[..., 0]
@@ -119,7 +119,7 @@ def padded(call: Call, frames: Tensor) -> Tensor:
 
 
 def like_input(call: Call, frames: Tensor) -> Tensor:
-    """[T, N, ...], packed again if the input is."""
+    """Returns [T, N, ...], packed again if the input is."""
     return frames if call.batch_sizes is None else frames[live_steps(call)[..., 0]]
 
 

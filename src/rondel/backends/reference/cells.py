@@ -25,7 +25,8 @@ class Step(NamedTuple):
 
 
 def norm(p: Named, gain: str, bias: str, x: Tensor) -> tuple[Tensor, Back]:
-    """LN(x) ⊙ gain + bias. Without the gain there is no norm, and without the bias no sum."""
+    """Returns LN(x) ⊙ gain + bias. Without the gain there is no norm, and without the bias no
+    sum."""
     out = x
     if gain in p:
         centred = x - x.mean(-1, keepdim=True)
@@ -46,7 +47,8 @@ def norm(p: Named, gain: str, bias: str, x: Tensor) -> tuple[Tensor, Back]:
 
 
 def affine(p: Named, name: str, x: Tensor) -> tuple[Tensor, Back]:
-    """x Wᵀ + b for `name` "ih", "hh" or "hr", with a layer norm between them if there is one."""
+    """Returns x Wᵀ + b for `name` "ih", "hh" or "hr", with a layer norm between them if there is
+    one."""
     weight = p[f"weight_{name}"]
     out, norm_back = norm(p, f"norm_{name}", f"bias_{name}", x @ weight.T)
 
@@ -97,7 +99,7 @@ def lstm(p: Named, x: Tensor, state: State, mask: Mask) -> Step:
 
 
 def gru(p: Named, x: Tensor, state: State, mask: Mask) -> Step:
-    """PyTorch's form: r multiplies the recurrent product."""
+    """Takes a step in PyTorch's form: r multiplies the recurrent matmul."""
     (h_old,) = state
     a, a_back = affine(p, "ih", x)
     b, b_back = affine(p, "hh", h_old * mask)
@@ -117,7 +119,7 @@ def gru(p: Named, x: Tensor, state: State, mask: Mask) -> Step:
 
 
 def gru_cho(p: Named, x: Tensor, state: State, mask: Mask) -> Step:
-    """Cho's form: r multiplies the state, so n needs a second product."""
+    """Takes a step in Cho's form: r multiplies the state, so n needs a second matmul."""
     (h_old,) = state
     cut = 2 * h_old.shape[-1]
     a, a_back = affine(p, "ih", x)

@@ -24,12 +24,12 @@ class RowAxis(NamedTuple):
     outer: int = 1
 
     def spread(self, x: Tensor) -> Tensor:
-        """From [rows, *the shape for one row]."""
+        """Lays out a tensor of [batch, *the shape for one row]."""
         split = x.unflatten(1 + self.axis, (self.outer, -1))
         return split.movedim(0, self.axis + 1).flatten(self.axis, self.axis + 2)
 
     def collect(self, x: Tensor, rows: int) -> Tensor:
-        """To [rows, width]."""
+        """Returns the tensor as [batch, width]."""
         split = x.unflatten(self.axis, (self.outer, rows, -1))
         return split.movedim(self.axis + 1, 0).flatten(1)
 
@@ -81,21 +81,23 @@ class TorchCall(NamedTuple):
     def __call__(self, values: Sequence[Tensor], rows: int, device: torch.device = _CPU) -> Tensor:
         """It was traced on the CPU, whatever the device."""
 
-        def given(item: object) -> Any:
+        def resolved(item: object) -> Any:
             if isinstance(item, Argument):
                 return item.tensor(values[item.position], rows)
             if isinstance(item, list):
-                return list(map(given, item))
+                return list(map(resolved, item))
             if isinstance(item, torch.device):
                 return device
             return item.tensor().to(device) if isinstance(item, Known) else item
 
-        args = list(map(given, self.args))
+        args = list(map(resolved, self.args))
         if self.mutates:
             args[0] = args[0].clone()
-        found = self.operator(*args, **{name: given(item) for name, item in self.kwargs.items()})
-        found = found if self.result is None else found[self.result]
-        return self.rows.collect(found, rows) if self.rows else found
+        result = self.operator(
+            *args, **{name: resolved(item) for name, item in self.kwargs.items()}
+        )
+        result = result if self.result is None else result[self.result]
+        return self.rows.collect(result, rows) if self.rows else result
 
 
 def _window(x: Tensor, shape: Sequence[int], offset: int, strides: Sequence[int]) -> Tensor:
@@ -108,16 +110,16 @@ def evaluate(
     results: Sequence[Value], sources: Mapping[Value, Tensor], like: Tensor
 ) -> list[Tensor]:
     """Computes in the dtype and on the device of `like`."""
-    found = dict(sources)
-    compute_into(found, order(results), like)
-    return [found[value] for value in results]
+    tensors = dict(sources)
+    compute_into(tensors, order(results), like)
+    return [tensors[value] for value in results]
 
 
-def compute_into(found: dict[Value, Tensor], ordered: Sequence[Value], like: Tensor) -> None:
-    """Adds the values that `found` lacks. Each stands after its arguments."""
+def compute_into(tensors: dict[Value, Tensor], ordered: Sequence[Value], like: Tensor) -> None:
+    """Adds the values that `tensors` lacks. Each stands after its arguments."""
     for value in ordered:
-        if value not in found:
-            found[value] = _compute(value, [found[arg] for arg in value.args], like)
+        if value not in tensors:
+            tensors[value] = _compute(value, [tensors[arg] for arg in value.args], like)
 
 
 def _compute(value: Value, tensors: list[Tensor], like: Tensor) -> Tensor:
@@ -165,7 +167,7 @@ def _call_torch(value: Value, tensors: list[Tensor], like: Tensor) -> Tensor:
     return call(tensors, max(counts), like.device)
 
 
-def _product(value: Value, tensors: list[Tensor], like: Tensor) -> Tensor:
+def _matmul(value: Value, tensors: list[Tensor], like: Tensor) -> Tensor:
     x, addend = (tensors[i].reshape(-1, value.args[i].width).to(like.dtype) for i in (0, 1))
     pieces = [
         x @ _window(w.to(x.dtype), (b.rows, b.columns), b.offset, (b.row_stride, b.column_stride))
@@ -179,7 +181,7 @@ _ON_ANY_SHAPE: dict[Op, Callable[[Value, list[Tensor], Tensor], Tensor]] = {
     Op.TORCH: _call_torch,
     Op.NUMBER: lambda value, _, like: like.new_tensor(value.number).expand(1, value.width),
     Op.DETACH: lambda value, tensors, _: tensors[0].detach(),
-    Op.MATMUL: _product,
+    Op.MATMUL: _matmul,
 }
 
 
@@ -193,13 +195,13 @@ class _Custom(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        given, gradients = [g, *ctx.saved_tensors], ctx.rule.gradients
-        sources = named(Op.ARGUMENT, given, [x.shape[1] for x in given])
-        found = [
+        arguments, gradients = [g, *ctx.saved_tensors], ctx.rule.gradients
+        sources = named(Op.ARGUMENT, arguments, [x.shape[1] for x in arguments])
+        grads = [
             x.reshape(-1, gradient.width).expand(g.shape[0], -1)
             for x, gradient in zip(evaluate(gradients, sources, g), gradients, strict=True)
         ]
-        return None, None, *found, *itertools.repeat(None, len(given) - 2)
+        return None, None, *grads, *itertools.repeat(None, len(arguments) - 2)
 
 
 def named(kind: str, tensors: Sequence[Tensor], widths: Sequence[int]) -> dict[Value, Tensor]:

@@ -24,7 +24,7 @@ class Timing(NamedTuple):
 
     @property
     def axes(self) -> int:
-        """The number of a sequence's axes before those of a frame."""
+        """Returns the number of a sequence's axes before those of a frame."""
         return 1 if self.packing else 2
 
     def padded(self) -> "Timing":
@@ -33,13 +33,13 @@ class Timing(NamedTuple):
         return Timing(self.packing.lengths(), None, self.reverse)
 
     def live(self, x: Tensor) -> Tensor | None:
-        """[T, N]: whether a row has a step. None if all have all."""
+        """Returns [T, N]: whether a row has a step. None if all have all."""
         if self.lengths is None:
             return None
         return torch.arange(x.shape[0], device=x.device)[:, None] < self.lengths.to(x.device)
 
     def window(self, start: int, stop: int) -> "Timing":
-        """The timing of the steps from `start` to `stop` as a call of their own."""
+        """Returns the timing of the steps from `start` to `stop` as a call of their own."""
         lengths = None if self.lengths is None else (self.lengths - start).clamp(0, stop - start)
         resets = None if self.resets is None else self.resets[start:stop]
         return Timing(lengths, resets, self.reverse)

@@ -8,7 +8,7 @@ import triton.language as tl
 
 
 @triton.jit
-def meet(counter: tl.tensor, arrivals: tl.tensor) -> None:
+def grid_barrier(counter: tl.tensor, arrivals: tl.tensor) -> None:
     """Waits for the other blocks of the tile, which a cooperative launch has all started."""
     tl.debug_barrier()
     arrived = tl.atomic_add(counter, 1, sem="acq_rel") + 1
@@ -19,35 +19,35 @@ def meet(counter: tl.tensor, arrivals: tl.tensor) -> None:
 
 @triton.jit
 def read(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Past the cache of this processor, as another may have written it."""
+    """Loads past the cache of this processor, as another may have written it."""
     return tl.load(pointers, mask, other=0, cache_modifier=".cg").to(tl.float32)
 
 
 @triton.jit
 def sum_along(x: tl.tensor, mask: tl.tensor, TIMES: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
-    found = read(x, mask)
+    total = read(x, mask)
     for k in range(1, TIMES):
-        found += read(x + k * STEP, mask)
-    return found
+        total += read(x + k * STEP, mask)
+    return total
 
 
 @triton.jit
 def max_along(x: tl.tensor, mask: tl.tensor, TIMES: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
-    found = read(x, mask)
+    largest = read(x, mask)
     for k in range(1, TIMES):
-        found = maximum(found, read(x + k * STEP, mask))
-    return found
+        largest = maximum(largest, read(x + k * STEP, mask))
+    return largest
 
 
 @triton.jit
-def contract(
+def bmm(
     a: tl.tensor, b: tl.tensor, mask: tl.tensor,
     TIMES: tl.constexpr, A_STEP: tl.constexpr, B_STEP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    found = read(a, mask) * read(b, mask)
+    total = read(a, mask) * read(b, mask)
     for k in range(1, TIMES):
-        found += read(a + k * A_STEP, mask) * read(b + k * B_STEP, mask)
-    return found
+        total += read(a + k * A_STEP, mask) * read(b + k * B_STEP, mask)
+    return total
 
 
 @triton.jit
@@ -55,13 +55,13 @@ def sum_at(
     x: tl.tensor, table: tl.tensor, live: tl.tensor, inside: tl.tensor,
     TIMES: tl.constexpr, STEP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Of x at the places in a column of the table, where -1 is none."""
+    """Sums x at the places in a column of the table, where -1 is none."""
     place = tl.load(table, inside, other=-1)
-    found = read(x + place, live & (place >= 0))
+    total = read(x + place, live & (place >= 0))
     for k in range(1, TIMES):
         place = tl.load(table + k * STEP, inside, other=-1)
-        found += read(x + place, live & (place >= 0))
-    return found
+        total += read(x + place, live & (place >= 0))
+    return total
 
 
 @triton.jit
@@ -71,7 +71,7 @@ def row_sum(x: tl.tensor, inside: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def row_max(x: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """NaN if the row has one, which tl.max would pass over."""
+    """Returns naN if the row has one, which tl.max would pass over."""
     largest = tl.max(tl.where(inside, x, -float("inf")), 1, keep_dims=True)
     return largest + row_sum(x, inside & (x != x))
 
@@ -113,7 +113,7 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def log1p(x: tl.tensor) -> tl.tensor:
-    """The logarithm of the rounded sum, corrected by what rounding took."""
+    """Returns the logarithm of the rounded sum, corrected by what rounding took."""
     whole = 1 + x
     corrected = tl.log(whole) * tl.where(whole - 1 == x, 1.0, x / (whole - 1))
     return tl.where(whole == 1, x, corrected)
@@ -136,7 +136,7 @@ def atan(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def erfc(x: tl.tensor) -> tl.tensor:
-    """As in csrc/simd/functions.h."""
+    """Uses the approximation of csrc/simd/functions.h."""
     size = tl.where(tl.abs(x) > 11, 11.0, tl.abs(x))
     t, high = 2 / (2 + size), tl.floor(size * 256) / 256
     fit = 0.27886807 + t * (-1.13520398 + t * (1.48851587 + t * (-0.82215223 + t * 0.17087277)))
@@ -147,7 +147,7 @@ def erfc(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def lerp(start: tl.tensor, end: tl.tensor, weight: tl.tensor) -> tl.tensor:
-    """From the nearer end, which it therefore reaches exactly."""
+    """Starts from the nearer end, which it therefore reaches exactly."""
     near = tl.abs(weight) < 0.5
     return tl.where(near, weight, weight - 1) * (end - start) + tl.where(near, start, end)
 
@@ -164,7 +164,7 @@ def power(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Long division, 26 bits at a time, so that each round is exact in float64."""
+    """Does long division, 26 bits at a time, so that each round is exact in float64."""
     x, y = tl.abs(a).to(tl.float64), tl.abs(b).to(tl.float64)
     for _ in tl.static_range(11):
         y *= 67108864.0

@@ -16,7 +16,7 @@ from rondel.ir.values import Program, Value
 
 
 class Operands(NamedTuple):
-    """Of a program, or their gradients. All but the inputs are float32."""
+    """A program's tensors, or their gradients. All but the inputs are float32."""
 
     inputs: Sequence[Tensor]  # [T, N, directions, width]
     state: Sequence[Tensor]  # [directions, N, width]
@@ -25,48 +25,48 @@ class Operands(NamedTuple):
 
 
 class LaunchConfig(NamedTuple):
-    """How a pass goes."""
+    """The settings of one launch."""
 
     lengths: Tensor  # [N], from 0 to T
     reverse: bool  # of the first direction; a second goes the other way
-    precision: torch.dtype  # to which the operands of products are rounded
+    precision: torch.dtype  # to which the operands of matmuls are rounded
     tf32: bool  # whether float32 may be rounded to that
 
 
 def run_pass(
-    program: Program, given: Operands, course: LaunchConfig
+    program: Program, operands: Operands, config: LaunchConfig
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Returns the outputs, with zeros for padding, and the final state."""
-    like, frames = given.state[0], given.inputs[0].shape[:3]
-    plans = tilings(program, like, course.precision, len(like))
+    like, frames = operands.state[0], operands.inputs[0].shape[:3]
+    plans = tilings(program, like, config.precision, len(like))
     outputs = [like.new_zeros(*frames, value.width) for value in program.outputs]
-    final = [part.clone(memory_format=torch.contiguous_format) for part in given.state]
+    final = [part.clone(memory_format=torch.contiguous_format) for part in operands.state]
     if not frames.numel():
         return outputs, final
     from triton.runtime.errors import OutOfResources  # `tilings` has found Triton
 
-    given = Operands(*([x.resolve_neg().contiguous() for x in kind] for kind in given))
+    operands = Operands(*([x.resolve_neg().contiguous() for x in kind] for kind in operands))
     for plan in plans:
         try:
             with torch.cuda.device_of(like):
-                _launch(plan, given, [*outputs, *final], course)
+                _launch(plan, operands, [*outputs, *final], config)
         except OutOfResources:  # known only once it is compiled, and raised before it runs
             continue
         return outputs, final
     raise does_not_fit(program)
 
 
-def _launch(plan: Tiling, given: Operands, results: list[Tensor], course: LaunchConfig) -> None:
-    source, like = _source(plan.schedule, plan.units, plan.blocks), given.state[0]
+def _launch(plan: Tiling, operands: Operands, results: list[Tensor], config: LaunchConfig) -> None:
+    source, like = _source(plan.schedule, plan.units, plan.blocks), operands.state[0]
     directions, rows, _ = like.shape
     tiles = -(-rows // ROWS)
     arguments = [
-        *(x for kind in given for x in kind),
+        *(x for kind in operands for x in kind),
         *results,
-        *(_matrix(product, given.weights, course.precision) for product in source.products),
+        *(_matrix(matmul, operands.weights, config.precision) for matmul in source.matmuls),
         *(_table(value, like.device) for value in source.tables),
-        course.lengths,
-        like.new_empty(directions, tiles, 2, ROWS, source.board or 1),
+        config.lengths,
+        like.new_empty(directions, tiles, 2, ROWS, source.scratch or 1),
         like.new_zeros(directions, tiles, dtype=torch.int64),
     ]
     for first in range(0, tiles, plan.tiles):
@@ -74,11 +74,11 @@ def _launch(plan: Tiling, given: Operands, results: list[Tensor], course: Launch
             *arguments,
             rows,
             first,
-            int(course.reverse),
-            MATH="tf32" if course.tf32 and course.precision == torch.float32 else "ieee",
+            int(config.reverse),
+            MATH="tf32" if config.tf32 and config.precision == torch.float32 else "ieee",
             num_warps=WARPS if plan.units * plan.blocks > 32 else 4,
             num_stages=1,
-            launch_cooperative_grid=plan.meets,
+            launch_cooperative_grid=plan.has_barrier,
         )
 
 
@@ -100,16 +100,16 @@ def kernel_of(text: str) -> Any:
 
 
 def window(weight: Tensor, block: Block) -> Tensor:
-    """[directions, rows, columns], in a contiguous weight."""
+    """Returns [directions, rows, columns], in a contiguous weight."""
     strides = weight.shape[1], block.row_stride, block.column_stride
     return weight[:, block.offset :].as_strided((len(weight), block.rows, block.columns), strides)
 
 
-def _matrix(product: Value, weights: Sequence[Tensor], precision: torch.dtype) -> Tensor:
-    """[directions, columns, rows]."""
-    shape = len(weights[0]), product.width, product.args[0].width
+def _matrix(matmul: Value, weights: Sequence[Tensor], precision: torch.dtype) -> Tensor:
+    """Returns [directions, columns, rows]."""
+    shape = len(weights[0]), matmul.width, matmul.args[0].width
     matrix = weights[0].new_empty(shape, dtype=precision)
-    for weight, block in zip(product.args[2:], product.blocks, strict=True):
+    for weight, block in zip(matmul.args[2:], matmul.blocks, strict=True):
         place = matrix.mT.narrow(1, block.row, block.rows).narrow(2, block.column, block.columns)
         place.copy_(window(weights[weight.position], block))
     return matrix

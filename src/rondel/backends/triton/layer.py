@@ -1,4 +1,4 @@
-"""A built-in layer's step as a program, whose input is the layer's input product."""
+"""A built-in layer's step as a program, whose input is the layer's input matmul."""
 
 import functools
 from collections.abc import Sequence
@@ -10,12 +10,13 @@ from rondel.ir.values import Program, Value, part, rewrite, source, with_args
 
 
 def looped_names(call: Call) -> list[str]:
-    """Of the parameters that are the program's weights."""
+    """Returns the names of the parameters that are the program's weights."""
     return [name for name in call.names.split() if not name.endswith("_ih")]
 
 
 def layer_program(call: Call) -> Program:
-    """Its one constant is the mask of recurrent dropout, if there is one."""
+    """Returns the layer's step. Its one constant is the mask of recurrent dropout, if there is
+    one."""
     parameters = call.split(call.inputs)[2][0]
     sizes = tuple((name, parameters[name].numel()) for name in looped_names(call))
     widths = tuple(state.shape[-1] for state in call.state)

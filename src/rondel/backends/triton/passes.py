@@ -1,7 +1,7 @@
 """A program's two passes on the kernels. Resets are part of the step, so its derivative has them.
 
 Backward's kernel writes each frame's share of a gradient. Summing those over the frames, and the
-products that give a matrix its gradient, are left to torch.
+matmuls that give a matrix its gradient, are left to torch.
 """
 
 import functools
@@ -31,8 +31,8 @@ from rondel.ir.values import (
 
 @functools.lru_cache(256)
 def with_resets(program: Program, restarts: bool) -> Program:
-    """Its last input is from `cuts`. With `restarts`, its last constants are what a reset restores,
-    and else that is zeros."""
+    """Adds resets to a step. Its last input is from `cuts`. With `restarts`, its last constants are
+    what a reset restores, and else that is zeros."""
     cut, widths = source(Op.INPUT, len(program.inputs), 1), [x.width for x in program.states]
     changes = {}
     for k, width in enumerate(widths):
@@ -45,7 +45,7 @@ def with_resets(program: Program, restarts: bool) -> Program:
 
 
 def cuts(resets: Tensor, lengths: Tensor, reverse: Sequence[bool]) -> Tensor:
-    """[T, N, directions, 1]: 1 where a step starts afresh."""
+    """Returns [T, N, directions, 1]: 1 where a step starts afresh."""
     ahead = resets & (torch.arange(len(resets), device=resets.device)[:, None] < lengths)
     # A reset at t cuts between t - 1 and t, which in reverse is before t - 1.
     back = torch.cat([ahead[1:], torch.zeros_like(ahead[:1])])
@@ -58,7 +58,7 @@ def for_inference(program: Program) -> Program:
 
 
 def mixed(x: Tensor, precision: torch.dtype) -> torch.autocast:
-    """For torch's own products."""
+    """Returns the autocast for torch's own matmuls."""
     lower = precision != torch.float32
     return torch.autocast(x.device.type, precision if lower else None, enabled=lower)
 
@@ -73,13 +73,17 @@ class Passes:
     """
 
     def __init__(self, program: Program, wanted: frozenset[Value]) -> None:
-        self._derivative = found = differentiate(program, wanted)
+        self._derivative = derivative = differentiate(program, wanted)
         shares = [
-            *found.sources.values(),
-            *(g for _, _, g in found.vectors),
-            *(value for matrix in found.matrices for value in (matrix.operand, matrix.d_result)),
+            *derivative.sources.values(),
+            *(g for _, _, g in derivative.vectors),
+            *(
+                value
+                for matrix in derivative.matrices
+                for value in (matrix.operand, matrix.d_result)
+            ),
         ]
-        settled, offsets = settle(program, [*found.states, *shares])
+        settled, offsets = settle(program, [*derivative.states, *shares])
         self._width = sum(value.width for value in offsets)
         inputs = (*(y.width for y in program.outputs), *program.inputs, self._width)
         self._record = source(Op.INPUT, len(inputs) - 1, self._width)
@@ -88,7 +92,7 @@ class Passes:
             for at, value in placed(offsets)
         }
         settled = forward_only(substitute(settled, recalled))
-        states, count = tuple(settled[: len(found.states)]), len(found.states)
+        states, count = tuple(settled[: len(derivative.states)]), len(derivative.states)
         self._shares = {
             share: piece(value, 0, value.width)
             for share, value in zip(shares, settled[count:], strict=True)
@@ -100,25 +104,27 @@ class Passes:
         self.ahead = plain._replace(outputs=(*plain.outputs, join(offsets))) if offsets else plain
 
     def forward(
-        self, given: Operands, course: LaunchConfig
+        self, operands: Operands, config: LaunchConfig
     ) -> tuple[list[Tensor], list[Tensor], Tensor]:
         """Returns the outputs, the final state and the record."""
-        ys, final = run_pass(self.ahead, given, course)
-        record = ys.pop() if self._width else final[0].new_empty(*given.inputs[0].shape[:3], 0)
+        ys, final = run_pass(self.ahead, operands, config)
+        record = ys.pop() if self._width else final[0].new_empty(*operands.inputs[0].shape[:3], 0)
         return ys, final, record
 
     def backward(
         self,
-        given: Operands,
-        course: LaunchConfig,
+        operands: Operands,
+        config: LaunchConfig,
         record: Tensor,
         dys: Sequence[Tensor],
         d_final: Sequence[Tensor],
     ) -> tuple[list[Tensor], dict[Value, Tensor]]:
-        """The gradient of the state, and that of each wanted source that has one."""
-        operands = given._replace(inputs=[*dys, *given.inputs, record], state=d_final)
+        """Returns the gradient of the state, and that of each wanted source that has one."""
+        backward_operands = operands._replace(
+            inputs=[*dys, *operands.inputs, record], state=d_final
+        )
         outputs, d_state = run_pass(
-            self.back, operands, course._replace(reverse=not course.reverse)
+            self.back, backward_operands, config._replace(reverse=not config.reverse)
         )
         written = dict(zip(self.back.outputs, outputs, strict=True)) | {self._record: record}
 
@@ -126,22 +132,22 @@ class Passes:
             value, start, width = self._shares[share]
             return written[value].narrow(3, start, width)
 
-        found = self._derivative
+        derivative = self._derivative
         grads = {
             leaf: frames(g) if leaf.op is Op.INPUT else frames(g).sum(0).transpose(0, 1)
-            for leaf, g in found.sources.items()
+            for leaf, g in derivative.sources.items()
         }
 
         def d_weight(k: int) -> Tensor:
             if (leaf := source(Op.WEIGHT, k, self.back.weights[k])) not in grads:
-                grads[leaf] = record.new_zeros(given.weights[k].shape)
+                grads[leaf] = record.new_zeros(operands.weights[k].shape)
             return grads[leaf]
 
-        for k, offset, g in found.vectors:
+        for k, offset, g in derivative.vectors:
             d_weight(k).narrow(1, offset, g.width).add_(frames(g).sum((0, 1)))
-        for k, block, operand, d_result in found.matrices:
+        for k, block, operand, d_result in derivative.matrices:
             x, d = (frames(value).flatten(0, 1).transpose(0, 1) for value in (operand, d_result))
-            with mixed(x, course.precision):
+            with mixed(x, config.precision):
                 window(d_weight(k), block).add_(x.mT @ d)
         return d_state, grads
 

@@ -2,8 +2,8 @@
 
 Unit u of every piece lies in the same lane of the same block, so pointwise operations need no
 exchange. All others read their operands from memory: a sequence, a constant, a weight, or the
-*board*, on which blocks publish a value before they meet. One block alone multiplies and sums
-in its registers. A piece of width 1 is the same in all lanes.
+scratch buffer, to which blocks write a value before a grid barrier. One block alone multiplies and
+sums in its registers. A piece of width 1 is the same in all lanes.
 """
 
 import graphlib
@@ -39,16 +39,16 @@ def refusal(reason: str) -> RuntimeError:
 
 
 def piece(value: Value, start: int, width: int) -> Piece:
-    """Of the value that computes it, behind any slices and joins."""
+    """Returns the same range in the value that computes it, behind any slices and joins."""
     while True:
         if value.op is Op.SLICE:
             value, start = value.args[0], start + value.start
             continue
         holders = placed(value.args) if value.op is Op.JOIN else []
-        found = [(at, arg) for at, arg in holders if at <= start <= at + arg.width - width]
-        if not found:
+        holding = [(at, arg) for at, arg in holders if at <= start <= at + arg.width - width]
+        if not holding:
             return Piece(value, start, width)
-        value, start = found[0][1], start - found[0][0]
+        value, start = holding[0][1], start - holding[0][0]
 
 
 def in_memory(value: Value) -> bool:
@@ -72,7 +72,7 @@ class Division:
         self._new = {source(Op.STATE, k, x.width): x for k, x in enumerate(program.states)}
 
     def ranges(self, value: Value) -> list[tuple[int, int]]:
-        """The start and the width of each piece."""
+        """Returns the start and the width of each piece."""
         return [
             (start, min(self.span, end - start))
             for begin, end in itertools.pairwise(sorted(self._cuts[value]))
@@ -80,7 +80,7 @@ class Division:
         ]
 
     def pieces(self, value: Value) -> list[tuple[int, Piece]]:
-        """Each with its offset in the value. A state is cut as its successor is."""
+        """Returns each with its offset in the value. A state is cut as its successor is."""
         ranges = self.ranges(self._new.get(value, value))
         return [(start, piece(value, start, width)) for start, width in ranges]
 
@@ -113,7 +113,7 @@ class Division:
 
 
 class Schedule:
-    """`rounds` has the pieces to compute between meetings, and the values to publish after them."""
+    """`rounds` has the pieces to compute between barriers, and the values to publish after them."""
 
     def __init__(self, division: Division, alone: bool) -> None:
         self.division, self.alone, self.needs = division, alone, dict[Piece, Needs]()
@@ -132,21 +132,21 @@ class Schedule:
             left += waits[item]
             _check_count(len(self.needs))
 
-        ready: dict[Piece | Value, int] = {}  # after how many meetings
+        ready: dict[Piece | Value, int] = {}  # after how many barriers
         for item in graphlib.TopologicalSorter(waits).static_order():
             before = max((ready[other] for other in waits[item]), default=0)
             ready[item] = before + isinstance(item, Value)
-        self.meetings = max(ready.values())
+        self.barriers = max(ready.values())
         self.rounds = [
             (
                 [item for item in ready if isinstance(item, Piece) and ready[item] == k],
                 [item for item in ready if isinstance(item, Value) and ready[item] == k + 1],
             )
-            for k in range(self.meetings + 1)
+            for k in range(self.barriers + 1)
         ]
 
     def operand_ranges(self, operand: Value) -> list[tuple[int, int]]:
-        """In which a product, or a sum over the row, takes it."""
+        """Returns the ranges in which a matmul, or a sum over the row, takes it."""
         if self.alone:
             return [(start, each.width) for start, each in self.division.pieces(operand)]
         span = self.division.span
@@ -156,7 +156,7 @@ class Schedule:
 
 
 def _by_unit(value: Value) -> tuple[Value, ...]:
-    """The arguments of which it reads each unit for the same unit."""
+    """Returns the arguments of which it reads each unit for the same unit."""
     return value.args[1:2] if value.op is Op.MATMUL else value.args * (value.op in CODE_FOR_OP)
 
 

@@ -23,7 +23,7 @@ ROWS = 16  # of a batch tile: the fewest that a tensor core multiplies
 WARPS = 8  # of a block, unless the step is tiny
 
 _TIME_LOOP = """\
-def through_time({arguments}, lengths, board, counters, rows, first, reverse, MATH: tl.constexpr):
+def through_time({arguments}, lengths, scratch, counters, rows, first, reverse, MATH: tl.constexpr):
     tile, direction = (first + tl.program_id(1)).to(tl.int64), tl.program_id(2).to(tl.int64)
     unit = tl.program_id(0) * {units} + tl.arange(0, {units})[None, :]
     row = tile * {rows} + tl.arange(0, {rows})[:, None]
@@ -37,8 +37,8 @@ def through_time({arguments}, lengths, board, counters, rows, first, reverse, MA
     while done < steps:
         t = tl.where(direction == reverse, done, steps - 1 - done)
         live, frame = t < length, (t * rows + row) * tl.num_programs(2) + direction
-        # The halves of the board alternate, as a block may be a step ahead of another.
-        line = board + ((2 * team + done % 2) * {rows} + row % {rows}) * {board}
+        # The halves of the scratch buffer alternate, as a block may be a step ahead of another.
+        line = scratch + ((2 * team + done % 2) * {rows} + row % {rows}) * {scratch}
         {step}
         done += 1
     {after}
@@ -47,29 +47,29 @@ _ROW_OF = {Op.INPUT: "frame", Op.CONSTANT: "slot", Op.WEIGHT: "(direction + 0 * 
 
 
 def padded(width: int) -> int:
-    """To what a block of Triton may have, and a product takes."""
+    """Rounds a width up to what a block of Triton may have, and a matmul takes."""
     return max(1 << (width - 1).bit_length(), 16)
 
 
 class Source:
     """The kernel takes the inputs, states, constants, weights, outputs and final states, then the
-    dense matrix of each of `products`, each of `tables`, and what `_TIME_LOOP` names.
+    dense matrix of each of `matmuls`, each of `tables`, and what `_TIME_LOOP` names.
 
     Attributes:
-        board: The floats that a row has on each half of the board.
+        scratch: The floats that a row has on each half of the scratch buffer.
     """
 
     def __init__(self, schedule: Schedule, units: int, blocks: int) -> None:
         self._schedule, self._division, self._units = schedule, schedule.division, units
-        self.products: list[Value] = []
+        self.matmuls: list[Value] = []
         self.tables: list[Value] = []
-        self.board = 0
+        self.scratch = 0
         self._before: list[str] = []
         self._step: list[str] = []
         self._after: list[str] = []
         self._variables: dict[str, str] = {}  # by the expression that each holds
         self._names: dict[Piece, str] = {}
-        self._on_board: dict[Value, int] = {}
+        self._in_scratch: dict[Value, int] = {}
 
         program = self._division.program
         carried = [each for k in range(len(program.states)) for each in self._carry(k)]
@@ -77,14 +77,13 @@ class Source:
             for each in pieces:
                 self._names[each] = self._names.get(each) or self._compute(each)
             for value in published:
-                self._on_board[value] = self.board
-                self._store(value, f"line + {self.board}")
-                self.board += value.width
+                self._in_scratch[value] = self.scratch
+                self._store(value, f"line + {self.scratch}")
+                self.scratch += value.width
             if published:
-                meeting = (
-                    f"meet(counters + team, (done * {schedule.meetings} + {k + 1}) * {blocks})"
-                )
-                self._step.append(meeting if blocks > 1 else "tl.debug_barrier()")
+                arrivals = f"(done * {schedule.barriers} + {k + 1}) * {blocks}"
+                barrier = f"grid_barrier(counters + team, {arrivals})"
+                self._step.append(barrier if blocks > 1 else "tl.debug_barrier()")
         for k, value in enumerate(program.outputs):
             self._store(value, f"output{k} + frame * {value.width}")
         # All are computed before one is replaced, as a state may be another's successor.
@@ -101,44 +100,44 @@ class Source:
             "weight": program.weights,
             "output": program.outputs,
             "final": program.states,
-            "matrix": self.products,
+            "matrix": self.matmuls,
             "table": self.tables,
         }
         return _TIME_LOOP.format(
             arguments=", ".join(f"{kind}{k}" for kind in kinds for k in range(len(kinds[kind]))),
             units=self._units,
             rows=ROWS,
-            board=self.board,
+            scratch=self.scratch,
             before="\n    ".join(self._before),
             step="\n        ".join(self._step),
             after="\n    ".join(self._after),
         )
 
     def _let(self, expression: str, once: bool = False) -> str:
-        """A variable that holds it. `once` is for what no step changes."""
+        """Returns a variable that holds it. `once` is for what no step changes."""
         if expression not in self._variables:
             name = self._variables[expression] = f"v{len(self._variables)}"
             (self._before if once else self._step).append(f"{name} = {expression}")
         return self._variables[expression]
 
     def _index(self, start: int, width: int) -> str:
-        """Of each lane's unit in the value."""
+        """Returns the index of each lane's unit in the value."""
         return self._let(f"unit{' * 0' * (width == 1)} + {start}", once=True)
 
     def _inside(self, width: int) -> str:
-        """The lanes that hold a unit."""
+        """Returns the lanes that hold a unit."""
         return self._let(f"{self._index(0, width)} < {width}", once=True)
 
     def _carry(self, k: int) -> list[tuple[str, Piece]]:
-        """The variable of each piece of a state, and its successor."""
-        new, found = self._division.program.states[k], []
+        """Returns the variable of each piece of a state, and its successor."""
+        new, carried = self._division.program.states[k], []
         for start, width in self._division.ranges(new):
             name, place = f"s{k}_{start}", f"slot * {new.width} + {self._index(start, width)}"
             self._before.append(f"{name} = read(state{k} + {place}, real & {self._inside(width)})")
             self._after.append(f"tl.store(final{k} + {place}, {name}, real & (unit < {width}))")
             self._names[Piece(source(Op.STATE, k, new.width), start, width)] = name
-            found.append((name, piece(new, start, width)))
-        return found
+            carried.append((name, piece(new, start, width)))
+        return carried
 
     def _store(self, value: Value, row: str) -> None:
         for start, each in self._division.pieces(value):
@@ -146,26 +145,26 @@ class Source:
             self._step.append(f"tl.store({row} + {start} + unit, {self._names[each]}, {mask})")
 
     def _address(self, value: Value) -> str:
-        """Of its first unit, in each row."""
+        """Returns the address of its first unit, in each row."""
         if not in_memory(value):
-            return self._let(f"line + {self._on_board[value]}")
+            return self._let(f"line + {self._in_scratch[value]}")
         whole, start, _ = piece(value, 0, value.width)
         row = f"{whole.op}{whole.position} + {_ROW_OF[whole.op]} * {whole.width}"
         return self._let(f"{row} + {start}", once=whole.op is not Op.INPUT)
 
     def _compute(self, wanted: Piece) -> str:
         value, start, width = wanted
-        given = [self._names[each] for each in self._schedule.needs[wanted].pieces]
+        operands = [self._names[each] for each in self._schedule.needs[wanted].pieces]
         if value.op in CODE_FOR_OP:
-            return self._let(CODE_FOR_OP[value.op].format(*given))
+            return self._let(CODE_FOR_OP[value.op].format(*operands))
         if value.op is Op.NUMBER:
             bits = torch.tensor(value.number, dtype=torch.float64, device="cpu").float()
             whole = f"tl.full([1, 1], {bits.view(torch.int32).item()}, tl.int32)"
             return self._let(f"{whole}.to(tl.float32, bitcast=True)", once=True)
         if value.op is Op.MATMUL:
-            return self._product(wanted, given[0])
-        if value.op is Op.REPEAT and given:
-            return given[0]
+            return self._matmul(wanted, operands[0])
+        if value.op is Op.REPEAT and operands:
+            return operands[0]
         if value.op in (Op.SUM, Op.MAX) and value.width == 1:
             ranges = self._schedule.operand_ranges(value.args[0])
             parts = [self._row_part(value.op, value.args[0], *each) for each in ranges]
@@ -192,7 +191,7 @@ class Source:
             group, y = f"{index} // {m * n}", self._address(value.args[1])
             a = f"{x} + {group} * {m * k} + {index} // {n} % {m} * {a_row}"
             b = f"{y} + {group} * {k * n} + {index} % {n} * {b_column}"
-            return f"contract({a}, {b}, {mask}, {k}, {a_step}, {b_step})"
+            return f"bmm({a}, {b}, {mask}, {k}, {a_step}, {b_step})"
         _, times, inner = value.attributes(Axis)
         if value.op is Op.REPEAT:
             return f"read({x} + {index} // {times * inner} * {inner} + {index} % {inner}, {mask})"
@@ -201,7 +200,7 @@ class Source:
         return f"{along}({first}, {mask}, {times}, {inner})"
 
     def _row_part(self, op: Op, value: Value, start: int, width: int) -> str:
-        """The SUM or the MAX of a range of its units."""
+        """Returns the SUM or the MAX of a range of its units."""
         if self._schedule.alone:
             x, inside = self._held(value, start, width), f"unit < {width}"
         else:
@@ -212,15 +211,15 @@ class Source:
         return self._let(f"{function}({x}, {inside})")
 
     def _held(self, value: Value, start: int, width: int) -> str:
-        """A piece as a whole block, with zeros in the lanes that hold no unit."""
+        """Returns a piece as a whole block, with zeros in the lanes that hold no unit."""
         name = self._names[piece(value, start, width)]
         return self._let(f"tl.where(unit < {width}, {name}, zeros)")
 
-    def _product(self, wanted: Piece, addend: str) -> str:
+    def _matmul(self, wanted: Piece, addend: str) -> str:
         """A block's few units would leave most warps idle, and the weights would overflow the
         registers of the others. So where blocks share the units, warps share the depth."""
         value, column, columns = wanted
-        operand, matrix = value.args[0], f"matrix{_place(self.products, value)}"
+        operand, matrix = value.args[0], f"matrix{_place(self.matmuls, value)}"
         lanes = depth(self._schedule, operand)
         if self._schedule.alone:
             down = self._let(f"tl.arange(0, {lanes})[:, None]", once=True)
@@ -248,7 +247,7 @@ class Source:
 
 
 def depth(schedule: Schedule, operand: Value) -> int:
-    """The lanes that each range of a product's operand takes."""
+    """Returns the lanes that each range of a matmul's operand takes."""
     return padded(
         schedule.division.span if schedule.alone else min(schedule.division.span, operand.width)
     )
@@ -261,7 +260,8 @@ def _place(values: list[Value], value: Value) -> int:
 
 
 def table_of(value: Value) -> list[Sequence[int]]:
-    """Of a gather or a scatter: each column has the places that a unit sums, and then -1."""
+    """Returns a gather's or a scatter's table. Each column has the places that a unit sums, and
+    then -1."""
     if value.op is Op.GATHER:
         return [value.indices]
     columns: list[list[int]] = [[] for _ in range(value.width)]

@@ -29,11 +29,11 @@ class Tiling(NamedTuple):
     schedule: Schedule
     units: int  # that a block computes
     blocks: int  # that share a batch tile
-    tiles: int  # of a launch, so that all blocks which meet run at once
+    tiles: int  # of a launch, so that all blocks which share a barrier run at once
 
     @property
-    def meets(self) -> bool:
-        return self.blocks > 1 and self.schedule.meetings > 0
+    def has_barrier(self) -> bool:
+        return self.blocks > 1 and self.schedule.barriers > 0
 
 
 def device_of(x: torch.Tensor) -> Device:
@@ -41,36 +41,37 @@ def device_of(x: torch.Tensor) -> Device:
         return Device(16, 227 << 10)
     if not x.is_cuda:
         raise refusal(f"expected a CUDA device, got {x.device}")
-    found: Any = torch.cuda.get_device_properties(x.device)
-    return Device(found.multi_processor_count, found.shared_memory_per_block_optin)
+    properties: Any = torch.cuda.get_device_properties(x.device)
+    return Device(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 
 def tiling(call: Call) -> Tiling:
-    """Of a built-in layer's forward pass."""
+    """Returns the tiling of a built-in layer's forward pass."""
     return tilings(layer_program(call), call.x, call.precision, len(call.state[0]))[0]
 
 
 def tilings(
     program: Program, x: torch.Tensor, precision: torch.dtype, directions: int
 ) -> list[Tiling]:
-    """Those that should fit on the device of `x`, best first. Raises, with the reason, for none."""
+    """Returns those that should fit on the device of `x`, best first. Raises, with the reason, for
+    none."""
     device = device_of(x)
     if precision not in _PRECISIONS:
         raise refusal(f"expected at most float32, got {precision}")
     if not _has_triton():
         raise refusal("Triton is not installed")
     alone, shared = _schedule(program, True), _schedule(program, False)
-    span, found = alone.schedule.division.span, []
+    span, candidates = alone.schedule.division.span, []
     if span <= _UNITS[-1] and alone.weights(padded(span)) * precision.itemsize <= _ONE_BLOCK:
-        found.append((alone, Tiling(alone.schedule, padded(span), 1, _LONGEST_GRID)))
+        candidates.append((alone, Tiling(alone.schedule, padded(span), 1, _LONGEST_GRID)))
     for units in (units for units in _UNITS if units < span or units == _UNITS[0]):
         blocks = -(-span // units)
         tiles = device.processors // (blocks * directions)
-        tiles = tiles if shared.schedule.meetings else _LONGEST_GRID
-        found.append((shared, Tiling(shared.schedule, units, blocks, tiles)))
+        tiles = tiles if shared.schedule.barriers else _LONGEST_GRID
+        candidates.append((shared, Tiling(shared.schedule, units, blocks, tiles)))
     fitting = [
         each
-        for sized, each in found
+        for sized, each in candidates
         if each.tiles and sized.shared_bytes(each.units, precision) <= device.shared_bytes
     ]
     if not fitting:
@@ -93,7 +94,8 @@ class _Sized(NamedTuple):
         return units * sum(self.depths)
 
     def shared_bytes(self, units: int, precision: torch.dtype) -> int:
-        """An estimate: the weights, and an operand on its way to them. The compiler decides."""
+        """Returns an estimate: the weights, and an operand on its way to them. The compiler
+        decides."""
         operand = ROWS * max(self.depths, default=0)
         return (self.weights(units) + operand) * precision.itemsize
 

@@ -1,4 +1,4 @@
-"""torch's operators that work along axes, on the ids of traced tensors: sums, norms, products."""
+"""torch's operators that work along axes, on the ids of traced tensors: sums, norms, matmuls."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -27,7 +27,7 @@ from rondel.tracing.lowering.memory import Floats, Ids, Memory, Strided, dense_s
 from rondel.tracing.refusal import mixes_rows
 
 Axes = int | Sequence[int] | None
-_MOST_PRODUCTS = 16  # of one matrix by vectors of one row; more are one `contract`
+_MOST_MATMULS = 16  # of one matrix by vectors of one row; more are one `bmm`
 
 
 class Composites:
@@ -37,7 +37,7 @@ class Composites:
         self.may_sum_rows = False  # in a backward, where a weight's gradient is such a sum
 
     def map(self, formula: Callable[..., Value | None], *tensors: Ids) -> Ids:
-        """A pointwise formula. What only repeats along an axis is computed once."""
+        """Applies a pointwise formula. What only repeats along an axis is computed once."""
         memory = self._memory
         floats, rows = memory.one_row(np.broadcast_arrays(*tensors), self.operator)
         shape = floats[0].shape
@@ -63,8 +63,8 @@ class Composites:
         result = values.reduce(op, memory.value(floats), floats.size // math.prod(shape), inner)
         if over_rows:
             result, rows = make(Op.BATCH_SUM, result.width, [result]), None
-        found = memory.ids(np.broadcast_to(memory.floats(result, shape), whole), rows)
-        return found if keepdim else found.squeeze(tuple(chosen))
+        reduced = memory.ids(np.broadcast_to(memory.floats(result, shape), whole), rows)
+        return reduced if keepdim else reduced.squeeze(tuple(chosen))
 
     def sum(self, x: Ids, dim: Axes = None, keepdim: bool = False, dtype: object = None) -> Ids:
         return self.reduce(Op.SUM, x, dim, keepdim)
@@ -80,13 +80,13 @@ class Composites:
         return self.map(Value.__neg__, self.amax(self.map(Value.__neg__, x), dim, keepdim))
 
     def _counting(self, size: int, axis: int, axes: int) -> Ids:
-        """0, 1, 2 and so on, along an axis."""
+        """Returns 0, 1, 2 and so on, along an axis."""
         numbers = values.join(values.number(i, 1) for i in range(size))
         shape = [-1 if other == axis % axes else 1 for other in range(axes)]
         return self._memory.ids(self._memory.floats(numbers, shape), None)
 
     def argmax(self, x: Ids, dim: int | None = None, keepdim: bool = False) -> Ids:
-        """The first NaN, or else the first of equals."""
+        """Returns the first NaN, or else the first of equals."""
         if dim is None:
             raise mixes_rows(self.operator)
         places, top = self._counting(x.shape[dim], dim, x.ndim), self.amax(x, dim, True)
@@ -120,7 +120,7 @@ class Composites:
     def scatter(
         self, x: Ids, dim: int, index: Ids, value: Ids | float, reduce: object = None
     ) -> Ids:
-        """Into one place of each line."""
+        """Scatters into one place of each line."""
         one_place = [1 if axis == dim % x.ndim else n for axis, n in enumerate(x.shape)]
         new = value if isinstance(value, np.ndarray) else self._memory.number(value)
         if (
@@ -140,7 +140,7 @@ class Composites:
         return self.amin(self.map(truth, x), dim, keepdim)
 
     def cumsum(self, x: Ids, dim: int, dtype: object = None) -> Ids:
-        """In rounds that each add what lies twice as far back."""
+        """Sums in rounds that each add what lies twice as far back."""
         x, reach = np.moveaxis(x, dim, -1), 1
         while reach < x.shape[-1]:
             zeros = np.broadcast_to(self._memory.number(0), (*x.shape[:-1], reach))
@@ -203,7 +203,7 @@ class Composites:
     linalg_vector_norm = norm
 
     def _top(self, x: Ids, dim: Axes) -> Ids:
-        """The maximum, which keeps exp from overflowing, and which no result depends on."""
+        """Returns the maximum, which keeps exp from overflowing, and which no result depends on."""
         return self.amax(self.map(detach, x), dim, True)
 
     def softmax(self, x: Ids, dim: int, half_to_float: bool = False) -> Ids:
@@ -263,29 +263,29 @@ class Composites:
     def native_batch_norm(
         self, x: Ids, gain: Ids | None, bias: Ids | None, mean: Ids, variance: Ids, *numbers: float
     ) -> Ids:
-        """In eval mode; the tape refuses the other."""
+        """Lowers it in eval mode; the tape refuses the other."""
         scale = self.map(lambda v: 1.0 / sqrt(v + numbers[-1]), variance)
         centred = self._affine(x, None, self.map(Value.__neg__, mean), x.ndim - 2)
         return self._affine(self._affine(centred, scale, None, x.ndim - 2), gain, bias, x.ndim - 2)
 
     def times_matrices(self, x: Ids, matrices: Strided, columns: int) -> Ids:
-        """[B, M, K] by [B, K, columns] of weights, or of noise that all rows share."""
+        """Multiplies [B, M, K] by [B, K, columns] of weights, or of noise that all rows share."""
         memory = self._memory
         (floats,), rows = memory.one_row([x], self.operator)
         if rows and rows.axis == 2:
             raise mixes_rows(self.operator)
         groups, vectors, depth = floats.shape
         shape, (value, offset, strides) = (groups, depth, columns), matrices
-        plain = _block(shape[1:], offset, strides[1:]).is_plain() and vectors <= _MOST_PRODUCTS
+        plain = _block(shape[1:], offset, strides[1:]).is_plain() and vectors <= _MOST_MATMULS
         if not (plain and value.shared):
             steps = (np.arange(n) * stride for n, stride in zip(shape, strides, strict=True))
             chosen = memory.floats(value, [-1])[offset + sum(np.ix_(*steps))]
-            if vectors > _MOST_PRODUCTS or not value.shared:
-                return self._contract(floats, chosen, rows)
+            if vectors > _MOST_MATMULS or not value.shared:
+                return self._bmm(floats, chosen, rows)
             value, offset, strides = memory.value(chosen), 0, dense_strides(shape)
         blocks = [_block(shape[1:], offset + g * strides[0], strides[1:]) for g in range(groups)]
         results = [
-            values.product(memory.value(vector), [value], [block])
+            values.matmul(memory.value(vector), [value], [block])
             for block, weight in zip(blocks, floats, strict=True)
             for vector in weight
         ]
@@ -297,7 +297,7 @@ class Composites:
         )
 
     def bmm(self, a: Ids, b: Ids) -> Ids:
-        """Where both may have rows, which must then lie along the first axis."""
+        """Multiplies tensors that may both have rows, which must then lie along the first axis."""
         memory = self._memory
         (left,), rows = memory.one_row([a], self.operator)
         if rows is None or rows.axis != 0:
@@ -305,9 +305,9 @@ class Composites:
         (right,), _ = memory.one_row([b], self.operator, rows)
         if (b & 3 == 3).all():
             return self.times_matrices(a, memory.strided(right), b.shape[2])
-        return self._contract(left, right, rows)
+        return self._bmm(left, right, rows)
 
-    def _contract(self, a: Floats, b: Floats, rows: RowAxis | None) -> Ids:
+    def _bmm(self, a: Floats, b: Floats, rows: RowAxis | None) -> Ids:
         memory, sizes = self._memory, (a.shape[0], a.shape[1], a.shape[2], b.shape[2])
         flipped = [
             operand.shape[1] > 1
@@ -319,7 +319,7 @@ class Composites:
             memory.value(operand.swapaxes(1, 2) if flip else operand)
             for operand, flip in zip((a, b), flipped, strict=True)
         )
-        result = values.contract(left, right, sizes, (bool(flipped[0]), bool(flipped[1])))
+        result = values.bmm(left, right, sizes, (bool(flipped[0]), bool(flipped[1])))
         return memory.ids(memory.floats(result, (sizes[0], sizes[1], sizes[3])), rows)
 
 
@@ -336,7 +336,7 @@ def _without_repeats(floats: list[Floats], axes: Iterable[int]) -> list[Floats]:
 
 
 def _norms_power(x: Value, exponent: float) -> Value:
-    """As torch's norms, it has the gradient 0 at 0."""
+    """Returns a power that, as torch's norms, has the gradient 0 at 0."""
     return power(x, exponent) if exponent >= 1 else where(x, power(where(x, x, 1.0), exponent), 0.0)
 
 

@@ -16,7 +16,7 @@ _TRIAL_ROWS, _MOST_TRIAL_ROWS = 8, 4096
 
 
 def varying_axis(window: Window, other: Window, rows: int, what: str) -> RowAxis | None:
-    """The axis that is longer or shorter in a trace of other rows."""
+    """Returns the axis that is longer or shorter in a trace of other rows."""
     axes = [axis for axis, n in enumerate(window.shape) if n != other.shape[axis]]
     if len(axes) > 1 or any(window.shape[axis] % rows for axis in axes):
         raise mixes_rows(what)
@@ -34,7 +34,7 @@ def has_gradient(dtype: torch.dtype) -> bool:
 def foreign_results(
     entry: Entry, other: Entry, memory: Memory, first: int
 ) -> tuple[list[Value], list[Ids | Value | Unfusable]]:
-    """The values of its results from `first` on, and what their buffers hold."""
+    """Returns the values of its results from `first` on, and what their buffers hold."""
     name = entry.name.strip("_")
     if torch.Tag.nondeterministic_seeded in entry.operator.tags:
         raise Unfusable(
@@ -53,10 +53,12 @@ def foreign_results(
             return list(map(argument, item))
         if not isinstance(item, Window):
             return item
-        value, found = _argument(item, other.windows[len(operands)], len(operands), memory, name)
+        value, described = _argument(
+            item, other.windows[len(operands)], len(operands), memory, name
+        )
         operands.append(value)
-        arguments.append(found)
-        return found
+        arguments.append(described)
+        return described
 
     args = tuple(map(argument, entry.args))
     kwargs = {key: argument(item) for key, item in entry.kwargs.items()}
@@ -113,10 +115,10 @@ def _keeps_rows_apart(call: TorchCall, operands: list[Value], arguments: list[Ar
         x = torch.rand(rows if argument.rows else 1, value.width, generator=generator, device="cpu")
         return 0.1 + 0.8 * x if has_gradient(argument.dtype) else x.round()
 
-    given = list(map(random, operands, arguments))
+    samples = list(map(random, operands, arguments))
     try:
-        together = call(given, rows)[checked]
-        alone = [call([x[row % len(x)][None] for x in given], 1) for row in checked]
+        together = call(samples, rows)[checked]
+        alone = [call([x[row % len(x)][None] for x in samples], 1) for row in checked]
         return torch.allclose(together + 0.0, torch.cat(alone) + 0.0, 1e-4, 1e-4, True)
     except (RuntimeError, ValueError, IndexError):
         return False

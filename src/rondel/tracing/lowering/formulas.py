@@ -46,7 +46,7 @@ def without_negative_zero(x: Value) -> Value:
 
 
 def _add(a: Value, b: Operand, alpha: float = 1) -> Value:
-    """Sums and products are regrouped, so their zeros have no sign to speak of."""
+    """Sums and matmuls are regrouped, so their zeros have no sign to speak of."""
     if repr(b * alpha) in ("0", "0.0") and a.op not in (Op.ADD, Op.MATMUL):
         return without_negative_zero(a)
     return a + b * alpha
@@ -92,7 +92,7 @@ def _remainder(a: Operand, b: Operand) -> Value:
 
 
 def _floor_divide(a: Value, b: Operand) -> Value:
-    """In torch's own steps, as the floor of a rounded quotient may be one too large."""
+    """Follows torch's own steps, as the floor of a rounded quotient may be one too large."""
     rest = pointwise(Op.FMOD, a, b)
     near = (a - rest) / b - (_sign(rest) * b < 0.0)
     whole = floor(near) + (near - floor(near) > 0.5)
@@ -126,7 +126,7 @@ def _softplus(x: Value, beta: float = 1, threshold: float = 20) -> Value:
 
 
 def _logarithm(x: Value, base: int) -> Value:
-    """Counted from the nearest power of the base, so that it is exact there."""
+    """Counts from the nearest power of the base, so that it is exact there."""
     most = math.floor(126 * math.log(2, base))
     whole = maximum(minimum(pointwise(Op.ROUND, log(x) / math.log(base)), most), -most)
     y = log(x / power(base, whole)) / math.log(base) + whole
@@ -166,7 +166,7 @@ def _logaddexp(a: Value, b: Value) -> Value:
 
 
 def scale_for_squares(size: Value) -> Value:
-    """A power of 2, times which numbers of this size have squares that a float holds."""
+    """Returns a power of 2, times which numbers of this size have squares that a float holds."""
     return where(size > 2.0**40, 2.0**-70, where(size < 2.0**-30, 2.0**70, 1.0))
 
 

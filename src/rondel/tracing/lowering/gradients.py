@@ -15,8 +15,9 @@ Point = tuple[float, ...]
 def with_gradient(
     result: Value, gradients: Callable[..., Sequence[Value]], *operands: Value
 ) -> Value:
-    """For a formula whose own derivative would overflow, cancel or differ at a kink. `gradients`
-    takes the result's gradient, the result and the operands, and gives each operand's gradient."""
+    """Attaches a gradient to a formula whose own derivative would overflow, cancel or differ at a
+    kink. `gradients` takes the result's gradient, the result and the operands, and gives each
+    operand's gradient."""
     arguments = (source(Op.ARGUMENT, k, result.width) for k in range(2 + len(operands)))
     pairs = zip(operands, gradients(*arguments), strict=True)
     wanted = [(operand, gradient) for operand, gradient in pairs if operand.differentiable]
@@ -29,8 +30,8 @@ def with_gradient(
 def with_clamps_gradient(result: Value, name: str, x: Value, *bounds: Operand | None) -> Value:
     """Which operand gets the gradient at a bound depends on torch's version, so torch is asked."""
     tensors = [bound for bound in bounds if isinstance(bound, Value)]
-    given = [bound for bound in bounds if bound is not None]
-    numbers = sorted(bound for bound in given if not isinstance(bound, Value))
+    present = [bound for bound in bounds if bound is not None]
+    numbers = sorted(bound for bound in present if not isinstance(bound, Value))
     # Only the order matters, so small whole numbers stand for the bounds.
     ranks = tuple(
         None if bound is None else "tensor" if isinstance(bound, Value) else numbers.index(bound)
@@ -38,7 +39,7 @@ def with_clamps_gradient(result: Value, name: str, x: Value, *bounds: Operand | 
     )
 
     def gradients(g: Value, y: Value, *arguments: Value) -> list[Value]:
-        operands = [*arguments, *([] if tensors else given)]
+        operands = [*arguments, *([] if tensors else present)]
         pairs = list(itertools.combinations(range(len(operands)), 2))
         trees = [_by_order(g, operands, shares, pairs) for shares in _shares(name, ranks)]
         return [tree for tree in trees if tree]
@@ -48,17 +49,21 @@ def with_clamps_gradient(result: Value, name: str, x: Value, *bounds: Operand | 
 
 @functools.cache
 def _shares(name: str, bounds: tuple[int | str | None, ...]) -> list[dict[Point, float]]:
-    """Each tensor's gradient, at points that have the operands in every order."""
-    choices = [[own] if isinstance(own, int) else [0, 1, 2] for own in bounds if own is not None]
+    """Returns each tensor's gradient, at points that have the operands in every order."""
+    choices = [
+        [bound] if isinstance(bound, int) else [0, 1, 2] for bound in bounds if bound is not None
+    ]
     points = list(itertools.product([-1, 0, 0.5, 1, 2], *choices))
     with torch.inference_mode(False), torch.enable_grad():
         columns = torch.tensor(points, dtype=torch.float32, device="cpu", requires_grad=True).T
         x, *others = columns.unbind()
         tensors = others if "tensor" in bounds else []
         rest = iter(tensors)
-        y = getattr(torch, name)(x, *(next(rest) if own == "tensor" else own for own in bounds))
-        found = torch.autograd.grad(y.sum(), [x, *tensors])
-    return [dict(zip(points, shares.tolist(), strict=True)) for shares in found]
+        y = getattr(torch, name)(
+            x, *(next(rest) if bound == "tensor" else bound for bound in bounds)
+        )
+        grads = torch.autograd.grad(y.sum(), [x, *tensors])
+    return [dict(zip(points, shares.tolist(), strict=True)) for shares in grads]
 
 
 def _by_order(
@@ -67,7 +72,7 @@ def _by_order(
     shares: dict[Point, float],
     pairs: Sequence[tuple[int, int]],
 ) -> Value | None:
-    """g times its share, chosen by comparing these pairs of operands, if they decide it."""
+    """Returns g times its share, chosen by comparing these pairs of operands, if they decide it."""
     if len(distinct := set(shares.values())) <= 1:
         return g * distinct.pop() if any(distinct) else number(0, g.width)
     if not pairs:

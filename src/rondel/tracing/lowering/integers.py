@@ -26,10 +26,10 @@ class Spans:
         self._known |= dict.fromkeys(values, (0, 1))
 
     def are_small(self, values: Sequence[Value], most: int = EXACT_UP_TO - 1) -> bool:
-        found = dict(self._known)
+        spans = dict(self._known)
         for value in order(values):
-            found[value] = found.get(value) or _span(value, [found[arg] for arg in value.args])
-        return all(abs(end) <= most for value in values for end in found[value])
+            spans[value] = spans.get(value) or _span(value, [spans[arg] for arg in value.args])
+        return all(abs(end) <= most for value in values for end in spans[value])
 
 
 def _hull(numbers: Iterable[float]) -> Span:

@@ -58,7 +58,7 @@ class Memory:
         return self.ids(self.floats(number(value, 1), ()), None)
 
     def ids(self, floats: Floats, rows: RowAxis | None) -> Ids:
-        """For all rows, from one."""
+        """Returns the ids of all rows, from the floats of one."""
         if rows is None:
             return np.asarray(4 * floats + ANY_ROW)
         before, after = floats.shape[: rows.axis], floats.shape[rows.axis + 1 :]
@@ -70,11 +70,12 @@ class Memory:
     def one_row(
         self, tensors: Sequence[Ids], what: str, rows: RowAxis | None = None
     ) -> tuple[list[Floats], RowAxis | None]:
-        """What all rows of these equally shaped tensors have in common, and where the rows lie."""
+        """Returns what all rows of these equally shaped tensors have in common, and where the rows
+        lie."""
         rows = rows or self._row_axis(np.minimum.reduce([ids & 3 for ids in tensors]), what)
         if rows is None:
             return [ids >> 2 for ids in tensors], None
-        found = []
+        common = []
         for ids in tensors:
             before, after = ids.shape[: rows.axis], ids.shape[rows.axis + 1 :]
             split = ids.reshape(*before, rows.outer, self.rows, -1, *after)
@@ -82,8 +83,8 @@ class Memory:
             expected = self.ids(floats, rows)
             if not ((ids == expected) | (ids == expected | ANY_ROW)).all():
                 raise mixes_rows(what)
-            found.append(floats)
-        return found, rows
+            common.append(floats)
+        return common, rows
 
     def _row_axis(self, tags: Ids, what: str) -> RowAxis | None:
         if (tags == ANY_ROW).all():
@@ -146,7 +147,7 @@ class Memory:
         return self.depends(window) <= Depends.WEIGHT
 
     def shared(self, window: Window) -> Strided:
-        """A window without rows, as one into a value."""
+        """Returns a window without rows, as one into a value."""
         content = self._buffers[window.buffer]
         if not isinstance(content, Value):
             return self.strided(self.read(window) >> 2)
@@ -164,7 +165,8 @@ class Memory:
         return Strided(self.value(floats), 0, dense_strides(floats.shape))
 
     def value(self, floats: Floats) -> Value:
-        """The value that consists of these floats, in the plainest operations that give it."""
+        """Returns the value that consists of these floats, in the plainest operations that give
+        it."""
         for axis in reversed(range(floats.ndim)):
             if is_constant(floats, axis):
                 inner = math.prod(floats.shape[axis + 1 :])

@@ -25,8 +25,8 @@ class Noise(NamedTuple):
 
 
 def draw(noises: Sequence[Noise], times: range, rows: int) -> list[Tensor]:
-    """[T, N, width] of each. They are drawn in the loop's order and shapes, so that a seed gives
-    the very numbers that it gives the loop."""
+    """Returns [T, N, width] of each. They are drawn in the loop's order and shapes, so that a seed
+    gives the very numbers that it gives the loop."""
     drawn, fills = [], []
     for noise in noises:
         shape = [

@@ -29,7 +29,7 @@ _MOVES = (
     *("index_put", "index_copy", "slice_scatter", "select_scatter"),
 )
 _COPIES = ("_to_copy", "copy", "fill")
-_MATRIX_PRODUCTS = ("mm", "bmm", "mv", "addmm", "baddbmm", "addmv")
+_MATMULS = ("mm", "bmm", "mv", "addmm", "baddbmm", "addmv")
 # Programs hold truths as 1 and 0, and small integers as floats. These are exact on such.
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _ON_TRUTHS = (
@@ -54,7 +54,7 @@ class Operators:
         self._spans = Spans()
 
     def constant(self, entry: Entry) -> Ids | None:
-        """The number with which the operator fills its result, if it does."""
+        """Returns the number with which the operator fills its result, if it does."""
         name = entry.name.removeprefix("new_").removesuffix("_like")
         if name == "lift_fresh" and not isinstance(entry.args[0].values, list):
             value = entry.args[0].values
@@ -77,7 +77,7 @@ class Operators:
         return self.memory.number(whole) if abs(whole) < EXACT_UP_TO else None
 
     def lower(self, entry: Entry) -> list[Ids]:
-        """As many of its first results as a program can compute."""
+        """Returns as many of its first results as a program can compute."""
         name, windows = entry.name, entry.windows
         assert entry.results[0] is not None
         dtype = entry.results[0].dtype
@@ -90,14 +90,16 @@ class Operators:
         if not self._takes_dtypes(entry, dtype, in_loop):
             return []
         try:
-            found = self._arithmetic(entry, dtype)
+            results = self._arithmetic(entry, dtype)
         except NotImplementedError:
             return []
-        if not (self._holds_integers or self._is_exact(entry, dtype, found)):
+        if not (self._holds_integers or self._is_exact(entry, dtype, results)):
             return []
         if dtype in _INTEGERS and name in ("neg", "mul", *_COPIES):
-            return [self.composites.map(without_negative_zero, found[0])]
-        return found[:1] if name in ("max", "min") and not in_loop else found  # not their indices
+            return [self.composites.map(without_negative_zero, results[0])]
+        return (
+            results[:1] if name in ("max", "min") and not in_loop else results
+        )  # not their indices
 
     def _takes_dtypes(self, entry: Entry, dtype: torch.dtype, in_loop: bool) -> bool:
         """Whether floats can stand for its operands and for its result, which has this dtype."""
@@ -118,7 +120,7 @@ class Operators:
             value.op is Op.TORCH and value.depends & Depends.STATE for value in order(integers)
         )
 
-    def _is_exact(self, entry: Entry, dtype: torch.dtype, found: list[Ids]) -> bool:
+    def _is_exact(self, entry: Entry, dtype: torch.dtype, results: list[Ids]) -> bool:
         """Whether floats give what torch's integers do."""
         name, windows, memory, spans = entry.name, entry.windows, self.memory, self._spans
         if not (_compares_integers(entry) or dtype in _INTEGERS):
@@ -129,7 +131,7 @@ class Operators:
         if name == "mul" and any(spans.are_small(memory.values_of(w), 1) for w in windows):
             return True
         if name in _MAY_GROW or (dtype == torch.int32 and windows[-1].dtype == torch.int64):
-            return spans.are_small(memory.values_in(found[0]))
+            return spans.are_small(memory.values_in(results[0]))
         if _orders_integer_tensors(entry):
             return any(spans.are_small(memory.values_of(window)) for window in windows)
         return True
@@ -149,16 +151,16 @@ class Operators:
             x, mask, value = map(self.ids, (args[0], args[1][0], args[2]))
             mask = mask.reshape(*mask.shape, *[1] * (x.ndim - mask.ndim))
             return [composites.map(where, mask, value.reshape(()), x)]
-        if name in _MATRIX_PRODUCTS:
-            return [self._matrix_product(entry)]
+        if name in _MATMULS:
+            return [self._matmul(entry)]
         if name == "_trilinear" and args[3:7] == ([1, 3], [0], [1, 2], [2, 3]):
             return [self._bilinear(*args[:3])]
         if name in FORMULAS:
             return [self._pointwise(FORMULAS[name], entry)]
         if name in COMPOSITES:
-            given = [self.ids(arg) if isinstance(arg, Window) else arg for arg in args]
-            found = getattr(composites, COMPOSITES[name])(*given, **entry.kwargs)
-            return list(found) if isinstance(found, list) else [found]
+            operands = [self.ids(arg) if isinstance(arg, Window) else arg for arg in args]
+            results = getattr(composites, COMPOSITES[name])(*operands, **entry.kwargs)
+            return list(results) if isinstance(results, list) else [results]
         return []
 
     def _cast(self, window: Window, dtype: torch.dtype) -> Ids:
@@ -179,9 +181,9 @@ class Operators:
 
     def _pointwise(self, formula: Callable[..., Value | None], entry: Entry) -> Ids:
         def apply(*operands: Value) -> Value | None:
-            found = iter(operands)
+            remaining = iter(operands)
             return formula(
-                *(next(found) if isinstance(arg, Window) else arg for arg in entry.args),
+                *(next(remaining) if isinstance(arg, Window) else arg for arg in entry.args),
                 **entry.kwargs,
             )
 
@@ -197,7 +199,7 @@ class Operators:
 
         return entry.operator(*map(tensor, entry.args), **entry.kwargs).numpy()
 
-    def _matrix_product(self, entry: Entry) -> Ids:
+    def _matmul(self, entry: Entry) -> Ids:
         *addend, a, b = entry.args
         assert entry.results[0] is not None
         if entry.name.endswith("mv"):
@@ -226,7 +228,7 @@ class Operators:
         return self.composites.times_matrices(left, memory.shared(b), b.shape[2])
 
     def _bilinear(self, x: Window, weight: Window, y: Window) -> Ids:
-        """x W[o] y for each o."""
+        """Returns x W[o] y for each o."""
         outputs, first, second = weight.shape
         matrix = self.memory.strided(self.ids(weight).reshape(1, -1, second).swapaxes(1, 2) >> 2)
         halves = self.composites.times_matrices(self.ids(y)[None], matrix, outputs * first)
@@ -250,7 +252,7 @@ def _accumulates(entry: Entry) -> bool:
 
 
 def _fills_by_mask(entry: Entry) -> bool:
-    """x[mask] = a number."""
+    """Whether it is x[mask] = a number."""
     _, indices, value, *_ = entry.args
     mask = indices[0] if len(indices) == 1 else None
     return (

@@ -34,13 +34,13 @@ class Rules:
     def lower(self, function: CustomFunction, lower_backward: Callable[[], None]) -> None:
         """Several results are joined into one, as the backward needs all their gradients."""
         memory, name = self._memory, function.name
-        found = [memory.one_row([memory.read(window)], name) for window in function.computed]
-        pieces = [memory.value(floats) for (floats,), _ in found]
+        layouts = [memory.one_row([memory.read(window)], name) for window in function.computed]
+        pieces = [memory.value(floats) for (floats,), _ in layouts]
         result = join(pieces)
 
         def define(windows: Sequence[Window], whole: Value) -> None:
             for window, (offset, piece), ((floats,), rows) in zip(
-                windows, placed(pieces), found, strict=True
+                windows, placed(pieces), layouts, strict=True
             ):
                 expected = part(whole, offset, piece.width)
                 memory.define(

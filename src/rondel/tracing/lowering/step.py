@@ -143,7 +143,8 @@ class Lowering:
             self._saved.update(window.buffer for window in saved)
 
     def _write_behind_autograd(self, entry: Entry, window: Window, result: Ids | Value) -> None:
-        """As `x.data.clamp_()`. The gradient passes straight through to the old values."""
+        """Lowers a write such as `x.data.clamp_()`. The gradient passes straight through to the old
+        values."""
         if window.buffer in self._saved or isinstance(result, Value):
             raise Unfusable(
                 f"{entry.name}_ changes a tensor behind autograd's back",
@@ -165,13 +166,13 @@ class Lowering:
             raise mixes_rows("roll")  # though a shift by 6 would leave two and three rows in place
         shared = all(map(self._memory.is_shared, entry.windows))
         fixed = [w and w.shape for w in entry.results] == [w and w.shape for w in other.results]
-        found = [] if shared and fixed else self._operators.lower(entry)
-        if len(found) == len(entry.results):
-            return found
+        lowered = [] if shared and fixed else self._operators.lower(entry)
+        if len(lowered) == len(entry.results):
+            return lowered
         # What a program cannot compute is left to torch, outside the loop.
-        values, contents = foreign_results(entry, other, self._memory, len(found))
+        values, contents = foreign_results(entry, other, self._memory, len(lowered))
         self.origins |= dict.fromkeys(values, (self._composites.operator, line))
-        return [*found, *contents]
+        return [*lowered, *contents]
 
     def _noise(self, entry: Entry, other: Entry) -> Ids:
         window, twin, memory = entry.results[0], other.results[0], self._memory
@@ -192,6 +193,6 @@ class Lowering:
 
 
 def _rolled(entry: Entry) -> list[int]:
-    """The sizes of the axes along which a roll moves."""
+    """Returns the sizes of the axes along which a roll moves."""
     shape, axes = entry.args[0].shape, entry.args[2:] and entry.args[2]
     return [shape[axis] for axis in axes or range(len(shape))]

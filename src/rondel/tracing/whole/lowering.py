@@ -157,16 +157,16 @@ class _SequenceLowering(Lowering):
             return super()._lower(entry, other, line)
         try:
             rule = self._temporal.rules.get(entry.operator._schema.name, self._operators.lower)
-            found = rule(entry)
+            lowered = rule(entry)
         except MixesRows as refusal:
             blamed = (self._reordered.get(window.buffer) for window in entry.windows)
             raise next(filter(None, blamed), refusal) from None
-        for window, ids in zip(entry.results, found, strict=False):
+        for window, ids in zip(entry.results, lowered, strict=False):
             assert window is not None
             self._check_order(entry, window.buffer, np.asarray(ids), line)
         problem = f"programs lack {name}" if varies else f"{name} depends on the number of steps"
         lacking = Unfusable(problem, "write it with other operations", line)
-        return [*found, *[lacking] * (len(entry.results) - len(found))]
+        return [*lowered, *[lacking] * (len(entry.results) - len(lowered))]
 
     def _check_order(self, entry: Entry, buffer: int, ids: Ids, line: str) -> None:
         """Steps that are out of order are a fault only once something reads them so."""

@@ -13,7 +13,7 @@ from rondel.tracing.lowering.memory import ANY_ROW, Ids, Memory
 
 
 def at_the_end(value: Value) -> Value:
-    """It is known only after the last step. A stream gives it for the steps so far."""
+    """Marks a value as known only after the last step. A stream gives it for the steps so far."""
     return make(Op.AT_THE_END, value.width, [value])
 
 
@@ -58,7 +58,7 @@ class SequenceComposites(Composites):
         return super().mean(x, dim, keepdim) if pooled is None else pooled
 
     def max(self, x: Ids, dim: int | None = None, keepdim: bool = False) -> list[Ids]:
-        """Over time, without its place."""
+        """Returns a maximum over time without its index."""
         if self._time_among(x, dim) is None:
             return super().max(x, dim, keepdim)
         return [self.amax(x, dim, keepdim)]
@@ -88,5 +88,5 @@ class SequenceComposites(Composites):
             x = within_a_step(x, others)
         (floats,), _ = memory.one_row([x], self.operator)
         pooled = at_the_end(running(memory.value(floats)))
-        found = memory.ids(memory.floats(pooled, floats.shape), None)
-        return found if keepdim else found.squeeze(tuple(chosen))
+        ids = memory.ids(memory.floats(pooled, floats.shape), None)
+        return ids if keepdim else ids.squeeze(tuple(chosen))

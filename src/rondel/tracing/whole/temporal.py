@@ -130,7 +130,7 @@ class Temporal:
         return [np.concatenate([y, np.broadcast_to(ahead, (surplus, y.shape[1]))]).T[None]]
 
     def _filtered(self, frames: Sequence[Value], weight: Window, groups: int) -> Ids:
-        """[T, outputs], from the frame at each tap."""
+        """Returns [T, outputs], from the frame at each tap."""
         memory, composites, (outputs, depth, _) = self._memory, self._composites, weight.shape
         matrices, terms = memory.read(weight), []
         for tap, frame in enumerate(frames):
@@ -155,7 +155,7 @@ class Temporal:
         return [memory.ids(memory.floats(row, (*floats.shape, -1)), steps)]
 
     def _frames(self, x: Window) -> Value:
-        """Of a layer's input, [T, 1, ...]."""
+        """Returns one frame of a layer's input, [T, 1, ...]."""
         memory = self._memory
         if x.shape[:2] != (memory.rows, 1):
             raise WrongAxis("a layer does not run along the input's time", "check batch_first")
