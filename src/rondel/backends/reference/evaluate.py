@@ -119,12 +119,11 @@ def compute_into(tensors: dict[Value, Tensor], ordered: Sequence[Value], like: T
     """Adds the values that `tensors` lacks. Each stands after its arguments."""
     for value in ordered:
         if value not in tensors:
-            tensors[value] = _compute(value, [tensors[arg] for arg in value.args], like)
+            compute = _ON_ANY_SHAPE.get(value.op, _on_vectors)
+            tensors[value] = compute(value, [tensors[arg] for arg in value.args], like)
 
 
-def _compute(value: Value, tensors: list[Tensor], like: Tensor) -> Tensor:
-    if function := _ON_ANY_SHAPE.get(value.op):
-        return function(value, tensors, like)
+def _on_vectors(value: Value, tensors: list[Tensor], like: Tensor) -> Tensor:
     args = [x.reshape(-1, arg.width) for x, arg in zip(tensors, value.args, strict=True)]
     if pointwise := CODE_FOR_OP.get(value.op):
         return pointwise(*[arg.to(like.dtype) for arg in args])
@@ -160,7 +159,8 @@ def _arithmetic(value: Value, args: list[Tensor]) -> Tensor:
 
 
 def _call_torch(value: Value, tensors: list[Tensor], like: Tensor) -> Tensor:
-    call = value.attributes(TorchCall)
+    call = value.attrs
+    assert isinstance(call, TorchCall)
     if value.shared:
         return call(tensors, 1, like.device)
     counts = (x.numel() // arg.width for x, arg in zip(tensors, value.args, strict=True))
