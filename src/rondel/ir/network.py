@@ -9,17 +9,17 @@ from numpy.lib.stride_tricks import as_strided
 from rondel.arrays import Floats, Floats32
 from rondel.errors import FormatError
 from rondel.ir.built_in import BuiltIn, spell_out, times_matrix
+from rondel.ir.ops import Axis, Block, Cell, Op
 from rondel.ir.passes import optimise
 from rondel.ir.values import (
-    Block,
     Program,
     Value,
     forward_only,
     lookup,
     make,
+    matmul,
     order,
     pointwise,
-    product,
     repeat,
     rewrite,
     source,
@@ -62,7 +62,7 @@ class Network(NamedTuple):
         return {name: max(len(self.initial[k]) for k in part) for name, part in self.parts.items()}
 
     def first_state(self) -> dict[str, Floats32]:
-        """Each part, as [layers, width]."""
+        """Returns each part, as [layers, width]."""
         return {
             name: np.stack(
                 [
@@ -74,12 +74,14 @@ class Network(NamedTuple):
         }
 
     def flat(self) -> "Network":
-        """As a processor runs it: the cells spelt out, and sums and products regrouped."""
+        """Returns it as a processor runs it: the cells spelt out, and sums and matmuls
+        regrouped."""
         results = optimise(spell_out(forward_only(self.program.results)))
         return self._replace(program=self.program.with_results(results)).tidy()
 
     def tidy(self) -> "Network":
-        """With a matrix of its own for each product, and the sums and parts of weights computed."""
+        """Returns it with a matrix of its own for each matmul, and the sums and parts of weights
+        computed."""
         weights = _Weights(self.weights, self.program.results)
         results = list(map(weights.held, rewrite(self.program.results, weights.replace)))
         sizes = tuple(array.size for array in weights.arrays)
@@ -87,17 +89,17 @@ class Network(NamedTuple):
         return self._replace(program=program, weights=weights.arrays)
 
     def on_raw_frames(self) -> "Network":
-        """With the standardising inside the step, for frames that come in float32. A mean is taken
-        off in two parts, as one float32 may miss it by more than its feature varies. Frames that
-        need float64 keep their moments, for the back end to apply."""
+        """Returns it with the standardising inside the step, for frames that come in float32. A
+        mean is taken off in two parts, as one float32 may miss it by more than its feature varies.
+        Frames that need float64 keep their moments, for the back end to apply."""
         if self.interface.moments is None or self.interface.wide_inputs:
             return self
         means, scales = self.interface.moments
         with np.errstate(over="ignore", invalid="ignore"):
             rough = means.astype(np.float32)
             added = [rough, (means - rough).astype(np.float32), scales.astype(np.float32)]
-        x = source("input", 0, len(means))
-        high, low, scale = (source("weight", len(self.weights) + k, x.width) for k in range(3))
+        x = source(Op.INPUT, 0, len(means))
+        high, low, scale = (source(Op.WEIGHT, len(self.weights) + k, x.width) for k in range(3))
         program = self.program._replace(weights=(*self.program.weights, *[x.width] * 3))
         results = substitute(program.results, {x: (x - high - low) / scale})
         return self._replace(
@@ -110,14 +112,14 @@ class Network(NamedTuple):
 class _Weights:
     """Numbers a program's weights anew. Equal ones, such as a tied table and matrix, are one."""
 
-    def __init__(self, given: Sequence[Floats32], results: Sequence[Value]) -> None:
+    def __init__(self, weights: Sequence[Floats32], results: Sequence[Value]) -> None:
         self.arrays: list[Floats32] = []
         self._sources: dict[tuple[tuple[int, ...], bytes], Value] = {}
         self._known: dict[Value, Floats32] = {}
         self._size = 0
         for value in order(results):
-            if value.op == "weight":
-                self._known[value] = np.ascontiguousarray(given[value.attrs[0]]).ravel()
+            if value.op is Op.WEIGHT:
+                self._known[value] = np.ascontiguousarray(weights[value.position]).ravel()
             elif value.shared and self._known.keys() >= {*value.args}:
                 array = _computed(value, [self._known[arg] for arg in value.args])
                 self._known |= {} if array is None else {value: array}
@@ -125,29 +127,29 @@ class _Weights:
     def replace(self, value: Value, args: Sequence[Value]) -> Value:
         """A known value is only marked, and gets a weight if something holds it as a vector."""
         if value in self._known:
-            return value if value.op == "number" else make("known", value.width, [value])
-        if value.op == "product":
+            return value if value.op is Op.NUMBER else make(Op.KNOWN, value.width, [value])
+        if value.op is Op.MATMUL:
             self._count(value.width * args[0].width)
             blocks = [
-                _block(self._known[w], b) for w, b in zip(value.args[2:], value.attrs, strict=True)
+                _block(self._known[w], b) for w, b in zip(value.args[2:], value.blocks, strict=True)
             ]
             whole = times_matrix(args[0], self._source(np.concatenate(blocks)), 0, value.width)
-            return product(args[0], whole.args[2:], whole.attrs, self.held(args[1]))
-        if value.op == "lookup":
+            return matmul(args[0], whole.args[2:], whole.blocks, self.held(args[1]))
+        if value.op is Op.LOOKUP:
             return lookup(
                 args[0],
                 self._source(self._known[value.args[1]].reshape(-1, value.width)),
                 value.width,
             )
-        if value.op == "cell":
+        if value.op is Op.CELL:
             return with_args(value, self._of_cell(value, args))
         return with_args(value, list(map(self.held, args)))
 
     def held(self, value: Value) -> Value:
-        return self._source(self._known[value.args[0]]) if value.op == "known" else value
+        return self._source(self._known[value.args[0]]) if value.op is Op.KNOWN else value
 
     def _of_cell(self, value: Value, args: Sequence[Value]) -> list[Value]:
-        step = BuiltIn.of(value.args, value.attrs)
+        step = BuiltIn.of(value.args, value.attributes(Cell))
         arrays = (
             self._known[weight].reshape(step.shapes()[name] if name.startswith("weight") else -1)
             for name, weight in step.weights.items()
@@ -157,36 +159,37 @@ class _Weights:
     def _source(self, array: Floats32) -> Value:
         key = array.shape, array.tobytes()
         if key not in self._sources:
-            self._sources[key] = source("weight", len(self.arrays), array.size)
+            self._sources[key] = source(Op.WEIGHT, len(self.arrays), array.size)
             self.arrays.append(array)
         return self._sources[key]
 
     def _count(self, size: int) -> None:
         self._size += size
         if self._size > MOST_WEIGHTS:
-            raise FormatError(f"its products are past the limit of {MOST_WEIGHTS:,} weights")
+            raise FormatError(f"its matmuls are past the limit of {MOST_WEIGHTS:,} weights")
 
 
 def _computed(value: Value, args: Sequence[Floats32]) -> Floats32 | None:
-    """Of the operations that are cheap, and that passes leave on weights."""
+    """Folds the operators that are cheap, and that passes leave on weights."""
     match value.op:
-        case "number":
+        case Op.NUMBER:
             with np.errstate(over="ignore"):
-                return np.full(value.width, value.attrs[0], np.float32)
-        case "slice":
-            return args[0][value.attrs[0] :][: value.width]
-        case "join":
+                return np.full(value.width, value.number, np.float32)
+        case Op.SLICE:
+            return args[0][value.start :][: value.width]
+        case Op.JOIN:
             return np.concatenate(args)
-        case "repeat":
-            return np.repeat(args[0].reshape(-1, 1, value.attrs[2]), value.attrs[1], 1).ravel()
-        case "add":
+        case Op.REPEAT:
+            axis = value.attributes(Axis)
+            return np.repeat(args[0].reshape(-1, 1, axis.inner), axis.times, 1).ravel()
+        case Op.ADD:
             with np.errstate(over="ignore", invalid="ignore"):
                 return args[0] + args[1]
     return None
 
 
 def _block(weight: Floats32, block: Block) -> Floats32:
-    """As [units, depth]."""
+    """Returns the block as [units, depth]."""
     strides = block.column_stride * weight.itemsize, block.row_stride * weight.itemsize
     return as_strided(weight[block.offset :], (block.columns, block.rows), strides)
 
@@ -195,7 +198,7 @@ class Builder:
     """Puts a network together, from its frame on."""
 
     def __init__(self, width: int) -> None:
-        self.frame = source("input", 0, width)
+        self.frame = source(Op.INPUT, 0, width)
         self._weights: list[Floats32] = []
         self._initial: list[Floats32] = []
         self._parts: dict[str, list[int]] = {}
@@ -205,7 +208,7 @@ class Builder:
         if not array.size:
             raise FormatError("one of its weights is empty")
         self._weights.append(array)
-        return source("weight", len(self._weights) - 1, array.size)
+        return source(Op.WEIGHT, len(self._weights) - 1, array.size)
 
     def linear(self, x: Value, weight: Floats32, bias: Floats32 | None = None) -> Value:
         if weight.shape[1:] != (x.width,) or (bias is not None and bias.shape != weight.shape[:1]):
@@ -214,17 +217,17 @@ class Builder:
         return y if bias is None else y + self.weight(bias)
 
     def state(self, part: str, initial: Floats32) -> Value:
-        """It needs an `update`."""
+        """Adds a state, which needs an `update`."""
         self._parts.setdefault(part, []).append(len(self._initial))
         self._initial.append(initial.ravel())
-        return source("state", len(self._initial) - 1, initial.size)
+        return source(Op.STATE, len(self._initial) - 1, initial.size)
 
     @property
     def has_state(self) -> bool:
         return bool(self._initial)
 
     def update(self, state: Value, new: Value) -> Value:
-        self._updates[state.attrs[0]] = new
+        self._updates[state.position] = new
         return new
 
     def running_sum(self, x: Value) -> Value:
@@ -232,7 +235,8 @@ class Builder:
         return self.update(total, total + x)
 
     def running_mean(self, x: Value) -> Value:
-        """Not as a sum over a count, which a long stream would stop from growing."""
+        """Carries the mean itself, and not a sum over a count, which a long stream would stop from
+        growing."""
         mean, steps = (
             self.state("mean", np.zeros(x.width, np.float32)),
             self.state("steps", np.zeros(1, np.float32)),
@@ -243,7 +247,7 @@ class Builder:
 
     def running_max(self, x: Value) -> Value:
         top = self.state("max", np.full(x.width, np.finfo(np.float32).min))
-        return self.update(top, pointwise("maximum", top, x))
+        return self.update(top, pointwise(Op.MAXIMUM, top, x))
 
     def network(self, output: Value, interface: Interface) -> Network:
         states = tuple(self._updates[k] for k in range(len(self._initial)))

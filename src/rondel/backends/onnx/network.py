@@ -4,7 +4,7 @@ A built-in cell becomes ONNX's own operator, and other states that feed each oth
 All else is computed for all steps at once, on values of [steps × rows, width].
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import onnx
@@ -16,13 +16,15 @@ from rondel.backends.onnx.layer import OPERATORS
 from rondel.backends.onnx.nodes import Nodes, declared
 from rondel.ir.built_in import BuiltIn
 from rondel.ir.network import Axes, Network
+from rondel.ir.ops import Cell, Op
 from rondel.ir.values import Value, forward_only, order, part, rewrite, source, with_args
 
 _OPSET, _IR_VERSION = 20, 10  # as torch's exporter writes
 
 
 def network_model(network: Network, input: str, output: str) -> onnx.ModelProto:
-    """Its state comes in under the names of its parts, and goes out with "_n" after them."""
+    """Returns the network as an ONNX model. Its state comes in under the names of its parts, and
+    goes out with "_n" after them."""
     network = network.on_raw_frames()
     results = _with_operators(forward_only(network.program.results))
     writer = _Writer(network._replace(program=network.program.with_results(results)).tidy(), input)
@@ -58,41 +60,42 @@ def _with_operators(results: Sequence[Value]) -> list[Value]:
     output, *states = results
     reads = [
         output,
-        *(arg for value in order(results) if value.op != "slice" for arg in value.args),
+        *(arg for value in order(results) if value.op is not Op.SLICE for arg in value.args),
     ]
 
     def fits(cell: Value) -> bool:
-        step = BuiltIn.of(cell.args, cell.attrs)
-        own = [old.attrs[0] for old in step.state]
-        shown = [*reads, *(state for k, state in enumerate(states) if k not in own)]
+        step = BuiltIn.of(cell.args, cell.attributes(Cell))
+        positions = [old.position for old in step.state]
+        shown = [*reads, *(state for k, state in enumerate(states) if k not in positions)]
         return (
             not any(name.startswith(("norm", "weight_hr")) for name in step.weights)
-            and [states[k] for k in own] == step.new_state()
-            and sum(whole(value) in step.state for value in shown) == len(own)  # by the cell alone
+            and [states[k] for k in positions] == step.new_state()
+            and sum(whole(value) in step.state for value in shown)
+            == len(positions)  # by the cell alone
             and not any(_reaches_past(value, cell, step.state[0].width) for value in shown)
-            and _states_behind([step.x], states).isdisjoint(own)
+            and _states_behind([step.x], states).isdisjoint(positions)
         )
 
     def change(value: Value, args: Sequence[Value]) -> Value:
-        if value.op == "cell" and not fits(value):
-            return BuiltIn.of(args, value.attrs).spelt_out()
+        if value.op is Op.CELL and not fits(value):
+            return BuiltIn.of(args, value.attributes(Cell)).spelt_out()
         return with_args(value, args)
 
     return rewrite(results, change)
 
 
 def _reaches_past(value: Value, cell: Value, width: int) -> bool:
-    start = value.attrs[0] if value.op == "slice" else 0
+    start = value.start if value.op is Op.SLICE else 0
     return whole(value) is cell and start + value.width > width
 
 
 def _states_behind(values: Sequence[Value], updates: Sequence[Value]) -> set[int]:
-    """All that they depend on, at this step or an earlier one."""
-    found: set[int] = set()
-    while new := {v.attrs[0] for v in order(values) if v.op == "state"} - found:
-        found |= new
+    """Returns all that they depend on, at this step or an earlier one."""
+    behind: set[int] = set()
+    while new := {v.position for v in order(values) if v.op is Op.STATE} - behind:
+        behind |= new
         values = [updates[k] for k in new]
-    return found
+    return behind
 
 
 class _Writer:
@@ -112,7 +115,7 @@ class _Writer:
             x, axes = graph.add("Unsqueeze", x, graph.integers(len(axes))), (*axes, "batch")
         x = self._transposed(x, _steps_and_rows_first(axes))
         self._steps_and_rows = graph.add("Shape", x, end=2)
-        self._frame = source("input", 0, network.program.inputs[0])
+        self._frame = source(Op.INPUT, 0, network.program.inputs[0])
         self._names[self._frame] = graph.reshape(x, -1, self._frame.width)
 
     def write(self, output: str) -> None:
@@ -125,8 +128,8 @@ class _Writer:
                 circle = [j for j in sorted(behind[k]) if k in behind[j]]
                 cell = whole(self._updates[k])
                 if (
-                    cell.op == "cell"
-                    and source("state", k, self._updates[k].width) in cell.args[1:]
+                    cell.op is Op.CELL
+                    and source(Op.STATE, k, self._updates[k].width) in cell.args[1:]
                 ):
                     self._operator(cell)
                 else:
@@ -165,7 +168,7 @@ class _Writer:
         self.graph.outer.append(helper.make_node("Identity", [x], [name]))
 
     def _of_all_steps(self, wanted: Value) -> str:
-        """The states that it reads have been written."""
+        """Writes a value for all steps. The states that it reads have been written."""
         needed = {wanted}
         for value in reversed(order([wanted])):
             if value in needed and value not in self._names:
@@ -176,8 +179,8 @@ class _Writer:
         return self._names[wanted]
 
     def _compute(self, value: Value, args: list[str]) -> str:
-        if value.op == "weight":
-            return self._initializer(self._network.weights[value.attrs[0]].reshape(1, -1))
+        if value.op is Op.WEIGHT:
+            return self._initializer(self._network.weights[value.position].reshape(1, -1))
         return self.graph.compute(value, args)
 
     def _initializer(self, array: Floats32) -> str:
@@ -185,7 +188,7 @@ class _Writer:
         return self.initializers[-1].name
 
     def _over_time(self, value: Value, sizes: Sequence[int] | None = None) -> str:
-        """As [steps, rows, *sizes]."""
+        """Returns a value as [steps, batch, *sizes]."""
         graph, x = self.graph, self._of_all_steps(value)
         last = graph.integers(*([value.width] if sizes is None else sizes))
         if value.shared:
@@ -196,7 +199,7 @@ class _Writer:
         )
 
     def _first(self, k: int) -> str:
-        """As [1, rows, width]."""
+        """Returns a first state as [1, batch, width]."""
         graph = self.graph
         name, states = next(item for item in self._network.parts.items() if k in item[1])
         layer = states.index(k)
@@ -204,14 +207,14 @@ class _Writer:
         return graph.add("Slice", name, graph.integers(layer, 0), ends, graph.integers(0, 2))
 
     def _operator(self, cell: Value) -> None:
-        graph, step = self.graph, BuiltIn.of(cell.args, cell.attrs)
+        graph, step = self.graph, BuiltIn.of(cell.args, cell.attributes(Cell))
         operator, gates, attributes = OPERATORS[step.cell]
-        hidden, states = step.state[0].width, [old.attrs[0] for old in step.state]
+        hidden, states = step.state[0].width, [old.position for old in step.state]
 
         def reordered(name: str) -> Floats32:
             rows = len(gates) * hidden
             held = step.weights.get(name)
-            array = self._network.weights[held.attrs[0]] if held else np.zeros(rows, np.float32)
+            array = self._network.weights[held.position] if held else np.zeros(rows, np.float32)
             return array.reshape(len(gates), -1)[gates].reshape(1, rows, -1)
 
         bias = np.concatenate([reordered("bias_ih"), reordered("bias_hh")], 1)[..., 0]
@@ -225,37 +228,34 @@ class _Writer:
         for k, state in zip(states, final, strict=True):
             self._final[k] = graph.add("Squeeze", state, graph.integers(0))
 
+    def _read_outside(self, inner: Collection[Value], circle: list[int]) -> list[Value]:
+        """Returns the values of a Scan's body that the rest of the graph needs at every step."""
+        results = self._network.program.results
+        read = {arg for value in order(results) if value not in inner for arg in value.args}
+        other_updates = (update for k, update in enumerate(self._updates) if k not in circle)
+        read |= {results[0], *other_updates}
+        return [value for value in inner if value in read]
+
     def _scan(self, circle: list[int]) -> None:
         graph, updates = self.graph, [self._updates[k] for k in circle]
-        old = [source("state", k, update.width) for k, update in zip(circle, updates, strict=True)]
-        inner = dict.fromkeys(old)
-        for value in order(updates):
-            if any(arg in inner for arg in value.args):
-                inner[value] = None
-        read = dict.fromkeys([*(arg for value in inner for arg in value.args), *updates])
-        fed = [v for v in read if v not in inner and (not v.shared or v in updates)] or [
-            self._frame
-        ]
-        results = self._network.program.results
-        wanted = {arg for value in order(results) if value not in inner for arg in value.args}
-        wanted |= {
-            results[0],
-            *(update for k, update in enumerate(self._updates) if k not in circle),
-        }
-        shown = [value for value in inner if value in wanted]
+        old = [source(Op.STATE, k, update.width) for k, update in zip(circle, updates, strict=True)]
+        inner, fed, shared = _scan_body(old, updates)
+        fed, shown = fed or [self._frame], self._read_outside(inner, circle)
 
         first = [graph.add("Squeeze", self._first(k), graph.integers(0)) for k in circle]
         inputs = [*first, *map(self._over_time, fed)]
-        names = {value: self._of_all_steps(value) for value in read if value.shared}
+        names = {value: self._of_all_steps(value) for value in shared}
         names |= {value: graph.new_name() for value in [*old, *fed]}
-        taken = declared([names[value] for value in [*old, *fed]])
+        body_inputs = declared([names[value] for value in [*old, *fed]])
         body: list[onnx.NodeProto] = []
         with graph.inside(body):
             for value in list(inner)[len(old) :]:
                 names[value] = graph.compute(value, [names[arg] for arg in value.args])
-            given = declared([graph.add("Identity", names[value]) for value in [*updates, *shown]])
-        outputs = [graph.new_name() for _ in given]
-        step = helper.make_graph(body, graph.new_name(), taken, given)
+            body_outputs = declared(
+                [graph.add("Identity", names[value]) for value in [*updates, *shown]]
+            )
+        outputs = [graph.new_name() for _ in body_outputs]
+        step = helper.make_graph(body, graph.new_name(), body_inputs, body_outputs)
         graph.outer.append(
             helper.make_node("Scan", inputs, outputs, body=step, num_scan_inputs=len(fed))
         )
@@ -264,6 +264,20 @@ class _Writer:
             self._names[value] = graph.reshape(name, -1, value.width)
 
 
+def _scan_body(
+    old: Sequence[Value], updates: Sequence[Value]
+) -> tuple[Collection[Value], list[Value], list[Value]]:
+    """Returns the old states and what follows from them, the values that the Scan is fed a step
+    at a time, and those that it reads and all steps share."""
+    inner = dict.fromkeys(old)
+    for value in order(updates):
+        if any(arg in inner for arg in value.args):
+            inner[value] = None
+    read = dict.fromkeys([*(arg for value in inner for arg in value.args), *updates])
+    fed = [value for value in read if value not in inner and (not value.shared or value in updates)]
+    return inner, fed, [value for value in read if value.shared]
+
+
 def _steps_and_rows_first(axes: Axes) -> list[int]:
-    """The order of the axes that puts them so."""
+    """Returns the order of the axes that puts them so."""
     return sorted(range(len(axes)), key=lambda k: (axes[k] != "time", axes[k] != "batch"))

@@ -8,10 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from rondel.ir.values import COMPARISONS, Block, Rule, Value, order, source
+from rondel.backends.reference.ops import CODE_FOR_OP
+from rondel.ir.ops import Axis, Bmm, Op, Rule
+from rondel.ir.values import Value, order, source
 
 _CPU = torch.device("cpu")
 
@@ -23,12 +24,12 @@ class RowAxis(NamedTuple):
     outer: int = 1
 
     def spread(self, x: Tensor) -> Tensor:
-        """From [rows, *the shape for one row]."""
+        """Lays out a tensor of [batch, *the shape for one row]."""
         split = x.unflatten(1 + self.axis, (self.outer, -1))
         return split.movedim(0, self.axis + 1).flatten(self.axis, self.axis + 2)
 
     def collect(self, x: Tensor, rows: int) -> Tensor:
-        """To [rows, width]."""
+        """Returns the tensor as [batch, width]."""
         split = x.unflatten(self.axis, (self.outer, rows, -1))
         return split.movedim(self.axis + 1, 0).flatten(1)
 
@@ -73,24 +74,30 @@ class TorchCall(NamedTuple):
     rows: RowAxis | None
     mutates: bool
 
+    @property
+    def name(self) -> str:
+        return self.operator.overloadpacket.__name__  # type: ignore[attr-defined]
+
     def __call__(self, values: Sequence[Tensor], rows: int, device: torch.device = _CPU) -> Tensor:
         """It was traced on the CPU, whatever the device."""
 
-        def given(item: object) -> Any:
+        def resolved(item: object) -> Any:
             if isinstance(item, Argument):
                 return item.tensor(values[item.position], rows)
             if isinstance(item, list):
-                return list(map(given, item))
+                return list(map(resolved, item))
             if isinstance(item, torch.device):
                 return device
             return item.tensor().to(device) if isinstance(item, Known) else item
 
-        args = list(map(given, self.args))
+        args = list(map(resolved, self.args))
         if self.mutates:
             args[0] = args[0].clone()
-        found = self.operator(*args, **{name: given(item) for name, item in self.kwargs.items()})
-        found = found if self.result is None else found[self.result]
-        return self.rows.collect(found, rows) if self.rows else found
+        result = self.operator(
+            *args, **{name: resolved(item) for name, item in self.kwargs.items()}
+        )
+        result = result if self.result is None else result[self.result]
+        return self.rows.collect(result, rows) if self.rows else result
 
 
 def _window(x: Tensor, shape: Sequence[int], offset: int, strides: Sequence[int]) -> Tensor:
@@ -99,81 +106,83 @@ def _window(x: Tensor, shape: Sequence[int], offset: int, strides: Sequence[int]
     return x.contiguous().view(-1)[offset:].as_strided(shape, strides)
 
 
-_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    "where": lambda condition, a, b: torch.where(condition != 0, a, b),
-    "equal": torch.eq,
-    "softplus": F.softplus,
-}
-
-
 def evaluate(
     results: Sequence[Value], sources: Mapping[Value, Tensor], like: Tensor
 ) -> list[Tensor]:
     """Computes in the dtype and on the device of `like`."""
-    found = dict(sources)
-    compute_into(found, order(results), like)
-    return [found[value] for value in results]
+    tensors = dict(sources)
+    compute_into(tensors, order(results), like)
+    return [tensors[value] for value in results]
 
 
-def compute_into(found: dict[Value, Tensor], ordered: Sequence[Value], like: Tensor) -> None:
-    """Adds the values that `found` lacks. Each stands after its arguments."""
+def compute_into(tensors: dict[Value, Tensor], ordered: Sequence[Value], like: Tensor) -> None:
+    """Adds the values that `tensors` lacks. Each stands after its arguments."""
     for value in ordered:
-        if value not in found:
-            found[value] = _compute(value, [found[arg] for arg in value.args], like)
+        if value not in tensors:
+            compute = _ON_ANY_SHAPE.get(value.op, _on_vectors)
+            tensors[value] = compute(value, [tensors[arg] for arg in value.args], like)
 
 
-def _compute(value: Value, given: list[Tensor], like: Tensor) -> Tensor:
-    if value.op == "torch":
-        if value.shared:
-            return value.attrs[0](given, 1, like.device)
-        counts = (x.numel() // arg.width for x, arg in zip(given, value.args, strict=True))
-        return value.attrs[0](given, max(counts), like.device)
-    if value.op == "number":
-        return like.new_tensor(value.attrs[0]).expand(1, value.width)
-    if value.op == "detach":
-        return given[0].detach()
-    if value.op == "product":
-        x, addend = (given[i].reshape(-1, value.args[i].width).to(like.dtype) for i in (0, 1))
-        return _product(x, given[2:], value.attrs) + addend
-    args = [x.reshape(-1, arg.width) for x, arg in zip(given, value.args, strict=True)]
+def _on_vectors(value: Value, tensors: list[Tensor], like: Tensor) -> Tensor:
+    args = [x.reshape(-1, arg.width) for x, arg in zip(tensors, value.args, strict=True)]
+    if pointwise := CODE_FOR_OP.get(value.op):
+        return pointwise(*[arg.to(like.dtype) for arg in args])
     match value.op:
-        case "slice":
-            return args[0].narrow(1, value.attrs[0], value.width)
-        case "join":
+        case Op.SLICE:
+            return args[0].narrow(1, value.start, value.width)
+        case Op.JOIN:
             rows = max(arg.shape[0] for arg in args)
             return torch.cat([arg.expand(rows, -1) for arg in args], 1)
-        case "repeat":
-            outer, times, inner = value.attrs
+        case Op.REPEAT:
+            outer, times, inner = value.attributes(Axis)
             return args[0].reshape(-1, outer, 1, inner).expand(-1, -1, times, -1)
-        case "gather":
-            return args[0][:, list(value.attrs)]
+        case Op.GATHER:
+            return args[0][:, list(value.indices)]
     return _arithmetic(value, [arg.to(like.dtype) for arg in args])
 
 
 def _arithmetic(value: Value, args: list[Tensor]) -> Tensor:
     match value.op:
-        case "sum":
-            return args[0].reshape(-1, *value.attrs).sum(2)
-        case "max":
-            return args[0].reshape(-1, *value.attrs).amax(2)
-        case "contract":
-            groups, m, k, n, a_transposed, b_transposed = value.attrs
+        case Op.SUM:
+            return args[0].reshape(-1, *value.attributes(Axis)).sum(2)
+        case Op.MAX:
+            return args[0].reshape(-1, *value.attributes(Axis)).amax(2)
+        case Op.BMM:
+            groups, m, k, n, a_transposed, b_transposed = value.attributes(Bmm)
             a = args[0].reshape(-1, groups, *((k, m) if a_transposed else (m, k)))
             b = args[1].reshape(-1, groups, *((n, k) if b_transposed else (k, n)))
             return (a.mT if a_transposed else a) @ (b.mT if b_transposed else b)
-        case "custom":
+        case Op.CUSTOM:
             rows = max(arg.shape[0] for arg in args)
-            return _Custom.apply(value.attrs[0], *(arg.expand(rows, -1) for arg in args))
-    result = (_FUNCTIONS.get(value.op) or getattr(torch, value.op))(*args)
-    return result.to(args[0].dtype) if value.op in COMPARISONS else result
+            return _Custom.apply(value.attributes(Rule), *(arg.expand(rows, -1) for arg in args))
+    raise NotImplementedError(value.op)
 
 
-def _product(x: Tensor, weights: Sequence[Tensor], blocks: Sequence[Block]) -> Tensor:
+def _call_torch(value: Value, tensors: list[Tensor], like: Tensor) -> Tensor:
+    call = value.attrs
+    assert isinstance(call, TorchCall)
+    if value.shared:
+        return call(tensors, 1, like.device)
+    counts = (x.numel() // arg.width for x, arg in zip(tensors, value.args, strict=True))
+    return call(tensors, max(counts), like.device)
+
+
+def _matmul(value: Value, tensors: list[Tensor], like: Tensor) -> Tensor:
+    x, addend = (tensors[i].reshape(-1, value.args[i].width).to(like.dtype) for i in (0, 1))
     pieces = [
         x @ _window(w.to(x.dtype), (b.rows, b.columns), b.offset, (b.row_stride, b.column_stride))
-        for w, b in zip(weights, blocks, strict=True)
+        for w, b in zip(tensors[2:], value.blocks, strict=True)
     ]
-    return torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0]
+    return (torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0]) + addend
+
+
+# These take their operands as they lie, and all others as [rows, width].
+_ON_ANY_SHAPE: dict[Op, Callable[[Value, list[Tensor], Tensor], Tensor]] = {
+    Op.TORCH: _call_torch,
+    Op.NUMBER: lambda value, _, like: like.new_tensor(value.number).expand(1, value.width),
+    Op.DETACH: lambda value, tensors, _: tensors[0].detach(),
+    Op.MATMUL: _matmul,
+}
 
 
 class _Custom(torch.autograd.Function):
@@ -186,15 +195,16 @@ class _Custom(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        given, gradients = [g, *ctx.saved_tensors], ctx.rule.gradients
-        sources = named("argument", given, [x.shape[1] for x in given])
-        found = [
+        arguments, gradients = [g, *ctx.saved_tensors], ctx.rule.gradients
+        sources = named(Op.ARGUMENT, arguments, [x.shape[1] for x in arguments])
+        grads = [
             x.reshape(-1, gradient.width).expand(g.shape[0], -1)
             for x, gradient in zip(evaluate(gradients, sources, g), gradients, strict=True)
         ]
-        return None, None, *found, *itertools.repeat(None, len(given) - 2)
+        return None, None, *grads, *itertools.repeat(None, len(arguments) - 2)
 
 
 def named(kind: str, tensors: Sequence[Tensor], widths: Sequence[int]) -> dict[Value, Tensor]:
-    """The tensors as the sources of a kind."""
-    return {source(kind, k, n): x for k, (x, n) in enumerate(zip(tensors, widths, strict=True))}
+    """Returns the tensors as the sources of a kind, which is an `Op` or its name."""
+    op = Op(kind)
+    return {source(op, k, n): x for k, (x, n) in enumerate(zip(tensors, widths, strict=True))}

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from rondel.backends.reference.evaluate import Known
+from rondel.ir.ops import Op
 from rondel.ir.values import Depends, Value, order, where
 from rondel.tracing.entries import Entry, Window
 from rondel.tracing.lowering.composites import COMPOSITES, Composites
@@ -28,7 +29,7 @@ _MOVES = (
     *("index_put", "index_copy", "slice_scatter", "select_scatter"),
 )
 _COPIES = ("_to_copy", "copy", "fill")
-_MATRIX_PRODUCTS = ("mm", "bmm", "mv", "addmm", "baddbmm", "addmv")
+_MATMULS = ("mm", "bmm", "mv", "addmm", "baddbmm", "addmv")
 # Programs hold truths as 1 and 0, and small integers as floats. These are exact on such.
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _ON_TRUTHS = (
@@ -53,7 +54,7 @@ class Operators:
         self._spans = Spans()
 
     def constant(self, entry: Entry) -> Ids | None:
-        """The number with which the operator fills its result, if it does."""
+        """Returns the number with which the operator fills its result, if it does."""
         name = entry.name.removeprefix("new_").removesuffix("_like")
         if name == "lift_fresh" and not isinstance(entry.args[0].values, list):
             value = entry.args[0].values
@@ -76,8 +77,8 @@ class Operators:
         return self.memory.number(whole) if abs(whole) < EXACT_UP_TO else None
 
     def lower(self, entry: Entry) -> list[Ids]:
-        """As many of its first results as a program can compute."""
-        name, windows, memory = entry.name, entry.windows, self.memory
+        """Returns as many of its first results as a program can compute."""
+        name, windows = entry.name, entry.windows
         assert entry.results[0] is not None
         dtype = entry.results[0].dtype
         if name in _MOVES and {w.dtype for w in windows} <= {dtype} and not _accumulates(entry):
@@ -86,38 +87,43 @@ class Operators:
             return [self.ids(windows[-1])]
         # Integers may be too large for a float, so torch keeps them if it can.
         in_loop = self._holds_integers or self._is_in_loop(entry)
-        held = {torch.float32, torch.bool, *(_INTEGERS if in_loop else ())}
-        exact = dtype == torch.float32 or name in (
-            _ON_TRUTHS if dtype == torch.bool else _ON_INTEGERS
-        )
-        if not exact or not {dtype, *(w.dtype for w in windows if not memory.is_shared(w))} <= held:
+        if not self._takes_dtypes(entry, dtype, in_loop):
             return []
-        if dtype == torch.bool and any(w.dtype == torch.float64 and w.shape for w in windows):
-            return []  # torch compares in float64
         try:
-            found = self._arithmetic(entry, dtype)
+            results = self._arithmetic(entry, dtype)
         except NotImplementedError:
             return []
-        if not (self._holds_integers or self._is_exact(entry, dtype, found)):
+        if not (self._holds_integers or self._is_exact(entry, dtype, results)):
             return []
         if dtype in _INTEGERS and name in ("neg", "mul", *_COPIES):
-            return [self.composites.map(without_negative_zero, found[0])]
-        return found[:1] if name in ("max", "min") and not in_loop else found  # not their indices
+            return [self.composites.map(without_negative_zero, results[0])]
+        return (
+            results[:1] if name in ("max", "min") and not in_loop else results
+        )  # not their indices
+
+    def _takes_dtypes(self, entry: Entry, dtype: torch.dtype, in_loop: bool) -> bool:
+        """Whether floats can stand for its operands and for its result, which has this dtype."""
+        windows = entry.windows
+        if dtype == torch.bool and any(w.dtype == torch.float64 and w.shape for w in windows):
+            return False  # torch compares in float64
+        exact = _ON_TRUTHS if dtype == torch.bool else _ON_INTEGERS
+        if dtype != torch.float32 and entry.name not in exact:
+            return False
+        held = {torch.float32, torch.bool, *(_INTEGERS if in_loop else ())}
+        return {dtype, *(w.dtype for w in windows if not self.memory.is_shared(w))} <= held
 
     def _is_in_loop(self, entry: Entry) -> bool:
         """Whether it reads the state, and no integer that torch computes after the loop."""
         memory = self.memory
         integers = [v for w in entry.windows if w.dtype in _INTEGERS for v in memory.values_of(w)]
         return any(memory.depends(window) & Depends.STATE for window in entry.windows) and not any(
-            value.op == "torch" and value.depends & Depends.STATE for value in order(integers)
+            value.op is Op.TORCH and value.depends & Depends.STATE for value in order(integers)
         )
 
-    def _is_exact(self, entry: Entry, dtype: torch.dtype, found: list[Ids]) -> bool:
+    def _is_exact(self, entry: Entry, dtype: torch.dtype, results: list[Ids]) -> bool:
         """Whether floats give what torch's integers do."""
         name, windows, memory, spans = entry.name, entry.windows, self.memory, self._spans
-        kinds = {window.dtype for window in windows}
-        compares = name in _COMPARISONS and not any(kind.is_floating_point for kind in kinds)
-        if not (compares or dtype in _INTEGERS):
+        if not (_compares_integers(entry) or dtype in _INTEGERS):
             return True
         if any(isinstance(arg, int) and abs(arg) >= EXACT_UP_TO for arg in entry.args):
             return False
@@ -125,21 +131,15 @@ class Operators:
         if name == "mul" and any(spans.are_small(memory.values_of(w), 1) for w in windows):
             return True
         if name in _MAY_GROW or (dtype == torch.int32 and windows[-1].dtype == torch.int64):
-            return spans.are_small(memory.values_in(found[0]))
-        if (compares and len(windows) == 2) or (name.startswith("arg") and kinds <= _INTEGERS):
+            return spans.are_small(memory.values_in(results[0]))
+        if _orders_integer_tensors(entry):
             return any(spans.are_small(memory.values_of(window)) for window in windows)
         return True
 
     def _arithmetic(self, entry: Entry, dtype: torch.dtype) -> list[Ids]:
         name, args, composites = entry.name, entry.args, self.composites
         if name in _COPIES:
-            x = self.ids(entry.windows[-1])
-            if dtype == torch.bool:
-                return [composites.map(truth, x)]
-            if dtype == torch.float32 or not entry.windows[-1].dtype.is_floating_point:
-                return [x]
-            least = torch.iinfo(dtype).min  # which x86 gives for all that does not fit
-            return [composites.map(lambda v: where(magnitude(v) < -least, trunc(v), least), x)]
+            return [self._cast(entry.windows[-1], dtype)]
         if dtype in _INTEGERS and name == "sum" and entry.windows[0].dtype.is_floating_point:
             raise NotImplementedError  # its `dtype` would round each term
         if name.startswith("bitwise") and any(w.dtype != torch.bool for w in entry.windows):
@@ -151,17 +151,26 @@ class Operators:
             x, mask, value = map(self.ids, (args[0], args[1][0], args[2]))
             mask = mask.reshape(*mask.shape, *[1] * (x.ndim - mask.ndim))
             return [composites.map(where, mask, value.reshape(()), x)]
-        if name in _MATRIX_PRODUCTS:
-            return [self._matrix_product(entry)]
+        if name in _MATMULS:
+            return [self._matmul(entry)]
         if name == "_trilinear" and args[3:7] == ([1, 3], [0], [1, 2], [2, 3]):
             return [self._bilinear(*args[:3])]
         if name in FORMULAS:
             return [self._pointwise(FORMULAS[name], entry)]
         if name in COMPOSITES:
-            given = [self.ids(arg) if isinstance(arg, Window) else arg for arg in args]
-            found = getattr(composites, COMPOSITES[name])(*given, **entry.kwargs)
-            return list(found) if isinstance(found, list) else [found]
+            operands = [self.ids(arg) if isinstance(arg, Window) else arg for arg in args]
+            results = getattr(composites, COMPOSITES[name])(*operands, **entry.kwargs)
+            return list(results) if isinstance(results, list) else [results]
         return []
+
+    def _cast(self, window: Window, dtype: torch.dtype) -> Ids:
+        x = self.ids(window)
+        if dtype == torch.bool:
+            return self.composites.map(truth, x)
+        if dtype == torch.float32 or not window.dtype.is_floating_point:
+            return x
+        least = torch.iinfo(dtype).min  # which x86 gives for all that does not fit
+        return self.composites.map(lambda v: where(magnitude(v) < -least, trunc(v), least), x)
 
     def ids(self, operand: Window | float) -> Ids:
         return (
@@ -172,9 +181,9 @@ class Operators:
 
     def _pointwise(self, formula: Callable[..., Value | None], entry: Entry) -> Ids:
         def apply(*operands: Value) -> Value | None:
-            found = iter(operands)
+            remaining = iter(operands)
             return formula(
-                *(next(found) if isinstance(arg, Window) else arg for arg in entry.args),
+                *(next(remaining) if isinstance(arg, Window) else arg for arg in entry.args),
                 **entry.kwargs,
             )
 
@@ -190,7 +199,7 @@ class Operators:
 
         return entry.operator(*map(tensor, entry.args), **entry.kwargs).numpy()
 
-    def _matrix_product(self, entry: Entry) -> Ids:
+    def _matmul(self, entry: Entry) -> Ids:
         *addend, a, b = entry.args
         assert entry.results[0] is not None
         if entry.name.endswith("mv"):
@@ -219,7 +228,7 @@ class Operators:
         return self.composites.times_matrices(left, memory.shared(b), b.shape[2])
 
     def _bilinear(self, x: Window, weight: Window, y: Window) -> Ids:
-        """x W[o] y for each o."""
+        """Returns x W[o] y for each o."""
         outputs, first, second = weight.shape
         matrix = self.memory.strided(self.ids(weight).reshape(1, -1, second).swapaxes(1, 2) >> 2)
         halves = self.composites.times_matrices(self.ids(y)[None], matrix, outputs * first)
@@ -227,12 +236,23 @@ class Operators:
         return self.composites.bmm(halves, self.ids(x)[..., None])[..., 0]
 
 
+def _compares_integers(entry: Entry) -> bool:
+    return entry.name in _COMPARISONS and not any(w.dtype.is_floating_point for w in entry.windows)
+
+
+def _orders_integer_tensors(entry: Entry) -> bool:
+    """Whether it compares integers with each other, which rounding could make equal."""
+    if entry.name.startswith("arg"):
+        return all(window.dtype in _INTEGERS for window in entry.windows)
+    return _compares_integers(entry) and len(entry.windows) == 2
+
+
 def _accumulates(entry: Entry) -> bool:
     return entry.name == "index_put" and any(entry.args[3:])
 
 
 def _fills_by_mask(entry: Entry) -> bool:
-    """x[mask] = a number."""
+    """Whether it is x[mask] = a number."""
     _, indices, value, *_ = entry.args
     mask = indices[0] if len(indices) == 1 else None
     return (

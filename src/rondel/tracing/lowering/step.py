@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 from rondel.backends.reference.evaluate import RowAxis
-from rondel.ir.values import Depends, Program, Rule, Value, custom, detach, source
+from rondel.ir.ops import Op, Rule
+from rondel.ir.values import Depends, Program, Value, custom, detach, source
 from rondel.tracing.entries import CustomFunction, Entry, Window
 from rondel.tracing.example import Example, RowSpec
 from rondel.tracing.lowering.composites import Composites
@@ -53,8 +54,9 @@ class Lowering:
 
     def run(self) -> Lowered:
         tape, memory = self._tape, self._memory
-        widths: dict[str, list[int]] = {"input": [], "state": [], "constant": []}
-        for (kind, k, spec), window in zip(self._example.specs(), tape.given, strict=True):
+        widths: dict[Op, list[int]] = {Op.INPUT: [], Op.STATE: [], Op.CONSTANT: []}
+        for (role, k, spec), window in zip(self._example.specs(), tape.given, strict=True):
+            kind = Op(role)
             widths[kind].append(math.prod(spec.shape))
             value = source(kind, k, widths[kind][-1])
             floats = memory.floats(
@@ -63,7 +65,7 @@ class Lowering:
             memory.define(window, memory.ids(floats, RowAxis(spec.axis)))
         weights = tuple(math.prod(window.shape) for window in tape.leaf_windows)
         for k, window in enumerate(tape.leaf_windows):
-            value = source("weight", k, weights[k])
+            value = source(Op.WEIGHT, k, weights[k])
             memory.define(
                 window, value if window.tracked or not torch.is_grad_enabled() else detach(value)
             )
@@ -81,10 +83,10 @@ class Lowering:
             if spec.dtype not in (torch.float32, torch.bool) and value.depends < Depends.STATE:
                 problem = f"an output of {spec.dtype} would be rounded to float32"
                 raise Unfusable(problem, "compute it outside the cell, as it needs no state")
-        inputs = (*widths["input"], *(noise.width for noise in self._noises))
+        inputs = (*widths[Op.INPUT], *(noise.width for noise in self._noises))
         program = Program(
             inputs,
-            tuple(widths["constant"]),
+            tuple(widths[Op.CONSTANT]),
             weights,
             tuple(results[:count]),
             tuple(results[count:]),
@@ -141,7 +143,8 @@ class Lowering:
             self._saved.update(window.buffer for window in saved)
 
     def _write_behind_autograd(self, entry: Entry, window: Window, result: Ids | Value) -> None:
-        """As `x.data.clamp_()`. The gradient passes straight through to the old values."""
+        """Lowers a write such as `x.data.clamp_()`. The gradient passes straight through to the old
+        values."""
         if window.buffer in self._saved or isinstance(result, Value):
             raise Unfusable(
                 f"{entry.name}_ changes a tensor behind autograd's back",
@@ -149,7 +152,7 @@ class Lowering:
             )
 
         def straight_through(new: Value, old: Value) -> Value:
-            return custom(new, [old], [], Rule((source("argument", 0, new.width),)))
+            return custom(new, [old], [], Rule((source(Op.ARGUMENT, 0, new.width),)))
 
         old = self._memory.read(window._replace(tracked=True))
         self._memory.write(window, self._composites.map(straight_through, result, old))
@@ -163,13 +166,13 @@ class Lowering:
             raise mixes_rows("roll")  # though a shift by 6 would leave two and three rows in place
         shared = all(map(self._memory.is_shared, entry.windows))
         fixed = [w and w.shape for w in entry.results] == [w and w.shape for w in other.results]
-        found = [] if shared and fixed else self._operators.lower(entry)
-        if len(found) == len(entry.results):
-            return found
+        lowered = [] if shared and fixed else self._operators.lower(entry)
+        if len(lowered) == len(entry.results):
+            return lowered
         # What a program cannot compute is left to torch, outside the loop.
-        values, contents = foreign_results(entry, other, self._memory, len(found))
+        values, contents = foreign_results(entry, other, self._memory, len(lowered))
         self.origins |= dict.fromkeys(values, (self._composites.operator, line))
-        return [*found, *contents]
+        return [*lowered, *contents]
 
     def _noise(self, entry: Entry, other: Entry) -> Ids:
         window, twin, memory = entry.results[0], other.results[0], self._memory
@@ -183,13 +186,13 @@ class Lowering:
         noise = Noise(
             method, numbers, one_rows_shape(window, rows, memory.rows), rows, tuple(layout)
         )
-        value = detach(source("input", len(self._example.inputs) + len(self._noises), noise.width))
+        value = detach(source(Op.INPUT, len(self._example.inputs) + len(self._noises), noise.width))
         self._noises.append(noise)
         drawn = memory.ids(memory.floats(value, noise.shape), rows)
         return self._composites.map(formula, drawn, *map(self._operators.ids, operands))
 
 
 def _rolled(entry: Entry) -> list[int]:
-    """The sizes of the axes along which a roll moves."""
+    """Returns the sizes of the axes along which a roll moves."""
     shape, axes = entry.args[0].shape, entry.args[2:] and entry.args[2]
     return [shape[axis] for axis in axes or range(len(shape))]
