@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence, Sized
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,9 @@ from rondel.data.tables.source import NumericExamples, Source
 from rondel.errors import RondelError, RondelWarning
 from rondel.options import Options, each, first
 from rondel.store.label_type import LabelType
+
+Rows: TypeAlias = pd.Series | pd.DataFrame  # one for each example
+Steps: TypeAlias = Sequence[object] | NDArray[np.generic]
 
 _KINDS: dict[str, LabelType] = {
     "integer": LabelType("integer"),
@@ -39,44 +42,51 @@ def converted(task: str, given: object, options: Options) -> Converted:
     if isinstance(given, pd.DataFrame):
         return Converted(_with_names_of_model(given, options), options)
     if task == "forecast" and not isinstance(given, tuple):
-        values = _numbers(given, "the series")
-        if values.ndim not in (1, 2):
-            raise RondelError(
-                f"expected a series of [steps] or [steps, series], got {values.shape}"
-            )
-        table = pd.DataFrame(values)
-        named = options.target if len(options.target or []) == table.shape[1] else None
-        return Converted(
-            table.set_axis(named or _numbered("series", table.shape[1]), axis=1), options
-        )
+        return Converted(_series_table(given, options), options)
     if task not in ("classify", "regress", "tag", "translate"):
         wanted = "a Series, a DataFrame or an array" if task == "forecast" else "a file"
         raise RondelError(f"{task} takes {wanted}, not a {type(given).__name__}")
-    if not isinstance(given, tuple) or len(given) not in (2, 3):
+    x, y, *weights = _parts(task, given)
+    if task in ("translate", "tag") or options.per_frame:
+        if weights:
+            raise RondelError("weights are for one answer an example: classify and regress")
+        return _pairs(x, y, options) if task == "translate" else _steps(task, x, y, options)
+    return _weighted(task, x, y, weights[0], options) if weights else _examples(task, x, y, options)
+
+
+def _series_table(series: object, options: Options) -> pd.DataFrame:
+    values = _numbers(series, "the series")
+    if values.ndim not in (1, 2):
+        raise RondelError(f"expected a series of [steps] or [steps, series], got {values.shape}")
+    table = pd.DataFrame(values)
+    names = options.target if len(options.target or []) == table.shape[1] else None
+    return table.set_axis(names or _numbered("series", table.shape[1]), axis=1)
+
+
+def _parts(task: str, data: object) -> list[Rows]:
+    """Returns X, y and any weights, each with a row for each example."""
+    if not isinstance(data, tuple) or len(data) not in (2, 3):
         raise RondelError(
             f"{task} takes a file, a DataFrame, or inputs and labels as a pair (X, y)"
         )
-    given = given[:2] if given[2:] and given[2] is None else given
-    x, y, *more = (
-        _listed(part, name) for part, name in zip(given, ("X", "y", "weights"), strict=False)
-    )
-    sizes = [len(part) for part in (x, y, *more)]
+    names = ("X", "y") if data[-1] is None else ("X", "y", "weights")
+    parts = [_listed(part, name) for part, name in zip(data, names, strict=False)]
+    sizes = list(map(len, parts))
     if len(set(sizes)) > 1 or not sizes[0]:
         raise RondelError(f"X and y need an entry for each example; their lengths are {sizes}")
-    if task == "translate" or task == "tag" or options.per_frame:
-        if more:
-            raise RondelError("weights are for one answer an example: classify and regress")
-        return _pairs(x, y, options) if task == "translate" else _steps(task, x, y, options)
-    if not more:
-        return _examples(task, x, y, options)
-    weights = _numbers(more[0], "weights")
+    return parts
+
+
+def _weighted(task: str, x: Rows, y: Rows, sample_weight: Rows, options: Options) -> Converted:
+    """Drops the examples of weight 0, and scales the others' weights to a mean of 1."""
+    weights = _numbers(sample_weight, "weights")
     if weights.ndim != 1 or not (np.isfinite(weights).all() and weights.min() >= 0 < weights.max()):
         raise RondelError(
             "weights must be one finite number an example, none negative and not all zero"
         )
     kept = np.flatnonzero(weights)
-    found = _examples(task, x.iloc[kept], y.iloc[kept], options)
-    return found._replace(weights=weights[kept] / weights[kept].mean())
+    examples = _examples(task, x.iloc[kept], y.iloc[kept], options)
+    return examples._replace(weights=weights[kept] / weights[kept].mean())
 
 
 def _series(task: str, given: pd.Series, options: Options) -> Converted:
@@ -114,12 +124,7 @@ def _with_names_of_model(table: pd.DataFrame, options: Options) -> pd.DataFrame:
 def to_predict(given: Iterable[object], options: Options) -> list[object] | pd.DataFrame:
     """A table, where a model's columns must be found or its words numbered; or else examples."""
     examples = list(given := cast(Iterable[object], plain(given)))
-    worded = isinstance(given, np.ndarray) and given.dtype.kind in "OUV"
-    rows = worded and (np.ndim(cast(NDArray[np.generic], given)) == 2 or not options.text)
-    chosen = any(name.startswith("column ") for name in options.features or [])
-    if examples and (
-        chosen or ((options.features or options.text) and rows) or _is_record(examples[0])
-    ):
+    if examples and (_is_record(examples[0]) or _needs_table(given, options)):
         table = _listed(given, "X")
         return table if isinstance(table, pd.DataFrame) else pd.DataFrame(examples)
     if options.text:  # of which a missing one is empty
@@ -129,6 +134,15 @@ def to_predict(given: Iterable[object], options: Options) -> list[object] | pd.D
     return examples
 
 
+def _needs_table(inputs: Iterable[object], options: Options) -> bool:
+    """Returns whether a model reads chosen columns of an array, or an array's rows hold words."""
+    if any(name.startswith("column ") for name in options.features or []):
+        return True
+    if not isinstance(inputs, np.ndarray) or inputs.dtype.kind not in "OUV":
+        return False
+    return inputs.ndim == 2 if options.text else bool(options.features)
+
+
 def label_type_in(given: Converted, column: object) -> LabelType | None:
     table = given.source.labels if isinstance(given.source, NumericExamples) else given.source
     columns = table.items() if isinstance(table, pd.DataFrame) else []
@@ -136,7 +150,7 @@ def label_type_in(given: Converted, column: object) -> LabelType | None:
     return given.label_type or next(types, None)
 
 
-def _listed(part: object, name: str) -> pd.Series | pd.DataFrame:
+def _listed(part: object, name: str) -> Rows:
     """A row for each example, whatever index it had. Arrays of more axes become its cells."""
     if isinstance(part, pd.Series | pd.DataFrame):
         return part.reset_index(drop=True)
@@ -192,9 +206,7 @@ def _is_several(cell: object) -> bool:
     return isinstance(cell, list | tuple | set | frozenset | np.ndarray)
 
 
-def _examples(
-    task: str, x: pd.Series | pd.DataFrame, y: pd.Series | pd.DataFrame, options: Options
-) -> Converted:
+def _examples(task: str, x: Rows, y: Rows, options: Options) -> Converted:
     labels, options, label_type = _labels(task, y, options)
     if isinstance(x, pd.DataFrame) and _is_matrix_of_features(x, options):
         real = not any(map(pd.api.types.is_complex_dtype, x.dtypes))
@@ -271,9 +283,7 @@ def _numeric(x: pd.Series, labels: pd.DataFrame, options: Options) -> NumericExa
     return NumericExamples(arrays, rows, labels)
 
 
-def _labels(
-    task: str, y: pd.Series | pd.DataFrame, options: Options
-) -> tuple[pd.DataFrame, Options, LabelType | None]:
+def _labels(task: str, y: Rows, options: Options) -> tuple[pd.DataFrame, Options, LabelType | None]:
     if isinstance(y, pd.Series) and len(y) and all(map(_is_several, y)):
         if any(isinstance(own, np.ndarray) and own.ndim > 1 for own in y):
             raise RondelError("y has three axes; for an answer at each step, use tag or per_frame")
@@ -315,30 +325,23 @@ def _label_lists(y: pd.Series, options: Options) -> tuple[pd.DataFrame, Options,
     return cells.to_frame(options.label), options, label_type_of(y)
 
 
-def _pairs(x: pd.Series | pd.DataFrame, y: pd.Series | pd.DataFrame, options: Options) -> Converted:
+def _pairs(x: Rows, y: Rows, options: Options) -> Converted:
     if isinstance(x, pd.DataFrame) or isinstance(y, pd.DataFrame):
         raise RondelError("translate takes two lists of texts")
     table = pd.DataFrame({"source": x, "target": y})
     return Converted(table, options.but(source="source", target=["target"]))
 
 
-def _steps(
-    task: str, x: pd.Series | pd.DataFrame, y: pd.Series | pd.DataFrame, options: Options
-) -> Converted:
+def _steps(task: str, x: Rows, y: Rows, options: Options) -> Converted:
     """Sentences or recordings with a label at each step; or a single recording."""
-    single = isinstance(x, pd.DataFrame) and len(x.select_dtypes("number").columns) > 0
-    single |= isinstance(x, pd.Series) and pd.api.types.is_numeric_dtype(x)
-    single &= task != "tag" or y.ndim == 1 or y.shape[1] == 1  # a step has one tag
+    single = _is_one_recording(task, x, y)
     if single and isinstance(x, pd.DataFrame) and not _is_bare(x):
         columns, options, _ = _labels(task, y, options)
         features = [str(name) for name in x.columns if name not in each(options.group)]
         return Converted(*_beside(x, columns, options.otherwise(features=features)))
-    inputs, labels = ([part.to_numpy()] if single else _rows(part) for part in (x, y))
-    inputs, labels = (
-        [own.split() if isinstance(own, str) else own for own in part] for part in (inputs, labels)
-    )
-    for number, (own, answers) in enumerate(zip(inputs, labels, strict=True)):
-        if not (isinstance(own, Sized) and _is_several(answers) and len(own) == len(answers)):
+    inputs, labels = _sequences(x, single), _sequences(y, single)
+    for number, (steps, answers) in enumerate(zip(inputs, labels, strict=True)):
+        if not (isinstance(steps, Sized) and _is_several(answers) and len(steps) == len(answers)):
             raise RondelError(f"y[{number}] must have a label for each step of X[{number}]")
     flat = _listed([label for own in labels for label in own], "y")
     if all(isinstance(step, str) for own in inputs for step in own):
@@ -346,10 +349,30 @@ def _steps(
         tags = [list(map(as_text, own)) for own in labels]
         table = pd.DataFrame({options.text: list(map(list, inputs)), options.label: tags})
         return Converted(table, options, None, label_type_of(flat))
-    recordings = pd.Series([_numbers(own, "X").reshape(len(own), -1) for own in inputs])
-    frames = _numeric(recordings, flat, options)
-    values = np.concatenate(frames.inputs)
-    table, options, _ = _labels(task, flat, options)
+    return _frames(task, inputs, flat, options, single)
+
+
+def _is_one_recording(task: str, x: Rows, y: Rows) -> bool:
+    if task == "tag" and y.ndim > 1 and y.shape[1] != 1:  # a step has one tag
+        return False
+    if isinstance(x, pd.DataFrame):
+        return len(x.select_dtypes("number").columns) > 0
+    return bool(pd.api.types.is_numeric_dtype(x))
+
+
+def _sequences(rows: Rows, single: bool) -> list[Steps]:
+    """Returns each sequence's steps. Those of a text are its words."""
+    sequences = [rows.to_numpy()] if single else rows.to_numpy()
+    return [steps.split() if isinstance(steps, str) else steps for steps in sequences]
+
+
+def _frames(
+    task: str, inputs: list[Steps], labels: Rows, options: Options, single: bool
+) -> Converted:
+    """Returns recordings as one table, with a row for each frame and its label."""
+    recordings = pd.Series([_numbers(steps, "X").reshape(len(steps), -1) for steps in inputs])
+    values = np.concatenate(_numeric(recordings, labels, options).inputs)
+    table, options, _ = _labels(task, labels, options)
     options = options.otherwise(features=_numbered("channel", values.shape[1]))
     if len(options.features or []) != values.shape[1]:
         raise RondelError(f"X has {values.shape[1]} channels; expected {options.features}")
@@ -358,10 +381,6 @@ def _steps(
         options = options.otherwise(group="sequence")
         table[first(options.group)] = np.repeat(np.arange(len(inputs)), list(map(len, inputs)))
     return Converted(table, options)
-
-
-def _rows(part: pd.Series | pd.DataFrame) -> list[Sequence[object] | NDArray[np.generic]]:
-    return list(part.to_numpy())
 
 
 def label_type_of(labels: pd.Series) -> LabelType | None:

@@ -23,13 +23,11 @@ def read_raw_texts(
 ) -> Table:
     """A table of one column. `trained` has the options that described the training file."""
     asked = options.text if options.text != trained.text else None
-    if not isinstance(source, str | Path):
-        table = read_table(source, options, aligned=True)
-        return _of_texts(table, _column(table, options, asked).cells)
-    if (path := existing(source)).is_dir():
+    path = existing(source) if isinstance(source, str | Path) else None
+    if path and path.is_dir():
         raise RondelError(f"--spans reads one file, and {path} is a folder")
-    if path.suffix.lower() in TABLES and path.suffix.lower() not in (".csv", ".tsv"):
-        table = read_table(path, options, aligned=True)
+    if not path or path.suffix.lower() in set(TABLES) - {".csv", ".tsv"}:
+        table = read_table(path or source, options, aligned=True)
         return _of_texts(table, _column(table, options, asked).cells)
     file = TextFile(path, options.encoding)
     lines = list(file.lines())

@@ -42,3 +42,9 @@ class Reading:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+
+
+def mostly(conditions: Iterable[object]) -> bool:
+    """Returns whether more than half of the conditions are true."""
+    votes = list(map(bool, conditions))
+    return 2 * sum(votes) > len(votes)

@@ -38,20 +38,24 @@ def read_captions(source: Source, options: Options, labelled: bool, known: Known
     inputs = _inputs(list(dict.fromkeys(cells)), table.reading, options, path)
     numbers = {name: i for i, name in enumerate(inputs)}
     owners = list(map(numbers.get, cells))
-    found = Pairs(table.reading, list(inputs.values()), [], table, owners, list(inputs))
-    if not labelled:
-        return found
+    pairs = Pairs(table.reading, list(inputs.values()), [], table, owners, list(inputs))
+    return _with_captions(pairs, image, options) if labelled else pairs
+
+
+def _with_captions(pairs: Pairs[Picture], image: Column, options: Options) -> Pairs[Picture]:
+    """Returns the images that have captions, with those as their references."""
+    table = pairs.table
     others = [c for c in table.columns if c is not image and c.kind == "text"]
     caption = table.find("target", options.target[0]) if options.target else None
     _, caption = remember(
         table, image, caption or table.only("target", others, column_names.TEXT, "texts")
     )
     table.note("empty captions skipped", (i for i, c in enumerate(caption.cells) if not c.strip()))
-    found.references = [[] for _ in inputs]
-    for owner, text in zip(owners, caption.cells, strict=True):
+    pairs.references = [[] for _ in pairs.inputs]
+    for owner, text in zip(pairs.owners, caption.cells, strict=True):
         if owner is not None and text.strip():
-            found.references[owner].append(text.strip())
-    return found.take([i for i, captions in enumerate(found.references) if captions])
+            pairs.references[owner].append(text.strip())
+    return pairs.take([i for i, captions in enumerate(pairs.references) if captions])
 
 
 def _listing(path: Path, options: Options) -> tuple[Table, Options]:

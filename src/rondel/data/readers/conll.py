@@ -4,7 +4,7 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from conllu.exceptions import ParseException
 from conllu.parser import DEFAULT_FIELDS, parse_id_value
 
 from rondel.data.readers.examples import Tagged
-from rondel.data.reading import Known, Reading
+from rondel.data.reading import Known, Reading, mostly
 from rondel.data.tables import column_names
 from rondel.data.tables.load import TYPED
 from rondel.data.tables.numbers import is_number
@@ -70,51 +70,66 @@ def read_conll(
     if not isinstance(source, str | Path) or options.features or options.separator or options.group:
         return None
     path = existing(source)
-    paths = (
-        [p for p in files_in(path) if p.suffix.lower() in _SUFFIXES] if path.is_dir() else [path]
-    )
-    if not paths or path.suffix.lower() in (*TYPED, ".csv"):
+    files = [TextFile(file, options.encoding) for file in _candidate_files(path)]
+    if not files:
         return None
-    files = [TextFile(file, options.encoding) for file in paths]
     text = "\n\n".join(file.read() for file in files)
     lines = _unquoted(text.split("\n"))
-    head = [
-        line
-        for line in lines[:2000]
-        if line.strip(" \t") and not line.startswith(("#", "-DOCSTART-"))
-    ]
+    head = [line for line in lines[:2000] if not (_ends_sentence(line) or line.startswith("#"))]
     dialect = _dialect(text, head)
-    named = dialect.titles or paths[0].suffix.lower() in _SUFFIXES
-    if 2 * sum(" " in line.partition("\t")[0].strip() for line in head if "\t" in line) > len(head):
-        return None  # a sentence a row
-    if not named and not _looks_like_conll(text, head, dialect, labelled):
+    if not _is_conll(files[0].path, text, head, dialect, labelled):
         return None
-    reading = Reading(str(path), f"CoNLL{'-U' * bool(dialect.titles)}, {files[0].encoding}")
+    universal = bool(dialect.titles)
+    reading = Reading(str(path), f"CoNLL{'-U' * universal}, {files[0].encoding}")
+    table, places = _word_table(lines, dialect, reading, options)
+    word, tag = _roles(table, places, known, labelled, universal)
+    tags = _tags(table, tag, labelled, universal)
+    words = [word.cells[place.start : place.stop] for place in places]
+    labels = [tags[place.start : place.stop] for place in places]
+
+    field = table.columns.index(tag) if tag else None
+    document = Document(lines, [int(line) - 1 for line in table.lines], field, dialect.separator)
+    tag_field = None if field is None else (field, len(table.columns))
+    return Tagged(reading, "words", words, labels, [], table, places, document.with_tags, tag_field)
+
+
+def _candidate_files(path: Path) -> list[Path]:
+    if path.suffix.lower() in (*TYPED, ".csv"):
+        return []
+    return [p for p in files_in(path) if p.suffix.lower() in _SUFFIXES] if path.is_dir() else [path]
+
+
+def _ends_sentence(line: str) -> bool:
+    return not line.strip(" \t") or line.startswith("-DOCSTART-")
+
+
+def _word_table(
+    lines: list[str], dialect: Dialect, reading: Reading, options: Options
+) -> tuple[Table, list[range]]:
+    """Returns a table with a row for each word, and the rows of each sentence."""
     sentences = _sentences(lines, dialect, reading)
     titles = dialect.titles or _take_header(lines, sentences, dialect, options)
     rows = [row for sentence in sentences for row in sentence]
     if not rows:
-        raise RondelError(f"{path} is empty: it holds no words")
+        raise RondelError(f"{reading.name} is empty: it holds no words")
     cells = [_fields(lines[row], dialect.separator) for row in rows]
     columns = [Column(title, [fields[i] for fields in cells]) for i, title in enumerate(titles)]
-    table = Table(reading, columns, [row + 1 for row in rows], options)
     ends = itertools.accumulate(map(len, sentences), initial=0)
-    places = [range(*pair) for pair in itertools.pairwise(ends) if pair[0] < pair[1]]
+    places = [range(start, end) for start, end in itertools.pairwise(ends) if start < end]
+    return Table(reading, columns, [row + 1 for row in rows], options), places
 
-    word, tag = _roles(table, places, known, labelled, universal=bool(dialect.titles))
-    tags: list[str | None] = [None] * len(rows)
-    if tag:
-        tags = [None if dialect.titles and cell == "_" else cell.strip() for cell in tag.cells]
+
+def _tags(table: Table, column: Column | None, labelled: bool, universal: bool) -> list[str | None]:
+    """Returns each word's tag, or None where it has none."""
+    tags: list[str | None] = [None] * len(table)
+    if column:
+        tags = [None if universal and cell == "_" else cell.strip() for cell in column.cells]
     if labelled:
         if not any(tags):
-            raise RondelError(f"{path} has no tags; name their column with --label")
-        absent = (i for i, cell in enumerate(tags) if cell is None)
+            raise RondelError(f"{table.reading.name} has no tags; name their column with --label")
+        absent = (row for row, tag in enumerate(tags) if tag is None)
         table.note("words with no tag, read but not scored", absent)
-    document = Document(lines, rows, columns.index(tag) if tag else None, dialect.separator)
-    words = [word.cells[place.start : place.stop] for place in places]
-    labels = [tags[place.start : place.stop] for place in places]
-    field = None if document.field is None else (document.field, len(columns))
-    return Tagged(reading, "words", words, labels, [], table, places, document.with_tags, field)
+    return tags
 
 
 def _unquoted(lines: list[str]) -> list[str]:
@@ -130,28 +145,31 @@ def _dialect(text: str, head: list[str]) -> Dialect:
         return Dialect("\t", len(titles), titles)
     if _UNIVERSAL.search(text[:1_000_000]):
         return Dialect("\t", len(DEFAULT_FIELDS), DEFAULT_FIELDS)
-    separator = "\t" if 2 * sum("\t" in line for line in head) > len(head) else " "
+    separator = "\t" if mostly("\t" in line for line in head) else " "
     widths = Counter(len(_fields(line, separator)) for line in head)
     return Dialect(separator, max(widths, key=lambda count: widths[count], default=0), ())
 
 
+def _is_conll(path: Path, text: str, head: list[str], dialect: Dialect, labelled: bool) -> bool:
+    if mostly("\t" in line and " " in line.partition("\t")[0].strip() for line in head):
+        return False  # a sentence a row
+    declared = bool(dialect.titles) or path.suffix.lower() in _SUFFIXES
+    return declared or _looks_like_conll(text, head, dialect, labelled)
+
+
 def _looks_like_conll(text: str, head: list[str], dialect: Dialect, labelled: bool) -> bool:
-    """For a file whose suffix does not say so."""
+    """Judges a file whose suffix does not name its format."""
     rows = [_fields(line, dialect.separator) for line in head[:200]]
-
-    def most(found: Iterable[object]) -> bool:
-        return 2 * sum(map(bool, found)) > len(rows)
-
     if not re.search(r"\S[ \t]*\n[ \t]*\n", text) or (labelled and dialect.width < 2):
         return False
-    if most(is_number(fields[-2:][0]) for fields in rows if fields) and not _numbered(rows):
+    if mostly(fields and is_number(fields[-2:][0]) for fields in rows) and not _numbered(rows):
         return False
     if dialect.separator == "\t":
         return True
     if not labelled and not re.search(r"\S[ \t]*\n[ \t]*\S", text):  # sentences, with gaps between
         return False
     even = sum(len(fields) == dialect.width for fields in rows) > 0.9 * len(rows)
-    return (even or labelled) and not most(re.search(r"\w[,;]\S", line) for line in head[:200])
+    return (even or labelled) and not mostly(re.search(r"\w[,;]\S", line) for line in head[:200])
 
 
 def _numbered(rows: list[list[str]]) -> bool:
@@ -169,7 +187,7 @@ def _sentences(lines: list[str], dialect: Dialect, reading: Reading) -> list[lis
     sentences: list[list[int]] = [[]]
     for row, line in enumerate(lines):
         fields, place = _fields(line, separator), f"{reading.name}, line {row + 1}"
-        if not line.strip(" \t") or line.startswith("-DOCSTART-"):
+        if _ends_sentence(line):
             sentences += [[]] if sentences[-1] else []
         elif line.startswith("#") and (
             "id" in titles[:1]
@@ -231,19 +249,12 @@ def _roles(
 ) -> tuple[Column, Column | None]:
     """A model remembers only columns that were asked for: it may meet several formats."""
     options, columns = table.options, table.columns
-    numbered = len(columns) > 2 and all(columns[0].cells[p.start] in ("0", "1") for p in places)
-    word = (
-        (options.text and table.lookup(options.text))
-        or (universal and table.lookup("form"))
-        or columns[numbered]
-    )
+    word = _word_column(table, places, universal)
     if word is columns[0] and len(columns) == 2 and not options.text and _marks_spans(word, places):
         word, columns = columns[1], columns[::-1]  # the tag comes first
     if options.label and labelled and not options.of_model:
         return word, table.find("label", first(options.label))
-    tag = table.lookup(first(options.label)) if options.label else None
-    if not tag and [column.name for column in columns] == list(DEFAULT_FIELDS):
-        tag = table.lookup("upos")
+    tag = _named_tags(table, columns)
     if not tag and (others := columns[columns.index(word) + 1 :]):
         tag = _known_tags(table, others, known) if known.classes else None
         if not tag and (labelled or others[-1].distinct == 1):
@@ -253,6 +264,21 @@ def _roles(
         return word, None
     table.reading.form += f", tags in column {tag.name}"
     return word, tag
+
+
+def _word_column(table: Table, places: list[range], universal: bool) -> Column:
+    """Returns the column that is named, or else the first that does not number the words."""
+    text, columns = table.options.text, table.columns
+    numbered = len(columns) > 2 and all(columns[0].cells[p.start] in ("0", "1") for p in places)
+    named = (text and table.lookup(text)) or (universal and table.lookup("form"))
+    return named or columns[numbered]
+
+
+def _named_tags(table: Table, columns: list[Column]) -> Column | None:
+    """Returns the column of --label, or else CoNLL-U's parts of speech."""
+    if table.options.label and (column := table.lookup(first(table.options.label))):
+        return column
+    return table.lookup("upos") if tuple(c.name for c in columns) == DEFAULT_FIELDS else None
 
 
 def _marks_spans(column: Column, places: list[range]) -> bool:
@@ -268,7 +294,7 @@ def _known_tags(table: Table, columns: list[Column], known: Known) -> Column | N
         index, fields = known.tag_field
         if index < fields == len(table.columns) and table.columns[index].distinct == 1:
             return table.columns[index]
-    alike = [c for c in columns if 2 * sum(cell in classes for cell in c.cells) > len(c.cells)]
+    alike = [c for c in columns if mostly(cell in classes for cell in c.cells)]
     return max(reversed(alike), key=lambda c: len(classes.intersection(c.cells)), default=None)
 
 

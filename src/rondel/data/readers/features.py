@@ -28,16 +28,11 @@ def feature_matrix(
 ) -> tuple[Floats, list[str]]:
     """[rows, features], and their names. Each column of `labels` is for these `rows`, or all."""
     table, options = roles.table, roles.table.options
-    worded = [table.find("categorical", name) for name in options.categorical or []]
     remembered = options.features if options.of_model else None
-    if not remembered:
-        worded += [column for column in roles.features if column.kind == "text"]
-    if worded:
-        table.reading.choices["categorical"] = list(map(table.reference, dict.fromkeys(worded)))
-    categorical = set(worded)
+    categorical = _categorical_columns(roles, guess=not remembered)
     column_names = remembered or list(map(table.reference, roles.features))
-    fitting = categorical and not (options.of_model or known.features)
-    examples = _example_keys(roles, categorical, rows is not None) if fitting else []
+    fitted = options.of_model or known.features
+    examples = _example_keys(roles, categorical, bool(rows)) if categorical and not fitted else []
 
     blocks: list[Floats] = [np.empty((len(table), 0))]
     names: list[str] = []
@@ -45,8 +40,8 @@ def feature_matrix(
     for column, name in zip(roles.features, column_names, strict=True):
         if column in categorical:
             prefix = f"{name}="
-            if options.of_model or known.features:
-                words = [n.removeprefix(prefix) for n in known.features if n.startswith(prefix)]
+            if fitted:
+                words = _known_words(known, prefix)
                 codes = _known_categories(table, column, words)
             else:
                 words, codes = _categories(table, column, examples)
@@ -66,6 +61,21 @@ def feature_matrix(
         for column_labels in labels[:_MOST_LABELS]:
             _note_giveaways(table, inputs, column_labels, rows or range(len(table)))
     return np.concatenate(blocks, 1), names
+
+
+def _categorical_columns(roles: Roles, guess: bool) -> set[Column]:
+    """Returns the columns of --categorical, and with `guess` all inputs that hold words."""
+    table = roles.table
+    columns = [table.find("categorical", name) for name in table.options.categorical or []]
+    if guess:
+        columns += [column for column in roles.features if column.kind == "text"]
+    if columns:
+        table.reading.choices["categorical"] = list(map(table.reference, dict.fromkeys(columns)))
+    return set(columns)
+
+
+def _known_words(known: Known, prefix: str) -> list[str]:
+    return [name.removeprefix(prefix) for name in known.features if name.startswith(prefix)]
 
 
 def _example_keys(roles: Roles, categorical: set[Column], grouped: bool) -> Sequence[Hashable]:

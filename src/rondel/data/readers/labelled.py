@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TypeVar, cast
 
 import numpy as np
@@ -19,13 +18,13 @@ from rondel.data.readers.several_labels import (
     label_separator,
     note_joined_labels,
     read_sets,
+    unknown_labels,
 )
 from rondel.data.readers.signals import Signals, read_signals
-from rondel.data.readers.uea import read_ts
+from rondel.data.readers.uea import is_ts, read_ts
 from rondel.data.reading import Known
 from rondel.data.tables.categories import class_names
 from rondel.data.tables.load import TextReader, read_table
-from rondel.data.tables.numbers import is_missing
 from rondel.data.tables.roles import Roles, arrays, is_array
 from rondel.data.tables.source import NumericExamples, Source
 from rondel.data.tables.table import Column, Table
@@ -101,16 +100,15 @@ def _read_whole(
         raise RondelError(
             f"there are {count:,} columns of labels, and the limit is {_MOST_LABELS:,}"
         )
-    found: Examples[Input, None]
     if isinstance(source, NumericExamples):
-        found = _from_arrays(source, options, known)
-        return found, read_labels(found.table, found.table.columns)
-    if isinstance(source, str | Path) and Path(source).suffix.lower() == ".ts":
+        examples = _from_arrays(source, options, known)
+        return examples, read_labels(examples.table, examples.table.columns)
+    if is_ts(source):
         if len(each(options.label)) > 1:
             raise RondelError("--label: a .ts file has one label a sequence; several need a table")
         table, sequences = read_ts(source, options, labelled)
-        found = Examples(table.reading, "sequences", [*sequences], [], _channels(sequences), table)
-        return found, read_labels(table, table.columns[1:2]) if labelled else []
+        labels = read_labels(table, table.columns[1:2]) if labelled else []
+        return _from_sequences(table, sequences), labels
     table = _table(
         source,
         options,
@@ -129,29 +127,38 @@ def _read_whole(
             )
         texts = [cell.strip() for cell in roles.text.cells]
         table.note("empty texts", (row for row, text in enumerate(texts) if not text))
-        found = Examples(table.reading, "text", [*texts], [], [], table)
-    elif len(roles.features) == 1 and is_array(roles.features[0]):
-        sequences = arrays(table, roles.features[0])
-        found = Examples(table.reading, "sequences", [*sequences], [], _channels(sequences), table)
-    elif roles.group:
-        places = roles.sequences()
-        if task == "regress":
-            _note_changing_labels(table, labels, places)
-        labels = [[_one_label(table, own, rows) for rows in places] for own in labels]
-        matrix, features = feature_matrix(roles, known, labels, [rows[-1] for rows in places])
-        shown = [
-            roles.group,
-            *(roles.labels or filter(None, map(table.lookup, each(options.label)))),
-        ]
-        columns = [Column(c.name, [_last(c, rows) for rows in places]) for c in shown]
-        groups = Table(table.reading, columns, [table.lines[rows[0]] for rows in places], options)
-        found = Examples(
-            table.reading, "sequences", [matrix[r] for r in places], [], features, groups
-        )
-    else:
-        matrix, features = feature_matrix(roles, known, labels)
-        found = Examples(table.reading, "rows", list(matrix[:, None]), [], features, table)
-    return found, labels
+        return Examples(table.reading, "text", [*texts], [], [], table), labels
+    if len(roles.features) == 1 and is_array(roles.features[0]):
+        return _from_sequences(table, arrays(table, roles.features[0])), labels
+    if roles.group:
+        return _from_groups(task, roles, roles.group, labels, options, known)
+    matrix, features = feature_matrix(roles, known, labels)
+    return Examples(table.reading, "rows", list(matrix[:, None]), [], features, table), labels
+
+
+def _from_sequences(table: Table, sequences: list[Floats]) -> Examples[Input, None]:
+    return Examples(table.reading, "sequences", [*sequences], [], _channels(sequences), table)
+
+
+def _from_groups(
+    task: str,
+    roles: Roles,
+    group: Column,
+    labels: list[list[Label | None]],
+    options: Options,
+    known: Known,
+) -> tuple[Examples[Input, None], list[list[Label | None]]]:
+    """Joins each group's rows into a sequence. Its table has a row for each group."""
+    table, places = roles.table, roles.sequences()
+    if task == "regress":
+        _note_changing_labels(table, labels, places)
+    labels = [[_one_label(table, column, rows) for rows in places] for column in labels]
+    matrix, features = feature_matrix(roles, known, labels, [rows[-1] for rows in places])
+    shown = [group, *(roles.labels or filter(None, map(table.lookup, each(options.label))))]
+    columns = [Column(c.name, [_last(c, rows) for rows in places]) for c in shown]
+    groups = Table(table.reading, columns, [table.lines[rows[0]] for rows in places], options)
+    sequences: list[Input] = [matrix[rows] for rows in places]
+    return Examples(table.reading, "sequences", sequences, [], features, groups), labels
 
 
 def _from_arrays(source: NumericExamples, options: Options, known: Known) -> Examples[Input, None]:
@@ -219,12 +226,8 @@ def _side_by_side(table: Table, labels: list[list[float | None]]) -> Sequence[Qu
 
 
 def _classes(table: Table, column: Column) -> list[str | None]:
-    marks = set(table.options.missing or [])
-    numeric = column.kind == "number"  # among words, NA or None may be a class
-    cells = [
-        "" if cell.strip() in marks or (numeric and is_missing(cell)) else cell
-        for cell in column.cells
-    ]
+    unknown = unknown_labels(table, column)
+    cells = ["" if cell in unknown else cell for cell in column.cells]
     labels = class_names(cells, table.reading)
     if not any(labels):
         raise RondelError(f"{table.reading.name}: column {column.name!r} holds no labels")

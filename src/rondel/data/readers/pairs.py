@@ -125,38 +125,42 @@ def _aligned(source: Source, options: Options, labelled: bool) -> Table | None:
     if not isinstance(source, str | Path | Piece):
         return None
     path = source.path if isinstance(source, Piece) else Path(source).expanduser()
-    suffixes = [
-        suffix.lstrip(".") for suffix in (options.source, *(options.target or [])) if suffix
-    ]
     if path.is_dir() or (path.exists() and path.suffix.lower() in TABLES):
         return None
     if path.exists() and not labelled:
         file = source if isinstance(source, Piece) else TextFile(path, options.encoding)
-        if isinstance(source, Piece) and source.start:  # as the first piece was read
-            return None if source.layouts else _from_lines([file], ["source"], options)
-        table = _from_lines([file], ["source"], options)
-        rows = [line for line in table.columns[0].cells if line.strip()]
-        return None if rows and all("\t" in line for line in rows) else table
+        return _source_lines(file, options)
+    suffixes = [name.lstrip(".") for name in (options.source, *(options.target or [])) if name]
     if path.exists() and path.suffix[1:] not in suffixes[:1]:
         return None
-    stem = path.with_suffix("") if path.exists() else path
-    found = sorted(file.name[len(stem.name) + 1 :] for file in _siblings(stem))
-    if not found:
+    return _from_stem(path.with_suffix("") if path.exists() else path, suffixes, options, labelled)
+
+
+def _source_lines(file: TextFile, options: Options) -> Table | None:
+    """Returns the lines to translate, or None if they are rows with tabs between their cells."""
+    if isinstance(file, Piece) and file.start:  # as the first piece was read
+        return None if file.layouts else _from_lines([file], ["source"], options)
+    table = _from_lines([file], ["source"], options)
+    rows = [line for line in table.columns[0].cells if line.strip()]
+    return None if rows and all("\t" in line for line in rows) else table
+
+
+def _from_stem(stem: Path, suffixes: list[str], options: Options, labelled: bool) -> Table | None:
+    """Reads the files with this stem and these suffixes. Of two, the target's may be left out."""
+    siblings = filter(Path.is_file, stem.parent.glob(f"{glob.escape(stem.name)}.*"))
+    available = sorted(file.name[len(stem.name) + 1 :] for file in siblings)
+    if not available:
         return None
-    if len(suffixes) == 1 and options.source and len(found) == 2:
-        suffixes += [suffix for suffix in found if suffix not in suffixes]
+    if len(suffixes) == 1 and options.source and len(available) == 2:
+        suffixes = [*suffixes, *(suffix for suffix in available if suffix not in suffixes)]
     suffixes = suffixes[: 1 + labelled]
-    if len(suffixes) <= labelled or not set(suffixes) <= set(found):
+    if len(suffixes) <= labelled or not set(suffixes) <= set(available):
         raise RondelError(
             f"{stem}: name the two files' suffixes with --source and --target; "
-            f"there are {', '.join(found[:12])}"
+            f"there are {', '.join(available[:12])}"
         )
     files = [TextFile(Path(f"{stem}.{suffix}"), options.encoding) for suffix in suffixes]
     return _from_lines(files, suffixes, options)
-
-
-def _siblings(stem: Path) -> list[Path]:
-    return [file for file in stem.parent.glob(f"{glob.escape(stem.name)}.*") if file.is_file()]
 
 
 def _from_lines(files: list[TextFile], titles: list[str], options: Options) -> Table:

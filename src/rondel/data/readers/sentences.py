@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 from rondel.data.readers.examples import Tagged
+from rondel.data.reading import mostly
 from rondel.data.tables import column_names
 from rondel.data.tables.load import as_text
 from rondel.data.tables.roles import is_array
@@ -22,10 +23,7 @@ def read_sentences(table: Table, options: Options, labelled: bool) -> Tagged[lis
     if options.features or options.group:
         return None
     lists = [c for c in table.columns if _is_listed(c) or c.words > 1.5 or _has_commas(c)]
-    text = options.text and table.lookup(options.text)
-    if not text or (len(table.columns) == 1 and not labelled):
-        text = _guess_words([c for c in lists if c is not table.lookup(first(options.label))])
-    if not text or text not in lists:
+    if not (text := _word_column(table, options, lists, labelled)):
         return None
     words = _items(text, text.cells)
     label = _label(table, options, lists, text) if labelled else None
@@ -47,6 +45,16 @@ def read_sentences(table: Table, options: Options, labelled: bool) -> Tagged[lis
     return Tagged(table.reading, "words", words, tags, [], table, as_cell=as_cell)
 
 
+def _word_column(
+    table: Table, options: Options, lists: list[Column], labelled: bool
+) -> Column | None:
+    """Returns the column of sentences, if it is among those whose cells are `lists`."""
+    named = table.lookup(options.text) if options.text else None
+    if not named or (len(table.columns) == 1 and not labelled):
+        return _guess_words([c for c in lists if c is not table.lookup(first(options.label))])
+    return named if named in lists else None
+
+
 def _is_listed(column: Column) -> bool:
     return bool(column.sample) and all(
         cell[0] + cell[-1] == "[]" for cell in map(str.strip, column.sample)
@@ -54,9 +62,7 @@ def _is_listed(column: Column) -> bool:
 
 
 def _has_commas(column: Column) -> bool:
-    return column.kind == "text" and 2 * sum("," in cell[1:-1] for cell in column.sample) > len(
-        column.sample
-    )
+    return column.kind == "text" and mostly("," in cell[1:-1] for cell in column.sample)
 
 
 def _items(column: Column, cells: Sequence[str]) -> list[list[str]]:

@@ -4,6 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
+
+import numpy as np
 
 from rondel.data.readers.examples import Examples, Input, InputKind, LabelSet, SetKind
 from rondel.data.tables.categories import class_key, class_names
@@ -65,15 +68,19 @@ def read_sets(table: Table, columns: Sequence[Column]) -> list[LabelSet | None]:
     return _from_columns(table, columns) if len(columns) > 1 else _from_cells(table, columns[0])
 
 
-def _from_cells(table: Table, column: Column) -> list[LabelSet | None]:
-    separator, marks = label_separator(table.options), set(table.options.missing or [])
-    parts = {cell: _split(cell, separator) for cell in set(column.cells)}
-    numeric = column.kind == "number"  # among words, NA or None may be a class
-    unknown = {
+def unknown_labels(table: Table, column: Column) -> set[str]:
+    """Returns the cells that mark a label as missing. Among words, NA or None may be a class."""
+    marks, numeric = set(table.options.missing or []), column.kind == "number"
+    return {
         cell
-        for cell in parts
+        for cell in set(column.cells)
         if cell.strip() in marks or (numeric and cell.strip() and is_missing(cell))
     }
+
+
+def _from_cells(table: Table, column: Column) -> list[LabelSet | None]:
+    separator, unknown = label_separator(table.options), unknown_labels(table, column)
+    parts = {cell: _split(cell, separator) for cell in set(column.cells)}
     flat = [part for cell in column.cells if cell not in unknown for part in parts[cell]]
     spelt = dict(zip(flat, class_names(flat, table.reading), strict=True))
     if not (spelt or table.options.of_model):
@@ -114,27 +121,21 @@ def _from_columns(table: Table, columns: Sequence[Column]) -> list[LabelSet | No
     _check_names(names, label_separator(table.options))
     if len(set(map(class_key, names))) < len(names):
         raise RondelError("--label: two of the columns differ only in spelling; rename one")
-    answers = [_answers(table, column) for column in columns]
-    ticked = [False not in own for own in answers]
-    unlabelled = [not all(ticked) and set(row) == {None} for row in zip(*answers, strict=True)]
-    for column, own, only_ticks in zip(columns, answers, ticked, strict=True):
-        blanks = [
-            row for row, cell in enumerate(column.cells) if not (cell.strip() or unlabelled[row])
-        ]
-        if only_ticks:
-            table.note(f"blanks in {column.name!r}, read as 0 since it has no 0", blanks)
-            for row in blanks:
-                own[row] = False
-    found = [
-        LabelSet(
-            tuple(name for name, answer in zip(names, row, strict=True) if answer),
-            tuple(name for name, answer in zip(names, row, strict=True) if answer is None),
-        )
-        for row in zip(*answers, strict=True)
-    ]
-    partial = (row for row, label in enumerate(found) if 0 < len(label.unknown) < len(names))
+    answers = np.array([_answers(table, column) for column in columns], float).T  # 1, 0 or NaN
+    only_ticks = (answers != 0).all(0)
+    unlabelled = np.isnan(answers).all(1) & ~only_ticks.all()
+    for place in np.flatnonzero(only_ticks).tolist():
+        column = columns[place]
+        blanks = np.flatnonzero(np.array([not cell.strip() for cell in column.cells]) & ~unlabelled)
+        table.note(f"blanks in {column.name!r}, read as 0 since it has no 0", blanks)
+        answers[blanks, place] = 0
+    present, unknown = answers == 1, np.isnan(answers)
+    partial = np.flatnonzero(unknown.any(1) & ~unknown.all(1))
     table.note("rows that are blank for some labels, used for the others", partial)
-    return [None if len(label.unknown) == len(names) else label for label in found]
+    return [
+        None if all(blank) else LabelSet(tuple(compress(names, yes)), tuple(compress(names, blank)))
+        for yes, blank in zip(present.tolist(), unknown.tolist(), strict=True)
+    ]
 
 
 def _answers(table: Table, column: Column) -> list[bool | None]:

@@ -3,13 +3,13 @@
 import hashlib
 from dataclasses import dataclass, field
 from math import isnan
-from pathlib import Path
 
 import numpy as np
 
 from rondel.arrays import Floats, Integers
 from rondel.data.readers.examples import Examples
 from rondel.data.readers.features import feature_matrix
+from rondel.data.readers.uea import is_ts
 from rondel.data.reading import Known, counted
 from rondel.data.tables.counters import Counter, find_counters, in_time_order
 from rondel.data.tables.load import read_table
@@ -67,17 +67,8 @@ class Signals(Examples[Floats, Floats]):
 
 def read_signals(source: Source, options: Options, labelled: bool, known: Known) -> Signals:
     """Data that is only to be predicted keeps the labels that it has, for a plot."""
-    if len(each(options.label)) > _MOST_LABELS:
-        raise RondelError(f"--per-frame takes at most {_MOST_LABELS} labels")
-    if options.text or (isinstance(source, str | Path) and Path(source).suffix.lower() == ".ts"):
-        raise _no_frames()
-    table = read_table(source, options)
-    if options.of_model and options.group and not table.lookup(first(options.group)):
-        table.reading.notes.append(f"there is no column {options.group!r} to name recordings")
-        options = options.but(group=None)
-    roles = Roles(table, "regress", options, labelled)
-    if roles.text or any(map(is_array, (c for c in roles.features if c.kind == "text"))):
-        raise _no_frames()
+    roles = _roles(source, options, labelled)
+    table = roles.table
     places = roles.sequences()
     columns = roles.labels or list(map(table.lookup_or_blank, each(options.label)))
     counters = find_counters(table, [c for c in table.columns if c not in columns], places)
@@ -98,6 +89,22 @@ def read_signals(source: Source, options: Options, labelled: bool, known: Known)
     return Signals(
         table.reading, "frames", frames, values, features, table, places, roles.group, clock
     )
+
+
+def _roles(source: Source, options: Options, labelled: bool) -> Roles:
+    """Reads a table of frames, which need not have a model's column of recordings."""
+    if len(each(options.label)) > _MOST_LABELS:
+        raise RondelError(f"--per-frame takes at most {_MOST_LABELS} labels")
+    if options.text or is_ts(source):
+        raise _no_frames()
+    table = read_table(source, options)
+    if options.of_model and options.group and not table.lookup(first(options.group)):
+        table.reading.notes.append(f"there is no column {options.group!r} to name recordings")
+        options = options.but(group=None)
+    roles = Roles(table, "regress", options, labelled)
+    if roles.text or any(is_array(c) for c in roles.features if c.kind == "text"):
+        raise _no_frames()
+    return roles
 
 
 def _no_frames() -> RondelError:

@@ -2,13 +2,14 @@
 
 import re
 from pathlib import Path
+from typing import TypeGuard
 
 import numpy as np
-from numpy.typing import NDArray
 
-from rondel.arrays import Integers
+from rondel.arrays import Floats, Integers
 from rondel.data.reading import Reading
 from rondel.data.tables.numbers import to_numbers
+from rondel.data.tables.source import Source
 from rondel.data.tables.table import Column, Table
 from rondel.data.text.decode import TextFile
 from rondel.data.time.parse import to_times
@@ -19,13 +20,15 @@ from rondel.store.paths import existing
 _STAMPED = re.compile(r"\(([^()]*),([^(),]*)\)")  # (time,value)
 
 
-def read_ts(
-    source: str | Path, options: Options, labelled: bool
-) -> tuple[Table, list[NDArray[np.float64]]]:
+def is_ts(source: Source) -> TypeGuard[str | Path]:
+    return isinstance(source, str | Path) and Path(source).suffix.lower() == ".ts"
+
+
+def read_ts(source: str | Path, options: Options, labelled: bool) -> tuple[Table, list[Floats]]:
     """A table of each sequence's number and label, and the sequences as [T, channels]."""
     file = TextFile(existing(source), options.encoding)
     header: dict[str, str] = {}
-    sequences: list[NDArray[np.float64]] = []
+    sequences: list[Floats] = []
     labels, lines = [], []
     for number, line in enumerate(map(str.strip, file.read().split("\n")), 1):
         if not line or line[0] in "#%":
@@ -37,24 +40,9 @@ def read_ts(
         channels = _STAMPED.sub(r"\2", line).split(":")
         if "true" in (header.get("@classlabel"), header.get("@targetlabel")):
             labels.append(channels.pop())
-        found = [to_numbers(channel.split(","), "point") for channel in channels]
-        expected = sequences[0].shape[1] if sequences else max(len(found), 1)
-        if len(found) != expected or any(numbers.strays for numbers in found):
-            raise RondelError(
-                f"{file.path}, line {number}: expected {expected} channels of numbers"
-            )
-        sizes = [
-            len(numbers.values) if cell.strip() else 0
-            for numbers, cell in zip(found, channels, strict=True)
-        ]
-        steps = _steps(
-            [time for time, _ in _STAMPED.findall(line)], sizes, f"{file.path}, line {number}"
-        )
-        sequences.append(
-            np.full((max(rows.max(initial=0) for rows in steps) + 1, expected), np.nan)
-        )
-        for channel, ((values, _), rows) in enumerate(zip(found, steps, strict=True)):
-            sequences[-1][rows, channel] = np.where(np.isinf(values), np.nan, values)[: len(rows)]
+        stamps = [time for time, _ in _STAMPED.findall(line)]
+        expected = sequences[0].shape[1] if sequences else max(len(channels), 1)
+        sequences.append(_sequence(channels, stamps, expected, f"{file.path}, line {number}"))
         lines.append(number)
     if not sequences or (labelled and not labels):
         raise RondelError(
@@ -70,6 +58,19 @@ def read_ts(
         (i for i, sequence in enumerate(sequences) if np.isnan(sequence).any()),
     )
     return table, sequences
+
+
+def _sequence(channels: list[str], stamps: list[str], expected: int, place: str) -> Floats:
+    """Returns one line's values as [T, channels], with NaN for those that are not finite."""
+    parsed = [to_numbers(channel.split(","), "point") for channel in channels]
+    if len(parsed) != expected or any(numbers.strays for numbers in parsed):
+        raise RondelError(f"{place}: expected {expected} channels of numbers")
+    sizes = [channel.count(",") + 1 if channel.strip() else 0 for channel in channels]
+    steps = _steps(stamps, sizes, place)
+    sequence = np.full((max(rows.max(initial=0) for rows in steps) + 1, expected), np.nan)
+    for channel, (numbers, rows) in enumerate(zip(parsed, steps, strict=True)):
+        sequence[rows, channel] = numbers.values[: len(rows)]
+    return np.where(np.isinf(sequence), np.nan, sequence)
 
 
 def _steps(stamps: list[str], sizes: list[int], place: str) -> list[Integers]:

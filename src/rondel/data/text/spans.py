@@ -158,12 +158,8 @@ def _lettered(
     letters = next((spelling for spelling in _SPELLINGS if seen <= set(spelling)), None)
     if strays > _MOST_STRAYS * marked.total() or not letters:
         return None
-    roles = {_ROLES[letters.index(letter)] for letter in seen}
     typed = [match for match in matches if match["type"]]
-    # Single letters may as well be classes: B and S for buy and sell.
-    if not typed and not (
-        seen >= {"B", "E"} or seen == {"B", "I"} or (outside == "O" and seen & {"B", "I"})
-    ):
+    if not typed and not _bare_letters_mark_spans(seen, outside):
         return None
     spelt = Scheme(
         "mixed",
@@ -173,6 +169,19 @@ def _lettered(
         bool(typed) and letters[1] in {tag.upper() for tag in marked},
         outside or "O",
     )
+    return _with_rule(spelt, seen, labels, bool(typed))
+
+
+def _bare_letters_mark_spans(letters: set[str], outside: str | None) -> bool:
+    """Single letters may as well be classes: B and S for buy and sell."""
+    if outside == "O" and letters & {"B", "I"}:
+        return True
+    return letters >= {"B", "E"} or letters == {"B", "I"}
+
+
+def _with_rule(spelt: Scheme, seen: set[str], labels: Sequence[Tags], typed: bool) -> Scheme | None:
+    """Returns the scheme with the rule that fits best. Tags without types must all follow it."""
+    roles = {_ROLES[spelt.letters.upper().index(letter)] for letter in seen}
     sample = _sample(labels) if typed else labels
     fits = {rule: replace(spelt, rule=rule).fit(sample) for rule in _rules(roles)}
     best = max(fits, key=lambda rule: fits[rule])
