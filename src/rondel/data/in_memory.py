@@ -1,4 +1,4 @@
-"""Arrays and lists, as the sources that readers take; and the types of labels, there and back."""
+"""Converts arrays, lists and pandas objects to the sources that readers take."""
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence, Sized
@@ -9,6 +9,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from rondel.arrays import Floats
+from rondel.data.label_types import label_type_of
+from rondel.data.label_types import typed_column as typed_column
 from rondel.data.tables.load import as_text
 from rondel.data.tables.numbers import to_number
 from rondel.data.tables.source import NumericExamples, Source
@@ -19,12 +21,6 @@ from rondel.store.label_type import LabelType
 Rows: TypeAlias = pd.Series | pd.DataFrame  # one for each example
 Steps: TypeAlias = Sequence[object] | NDArray[np.generic]
 
-_KINDS: dict[str, LabelType] = {
-    "integer": LabelType("integer"),
-    "floating": LabelType("number"),
-    "mixed-integer-float": LabelType("number"),
-    "boolean": LabelType("boolean"),
-}
 _SEPARATORS = ",;|\t"
 
 
@@ -33,6 +29,13 @@ class Converted(NamedTuple):
     options: Options  # which name its columns
     weights: Floats | None = None
     label_type: LabelType | None = None  # where no single column shows it
+
+    def label_type_in(self, column: object) -> LabelType | None:
+        """Returns the type of the labels, which the reader took from this column."""
+        table = self.source.labels if isinstance(self.source, NumericExamples) else self.source
+        columns = table.items() if isinstance(table, pd.DataFrame) else []
+        types = (label_type_of(cells) for name, cells in columns if str(name).strip() == column)
+        return self.label_type or next(types, None)
 
 
 def converted(task: str, given: object, options: Options) -> Converted:
@@ -141,13 +144,6 @@ def _needs_table(inputs: Iterable[object], options: Options) -> bool:
     if not isinstance(inputs, np.ndarray) or inputs.dtype.kind not in "OUV":
         return False
     return inputs.ndim == 2 if options.text else bool(options.features)
-
-
-def label_type_in(given: Converted, column: object) -> LabelType | None:
-    table = given.source.labels if isinstance(given.source, NumericExamples) else given.source
-    columns = table.items() if isinstance(table, pd.DataFrame) else []
-    types = (label_type_of(own) for name, own in columns if str(name).strip() == column)
-    return given.label_type or next(types, None)
 
 
 def _listed(part: object, name: str) -> Rows:
@@ -304,7 +300,7 @@ def _labels(task: str, y: Rows, options: Options) -> tuple[pd.DataFrame, Options
     return (
         y.set_axis(names, axis=1),
         options.but(label=names),
-        _KINDS["integer"] if numbered else None,
+        LabelType("integer") if numbered else None,
     )
 
 
@@ -381,24 +377,3 @@ def _frames(
         options = options.otherwise(group="sequence")
         table[first(options.group)] = np.repeat(np.arange(len(inputs)), list(map(len, inputs)))
     return Converted(table, options)
-
-
-def label_type_of(labels: pd.Series) -> LabelType | None:
-    """None for plain texts. The cells may be lists of labels."""
-    if isinstance(labels.dtype, pd.CategoricalDtype):
-        names = labels.cat.categories
-        kind = (label_type_of(pd.Series(names)) or LabelType("text")).kind
-        return LabelType(kind, list(map(as_text, names)), bool(labels.cat.ordered))
-    if labels.dtype == object:
-        labels = labels.map(lambda cell: list(cell) if _is_several(cell) else cell).explode()
-    return _KINDS.get(pd.api.types.infer_dtype(labels.dropna()))
-
-
-def typed_column(names: pd.Series, label_type: LabelType) -> pd.Series:
-    """Of predictions."""
-    values = pd.Series(list(map(label_type.restored, names)), names.index)
-    if label_type.categories is None:
-        return values
-    known = list(map(label_type.restored, label_type.categories))
-    categories = list(dict.fromkeys([*known, *values]))  # a class may have been respelt
-    return values.astype(pd.CategoricalDtype(categories, label_type.ordered))

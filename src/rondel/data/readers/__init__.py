@@ -42,7 +42,7 @@ def read(
     given = in_memory.converted(task, source, options)
     data = reader(given.source, given.options, labelled, known or Known())
     if task in ("classify", "tag"):
-        data.reading.label_type = in_memory.label_type_in(given, data.reading.choices.get("label"))
+        data.reading.label_type = given.label_type_in(data.reading.choices.get("label"))
     if given.weights is not None:
         if len(data) != len(given.weights):
             raise RondelError("with weights, each row must be one example, and have a label")
