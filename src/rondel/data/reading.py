@@ -1,11 +1,13 @@
 """How a file was understood: what `preview` shows, and what a model remembers."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from rondel.data.time.calendar import Calendar
 from rondel.store.label_type import LabelType
+
+Place = TypeVar("Place")
 
 _NAMED = 5
 
@@ -32,11 +34,18 @@ class Reading:
     notes: list[str] = field(default_factory=list)  # what was skipped, repaired or assumed
     label_type: LabelType | None = None  # of labels that were given in Python
 
-    def note(self, what: str, places: Iterable[object], unit: str = "line") -> None:
+    def note(
+        self,
+        what: str,
+        places: Iterable[Place],
+        unit: str = "line",
+        show: Callable[[Place], object] = str,
+    ) -> None:
         """Counts the places where `what` was met, if there are any, and names the first few."""
         found = list(places)
         if found:
-            first = ", ".join(map(str, found[:_NAMED])) + ", …" * (len(found) > _NAMED)
+            first = ", ".join(str(show(place)) for place in found[:_NAMED])
+            first += ", …" * (len(found) > _NAMED)
             self.notes.append(f"{what}: {len(found):,} ({unit}{'s' * (len(found) > 1)} {first})")
 
 

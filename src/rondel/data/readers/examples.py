@@ -150,6 +150,14 @@ class Tagged(Examples[Given, list[str | None]]):
         return sum(map(len, self.labels)) if self.kind == "frames" else len(self)
 
 
+def nan_to_none(values: Floats) -> list[float | None]:
+    """Returns a vector as a list, with None where a value is missing."""
+    cells: list[float | None] = values.tolist()
+    for place in np.flatnonzero(np.isnan(values)).tolist():
+        cells[place] = None
+    return cells
+
+
 def _some(items: Sequence[str]) -> str:
     return ", ".join(item[:30] for item in items[:6]) + ", …" * (len(items) > 6)
 
@@ -164,5 +172,5 @@ def _shown_label(label: object) -> object:
 
 def _shown(given: object) -> object:
     if isinstance(given, np.ndarray):
-        return [[None if np.isnan(v) else v for v in step[:12]] for step in given[:3].tolist()]
+        return [nan_to_none(step[:12]) for step in given[:3]]
     return given[:20] if isinstance(given, list) else str(given)[:200]

@@ -1,11 +1,11 @@
 """A table's input columns as numbers. A column of words gives a feature for each word."""
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
-from rondel.arrays import Floats, Integers
+from rondel.arrays import Flags, Floats, Integers
 from rondel.data.reading import Known
 from rondel.data.tables.categories import class_key, class_names
 from rondel.data.tables.roles import Roles
@@ -32,9 +32,11 @@ def feature_matrix(
     categorical = _categorical_columns(roles, guess=not remembered)
     column_names = remembered or list(map(table.reference, roles.features))
     fitted = options.of_model or known.features
-    examples = _example_keys(roles, categorical, bool(rows)) if categorical and not fitted else []
+    numbers = {c: table.numbers(c) for c in roles.features if c not in categorical}
+    fitting = categorical and not fitted
+    examples = _example_keys(roles, numbers, bool(rows)) if fitting else np.arange(len(table))
 
-    blocks: list[Floats] = [np.empty((len(table), 0))]
+    blocks: list[Floats | Flags] = [np.empty((len(table), 0))]
     names: list[str] = []
     inputs: dict[str, Floats] = {}  # each column, with a number for each of its words
     for column, name in zip(roles.features, column_names, strict=True):
@@ -45,11 +47,11 @@ def feature_matrix(
                 codes = _known_categories(table, column, words)
             else:
                 words, codes = _categories(table, column, examples)
-            blocks.append((codes[:, None] == np.arange(len(words))).astype(float))
+            blocks.append(codes[:, None] == np.arange(len(words)))
             names += [prefix + word for word in words]
             inputs[name] = codes.astype(float)
         else:
-            inputs[name] = table.numbers(column)
+            inputs[name] = numbers[column]
             blocks.append(inputs[name][:, None])
             names.append(name)
     if roles.features and not names:
@@ -59,7 +61,7 @@ def feature_matrix(
         )
     if not options.of_model:
         for column_labels in labels[:_MOST_LABELS]:
-            _note_giveaways(table, inputs, column_labels, rows or range(len(table)))
+            _note_giveaways(table, inputs, column_labels, rows)
     return np.concatenate(blocks, 1), names
 
 
@@ -78,24 +80,33 @@ def _known_words(known: Known, prefix: str) -> list[str]:
     return [name.removeprefix(prefix) for name in known.features if name.startswith(prefix)]
 
 
-def _example_keys(roles: Roles, categorical: set[Column], grouped: bool) -> Sequence[Hashable]:
+def _example_keys(roles: Roles, numbers: dict[Column, Floats], grouped: bool) -> Integers:
     """Returns for each row a key of its example, which that example's copies have too."""
-    numeric = [column.cells for column in roles.features if column not in categorical]
-    keys: Sequence[Hashable] = range(len(roles.table))
-    if len(set(zip(*numeric, strict=True))) >= _VARIED:
-        keys = list(zip(*(column.cells for column in roles.features), strict=True))
+    keys = np.arange(len(roles.table))
+    hashes = _row_hashes([*numbers.values()]) if numbers else keys[:0]
+    if len(set(hashes.tolist())) >= _VARIED:
+        words = [_hashes(column.cells) for column in roles.features if column not in numbers]
+        keys = _row_hashes([hashes, *words])
     if not (roles.group and (grouped or roles.group.distinct >= _MANY_RECORDINGS)):
         return keys
-    sequences = defaultdict[str, list[Hashable]](list)
-    for name, key in zip(roles.group.cells, keys, strict=True):
+    sequences = defaultdict[str, list[int]](list)
+    for name, key in zip(roles.group.cells, keys.tolist(), strict=True):
         sequences[name].append(key)
-    hashes = {name: hash(tuple(steps)) for name, steps in sequences.items()}
-    return [hashes[name] for name in roles.group.cells]
+    by_name = {name: hash(tuple(steps)) for name, steps in sequences.items()}
+    return np.fromiter(map(by_name.get, roles.group.cells), np.int64)
 
 
-def _categories(
-    table: Table, column: Column, examples: Sequence[Hashable]
-) -> tuple[list[str], Integers]:
+def _hashes(items: Iterable[Hashable]) -> Integers:
+    return np.fromiter(map(hash, items), np.int64)
+
+
+def _row_hashes(columns: Sequence[Floats | Integers]) -> Integers:
+    """Returns a hash of each row's bytes."""
+    rows = np.stack(columns, 1)
+    return _hashes(rows.view(f"V{rows.itemsize * len(columns)}").ravel().tolist())
+
+
+def _categories(table: Table, column: Column, examples: Integers) -> tuple[list[str], Integers]:
     """The words that two examples have, and each row's place among them, or -1."""
     cells = class_names(column.cells, table.reading)
     if len(words := sorted(set(filter(None, cells)))) > _MOST_CATEGORIES:
@@ -103,12 +114,15 @@ def _categories(
             f"column {column.name!r} has {len(words):,} different words, and a feature may have "
             f"{_MOST_CATEGORIES}; choose the inputs with --text or --features"
         )
-    counts = Counter(cell for cell, _ in set(zip(cells, examples, strict=True)))
-    alone = (row for row, cell in enumerate(cells) if cell and counts[cell] == 1)
+    places: dict[str | None, int] = {None: -1} | {word: place for place, word in enumerate(words)}
+    codes = np.fromiter(map(places.get, cells), np.int64)
+    one_example = np.zeros(len(words) + 1, np.int64)  # that has each word
+    one_example[codes] = examples
+    shared = np.unique(codes[(examples != one_example[codes]) & (codes >= 0)])
+    kept = np.isin(codes, shared)
+    alone = np.flatnonzero(~kept & (codes >= 0))
     table.note(f"values of {column.name!r} that one example has, read as missing", alone)
-    words = [word for word in words if counts[word] > 1]
-    places: dict[str | None, int] = {word: place for place, word in enumerate(words)}
-    codes = np.array([places.get(cell, -1) for cell in cells], np.int64)
+    words, codes = [words[code] for code in shared], np.where(kept, shared.searchsorted(codes), -1)
     return [word if len(class_key(word)) == 1 else word.casefold() for word in words], codes
 
 
@@ -118,7 +132,7 @@ def _known_categories(table: Table, column: Column, words: list[str]) -> Integer
     keys = [class_key(w.upper() if w in words[i + 1 :] else w) for i, w in enumerate(words)]
     places = {key.upper(): i for i, key in enumerate(keys)} | {key: i for i, key in enumerate(keys)}
     found = {cell: places.get(class_key(cell), -1) for cell in set(column.cells)}
-    codes = np.array([found[cell] for cell in column.cells], np.int64)
+    codes = np.fromiter(map(found.get, column.cells), np.int64)
     if unseen := [row for row in np.flatnonzero(codes < 0).tolist() if column.cells[row].strip()]:
         example = column.cells[unseen[0]][:30]
         what = f"values of {column.name!r} that training never saw, such as {example!r}"
@@ -126,22 +140,30 @@ def _known_categories(table: Table, column: Column, words: list[str]) -> Integer
     return codes
 
 
+def _sampled(inputs: dict[str, Floats], labels: Sequence[object], rows: Integers) -> Integers:
+    """Returns the places of some labelled examples, in random order."""
+    labelled = np.flatnonzero([label is not None for label in labels])
+    chosen = np.random.default_rng(0).permutation(labelled)[:_MOST_ROWS]
+    if not len(chosen) or len(inputs) < 2:
+        return chosen
+    # A row's copies share its label, whatever the column.
+    cells = np.stack([values[rows[chosen]] for values in inputs.values()], 1)
+    distinct = np.sort(np.unique(cells, axis=0, return_index=True)[1])
+    return chosen[distinct] if len(distinct) >= _LEAST_ROWS else chosen
+
+
 def _note_giveaways(
-    table: Table, inputs: dict[str, Floats], labels: Sequence[object], rows: Sequence[int]
+    table: Table, inputs: dict[str, Floats], labels: Sequence[object], rows: Sequence[int] | None
 ) -> None:
     """Sorted by such a column, neighbours have the same label, or nearly the same number."""
-    labelled = [i for i, label in enumerate(labels) if label is not None]
-    chosen = np.random.default_rng(0).permutation(labelled)[:_MOST_ROWS].tolist()
-    if chosen and len(inputs) > 1:  # a row's copies share its label, whatever the column
-        cells = np.stack(list(inputs.values()), 1)[np.array(rows)[chosen]]
-        distinct = np.sort(np.unique(cells, axis=0, return_index=True)[1])
-        chosen = [chosen[i] for i in distinct] if len(distinct) >= _LEAST_ROWS else chosen
+    places = np.array(rows) if rows else np.arange(len(table))
+    chosen = _sampled(inputs, labels, places)
     if len(chosen) < _LEAST_ROWS:
         return
     numeric = isinstance(labels[chosen[0]], float)
     y = np.array([labels[i] if numeric else str(labels[i]) for i in chosen])
     y = y / (abs(y).max() or 1) if numeric else np.unique(y, return_inverse=True)[1].astype(float)
-    places = np.array(rows)[chosen]
+    places = places[chosen]
 
     def differences(order: Integers) -> Floats:
         steps = np.diff(y[order])

@@ -1,6 +1,6 @@
 """The readers of classify, regress and tag."""
 
-import math
+import itertools
 from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from rondel.arrays import Floats, Integers
 from rondel.data.readers.conll import read_conll
-from rondel.data.readers.examples import Examples, Input, LabelSet, Quantity, Tagged
+from rondel.data.readers.examples import Examples, Input, LabelSet, Quantity, Tagged, nan_to_none
 from rondel.data.readers.features import feature_matrix
 from rondel.data.readers.labelled_lines import read_labelled_lines
 from rondel.data.readers.sentences import read_sentences
@@ -34,6 +34,7 @@ from rondel.options import Options, each
 Label = TypeVar("Label")
 
 _MOST_LABELS = 1000
+_BLANK = LabelSet((), blank=True)
 
 
 def read_classify(
@@ -212,7 +213,7 @@ def _each_as_numbers(table: Table, columns: list[Column]) -> list[list[float | N
 def _numbers(table: Table, column: Column) -> list[float | None]:
     if column.kind != "number":
         raise RondelError(f"--label: column {column.name!r} does not hold numbers; try classify")
-    return [None if np.isnan(value) else value for value in table.numbers(column).tolist()]
+    return nan_to_none(table.numbers(column))
 
 
 def _side_by_side(table: Table, labels: list[list[float | None]]) -> Sequence[Quantity | None]:
@@ -222,12 +223,15 @@ def _side_by_side(table: Table, labels: list[list[float | None]]) -> Sequence[Qu
     absent = np.isnan(values)
     partial = np.flatnonzero(absent.any(1) & ~absent.all(1))
     table.note("rows that lack some labels, used for the others", partial)
-    return [None if all(map(math.isnan, own)) else own for own in values.tolist()]
+    rows: list[Quantity | None] = values.tolist()
+    for row in np.flatnonzero(absent.all(1)):
+        rows[row] = None
+    return rows
 
 
 def _classes(table: Table, column: Column) -> list[str | None]:
     unknown = unknown_labels(table, column)
-    cells = ["" if cell in unknown else cell for cell in column.cells]
+    cells = ["" if cell in unknown else cell for cell in column.cells] if unknown else column.cells
     labels = class_names(cells, table.reading)
     if not any(labels):
         raise RondelError(f"{table.reading.name}: column {column.name!r} holds no labels")
@@ -239,7 +243,8 @@ def _one_label(table: Table, labels: list[Label | None], rows: Integers) -> Labe
     known = [row for row in rows.tolist() if labels[row] is not None]
     if not known:
         return None
-    known = [row for row in known if labels[row] != LabelSet((), blank=True)] or known
+    if isinstance(labels[known[0]], LabelSet):
+        known = [row for row in known if labels[row] != _BLANK] or known
     first = labels[known[0]]
     if not isinstance(first, float) and (others := [r for r in known if labels[r] != first]):
         raise RondelError(
@@ -256,7 +261,7 @@ def _note_changing_labels(
     changing = (
         rows[0]
         for rows in places
-        if any(len({own[r] for r in rows} - {None}) > 1 for own in labels)
+        if any(len({column[r] for r in rows.tolist()} - {None}) > 1 for column in labels)
     )
     table.note(
         "groups whose label changes, of which only the last value counts; for a number on each row "
@@ -280,8 +285,8 @@ def _with_labels(
     examples = cast(Examples[Input, Label], unlabelled)
     if labels is None:
         return examples
-    absent = (row for row, label in enumerate(labels) if label is None)
-    examples.table.note("rows with no label skipped", absent)
-    examples.inputs = [examples.inputs[i] for i, label in enumerate(labels) if label is not None]
+    labelled = [label is not None for label in labels]
+    examples.table.note("rows with no label skipped", np.flatnonzero(np.logical_not(labelled)))
+    examples.inputs = list(itertools.compress(examples.inputs, labelled))
     examples.labels = [label for label in labels if label is not None]
     return examples

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rondel.arrays import Floats, Integers
+from rondel.data.readers.examples import nan_to_none
 from rondel.data.reading import Known, Reading, counted
 from rondel.data.series.columns import (
     Columns,
@@ -120,9 +121,7 @@ class SeriesSet:
         earliest = min(self.series.values(), key=lambda series: series.start)
         last = max(series.last(len(self.targets)) for series in self.series.values())
         start, end = self.written_times([earliest.start, last - 1])
-        first = [
-            None if np.isnan(v) else v for v in earliest.values[0, : len(self.targets)].tolist()
-        ]
+        first = nan_to_none(earliest.values[0, : len(self.targets)])
         about: dict[str, object] = {
             "examples": self.rows,
             "series": len(self.series),
@@ -217,13 +216,14 @@ def _series_set(
         categories=categories,
         groups=list(map(table.reference, rows.groups)),
     )
-    absent = np.concatenate(
-        [np.setdiff1d(np.arange(numbers[p[0]], numbers[p[-1]]), numbers[p]) for p in parts]
-    )
-    table.reading.note(
-        "absent times, read as missing", map(iso, found.written_times(absent)), "time"
-    )
+    absent = np.concatenate([_absent_steps(numbers[part]) for part in parts])
+    table.reading.note("absent times, read as missing", found.written_times(absent), "time", iso)
     return found
+
+
+def _absent_steps(numbers: Integers) -> Integers:
+    steps = np.arange(numbers[0], numbers[-1])
+    return steps[~np.isin(steps, numbers)]
 
 
 def _record_choices(data: SeriesSet, options: Options) -> None:

@@ -2,12 +2,11 @@
 
 import hashlib
 from dataclasses import dataclass, field
-from math import isnan
 
 import numpy as np
 
 from rondel.arrays import Floats, Integers
-from rondel.data.readers.examples import Examples
+from rondel.data.readers.examples import Examples, nan_to_none
 from rondel.data.readers.features import feature_matrix
 from rondel.data.readers.uea import is_ts
 from rondel.data.reading import Known, counted
@@ -78,8 +77,8 @@ def read_signals(source: Source, options: Options, labelled: bool, known: Known)
     labels = _labels(table, columns, labelled)
     if not options.features:
         _leave_out(roles, [c for c in counters if not c.is_telling_age(places, labels)])
-    leading = [] if options.of_model else labels[:, 0].tolist()
-    matrix, features = feature_matrix(roles, known, [[None if isnan(v) else v for v in leading]])
+    leading = [] if options.of_model else nan_to_none(labels[:, 0])
+    matrix, features = feature_matrix(roles, known, [leading])
     if len(features) > _MOST_FEATURES:
         raise RondelError(
             f"{table.reading.name} has {len(features):,} features, and --per-frame takes at most "
