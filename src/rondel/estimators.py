@@ -37,7 +37,7 @@ except ImportError as error:
 
 __all__ = ["RecurrentClassifier", "RecurrentRegressor"]
 
-Given = ArrayLike | Iterable[object]
+DataLike = ArrayLike | Iterable[object]
 # Texts or sequences; rows of numbers; other rows.
 Inputs: TypeAlias = list[object] | Floats | pd.DataFrame
 Labels = NDArray[np.generic]
@@ -46,9 +46,9 @@ Labels = NDArray[np.generic]
 @dataclass(kw_only=True, repr=False, eq=False)
 class _Recurrent(BaseEstimator, EstimatorOptions):
     random_state: int | np.random.RandomState | None = None
-    """An integer is the option `seed`. Otherwise one is drawn, by default from NumPy's own."""
+    """An integer is the option `seed`. Otherwise one is drawn, by default by `np.random`."""
     device: str | None = None
-    """By default a GPU, if there is one."""
+    """Where to train. By default it is a GPU, if there is one."""
     verbose: bool = False
     """Show the progress on stderr."""
     callback: Callback | None = None
@@ -67,16 +67,21 @@ class _Recurrent(BaseEstimator, EstimatorOptions):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
 
-    def fit(self, X: Given, y: Given, sample_weight: ArrayLike | None = None) -> Self:
-        """Trains a new `model_`, and writes no file. A weight says how often an example is
-        drawn."""
+    def fit(self, X: DataLike, y: DataLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Trains a new `model_`, and writes no file.
+
+        Args:
+            X: The texts, sequences or table.
+            y: The labels, with an entry or a row for each example.
+            sample_weight: How often each example is drawn, relative to the others.
+        """
         for name in [name for name in vars(self) if name.endswith("_") and name[0] != "_"]:
             delattr(self, name)
         if y is None:
             raise RondelError("fit requires y to be passed, but the target y is None")
         inputs = self._inputs(X, fitting=True)
         labels = self._labels(plain(y))
-        options = {name: own for name, own in self.get_params().items() if name in SPECS}
+        options = {name: value for name, value in self.get_params().items() if name in SPECS}
         if isinstance(inputs, pd.DataFrame):
             labels = _named_apart(labels, inputs)
             if not (self.text or self.features):
@@ -102,18 +107,18 @@ class _Recurrent(BaseEstimator, EstimatorOptions):
         return int(check_random_state(self.random_state).randint(2**31 - 1))
 
     def _labels(self, y: object) -> pd.DataFrame:
-        """Checks them, and remembers what is needed to answer in their form."""
+        """Checks the labels, and remembers what is needed to answer in their form."""
         raise NotImplementedError
 
-    def _inputs(self, X: Given, fitting: bool) -> Inputs:
+    def _inputs(self, X: DataLike, fitting: bool) -> Inputs:
         """Only a table has `n_features_in_`: the steps of sequences may differ."""
-        given = plain(X)
-        if isinstance(given, str):
+        data = plain(X)
+        if isinstance(data, str):
             raise RondelError("X must be a list of texts, not one text")
-        tabular = _is_table(given) if fitting else hasattr(self, "n_features_in_")
+        tabular = _is_table(data) if fitting else hasattr(self, "n_features_in_")
         if not tabular:
-            return _examples(given) if fitting else self._examples_like_those_fitted(given)
-        table = given if isinstance(given, pd.DataFrame) else _table(given)
+            return _examples(data) if fitting else self._examples_like_those_fitted(data)
+        table = data if isinstance(data, pd.DataFrame) else _table(data)
         validate_data(self, table, reset=fitting, skip_check_array=True)
         names = getattr(self, "feature_names_in_", None)
         if fitting:
@@ -130,17 +135,17 @@ class _Recurrent(BaseEstimator, EstimatorOptions):
         columns = range(table.shape[1]) if names is None else list(names)
         return with_column_names(table.set_axis(columns, axis=1))
 
-    def _examples_like_those_fitted(self, given: object) -> list[object]:
-        if isinstance(given, pd.DataFrame):
+    def _examples_like_those_fitted(self, data: object) -> list[object]:
+        if isinstance(data, pd.DataFrame):
             raise RondelError("X is a table, and the estimator was fitted on texts or sequences")
-        examples = _examples(given)
+        examples = _examples(data)
         channels = len(self._known().features)
-        if channels > 1 and any(len(_shape(own)) < 2 for own in examples):
+        if channels > 1 and any(len(_shape(example)) < 2 for example in examples):
             raise RondelError(f"expected X of [examples, steps, {channels}]; for one, give [X]")
         return examples
 
-    def _predicted(self, X: Given) -> pd.DataFrame:
-        """Its last columns are the probabilities, or the predicted numbers."""
+    def _predicted(self, X: DataLike) -> pd.DataFrame:
+        """Returns a table whose last columns are the probabilities, or the predicted numbers."""
         check_is_fitted(self)
         inputs = self._inputs(X, fitting=False)
         return pd.DataFrame(self.model_.predict(inputs, probabilities=self._task == "classify"))
@@ -156,6 +161,9 @@ class RecurrentClassifier(ClassifierMixin, _Recurrent, ClassifierOptions):
     Attributes:
         model_: The fitted `rondel.Model`.
         classes_: The labels, in the order of `predict_proba`; of several, the columns' positions.
+
+    Example:
+        RecurrentClassifier(epochs=5).fit(texts, labels).predict(["a fine film"])
     """
 
     _task = "classify"
@@ -165,23 +173,23 @@ class RecurrentClassifier(ClassifierMixin, _Recurrent, ClassifierOptions):
         tags.classifier_tags.multi_label = True
         return tags
 
-    def predict(self, X: Given) -> Labels:
-        """A label for each example, or of several a row of 0 and 1."""
+    def predict(self, X: DataLike) -> Labels:
+        """Returns a label for each example, or for multi-label data a row of 0 and 1."""
         table = self._predicted(X)
         if self._mark_type is None:
             return self.classes_[self._probabilities(table).argmax(1)]
         names, chosen = self._known().classes, table["prediction"].str.split(",")
-        return np.array([[name in own for name in names] for own in chosen], self._mark_type)
+        return np.array([[name in labels for name in names] for labels in chosen], self._mark_type)
 
-    def predict_proba(self, X: Given) -> Floats:
-        """[examples, classes]. Of several labels, each has its own probability."""
+    def predict_proba(self, X: DataLike) -> Floats:
+        """Returns [examples, classes]. For multi-label data, a row need not sum to 1."""
         return self._probabilities(self._predicted(X))
 
     # scikit-learn's scorers take two columns of `predict_proba` for two classes, and keep only one.
     # They try this method first, and keep all its columns.
     @available_if(lambda self: getattr(self, "_mark_type", None) is not None)
-    def decision_function(self, X: Given) -> Floats:
-        """Each label's log-odds, [examples, labels]. Only a model of several labels has it."""
+    def decision_function(self, X: DataLike) -> Floats:
+        """Returns the log-odds as [examples, labels]. Only a multi-label model has this method."""
         probabilities = self.predict_proba(X).clip(1e-300, 1 - 1e-16)
         return np.log(probabilities / (1 - probabilities))
 
@@ -191,9 +199,9 @@ class RecurrentClassifier(ClassifierMixin, _Recurrent, ClassifierOptions):
         if self._mark_type is not None:
             return known
         # A class whose examples all had the weight 0 is not among the model's.
-        found = np.zeros((len(known), len(self.classes_)))
-        found[:, [self._places[class_key(name)] for name in names]] = known
-        return found / found.sum(1, keepdims=True)
+        probabilities = np.zeros((len(known), len(self.classes_)))
+        probabilities[:, [self._places[class_key(name)] for name in names]] = known
+        return probabilities / probabilities.sum(1, keepdims=True)
 
     def _labels(self, y: object) -> pd.DataFrame:
         values = y.toarray() if hasattr(y, "toarray") else y
@@ -212,9 +220,9 @@ class RecurrentClassifier(ClassifierMixin, _Recurrent, ClassifierOptions):
             return pd.DataFrame(marks.astype(int), columns=names if usable else None)
         self.classes_, codes = np.unique(column_or_1d(values, warn=True), return_inverse=True)
         usable = _told_apart(list(map(as_text, self.classes_)))
-        taught = self.classes_ if usable else np.arange(len(self.classes_))
-        self._places = {class_key(as_text(label)): place for place, label in enumerate(taught)}
-        return pd.DataFrame(taught[codes], columns=_column_names(y) or None)
+        encoded = self.classes_ if usable else np.arange(len(self.classes_))
+        self._places = {class_key(as_text(label)): place for place, label in enumerate(encoded)}
+        return pd.DataFrame(encoded[codes], columns=_column_names(y) or None)
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -225,6 +233,9 @@ class RecurrentRegressor(RegressorMixin, _Recurrent):
 
     Attributes:
         model_: The fitted `rondel.Model`.
+
+    Example:
+        RecurrentRegressor(epochs=5).fit(X_train, y_train).score(X_test, y_test)
     """
 
     _task = "regress"
@@ -234,8 +245,8 @@ class RecurrentRegressor(RegressorMixin, _Recurrent):
         tags.target_tags.multi_output = True
         return tags
 
-    def predict(self, X: Given) -> Floats:
-        """[examples], or [examples, outputs] if y had two axes."""
+    def predict(self, X: DataLike) -> Floats:
+        """Returns [examples], or [examples, outputs] if y had two axes."""
         table, outputs = self._predicted(X), int(np.prod(self._output_shape))
         values = table.iloc[:, -outputs:].to_numpy(np.float64, copy=True)
         return values.reshape(len(table), *self._output_shape)
@@ -250,41 +261,41 @@ def _shape(example: object) -> tuple[int, ...]:
     return () if isinstance(example, str) else np.asarray(plain(example)).shape
 
 
-def _is_table(given: object) -> bool:
-    """Whatever is neither texts nor sequences, so that scikit-learn says what is wrong with it."""
-    if isinstance(given, np.ndarray) and given.ndim != 1:
-        return given.ndim < 3
-    if not isinstance(given, Sequence | np.ndarray | pd.Series | pd.Index):
+def _is_table(data: object) -> bool:
+    """Accepts whatever is neither texts nor sequences, so that scikit-learn validates it."""
+    if isinstance(data, np.ndarray) and data.ndim != 1:
+        return data.ndim < 3
+    if not isinstance(data, Sequence | np.ndarray | pd.Series | pd.Index):
         return True
-    if any(isinstance(own, str) for own in given):
+    if any(isinstance(example, str) for example in data):
         return False
-    shapes = {_shape(own) for own in given}
+    shapes = {_shape(example) for example in data}
     return len(shapes) < 2 and all(len(shape) < 2 for shape in shapes)
 
 
-def _table(given: object) -> Floats | pd.DataFrame:
-    """An array if it holds only numbers."""
-    if isinstance(given, pd.Series | Sequence):
-        rows = list(map(plain, given))
-        given = np.array(rows) if np.array(rows).dtype.kind not in "US" else np.array(rows, object)
-    cells = check_array(given, dtype=None, ensure_all_finite=False, input_name="X")
+def _table(data: object) -> Floats | pd.DataFrame:
+    """Returns an array if the data holds only numbers, and else a DataFrame."""
+    if isinstance(data, pd.Series | Sequence):
+        rows = list(map(plain, data))
+        data = np.array(rows) if np.array(rows).dtype.kind not in "US" else np.array(rows, object)
+    cells = check_array(data, dtype=None, ensure_all_finite=False, input_name="X")
     if cells.dtype.kind not in "OUS":
         return cells
     table = pd.DataFrame(cells).infer_objects()
     return table.to_numpy() if all(map(pd.api.types.is_numeric_dtype, table.dtypes)) else table
 
 
-def _examples(given: object) -> list[object]:
-    """Texts, of which a missing one is empty, or sequences."""
-    if not isinstance(given, Iterable) or not (examples := list(map(plain, given))):
+def _examples(data: object) -> list[object]:
+    """Returns texts, of which a missing one is empty, or sequences."""
+    if not isinstance(data, Iterable) or not (examples := list(map(plain, data))):
         raise RondelError("X must be a list or an array, with at least one example")
     if all(map(_shape, examples)):
         return examples
-    return [own if _shape(own) else as_text(own) for own in examples]
+    return [example if _shape(example) else as_text(example) for example in examples]
 
 
 def _columns_to_read(task: str, table: pd.DataFrame, labels: pd.DataFrame) -> dict[str, object]:
-    """Named outright, as `train` by itself might join the rows of one id into a sequence."""
+    """Names the inputs, as `train` by itself might join the rows of one id into a sequence."""
     if len(table.select_dtypes(["number", "bool", "category"]).columns) == table.shape[1]:
         return {"features": [name.strip() for name in table.columns]}
     choices = read(task, (table, labels), Options()).reading.choices
@@ -297,7 +308,7 @@ def _columns_to_read(task: str, table: pd.DataFrame, labels: pd.DataFrame) -> di
 
 
 def _named_apart(labels: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:
-    """They go into one table, and y may well hold the later values of X's columns."""
+    """Renames labels that clash with X's columns, as when y holds their later values."""
     names = (
         list(map(str, labels.columns))
         if labels.shape[1] > 1
@@ -309,7 +320,7 @@ def _named_apart(labels: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _column_names(y: object) -> list[str]:
-    """Of a Series or a DataFrame, if they are texts. The model keeps them."""
+    """Returns the names in a Series or a DataFrame, if they are texts. The model keeps them."""
     names = [y.name] if isinstance(y, pd.Series) else list(getattr(y, "columns", []))
     return names if all(isinstance(name, str) for name in names) else []
 
@@ -317,4 +328,4 @@ def _column_names(y: object) -> list[str]:
 def _told_apart(labels: list[str]) -> bool:
     """The readers take `Yes` for `yes`, and a blank for no label; scikit-learn does neither."""
     distinct = len(set(map(class_key, labels))) == len(labels)
-    return distinct and not any(not own.strip() or is_missing(own) for own in labels)
+    return distinct and not any(not label.strip() or is_missing(label) for label in labels)

@@ -67,9 +67,9 @@ class Keywords(TypedDict, total=False):
     """A word2vec or GloVe file, or a model's folder or hub name."""
     cell: Name | None
     """rnn, lstm, gru, PeepholeLSTM, CoupledLSTM, SLSTM, MultiplicativeLSTM, MGU, LiGRU, IndRNN,
-    MinGRU, CfC, LIF, or file.py:Class for your own."""
+    MinGRU, CfC, LIF, or file.py:Class for a custom cell."""
     hidden: int | None
-    """Units in a layer."""
+    """The hidden size of a layer."""
     layers: int | None
     """Layers in the stack."""
     bidirectional: bool | None
@@ -103,9 +103,9 @@ class Keywords(TypedDict, total=False):
     seed: int | None
     """The seed of all randomness."""
     batch_size: int | None
-    """Rows in a batch."""
+    """Sequences in a batch."""
     bptt: int | None
-    """Steps after which the gradient is cut."""
+    """Time steps after which the gradient is truncated."""
     clip: float | None
     """The gradient's largest norm; 0 for none."""
     optimizer: Literal["adamw", "sgd", "rmsprop", "adagrad"] | None
@@ -115,7 +115,7 @@ class Keywords(TypedDict, total=False):
     weight_decay: float | None
     """AdamW's weight decay."""
     precision: Literal["float32", "bfloat16"] | None
-    """Of the products. By default bfloat16 where it is faster."""
+    """The matmul dtype. By default bfloat16 where it is faster."""
     class_weights: bool | None
     """Give rare classes more weight."""
     label_smoothing: float | None
@@ -154,9 +154,9 @@ class EstimatorOptions:
     """A word2vec or GloVe file, or a model's folder or hub name."""
     cell: Name | None = None
     """rnn, lstm, gru, PeepholeLSTM, CoupledLSTM, SLSTM, MultiplicativeLSTM, MGU, LiGRU, IndRNN,
-    MinGRU, CfC, LIF, or file.py:Class for your own."""
+    MinGRU, CfC, LIF, or file.py:Class for a custom cell."""
     hidden: int | None = None
-    """Units in a layer."""
+    """The hidden size of a layer."""
     layers: int | None = None
     """Layers in the stack."""
     bidirectional: bool | None = None
@@ -182,9 +182,9 @@ class EstimatorOptions:
     epochs: int | None = None
     """Passes over the data; repeats exactly."""
     batch_size: int | None = None
-    """Rows in a batch."""
+    """Sequences in a batch."""
     bptt: int | None = None
-    """Steps after which the gradient is cut."""
+    """Time steps after which the gradient is truncated."""
     clip: float | None = None
     """The gradient's largest norm; 0 for none."""
     optimizer: Literal["adamw", "sgd", "rmsprop", "adagrad"] | None = None
@@ -194,7 +194,7 @@ class EstimatorOptions:
     weight_decay: float | None = None
     """AdamW's weight decay."""
     precision: Literal["float32", "bfloat16"] | None = None
-    """Of the products. By default bfloat16 where it is faster."""
+    """The matmul dtype. By default bfloat16 where it is faster."""
 
 
 @dataclass(kw_only=True, repr=False, eq=False)

@@ -90,9 +90,9 @@ class Options:
     )
 
     cell: str | None = _option(
-        "Network", f"{', '.join(BUILT_IN_CELLS + CATALOGUE)}, or file.py:Class for your own."
+        "Network", f"{', '.join(BUILT_IN_CELLS + CATALOGUE)}, or file.py:Class for a custom cell."
     )
-    hidden: int | None = _option("Network", "Units in a layer.", high=16384)
+    hidden: int | None = _option("Network", "The hidden size of a layer.", high=16384)
     layers: int | None = _option("Network", "Layers in the stack.", high=256)
     bidirectional: bool | None = _option("Network", "Read in both directions.")
     merge: Literal["concat", "sum", "mean"] | None = _option(
@@ -114,8 +114,8 @@ class Options:
     minutes: float | None = _option("Training", "Time for training and validation.", low=_TINY)
     epochs: int | None = _option("Training", "Passes over the data; repeats exactly.")
     seed: int | None = _option("Training", "The seed of all randomness.", low=0, high=2**32 - 1)
-    batch_size: int | None = _option("Training", "Rows in a batch.")
-    bptt: int | None = _option("Training", "Steps after which the gradient is cut.")
+    batch_size: int | None = _option("Training", "Sequences in a batch.")
+    bptt: int | None = _option("Training", "Time steps after which the gradient is truncated.")
     clip: float | None = _option("Training", "The gradient's largest norm; 0 for none.", low=0)
     optimizer: Literal["adamw", "sgd", "rmsprop", "adagrad"] | None = _option(
         "Training", "The optimiser."
@@ -123,7 +123,7 @@ class Options:
     lr: float | None = _option("Training", "The learning rate at its peak.", low=_TINY)
     weight_decay: float | None = _option("Training", "AdamW's weight decay.", low=0)
     precision: Literal["float32", "bfloat16"] | None = _option(
-        "Training", "Of the products. By default bfloat16 where it is faster."
+        "Training", "The matmul dtype. By default bfloat16 where it is faster."
     )
     class_weights: bool | None = _option("Training", "Give rare classes more weight.")
     label_smoothing: float | None = _option(
@@ -158,7 +158,7 @@ class Options:
 
     @property
     def wants_table(self) -> bool:
-        """Whether more is asked than a bare answer."""
+        """Says whether more is asked than a bare answer."""
         return any(self.given("Answer").values())
 
     @classmethod
@@ -166,8 +166,8 @@ class Options:
         """Refuses unknown names, wrong values and options that make no sense for the task."""
         if task not in TASKS:
             raise RondelError(f"there is no task {task!r}; choose one of {', '.join(TASKS)}")
-        given = {name.replace("-", "_"): value for name, value in values.items()}
-        options = cls().but(**{n: _checked(task, n, v) for n, v in given.items() if v is not None})
+        named = {name.replace("-", "_"): value for name, value in values.items()}
+        options = cls().but(**{n: _checked(task, n, v) for n, v in named.items() if v is not None})
         if options.minutes and options.epochs:
             raise RondelError("--minutes and --epochs are two budgets; give one of them")
         for name, (*choices, last) in TASKS[task].choices.items():
@@ -181,7 +181,7 @@ class Options:
         return options
 
     def given(self, *groups: str) -> dict[str, Value]:
-        """The options that are set, of these groups or of all."""
+        """Returns the options that are set, of these groups or of all."""
         return {
             name: value
             for name, value in vars(self).items()
@@ -242,7 +242,7 @@ def each(names: Names | None) -> list[str]:
 
 
 def first(names: Names | None) -> str:
-    """For a task that takes only one. It is empty if there is none."""
+    """Returns the first name, for a task that takes only one, or "" if there is none."""
     return next(iter(each(names)), "")
 
 
@@ -251,21 +251,21 @@ def flag(name: str) -> str:
 
 
 def cell_file(name: str) -> tuple[str, str] | None:
-    """The path and the class of `file.py:Class`."""
+    """Returns the path and the class of `file.py:Class`."""
     path, _, attribute = name.rpartition(":")
     return (path, attribute) if path.endswith(".py") and attribute.isidentifier() else None
 
 
-def _cell_name(given: str) -> str:
-    """Case, hyphens and underscores do not matter in a name of ours."""
-    ours = BUILT_IN_CELLS + CATALOGUE
-    plain = given.lower().replace("-", "").replace("_", "")
-    found = given if cell_file(given) else next((n for n in ours if n.lower() == plain), None)
-    if found is None:
+def _cell_name(name: str) -> str:
+    """Returns the cell's name. Case, hyphens and underscores do not matter in a built-in one."""
+    names = BUILT_IN_CELLS + CATALOGUE
+    plain = name.lower().replace("-", "").replace("_", "")
+    cell = name if cell_file(name) else next((n for n in names if n.lower() == plain), None)
+    if cell is None:
         raise RondelError(
-            f"--cell: expected one of {', '.join(ours)}, or file.py:Class, got {given!r}"
+            f"--cell: expected one of {', '.join(names)}, or file.py:Class, got {name!r}"
         )
-    return found
+    return cell
 
 
 def _checked(task: str, name: str, value: object) -> object:

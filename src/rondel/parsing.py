@@ -48,8 +48,8 @@ def _int64(digits: str) -> int:
     return number
 
 
-def fits(value: Json, kind: Any) -> bool:
-    """Whether JSON has this type: a class, a Literal, a union, or a list, tuple or dict of such."""
+def fits(value: Json, kind: object) -> bool:
+    """Checks JSON against a class, a Literal, a union, or a list, tuple or dict of such."""
     if isinstance(kind, type):
         if isinstance(value, bool):
             return kind in (bool, object)
@@ -71,7 +71,7 @@ def fits(value: Json, kind: Any) -> bool:
     return all(fits(item, args[0]) for item in value)
 
 
-def entry(holder: Json, key: str, kind: Any = object, default: object = ...) -> Any:
+def entry(holder: Json, key: str, kind: object = object, default: object = ...) -> Json:
     """Returns the value under a key of a JSON object, if it has the type `kind`."""
     if not isinstance(holder, dict) or (key not in holder and default is ...):
         raise FormatError(f"no {key!r}")

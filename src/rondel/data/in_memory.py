@@ -38,18 +38,18 @@ class Converted(NamedTuple):
         return self.label_type or next(types, None)
 
 
-def converted(task: str, given: object, options: Options) -> Converted:
-    """Of `(X, y)`, `(X, y, weights)`, or the values of series. Tables stay as they are."""
-    if isinstance(given, pd.Series):
-        return _series(task, given, options)
-    if isinstance(given, pd.DataFrame):
-        return Converted(_with_names_of_model(given, options), options)
-    if task == "forecast" and not isinstance(given, tuple):
-        return Converted(_series_table(given, options), options)
+def converted(task: str, data: object, options: Options) -> Converted:
+    """Converts `(X, y)`, `(X, y, weights)` or the values of series. Tables stay as they are."""
+    if isinstance(data, pd.Series):
+        return _series(task, data, options)
+    if isinstance(data, pd.DataFrame):
+        return Converted(_with_names_of_model(data, options), options)
+    if task == "forecast" and not isinstance(data, tuple):
+        return Converted(_series_table(data, options), options)
     if task not in ("classify", "regress", "tag", "translate"):
         wanted = "a Series, a DataFrame or an array" if task == "forecast" else "a file"
-        raise RondelError(f"{task} takes {wanted}, not a {type(given).__name__}")
-    x, y, *weights = _parts(task, given)
+        raise RondelError(f"{task} takes {wanted}, not a {type(data).__name__}")
+    x, y, *weights = _parts(task, data)
     if task in ("translate", "tag") or options.per_frame:
         if weights:
             raise RondelError("weights are for one answer an example: classify and regress")
@@ -92,20 +92,20 @@ def _weighted(task: str, x: Rows, y: Rows, sample_weight: Rows, options: Options
     return examples._replace(weights=weights[kept] / weights[kept].mean())
 
 
-def _series(task: str, given: pd.Series, options: Options) -> Converted:
-    """The values of a series; or examples to predict, whatever their name and index."""
-    if task == "forecast" and given.index.inferred_type in ("date", "datetime"):
-        return Converted(given.set_axis(pd.to_datetime(given.index)), options)
+def _series(task: str, series: pd.Series, options: Options) -> Converted:
+    """Converts the values of a series, or examples to predict, whatever their name and index."""
+    if task == "forecast" and series.index.inferred_type in ("date", "datetime"):
+        return Converted(series.set_axis(pd.to_datetime(series.index)), options)
     if task in ("classify", "regress") and options.of_model:
-        if options.text and any(given.index.names) and options.text not in given.index.names:
-            return Converted(given.to_frame(options.text), options)
-        if not (options.text or options.features) and len(given) and all(map(_is_several, given)):
-            return Converted(given.to_frame("sequence"), options.but(features=["sequence"]))
-    return Converted(given, options)
+        if options.text and any(series.index.names) and options.text not in series.index.names:
+            return Converted(series.to_frame(options.text), options)
+        if not (options.text or options.features) and len(series) and all(map(_is_several, series)):
+            return Converted(series.to_frame("sequence"), options.but(features=["sequence"]))
+    return Converted(series, options)
 
 
 def _is_bare(table: pd.DataFrame) -> bool:
-    """Whether its columns have no names, as those of an array."""
+    """Returns whether the columns have no names, like those of an array."""
     return isinstance(table.columns, pd.RangeIndex) or list(table) == list(range(table.shape[1]))
 
 
@@ -124,16 +124,19 @@ def _with_names_of_model(table: pd.DataFrame, options: Options) -> pd.DataFrame:
     return named if read and set(read) <= set(named.columns) else table
 
 
-def to_predict(given: Iterable[object], options: Options) -> list[object] | pd.DataFrame:
-    """A table, where a model's columns must be found or its words numbered; or else examples."""
-    examples = list(given := cast(Iterable[object], plain(given)))
-    if examples and (_is_record(examples[0]) or _needs_table(given, options)):
-        table = _listed(given, "X")
+def to_predict(inputs: Iterable[object], options: Options) -> list[object] | pd.DataFrame:
+    """Returns a table if a model's columns must be found or words numbered, or else examples."""
+    examples = list(inputs := cast(Iterable[object], plain(inputs)))
+    if examples and (_is_record(examples[0]) or _needs_table(inputs, options)):
+        table = _listed(inputs, "X")
         return table if isinstance(table, pd.DataFrame) else pd.DataFrame(examples)
     if options.text:  # of which a missing one is empty
-        return ["" if pd.api.types.is_scalar(own) and pd.isna(own) else own for own in examples]
-    if options.missing and not any(isinstance(own, str) for own in examples):
-        return [*_without_marks([_numbers(own, "X") for own in examples], options)]
+        return [
+            "" if pd.api.types.is_scalar(example) and pd.isna(example) else example
+            for example in examples
+        ]
+    if options.missing and not any(isinstance(example, str) for example in examples):
+        return [*_without_marks([_numbers(example, "X") for example in examples], options)]
     return examples
 
 
@@ -147,7 +150,7 @@ def _needs_table(inputs: Iterable[object], options: Options) -> bool:
 
 
 def _listed(part: object, name: str) -> Rows:
-    """A row for each example, whatever index it had. Arrays of more axes become its cells."""
+    """Returns a row for each example, with a fresh index. Arrays of more axes become cells."""
     if isinstance(part, pd.Series | pd.DataFrame):
         return part.reset_index(drop=True)
     if isinstance(part, pd.Categorical | pd.Index):
@@ -168,14 +171,14 @@ def _listed(part: object, name: str) -> Rows:
 
 
 def _is_record(cell: object) -> bool:
-    """A table's row, with names or with both words and numbers."""
+    """Returns whether it is a table's row, with names or with both words and numbers."""
     if not isinstance(cell, list | tuple):
         return isinstance(cell, Mapping)
     return len({isinstance(value, str) for value in cell}) == 2
 
 
 def plain(value: object) -> object:
-    """A tensor as an array, or as a number. What is masked is missing."""
+    """Returns a tensor as an array, or as a number. What is masked is missing."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         numeric = value.dtype.kind == "f"
         value = np.where(value.mask, np.nan, value.data if numeric else value.data.astype(object))
@@ -218,7 +221,7 @@ def _examples(task: str, x: Rows, y: Rows, options: Options) -> Converted:
 
 
 def _is_matrix_of_features(x: pd.DataFrame, options: Options) -> bool:
-    """Whether it is a bare array whose numbers are all read, and as they are."""
+    """Returns whether it is a bare array whose numbers are all read, and as they are."""
     features = options.features or []
     chosen = len(features) not in (0, x.shape[1]) and not options.of_model
     if chosen or options.categorical or any(name.startswith("column ") for name in features):
@@ -229,38 +232,38 @@ def _is_matrix_of_features(x: pd.DataFrame, options: Options) -> bool:
 def _beside(
     x: pd.DataFrame, labels: pd.DataFrame, options: Options
 ) -> tuple[pd.DataFrame, Options]:
-    """One table. The labels' columns may be called 0, 1, …, so a position in X becomes a name."""
+    """Joins X and y. The labels' columns may be called 0, 1, …, so positions in X become names."""
     x = with_column_names(x)
     if shared := set(x.columns) & set(labels.columns):
         raise RondelError(f"X has a column {shared.pop()!r}, like y; leave the labels out of X")
     if not options.of_model:
         names = [str(name).strip() for name in x.columns]
         at = {str(k + 1): name for k, name in enumerate(names) if str(k + 1) not in names}
-        features, worded = (
-            [at.get(name, name) for name in own or []]
-            for own in (options.features, options.categorical)
+        features, categorical = (
+            [at.get(name, name) for name in chosen or []]
+            for chosen in (options.features, options.categorical)
         )
-        worded += [  # numbers that stand for names
+        categorical += [  # numbers that stand for names
             name
             for name, kind in zip(names, x.dtypes, strict=True)
             if isinstance(kind, pd.CategoricalDtype)
             and pd.api.types.is_numeric_dtype(kind.categories)
             and name in (features or names)
-            and name not in (*worded, *each(options.group))
+            and name not in (*categorical, *each(options.group))
         ]
         text = at.get(options.text or "", options.text)
-        options = options.but(text=text, features=features or None, categorical=worded or None)
+        options = options.but(text=text, features=features or None, categorical=categorical or None)
     return pd.concat([x, labels], axis=1), options
 
 
 def _without_marks(arrays: list[Floats], options: Options) -> list[Floats]:
-    """With NaN for infinity and for the numbers of `missing`, as in a file."""
-    if count := sum(int(np.isinf(own).sum()) for own in arrays):
+    """Returns the arrays with NaN for infinity and for the numbers of `missing`, as in a file."""
+    if count := sum(int(np.isinf(array).sum()) for array in arrays):
         message = f"X: infinite values, read as missing: {count:,}"
         warnings.warn(message, RondelWarning, stacklevel=2)
-    given = (to_number(mark, "point") for mark in options.missing or [])
-    marks = [mark for mark in given if mark is not None] + [np.inf, -np.inf] * bool(count)
-    return [np.where(np.isin(own, marks), np.nan, own) for own in arrays] if marks else arrays
+    numbers = (to_number(mark, "point") for mark in options.missing or [])
+    marks = [mark for mark in numbers if mark is not None] + [np.inf, -np.inf] * bool(count)
+    return [np.where(np.isin(array, marks), np.nan, array) for array in arrays] if marks else arrays
 
 
 def _numeric(x: pd.Series, labels: pd.DataFrame, options: Options) -> NumericExamples:
@@ -268,20 +271,22 @@ def _numeric(x: pd.Series, labels: pd.DataFrame, options: Options) -> NumericExa
     if isinstance(x.iloc[0], list) and any(isinstance(word, str) for word in x.iloc[0]):
         raise RondelError("X holds lists of words; give texts, or a table as a DataFrame")
     arrays = _without_marks([np.atleast_1d(_numbers(cell, "X")) for cell in x], options)
-    rows = arrays[0].ndim == 1 and len({own.shape for own in arrays}) == 1
-    arrays = [own[None] if rows else own[:, None] if own.ndim == 1 else own for own in arrays]
-    for number, own in enumerate(arrays):
-        if own.ndim != 2 or own.shape[1] != arrays[0].shape[1] or not own.shape[1]:
+    rows = arrays[0].ndim == 1 and len({array.shape for array in arrays}) == 1
+    arrays = [
+        array[None] if rows else array[:, None] if array.ndim == 1 else array for array in arrays
+    ]
+    for number, array in enumerate(arrays):
+        if array.ndim != 2 or array.shape[1] != arrays[0].shape[1] or not array.shape[1]:
             raise RondelError(
                 "expected X of [examples, steps, channels], with the same channels in each; "
-                f"X[{number}] has the shape {list(own.shape)}"
+                f"X[{number}] has the shape {list(array.shape)}"
             )
     return NumericExamples(arrays, rows, labels)
 
 
 def _labels(task: str, y: Rows, options: Options) -> tuple[pd.DataFrame, Options, LabelType | None]:
     if isinstance(y, pd.Series) and len(y) and all(map(_is_several, y)):
-        if any(isinstance(own, np.ndarray) and own.ndim > 1 for own in y):
+        if any(isinstance(row, np.ndarray) and row.ndim > 1 for row in y):
             raise RondelError("y has three axes; for an answer at each step, use tag or per_frame")
         if task == "classify" and not _is_matrix(y):
             return _label_lists(y, options)
@@ -305,19 +310,19 @@ def _labels(task: str, y: Rows, options: Options) -> tuple[pd.DataFrame, Options
 
 
 def _is_matrix(y: pd.Series) -> bool:
-    """Equally long lists of 0 and 1, unless they could only be the classes 0 and 1 themselves."""
-    ordered = not any(isinstance(own, set | frozenset) for own in y)
-    marks = all(value in (0, 1) for own in y for value in own)
+    """Returns whether y is an indicator matrix: equally long, ordered lists of 0 and 1."""
+    ordered = not any(isinstance(row, set | frozenset) for row in y)
+    marks = all(value in (0, 1) for row in y for value in row)
     return ordered and marks and len(set(map(len, y))) == 1
 
 
 def _label_lists(y: pd.Series, options: Options) -> tuple[pd.DataFrame, Options, LabelType | None]:
-    names = {as_text(label) for own in y for label in own}
+    names = {as_text(label) for row in y for label in row}
     free = (mark for mark in _SEPARATORS if not any(mark in name for name in names))
     options = options.otherwise(label_separator=next(free, ","), label="labels")
     if len(each(options.label)) > 1:
         options = options.but(label="labels")
-    cells = y.map(lambda own: str(options.label_separator).join(sorted(map(as_text, own))))
+    cells = y.map(lambda row: str(options.label_separator).join(sorted(map(as_text, row))))
     return cells.to_frame(options.label), options, label_type_of(y)
 
 
@@ -329,7 +334,7 @@ def _pairs(x: Rows, y: Rows, options: Options) -> Converted:
 
 
 def _steps(task: str, x: Rows, y: Rows, options: Options) -> Converted:
-    """Sentences or recordings with a label at each step; or a single recording."""
+    """Converts sentences or recordings with a label at each step, or a single recording."""
     single = _is_one_recording(task, x, y)
     if single and isinstance(x, pd.DataFrame) and not _is_bare(x):
         columns, options, _ = _labels(task, y, options)
@@ -339,10 +344,10 @@ def _steps(task: str, x: Rows, y: Rows, options: Options) -> Converted:
     for number, (steps, answers) in enumerate(zip(inputs, labels, strict=True)):
         if not (isinstance(steps, Sized) and _is_several(answers) and len(steps) == len(answers)):
             raise RondelError(f"y[{number}] must have a label for each step of X[{number}]")
-    flat = _listed([label for own in labels for label in own], "y")
-    if all(isinstance(step, str) for own in inputs for step in own):
+    flat = _listed([label for sequence in labels for label in sequence], "y")
+    if all(isinstance(step, str) for sequence in inputs for step in sequence):
         options = options.otherwise(text="tokens", label="tags")
-        tags = [list(map(as_text, own)) for own in labels]
+        tags = [list(map(as_text, sequence)) for sequence in labels]
         table = pd.DataFrame({options.text: list(map(list, inputs)), options.label: tags})
         return Converted(table, options, None, label_type_of(flat))
     return _frames(task, inputs, flat, options, single)

@@ -21,7 +21,7 @@ from rondel.store.paths import existing
 def read_raw_texts(
     source: Source, options: Options, trained: Options, tags: Sequence[str]
 ) -> Table:
-    """A table of one column. `trained` has the options that described the training file."""
+    """Returns a table of one column. `trained` has the options that described the training file."""
     asked = options.text if options.text != trained.text else None
     path = existing(source) if isinstance(source, str | Path) else None
     if path and path.is_dir():
@@ -43,7 +43,7 @@ def read_raw_texts(
         reading = Reading(str(path), f"{file.encoding}, a text a line")
         return Table(reading, [Column("text", lines)], range(1, len(lines) + 1), options)
     table = read_table(path, options, aligned=True)
-    return _of_texts(table, _with_own_line_ends(table, _column(table, options, asked), file))
+    return _of_texts(table, _with_original_line_ends(table, _column(table, options, asked), file))
 
 
 def _of_texts(table: Table, texts: list[str]) -> Table:
@@ -68,8 +68,8 @@ def _column(table: Table, options: Options, asked: str | None) -> Column:
     return table.only("text", prose, column_names.TEXT, "texts")
 
 
-def _with_own_line_ends(table: Table, column: Column, file: TextFile) -> list[str]:
-    """Reading made every line end inside a quoted cell one character, and CRLF is two."""
+def _with_original_line_ends(table: Table, column: Column, file: TextFile) -> list[str]:
+    """Restores the line ends in quoted cells: reading made each one character, and CRLF is two."""
     if not table.separator or not any("\n" in cell for cell in column.cells):
         return column.cells
     name = file.encoding or "utf-8"

@@ -13,7 +13,7 @@ _NAMED = 5
 
 
 class Known(NamedTuple):
-    """What a model has learnt, and other data must be read to fit."""
+    """A model's fitted metadata, which other data must be read to fit."""
 
     classes: Sequence[str] = ()
     features: Sequence[str] = ()
@@ -28,11 +28,9 @@ class Known(NamedTuple):
 class Reading:
     name: str
     form: str = ""  # such as "CSV, euc-kr, separator ','"
-    choices: dict[str, str | list[str]] = field(
-        default_factory=dict
-    )  # options that the reader settled
+    choices: dict[str, str | list[str]] = field(default_factory=dict)  # the resolved options
     notes: list[str] = field(default_factory=list)  # what was skipped, repaired or assumed
-    label_type: LabelType | None = None  # of labels that were given in Python
+    label_type: LabelType | None = None  # of labels that came from Python
 
     def note(
         self,
@@ -42,11 +40,11 @@ class Reading:
         show: Callable[[Place], object] = str,
     ) -> None:
         """Counts the places where `what` was met, if there are any, and names the first few."""
-        found = list(places)
-        if found:
-            first = ", ".join(str(show(place)) for place in found[:_NAMED])
-            first += ", …" * (len(found) > _NAMED)
-            self.notes.append(f"{what}: {len(found):,} ({unit}{'s' * (len(found) > 1)} {first})")
+        listed = list(places)
+        if listed:
+            first = ", ".join(str(show(place)) for place in listed[:_NAMED])
+            first += ", …" * (len(listed) > _NAMED)
+            self.notes.append(f"{what}: {len(listed):,} ({unit}{'s' * (len(listed) > 1)} {first})")
 
 
 def counted(count: int, noun: str) -> str:

@@ -45,7 +45,7 @@ def write_predictions(parts: Iterator[Predictions], out: Path | None, verbatim: 
 
 
 def write_replies(pairs: Iterable[tuple[str, str]], out: Path | None, verbatim: bool) -> None:
-    """Of lines and their replies: the bare replies, or both where the format is no text."""
+    """Writes the bare replies, or with their input lines where the format is no text."""
     suffix, guard = out.suffix.lower() if out else "", Guard(verbatim)
     if out and suffix in _TYPED:
         frame = pd.DataFrame(list(pairs), columns=["input", "prediction"], dtype=object)
@@ -80,7 +80,7 @@ def _delimited(frame: pd.DataFrame, separator: str, header: bool, guard: Guard) 
 
 
 def _flat(cell: object) -> object:
-    """Lists as JSON: NumPy would print only their ends, and round them."""
+    """Returns a list as JSON: NumPy would print only their ends, and round them."""
     return as_text(cell) if isinstance(cell, list | dict | np.ndarray) else cell
 
 
@@ -95,7 +95,7 @@ def _write_typed(frame: pd.DataFrame, out: Path) -> None:
 
 
 def _write_json(frame: pd.DataFrame, out: Path, lines: bool) -> None:
-    """Not by pandas, which rounds numbers to 15 decimals."""
+    """Writes JSON without pandas, which rounds numbers to 15 decimals."""
     if frame.columns.has_duplicates:
         raise RondelError("--out: JSON cannot hold two columns of one name; write .csv")
     names = list(map(str, frame.columns))
@@ -106,7 +106,7 @@ def _write_json(frame: pd.DataFrame, out: Path, lines: bool) -> None:
 
 
 def _plain(cell: object) -> object:
-    """As JSON can hold it."""
+    """Returns the cell as a value that JSON can hold."""
     if isinstance(cell, np.generic | np.ndarray):
         cell = cell.tolist()
     if isinstance(cell, list):

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from rondel.arrays import Floats, Integers
-from rondel.data.output.panels import ErrorPanel, Panel, SeriesPanel, Stretch
+from rondel.data.output.panels import ErrorPanel, Forecast, Panel, SeriesPanel
 from rondel.data.output.tables import Predictions
 from rondel.data.readers.series import SeriesSet
 from rondel.data.series.groups import cells_of
@@ -33,7 +33,7 @@ class Bands(NamedTuple):
 
 
 def forecast_rows(data: SeriesSet, bands: Bands, season: int) -> Predictions:
-    """A row for each series, step and target."""
+    """Returns a row for each series, step and target."""
     shown = max(4 * bands.horizon, 3 * min(season, 60), 40)
     chosen, among = _drawn(bands, _FORECAST_PANELS)
     panels = []
@@ -44,7 +44,7 @@ def forecast_rows(data: SeriesSet, bands: Bands, season: int) -> Predictions:
 
 
 def backtest_rows(data: SeriesSet, bands: Bands, season: int) -> Predictions:
-    """A row for each series, origin, step and target, with the value that came true."""
+    """Returns a row for each series, origin, step and target, with the actual value."""
     horizon = bands.horizon
     count = max(min(max(_BACKTEST_STEPS, 2 * min(season, 200)) // horizon, 60), 2)
     chosen, among = _drawn(bands, _BACKTEST_PANELS)
@@ -88,40 +88,40 @@ def _frame(data: SeriesSet, bands: Bands, backtest: bool) -> pd.DataFrame:
 
 
 def _in_order(bands: Bands) -> tuple[Integers, Integers]:
-    """Every row of the bands with every step, ordered by series, origin, step and target."""
+    """Pairs every row of the bands with every step, ordered by series, origin, step and target."""
     order = np.lexsort((bands.target, bands.origin, bands.series))
     new = np.ones(len(order), bool)
     new[1:] = (np.diff(bands.series[order]) != 0) | (np.diff(bands.origin[order]) != 0)
     starts = np.flatnonzero(new)
     sizes = np.diff(starts, append=len(order))  # the targets of each origin
-    first, size = (np.repeat(own, sizes * bands.horizon) for own in (starts, sizes))
+    first, size = (np.repeat(values, sizes * bands.horizon) for values in (starts, sizes))
     step, rank = np.divmod(np.arange(len(first)) - first * bands.horizon, size)
     return order[first + rank], step
 
 
-def _group_cells(data: SeriesSet, ours: set[str]) -> dict[str, list[str]]:
-    """Each series' cell, by column. A column with one of our names gives way to "…_input"."""
+def _group_cells(data: SeriesSet, reserved: set[str]) -> dict[str, list[str]]:
+    """Returns each series' cell, by column. A column with a reserved name becomes "…_input"."""
     if len(data.groups) < 2:
         return {"group": list(data.series)} if data.groups else {}
-    found: dict[str, list[str]] = {}
+    by_name: dict[str, list[str]] = {}
     columns = zip(*map(cells_of, data.series), strict=True)
     for name, cells in zip(data.groups, columns, strict=True):
-        while name in ours or name in found:
+        while name in reserved or name in by_name:
             name += "_input"
-        found[name] = list(cells)
-    return found
+        by_name[name] = list(cells)
+    return by_name
 
 
 def _drawn(bands: Bands, most: int) -> tuple[list[Integers], int]:
-    """For the first few series and targets, their rows by origin; and how many there are in all."""
+    """Returns the rows of the first few series and targets, by origin, and the number of all."""
     pair = bands.series * (bands.target.max(initial=0) + 1) + bands.target
     pairs = np.unique(pair)
-    chosen = [np.flatnonzero(pair == own) for own in pairs[:most]]
+    chosen = [np.flatnonzero(pair == key) for key in pairs[:most]]
     return [rows[np.argsort(bands.origin[rows])] for rows in chosen], len(pairs)
 
 
 def _end_to_end(bands: Bands, rows: Integers, count: int) -> Integers:
-    """The latest forecasts that do not overlap, within `count` horizons."""
+    """Returns the latest forecasts that do not overlap, within `count` horizons."""
     origins, places = bands.origin[rows], [len(rows) - 1]
     earliest = origins[-1] - (count - 1) * bands.horizon
     while True:
@@ -132,7 +132,7 @@ def _end_to_end(bands: Bands, rows: Integers, count: int) -> Integers:
 
 
 def _panel(data: SeriesSet, bands: Bands, rows: Integers, steps: range, among: int) -> SeriesPanel:
-    """The forecasts in these rows, beside their series' values at these steps."""
+    """Returns the forecasts in these rows, beside their series' values at these steps."""
     name, target = list(data.series)[bands.series[rows[0]]], bands.target[rows[0]]
     series = data.series[name]
     numbers = np.arange(max(steps.start, min(series.start, bands.origin[rows[0]])), steps.stop)
@@ -140,7 +140,7 @@ def _panel(data: SeriesSet, bands: Bands, rows: Integers, steps: range, among: i
     values = np.full(len(numbers), np.nan)
     values[held] = series.values[numbers[held] - series.start, target]
     forecasts = [
-        Stretch(
+        Forecast(
             data.local_times(bands.origin[row] + np.arange(bands.horizon)),
             bands.middle[row],
             {level: (lower[row], upper[row]) for level, (lower, upper) in bands.bounds.items()},
@@ -159,7 +159,9 @@ def _errors_by_step(data: SeriesSet, bands: Bands, several: bool) -> ErrorPanel:
     title, quantity = "Mean absolute error by step", f"error in {data.targets[0]}"
     if several:
         targets = len(data.targets)
-        changes = [abs(np.diff(own.values[:, :targets], axis=0)) for own in data.series.values()]
+        changes = [
+            abs(np.diff(series.values[:, :targets], axis=0)) for series in data.series.values()
+        ]
         scales = np.stack(list(map(_column_means, changes)))[bands.series, bands.target]
         errors = errors / np.where(scales > 0, scales, np.nan)[:, None]
         title += ", in units of each series' mean change in one step"
@@ -168,6 +170,6 @@ def _errors_by_step(data: SeriesSet, bands: Bands, several: bool) -> ErrorPanel:
 
 
 def _column_means(values: Floats) -> Floats:
-    """Of those that are not NaN."""
+    """Returns each column's mean without its NaNs, and with no warning if it has only those."""
     counts = (~np.isnan(values)).sum(0)
     return np.nansum(values, 0) / np.where(counts, counts, np.nan)

@@ -13,7 +13,7 @@ _CALL = re.compile(r"[^\W\d]\(|[A-Za-z]\d{1,2}\(|^[-+@\s]+\w+\||\|.*!", re.DOTAL
 
 
 def is_formula(text: str) -> bool:
-    """`=1+1`, `+SUM(A1)` and `@cmd|…` are; `-5`, `-_-` and `@name hello` are not."""
+    """`=1+1`, `+SUM(A1)` and `@cmd|…` are formulas; `-5`, `-_-` and `@name hello` are not."""
     text = text.lstrip()
     if not text.startswith(("=", "+", "-", "@")) or len(text) == 1 or is_number(text):
         return False
@@ -21,7 +21,7 @@ def is_formula(text: str) -> bool:
 
 
 class Guard:
-    """Gives each of them a leading apostrophe, unless the output is to be `verbatim`."""
+    """Gives each formula a leading apostrophe, unless the output is to be `verbatim`."""
 
     def __init__(self, verbatim: bool) -> None:
         self._verbatim, self._count, self._first = verbatim, 0, ""

@@ -7,7 +7,7 @@ from rondel.arrays import Floats
 from rondel.data.time.calendar import Moments
 
 
-class Stretch(NamedTuple):
+class Forecast(NamedTuple):
     """The forecast from one origin."""
 
     times: Moments
@@ -20,7 +20,7 @@ class SeriesPanel(NamedTuple):
     title: str
     times: Moments
     values: Floats
-    forecasts: Sequence[Stretch]
+    forecasts: Sequence[Forecast]
     among: int  # the series and targets that could have had a panel
     quantity: str  # the name of the values
     backtest: bool = False  # whether the values go on beside the forecasts

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from rich.cells import cell_len, set_cell_size
 
 from rondel.arrays import Floats, Integers
-from rondel.data.output.panels import ErrorPanel, Panel, SeriesPanel, Stretch, TracePanel
+from rondel.data.output.panels import ErrorPanel, Forecast, Panel, SeriesPanel, TracePanel
 from rondel.errors import RondelError, RondelWarning
 from rondel.store.writing import write_whole
 
@@ -28,7 +28,7 @@ _LONGEST_NAME = 26  # of an axis
 
 
 def korean_font() -> str:
-    """The path of Nanum Gothic."""
+    """Returns the path of Nanum Gothic."""
     package = importlib.metadata.distribution("koreanize-matplotlib")
     return str(package.locate_file("koreanize_matplotlib/fonts/NanumGothic.ttf"))
 
@@ -52,7 +52,7 @@ def styled() -> Iterator[None]:
 
 
 def draw_panels(panels: Sequence[Panel], path: Path) -> None:
-    """A forecast, a backtest, or the predictions for some recordings."""
+    """Draws a forecast, a backtest, or the predictions for some recordings."""
     if path.suffix.lower() not in PICTURES:
         raise RondelError(f"--plot: expected a .png or .svg file, got {path.name!r}")
     drawn = [panel for panel in panels if not isinstance(panel, ErrorPanel)]
@@ -80,7 +80,7 @@ def draw_panels(panels: Sequence[Panel], path: Path) -> None:
 
 
 def draw_panel(axes: Axes, panel: Panel) -> None:
-    """With the names of its axes, but without its title and legend."""
+    """Draws a panel with the names of its axes, but without its title and legend."""
     axes.set_ylabel(axis_name(panel.quantity))
     if isinstance(panel, ErrorPanel):
         _draw_errors(axes, panel)
@@ -106,18 +106,18 @@ def draw_panel(axes: Axes, panel: Panel) -> None:
 
 
 def legend_of(axes: Axes) -> dict[str, Artist]:
-    """Each label once."""
+    """Returns the legend's entries, with each label once."""
     handles, labels = axes.get_legend_handles_labels()
     return dict(zip(labels, handles, strict=True))
 
 
 def axis_name(name: str) -> str:
-    """Short enough to fit beside a panel."""
+    """Shortens a name to fit beside a panel."""
     return name if cell_len(name) <= _LONGEST_NAME else set_cell_size(name, _LONGEST_NAME - 1) + "…"
 
 
 def close_up(panel: TracePanel) -> TracePanel | None:
-    """Of one that has too many frames to tell apart."""
+    """Returns the middle of a panel that has too many frames to tell apart, or else None."""
     if len(panel.times) <= 5 * _CLOSE_UP:
         return None
     part = slice(start := len(panel.times) // 2, start + _CLOSE_UP)
@@ -147,10 +147,10 @@ def _draw_series(axes: Axes, panel: SeriesPanel) -> None:
         _mark_outside(axes, panel)
 
 
-def _as_one(forecasts: Sequence[Stretch]) -> Stretch:
+def _as_one(forecasts: Sequence[Forecast]) -> Forecast:
     times, middles, bounds, actuals = zip(*forecasts, strict=True)
-    joined = {level: np.concatenate([own[level] for own in bounds], 1) for level in bounds[0]}
-    return Stretch(
+    joined = {level: np.concatenate([levels[level] for levels in bounds], 1) for level in bounds[0]}
+    return Forecast(
         np.concatenate(times),
         np.concatenate(middles),
         {level: (lower, upper) for level, (lower, upper) in joined.items()},
@@ -159,7 +159,7 @@ def _as_one(forecasts: Sequence[Stretch]) -> Stretch:
 
 
 def _mark_outside(axes: Axes, panel: SeriesPanel) -> None:
-    """The values outside the widest interval."""
+    """Marks the values outside the widest interval."""
     times, _, bounds, actual = _as_one(panel.forecasts)
     lower, upper = bounds[level := max(bounds)]
     outside = (actual < lower) | (actual > upper)
@@ -188,7 +188,7 @@ def _draw_trace(axes: Axes, panel: TracePanel) -> None:
 
 
 def _extremes(values: Floats) -> Integers:
-    """The places of the least and the largest value of each short stretch, which draw as all."""
+    """Returns the places of each short stretch's minimum and maximum, which look like them all."""
     size = -(-2 * len(values) // _MOST_POINTS)
     stretches = np.pad(values, (0, -len(values) % size), "edge").reshape(-1, size)
     starts = size * np.arange(len(stretches))

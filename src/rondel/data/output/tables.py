@@ -17,7 +17,7 @@ class Predictions(NamedTuple):
 
 
 def beside(table: Table, added: Mapping[str, Sequence[object]]) -> Predictions:
-    """The table with more columns. An input column of the same name gives way to "…_input"."""
+    """Returns the table with more columns. An input column of the same name becomes "…_input"."""
     if table.frame is not None:
         frame = table.frame.copy()
     else:
@@ -30,7 +30,7 @@ def beside(table: Table, added: Mapping[str, Sequence[object]]) -> Predictions:
 
 
 def joined(parts: Iterable[Predictions]) -> pd.DataFrame:
-    """A column gets its type only now, from all its cells."""
+    """Concatenates the parts, and infers each input column's type from all its cells."""
     first, *others = parts
     frame = first.frame
     if others:
@@ -43,7 +43,7 @@ def joined(parts: Iterable[Predictions]) -> pd.DataFrame:
 
 
 def _typed(column: pd.Series) -> pd.Series:
-    """Numbers, if writing them back gives the very same cells: 007 and 1.50 stay text."""
+    """Returns numbers if writing them back gives the very same cells: 007 and 1.50 stay text."""
     cells = column.tolist()
     for kind, spell in ((int, str), (float, repr)):
         try:

@@ -16,37 +16,37 @@ class Data(Protocol):
 
     @property
     def kind(self) -> str:
-        """What its examples are, where a task reads several kinds."""
+        """Says what its examples are, where a task reads several kinds."""
 
     def __len__(self) -> int: ...
 
     def summary(self) -> str:
-        """What was found, in a line."""
+        """Describes the data in a line."""
 
     def preview(self) -> dict[str, object]:
-        """The keys of `preview --json` that depend on the reader."""
+        """Returns the keys of `preview --json` that depend on the reader."""
 
     def digest(self) -> str:
-        """Changes whenever the examples do."""
+        """Returns a hash that changes whenever the examples do."""
 
 
 def read(
     task: str, source: Source, options: Options, labelled: bool = True, known: Known | None = None
 ) -> Data:
-    """`labelled` is false for data that is only to be predicted."""
+    """Reads a task's data. `labelled` is false for data that is only to be predicted."""
     reader = pkgutil.resolve_name(f"rondel.data.readers.{TASKS[task].reader}")
     if isinstance(source, str | os.PathLike | Piece):
         return reader(source, options, labelled, known or Known())
     from rondel.data import in_memory
 
-    given = in_memory.converted(task, source, options)
-    data = reader(given.source, given.options, labelled, known or Known())
+    converted = in_memory.converted(task, source, options)
+    data = reader(converted.source, converted.options, labelled, known or Known())
     if task in ("classify", "tag"):
-        data.reading.label_type = given.label_type_in(data.reading.choices.get("label"))
-    if given.weights is not None:
-        if len(data) != len(given.weights):
+        data.reading.label_type = converted.label_type_in(data.reading.choices.get("label"))
+    if converted.weights is not None:
+        if len(data) != len(converted.weights):
             raise RondelError("with weights, each row must be one example, and have a label")
-        data.weights = given.weights
+        data.weights = converted.weights
     return data
 
 

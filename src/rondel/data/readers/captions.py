@@ -120,7 +120,7 @@ def _located(name: str, flag: str, data: Path | None) -> Path:
 def _inputs(
     wanted: list[str], reading: Reading, options: Options, data: Path | None
 ) -> dict[str, Picture]:
-    """The path or the features of each image that can be had. Its suffix may be left out."""
+    """Returns the path or the features of each readable image. Its suffix may be left out."""
     if bool(options.images) == bool(options.features) or len(options.features or []) > 1:
         raise RondelError("caption needs either --images DIR or --features FILE")
     stored: Mapping[str, Picture]
@@ -136,7 +136,7 @@ def _inputs(
     short: dict[str, list[Picture]] = {}
     for name, picture in known.items():
         short.setdefault(_short(name), []).append(picture)
-    found, missing, corrupt = {}, [], []
+    pictures, missing, corrupt = {}, [], []
     for _, name in watched(enumerate(wanted), "Checking images", lambda at: at[0] / len(wanted)):
         matches = [known[normal(name)]] if normal(name) in known else short.get(_short(name), [])
         if len(matches) != 1:
@@ -144,14 +144,14 @@ def _inputs(
         elif isinstance(matches[0], Path) and not _readable(matches[0]):
             corrupt.append(repr(name))
         else:
-            found[name] = matches[0]
-    if not found:
+            pictures[name] = matches[0]
+    if not pictures:
         raise RondelError(
             f"{reading.name}: none of its images, such as {wanted[0]!r}, can be read from {place}"
         )
     reading.note(f"images skipped, as {place.name} does not have them", missing, "image")
     reading.note("corrupt or oversized images skipped", corrupt, "image")
-    return found
+    return pictures
 
 
 def _short(name: str) -> str:

@@ -66,7 +66,7 @@ def _fields(line: str, separator: str) -> list[str]:
 def read_conll(
     source: Source, options: Options, labelled: bool, known: Known
 ) -> Tagged[list[str]] | None:
-    """None if the source is some other kind of table."""
+    """Returns the tagged sentences, or None if the source is some other kind of table."""
     if not isinstance(source, str | Path) or options.features or options.separator or options.group:
         return None
     path = existing(source)
@@ -173,14 +173,14 @@ def _looks_like_conll(text: str, head: list[str], dialect: Dialect, labelled: bo
 
 
 def _numbered(rows: list[list[str]]) -> bool:
-    """Whether they are such as 1, a word, and more."""
+    """Returns whether the rows start with a word's number and then the word."""
     wide = [fields for fields in rows if len(fields) > 2]
     worded = sum(fields[0].isdecimal() and not is_number(fields[1]) for fields in wide)
     return 2 * worded > len(rows) and sum(fields[0] == "1" for fields in wide) > 1
 
 
 def _sentences(lines: list[str], dialect: Dialect, reading: Reading) -> list[list[int]]:
-    """The lines that hold each sentence's words."""
+    """Returns the lines that hold each sentence's words."""
     separator, width, titles = dialect
     plain = (_fields(line, separator) for line in lines[:20_000] if not line.startswith("#"))
     values = {pair for fields in plain for pair in enumerate(fields[1:])} | {(0, "#")}
@@ -206,7 +206,7 @@ def _sentences(lines: list[str], dialect: Dialect, reading: Reading) -> list[lis
 
 
 def _is_comment(line: str, fields: list[str], width: int, values: set[tuple[int, str]]) -> bool:
-    """Before a sentence, where # and #hashtag may as well be its first word. `values` are those
+    """Judges a line before a sentence, whose first word may be # or #hashtag. `values` are those
     that other lines have after their word, by the place."""
     if len(fields) != width or _SETTING.match(line) or " " in fields[0].strip():
         return True
@@ -217,7 +217,7 @@ def _is_comment(line: str, fields: list[str], width: int, values: set[tuple[int,
 
 
 def _is_word(number: str, place: str) -> bool:
-    """Ranges such as 3-4 and empty nodes such as 8.1 are not."""
+    """Returns whether an ID is a word's, unlike ranges such as 3-4 and empty nodes such as 8.1."""
     try:
         return isinstance(parse_id_value(number), int)
     except (ParseException, ValueError):
@@ -227,7 +227,7 @@ def _is_word(number: str, place: str) -> bool:
 def _take_header(
     lines: list[str], sentences: list[list[int]], dialect: Dialect, options: Options
 ) -> list[str]:
-    """The columns' names, which leave the first sentence; or else their positions."""
+    """Takes the columns' names out of the first sentence, or else returns their positions."""
     if sentences[0] and options.header is not False:
         fields = _fields(lines[sentences[0][0]], dialect.separator)
         first, last = column_names.key(fields[0]), column_names.key(fields[-1])
@@ -288,7 +288,7 @@ def _marks_spans(column: Column, places: list[range]) -> bool:
 
 
 def _known_tags(table: Table, columns: list[Column], known: Known) -> Column | None:
-    """Where a model's tags stood, if that holds a placeholder; or the last column like them."""
+    """Returns a model's tag column if it holds a placeholder, or else the last with its tags."""
     classes = set(known.classes)
     if known.tag_field:
         index, fields = known.tag_field
@@ -299,7 +299,7 @@ def _known_tags(table: Table, columns: list[Column], known: Known) -> Column | N
 
 
 def _guess_tags(columns: list[Column], places: list[range]) -> Column:
-    """The last column with spans, or else that says anything."""
+    """Returns the last column with spans, or else that says anything."""
     if len(columns) == 1:
         return columns[0]
     spans = {}

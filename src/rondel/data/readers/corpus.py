@@ -87,7 +87,7 @@ def read_corpus(source: Source, options: Options, labelled: bool, known: Known) 
 
 
 def _texts(path: Path, encoding: str | None, kind: str, reading: Reading) -> Iterator[str]:
-    """Blocks that no token crosses. A folder's files follow each other, each on a new line."""
+    """Yields blocks that no token crosses. Each of a folder's files starts on a new line."""
     paths = files_in(path) if path.is_dir() else [path]
     binaries, encodings = [], set()
     for _, member in watched(enumerate(paths), f"Reading {path}", lambda at: at[0] / len(paths)):

@@ -26,7 +26,7 @@ Input = str | Floats  # a text, or frames [T, features]
 Quantity = float | list[float]  # a list for several labels, with NaN for a missing one
 InputKind = Literal["text", "rows", "sequences"]
 SetKind = Literal["text_sets", "row_sets", "sequence_sets"]  # the same, with several labels each
-Given = TypeVar("Given")
+Example = TypeVar("Example")
 Label = TypeVar("Label")
 
 
@@ -51,10 +51,10 @@ class Labelled(Protocol):
 
 
 @dataclass
-class Examples(Generic[Given, Label]):
+class Examples(Generic[Example, Label]):
     reading: Reading
     kind: InputKind | SetKind | Literal["words", "frames"]
-    inputs: list[Given]
+    inputs: list[Example]
     labels: list[Label]  # empty for data that is only to be predicted
     features: list[str]
     table: Table  # the file's rows, which predictions go beside
@@ -70,7 +70,7 @@ class Examples(Generic[Given, Label]):
 
     def joined(self, other: Self) -> Self:
         inputs, labels = self.inputs + other.inputs, self.labels + other.labels
-        both = [own.weights for own in (self, other) if own.weights is not None]
+        both = [part.weights for part in (self, other) if part.weights is not None]
         weights = np.concatenate(both) if both else None
         return dataclasses.replace(self, inputs=inputs, labels=labels, weights=weights)
 
@@ -79,7 +79,7 @@ class Examples(Generic[Given, Label]):
 
     @property
     def size(self) -> int:
-        """What `examples` counts."""
+        """Returns the number that `preview` reports as `examples`."""
         return len(self)
 
     @property
@@ -88,9 +88,9 @@ class Examples(Generic[Given, Label]):
 
     def digest(self) -> str:
         digest = hashlib.sha256(repr(self.labels).encode())
-        for given in self.inputs:
+        for example in self.inputs:
             digest.update(
-                given.tobytes() if isinstance(given, np.ndarray) else repr(given).encode()
+                example.tobytes() if isinstance(example, np.ndarray) else repr(example).encode()
             )
         if self.weights is not None:
             digest.update(self.weights.tobytes())
@@ -116,22 +116,22 @@ class Examples(Generic[Given, Label]):
         return "; ".join(parts)
 
     def label_values(self) -> Floats:
-        """[examples, labels], of those that are numbers."""
+        """Returns the numeric labels as [examples, labels]."""
         numeric = self.kind in ("text", "rows", "sequences") and not self.class_counts()
         values = np.array(self.labels if numeric else [], np.float64)
         return values[:, None] if values.ndim == 1 else values
 
     def preview(self) -> dict[str, object]:
         first = [
-            {"input": _shown(given), "label": _shown_label(label)}
-            for given, label in zip(self.inputs[:5], self.labels, strict=False)
+            {"input": _shown(example), "label": _shown_label(label)}
+            for example, label in zip(self.inputs[:5], self.labels, strict=False)
         ]
         labels = dict(self.class_counts().most_common())
         return {"examples": self.size, "kind": self.kind, "labels": labels, "first": first}
 
 
 @dataclass
-class Tagged(Examples[Given, list[str | None]]):
+class Tagged(Examples[Example, list[str | None]]):
     """Lists of words, or frames, with a label or None for each step."""
 
     places: Sequence[Sequence[int] | Integers] = field(default_factory=list)  # in the table
@@ -146,7 +146,7 @@ class Tagged(Examples[Given, list[str | None]]):
 
     @property
     def size(self) -> int:
-        """Frames, or sentences."""
+        """Returns the number of frames, or of sentences."""
         return sum(map(len, self.labels)) if self.kind == "frames" else len(self)
 
 
@@ -170,7 +170,7 @@ def _shown_label(label: object) -> object:
     return None if isinstance(label, float) and np.isnan(label) else label
 
 
-def _shown(given: object) -> object:
-    if isinstance(given, np.ndarray):
-        return [nan_to_none(step[:12]) for step in given[:3]]
-    return given[:20] if isinstance(given, list) else str(given)[:200]
+def _shown(example: object) -> object:
+    if isinstance(example, np.ndarray):
+        return [nan_to_none(step[:12]) for step in example[:3]]
+    return example[:20] if isinstance(example, list) else str(example)[:200]

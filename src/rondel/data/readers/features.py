@@ -26,7 +26,7 @@ def feature_matrix(
     labels: Sequence[Sequence[object]],
     rows: Sequence[int] | None = None,
 ) -> tuple[Floats, list[str]]:
-    """[rows, features], and their names. Each column of `labels` is for these `rows`, or all."""
+    """Returns [rows, features] and their names. Each column of `labels` is for `rows`, or all."""
     table, options = roles.table, roles.table.options
     remembered = options.features if options.of_model else None
     categorical = _categorical_columns(roles, guess=not remembered)
@@ -61,7 +61,7 @@ def feature_matrix(
         )
     if not options.of_model:
         for column_labels in labels[:_MOST_LABELS]:
-            _note_giveaways(table, inputs, column_labels, rows)
+            _note_leakage(table, inputs, column_labels, rows)
     return np.concatenate(blocks, 1), names
 
 
@@ -107,7 +107,7 @@ def _row_hashes(columns: Sequence[Floats | Integers]) -> Integers:
 
 
 def _categories(table: Table, column: Column, examples: Integers) -> tuple[list[str], Integers]:
-    """The words that two examples have, and each row's place among them, or -1."""
+    """Returns the words that two examples have, and each row's place among them, or -1."""
     cells = class_names(column.cells, table.reading)
     if len(words := sorted(set(filter(None, cells)))) > _MOST_CATEGORIES:
         raise RondelError(
@@ -127,12 +127,12 @@ def _categories(table: Table, column: Column, examples: Integers) -> tuple[list[
 
 
 def _known_categories(table: Table, column: Column, words: list[str]) -> Integers:
-    """Each row's place among a model's words, or -1."""
+    """Returns each row's place among a model's words, or -1."""
     # Format version 1 has single letters in lower case too; of two alike, the capital comes first.
     keys = [class_key(w.upper() if w in words[i + 1 :] else w) for i, w in enumerate(words)]
     places = {key.upper(): i for i, key in enumerate(keys)} | {key: i for i, key in enumerate(keys)}
-    found = {cell: places.get(class_key(cell), -1) for cell in set(column.cells)}
-    codes = np.fromiter(map(found.get, column.cells), np.int64)
+    by_cell = {cell: places.get(class_key(cell), -1) for cell in set(column.cells)}
+    codes = np.fromiter(map(by_cell.get, column.cells), np.int64)
     if unseen := [row for row in np.flatnonzero(codes < 0).tolist() if column.cells[row].strip()]:
         example = column.cells[unseen[0]][:30]
         what = f"values of {column.name!r} that training never saw, such as {example!r}"
@@ -152,10 +152,10 @@ def _sampled(inputs: dict[str, Floats], labels: Sequence[object], rows: Integers
     return chosen[distinct] if len(distinct) >= _LEAST_ROWS else chosen
 
 
-def _note_giveaways(
+def _note_leakage(
     table: Table, inputs: dict[str, Floats], labels: Sequence[object], rows: Sequence[int] | None
 ) -> None:
-    """Sorted by such a column, neighbours have the same label, or nearly the same number."""
+    """Notes target leakage: a column by whose order neighbours have almost the same label."""
     places = np.array(rows) if rows else np.arange(len(table))
     chosen = _sampled(inputs, labels, places)
     if len(chosen) < _LEAST_ROWS:
@@ -174,11 +174,11 @@ def _note_giveaways(
         return
     for name, values in inputs.items():
         order = values[places].argsort(kind="stable")
-        found, tied = differences(order), np.diff(values[places][order]) == 0
+        jumps, tied = differences(order), np.diff(values[places][order]) == 0
         if tied.mean() > 0.5:  # then the jumps from one value's rows to the next one's say nothing
-            left = found[tied].mean()
+            left = jumps[tied].mean()
         else:  # nor do those between classes, which any order has
-            left = (found.sum() - (0 if numeric else y.max())) / len(found)
+            left = (jumps.sum() - (0 if numeric else y.max())) / len(jumps)
         if left <= _GIVEN_AWAY * by_chance.mean() and (numeric or y.max() < len(y) / 4):
             note = (
                 f"column {name!r} all but gives the label away; if it is not known beforehand, "

@@ -29,7 +29,7 @@ _DTYPES = {"BF16": "<u2", "BOOL": "?"} | {
 
 
 def read_image(path: Path, size: int) -> NDArray[np.uint8]:
-    """[size, size, 3]: upright, in colour, and on white where it is transparent."""
+    """Returns [size, size, 3]: upright, in colour, and on white where it is transparent."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as stored:
             stored.draft("RGB", (size, size))
@@ -44,7 +44,7 @@ def read_image(path: Path, size: int) -> NDArray[np.uint8]:
 
 
 def read_features(source: str | Path, wanted: list[str] | None) -> dict[str, Floats32]:
-    """By image. Rows without names belong to the `wanted` images in their order."""
+    """Returns features by image. Rows without names belong to the `wanted` images in order."""
     if not (path := existing(source)).is_file():
         raise RondelError(f"--features: {path} is not a plain file")
     if path.suffix.lower() not in ARRAYS:
@@ -82,16 +82,16 @@ def _arrays(path: Path) -> Arrays:
 
 
 def _safetensors(path: Path) -> Arrays:
-    """Not through safetensors.numpy, which cannot read bfloat16."""
+    """Reads the tensors without safetensors.numpy, which cannot read bfloat16."""
     with reporting_damage(path), parsing(safetensors.SafetensorError):
         tensors = dict(safetensors.deserialize(path.read_bytes()))
-    found = {}
+    arrays = {}
     for name, stored in sorted(tensors.items()):
         if (kind := stored["dtype"]) not in _DTYPES:
             raise RondelError(f"--features: {path} holds {kind} numbers; save them as float32")
         array = np.frombuffer(stored["data"], _DTYPES[kind]).reshape(stored["shape"])
-        found[name] = _widened(array) if kind == "BF16" else array
-    return found
+        arrays[name] = _widened(array) if kind == "BF16" else array
+    return arrays
 
 
 def _widened(bits: NDArray[np.uint16]) -> Floats32:

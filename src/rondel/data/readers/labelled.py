@@ -46,13 +46,13 @@ def read_classify(
             "this model gives one label an example; for several, train with --label repeated or "
             "with --label-separator"
         )
-    found, labels = _read_whole("classify", _classes_or_sets, source, options, labelled, known)
-    examples = _with_labels(found, labels[0] if labelled else None)
-    if not _has_sets(found.table.options):
+    unlabelled, labels = _read_whole("classify", _classes_or_sets, source, options, labelled, known)
+    examples = _with_labels(unlabelled, labels[0] if labelled else None)
+    if not _has_sets(unlabelled.table.options):
         return cast(Examples[Input, str], examples)
-    columns = each(found.reading.choices.get("label"))
+    columns = each(unlabelled.reading.choices.get("label"))
     sets = LabelSets(**vars(examples), columns=columns if len(columns) > 1 else [])
-    sets.kind = SET_KINDS[found.kind]
+    sets.kind = SET_KINDS[unlabelled.kind]
     return sets
 
 
@@ -61,18 +61,18 @@ def read_regress(
 ) -> Examples[Input, Quantity] | Signals:
     if options.per_frame:
         return read_signals(source, options, labelled, known)
-    found, labels = _read_whole("regress", _each_as_numbers, source, options, labelled, known)
-    return _with_labels(found, _side_by_side(found.table, labels) if labelled else None)
+    unlabelled, labels = _read_whole("regress", _each_as_numbers, source, options, labelled, known)
+    return _with_labels(unlabelled, _side_by_side(unlabelled.table, labels) if labelled else None)
 
 
 def read_tag(
     source: Source, options: Options, labelled: bool, known: Known
 ) -> Tagged[list[str]] | Tagged[Floats]:
-    if (found := read_conll(source, options, labelled, known)) is not None:
-        return found
+    if (tagged := read_conll(source, options, labelled, known)) is not None:
+        return tagged
     table = _table(source, options, labelled)
-    if (found := read_sentences(table, options, labelled)) is not None:
-        return found
+    if (tagged := read_sentences(table, options, labelled)) is not None:
+        return tagged
     roles = Roles(table, "tag", options, labelled)
     labels = _classes(table, roles.label) if roles.label else [None] * len(table)
     if roles.label:
@@ -96,7 +96,7 @@ def _read_whole(
     labelled: bool,
     known: Known,
 ) -> tuple[Examples[Input, None], list[list[Label | None]]]:
-    """The examples, and for each column of labels one label of each example."""
+    """Returns the examples, and for each column of labels one label of each example."""
     if not options.of_model and (count := len(each(options.label))) > _MOST_LABELS:
         raise RondelError(
             f"there are {count:,} columns of labels, and the limit is {_MOST_LABELS:,}"
@@ -163,7 +163,7 @@ def _from_groups(
 
 
 def _from_arrays(source: NumericExamples, options: Options, known: Known) -> Examples[Input, None]:
-    """A row's features are named by their positions, as which a file's columns can be found."""
+    """Names a row's features by their positions, by which a file's columns can be found too."""
     table, inputs = read_table(source.labels, options), source.inputs
     table.reading.name, table.reading.form = "the arrays", f"{len(inputs):,} of them"
     table.reading.choices["label"] = options.label or ""
@@ -188,9 +188,8 @@ def _table(
     table = read_table(source, options, special, aligned)
     bare = not (labelled or options.features or table.columns[0].named) and table.separator == ","
     if bare and not options.separator and not table.reading.name.lower().endswith(".csv"):
-        return read_table(
-            source, options.but(separator="none"), aligned=aligned
-        )  # texts with commas
+        # These are texts with commas.
+        return read_table(source, options.but(separator="none"), aligned=aligned)
     return table
 
 
@@ -239,20 +238,20 @@ def _classes(table: Table, column: Column) -> list[str | None]:
 
 
 def _one_label(table: Table, labels: list[Label | None], rows: Integers) -> Label | None:
-    """Of numbers the last, as with a remaining life that falls from row to row."""
-    known = [row for row in rows.tolist() if labels[row] is not None]
-    if not known:
+    """Returns a group's label. Of numbers, such as a falling remaining life, it is the last."""
+    present = [row for row in rows.tolist() if labels[row] is not None]
+    if not present:
         return None
-    if isinstance(labels[known[0]], LabelSet):
-        known = [row for row in known if labels[row] != _BLANK] or known
-    first = labels[known[0]]
-    if not isinstance(first, float) and (others := [r for r in known if labels[r] != first]):
+    if isinstance(labels[present[0]], LabelSet):
+        present = [row for row in present if labels[row] != _BLANK] or present
+    first = labels[present[0]]
+    if not isinstance(first, float) and (others := [r for r in present if labels[r] != first]):
         raise RondelError(
             f"{table.reading.name}, line {table.lines[others[0]]}: the label changes from "
             f"{str(first)!r} to {str(labels[others[0]])!r} within a group; for a label on each "
             "row use tag, or for a number regress --per-frame"
         )
-    return labels[known[-1]]
+    return labels[present[-1]]
 
 
 def _note_changing_labels(
@@ -281,7 +280,7 @@ def _channels(sequences: list[Floats]) -> list[str]:
 def _with_labels(
     unlabelled: Examples[Input, None], labels: Sequence[Label | None] | None
 ) -> Examples[Input, Label]:
-    """Without the examples that have none, unless no labels were read."""
+    """Attaches the labels, if any were read, and drops the examples that have none."""
     examples = cast(Examples[Input, Label], unlabelled)
     if labels is None:
         return examples

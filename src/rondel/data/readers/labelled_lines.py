@@ -24,7 +24,7 @@ Line = tuple[int, str]
 def read_labelled_lines(
     piece: Piece, reading: Reading, options: Options, known: Known, labelled: bool, takes_sets: bool
 ) -> Table | None:
-    """None if the text is some other kind of table."""
+    """Returns a table of labels and texts, or None if the text is some other kind of table."""
     head = [line for _, line in _lines(piece, options, _LOOKED_AT)]
     if not head or options.separator or piece.layouts:
         return None
@@ -84,7 +84,7 @@ def _is_fasttext(head: list[str], known: Known) -> bool:
 
 
 def _starts_with_labels(head: Sequence[str], name: str, known: Known, labelled: bool) -> bool:
-    """The lines are no table, and their first words are a model's classes, or few, or numbers."""
+    """Returns whether lines that are no table start with known classes, few words or numbers."""
     firsts = Counter(line.split(None, 1)[0] for line in head)
     if not mostly(map(_continues_in_words, head)) or mostly("\t" in line for line in head):
         return False

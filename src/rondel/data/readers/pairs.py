@@ -49,19 +49,21 @@ class Pairs(Generic[Input]):
 
     def digest(self) -> str:
         digest = hashlib.sha256(repr(self.references).encode())
-        for given in self.inputs:
-            content = given.read_bytes() if isinstance(given, Path) else np.asarray(given).tobytes()
+        for source in self.inputs:
+            content = (
+                source.read_bytes() if isinstance(source, Path) else np.asarray(source).tobytes()
+            )
             digest.update(content + b"\n")
         return digest.hexdigest()
 
     def summary(self) -> str:
         choices = self.reading.choices
-        found = counted(len(self), "pair")
+        text = counted(len(self), "pair")
         if self.images:
-            found = f"{counted(len(self), 'image')} with {counted(len(self.texts), 'caption')}"
+            text = f"{counted(len(self), 'image')} with {counted(len(self.texts), 'caption')}"
         if "target" in choices:
-            found += f"; source {choices['source']!r}; target {choices['target'][0]!r}"
-        return found
+            text += f"; source {choices['source']!r}; target {choices['target'][0]!r}"
+        return text
 
     def preview(self) -> dict[str, object]:
         shown = zip(map(str, (self.images or self.inputs)[:5]), self.references, strict=False)
@@ -102,7 +104,7 @@ def remember(table: Table, source: Column, target: Column) -> tuple[Column, Colu
 
 
 def _columns(table: Table) -> tuple[Column, Column]:
-    """Of two columns of text whose names say nothing, the first is the source."""
+    """Returns the source and the target, by their names or else by their order."""
     options = table.options
     source = table.find("source", options.source) if options.source else None
     target = table.find("target", options.target[0]) if options.target else None
@@ -121,7 +123,7 @@ def _columns(table: Table) -> tuple[Column, Column]:
 
 
 def _aligned(source: Source, options: Options, labelled: bool) -> Table | None:
-    """Files with a text on each line, named by their stem or by the first of them."""
+    """Reads files with a text on each line, named by their stem or by the first of them."""
     if not isinstance(source, str | Path | Piece):
         return None
     path = source.path if isinstance(source, Piece) else Path(source).expanduser()

@@ -19,7 +19,7 @@ _LOOKED_AT = 200  # rows
 
 
 def read_sentences(table: Table, options: Options, labelled: bool) -> Tagged[list[str]] | None:
-    """None if a row is one word, or one frame."""
+    """Returns the tagged sentences, or None if a row is one word, or one frame."""
     if options.features or options.group:
         return None
     lists = [c for c in table.columns if _is_listed(c) or c.words > 1.5 or _has_commas(c)]
@@ -37,7 +37,7 @@ def read_sentences(table: Table, options: Options, labelled: bool) -> Tagged[lis
     table.reading.form += "; a sentence a row"
 
     def as_cell(answer: Sequence[str]) -> object:
-        """In the form of the words."""
+        """Returns the tags in the form that the words have."""
         if not _is_listed(text):
             return " ".join(answer)
         return as_text(answer) if table.frame is None else answer
@@ -66,7 +66,7 @@ def _has_commas(column: Column) -> bool:
 
 
 def _items(column: Column, cells: Sequence[str]) -> list[list[str]]:
-    """Lists as JSON, Python or NumPy prints them; or words with spaces between them."""
+    """Splits lists as JSON, Python or NumPy prints them, or words with spaces between them."""
     return list(map(_list_items, cells)) if _is_listed(column) else [cell.split() for cell in cells]
 
 
@@ -86,7 +86,7 @@ def _unquoted(item: str) -> str:
 
 
 def _guess_words(lists: list[Column]) -> Column | None:
-    """By its name, or else by having the most different items."""
+    """Returns the column with a telling name, or else with the most different items."""
     lists = [c for c in lists if c.kind == "text" and not (_is_listed(c) and is_array(c))]
     lists = [c for c in lists if c.called(column_names.WORD)] or lists
     return max(
@@ -95,7 +95,7 @@ def _guess_words(lists: list[Column]) -> Column | None:
 
 
 def _matching(column: Column, words: list[list[str]]) -> list[list[str]]:
-    """Its items for so many rows, parted by spaces or by commas: whichever fits the words."""
+    """Returns the items beside these sentences, split at spaces or commas: whichever fits."""
     cells = column.cells[: len(words)]
     ways = [_items(column, cells), [cell.replace(",", " ").split() for cell in cells]]
     return max(ways, key=lambda rows: _agreeing(rows, words))
@@ -119,16 +119,16 @@ def _label(table: Table, options: Options, lists: list[Column], text: Column) ->
 
 
 def _tags(table: Table, label: Column, words: list[list[str]]) -> list[list[str | None]]:
-    found = _matching(label, words)
-    for line, tags, sentence in zip(table.lines, found, words, strict=True):
+    rows = _matching(label, words)
+    for line, tags, sentence in zip(table.lines, rows, words, strict=True):
         if tags and len(tags) != len(sentence):
             raise RondelError(
                 f"{table.reading.name}, line {line}: {len(sentence)} words have {len(tags)} tags"
             )
     table.note(
-        "sentences with no tags, read but not scored", (i for i, t in enumerate(found) if not t)
+        "sentences with no tags, read but not scored", (i for i, t in enumerate(rows) if not t)
     )
     return [
         [tag or None for tag in tags or [""] * len(row)]
-        for tags, row in zip(found, words, strict=True)
+        for tags, row in zip(rows, words, strict=True)
     ]

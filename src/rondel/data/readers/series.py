@@ -51,7 +51,7 @@ class Series(NamedTuple):
         return self.start + len(self.values)
 
     def last(self, targets: int) -> int:
-        """The step after the last one at which any of the first `targets` columns has a value."""
+        """Returns the step after the last value in any of the first `targets` columns."""
         filled = np.flatnonzero(~np.isnan(self.values[:, :targets]).all(1))
         return self.start + (int(filled[-1]) + 1 if len(filled) else 0)
 
@@ -84,19 +84,19 @@ class SeriesSet:
         return dataclasses.replace(self, series=series)
 
     def local_times(self, numbers: ArrayLike) -> Moments:
-        """What the clock on the wall shows at these steps."""
+        """Returns the wall-clock times of these steps."""
         times = self.calendar.times(np.asarray(numbers, np.int64))
         if self.calendar.wall:
             return np.add(times, np.timedelta64(self.calendar.offset or 0, "s"))
         return self.zone.local(times.astype("datetime64[us]")) if self.zone else times
 
     def written_times(self, numbers: ArrayLike) -> Moments:
-        """The local times, or weeks such as 202401 where the data has those."""
+        """Returns the local times, or weeks such as 202401 where the data has those."""
         times = self.local_times(numbers)
         return to_year_weeks(times.astype("datetime64[us]")) if self.year_weeks else times
 
     def dated(self, numbers: Integers) -> "Index":
-        """The times of these steps, with the data's zone if it has one."""
+        """Returns the times of these steps, with the data's zone if it has one."""
         import pandas as pd
 
         if self.zone is None:
@@ -136,36 +136,40 @@ class SeriesSet:
         return (
             f"{counted(self.rows, 'row')}{groups}, one every {about['frequency']} from "
             f"{about['start']} to {about['end']}"
-        ) + "".join(f"; {role} {', '.join(map(repr, own))}" for role, own in roles.items() if own)
+        ) + "".join(
+            f"; {role} {', '.join(map(repr, names))}" for role, names in roles.items() if names
+        )
 
 
 def read_series(source: Source, options: Options, labelled: bool, known: Known) -> SeriesSet:
     table = read_upright(source, options)
     options = table.options
     groups = named(table, options, "group")
-    given = [c for option in ("target", "features", "known") for c in named(table, options, option)]
-    rows = sorted_rows(table, groups, given, known)
+    chosen = [
+        c for option in ("target", "features", "known") for c in named(table, options, option)
+    ]
+    rows = sorted_rows(table, groups, chosen, known)
     parts = list(rows.parts.values())
     taken = dict.fromkeys(rows.timing.columns, "time") | dict.fromkeys(groups, "group")
     columns = choose_columns(table, options, taken, parts)
     ahead = np.isin(np.arange(len(table)), rows_ahead(columns.targets, parts))
     values, categories = read_values(table, columns, known.categories, ahead)
-    for column, own in zip(columns.every, values.T, strict=True):
+    for column, column_values in zip(columns.every, values.T, strict=True):
         needed = column in columns.targets or (column in columns.known and not options.of_model)
-        if needed and np.isnan(own).all():
+        if needed and np.isnan(column_values).all():
             raise RondelError(
                 f"--{'known' if column in columns.known else 'target'}: column {column.name!r} of "
                 f"{table.reading.name} holds no numbers"
             )
     calendar = calendar_of(table, rows, known.calendar)
     rows = while_open(table, rows, calendar)
-    found = _series_set(table, rows, calendar, columns, values, categories)
-    _record_choices(found, options)
-    return found
+    data = _series_set(table, rows, calendar, columns, values, categories)
+    _record_choices(data, options)
+    return data
 
 
 def read_future(source: Source, options: Options, known: Known) -> SeriesSet:
-    """The future values of a model's known columns, on the steps of `known.calendar`. Its other
+    """Reads the future of a model's known columns, on the steps of `known.calendar`. Its other
     columns are NaN where the table lacks them. With no column of groups, its one series is ""."""
     table = read_table(source, options)
     grouped = any(table.lookup(name) for name in each(options.group))
@@ -203,7 +207,7 @@ def _series_set(
         for key, part in rows.parts.items()
     }
     first_other, first_known = len(columns.targets), len(names) - len(columns.known)
-    found = SeriesSet(
+    data = SeriesSet(
         table.reading,
         rows.timing.clock.on(calendar),
         series,
@@ -217,8 +221,8 @@ def _series_set(
         groups=list(map(table.reference, rows.groups)),
     )
     absent = np.concatenate([_absent_steps(numbers[part]) for part in parts])
-    table.reading.note("absent times, read as missing", found.written_times(absent), "time", iso)
-    return found
+    table.reading.note("absent times, read as missing", data.written_times(absent), "time", iso)
+    return data
 
 
 def _absent_steps(numbers: Integers) -> Integers:

@@ -58,12 +58,12 @@ class LabelSets(Examples[Input, LabelSet]):
 def label_separator(options: Options) -> str:
     if options.label_separator == "":
         raise RondelError("--label-separator is empty; give a mark such as , or | or space")
-    given = options.label_separator or ","
-    return _NAMED.get(given, given)
+    separator = options.label_separator or ","
+    return _NAMED.get(separator, separator)
 
 
 def read_sets(table: Table, columns: Sequence[Column]) -> list[LabelSet | None]:
-    """None for a row of whose labels nothing is known."""
+    """Returns each row's labels, or None for a row of whose labels nothing is known."""
     table.reading.choices["label_separator"] = table.options.label_separator or ","
     return _from_columns(table, columns) if len(columns) > 1 else _from_cells(table, columns[0])
 
@@ -86,13 +86,13 @@ def _from_cells(table: Table, column: Column) -> list[LabelSet | None]:
     if not (spelt or table.options.of_model):
         raise RondelError(f"{table.reading.name}: column {column.name!r} holds no labels")
     _check_names([name for name in spelt.values() if name], separator)
-    if not table.options.of_model and all(len(own) < 2 for own in parts.values()):
+    if not table.options.of_model and all(len(names) < 2 for names in parts.values()):
         table.reading.notes.append(
             f"no cell of {column.name!r} has two labels with {separator!r} between them"
         )
     sets = {
-        cell: LabelSet(tuple(sorted({spelt[p] or p for p in own})), blank=not cell.strip())
-        for cell, own in parts.items()
+        cell: LabelSet(tuple(sorted({spelt[p] or p for p in names})), blank=not cell.strip())
+        for cell, names in parts.items()
         if cell not in unknown
     }
     blanks = (row for row, cell in enumerate(column.cells) if not cell.strip())
@@ -173,9 +173,9 @@ def note_joined_labels(table: Table, column: Column) -> None:
     cells = {cell.strip() for cell in column.cells} - {""}
     for separator in ",;|+/& ":
         parts = {cell: set(_split(cell, separator)) for cell in cells}
-        joined = [cell for cell, own in parts.items() if len(own) > 1]
+        joined = [cell for cell, names in parts.items() if len(names) > 1]
         if separator in ",;|":
-            uses = Counter(part for own in parts.values() for part in own)
+            uses = Counter(part for names in parts.values() for part in names)
             shared = {part for part, count in uses.items() if count > 1}
         else:  # "very good" and "sport/golf" are single classes
             shared = cells

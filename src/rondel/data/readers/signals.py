@@ -53,7 +53,7 @@ class Signals(Examples[Floats, Floats]):
         return f"{self.group.name} {self.group.cells[self.places[recording].min()].strip()}"
 
     def time_axis(self, recording: int) -> tuple[str, Moments | Floats]:
-        """Its name, and each frame's place on it."""
+        """Returns the time axis's name, and each frame's place on it."""
         rows = self.places[recording]
         if self.clock and (np.diff(self.clock.values[rows]) > 0).all():
             return self.clock.column.name, self.clock.values[rows]
@@ -125,16 +125,16 @@ def _leave_out(roles: Roles, counters: list[Counter]) -> None:
 
 
 def _labels(table: Table, columns: list[Column], needed: bool) -> Floats:
-    """[rows, labels]"""
-    found = np.full((len(table), len(columns)), np.nan)
+    """Returns [rows, labels], with NaN where one is missing."""
+    values = np.full((len(table), len(columns)), np.nan)
     for place, column in enumerate(columns):
         if column.kind == "number":
-            found[:, place] = table.numbers(column, excused=np.ones(len(table), bool))
+            values[:, place] = table.numbers(column, excused=np.ones(len(table), bool))
         elif needed and column.kind != "empty":
             raise RondelError(f"--label: column {column.name!r} does not hold numbers; try tag")
         if needed:
-            absent = np.flatnonzero(np.isnan(found[:, place])).tolist()
+            absent = np.flatnonzero(np.isnan(values[:, place])).tolist()
             table.note(f"frames with no {column.name!r}, read but not scored", absent)
-    if needed and np.isnan(found).all():
+    if needed and np.isnan(values).all():
         raise RondelError(f"{table.reading.name}: column {columns[0].name!r} holds no labels")
-    return found
+    return values

@@ -25,7 +25,7 @@ def is_ts(source: Source) -> TypeGuard[str | Path]:
 
 
 def read_ts(source: str | Path, options: Options, labelled: bool) -> tuple[Table, list[Floats]]:
-    """A table of each sequence's number and label, and the sequences as [T, channels]."""
+    """Returns a table of each sequence's number and label, and the sequences as [T, channels]."""
     file = TextFile(existing(source), options.encoding)
     header: dict[str, str] = {}
     sequences: list[Floats] = []
@@ -74,7 +74,7 @@ def _sequence(channels: list[str], stamps: list[str], expected: int, place: str)
 
 
 def _steps(stamps: list[str], sizes: list[int], place: str) -> list[Integers]:
-    """Where each channel's values go: a step for each time that any channel has, in their order."""
+    """Returns the steps of each channel's values: one for each time that any channel has."""
     if not stamps:
         return [np.arange(size) for size in sizes]
     numbers, strays = to_numbers(stamps, "point")

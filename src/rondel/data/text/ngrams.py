@@ -31,24 +31,24 @@ class Ngrams(NamedTuple):
 
 
 def ngrams_of(texts: Sequence[str]) -> Iterator[Ngrams]:
-    """A chunk of texts at a time."""
+    """Yields the n-grams of a chunk of texts at a time."""
     for start in range(0, len(texts), _CHUNK):
         lines = [split_text(text, "char") for text in texts[start : start + _CHUNK]]
         padded = [f" {line} " if line else "" for line in lines]
         letters = [unicodedata.normalize("NFD", t) if _HANGUL.search(t) else "" for t in padded]
         words = [split_text(line, "word") for line in padded]
-        codes = [zlib.crc32(word.encode(errors="replace")) for own in words for word in own]
-        found = np.concatenate(
+        codes = [zlib.crc32(word.encode(errors="replace")) for tokens in words for word in tokens]
+        keys = np.concatenate(
             [
                 *_runs(0, np.array(codes, np.uint64), words, longest=2),
                 *_runs(1, _code_points(padded), padded, longest=4),
                 *_runs(2, _code_points(letters), letters, longest=5),
             ]
         )
-        found.sort()  # np.unique takes many times as long
-        found = found[np.diff(found, prepend=-1) != 0]
-        counts = np.bincount(found >> _ROW_SHIFT, minlength=len(lines))
-        yield Ngrams(found & ((1 << _ROW_SHIFT) - 1), counts)
+        keys.sort()  # np.unique takes many times as long
+        keys = keys[np.diff(keys, prepend=-1) != 0]
+        counts = np.bincount(keys >> _ROW_SHIFT, minlength=len(lines))
+        yield Ngrams(keys & ((1 << _ROW_SHIFT) - 1), counts)
 
 
 def _code_points(texts: Sequence[str]) -> NDArray[np.uint64]:
@@ -58,7 +58,7 @@ def _code_points(texts: Sequence[str]) -> NDArray[np.uint64]:
 def _runs(
     kind: int, codes: NDArray[np.uint64], texts: Sequence[Sequence[str]], longest: int
 ) -> Iterator[Integers]:
-    """For each length, the keys of the runs of codes inside a text, with its row in front."""
+    """Yields for each length the keys of the runs of codes inside a text, its row in front."""
     rows = np.repeat(np.arange(len(texts)), list(map(len, texts)))
     hashes = np.ones_like(codes)
     for back in range(longest):

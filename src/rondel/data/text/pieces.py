@@ -35,34 +35,34 @@ class Located(NamedTuple):
 
 
 def encode_pieces(table: TokenTable, texts: Sequence[Located]) -> NDArray[np.int32]:
-    """[all tokens, PIECES], filled up with 0. A text is split whole, as its model would split it,
+    """Returns [all tokens, PIECES], padded with 0. A text is split whole, as its model does it,
     so several characters may share a piece."""
     parts = [
         _pieces(table, texts[start : start + _TEXTS_AT_ONCE])
         for start in range(0, len(texts), _TEXTS_AT_ONCE)
     ]
-    found = np.concatenate([np.empty((0, PIECES), np.int32), *parts])
+    pieces = np.concatenate([np.empty((0, PIECES), np.int32), *parts])
     unknown = [table.numbers[name] for name in _UNKNOWN if name in table.numbers]
-    if len(found) >= _ENOUGH_TO_JUDGE and np.isin(found, unknown).any(1).mean() > 0.25:
+    if len(pieces) >= _ENOUGH_TO_JUDGE and np.isin(pieces, unknown).any(1).mean() > 0.25:
         message = (
             "the model of --vectors does not know over a quarter of these tokens; "
             "a multilingual one may suit them better"
         )
         warnings.warn(message, RondelWarning, stacklevel=2)
-    return found
+    return pieces
 
 
 def _pieces(table: TokenTable, texts: Sequence[Located]) -> NDArray[np.int32]:
     # With a space before it, the first word is split like any other.
     spaced = [" " + located.text.encode(errors="replace").decode() for located in texts]
     try:
-        found = table.tokenizer.encode_batch(spaced, add_special_tokens=False)
+        encodings = table.tokenizer.encode_batch(spaced, add_special_tokens=False)
     except Exception as error:  # the library raises nothing narrower
         raise RondelError(f"the tokeniser of --vectors failed: {str(error)[:200]}") from None
     origins = np.cumsum([0, *map(len, spaced)])[:-1]
     tokens = _end_to_end([located.slices for located in texts], origins + 1)
-    pieces = _end_to_end([encoding.offsets for encoding in found], origins)
-    numbers = np.array([number + 1 for encoding in found for number in encoding.ids], np.int32)
+    pieces = _end_to_end([encoding.offsets for encoding in encodings], origins)
+    numbers = np.array([number + 1 for encoding in encodings for number in encoding.ids], np.int32)
     numbers[numbers >= len(table.rows)] = 0  # added tokens that the table lacks
     first = pieces[:, 1].searchsorted(tokens[:, 0], "right")
     stop = pieces[:, 0].searchsorted(tokens[:, 1], "left")
@@ -73,6 +73,6 @@ def _pieces(table: TokenTable, texts: Sequence[Located]) -> NDArray[np.int32]:
 def _end_to_end(
     slices: Sequence[Sequence[tuple[int, int]]], origins: NDArray[np.int64]
 ) -> NDArray[np.int64]:
-    """[all slices, 2], as if the texts were one."""
+    """Returns [all slices, 2], as if the texts were one."""
     flat = np.array(list(itertools.chain.from_iterable(slices)), np.int64).reshape(-1, 2)
     return flat + origins.repeat(list(map(len, slices)))[:, None]

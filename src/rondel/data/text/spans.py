@@ -34,7 +34,7 @@ class Span(NamedTuple):
 
 
 def continues(before: Mark, mark: Mark) -> bool:
-    """Whether `mark` goes on with the span that `before` is in. A bare I goes on with any."""
+    """Returns whether `mark` continues the span that `before` is in. A bare I continues any."""
     return before.role in "BI" and mark.role in "IE" and mark.type in (before.type, "")
 
 
@@ -65,21 +65,21 @@ class Scheme:
         return Mark(_ROLES[place], match["type"] or "") if match and place >= 0 else Mark("O", "")
 
     def spans(self, tags: Tags) -> list[Span]:
-        """As conlleval reads them: a tag that continues nothing starts a span."""
+        """Returns the spans as conlleval reads them: a tag that continues nothing starts a span."""
         marks = {tag: self.mark(tag) for tag in set(tags)}
-        found: list[Span] = []
+        spans: list[Span] = []
         before = Mark("O", "")
         for i, tag in enumerate(tags):
             mark = marks[tag]
             if continues(before, mark):
-                found[-1], mark = found[-1]._replace(end=i + 1), mark._replace(type=before.type)
+                spans[-1], mark = spans[-1]._replace(end=i + 1), mark._replace(type=before.type)
             elif mark.role != "O":
-                found.append(Span(i, i + 1, mark.type))
+                spans.append(Span(i, i + 1, mark.type))
             before = mark
-        return found
+        return spans
 
     def tags(self, spans: Sequence[Span], length: int) -> list[str]:
-        found = [self.outside] * length
+        tags = [self.outside] * length
         starts = {(span.start, span.type) for span in spans}
         ends = {(span.end, span.type) for span in spans}
         for start, end, kind in spans:
@@ -90,8 +90,8 @@ class Scheme:
                 roles[0] = "B"
             if self.rule in ("IOE2", "BIOES") or (self.rule == "IOE1" and (end, kind) in starts):
                 roles[-1] = "S" if roles[-1] == "B" else "E"
-            found[start:end] = [self._spelt(role, kind) for role in roles]
-        return found
+            tags[start:end] = [self._spelt(role, kind) for role in roles]
+        return tags
 
     def _spelt(self, role: str, kind: str) -> str:
         if not self.letters:
@@ -102,7 +102,7 @@ class Scheme:
         return kind + self.separator + letter if self.suffix else letter + self.separator + kind
 
     def fit(self, labels: Sequence[Tags]) -> float:
-        """The share of spans that are tagged as this scheme would tag them."""
+        """Returns the share of spans that are tagged as this scheme would tag them."""
         right = total = 0
         for tags in labels:
             spans = self.spans(tags)
@@ -116,7 +116,7 @@ class Scheme:
         return right / total if total else 1.0
 
     def of_file(self, labels: Sequence[Tags]) -> "Scheme":
-        """This one, unless these tags clearly follow another."""
+        """Returns this scheme, unless these tags clearly follow another."""
         if not self.marks_spans:
             return self
         sample, other = _sample(labels), detect(labels, bare_types=True)
@@ -128,7 +128,7 @@ class Scheme:
         return other if (other.letters and not self.letters) or self.fit(sample) < _FITS else self
 
     def converted(self, tags: Tags, other: "Scheme") -> list[str | None]:
-        """The same spans in another scheme."""
+        """Returns the tags of the same spans in another scheme."""
         if other == self:
             return list(tags)
         written = other.tags(self.spans(tags), len(tags))
@@ -191,7 +191,7 @@ def _with_rule(spelt: Scheme, seen: set[str], labels: Sequence[Tags], typed: boo
 
 
 def _rules(roles: set[str]) -> list[Rule]:
-    """Those that use these roles."""
+    """Returns the rules that use these roles."""
     if roles == {"I"}:
         return ["IO"]
     if roles <= {"B", "I"}:

@@ -101,7 +101,7 @@ class Splitter:
             first = last + 1
 
     def _is_whole(self, token: str) -> bool:
-        """Such as Mr. and :-), but not a word from which training once forgot to part a mark."""
+        """Accepts Mr. and :-), but not a word from which training once forgot to part a mark."""
         count = self._count(token.replace("’", "'")) or self._count(token)
         if count < 2 or any(map(str.isspace, token)):
             return False
@@ -110,7 +110,7 @@ class Splitter:
         return len(bare) < 2 or bare == token or count >= self._count(bare)
 
     def _without_clitic(self, word: str, start: int) -> Iterator[Token]:
-        """As John 's and do n't, if training has those."""
+        """Splits a word as in John 's and do n't, if training has those."""
         plain = word if self._count(word) else word.replace("’", "'")
         clitic = _CLITIC.search(plain)
         if clitic and self._count(clitic[0]) > self._count(plain):

@@ -75,12 +75,14 @@ class Subwords:
         self._tokenizer = _tokenizer(models.BPE(numbers, merges, unk_token=_UNKNOWN))
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return [found.ids for found in self._tokenizer.encode_batch(_tidy(texts))]
+        return [encoding.ids for encoding in self._tokenizer.encode_batch(_tidy(texts))]
 
     def locate(self, texts: Sequence[str]) -> list[Located]:
-        """Where the subwords of `encode` lie."""
-        found = self._tokenizer.encode_batch(texts := _tidy(texts))
-        return [Located(text, own.offsets) for text, own in zip(texts, found, strict=True)]
+        """Returns where the subwords of `encode` lie."""
+        encodings = self._tokenizer.encode_batch(texts := _tidy(texts))
+        return [
+            Located(text, encoding.offsets) for text, encoding in zip(texts, encodings, strict=True)
+        ]
 
     def decode(self, numbers: Sequence[int]) -> str:
         return "".join(self._tokens[number] for number in numbers).replace(SPACE, " ").strip()

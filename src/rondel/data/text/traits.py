@@ -1,4 +1,4 @@
-"""Tokens to numbers, several for each token: itself, and traits that it shares with others.
+"""Tokens to numbers, several for each token: itself, and features that it shares with others.
 
 A network adds up their vectors, so a rare or unseen word still says something.
 """
@@ -15,29 +15,25 @@ from rondel.data.text.pieces import Located
 from rondel.store.vocabulary import Vocabulary, normal
 
 Tokens = Sequence[str]
-_MOST = 40_000  # of a trait's values
+_MOST = 40_000  # of a feature's values
 _WORD = re.compile(r"[^\s!-/:-@\[-`{-~‐-⯿　-〿\U0001f000-\U0001faff]+|\S")
 
 
+def _character_class(char: str) -> str:
+    if char.isdigit():
+        return "9"
+    if char.isupper():
+        return "X"
+    if char.islower():
+        return "x"
+    return "가" if char.isalpha() else char
+
+
 def _shape(word: str) -> str:
-    """Xxx for a capitalised word, 999 for a number."""
-    marks = (
-        "9"
-        if c.isdigit()
-        else "X"
-        if c.isupper()
-        else "x"
-        if c.islower()
-        else "가"
-        if c.isalpha()
-        else c
-        for c in word
-    )
+    """Returns a word's shape, such as Xxx for a capitalised word and 993 for three digits."""
+    runs = itertools.groupby(map(_character_class, word))
     digits = str(min(len(word), 12)) if word.isdigit() else ""
-    return (
-        "".join(mark * min(len(list(run)), 2) for mark, run in itertools.groupby(marks))[:8]
-        + digits
-    )
+    return "".join(mark * min(len(list(run)), 2) for mark, run in runs)[:8] + digits
 
 
 def _each(function: Callable[[str], str]) -> Callable[[Tokens], Tokens]:
@@ -45,7 +41,7 @@ def _each(function: Callable[[str], str]) -> Callable[[Tokens], Tokens]:
 
 
 def _runs(size: int) -> Callable[[Tokens], Tokens]:
-    """Each character with those before it."""
+    """Returns the feature that is each character with those before it."""
 
     def runs(tokens: Tokens) -> Tokens:
         text = " " * (size - 1) + "".join(tokens)
@@ -54,7 +50,7 @@ def _runs(size: int) -> Callable[[Tokens], Tokens]:
     return runs
 
 
-TRAITS: dict[str, Callable[[Tokens], Tokens]] = {
+FEATURES: dict[str, Callable[[Tokens], Tokens]] = {
     "char": lambda tokens: tokens,
     "pair": _runs(2),
     "triple": _runs(3),
@@ -68,45 +64,45 @@ TRAITS_OF = {"char": ("char", "pair", "triple"), "word": ("word", "prefix", "suf
 
 
 def split_text(text: str, kind: str) -> Tokens:
-    """Into lower-case characters, or into words and single marks."""
+    """Splits a text into lower-case characters, or into words and single marks."""
     return " ".join(normal(text).lower().split()) if kind == "char" else _WORD.findall(normal(text))
 
 
 def locate(text: str, kind: str) -> Located:
-    """Where the tokens of `split_text` lie."""
+    """Returns where the tokens of `split_text` lie."""
     if kind == "char":
         return Located.joining(split_text(text, kind), "")
     return Located(text := normal(text), [word.span() for word in _WORD.finditer(text)])
 
 
 def fit_traits(
-    sequences: Sequence[Tokens], traits: Sequence[str], least: int
+    sequences: Sequence[Tokens], features: Sequence[str], least: int
 ) -> dict[str, Vocabulary]:
-    """Values of the first trait must occur `least` times, and those of the others twice."""
+    """Values of the first feature must occur `least` times, and those of the others twice."""
     return {
-        trait: Vocabulary.fit_shared(
-            trait, sequences, TRAITS[trait], _MOST, least if trait == traits[0] else 2
+        feature: Vocabulary.fit_shared(
+            feature, sequences, FEATURES[feature], _MOST, least if feature == features[0] else 2
         )
-        for trait in traits
+        for feature in features
     }
 
 
 def encode_traits(
     sequences: Sequence[Tokens], vocabularies: Mapping[str, Vocabulary]
 ) -> NDArray[np.int32]:
-    """[all tokens, traits]."""
+    """Returns the tokens' numbers as [all tokens, features]."""
     columns = [
         np.array(
-            vocabulary.encode(itertools.chain.from_iterable(map(TRAITS[trait], sequences))),
+            vocabulary.encode(itertools.chain.from_iterable(map(FEATURES[feature], sequences))),
             np.int32,
         )
-        for trait, vocabulary in vocabularies.items()
+        for feature, vocabulary in vocabularies.items()
     ]
     return np.stack(columns, 1)
 
 
 def default_tokens(texts: Sequence[str]) -> str:
-    """Words where spaces part them, as in English; characters or subwords elsewhere."""
+    """Chooses words where spaces part them, as in English, and else characters or subwords."""
     sample = texts[:: max(1, len(texts) // 500)]
     letters = [c for text in sample for c in text[:500] if c.isalpha()]
     wide = sum("฀" <= c <= "ᇿ" or c >= "⺀" for c in letters) > 0.3 * len(letters)

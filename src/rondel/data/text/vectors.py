@@ -54,22 +54,22 @@ def vector_size(path: str | Path) -> int:
 
 
 def read_vectors(path: str | Path, wanted: Container[str] | None) -> dict[str, Floats32]:
-    """Those of the wanted lower-case words, or of the first ones. The first spelling wins."""
-    size, found, broken = vector_size(path), {}, []
+    """Reads the vectors of the wanted lower-case words, or the first. The first spelling wins."""
+    size, vectors, broken = vector_size(path), {}, []
     with contextlib.closing(_entries(existing(path))) as entries:
         for place, spelt, numbers in itertools.islice(entries, _FIRST if wanted is None else None):
             word = normal(spelt).lower()
             phrase = isinstance(numbers, str) and numbers.count(" ") >= size
             if _BROKEN in word:
                 broken.append(place)
-            elif (wanted is None or word in wanted) and word not in found and not phrase:
-                found[word] = _vector(numbers, size, f"{path}, {place}")
+            elif (wanted is None or word in wanted) and word not in vectors and not phrase:
+                vectors[word] = _vector(numbers, size, f"{path}, {place}")
     if broken and wanted is not None:
         message = f"{path}: words with a broken character skipped: {len(broken):,} ({broken[0]})"
         warnings.warn(message, RondelWarning, stacklevel=2)
-    if not found:
+    if not vectors:
         raise RondelError(f"--vectors: {path} has none of the training data's words")
-    return found
+    return vectors
 
 
 def _vector(numbers: str | bytes, size: int, place: str) -> Floats32:
@@ -108,7 +108,7 @@ def _is_binary(line: bytes, size: int) -> bool:
 
 
 def _binary_entries(file: io.BufferedIOBase, size: int) -> Iterator[_Entry]:
-    """Each is a word, a space and the floats, and perhaps a line end."""
+    """Yields the entries. Each is a word, a space and the floats, and perhaps a line end."""
     rest, start = b"", 0
     for number in itertools.count(1):
         if len(rest) - start < _LONGEST_WORD + 4 * size:
