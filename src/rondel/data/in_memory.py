@@ -209,7 +209,11 @@ def _examples(task: str, x: Rows, y: Rows, options: Options) -> Converted:
     labels, options, label_type = _labels(task, y, options)
     if isinstance(x, pd.DataFrame) and _is_matrix_of_features(x, options):
         real = not any(map(pd.api.types.is_complex_dtype, x.dtypes))
-        x = pd.Series(list(x.to_numpy(np.float64) if real else _numbers(x, "X")), dtype=object)
+        (matrix,) = _without_marks([x.to_numpy(np.float64) if real else _numbers(x, "X")], options)
+        if not matrix.size:
+            raise RondelError(f"X has no features: its shape is {list(matrix.shape)}")
+        rows = NumericExamples(list(matrix[:, None]), True, labels)
+        return Converted(rows, options, None, label_type)
     if isinstance(x, pd.Series):
         if not any(isinstance(cell, str) for cell in x):
             return Converted(_numeric(x, labels, options), options, None, label_type)
