@@ -1,14 +1,16 @@
-"""Arrays and lists, as the sources that readers take; and the types of labels, there and back."""
+"""Converts arrays, lists and pandas objects to the sources that readers take."""
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence, Sized
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from rondel.arrays import Floats
+from rondel.data.label_types import label_type_of
+from rondel.data.label_types import typed_column as typed_column
 from rondel.data.tables.load import as_text
 from rondel.data.tables.numbers import to_number
 from rondel.data.tables.source import NumericExamples, Source
@@ -16,12 +18,9 @@ from rondel.errors import RondelError, RondelWarning
 from rondel.options import Options, each, first
 from rondel.store.label_type import LabelType
 
-_KINDS: dict[str, LabelType] = {
-    "integer": LabelType("integer"),
-    "floating": LabelType("number"),
-    "mixed-integer-float": LabelType("number"),
-    "boolean": LabelType("boolean"),
-}
+Rows: TypeAlias = pd.Series | pd.DataFrame  # one for each example
+Steps: TypeAlias = Sequence[object] | NDArray[np.generic]
+
 _SEPARATORS = ",;|\t"
 
 
@@ -31,68 +30,82 @@ class Converted(NamedTuple):
     weights: Floats | None = None
     label_type: LabelType | None = None  # where no single column shows it
 
+    def label_type_in(self, column: object) -> LabelType | None:
+        """Returns the type of the labels, which the reader took from this column."""
+        table = self.source.labels if isinstance(self.source, NumericExamples) else self.source
+        columns = table.items() if isinstance(table, pd.DataFrame) else []
+        types = (label_type_of(cells) for name, cells in columns if str(name).strip() == column)
+        return self.label_type or next(types, None)
 
-def converted(task: str, given: object, options: Options) -> Converted:
-    """Of `(X, y)`, `(X, y, weights)`, or the values of series. Tables stay as they are."""
-    if isinstance(given, pd.Series):
-        return _series(task, given, options)
-    if isinstance(given, pd.DataFrame):
-        return Converted(_with_names_of_model(given, options), options)
-    if task == "forecast" and not isinstance(given, tuple):
-        values = _numbers(given, "the series")
-        if values.ndim not in (1, 2):
-            raise RondelError(
-                f"expected a series of [steps] or [steps, series], got {values.shape}"
-            )
-        table = pd.DataFrame(values)
-        named = options.target if len(options.target or []) == table.shape[1] else None
-        return Converted(
-            table.set_axis(named or _numbered("series", table.shape[1]), axis=1), options
-        )
+
+def converted(task: str, data: object, options: Options) -> Converted:
+    """Converts `(X, y)`, `(X, y, weights)` or the values of series. Tables stay as they are."""
+    if isinstance(data, pd.Series):
+        return _series(task, data, options)
+    if isinstance(data, pd.DataFrame):
+        return Converted(_with_names_of_model(data, options), options)
+    if task == "forecast" and not isinstance(data, tuple):
+        return Converted(_series_table(data, options), options)
     if task not in ("classify", "regress", "tag", "translate"):
         wanted = "a Series, a DataFrame or an array" if task == "forecast" else "a file"
-        raise RondelError(f"{task} takes {wanted}, not a {type(given).__name__}")
-    if not isinstance(given, tuple) or len(given) not in (2, 3):
+        raise RondelError(f"{task} takes {wanted}, not a {type(data).__name__}")
+    x, y, *weights = _parts(task, data)
+    if task in ("translate", "tag") or options.per_frame:
+        if weights:
+            raise RondelError("weights are for one answer an example: classify and regress")
+        return _pairs(x, y, options) if task == "translate" else _steps(task, x, y, options)
+    return _weighted(task, x, y, weights[0], options) if weights else _examples(task, x, y, options)
+
+
+def _series_table(series: object, options: Options) -> pd.DataFrame:
+    values = _numbers(series, "the series")
+    if values.ndim not in (1, 2):
+        raise RondelError(f"expected a series of [steps] or [steps, series], got {values.shape}")
+    table = pd.DataFrame(values)
+    names = options.target if len(options.target or []) == table.shape[1] else None
+    return table.set_axis(names or _numbered("series", table.shape[1]), axis=1)
+
+
+def _parts(task: str, data: object) -> list[Rows]:
+    """Returns X, y and any weights, each with a row for each example."""
+    if not isinstance(data, tuple) or len(data) not in (2, 3):
         raise RondelError(
             f"{task} takes a file, a DataFrame, or inputs and labels as a pair (X, y)"
         )
-    given = given[:2] if given[2:] and given[2] is None else given
-    x, y, *more = (
-        _listed(part, name) for part, name in zip(given, ("X", "y", "weights"), strict=False)
-    )
-    sizes = [len(part) for part in (x, y, *more)]
+    names = ("X", "y") if data[-1] is None else ("X", "y", "weights")
+    parts = [_listed(part, name) for part, name in zip(data, names, strict=False)]
+    sizes = list(map(len, parts))
     if len(set(sizes)) > 1 or not sizes[0]:
         raise RondelError(f"X and y need an entry for each example; their lengths are {sizes}")
-    if task == "translate" or task == "tag" or options.per_frame:
-        if more:
-            raise RondelError("weights are for one answer an example: classify and regress")
-        return _pairs(x, y, options) if task == "translate" else _steps(task, x, y, options)
-    if not more:
-        return _examples(task, x, y, options)
-    weights = _numbers(more[0], "weights")
+    return parts
+
+
+def _weighted(task: str, x: Rows, y: Rows, sample_weight: Rows, options: Options) -> Converted:
+    """Drops the examples of weight 0, and scales the others' weights to a mean of 1."""
+    weights = _numbers(sample_weight, "weights")
     if weights.ndim != 1 or not (np.isfinite(weights).all() and weights.min() >= 0 < weights.max()):
         raise RondelError(
             "weights must be one finite number an example, none negative and not all zero"
         )
     kept = np.flatnonzero(weights)
-    found = _examples(task, x.iloc[kept], y.iloc[kept], options)
-    return found._replace(weights=weights[kept] / weights[kept].mean())
+    examples = _examples(task, x.iloc[kept], y.iloc[kept], options)
+    return examples._replace(weights=weights[kept] / weights[kept].mean())
 
 
-def _series(task: str, given: pd.Series, options: Options) -> Converted:
-    """The values of a series; or examples to predict, whatever their name and index."""
-    if task == "forecast" and given.index.inferred_type in ("date", "datetime"):
-        return Converted(given.set_axis(pd.to_datetime(given.index)), options)
+def _series(task: str, series: pd.Series, options: Options) -> Converted:
+    """Converts the values of a series, or examples to predict, whatever their name and index."""
+    if task == "forecast" and series.index.inferred_type in ("date", "datetime"):
+        return Converted(series.set_axis(pd.to_datetime(series.index)), options)
     if task in ("classify", "regress") and options.of_model:
-        if options.text and any(given.index.names) and options.text not in given.index.names:
-            return Converted(given.to_frame(options.text), options)
-        if not (options.text or options.features) and len(given) and all(map(_is_several, given)):
-            return Converted(given.to_frame("sequence"), options.but(features=["sequence"]))
-    return Converted(given, options)
+        if options.text and any(series.index.names) and options.text not in series.index.names:
+            return Converted(series.to_frame(options.text), options)
+        if not (options.text or options.features) and len(series) and all(map(_is_several, series)):
+            return Converted(series.to_frame("sequence"), options.but(features=["sequence"]))
+    return Converted(series, options)
 
 
 def _is_bare(table: pd.DataFrame) -> bool:
-    """Whether its columns have no names, as those of an array."""
+    """Returns whether the columns have no names, like those of an array."""
     return isinstance(table.columns, pd.RangeIndex) or list(table) == list(range(table.shape[1]))
 
 
@@ -111,33 +124,33 @@ def _with_names_of_model(table: pd.DataFrame, options: Options) -> pd.DataFrame:
     return named if read and set(read) <= set(named.columns) else table
 
 
-def to_predict(given: Iterable[object], options: Options) -> list[object] | pd.DataFrame:
-    """A table, where a model's columns must be found or its words numbered; or else examples."""
-    examples = list(given := cast(Iterable[object], plain(given)))
-    worded = isinstance(given, np.ndarray) and given.dtype.kind in "OUV"
-    rows = worded and (np.ndim(cast(NDArray[np.generic], given)) == 2 or not options.text)
-    chosen = any(name.startswith("column ") for name in options.features or [])
-    if examples and (
-        chosen or ((options.features or options.text) and rows) or _is_record(examples[0])
-    ):
-        table = _listed(given, "X")
+def to_predict(inputs: Iterable[object], options: Options) -> list[object] | pd.DataFrame:
+    """Returns a table if a model's columns must be found or words numbered, or else examples."""
+    examples = list(inputs := cast(Iterable[object], plain(inputs)))
+    if examples and (_is_record(examples[0]) or _needs_table(inputs, options)):
+        table = _listed(inputs, "X")
         return table if isinstance(table, pd.DataFrame) else pd.DataFrame(examples)
     if options.text:  # of which a missing one is empty
-        return ["" if pd.api.types.is_scalar(own) and pd.isna(own) else own for own in examples]
-    if options.missing and not any(isinstance(own, str) for own in examples):
-        return [*_without_marks([_numbers(own, "X") for own in examples], options)]
+        return [
+            "" if pd.api.types.is_scalar(example) and pd.isna(example) else example
+            for example in examples
+        ]
+    if options.missing and not any(isinstance(example, str) for example in examples):
+        return [*_without_marks([_numbers(example, "X") for example in examples], options)]
     return examples
 
 
-def label_type_in(given: Converted, column: object) -> LabelType | None:
-    table = given.source.labels if isinstance(given.source, NumericExamples) else given.source
-    columns = table.items() if isinstance(table, pd.DataFrame) else []
-    types = (label_type_of(own) for name, own in columns if str(name).strip() == column)
-    return given.label_type or next(types, None)
+def _needs_table(inputs: Iterable[object], options: Options) -> bool:
+    """Returns whether a model reads chosen columns of an array, or an array's rows hold words."""
+    if any(name.startswith("column ") for name in options.features or []):
+        return True
+    if not isinstance(inputs, np.ndarray) or inputs.dtype.kind not in "OUV":
+        return False
+    return inputs.ndim == 2 if options.text else bool(options.features)
 
 
-def _listed(part: object, name: str) -> pd.Series | pd.DataFrame:
-    """A row for each example, whatever index it had. Arrays of more axes become its cells."""
+def _listed(part: object, name: str) -> Rows:
+    """Returns a row for each example, with a fresh index. Arrays of more axes become cells."""
     if isinstance(part, pd.Series | pd.DataFrame):
         return part.reset_index(drop=True)
     if isinstance(part, pd.Categorical | pd.Index):
@@ -158,14 +171,14 @@ def _listed(part: object, name: str) -> pd.Series | pd.DataFrame:
 
 
 def _is_record(cell: object) -> bool:
-    """A table's row, with names or with both words and numbers."""
+    """Returns whether it is a table's row, with names or with both words and numbers."""
     if not isinstance(cell, list | tuple):
         return isinstance(cell, Mapping)
     return len({isinstance(value, str) for value in cell}) == 2
 
 
 def plain(value: object) -> object:
-    """A tensor as an array, or as a number. What is masked is missing."""
+    """Returns a tensor as an array, or as a number. What is masked is missing."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         numeric = value.dtype.kind == "f"
         value = np.where(value.mask, np.nan, value.data if numeric else value.data.astype(object))
@@ -192,13 +205,15 @@ def _is_several(cell: object) -> bool:
     return isinstance(cell, list | tuple | set | frozenset | np.ndarray)
 
 
-def _examples(
-    task: str, x: pd.Series | pd.DataFrame, y: pd.Series | pd.DataFrame, options: Options
-) -> Converted:
+def _examples(task: str, x: Rows, y: Rows, options: Options) -> Converted:
     labels, options, label_type = _labels(task, y, options)
     if isinstance(x, pd.DataFrame) and _is_matrix_of_features(x, options):
         real = not any(map(pd.api.types.is_complex_dtype, x.dtypes))
-        x = pd.Series(list(x.to_numpy(np.float64) if real else _numbers(x, "X")), dtype=object)
+        (matrix,) = _without_marks([x.to_numpy(np.float64) if real else _numbers(x, "X")], options)
+        if not matrix.size:
+            raise RondelError(f"X has no features: its shape is {list(matrix.shape)}")
+        rows = NumericExamples(list(matrix[:, None]), True, labels)
+        return Converted(rows, options, None, label_type)
     if isinstance(x, pd.Series):
         if not any(isinstance(cell, str) for cell in x):
             return Converted(_numeric(x, labels, options), options, None, label_type)
@@ -210,7 +225,7 @@ def _examples(
 
 
 def _is_matrix_of_features(x: pd.DataFrame, options: Options) -> bool:
-    """Whether it is a bare array whose numbers are all read, and as they are."""
+    """Returns whether it is a bare array whose numbers are all read, and as they are."""
     features = options.features or []
     chosen = len(features) not in (0, x.shape[1]) and not options.of_model
     if chosen or options.categorical or any(name.startswith("column ") for name in features):
@@ -221,38 +236,38 @@ def _is_matrix_of_features(x: pd.DataFrame, options: Options) -> bool:
 def _beside(
     x: pd.DataFrame, labels: pd.DataFrame, options: Options
 ) -> tuple[pd.DataFrame, Options]:
-    """One table. The labels' columns may be called 0, 1, …, so a position in X becomes a name."""
+    """Joins X and y. The labels' columns may be called 0, 1, …, so positions in X become names."""
     x = with_column_names(x)
     if shared := set(x.columns) & set(labels.columns):
         raise RondelError(f"X has a column {shared.pop()!r}, like y; leave the labels out of X")
     if not options.of_model:
         names = [str(name).strip() for name in x.columns]
         at = {str(k + 1): name for k, name in enumerate(names) if str(k + 1) not in names}
-        features, worded = (
-            [at.get(name, name) for name in own or []]
-            for own in (options.features, options.categorical)
+        features, categorical = (
+            [at.get(name, name) for name in chosen or []]
+            for chosen in (options.features, options.categorical)
         )
-        worded += [  # numbers that stand for names
+        categorical += [  # numbers that stand for names
             name
             for name, kind in zip(names, x.dtypes, strict=True)
             if isinstance(kind, pd.CategoricalDtype)
             and pd.api.types.is_numeric_dtype(kind.categories)
             and name in (features or names)
-            and name not in (*worded, *each(options.group))
+            and name not in (*categorical, *each(options.group))
         ]
         text = at.get(options.text or "", options.text)
-        options = options.but(text=text, features=features or None, categorical=worded or None)
+        options = options.but(text=text, features=features or None, categorical=categorical or None)
     return pd.concat([x, labels], axis=1), options
 
 
 def _without_marks(arrays: list[Floats], options: Options) -> list[Floats]:
-    """With NaN for infinity and for the numbers of `missing`, as in a file."""
-    if count := sum(int(np.isinf(own).sum()) for own in arrays):
+    """Returns the arrays with NaN for infinity and for the numbers of `missing`, as in a file."""
+    if count := sum(int(np.isinf(array).sum()) for array in arrays):
         message = f"X: infinite values, read as missing: {count:,}"
         warnings.warn(message, RondelWarning, stacklevel=2)
-    given = (to_number(mark, "point") for mark in options.missing or [])
-    marks = [mark for mark in given if mark is not None] + [np.inf, -np.inf] * bool(count)
-    return [np.where(np.isin(own, marks), np.nan, own) for own in arrays] if marks else arrays
+    numbers = (to_number(mark, "point") for mark in options.missing or [])
+    marks = [mark for mark in numbers if mark is not None] + [np.inf, -np.inf] * bool(count)
+    return [np.where(np.isin(array, marks), np.nan, array) for array in arrays] if marks else arrays
 
 
 def _numeric(x: pd.Series, labels: pd.DataFrame, options: Options) -> NumericExamples:
@@ -260,22 +275,22 @@ def _numeric(x: pd.Series, labels: pd.DataFrame, options: Options) -> NumericExa
     if isinstance(x.iloc[0], list) and any(isinstance(word, str) for word in x.iloc[0]):
         raise RondelError("X holds lists of words; give texts, or a table as a DataFrame")
     arrays = _without_marks([np.atleast_1d(_numbers(cell, "X")) for cell in x], options)
-    rows = arrays[0].ndim == 1 and len({own.shape for own in arrays}) == 1
-    arrays = [own[None] if rows else own[:, None] if own.ndim == 1 else own for own in arrays]
-    for number, own in enumerate(arrays):
-        if own.ndim != 2 or own.shape[1] != arrays[0].shape[1] or not own.shape[1]:
+    rows = arrays[0].ndim == 1 and len({array.shape for array in arrays}) == 1
+    arrays = [
+        array[None] if rows else array[:, None] if array.ndim == 1 else array for array in arrays
+    ]
+    for number, array in enumerate(arrays):
+        if array.ndim != 2 or array.shape[1] != arrays[0].shape[1] or not array.shape[1]:
             raise RondelError(
                 "expected X of [examples, steps, channels], with the same channels in each; "
-                f"X[{number}] has the shape {list(own.shape)}"
+                f"X[{number}] has the shape {list(array.shape)}"
             )
     return NumericExamples(arrays, rows, labels)
 
 
-def _labels(
-    task: str, y: pd.Series | pd.DataFrame, options: Options
-) -> tuple[pd.DataFrame, Options, LabelType | None]:
+def _labels(task: str, y: Rows, options: Options) -> tuple[pd.DataFrame, Options, LabelType | None]:
     if isinstance(y, pd.Series) and len(y) and all(map(_is_several, y)):
-        if any(isinstance(own, np.ndarray) and own.ndim > 1 for own in y):
+        if any(isinstance(row, np.ndarray) and row.ndim > 1 for row in y):
             raise RondelError("y has three axes; for an answer at each step, use tag or per_frame")
         if task == "classify" and not _is_matrix(y):
             return _label_lists(y, options)
@@ -294,62 +309,75 @@ def _labels(
     return (
         y.set_axis(names, axis=1),
         options.but(label=names),
-        _KINDS["integer"] if numbered else None,
+        LabelType("integer") if numbered else None,
     )
 
 
 def _is_matrix(y: pd.Series) -> bool:
-    """Equally long lists of 0 and 1, unless they could only be the classes 0 and 1 themselves."""
-    ordered = not any(isinstance(own, set | frozenset) for own in y)
-    marks = all(value in (0, 1) for own in y for value in own)
+    """Returns whether y is an indicator matrix: equally long, ordered lists of 0 and 1."""
+    ordered = not any(isinstance(row, set | frozenset) for row in y)
+    marks = all(value in (0, 1) for row in y for value in row)
     return ordered and marks and len(set(map(len, y))) == 1
 
 
 def _label_lists(y: pd.Series, options: Options) -> tuple[pd.DataFrame, Options, LabelType | None]:
-    names = {as_text(label) for own in y for label in own}
+    names = {as_text(label) for row in y for label in row}
     free = (mark for mark in _SEPARATORS if not any(mark in name for name in names))
     options = options.otherwise(label_separator=next(free, ","), label="labels")
     if len(each(options.label)) > 1:
         options = options.but(label="labels")
-    cells = y.map(lambda own: str(options.label_separator).join(sorted(map(as_text, own))))
+    cells = y.map(lambda row: str(options.label_separator).join(sorted(map(as_text, row))))
     return cells.to_frame(options.label), options, label_type_of(y)
 
 
-def _pairs(x: pd.Series | pd.DataFrame, y: pd.Series | pd.DataFrame, options: Options) -> Converted:
+def _pairs(x: Rows, y: Rows, options: Options) -> Converted:
     if isinstance(x, pd.DataFrame) or isinstance(y, pd.DataFrame):
         raise RondelError("translate takes two lists of texts")
     table = pd.DataFrame({"source": x, "target": y})
     return Converted(table, options.but(source="source", target=["target"]))
 
 
-def _steps(
-    task: str, x: pd.Series | pd.DataFrame, y: pd.Series | pd.DataFrame, options: Options
-) -> Converted:
-    """Sentences or recordings with a label at each step; or a single recording."""
-    single = isinstance(x, pd.DataFrame) and len(x.select_dtypes("number").columns) > 0
-    single |= isinstance(x, pd.Series) and pd.api.types.is_numeric_dtype(x)
-    single &= task != "tag" or y.ndim == 1 or y.shape[1] == 1  # a step has one tag
+def _steps(task: str, x: Rows, y: Rows, options: Options) -> Converted:
+    """Converts sentences or recordings with a label at each step, or a single recording."""
+    single = _is_one_recording(task, x, y)
     if single and isinstance(x, pd.DataFrame) and not _is_bare(x):
         columns, options, _ = _labels(task, y, options)
         features = [str(name) for name in x.columns if name not in each(options.group)]
         return Converted(*_beside(x, columns, options.otherwise(features=features)))
-    inputs, labels = ([part.to_numpy()] if single else _rows(part) for part in (x, y))
-    inputs, labels = (
-        [own.split() if isinstance(own, str) else own for own in part] for part in (inputs, labels)
-    )
-    for number, (own, answers) in enumerate(zip(inputs, labels, strict=True)):
-        if not (isinstance(own, Sized) and _is_several(answers) and len(own) == len(answers)):
+    inputs, labels = _sequences(x, single), _sequences(y, single)
+    for number, (steps, answers) in enumerate(zip(inputs, labels, strict=True)):
+        if not (isinstance(steps, Sized) and _is_several(answers) and len(steps) == len(answers)):
             raise RondelError(f"y[{number}] must have a label for each step of X[{number}]")
-    flat = _listed([label for own in labels for label in own], "y")
-    if all(isinstance(step, str) for own in inputs for step in own):
+    flat = _listed([label for sequence in labels for label in sequence], "y")
+    if all(isinstance(step, str) for sequence in inputs for step in sequence):
         options = options.otherwise(text="tokens", label="tags")
-        tags = [list(map(as_text, own)) for own in labels]
+        tags = [list(map(as_text, sequence)) for sequence in labels]
         table = pd.DataFrame({options.text: list(map(list, inputs)), options.label: tags})
         return Converted(table, options, None, label_type_of(flat))
-    recordings = pd.Series([_numbers(own, "X").reshape(len(own), -1) for own in inputs])
-    frames = _numeric(recordings, flat, options)
-    values = np.concatenate(frames.inputs)
-    table, options, _ = _labels(task, flat, options)
+    return _frames(task, inputs, flat, options, single)
+
+
+def _is_one_recording(task: str, x: Rows, y: Rows) -> bool:
+    if task == "tag" and y.ndim > 1 and y.shape[1] != 1:  # a step has one tag
+        return False
+    if isinstance(x, pd.DataFrame):
+        return len(x.select_dtypes("number").columns) > 0
+    return bool(pd.api.types.is_numeric_dtype(x))
+
+
+def _sequences(rows: Rows, single: bool) -> list[Steps]:
+    """Returns each sequence's steps. Those of a text are its words."""
+    sequences = [rows.to_numpy()] if single else rows.to_numpy()
+    return [steps.split() if isinstance(steps, str) else steps for steps in sequences]
+
+
+def _frames(
+    task: str, inputs: list[Steps], labels: Rows, options: Options, single: bool
+) -> Converted:
+    """Returns recordings as one table, with a row for each frame and its label."""
+    recordings = pd.Series([_numbers(steps, "X").reshape(len(steps), -1) for steps in inputs])
+    values = np.concatenate(_numeric(recordings, labels, options).inputs)
+    table, options, _ = _labels(task, labels, options)
     options = options.otherwise(features=_numbered("channel", values.shape[1]))
     if len(options.features or []) != values.shape[1]:
         raise RondelError(f"X has {values.shape[1]} channels; expected {options.features}")
@@ -358,28 +386,3 @@ def _steps(
         options = options.otherwise(group="sequence")
         table[first(options.group)] = np.repeat(np.arange(len(inputs)), list(map(len, inputs)))
     return Converted(table, options)
-
-
-def _rows(part: pd.Series | pd.DataFrame) -> list[Sequence[object] | NDArray[np.generic]]:
-    return list(part.to_numpy())
-
-
-def label_type_of(labels: pd.Series) -> LabelType | None:
-    """None for plain texts. The cells may be lists of labels."""
-    if isinstance(labels.dtype, pd.CategoricalDtype):
-        names = labels.cat.categories
-        kind = (label_type_of(pd.Series(names)) or LabelType("text")).kind
-        return LabelType(kind, list(map(as_text, names)), bool(labels.cat.ordered))
-    if labels.dtype == object:
-        labels = labels.map(lambda cell: list(cell) if _is_several(cell) else cell).explode()
-    return _KINDS.get(pd.api.types.infer_dtype(labels.dropna()))
-
-
-def typed_column(names: pd.Series, label_type: LabelType) -> pd.Series:
-    """Of predictions."""
-    values = pd.Series(list(map(label_type.restored, names)), names.index)
-    if label_type.categories is None:
-        return values
-    known = list(map(label_type.restored, label_type.categories))
-    categories = list(dict.fromkeys([*known, *values]))  # a class may have been respelt
-    return values.astype(pd.CategoricalDtype(categories, label_type.ordered))

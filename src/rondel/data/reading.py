@@ -1,17 +1,19 @@
 """How a file was understood: what `preview` shows, and what a model remembers."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from rondel.data.time.calendar import Calendar
 from rondel.store.label_type import LabelType
+
+Place = TypeVar("Place")
 
 _NAMED = 5
 
 
 class Known(NamedTuple):
-    """What a model has learnt, and other data must be read to fit."""
+    """A model's fitted metadata, which other data must be read to fit."""
 
     classes: Sequence[str] = ()
     features: Sequence[str] = ()
@@ -26,19 +28,30 @@ class Known(NamedTuple):
 class Reading:
     name: str
     form: str = ""  # such as "CSV, euc-kr, separator ','"
-    choices: dict[str, str | list[str]] = field(
-        default_factory=dict
-    )  # options that the reader settled
+    choices: dict[str, str | list[str]] = field(default_factory=dict)  # the resolved options
     notes: list[str] = field(default_factory=list)  # what was skipped, repaired or assumed
-    label_type: LabelType | None = None  # of labels that were given in Python
+    label_type: LabelType | None = None  # of labels that came from Python
 
-    def note(self, what: str, places: Iterable[object], unit: str = "line") -> None:
+    def note(
+        self,
+        what: str,
+        places: Iterable[Place],
+        unit: str = "line",
+        show: Callable[[Place], object] = str,
+    ) -> None:
         """Counts the places where `what` was met, if there are any, and names the first few."""
-        found = list(places)
-        if found:
-            first = ", ".join(map(str, found[:_NAMED])) + ", …" * (len(found) > _NAMED)
-            self.notes.append(f"{what}: {len(found):,} ({unit}{'s' * (len(found) > 1)} {first})")
+        listed = list(places)
+        if listed:
+            first = ", ".join(str(show(place)) for place in listed[:_NAMED])
+            first += ", …" * (len(listed) > _NAMED)
+            self.notes.append(f"{what}: {len(listed):,} ({unit}{'s' * (len(listed) > 1)} {first})")
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+
+
+def mostly(conditions: Iterable[object]) -> bool:
+    """Returns whether more than half of the conditions are true."""
+    votes = list(map(bool, conditions))
+    return 2 * sum(votes) > len(votes)

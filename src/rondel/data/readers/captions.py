@@ -38,20 +38,24 @@ def read_captions(source: Source, options: Options, labelled: bool, known: Known
     inputs = _inputs(list(dict.fromkeys(cells)), table.reading, options, path)
     numbers = {name: i for i, name in enumerate(inputs)}
     owners = list(map(numbers.get, cells))
-    found = Pairs(table.reading, list(inputs.values()), [], table, owners, list(inputs))
-    if not labelled:
-        return found
+    pairs = Pairs(table.reading, list(inputs.values()), [], table, owners, list(inputs))
+    return _with_captions(pairs, image, options) if labelled else pairs
+
+
+def _with_captions(pairs: Pairs[Picture], image: Column, options: Options) -> Pairs[Picture]:
+    """Returns the images that have captions, with those as their references."""
+    table = pairs.table
     others = [c for c in table.columns if c is not image and c.kind == "text"]
     caption = table.find("target", options.target[0]) if options.target else None
     _, caption = remember(
         table, image, caption or table.only("target", others, column_names.TEXT, "texts")
     )
     table.note("empty captions skipped", (i for i, c in enumerate(caption.cells) if not c.strip()))
-    found.references = [[] for _ in inputs]
-    for owner, text in zip(owners, caption.cells, strict=True):
+    pairs.references = [[] for _ in pairs.inputs]
+    for owner, text in zip(pairs.owners, caption.cells, strict=True):
         if owner is not None and text.strip():
-            found.references[owner].append(text.strip())
-    return found.take([i for i, captions in enumerate(found.references) if captions])
+            pairs.references[owner].append(text.strip())
+    return pairs.take([i for i, captions in enumerate(pairs.references) if captions])
 
 
 def _listing(path: Path, options: Options) -> tuple[Table, Options]:
@@ -116,7 +120,7 @@ def _located(name: str, flag: str, data: Path | None) -> Path:
 def _inputs(
     wanted: list[str], reading: Reading, options: Options, data: Path | None
 ) -> dict[str, Picture]:
-    """The path or the features of each image that can be had. Its suffix may be left out."""
+    """Returns the path or the features of each readable image. Its suffix may be left out."""
     if bool(options.images) == bool(options.features) or len(options.features or []) > 1:
         raise RondelError("caption needs either --images DIR or --features FILE")
     stored: Mapping[str, Picture]
@@ -132,7 +136,7 @@ def _inputs(
     short: dict[str, list[Picture]] = {}
     for name, picture in known.items():
         short.setdefault(_short(name), []).append(picture)
-    found, missing, corrupt = {}, [], []
+    pictures, missing, corrupt = {}, [], []
     for _, name in watched(enumerate(wanted), "Checking images", lambda at: at[0] / len(wanted)):
         matches = [known[normal(name)]] if normal(name) in known else short.get(_short(name), [])
         if len(matches) != 1:
@@ -140,14 +144,14 @@ def _inputs(
         elif isinstance(matches[0], Path) and not _readable(matches[0]):
             corrupt.append(repr(name))
         else:
-            found[name] = matches[0]
-    if not found:
+            pictures[name] = matches[0]
+    if not pictures:
         raise RondelError(
             f"{reading.name}: none of its images, such as {wanted[0]!r}, can be read from {place}"
         )
     reading.note(f"images skipped, as {place.name} does not have them", missing, "image")
     reading.note("corrupt or oversized images skipped", corrupt, "image")
-    return found
+    return pictures
 
 
 def _short(name: str) -> str:

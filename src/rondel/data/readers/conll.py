@@ -4,7 +4,7 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from conllu.exceptions import ParseException
 from conllu.parser import DEFAULT_FIELDS, parse_id_value
 
 from rondel.data.readers.examples import Tagged
-from rondel.data.reading import Known, Reading
+from rondel.data.reading import Known, Reading, mostly
 from rondel.data.tables import column_names
 from rondel.data.tables.load import TYPED
 from rondel.data.tables.numbers import is_number
@@ -66,55 +66,70 @@ def _fields(line: str, separator: str) -> list[str]:
 def read_conll(
     source: Source, options: Options, labelled: bool, known: Known
 ) -> Tagged[list[str]] | None:
-    """None if the source is some other kind of table."""
+    """Returns the tagged sentences, or None if the source is some other kind of table."""
     if not isinstance(source, str | Path) or options.features or options.separator or options.group:
         return None
     path = existing(source)
-    paths = (
-        [p for p in files_in(path) if p.suffix.lower() in _SUFFIXES] if path.is_dir() else [path]
-    )
-    if not paths or path.suffix.lower() in (*TYPED, ".csv"):
+    files = [TextFile(file, options.encoding) for file in _candidate_files(path)]
+    if not files:
         return None
-    files = [TextFile(file, options.encoding) for file in paths]
     text = "\n\n".join(file.read() for file in files)
     lines = _unquoted(text.split("\n"))
-    head = [
-        line
-        for line in lines[:2000]
-        if line.strip(" \t") and not line.startswith(("#", "-DOCSTART-"))
-    ]
+    head = [line for line in lines[:2000] if not (_ends_sentence(line) or line.startswith("#"))]
     dialect = _dialect(text, head)
-    named = dialect.titles or paths[0].suffix.lower() in _SUFFIXES
-    if 2 * sum(" " in line.partition("\t")[0].strip() for line in head if "\t" in line) > len(head):
-        return None  # a sentence a row
-    if not named and not _looks_like_conll(text, head, dialect, labelled):
+    if not _is_conll(files[0].path, text, head, dialect, labelled):
         return None
-    reading = Reading(str(path), f"CoNLL{'-U' * bool(dialect.titles)}, {files[0].encoding}")
+    universal = bool(dialect.titles)
+    reading = Reading(str(path), f"CoNLL{'-U' * universal}, {files[0].encoding}")
+    table, places = _word_table(lines, dialect, reading, options)
+    word, tag = _roles(table, places, known, labelled, universal)
+    tags = _tags(table, tag, labelled, universal)
+    words = [word.cells[place.start : place.stop] for place in places]
+    labels = [tags[place.start : place.stop] for place in places]
+
+    field = table.columns.index(tag) if tag else None
+    document = Document(lines, [int(line) - 1 for line in table.lines], field, dialect.separator)
+    tag_field = None if field is None else (field, len(table.columns))
+    return Tagged(reading, "words", words, labels, [], table, places, document.with_tags, tag_field)
+
+
+def _candidate_files(path: Path) -> list[Path]:
+    if path.suffix.lower() in (*TYPED, ".csv"):
+        return []
+    return [p for p in files_in(path) if p.suffix.lower() in _SUFFIXES] if path.is_dir() else [path]
+
+
+def _ends_sentence(line: str) -> bool:
+    return not line.strip(" \t") or line.startswith("-DOCSTART-")
+
+
+def _word_table(
+    lines: list[str], dialect: Dialect, reading: Reading, options: Options
+) -> tuple[Table, list[range]]:
+    """Returns a table with a row for each word, and the rows of each sentence."""
     sentences = _sentences(lines, dialect, reading)
     titles = dialect.titles or _take_header(lines, sentences, dialect, options)
     rows = [row for sentence in sentences for row in sentence]
     if not rows:
-        raise RondelError(f"{path} is empty: it holds no words")
+        raise RondelError(f"{reading.name} is empty: it holds no words")
     cells = [_fields(lines[row], dialect.separator) for row in rows]
     columns = [Column(title, [fields[i] for fields in cells]) for i, title in enumerate(titles)]
-    table = Table(reading, columns, [row + 1 for row in rows], options)
     ends = itertools.accumulate(map(len, sentences), initial=0)
-    places = [range(*pair) for pair in itertools.pairwise(ends) if pair[0] < pair[1]]
+    places = [range(start, end) for start, end in itertools.pairwise(ends) if start < end]
+    return Table(reading, columns, [row + 1 for row in rows], options), places
 
-    word, tag = _roles(table, places, known, labelled, universal=bool(dialect.titles))
-    tags: list[str | None] = [None] * len(rows)
-    if tag:
-        tags = [None if dialect.titles and cell == "_" else cell.strip() for cell in tag.cells]
+
+def _tags(table: Table, column: Column | None, labelled: bool, universal: bool) -> list[str | None]:
+    """Returns each word's tag, or None where it has none."""
+    tags: list[str | None] = [None] * len(table)
+    if column:
+        tags = [None if universal and cell == "_" else cell.strip() for cell in column.cells]
     if labelled:
         if not any(tags):
-            raise RondelError(f"{path} has no tags; name their column with --label")
-        absent = (i for i, cell in enumerate(tags) if cell is None)
+            raise RondelError(f"{table.reading.name} has no tags; name their column with --label")
+        absent = (row for row, tag in enumerate(tags) if tag is None)
         table.note("words with no tag, read but not scored", absent)
-    document = Document(lines, rows, columns.index(tag) if tag else None, dialect.separator)
-    words = [word.cells[place.start : place.stop] for place in places]
-    labels = [tags[place.start : place.stop] for place in places]
-    field = None if document.field is None else (document.field, len(columns))
-    return Tagged(reading, "words", words, labels, [], table, places, document.with_tags, field)
+    return tags
 
 
 def _unquoted(lines: list[str]) -> list[str]:
@@ -130,46 +145,49 @@ def _dialect(text: str, head: list[str]) -> Dialect:
         return Dialect("\t", len(titles), titles)
     if _UNIVERSAL.search(text[:1_000_000]):
         return Dialect("\t", len(DEFAULT_FIELDS), DEFAULT_FIELDS)
-    separator = "\t" if 2 * sum("\t" in line for line in head) > len(head) else " "
+    separator = "\t" if mostly("\t" in line for line in head) else " "
     widths = Counter(len(_fields(line, separator)) for line in head)
     return Dialect(separator, max(widths, key=lambda count: widths[count], default=0), ())
 
 
+def _is_conll(path: Path, text: str, head: list[str], dialect: Dialect, labelled: bool) -> bool:
+    if mostly("\t" in line and " " in line.partition("\t")[0].strip() for line in head):
+        return False  # a sentence a row
+    declared = bool(dialect.titles) or path.suffix.lower() in _SUFFIXES
+    return declared or _looks_like_conll(text, head, dialect, labelled)
+
+
 def _looks_like_conll(text: str, head: list[str], dialect: Dialect, labelled: bool) -> bool:
-    """For a file whose suffix does not say so."""
+    """Judges a file whose suffix does not name its format."""
     rows = [_fields(line, dialect.separator) for line in head[:200]]
-
-    def most(found: Iterable[object]) -> bool:
-        return 2 * sum(map(bool, found)) > len(rows)
-
     if not re.search(r"\S[ \t]*\n[ \t]*\n", text) or (labelled and dialect.width < 2):
         return False
-    if most(is_number(fields[-2:][0]) for fields in rows if fields) and not _numbered(rows):
+    if mostly(fields and is_number(fields[-2:][0]) for fields in rows) and not _numbered(rows):
         return False
     if dialect.separator == "\t":
         return True
     if not labelled and not re.search(r"\S[ \t]*\n[ \t]*\S", text):  # sentences, with gaps between
         return False
     even = sum(len(fields) == dialect.width for fields in rows) > 0.9 * len(rows)
-    return (even or labelled) and not most(re.search(r"\w[,;]\S", line) for line in head[:200])
+    return (even or labelled) and not mostly(re.search(r"\w[,;]\S", line) for line in head[:200])
 
 
 def _numbered(rows: list[list[str]]) -> bool:
-    """Whether they are such as 1, a word, and more."""
+    """Returns whether the rows start with a word's number and then the word."""
     wide = [fields for fields in rows if len(fields) > 2]
     worded = sum(fields[0].isdecimal() and not is_number(fields[1]) for fields in wide)
     return 2 * worded > len(rows) and sum(fields[0] == "1" for fields in wide) > 1
 
 
 def _sentences(lines: list[str], dialect: Dialect, reading: Reading) -> list[list[int]]:
-    """The lines that hold each sentence's words."""
+    """Returns the lines that hold each sentence's words."""
     separator, width, titles = dialect
     plain = (_fields(line, separator) for line in lines[:20_000] if not line.startswith("#"))
     values = {pair for fields in plain for pair in enumerate(fields[1:])} | {(0, "#")}
     sentences: list[list[int]] = [[]]
     for row, line in enumerate(lines):
         fields, place = _fields(line, separator), f"{reading.name}, line {row + 1}"
-        if not line.strip(" \t") or line.startswith("-DOCSTART-"):
+        if _ends_sentence(line):
             sentences += [[]] if sentences[-1] else []
         elif line.startswith("#") and (
             "id" in titles[:1]
@@ -188,7 +206,7 @@ def _sentences(lines: list[str], dialect: Dialect, reading: Reading) -> list[lis
 
 
 def _is_comment(line: str, fields: list[str], width: int, values: set[tuple[int, str]]) -> bool:
-    """Before a sentence, where # and #hashtag may as well be its first word. `values` are those
+    """Judges a line before a sentence, whose first word may be # or #hashtag. `values` are those
     that other lines have after their word, by the place."""
     if len(fields) != width or _SETTING.match(line) or " " in fields[0].strip():
         return True
@@ -199,7 +217,7 @@ def _is_comment(line: str, fields: list[str], width: int, values: set[tuple[int,
 
 
 def _is_word(number: str, place: str) -> bool:
-    """Ranges such as 3-4 and empty nodes such as 8.1 are not."""
+    """Returns whether an ID is a word's, unlike ranges such as 3-4 and empty nodes such as 8.1."""
     try:
         return isinstance(parse_id_value(number), int)
     except (ParseException, ValueError):
@@ -209,7 +227,7 @@ def _is_word(number: str, place: str) -> bool:
 def _take_header(
     lines: list[str], sentences: list[list[int]], dialect: Dialect, options: Options
 ) -> list[str]:
-    """The columns' names, which leave the first sentence; or else their positions."""
+    """Takes the columns' names out of the first sentence, or else returns their positions."""
     if sentences[0] and options.header is not False:
         fields = _fields(lines[sentences[0][0]], dialect.separator)
         first, last = column_names.key(fields[0]), column_names.key(fields[-1])
@@ -231,19 +249,12 @@ def _roles(
 ) -> tuple[Column, Column | None]:
     """A model remembers only columns that were asked for: it may meet several formats."""
     options, columns = table.options, table.columns
-    numbered = len(columns) > 2 and all(columns[0].cells[p.start] in ("0", "1") for p in places)
-    word = (
-        (options.text and table.lookup(options.text))
-        or (universal and table.lookup("form"))
-        or columns[numbered]
-    )
+    word = _word_column(table, places, universal)
     if word is columns[0] and len(columns) == 2 and not options.text and _marks_spans(word, places):
         word, columns = columns[1], columns[::-1]  # the tag comes first
     if options.label and labelled and not options.of_model:
         return word, table.find("label", first(options.label))
-    tag = table.lookup(first(options.label)) if options.label else None
-    if not tag and [column.name for column in columns] == list(DEFAULT_FIELDS):
-        tag = table.lookup("upos")
+    tag = _named_tags(table, columns)
     if not tag and (others := columns[columns.index(word) + 1 :]):
         tag = _known_tags(table, others, known) if known.classes else None
         if not tag and (labelled or others[-1].distinct == 1):
@@ -255,6 +266,21 @@ def _roles(
     return word, tag
 
 
+def _word_column(table: Table, places: list[range], universal: bool) -> Column:
+    """Returns the column that is named, or else the first that does not number the words."""
+    text, columns = table.options.text, table.columns
+    numbered = len(columns) > 2 and all(columns[0].cells[p.start] in ("0", "1") for p in places)
+    named = (text and table.lookup(text)) or (universal and table.lookup("form"))
+    return named or columns[numbered]
+
+
+def _named_tags(table: Table, columns: list[Column]) -> Column | None:
+    """Returns the column of --label, or else CoNLL-U's parts of speech."""
+    if table.options.label and (column := table.lookup(first(table.options.label))):
+        return column
+    return table.lookup("upos") if tuple(c.name for c in columns) == DEFAULT_FIELDS else None
+
+
 def _marks_spans(column: Column, places: list[range]) -> bool:
     return detect(
         [column.cells[p.start : p.stop] for p in places[:2000]], bare_types=False
@@ -262,18 +288,18 @@ def _marks_spans(column: Column, places: list[range]) -> bool:
 
 
 def _known_tags(table: Table, columns: list[Column], known: Known) -> Column | None:
-    """Where a model's tags stood, if that holds a placeholder; or the last column like them."""
+    """Returns a model's tag column if it holds a placeholder, or else the last with its tags."""
     classes = set(known.classes)
     if known.tag_field:
         index, fields = known.tag_field
         if index < fields == len(table.columns) and table.columns[index].distinct == 1:
             return table.columns[index]
-    alike = [c for c in columns if 2 * sum(cell in classes for cell in c.cells) > len(c.cells)]
+    alike = [c for c in columns if mostly(cell in classes for cell in c.cells)]
     return max(reversed(alike), key=lambda c: len(classes.intersection(c.cells)), default=None)
 
 
 def _guess_tags(columns: list[Column], places: list[range]) -> Column:
-    """The last column with spans, or else that says anything."""
+    """Returns the last column with spans, or else that says anything."""
     if len(columns) == 1:
         return columns[0]
     spans = {}

@@ -1,15 +1,14 @@
 """The readers of classify, regress and tag."""
 
-import math
+import itertools
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TypeVar, cast
 
 import numpy as np
 
 from rondel.arrays import Floats, Integers
 from rondel.data.readers.conll import read_conll
-from rondel.data.readers.examples import Examples, Input, LabelSet, Quantity, Tagged
+from rondel.data.readers.examples import Examples, Input, LabelSet, Quantity, Tagged, nan_to_none
 from rondel.data.readers.features import feature_matrix
 from rondel.data.readers.labelled_lines import read_labelled_lines
 from rondel.data.readers.sentences import read_sentences
@@ -19,13 +18,13 @@ from rondel.data.readers.several_labels import (
     label_separator,
     note_joined_labels,
     read_sets,
+    unknown_labels,
 )
 from rondel.data.readers.signals import Signals, read_signals
-from rondel.data.readers.uea import read_ts
+from rondel.data.readers.uea import is_ts, read_ts
 from rondel.data.reading import Known
 from rondel.data.tables.categories import class_names
 from rondel.data.tables.load import TextReader, read_table
-from rondel.data.tables.numbers import is_missing
 from rondel.data.tables.roles import Roles, arrays, is_array
 from rondel.data.tables.source import NumericExamples, Source
 from rondel.data.tables.table import Column, Table
@@ -35,6 +34,7 @@ from rondel.options import Options, each
 Label = TypeVar("Label")
 
 _MOST_LABELS = 1000
+_BLANK = LabelSet((), blank=True)
 
 
 def read_classify(
@@ -46,13 +46,13 @@ def read_classify(
             "this model gives one label an example; for several, train with --label repeated or "
             "with --label-separator"
         )
-    found, labels = _read_whole("classify", _classes_or_sets, source, options, labelled, known)
-    examples = _with_labels(found, labels[0] if labelled else None)
-    if not _has_sets(found.table.options):
+    unlabelled, labels = _read_whole("classify", _classes_or_sets, source, options, labelled, known)
+    examples = _with_labels(unlabelled, labels[0] if labelled else None)
+    if not _has_sets(unlabelled.table.options):
         return cast(Examples[Input, str], examples)
-    columns = each(found.reading.choices.get("label"))
+    columns = each(unlabelled.reading.choices.get("label"))
     sets = LabelSets(**vars(examples), columns=columns if len(columns) > 1 else [])
-    sets.kind = SET_KINDS[found.kind]
+    sets.kind = SET_KINDS[unlabelled.kind]
     return sets
 
 
@@ -61,18 +61,18 @@ def read_regress(
 ) -> Examples[Input, Quantity] | Signals:
     if options.per_frame:
         return read_signals(source, options, labelled, known)
-    found, labels = _read_whole("regress", _each_as_numbers, source, options, labelled, known)
-    return _with_labels(found, _side_by_side(found.table, labels) if labelled else None)
+    unlabelled, labels = _read_whole("regress", _each_as_numbers, source, options, labelled, known)
+    return _with_labels(unlabelled, _side_by_side(unlabelled.table, labels) if labelled else None)
 
 
 def read_tag(
     source: Source, options: Options, labelled: bool, known: Known
 ) -> Tagged[list[str]] | Tagged[Floats]:
-    if (found := read_conll(source, options, labelled, known)) is not None:
-        return found
+    if (tagged := read_conll(source, options, labelled, known)) is not None:
+        return tagged
     table = _table(source, options, labelled)
-    if (found := read_sentences(table, options, labelled)) is not None:
-        return found
+    if (tagged := read_sentences(table, options, labelled)) is not None:
+        return tagged
     roles = Roles(table, "tag", options, labelled)
     labels = _classes(table, roles.label) if roles.label else [None] * len(table)
     if roles.label:
@@ -96,21 +96,20 @@ def _read_whole(
     labelled: bool,
     known: Known,
 ) -> tuple[Examples[Input, None], list[list[Label | None]]]:
-    """The examples, and for each column of labels one label of each example."""
+    """Returns the examples, and for each column of labels one label of each example."""
     if not options.of_model and (count := len(each(options.label))) > _MOST_LABELS:
         raise RondelError(
             f"there are {count:,} columns of labels, and the limit is {_MOST_LABELS:,}"
         )
-    found: Examples[Input, None]
     if isinstance(source, NumericExamples):
-        found = _from_arrays(source, options, known)
-        return found, read_labels(found.table, found.table.columns)
-    if isinstance(source, str | Path) and Path(source).suffix.lower() == ".ts":
+        examples = _from_arrays(source, options, known)
+        return examples, read_labels(examples.table, examples.table.columns)
+    if is_ts(source):
         if len(each(options.label)) > 1:
             raise RondelError("--label: a .ts file has one label a sequence; several need a table")
         table, sequences = read_ts(source, options, labelled)
-        found = Examples(table.reading, "sequences", [*sequences], [], _channels(sequences), table)
-        return found, read_labels(table, table.columns[1:2]) if labelled else []
+        labels = read_labels(table, table.columns[1:2]) if labelled else []
+        return _from_sequences(table, sequences), labels
     table = _table(
         source,
         options,
@@ -129,33 +128,42 @@ def _read_whole(
             )
         texts = [cell.strip() for cell in roles.text.cells]
         table.note("empty texts", (row for row, text in enumerate(texts) if not text))
-        found = Examples(table.reading, "text", [*texts], [], [], table)
-    elif len(roles.features) == 1 and is_array(roles.features[0]):
-        sequences = arrays(table, roles.features[0])
-        found = Examples(table.reading, "sequences", [*sequences], [], _channels(sequences), table)
-    elif roles.group:
-        places = roles.sequences()
-        if task == "regress":
-            _note_changing_labels(table, labels, places)
-        labels = [[_one_label(table, own, rows) for rows in places] for own in labels]
-        matrix, features = feature_matrix(roles, known, labels, [rows[-1] for rows in places])
-        shown = [
-            roles.group,
-            *(roles.labels or filter(None, map(table.lookup, each(options.label)))),
-        ]
-        columns = [Column(c.name, [_last(c, rows) for rows in places]) for c in shown]
-        groups = Table(table.reading, columns, [table.lines[rows[0]] for rows in places], options)
-        found = Examples(
-            table.reading, "sequences", [matrix[r] for r in places], [], features, groups
-        )
-    else:
-        matrix, features = feature_matrix(roles, known, labels)
-        found = Examples(table.reading, "rows", list(matrix[:, None]), [], features, table)
-    return found, labels
+        return Examples(table.reading, "text", [*texts], [], [], table), labels
+    if len(roles.features) == 1 and is_array(roles.features[0]):
+        return _from_sequences(table, arrays(table, roles.features[0])), labels
+    if roles.group:
+        return _from_groups(task, roles, roles.group, labels, options, known)
+    matrix, features = feature_matrix(roles, known, labels)
+    return Examples(table.reading, "rows", list(matrix[:, None]), [], features, table), labels
+
+
+def _from_sequences(table: Table, sequences: list[Floats]) -> Examples[Input, None]:
+    return Examples(table.reading, "sequences", [*sequences], [], _channels(sequences), table)
+
+
+def _from_groups(
+    task: str,
+    roles: Roles,
+    group: Column,
+    labels: list[list[Label | None]],
+    options: Options,
+    known: Known,
+) -> tuple[Examples[Input, None], list[list[Label | None]]]:
+    """Joins each group's rows into a sequence. Its table has a row for each group."""
+    table, places = roles.table, roles.sequences()
+    if task == "regress":
+        _note_changing_labels(table, labels, places)
+    labels = [[_one_label(table, column, rows) for rows in places] for column in labels]
+    matrix, features = feature_matrix(roles, known, labels, [rows[-1] for rows in places])
+    shown = [group, *(roles.labels or filter(None, map(table.lookup, each(options.label))))]
+    columns = [Column(c.name, [_last(c, rows) for rows in places]) for c in shown]
+    groups = Table(table.reading, columns, [table.lines[rows[0]] for rows in places], options)
+    sequences: list[Input] = [matrix[rows] for rows in places]
+    return Examples(table.reading, "sequences", sequences, [], features, groups), labels
 
 
 def _from_arrays(source: NumericExamples, options: Options, known: Known) -> Examples[Input, None]:
-    """A row's features are named by their positions, as which a file's columns can be found."""
+    """Names a row's features by their positions, by which a file's columns can be found too."""
     table, inputs = read_table(source.labels, options), source.inputs
     table.reading.name, table.reading.form = "the arrays", f"{len(inputs):,} of them"
     table.reading.choices["label"] = options.label or ""
@@ -180,9 +188,8 @@ def _table(
     table = read_table(source, options, special, aligned)
     bare = not (labelled or options.features or table.columns[0].named) and table.separator == ","
     if bare and not options.separator and not table.reading.name.lower().endswith(".csv"):
-        return read_table(
-            source, options.but(separator="none"), aligned=aligned
-        )  # texts with commas
+        # These are texts with commas.
+        return read_table(source, options.but(separator="none"), aligned=aligned)
     return table
 
 
@@ -205,7 +212,7 @@ def _each_as_numbers(table: Table, columns: list[Column]) -> list[list[float | N
 def _numbers(table: Table, column: Column) -> list[float | None]:
     if column.kind != "number":
         raise RondelError(f"--label: column {column.name!r} does not hold numbers; try classify")
-    return [None if np.isnan(value) else value for value in table.numbers(column).tolist()]
+    return nan_to_none(table.numbers(column))
 
 
 def _side_by_side(table: Table, labels: list[list[float | None]]) -> Sequence[Quantity | None]:
@@ -215,16 +222,15 @@ def _side_by_side(table: Table, labels: list[list[float | None]]) -> Sequence[Qu
     absent = np.isnan(values)
     partial = np.flatnonzero(absent.any(1) & ~absent.all(1))
     table.note("rows that lack some labels, used for the others", partial)
-    return [None if all(map(math.isnan, own)) else own for own in values.tolist()]
+    rows: list[Quantity | None] = values.tolist()
+    for row in np.flatnonzero(absent.all(1)):
+        rows[row] = None
+    return rows
 
 
 def _classes(table: Table, column: Column) -> list[str | None]:
-    marks = set(table.options.missing or [])
-    numeric = column.kind == "number"  # among words, NA or None may be a class
-    cells = [
-        "" if cell.strip() in marks or (numeric and is_missing(cell)) else cell
-        for cell in column.cells
-    ]
+    unknown = unknown_labels(table, column)
+    cells = ["" if cell in unknown else cell for cell in column.cells] if unknown else column.cells
     labels = class_names(cells, table.reading)
     if not any(labels):
         raise RondelError(f"{table.reading.name}: column {column.name!r} holds no labels")
@@ -232,19 +238,20 @@ def _classes(table: Table, column: Column) -> list[str | None]:
 
 
 def _one_label(table: Table, labels: list[Label | None], rows: Integers) -> Label | None:
-    """Of numbers the last, as with a remaining life that falls from row to row."""
-    known = [row for row in rows.tolist() if labels[row] is not None]
-    if not known:
+    """Returns a group's label. Of numbers, such as a falling remaining life, it is the last."""
+    present = [row for row in rows.tolist() if labels[row] is not None]
+    if not present:
         return None
-    known = [row for row in known if labels[row] != LabelSet((), blank=True)] or known
-    first = labels[known[0]]
-    if not isinstance(first, float) and (others := [r for r in known if labels[r] != first]):
+    if isinstance(labels[present[0]], LabelSet):
+        present = [row for row in present if labels[row] != _BLANK] or present
+    first = labels[present[0]]
+    if not isinstance(first, float) and (others := [r for r in present if labels[r] != first]):
         raise RondelError(
             f"{table.reading.name}, line {table.lines[others[0]]}: the label changes from "
             f"{str(first)!r} to {str(labels[others[0]])!r} within a group; for a label on each "
             "row use tag, or for a number regress --per-frame"
         )
-    return labels[known[-1]]
+    return labels[present[-1]]
 
 
 def _note_changing_labels(
@@ -253,7 +260,7 @@ def _note_changing_labels(
     changing = (
         rows[0]
         for rows in places
-        if any(len({own[r] for r in rows} - {None}) > 1 for own in labels)
+        if any(len({column[r] for r in rows.tolist()} - {None}) > 1 for column in labels)
     )
     table.note(
         "groups whose label changes, of which only the last value counts; for a number on each row "
@@ -273,12 +280,12 @@ def _channels(sequences: list[Floats]) -> list[str]:
 def _with_labels(
     unlabelled: Examples[Input, None], labels: Sequence[Label | None] | None
 ) -> Examples[Input, Label]:
-    """Without the examples that have none, unless no labels were read."""
+    """Attaches the labels, if any were read, and drops the examples that have none."""
     examples = cast(Examples[Input, Label], unlabelled)
     if labels is None:
         return examples
-    absent = (row for row, label in enumerate(labels) if label is None)
-    examples.table.note("rows with no label skipped", absent)
-    examples.inputs = [examples.inputs[i] for i, label in enumerate(labels) if label is not None]
+    labelled = [label is not None for label in labels]
+    examples.table.note("rows with no label skipped", np.flatnonzero(np.logical_not(labelled)))
+    examples.inputs = list(itertools.compress(examples.inputs, labelled))
     examples.labels = [label for label in labels if label is not None]
     return examples

@@ -2,14 +2,13 @@
 
 import hashlib
 from dataclasses import dataclass, field
-from math import isnan
-from pathlib import Path
 
 import numpy as np
 
 from rondel.arrays import Floats, Integers
-from rondel.data.readers.examples import Examples
+from rondel.data.readers.examples import Examples, nan_to_none
 from rondel.data.readers.features import feature_matrix
+from rondel.data.readers.uea import is_ts
 from rondel.data.reading import Known, counted
 from rondel.data.tables.counters import Counter, find_counters, in_time_order
 from rondel.data.tables.load import read_table
@@ -54,7 +53,7 @@ class Signals(Examples[Floats, Floats]):
         return f"{self.group.name} {self.group.cells[self.places[recording].min()].strip()}"
 
     def time_axis(self, recording: int) -> tuple[str, Moments | Floats]:
-        """Its name, and each frame's place on it."""
+        """Returns the time axis's name, and each frame's place on it."""
         rows = self.places[recording]
         if self.clock and (np.diff(self.clock.values[rows]) > 0).all():
             return self.clock.column.name, self.clock.values[rows]
@@ -67,17 +66,8 @@ class Signals(Examples[Floats, Floats]):
 
 def read_signals(source: Source, options: Options, labelled: bool, known: Known) -> Signals:
     """Data that is only to be predicted keeps the labels that it has, for a plot."""
-    if len(each(options.label)) > _MOST_LABELS:
-        raise RondelError(f"--per-frame takes at most {_MOST_LABELS} labels")
-    if options.text or (isinstance(source, str | Path) and Path(source).suffix.lower() == ".ts"):
-        raise _no_frames()
-    table = read_table(source, options)
-    if options.of_model and options.group and not table.lookup(first(options.group)):
-        table.reading.notes.append(f"there is no column {options.group!r} to name recordings")
-        options = options.but(group=None)
-    roles = Roles(table, "regress", options, labelled)
-    if roles.text or any(map(is_array, (c for c in roles.features if c.kind == "text"))):
-        raise _no_frames()
+    roles = _roles(source, options, labelled)
+    table = roles.table
     places = roles.sequences()
     columns = roles.labels or list(map(table.lookup_or_blank, each(options.label)))
     counters = find_counters(table, [c for c in table.columns if c not in columns], places)
@@ -87,8 +77,8 @@ def read_signals(source: Source, options: Options, labelled: bool, known: Known)
     labels = _labels(table, columns, labelled)
     if not options.features:
         _leave_out(roles, [c for c in counters if not c.is_telling_age(places, labels)])
-    leading = [] if options.of_model else labels[:, 0].tolist()
-    matrix, features = feature_matrix(roles, known, [[None if isnan(v) else v for v in leading]])
+    leading = [] if options.of_model else nan_to_none(labels[:, 0])
+    matrix, features = feature_matrix(roles, known, [leading])
     if len(features) > _MOST_FEATURES:
         raise RondelError(
             f"{table.reading.name} has {len(features):,} features, and --per-frame takes at most "
@@ -98,6 +88,22 @@ def read_signals(source: Source, options: Options, labelled: bool, known: Known)
     return Signals(
         table.reading, "frames", frames, values, features, table, places, roles.group, clock
     )
+
+
+def _roles(source: Source, options: Options, labelled: bool) -> Roles:
+    """Reads a table of frames, which need not have a model's column of recordings."""
+    if len(each(options.label)) > _MOST_LABELS:
+        raise RondelError(f"--per-frame takes at most {_MOST_LABELS} labels")
+    if options.text or is_ts(source):
+        raise _no_frames()
+    table = read_table(source, options)
+    if options.of_model and options.group and not table.lookup(first(options.group)):
+        table.reading.notes.append(f"there is no column {options.group!r} to name recordings")
+        options = options.but(group=None)
+    roles = Roles(table, "regress", options, labelled)
+    if roles.text or any(is_array(c) for c in roles.features if c.kind == "text"):
+        raise _no_frames()
+    return roles
 
 
 def _no_frames() -> RondelError:
@@ -119,16 +125,16 @@ def _leave_out(roles: Roles, counters: list[Counter]) -> None:
 
 
 def _labels(table: Table, columns: list[Column], needed: bool) -> Floats:
-    """[rows, labels]"""
-    found = np.full((len(table), len(columns)), np.nan)
+    """Returns [rows, labels], with NaN where one is missing."""
+    values = np.full((len(table), len(columns)), np.nan)
     for place, column in enumerate(columns):
         if column.kind == "number":
-            found[:, place] = table.numbers(column, excused=np.ones(len(table), bool))
+            values[:, place] = table.numbers(column, excused=np.ones(len(table), bool))
         elif needed and column.kind != "empty":
             raise RondelError(f"--label: column {column.name!r} does not hold numbers; try tag")
         if needed:
-            absent = np.flatnonzero(np.isnan(found[:, place])).tolist()
+            absent = np.flatnonzero(np.isnan(values[:, place])).tolist()
             table.note(f"frames with no {column.name!r}, read but not scored", absent)
-    if needed and np.isnan(found).all():
+    if needed and np.isnan(values).all():
         raise RondelError(f"{table.reading.name}: column {columns[0].name!r} holds no labels")
-    return found
+    return values
