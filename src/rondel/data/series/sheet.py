@@ -1,11 +1,11 @@
 """The top of a table, as it would be if each row were a series."""
 
 from rondel.data.series.headings import Heading, heading_of, stem
+from rondel.data.series.time_columns import YEAR
+from rondel.data.tables.column_names import repeats_a_name
 from rondel.data.tables.delimited import Row
-from rondel.data.tables.header_rows import repeats_a_name
 from rondel.data.tables.numbers import is_number
 from rondel.data.tables.table import Column
-from rondel.data.tables.time_columns import YEAR
 from rondel.options import Options
 
 LOOKED_AT = 200  # rows

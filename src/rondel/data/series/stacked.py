@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from rondel.data.reading import Reading
 from rondel.data.tables import column_names
-from rondel.data.tables.header_rows import unmerged
+from rondel.data.tables.column_names import unmerged
 from rondel.data.tables.table import Column, Table
 from rondel.errors import RondelError
 from rondel.options import Options, each

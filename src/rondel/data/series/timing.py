@@ -8,15 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from rondel.arrays import Flags, Floats, Integers
-from rondel.data.tables.numbers import is_missing
-from rondel.data.tables.table import Column, Table
-from rondel.data.tables.time_columns import (
+from rondel.data.series.time_columns import (
     holds_serials,
     joined_cells,
     spells_dates,
     time_columns,
     year_weeks,
 )
+from rondel.data.tables.numbers import is_missing
+from rondel.data.tables.table import Column, Table
 from rondel.data.time.calendar import Calendar, Moments, iso
 from rondel.data.time.clock import Clock, choose_clock
 from rondel.data.time.numbered import from_serials, from_year_weeks

@@ -1,7 +1,8 @@
-"""Column names that say what a column is for. They are compared by `key`."""
+"""Column names: those that say what a column is for, and those of a header of several rows."""
 
 import re
 import unicodedata
+from collections.abc import Collection, Sequence
 
 
 def key(name: str) -> str:
@@ -41,3 +42,35 @@ def names_an_id(name: str) -> bool:
 
 def names_a_time(name: str) -> bool:
     return bool(_TIME.search(key(name).replace("_", " ")))
+
+
+def repeats_a_name(cells: Sequence[str]) -> bool:
+    names = [cell.strip() for cell in cells if cell.strip()]
+    return len(set(names)) < len(names)
+
+
+def joined_names(levels: Sequence[Sequence[str]]) -> list[str]:
+    """Such as "Close AAA". Above the last level, an empty cell belongs to a merged one."""
+    width = max(map(len, levels))
+    *upper, last = ([cell.strip() for cell in own] + [""] * (width - len(own)) for own in levels)
+    upper = [
+        [
+            own or (spread if below else "")
+            for own, spread, below in zip(cells, unmerged(cells), last, strict=True)
+        ]
+        for cells in upper
+    ]
+    return [" ".join(dict.fromkeys(filter(None, own))) for own in zip(*upper, last, strict=True)]
+
+
+def unmerged(cells: list[str]) -> list[str]:
+    """A spreadsheet's merged cells leave all but the first of them empty."""
+    filled = cells[:1]
+    for cell in cells[1:]:
+        filled.append(cell or filled[-1])
+    return filled
+
+
+def asked_for(name: str, others: Sequence[str], known: Collection[str]) -> str:
+    """One of a column's `others` names, if an option or a model calls it that; else `name`."""
+    return next((own for own in (name, *others) if key(own) in known), name)

@@ -12,8 +12,8 @@ import numpy as np
 from rondel.data.reading import Reading, counted
 from rondel.data.tables import column_names, delimited
 from rondel.data.tables.arff import is_arff, parse_arff
+from rondel.data.tables.column_names import asked_for
 from rondel.data.tables.delimited import Row
-from rondel.data.tables.header_rows import asked_for
 from rondel.data.tables.layout import Layout
 from rondel.data.tables.source import Piece, Source
 from rondel.data.tables.table import Column, Table
