@@ -83,13 +83,12 @@ def _no_values(column: Column) -> RondelError:
 
 def rows_ahead(columns: list[Column], parts: list[Integers]) -> list[int]:
     """The rows after each series' last cell in any of these columns."""
-    ahead = []
-    for part in parts:
-        for row in part[::-1]:
-            if not all(is_missing(column.cells[row]) for column in columns):
-                break
-            ahead.append(int(row))
-    return ahead
+    lasts = np.array([part[-1] for part in parts])
+    if not all(any(map(is_missing, column.at(lasts))) for column in columns):
+        return []
+    filled = ~np.all([column.missing for column in columns], 0)
+    ends = (part[np.flatnonzero(filled[part]).max(initial=-1) + 1 :] for part in parts)
+    return [row for end in ends for row in end[::-1].tolist()]
 
 
 def _ending_first(columns: list[Column], parts: list[Integers]) -> list[Column]:
@@ -111,11 +110,11 @@ def _ending_first(columns: list[Column], parts: list[Integers]) -> list[Column]:
 def _suggest_known(
     table: Table, columns: Columns, taken: list[Column], parts: list[Integers]
 ) -> None:
-    ahead = rows_ahead(columns.targets, parts)
+    ahead = np.array(rows_ahead(columns.targets, parts), np.int64)
     filled = [
         column
         for column in _without(table.columns, [*taken, *columns.targets, *columns.known])
-        if not all(is_missing(column.cells[row]) for row in ahead) and not table.is_id(column)
+        if not all(map(is_missing, column.at(ahead))) and not table.is_id(column)
     ]
     if filled:
         shown = filled[:_MOST_GUESSED]
@@ -181,10 +180,10 @@ def _codes(table: Table, column: Column, levels: list[str]) -> Floats:
     """Each row's place among the levels: NaN if it is empty, and their count if it is new."""
     places = {class_key(level): float(place) for place, level in enumerate(levels)}
     places |= {class_key(mark): np.nan for mark in ["", *(table.options.missing or [])]}
-    found = {cell: places.get(class_key(cell), len(levels)) for cell in set(column.cells)}
-    codes = np.array([found[cell] for cell in column.cells], float)
+    cells, rows = column.factorized
+    codes = np.array([places.get(class_key(cell), len(levels)) for cell in cells], float)[rows]
     if len(unseen := np.flatnonzero(codes == len(levels))):
-        example = column.cells[unseen[0]][:30]
+        example = column.cell(unseen[0])[:30]
         which = "training never saw" if table.options.of_model else "occur once, and are not learnt"
         table.note(f"values of {column.name!r} that {which}, such as {example!r}", unseen)
     return codes

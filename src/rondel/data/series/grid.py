@@ -14,6 +14,7 @@ from rondel.data.tables.categories import note_respelt
 from rondel.data.tables.table import Column, Table
 from rondel.data.time.calendar import Calendar, iso
 from rondel.data.time.opening import MINUTE, spelt_hours
+from rondel.data.time.parse import sorted_unique
 from rondel.errors import RondelError
 from rondel.options import each
 
@@ -83,7 +84,8 @@ def _joining_spellings(
 
 def calendar_of(table: Table, rows: Rows, wanted: Calendar | None) -> Calendar:
     """The one that the times show, if that agrees with the one that a model wants."""
-    inferred = Calendar.infer([np.unique(rows.timing.times[part]) for part in rows.parts.values()])
+    times = rows.timing.times
+    inferred = Calendar.infer([sorted_unique(times[part]) for part in rows.parts.values()])
     if wanted is None:
         if inferred.unit == "open":
             hours = spelt_hours(inferred.open, inferred.size // MINUTE)
@@ -157,7 +159,7 @@ def _time(rows: Rows, row: int) -> str:
     timing = rows.timing
     if timing.clock.offset is None and not timing.year_weeks:
         return str(iso(timing.times[row]))
-    return " ".join(column.cells[row].strip() for column in timing.columns)
+    return " ".join(column.cell(row).strip() for column in timing.columns)
 
 
 def _place(table: Table, rows: Rows, row: int) -> str:
@@ -212,6 +214,10 @@ def on_grid(numbers: Integers, values: Floats, coded: Flags) -> Floats:
     """A row for each step. A repeated time has the mean of its numbers, and its last category."""
     steps = numbers - numbers[0]
     shape = (steps[-1] + 1, values.shape[1])
+    if np.diff(steps).all():
+        grid = np.full(shape, np.nan)
+        grid[steps] = values + 0.0  # as a mean does, this makes -0.0 a plain zero
+        return grid
     sums, counts = np.zeros(shape), np.zeros(shape)
     np.add.at(sums, steps, np.nan_to_num(values))
     np.add.at(counts, steps, ~np.isnan(values))

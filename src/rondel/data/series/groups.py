@@ -18,11 +18,15 @@ def keys_of(columns: Sequence[Column], rows: int) -> tuple[list[str], Integers]:
     """The sorted keys, and each row's place among them. Without columns, the one key is ""."""
     if not columns:
         return [""], np.zeros(rows, np.int64)
-    cells = list(zip(*(column.cells for column in columns), strict=True))
-    spelt = {own: _key([cell.strip() for cell in own]) for own in set(cells)}
-    keys = sorted(set(spelt.values()))
-    places = {key: place for place, key in enumerate(keys)}
-    return keys, np.array([places[spelt[own]] for own in cells], np.int64)
+    codes = columns[0].factorized.codes
+    for column in columns[1:]:
+        codes = np.unique(codes * rows + column.factorized.codes, return_inverse=True)[1]
+    examples = np.empty(codes.max() + 1, np.int64)  # a row for each combination of cells
+    examples[codes] = np.arange(rows)
+    combinations = zip(*(column.at(examples) for column in columns), strict=True)
+    spelt = np.array([_key([cell.strip() for cell in cells]) for cells in combinations], object)
+    keys, places = np.unique(spelt, return_inverse=True)
+    return keys.tolist(), places[codes]
 
 
 def series_names(
@@ -77,10 +81,10 @@ def telling_apart(
     hardly a step is repeated. Empty if there are none."""
     rows = rows[np.argsort(steps[rows], kind="stable")][-_ROWS_TRIED:]
     times = np.unique(steps[rows], return_inverse=True)[1]
-    free = [column for column in free if 1 < column.distinct <= len(column.cells) / 2]
+    free = [column for column in free if 1 < column.distinct <= column.size / 2]
     free = sorted(free, key=lambda c: (c.kind != "text", c.distinct))[:_COLUMNS_TRIED]
     codes = {
-        column: np.unique([column.cells[row].strip() for row in rows], return_inverse=True)[1]
+        column: np.unique([cell.strip() for cell in column.at(rows)], return_inverse=True)[1]
         for column in given + free
     }
     best, fewest = [], len(rows) // 2 + 1

@@ -33,6 +33,6 @@ def read_upright(source: Source, options: Options) -> Table:
 
 def _rows(table: Table, count: int) -> list[Row]:
     """Of a table whose columns came with names."""
-    cells = zip(*(column.cells[:count] for column in table.columns), strict=True)
+    cells = zip(*(column.at(slice(count)) for column in table.columns), strict=True)
     header = Row(0, [column.name for column in table.columns])
     return [header, *(Row(line, list(own)) for line, own in enumerate(cells, 1))]

@@ -53,7 +53,7 @@ def time_columns(table: Table, options: Options, free: list[Column]) -> list[Col
             if finer:
                 return [parts[0], max(finer, key=lambda c: c.distinct)]
         dates = dates or [c for c in free if _dates_in_numbers(table, c)]
-        dates = [c for c in dates if c.distinct == max(other.distinct for other in dates)]
+        dates = [max(dates, key=lambda c: c.distinct)] if len(dates) > 1 else dates
         counters = [c for c in free if c.kind == "number" and _counts_steps(table, c)]
         columns = (dates or counters or [c for c in free if c.kind == "clock"])[:1]
         if not dates:
@@ -98,7 +98,7 @@ def _leads(table: Table, column: Column) -> bool:
     """Whether numbers that could be dates are: prices too can lie between 1500 and 2200."""
     if column_names.names_a_time(column.name) or len(column.sample[0].strip()) >= 8:
         return True
-    steps = np.diff([float(cell) for cell in column.cells[:12] if cell.strip().isdecimal()])
+    steps = np.diff([float(cell) for cell in column.at(slice(12)) if cell.strip().isdecimal()])
     return (
         column is table.columns[0]
         and len(table.columns) > 1
@@ -109,10 +109,10 @@ def _leads(table: Table, column: Column) -> bool:
 
 def _counts_steps(table: Table, column: Column) -> bool:
     timely = column_names.names_a_time(column.name) or column.called(_COUNTERS)
-    values = [int(cell) for cell in column.cells[:200] if cell.strip().isdecimal()]
+    values = [int(cell) for cell in column.at(slice(200)) if cell.strip().isdecimal()]
     steps = np.diff(np.unique(values))
     regular = (
-        len(values) == len(column.cells[:200])
+        len(values) == len(column.at(slice(200)))
         and len(steps)
         and (steps == np.median(steps)).mean() > 0.5
     )
@@ -120,7 +120,14 @@ def _counts_steps(table: Table, column: Column) -> bool:
     return bool(timely and regular and not cyclic and len(table.columns) > 1)
 
 
-def joined_cells(columns: list[Column]) -> list[str]:
+def joined_column(columns: list[Column]) -> Column:
+    """Returns one column that spells each row's whole time."""
+    if len(columns) == 1 and columns[0].kind not in ("number", "clock"):
+        return columns[0]
+    return Column(columns[0].name, _joined_cells(columns))
+
+
+def _joined_cells(columns: list[Column]) -> list[str]:
     """One text for each row, from a date and a time of day, or from year, month, day and hour."""
     if len(columns) == 2 and columns[0].called(YEAR) and columns[1].called(_QUARTER):
         pairs = zip(columns[0].cells, columns[1].cells, strict=True)
@@ -190,7 +197,7 @@ def _dates_in_numbers(table: Table, column: Column) -> bool:
         return not column_names.names_an_id(column.name) and 2 * (steps == 1).sum() > len(steps)
     if not holds_serials(column) or (column.named and not timely):
         return False
-    days = {to_number(c, "point") or to_number(c, "comma") or 0 for c in column.cells[:200]}
+    days = {to_number(c, "point") or to_number(c, "comma") or 0 for c in column.at(slice(200))}
     gaps = np.diff(sorted(days))
     if not len(gaps):
         return timely

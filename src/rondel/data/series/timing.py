@@ -1,6 +1,5 @@
 """Reads the time of each row of a table."""
 
-import dataclasses
 import datetime
 import re
 from typing import NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 from rondel.arrays import Flags, Floats, Integers
 from rondel.data.series.time_columns import (
     holds_serials,
-    joined_cells,
+    joined_column,
     spells_dates,
     time_columns,
     year_weeks,
@@ -20,7 +19,7 @@ from rondel.data.tables.table import Column, Table
 from rondel.data.time.calendar import Calendar, Moments, iso
 from rondel.data.time.clock import Clock, choose_clock
 from rondel.data.time.numbered import from_serials, from_year_weeks
-from rondel.data.time.parse import Stamps, to_times
+from rondel.data.time.parse import Stamps, sorted_unique
 from rondel.data.time.zone import Zone
 from rondel.errors import RondelError
 from rondel.options import Options
@@ -56,20 +55,20 @@ def read_timing(
             spelt = [_serials_spelt(table, columns[0]), *columns[1:]]
     if len(spelt) == 1 and spelt[0].kind == "number" and not spells_dates(spelt[0]):
         return _counted(table, spelt[0])
-    cells = joined_cells(spelt)
-    readings, offsets = to_times(cells, None if options.of_model else options.date_order)
-    times = _settle_order(table, options, readings, groups, cells)
+    joined = joined_column(spelt)
+    readings, offsets = joined.times(None if options.of_model else options.date_order)
+    times = _settle_order(table, options, readings, groups, joined)
     known = ~np.isnat(times)
     if known.mean() < 0.6:
         row = int(known.argmin())
         raise RondelError(
-            f"{table.reading.name}, line {table.lines[row]}: {cells[row][:40]!r} is not a time "
-            "that rondel reads; write it like 2024-01-31, or name another column with --time"
+            f"{table.reading.name}, line {table.lines[row]}: {joined.cell(row)[:40]!r} is not a "
+            "time that rondel reads; write it like 2024-01-31, or name another column with --time"
         )
     timing = Timing(columns, times, known)
     if not np.isnan(offsets[known]).all():
         return _zoned(table, timing, offsets, wanted)
-    in_utc = re.search(r"(z|utc|gmt)$", cells[known.argmax()].strip().lower())
+    in_utc = re.search(r"(z|utc|gmt)$", joined.cell(int(known.argmax())).strip().lower())
     if wanted and wanted.offset and not in_utc:  # then these are the times of the model's place
         shift = np.timedelta64(wanted.offset, "s")
         return timing._replace(times=times - shift, clock=Clock(wanted.offset, True))
@@ -78,7 +77,7 @@ def read_timing(
 
 def _zoned(table: Table, timing: Timing, offsets: Floats, wanted: Calendar | None) -> Timing:
     local, known = timing.times.astype("datetime64[us]"), timing.known
-    rules, gaps = _zone_rules(table, timing.columns[0]), np.diff(np.unique(local[known]))
+    rules, gaps = _zone_rules(table, timing.columns[0]), np.diff(sorted_unique(local[known]))
     daily = not len(gaps) or np.median(gaps) >= np.timedelta64(1, "D")
     daily = not wanted.within_days if wanted else daily
     if daily and rules is None:
@@ -110,7 +109,7 @@ def _weeks(table: Table, columns: list[Column], weeks: Integers, wanted: Calenda
     readings = [from_year_weeks(weeks, sundays) for sundays in (False, True)]
 
     def faults(times: Stamps) -> tuple[int, int]:
-        good = np.unique(times[~np.isnat(times)])
+        good = sorted_unique(times[~np.isnat(times)])
         weeks_apart = np.diff(good) // np.timedelta64(1, "W")
         astray = wanted.positions(good) % 1 != 0 if wanted else weeks_apart > 1
         return int(np.isnat(times).sum()), int(astray.sum())
@@ -135,10 +134,10 @@ def _serials_spelt(table: Table, column: Column) -> Column:
     cells = [cell.removesuffix("T00:00:00") for cell in np.datetime_as_string(times, "s").tolist()]
     row = next(row for row, cell in enumerate(cells) if not is_missing(cell))
     table.reading.notes.append(
-        f"{column.name!r} is read as a spreadsheet's serial dates: {column.cells[row].strip()} is "
+        f"{column.name!r} is read as a spreadsheet's serial dates: {column.cell(row).strip()} is "
         f"{cells[row]}; --time none takes rows as steps"
     )
-    return dataclasses.replace(column, cells=cells)
+    return Column(column.name, cells, column.named)
 
 
 def _counted(table: Table, column: Column) -> Timing:
@@ -161,7 +160,7 @@ def _settle_order(
     options: Options,
     readings: dict[str, Stamps],
     groups: Integers,
-    cells: list[str],
+    column: Column,
 ) -> Stamps:
     """Of several orders that read all dates, the one that spaces the rows evenly."""
     if len(readings) > 1 and options.date_order in readings:
@@ -173,21 +172,21 @@ def _settle_order(
         row = int((readings[order] != readings[second]).argmax())
         if shares[order] <= shares[second]:
             raise RondelError(
-                f"{table.reading.name}, line {table.lines[row]}: {cells[row]!r} can be read "
+                f"{table.reading.name}, line {table.lines[row]}: {column.cell(row)!r} can be read "
                 f"{_ORDERS[order]} or {_ORDERS[second]}; give --date-order {order} or {second}"
             )
         table.reading.notes.append(
-            f"dates such as {cells[row]!r} are read {_ORDERS[order]}, which spaces the rows "
+            f"dates such as {column.cell(row)!r} are read {_ORDERS[order]}, which spaces the rows "
             "evenly; --date-order changes that"
         )
-    if not cells[0].strip()[:4].isdigit():
+    if not column.cell(0).strip()[:4].isdigit():
         table.reading.choices["date_order"] = order
     return readings[order]
 
 
 def _evenness(times: Stamps, groups: Integers) -> float:
     """The share of its grid that the longest series fills."""
-    distinct = np.unique(times[(groups == np.bincount(groups).argmax()) & ~np.isnat(times)])
+    distinct = sorted_unique(times[(groups == np.bincount(groups).argmax()) & ~np.isnat(times)])
     if len(distinct) < 3:
         return 0
     numbers = Calendar.infer([distinct]).numbers(distinct)

@@ -8,7 +8,7 @@ import numpy as np
 
 from rondel.arrays import Floats, Integers
 from rondel.data.tables import column_names
-from rondel.data.tables.numbers import to_numbers
+from rondel.data.tables.numbers import Numbers, to_numbers
 from rondel.data.tables.table import Column, Table
 
 _NAME = re.compile(
@@ -43,7 +43,7 @@ def find_counters(
         named = named or bool(_NAME.match(column_names.key(column.name)))
         if not (named or (len(pairs[0]) >= _FEWEST_STEPS and _starts_evenly(table, column, pairs))):
             continue
-        values = _values(table, column, column.cells)
+        values = _finite(column.numbers(_decimal(table, column)))
         steps = values[pairs[1]] - values[pairs[0]]
         one_way = max((steps > 0).mean(), (steps < 0).mean()) > _MOSTLY
         # A coarse clock stands still for some rows, and never goes back.
@@ -80,15 +80,19 @@ def _neighbours(places: Sequence[Integers]) -> tuple[Integers, Integers]:
     return np.concatenate([r[:-1] for r in places]), np.concatenate([r[1:] for r in places])
 
 
-def _values(table: Table, column: Column, cells: Sequence[str]) -> Floats:
-    values = to_numbers(cells, column.decimal_style[0] or table.options.decimal or "point").values
-    return np.where(np.isinf(values), np.nan, values)
+def _decimal(table: Table, column: Column) -> str:
+    return column.decimal_style[0] or table.options.decimal or "point"
+
+
+def _finite(numbers: Numbers) -> Floats:
+    return np.where(np.isinf(numbers.values), np.nan, numbers.values)
 
 
 def _starts_evenly(table: Table, column: Column, pairs: tuple[Integers, Integers]) -> bool:
     """A quick look, which spares reading most columns twice."""
-    before, after = ([column.cells[row] for row in rows[:200]] for rows in pairs)
-    return _is_even(_values(table, column, after) - _values(table, column, before))
+    decimal = _decimal(table, column)
+    before, after = (_finite(to_numbers(column.at(rows[:200]), decimal)) for rows in pairs)
+    return _is_even(after - before)
 
 
 def _is_even(steps: Floats) -> bool:

@@ -13,6 +13,7 @@ from rondel.errors import RondelError
 csv.field_size_limit(2**31 - 1)
 
 _SEPARATORS = "\t;|,"  # a comma last: texts and decimal numbers hold commas too
+_LINE = re.compile(r".*\n|.+")
 _NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "none": "\0"}
 
 
@@ -75,10 +76,16 @@ def parse(text: str, separator: str, name: str, first: int) -> list[Row]:
     return max(readings or [plain], key=_evenness)
 
 
+def parse_strictly(text: str, separator: str, first: int, most: int | None = None) -> list[Row]:
+    """Returns the rows, or the first `most`, of a text that is quoted as RFC 4180 says."""
+    return _rows(text, separator, _QUOTED, most, first)
+
+
 def _rows(
     text: str, separator: str, dialect: Dialect, most: int | None = None, first: int = 1
 ) -> list[Row]:
-    lines: Iterable[str] = io.StringIO(text)
+    # StringIO is the faster for a whole text, but starts by copying it.
+    lines: Iterable[str] = (m[0] for m in _LINE.finditer(text)) if most else io.StringIO(text)
     if separator == " ":
         lines, dialect = (
             (s.strip(" \n") + "\n" for s in lines),

@@ -25,7 +25,11 @@ def _filled(row: Row) -> list[str]:
 
 
 def _reach(cells: list[str]) -> int:
-    return next((i for i in range(len(cells), 0, -1) if cells[i - 1].strip()), 0)
+    """Returns the number of cells up to the last that is not blank."""
+    reach = len(cells)
+    while reach and not cells[reach - 1].strip():
+        reach -= 1
+    return reach
 
 
 def _cell(row: Row, column: int) -> str:
@@ -72,7 +76,7 @@ class Layout:
                 f"line {rows[start].line} has a label of its own; "
                 "if it names the columns, give --header"
             )
-        self._names = None if place is None else rows[place].cells
+        self.header_cells = None if place is None else rows[place].cells
         self.body = self._body(rows[start:], last)
         if not self.body:
             raise RondelError(
@@ -80,6 +84,11 @@ class Layout:
             )
         self.header, self._cells, self._text = self._shape(top, self.body)
         self._even()
+
+    @property
+    def names(self) -> list[str]:
+        """The name of each column, which is empty if it has none."""
+        return [name.strip() for name in self.header or [""] * self._cells]
 
     def go_on(self, rows: list[Row], reading: Reading, last: bool) -> None:
         """The next rows of the same table become the `body`."""
@@ -99,8 +108,9 @@ class Layout:
 
     def _body(self, rows: list[Row], last: bool) -> list[Row]:
         rows, note = self._without_footer(rows) if last else rows, self.reading.note
-        note("repeats of the header skipped", (r.line for r in rows if r.cells == self._names))
-        if rows := [row for row in rows if row.cells != self._names]:
+        repeats = (row.line for row in rows if row.cells == self.header_cells)
+        note("repeats of the header skipped", repeats)
+        if rows := [row for row in rows if row.cells != self.header_cells]:
             note("empty rows skipped", (n for n in self.blanks if rows[0].line < n < rows[-1].line))
         return rows
 

@@ -1,13 +1,11 @@
 """Every kind of table, as a `Table`: text, workbooks, Parquet, JSON, DataFrames and folders."""
 
-import datetime
+import contextlib
+import copy
 import json
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from rondel.data.reading import Reading, counted
 from rondel.data.tables import column_names, delimited
@@ -17,6 +15,7 @@ from rondel.data.tables.delimited import Row
 from rondel.data.tables.layout import Layout
 from rondel.data.tables.source import Piece, Source
 from rondel.data.tables.table import Column, Table
+from rondel.data.tables.table import as_text as as_text
 from rondel.data.text.decode import BinaryFileError, TextFile
 from rondel.errors import RondelError
 from rondel.options import Options
@@ -30,6 +29,8 @@ _JSON = (".jsonl", ".ndjson", ".json")
 JSON_START = '{"'  # shows JSON lines under any suffix
 TYPED = (*WORKBOOKS, *_JSON, ".parquet", ".arff")
 TABLES = (*TYPED, ".csv", ".tsv")
+_LONG = 1 << 19  # characters, from which Arrow is worth importing
+_FIRST_ROWS = 500  # from which a `RowsReader` knows its kind of sheet
 
 
 # Reads a kind of text that only one task knows, or gives None.
@@ -82,24 +83,6 @@ def read_table(
     return special(whole, reading) or _from_piece(whole, reading, options, aligned, rows_reader)
 
 
-def as_text(value: object) -> str:
-    """A typed cell, spelt so that reading it back gives the same value."""
-    if isinstance(value, np.generic | np.ndarray):
-        value = value.tolist()
-    if isinstance(value, float):
-        return "" if math.isnan(value) else repr(value).removesuffix(".0")
-    if isinstance(value, list | tuple | dict):
-        return json.dumps(value, ensure_ascii=False, default=_for_json)
-    if isinstance(value, datetime.datetime):
-        return str(value).removesuffix(" 00:00:00").replace("NaT", "")
-    return "" if value is None or type(value).__name__ == "NAType" else str(value)
-
-
-def _for_json(value: object) -> object:
-    """Parquet's lists of lists are arrays of arrays."""
-    return value.tolist() if isinstance(value, np.ndarray) else as_text(value)
-
-
 def _from_piece(
     piece: Piece, reading: Reading, options: Options, aligned: bool, rows_reader: RowsReader
 ) -> Table:
@@ -109,6 +92,10 @@ def _from_piece(
         layout.separator if layout else delimited.separator_of(piece.text, options.separator, name)
     )
     reading.form = f"{piece.encoding}, " + ("one column" if mark == "\0" else f"separator {mark!r}")
+    if piece.last and not piece.start and len(piece.text) > _LONG:
+        with contextlib.suppress(RondelError):  # the rows, read one by one, show what is wrong
+            if table := _in_bulk(piece.text, reading, options, mark, rows_reader):
+                return table
     rows = delimited.parse(piece.text, mark, name, piece.start + 1)
     if table := rows_reader(rows, reading, options, mark):
         return table
@@ -124,6 +111,27 @@ def _from_piece(
     return _from_layout(layout, options)
 
 
+def _in_bulk(
+    text: str, reading: Reading, options: Options, separator: str, rows_reader: RowsReader
+) -> Table | None:
+    """Returns the table of a long, regular text. If it returns None, `reading` is unchanged."""
+    if separator in "\0 " or not separator.isascii():
+        return None
+    reading = copy.deepcopy(reading)
+    first_rows = delimited.parse_strictly(text, separator, 1, _FIRST_ROWS)
+    if len(first_rows) < _FIRST_ROWS or (options.skip_rows or 0) > _FIRST_ROWS / 2:
+        return None
+    if rows_reader(first_rows, reading, options, separator):
+        return None
+    from rondel.data.tables import bulk
+
+    if (parts := bulk.split(text, separator)) is None:
+        return None
+    layout = _layout(parts.head + parts.tail, reading, options, separator)
+    body = bulk.columns_of(parts, layout)
+    return body and _table(layout, *body, options)
+
+
 def _layout(
     rows: list[Row], reading: Reading, options: Options, separator: str = "", last: bool = True
 ) -> Layout:
@@ -137,27 +145,27 @@ def _names_in(options: Options) -> list[str]:
 
 
 def _from_layout(layout: Layout, options: Options) -> Table:
-    layout.reading.form += ", a header" if layout.header else ", no header"
     columns = [
-        Column(
-            name.strip() or str(i + 1), [row.cells[i] for row in layout.body], bool(name.strip())
-        )
-        for i, name in enumerate(layout.header or [""] * len(layout.body[0].cells))
+        Column(name or str(i + 1), [row.cells[i] for row in layout.body], bool(name))
+        for i, name in enumerate(layout.names)
     ]
-    lines = [row.line for row in layout.body]
+    return _table(layout, columns, [row.line for row in layout.body], options)
+
+
+def _table(layout: Layout, columns: list[Column], lines: list[int], options: Options) -> Table:
+    layout.reading.form += ", a header" if layout.header else ", no header"
     return Table(layout.reading, columns, lines, options, layout.separator, layout.blanks)
 
 
 def _from_frame(frame: "DataFrame", reading: Reading, options: Options) -> Table:
+    from rondel.data.tables.typed import column_of
+
     if frame.empty:
         raise RondelError(f"{reading.name} is empty: it has no rows")
     known = set(map(column_names.key, _names_in(options)))
     columns = [
-        Column(
-            asked_for(_column_name(name), [str(name).strip()], known),
-            list(map(as_text, cells.tolist())),
-        )
-        for name, cells in _index_as_columns(frame).items()
+        column_of(asked_for(_column_name(name), [str(name).strip()], known), values)
+        for name, values in _index_as_columns(frame).items()
     ]
     return Table(reading, columns, range(1, len(frame) + 1), options, frame=frame)
 

@@ -1,5 +1,6 @@
 """Cells to numbers, as people and spreadsheets write them."""
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -72,9 +73,8 @@ def is_number(cell: str) -> bool:
 def decimal_style(cells: Sequence[str]) -> tuple[str | None, str | None]:
     """The style that the cells prove, if any, and a cell that the two styles read differently."""
     votes, doubtful = 0, None
-    for cell in [
-        c for c in dict.fromkeys(cells[:20_000]) if len(c) < 64 and ("," in c or "." in c)
-    ][:500]:
+    marked = (c for c in dict.fromkeys(cells) if len(c) < 64 and ("," in c or "." in c))
+    for cell in itertools.islice(marked, 500):
         point, comma = to_number(cell, "point"), to_number(cell, "comma")
         votes += (comma is None) - (point is None)
         if point is not None and comma is not None and point != comma:

@@ -1,18 +1,30 @@
-"""A table of text cells, and what its columns hold."""
+"""A table, and what its columns hold."""
 
+import datetime
 import functools
+import itertools
+import json
+import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from rondel.arrays import Flags, Floats
+from rondel.arrays import Flags, Floats, Integers
 from rondel.data.reading import Reading
 from rondel.data.tables import column_names
-from rondel.data.tables.numbers import decimal_style, is_missing, is_number, to_number, to_numbers
-from rondel.data.time.parse import is_clock, is_date
+from rondel.data.tables.numbers import (
+    Numbers,
+    decimal_style,
+    is_missing,
+    is_number,
+    to_number,
+    to_numbers,
+)
+from rondel.data.time.parse import Times, is_clock, is_date, to_times
 from rondel.errors import RondelError
 from rondel.options import Options, flag
 
@@ -22,23 +34,89 @@ if TYPE_CHECKING:
 Kind = Literal["empty", "number", "date", "clock", "text"]
 
 
-@dataclass(eq=False)
+def as_text(value: object) -> str:
+    """A typed cell, spelt so that reading it back gives the same value."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, float):
+        return "" if math.isnan(value) else repr(value).removesuffix(".0")
+    if isinstance(value, list | tuple | dict):
+        return json.dumps(value, ensure_ascii=False, default=_for_json)
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00").replace("NaT", "")
+    return "" if value is None or type(value).__name__ == "NAType" else str(value)
+
+
+def _for_json(value: object) -> object:
+    """Parquet's lists of lists are arrays of arrays."""
+    return value.tolist() if isinstance(value, np.ndarray) else as_text(value)
+
+
+class Factorized(NamedTuple):
+    cells: list[str]  # the distinct ones, in order of their first rows
+    codes: Integers  # each row's place among them
+
+
 class Column:
-    name: str  # its position, counted from 1, if it has none
-    cells: list[str]
-    named: bool = True
+    """Holds a list of text cells. Its subclasses in `typed.py` hold arrays, for which `cells` is
+    slow and the other methods are fast."""
+
+    def __init__(self, name: str, cells: list[str], named: bool = True) -> None:
+        """The `name` of a column that is not `named` is its position, counted from 1."""
+        self.name, self.named, self.size, self.cells = name, named, len(cells), cells
+
+    def at(self, rows: slice | Integers) -> list[str]:
+        """Returns the cells of these rows."""
+        return self.cells[rows] if isinstance(rows, slice) else [self.cells[row] for row in rows]
+
+    def cell(self, row: int) -> str:
+        return self.cells[row]
+
+    @functools.cached_property
+    def factorized(self) -> Factorized:
+        """The distinct cells, so that work on a cell is done once for all its rows."""
+        codes = {cell: code for code, cell in enumerate(dict.fromkeys(self.cells))}
+        return Factorized(list(codes), np.fromiter(map(codes.get, self.cells), np.int64, self.size))
+
+    def where(self, test: Callable[[str], bool]) -> Flags:
+        """Returns for each row whether its cell passes the test."""
+        cells, codes = self.factorized
+        return np.array(list(map(test, cells)), bool)[codes]
 
     @functools.cached_property
     def distinct(self) -> int:
-        return len({cell.strip() for cell in self.cells} - {""})
+        """The number of different cells, apart from spaces and the empty cell."""
+        return len({cell.strip() for cell in self.factorized.cells} - {""})
+
+    @functools.cached_property
+    def missing(self) -> Flags:
+        """For each row, whether its cell is empty or a mark such as NA."""
+        return self.where(is_missing)
+
+    def numbers(self, decimal: str) -> Numbers:
+        return to_numbers(self.cells, decimal)
+
+    def times(self, order: str | None) -> Times:
+        cells, codes = self.factorized
+        readings, offsets = to_times(cells, order, np.bincount(codes))
+        return Times({name: stamps[codes] for name, stamps in readings.items()}, offsets[codes])
 
     @functools.cached_property
     def sample(self) -> list[str]:
-        cells = [
-            cell for cell in self.cells[:: max(1, len(self.cells) // 2000)] if not is_missing(cell)
-        ]
-        cells = cells or [cell for cell in self.cells if not is_missing(cell)]
+        """About 40 cells that are not missing, from all over the column."""
+        spread = self.at(slice(0, self.size, max(1, self.size // 2000)))
+        cells = [cell for cell in spread if not is_missing(cell)]
+        cells = cells or self.at(np.flatnonzero(~self.missing))
         return cells[:: max(1, len(cells) // 40)]
+
+    @functools.cached_property
+    def counts_rows(self) -> bool:
+        """Whether its cells are 0, 1, 2 and so on, or 1, 2, 3, for at least five rows."""
+        start = [cell.strip() for cell in self.at(slice(5))]
+        if start not in (list("01234"), list("12345")):
+            return False
+        expected = map(str, itertools.count(int(start[0])))
+        return all(map(operator.eq, map(str.strip, self.cells), expected))
 
     @functools.cached_property
     def kind(self) -> Kind:
@@ -57,7 +135,7 @@ class Column:
 
     @functools.cached_property
     def decimal_style(self) -> tuple[str | None, str | None]:
-        return decimal_style(self.cells)
+        return decimal_style(self.at(slice(20_000)))
 
     @property
     def words(self) -> float:
@@ -149,14 +227,11 @@ class Table:
         """Whether it names or numbers the rows."""
         if column_names.names_an_id(column.name):
             return True
-        if column is not self.columns[0] or len(self.columns) == 1 or column.distinct < len(self):
+        if column is not self.columns[0] or len(self.columns) == 1:
             return False
         if not column.named and self.columns[1].named:
-            return True
-        cells = [cell.strip() for cell in column.cells]
-        return len(cells) > 4 and any(
-            cells == list(map(str, range(n, n + len(cells)))) for n in (0, 1)
-        )
+            return column.distinct == len(self)
+        return column.counts_rows
 
     def note(self, what: str, rows: Iterable[int]) -> None:
         self.reading.note(what, (self.lines[row] for row in rows))
@@ -166,18 +241,17 @@ class Table:
         the `excused` rows."""
         decimal = self._decimal(column)
         self._remember(decimal, column)
-        values, strays = to_numbers(column.cells, decimal)
+        values, strays = column.numbers(decimal)
         for mark in self.options.missing or []:
-            marked = np.array([cell.strip() == mark for cell in column.cells])
-            values[
-                marked | (values == to_number(mark, decimal)) | (values == to_number(mark, "point"))
-            ] = np.nan
-            strays = [row for row in strays if not marked[row]]
+            meant = [to_number(mark, decimal), to_number(mark, "point")]
+            values[np.isin(values, np.array(meant, float))] = np.nan
+            cells = column.at(np.array(strays, np.int64))
+            strays = [row for row, cell in zip(strays, cells, strict=True) if cell.strip() != mark]
         absent = np.isnan(values) if excused is None else np.isnan(values) & ~excused
         absent[strays] = False
         self.note(f"missing values in {column.name!r}", np.flatnonzero(absent))
         if strays:
-            example = column.cells[strays[0]][:30]
+            example = column.cell(strays[0])[:30]
             self.note(
                 f"cells of {column.name!r} that are no number, such as {example!r}, read as "
                 "missing",
@@ -186,7 +260,7 @@ class Table:
         self.note(
             f"infinite values in {column.name!r}, read as missing", np.flatnonzero(np.isinf(values))
         )
-        return np.where(np.isinf(values), np.nan, values)
+        return np.where(np.isfinite(values), values, np.nan)
 
     @functools.cached_property
     def _styles(self) -> set[str | None]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from rondel.arrays import Integers
 from rondel.data.time.calendar import Calendar
-from rondel.data.time.parse import Stamps
+from rondel.data.time.parse import Stamps, sorted_unique
 
 _HOUR, _DAY = 3600 * 10**6, 86_400 * 10**6
 
@@ -34,10 +34,10 @@ def choose_clock(local: Stamps, offsets: Integers, wanted: Calendar | None) -> C
     utc = Clock(int(offsets[local.argmax()]))
 
     def fit(clock: Clock) -> float:
-        times = np.unique(clock.times(local, offsets))
+        times = sorted_unique(clock.times(local, offsets))
         return float(((wanted or Calendar.infer([times])).positions(times) % 1 == 0).mean())
 
-    calendar = wanted or Calendar.infer([np.unique(local)])
+    calendar = wanted or Calendar.infer([sorted_unique(local)])
     if calendar.unit != "time":
         return _LOCAL
     if wanted and wanted.wall:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rondel.arrays import Flags, Integers
-from rondel.data.time.parse import Stamps
+from rondel.data.time.parse import Stamps, sorted_unique
 
 MINUTE = 60 * 10**6  # in microseconds
 DAY_MINUTES, WEEK_MINUTES = 1440, 7 * 1440
@@ -27,10 +27,10 @@ def minutes_of(times: Stamps) -> Integers:
 
 def opening_hours(times: Stamps) -> tuple[int, list[int]] | None:
     """The minutes between rows, and the open minutes; None unless it closes again and again."""
-    minutes = np.unique(minutes_of(times))
+    minutes = sorted_unique(minutes_of(times))
     days, gaps = minutes // DAY_MINUTES, np.diff(minutes)
     within = gaps[np.diff(days) == 0]
-    if len(np.unique(days)) < 3 or not len(within):
+    if np.count_nonzero(np.diff(days)) < 2 or not len(within):
         return None
     size = int(np.bincount(within).argmax())
     if (gaps > size).sum() < 2:

@@ -3,15 +3,18 @@
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+from rondel.arrays import Integers
 
 if TYPE_CHECKING:
     from pandas import DatetimeIndex
 
 Stamps = NDArray[np.datetime64]
+_Time = TypeVar("_Time", bound=np.generic)
 
 _CLOCK = re.compile(
     r"(?:^|[\sT_,]+)(?P<early>오전|오후)?\s*(?P<h>\d{1,2})(?=[:시]|\s*[ap]m)"
@@ -43,6 +46,12 @@ _FORMATS = {
 }
 # Dates that are also numbers, by their digits.
 _DIGITS = {4: "%Y", 6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+
+
+def sorted_unique(values: NDArray[_Time]) -> NDArray[_Time]:
+    """Returns `np.unique(values)`, which hashes, and takes 50 times as long on times in order."""
+    values = np.sort(values)
+    return np.concatenate([values[:1], values[1:][values[1:] != values[:-1]]])
 
 
 class Clocked(NamedTuple):
@@ -110,8 +119,8 @@ class Times(NamedTuple):
     offsets: NDArray[np.float64]  # NaN where a cell names none
 
 
-def to_times(cells: Sequence[str], order: str | None) -> Times:
-    """A cell that is no time gives NaT."""
+def to_times(cells: Sequence[str], order: str | None, counts: Integers | int = 1) -> Times:
+    """Returns the times of cells that stand for `counts` rows each, and NaT for what is no time."""
     import pandas as pd
 
     known = {cell: take_apart(cell[:64]) for cell in set(cells)}
@@ -119,27 +128,33 @@ def to_times(cells: Sequence[str], order: str | None) -> Times:
     places, dates = pd.factorize(np.array([part.date for part in parts], object))
     shapes = np.array([_shape(date) if not date.isdigit() else str(len(date)) for date in dates])
     clock = np.array([round(1e6 * (part.seconds or 0)) for part in parts], "timedelta64[us]")
-    readings = {}
-    for candidate in [order] if order else ["dmy", "mdy", "ymd"]:
-        days = np.full(len(dates), np.datetime64("NaT", "us"))
-        for shape in set(shapes):
-            formats: Mapping[str, str | None] = (
-                {"": _DIGITS.get(int(shape))} if shape.isdigit() else _FORMATS.get(shape, {})
-            )
-            spelling = (
-                formats.get(candidate) if len(formats) > 1 else next(iter(formats.values()), None)
-            )
-            if spelling:
-                found = pd.to_datetime(dates[shapes == shape], format=spelling, errors="coerce")
-                days[shapes == shape] = _this_century(found, "%y" in spelling).to_numpy()
-        readings[candidate] = days[places] + clock
-    most = max((~np.isnat(stamps)).sum() for stamps in readings.values())
+    readings = {
+        candidate: _days(dates, shapes, candidate)[places] + clock
+        for candidate in ([order] if order else ["dmy", "mdy", "ymd"])
+    }
+    rows_read = {name: (counts * ~np.isnat(stamps)).sum() for name, stamps in readings.items()}
     best: dict[str, Stamps] = {}
     for candidate, stamps in readings.items():
         new = not any(np.array_equal(stamps, other, equal_nan=True) for other in best.values())
-        if (~np.isnat(stamps)).sum() == most and new:
+        if rows_read[candidate] == max(rows_read.values()) and new:
             best[candidate] = stamps
     return Times(best, np.array([part.offset for part in parts], float))
+
+
+def _days(dates: NDArray[np.object_], shapes: NDArray[np.str_], order: str) -> Stamps:
+    """Parses the dates of each shape by the format that it has in this order."""
+    import pandas as pd
+
+    days = np.full(len(dates), np.datetime64("NaT", "us"))
+    for shape in set(shapes):
+        formats: Mapping[str, str | None] = (
+            {"": _DIGITS.get(int(shape))} if shape.isdigit() else _FORMATS.get(shape, {})
+        )
+        spelling = formats.get(order) if len(formats) > 1 else next(iter(formats.values()), None)
+        if spelling:
+            parsed = pd.to_datetime(dates[shapes == shape], format=spelling, errors="coerce")
+            days[shapes == shape] = _this_century(parsed, "%y" in spelling).to_numpy()
+    return days
 
 
 def _this_century(dates: "DatetimeIndex", short_years: bool) -> "DatetimeIndex":

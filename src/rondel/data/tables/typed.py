@@ -1,0 +1,152 @@
+"""Columns that stay in Arrow's or pandas's arrays, and make text cells only on demand."""
+
+import contextlib
+import functools
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rondel.arrays import Flags, Floats, Integers
+from rondel.data.tables.numbers import MISSING, Numbers, is_missing, to_numbers
+from rondel.data.tables.table import Column, Factorized, as_text
+from rondel.data.time.parse import Stamps, Times, take_apart
+
+_PLAIN_NUMBER = {
+    "point": r"^-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?$",
+    "comma": r"^-?[0-9]+(,[0-9]+)?$",
+}
+_ISO_TIME = (
+    r"^(?P<local>\d{4}-\d\d-\d\d(?:[ T]\d\d:\d\d(?::\d\d(?:\.\d+)?)?)?)"
+    r"(?P<zone>Z|[-+]\d\d:?\d\d)?$"
+)
+_YEARS = np.array(["1000", "3000"], "datetime64[us]")  # others, such as 9999, stand for no time
+
+
+def column_of(name: str, values: pd.Series) -> Column:
+    """Returns a DataFrame's column, without converting its values."""
+    if pd.api.types.is_string_dtype(values.dtype) and isinstance(
+        values.array, pd.arrays.ArrowExtensionArray
+    ):
+        strings = pa.chunked_array(pa.array(values)).cast(pa.large_string())
+        return ArrowColumn(name, strings.fill_null(""))
+    return SeriesColumn(name, values)
+
+
+class ArrowColumn(Column):
+    """Holds strings as they were written. Arrow converts those that are spelt plainly."""
+
+    def __init__(self, name: str, strings: pa.ChunkedArray, named: bool = True) -> None:
+        self.name, self.named, self.size, self._strings = name, named, len(strings), strings
+
+    @functools.cached_property
+    def cells(self) -> list[str]:  # type: ignore[override]
+        return self._strings.to_numpy().tolist()
+
+    def at(self, rows: slice | Integers) -> list[str]:
+        strings = self._strings
+        if isinstance(rows, slice):
+            return strings[rows].to_numpy().tolist()
+        return strings.take(rows).to_numpy().tolist()
+
+    def cell(self, row: int) -> str:
+        return self._strings[row].as_py()
+
+    @functools.cached_property
+    def factorized(self) -> Factorized:
+        return _factorized(self._strings)
+
+    @functools.cached_property
+    def distinct(self) -> int:
+        cells = pc.unique(pc.utf8_trim_whitespace(self._strings))
+        return len(cells) - (pc.index(cells, "").as_py() >= 0)
+
+    @functools.cached_property
+    def missing(self) -> Flags:
+        lowered = pc.utf8_lower(pc.utf8_trim_whitespace(self._strings))
+        return pc.is_in(lowered, pa.array(MISSING, lowered.type)).to_numpy()
+
+    def numbers(self, decimal: str) -> Numbers:
+        strings = self._strings
+        if decimal == "point":
+            with contextlib.suppress(pa.ArrowInvalid):
+                return Numbers(strings.cast(pa.float64()).to_numpy().copy(), [])
+        is_plain = pc.match_substring_regex(strings, _PLAIN_NUMBER[decimal]).to_numpy()
+        plain = pc.replace_substring(strings.filter(is_plain), ",", ".")
+        values, odd = np.empty(self.size), np.flatnonzero(~is_plain)
+        values[is_plain] = plain.cast(pa.float64()).to_numpy()
+        values[odd], strays = to_numbers(self.at(odd), decimal)
+        return Numbers(values, odd[strays].tolist())
+
+    def times(self, order: str | None) -> Times:
+        with contextlib.suppress(pa.ArrowInvalid):
+            local = self._strings.cast(pa.timestamp("us")).to_numpy()
+            return _one_reading(local, np.full(self.size, np.nan), order)
+        parts = pc.extract_regex(self._strings, _ISO_TIME)
+        if all(map(is_missing, pc.unique(self._strings.filter(parts.is_null())).to_pylist())):
+            with contextlib.suppress(pa.ArrowInvalid):  # such as February 30, or 24:00
+                local = pc.struct_field(parts, "local").cast(pa.timestamp("us")).to_numpy()
+                zones, codes = _factorized(pc.struct_field(parts, "zone").fill_null(""))
+                offsets = np.array([take_apart(f"00:00{zone}").offset for zone in zones], float)
+                return _one_reading(local, offsets[codes], order)
+        return super().times(order)
+
+
+class SeriesColumn(Column):
+    """Holds a DataFrame's column, whose numbers and times are used as they are."""
+
+    def __init__(self, name: str, values: pd.Series) -> None:
+        self.name, self.named, self.size, self._values = name, True, len(values), values
+
+    @functools.cached_property
+    def cells(self) -> list[str]:  # type: ignore[override]
+        return self.at(slice(None))
+
+    def at(self, rows: slice | Integers) -> list[str]:
+        return list(map(as_text, self._values.iloc[rows].tolist()))
+
+    def cell(self, row: int) -> str:
+        return self.at(np.array([row]))[0]
+
+    @functools.cached_property
+    def factorized(self) -> Factorized:
+        dtype = self._values.dtype
+        if dtype.kind not in "biufM" and dtype.name != "category":  # to Python, 1 equals True
+            return super().factorized
+        codes, distinct = pd.factorize(self._values, use_na_sentinel=False)
+        rows = np.empty(len(distinct), np.int64)
+        rows[codes] = np.arange(self.size)
+        return Factorized(self.at(rows), codes)
+
+    @functools.cached_property
+    def missing(self) -> Flags:
+        if self._values.dtype.kind not in "biufM":
+            return super().missing
+        return self._values.isna().to_numpy(bool)
+
+    def numbers(self, decimal: str) -> Numbers:
+        kind = self._values.dtype.kind
+        if kind in "iu" or (kind == "f" and decimal == "point"):
+            return Numbers(self._values.to_numpy(float, copy=True, na_value=np.nan), [])
+        return super().numbers(decimal)
+
+    def times(self, order: str | None) -> Times:
+        if not isinstance(self._values.array, pd.arrays.DatetimeArray):
+            return super().times(order)
+        times = pd.DatetimeIndex(self._values)
+        local, offsets = times.tz_localize(None), np.full(self.size, np.nan)
+        if times.tz:
+            offsets = (local - times.tz_convert(None)).total_seconds().to_numpy()
+        return _one_reading(local.round("us").as_unit("us").to_numpy(), offsets, order)
+
+
+def _factorized(strings: pa.ChunkedArray) -> Factorized:
+    encoded = strings.dictionary_encode().combine_chunks()
+    return Factorized(encoded.dictionary.to_pylist(), encoded.indices.to_numpy().astype(np.int64))
+
+
+def _one_reading(local: Stamps, offsets: Floats, order: str | None) -> Times:
+    """Returns times that every order of day and month reads alike."""
+    plausible = (_YEARS[0] <= local) & (local < _YEARS[1])
+    return Times({order or "dmy": np.where(plausible, local, np.datetime64("NaT", "us"))}, offsets)
