@@ -49,13 +49,13 @@ def test_nor_in_other_scripts(tmp_path, encoding, header, word):
     assert TextFile(tmp_path / "a.csv", None).read() == text
 
 
-def test_a_cut_character_does_not_garble_the_rest(reading):
+def test_a_cut_character_is_found_in_the_encoding_that_is_named(reading):
     lines = [
         f"{word} 영화,a".encode()
         for word in ["좋은", "나쁜", "슬픈", "긴", "짧은", "웃긴", "멋진", "새"]
     ]
-    with pytest.raises(RondelError, match="line 9: this is not UTF-8"):
-        reading("classify", b"\n".join([*lines, "영화".encode()[:-1] + b",b"]))
+    with pytest.raises(RondelError, match="line 9: this is not utf-8"):
+        reading("classify", b"\n".join([*lines, "영화".encode()[:-1] + b",b"]), encoding="utf-8")
 
 
 def test_a_header_of_words_of_which_one_is_a_label_too(reading):

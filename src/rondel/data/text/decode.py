@@ -93,15 +93,10 @@ def stdin_lines(encoding: str | None) -> Iterator[str]:
 
 
 def _detect(head: bytes) -> str:
-    """The detector sees each word once, as one that fills a column would outvote the rest. If
-    nearly all are UTF-8 it sees only those, so that one cut character does not garble them."""
-    if head.isascii():
-        return chardetng_py.detect(head, allow_utf8=True)
-    words = list(dict.fromkeys(re.split(rb'[\s,;"]+', head)))
-    foreign = [word for word in words if not word.isascii()]
-    whole = [word for word in foreign if word.decode(errors="ignore").encode() == word]
-    shown = whole if len(whole) >= 0.8 * len(foreign) else words
-    return chardetng_py.detect(b" ".join(shown) + b" ", allow_utf8=True)
+    """Returns chardetng's guess. It is shown each word once: one that fills a column, as a city's
+    name does, makes it take CP949 for Cyrillic. 7-bit text is shown whole, for ISO-2022-JP."""
+    words = [head] if head.isascii() else dict.fromkeys(re.split(rb'[\s,;"]+', head))
+    return chardetng_py.detect(b" ".join(words) + b" ", allow_utf8=True)
 
 
 def _encoding(name: str) -> webencodings.Encoding:
