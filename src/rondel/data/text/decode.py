@@ -50,7 +50,8 @@ class TextFile:
         lines = 1
         with self.open() as file:
             head = file.read(_BLOCK) + file.readline(_BLOCK)
-            name = self.encoding or _detect(head)
+            # One damaged character rules UTF-8 out for the detector, and word2vec writes such.
+            name = self.encoding or (_detect(head) if self.errors == "strict" else "utf-8")
             blocks = itertools.chain([head], iter(lambda: file.read(_BLOCK), b""))
             size = max(self.path.stat().st_size, 1)
             shown = watched(blocks, f"Reading {self.path.name}", lambda _: file.tell() / size)
