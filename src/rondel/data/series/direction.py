@@ -77,14 +77,21 @@ def _seen_without_times(sheet: Sheet) -> Lie:
     named = any(column.kind == "text" for column in unique)
     if sheet.heading and sheet.heading.kind in ("steps", "months"):
         initial = len(stem(sheet.top[sheet.places[0]]) or "") == 1
-        if initial and not named and not ragged:  # t1 and t2 may be two thermometers
+        if initial and not (named or ragged):  # t1 and t2 may be two thermometers
             return "columns" if len(sheet.body) > len(sheet.places) else "either"
         return "rows" if unique or not sheet.labels else "either"
     if not named:
-        flat = len(sheet.places) > max(2 * len(sheet.body), 20) and len(sheet.body) < 30
-        return "either" if ragged or flat else "columns"
-    if ragged:
-        return "rows"
+        return "either" if ragged or _is_flat(sheet) else "columns"
+    return "rows" if ragged else _smoother_direction(sheet)
+
+
+def _is_flat(sheet: Sheet) -> bool:
+    """Returns whether it has few rows and many more columns."""
+    return len(sheet.places) > max(2 * len(sheet.body), 20) and len(sheet.body) < 30
+
+
+def _smoother_direction(sheet: Sheet) -> Lie:
+    """A series changes less from step to step than one series differs from the next."""
     along, down = _roughness(sheet)
     if _SMOOTHER * along < down:
         return "rows"

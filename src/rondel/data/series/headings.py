@@ -55,13 +55,18 @@ def _times(cells: list[str], least: int) -> Heading | None:
     times = list(found.values())
     if sum(map(is_number, times)) <= len(times) / 2:
         return Heading("dates", list(found), times)
-    # Prices too can lie between 1500 and 2200, but do not stand in order.
+    in_order = _are_in_order(times, beside_names=bool(others) or not cells[0])
+    return Heading("digits", list(found), times) if in_order else None
+
+
+def _are_in_order(times: list[str], beside_names: bool) -> bool:
+    """Prices too can lie between 1500 and 2200, but do not stand in order as years do."""
     if not all(map(is_number, times)) or len({len(time.split(".")[0]) for time in times}) > 1:
-        return None
-    gaps = np.diff([float(time) for time in times])
-    ordered = (gaps >= 0).mean() > 0.8 or (gaps <= 0).mean() > 0.8 if len(gaps) else True
-    even = not len(gaps) or (gaps.any() and (others or not cells[0] or np.ptp(gaps) == 0))
-    return Heading("digits", list(found), times) if ordered and even else None
+        return False
+    if not len(gaps := np.diff([float(time) for time in times])):
+        return True
+    ordered = (gaps >= 0).mean() > 0.8 or (gaps <= 0).mean() > 0.8
+    return bool(ordered and gaps.any() and (beside_names or np.ptp(gaps) == 0))
 
 
 def _time(cell: str) -> str | None:

@@ -37,15 +37,20 @@ class Sheet:
             for i in range(width)
         ]
         self.dated = heading is not None and heading.kind in ("dates", "digits")
-        # A run such as V1, V2, V3 may begin above the names.
-        counted = heading.places if heading else range(width)
-        first = next((i for i in counted if self.columns[i].kind in ("number", "empty")), width)
-        self.places = [i for i in counted if i >= first]
-        self.label_places = sorted(set(range(len(top) if heading else first)) - set(self.places))
-        self.label_places = [i for i in self.label_places if self.columns[i].kind != "empty"]
+        self.places, self.label_places = self._values_and_labels()
         self.labels = [self.columns[i] for i in self.label_places]
         months = heading is not None and heading.kind == "months"
         self.year = next((c for c in self.labels if months and _holds_years(c)), None)
+
+    def _values_and_labels(self) -> tuple[list[int], list[int]]:
+        """Returns the places of the columns of values, and of the others that are not empty."""
+        kinds = [column.kind for column in self.columns]
+        # A run such as V1, V2, V3 may begin above the names.
+        headed = self.heading.places if self.heading else range(len(kinds))
+        first = next((i for i in headed if kinds[i] in ("number", "empty")), len(kinds))
+        places = [i for i in headed if i >= first]
+        others = sorted(set(range(len(self.top) if self.heading else first)) - set(places))
+        return places, [i for i in others if kinds[i] != "empty"]
 
     @classmethod
     def of(cls, rows: list[Row], options: Options) -> "Sheet | None":

@@ -41,24 +41,11 @@ def _table(sheet: Sheet, body: list[Row], reading: Reading, separator: str) -> T
     labels = [i for i in sheet.label_places if sheet.columns[i] is not sheet.year]
     lines, skipped = [], []
     for row in body:
-        if sheet.heading is None:
-            values = row.cells[places[0] :] if places else []
-        elif len(row.cells) > len(sheet.top):
-            raise RondelError(
-                f"{reading.name}, line {row.line}: {len(row.cells)} cells where the header has "
-                f"{len(sheet.top)}; give every column its heading"
-            )
-        else:
-            values = [row.cells[i] for i in places if i < len(row.cells)]
+        values = _values(sheet, row, places, reading)
         if row.cells == sheet.top or not any(map(is_number, values)):
             skipped.append(row.line)
             continue
-        first = next(i for i, cell in enumerate(values) if not is_missing(cell))
-        end = next(i for i in range(len(values), 0, -1) if not is_missing(values[i - 1]))
-        own = times[first:end]
-        if sheet.year:
-            own = [f"{cell_of(row, sheet.columns.index(sheet.year))}-{month}" for month in own]
-        lines.append(Line(row.line, [cell_of(row, i) for i in labels], own, values[first:end]))
+        lines.append(_line(sheet, row, labels, times, values))
     reading.note("rows without values skipped", skipped)
     if len(lines) > 2 and _sums_up(lines[-1], lines[:-1]):
         reading.note("footer rows skipped", [lines.pop().number])
@@ -68,6 +55,30 @@ def _table(sheet: Sheet, body: list[Row], reading: Reading, separator: str) -> T
     if sheet.year:
         lines, names = _years_joined(lines, [sheet.columns[i] for i in labels], reading)
     return stacked(lines, names, reading, sheet.options, separator)
+
+
+def _values(sheet: Sheet, row: Row, places: list[int], reading: Reading) -> list[str]:
+    """Returns the row's cells at these places; or, with no heading, all from the first on."""
+    if sheet.heading is None:
+        return row.cells[places[0] :] if places else []
+    if len(row.cells) > len(sheet.top):
+        raise RondelError(
+            f"{reading.name}, line {row.line}: {len(row.cells)} cells where the header has "
+            f"{len(sheet.top)}; give every column its heading"
+        )
+    return [row.cells[i] for i in places if i < len(row.cells)]
+
+
+def _line(
+    sheet: Sheet, row: Row, labels: list[int], times: Sequence[str], values: list[str]
+) -> Line:
+    """Returns the row's series, from its first value to its last."""
+    first = next(i for i, cell in enumerate(values) if not is_missing(cell))
+    end = next(i for i in range(len(values), 0, -1) if not is_missing(values[i - 1]))
+    times = times[first:end]
+    if sheet.year:
+        times = [f"{cell_of(row, sheet.columns.index(sheet.year))}-{month}" for month in times]
+    return Line(row.line, [cell_of(row, i) for i in labels], times, values[first:end])
 
 
 def _check_times(sheet: Sheet, times: Sequence[str], reading: Reading) -> None:

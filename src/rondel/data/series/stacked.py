@@ -68,13 +68,7 @@ def _naming_columns(heads: Table) -> list[Column]:
         return []
     if not heads.columns and len(asked) < 2:
         return [Column((asked or ["row"])[0], [str(row + 1) for row in range(len(heads))])]
-    if asked:
-        choices = [[heads.find("group", name) for name in asked]]
-    else:
-        varied = [column for column in heads.columns if len(set(column.cells)) > 1]
-        worded = [column for column in varied if column.kind != "number"]
-        choices = [own[:count] for own in (worded, varied) for count in range(1, len(own) + 1)]
-        choices = choices or [heads.columns[:1]]
+    choices = [[heads.find("group", name) for name in asked]] if asked else _likely_names(heads)
     for columns in choices:
         if not _twins(columns):
             return columns
@@ -88,6 +82,14 @@ def _naming_columns(heads: Table) -> list[Column]:
         f"{heads.reading.name}: the series on lines {first} and {second} have the same name; "
         "give each its own" + ", or name more columns with --group" * bool(asked)
     )
+
+
+def _likely_names(heads: Table) -> list[list[Column]]:
+    """Returns ever more of the first columns that vary: of words, and then of numbers too."""
+    varied = [column for column in heads.columns if len(set(column.cells)) > 1]
+    worded = [column for column in varied if column.kind != "number"]
+    choices = [pool[:count] for pool in (worded, varied) for count in range(1, len(pool) + 1)]
+    return choices or [heads.columns[:1]]
 
 
 def _twins(columns: list[Column]) -> list[int]:

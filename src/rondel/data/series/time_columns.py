@@ -1,5 +1,6 @@
 """Finds the columns that hold a table's time, and how they spell it."""
 
+import itertools
 import re
 
 import numpy as np
@@ -30,43 +31,58 @@ _YEAR_WEEK = re.compile(r"((?:19|20)\d\d)(?:(\d\d)|[-_/. ](\d\d?))")
 
 
 def time_columns(table: Table, options: Options, free: list[Column]) -> list[Column]:
-    """Those that --time names, or else the likeliest of the `free` ones. Rows may have none."""
-    if options.time:
-        if found := table.lookup(options.time):
-            columns = [found]
-        elif options.time.lower() == "none":
-            return []
-        else:
-            return [table.find("time", name.strip()) for name in options.time.split(",")]
-    else:
-        dates = [
-            c
-            for c in free
-            if (c.kind == "date" and not _is_clock(c))
-            or (c.kind == "number" and spells_dates(c) and _leads(table, c))
-        ]
-        parts = [next((c for c in free if c.called(part) and _is_part(c)), None) for part in _PARTS]
-        if parts[0] and parts[1] and all(c in parts for c in dates):
-            return [c for c in parts[: [*parts, None].index(None)] if c]
-        if parts[0] and dates == [parts[0]]:
-            finer = [c for c in free if c.called(_WEEK | _QUARTER) and 1 < c.distinct <= 53]
-            if finer:
-                return [parts[0], max(finer, key=lambda c: c.distinct)]
-        dates = dates or [c for c in free if _dates_in_numbers(table, c)]
-        dates = [max(dates, key=lambda c: c.distinct)] if len(dates) > 1 else dates
-        counters = [c for c in free if c.kind == "number" and _counts_steps(table, c)]
-        columns = (dates or counters or [c for c in free if c.kind == "clock"])[:1]
-        if not dates:
-            return columns
+    """Returns those that --time names, or else the likeliest of the `free` ones, if any."""
+    if not options.time:
+        return _guess(table, free)
+    if column := table.lookup(options.time):
+        return _with_clock(column, free)
+    if options.time.lower() == "none":
+        return []
+    return [table.find("time", name.strip()) for name in options.time.split(",")]
+
+
+def _guess(table: Table, free: list[Column]) -> list[Column]:
+    """Prefers dates to counters of steps, and those to times of day."""
+    dates = [column for column in free if _holds_dates(table, column)]
+    if parts := _date_in_parts(free, dates):
+        return parts
+    if dates := dates or [column for column in free if _dates_in_numbers(table, column)]:
+        finest = max(dates, key=lambda column: column.distinct) if dates[1:] else dates[0]
+        return _with_clock(finest, free)
+    counters = [c for c in free if c.kind == "number" and _counts_steps(table, c)]
+    return (counters or [c for c in free if c.kind == "clock"])[:1]
+
+
+def _holds_dates(table: Table, column: Column) -> bool:
+    if column.kind == "number":
+        return spells_dates(column) and _leads(table, column)
+    return column.kind == "date" and not _is_clock(column)
+
+
+def _date_in_parts(free: list[Column], dates: list[Column]) -> list[Column]:
+    """Returns a year with its month, day and so on, or its week or quarter, if no other column
+    holds `dates`."""
+    parts = [next((c for c in free if c.called(part) and _is_part(c)), None) for part in _PARTS]
+    year, month = parts[:2]
+    if year and month and all(column in parts for column in dates):
+        return list(filter(None, itertools.takewhile(bool, parts)))
+    if not year or dates != [year]:
+        return []
+    finer = [c for c in free if c.called(_WEEK | _QUARTER) and 1 < c.distinct <= 53]
+    return [year, max(finer, key=lambda column: column.distinct)] if finer else []
+
+
+def _with_clock(date: Column, free: list[Column]) -> list[Column]:
+    """Adds a column of the time of day, if there is one and the dates have none."""
+    timed = any(":" in cell for cell in date.sample) or (
+        holds_serials(date) and any(re.search(r"[.,]0*[1-9]", cell) for cell in date.sample)
+    )
     clocks = [
         c
         for c in free
         if _is_clock(c) or (c.called(_HOUR) and c.kind == "number" and c.distinct <= 25)
     ]
-    timed = any(":" in cell for cell in columns[0].sample) or (
-        holds_serials(columns[0]) and any(re.search(r"[.,]0*[1-9]", c) for c in columns[0].sample)
-    )
-    return columns + ([] if timed else [c for c in clocks if c not in columns][:1])
+    return [date] if timed else [date, *[c for c in clocks if c is not date][:1]]
 
 
 def _is_part(column: Column) -> bool:
@@ -168,14 +184,23 @@ def year_weeks(columns: list[Column], weekly: bool) -> Integers | None:
         weekly = weekly or bool(re.search("week|wk|ww|주차|[년연]주|^주$", columns[0].name.lower()))
     else:
         return None
-    matches = {cell: _YEAR_WEEK.fullmatch(cell.strip()) for cell in set(cells)}
-    found = {cell: 100 * int(m[1]) + int(m[2] or m[3]) for cell, m in matches.items() if m}
-    weeks = {number % 100 for number in found.values()}
-    beyond_months = len(weeks - set(range(13))) > (len(weeks) > 4)  # one alone may be a slip
-    in_doubt = len(columns) == 2 or len({number // 100 for number in found.values()}) == 1
-    if not weeks or max(weeks) > 53 or not (beyond_months or (weekly and in_doubt)):
+    numbers = {cell: _year_week(cell) for cell in set(cells)}
+    if not _are_weeks(set(numbers.values()) - {0}, weekly, len(columns) == 2):
         return None
-    return np.array([found.get(cell, 0) for cell in cells])
+    return np.array([numbers[cell] for cell in cells])
+
+
+def _year_week(cell: str) -> int:
+    match = _YEAR_WEEK.fullmatch(cell.strip())
+    return 100 * int(match[1]) + int(match[2] or match[3]) if match else 0
+
+
+def _are_weeks(numbers: set[int], weekly: bool, in_two_columns: bool) -> bool:
+    """Returns whether numbers such as 202401 end in weeks, and not in months."""
+    weeks = {number % 100 for number in numbers}
+    beyond_months = len(weeks - set(range(13))) > (len(weeks) > 4)  # one alone may be a slip
+    in_doubt = in_two_columns or len({number // 100 for number in numbers}) == 1
+    return bool(weeks) and max(weeks) <= 53 and (beyond_months or (weekly and in_doubt))
 
 
 def holds_serials(column: Column) -> bool:

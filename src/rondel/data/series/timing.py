@@ -55,7 +55,14 @@ def read_timing(
             spelt = [_serials_spelt(table, columns[0]), *columns[1:]]
     if len(spelt) == 1 and spelt[0].kind == "number" and not spells_dates(spelt[0]):
         return _counted(table, spelt[0])
-    joined = joined_column(spelt)
+    return _dated(table, columns, joined_column(spelt), groups, wanted)
+
+
+def _dated(
+    table: Table, columns: list[Column], joined: Column, groups: Integers, wanted: Calendar | None
+) -> Timing:
+    """Reads the dates of these `columns` from the one that has them `joined`."""
+    options = table.options
     readings, offsets = joined.times(None if options.of_model else options.date_order)
     times = _settle_order(table, options, readings, groups, joined)
     known = ~np.isnat(times)

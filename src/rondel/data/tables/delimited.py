@@ -110,14 +110,11 @@ def _evenness(rows: list[Row], least: int = 1) -> float:
 
 
 def _guess_separator(text: str, name: str) -> str:
+    """`csv.Sniffer` gives up on a table with title or footer rows."""
     head = text[: 1 << 22]
     lines = [line for line in head.split("\n", 300)[:300] if line.strip()]
-    if (
-        len(lines) > 1
-        and "," not in lines[0]
-        and all(re.fullmatch(r"-?[\d.]+(,\d+)?", s) for s in lines[1:])
-    ):
-        return "\0"  # one column, with decimal commas
+    if _is_one_column_of_numbers(lines):
+        return "\0"
     shares = {
         separator: max(_evenness(_rows(head, separator, d, 300), 2) for d in (_LENIENT, _PLAIN))
         for separator in _SEPARATORS
@@ -125,7 +122,22 @@ def _guess_separator(text: str, name: str) -> str:
     best = max(shares, key=lambda separator: shares[separator])
     if shares[best] >= 0.9:
         return best
-    # Titles, or separators left unquoted in a text, make a table's rows uneven; prose is too.
+    if uneven := _separator_of_uneven_rows(lines, shares):
+        return uneven
+    numeric = sum(bool(re.fullmatch(r"[-+\d.eE:/ ]+", line)) for line in lines)
+    if name.lower().endswith(".csv") or numeric <= len(lines) / 2:
+        return "\0"
+    return " " if _evenness(_rows(head, " ", _PLAIN, 300), 2) >= 0.9 else "\0"
+
+
+def _is_one_column_of_numbers(lines: list[str]) -> bool:
+    """Returns whether any commas below the header are decimal commas."""
+    numbers = (re.fullmatch(r"-?[\d.]+(,\d+)?", line) for line in lines[1:])
+    return len(lines) > 1 and "," not in lines[0] and all(numbers)
+
+
+def _separator_of_uneven_rows(lines: list[str], shares: dict[str, float]) -> str | None:
+    """Titles, or separators left unquoted in a text, make a table's rows uneven; prose is too."""
     for separator in sorted(shares, key=lambda separator: -shares[separator]):
         share = sum(separator in line for line in lines) / max(len(lines), 1)
         if shares[separator] > 0.3 and share >= 0.5 and (separator != "," or not _prose(lines)):
@@ -134,11 +146,7 @@ def _guess_separator(text: str, name: str) -> str:
         run = re.compile(rf'(?:[{separator}]"?-?[\d.]+"?){{4}}')
         if sum(bool(run.search(line)) for line in lines[1:]) > max(0.9 * len(lines[1:]), 1):
             return separator
-    numeric = sum(bool(re.fullmatch(r"[-+\d.eE:/ ]+", line)) for line in lines)
-    spaced = _evenness(_rows(head, " ", _PLAIN, 300), 2) >= 0.9 and not name.lower().endswith(
-        ".csv"
-    )
-    return " " if spaced and numeric > len(lines) / 2 else "\0"
+    return None
 
 
 def _prose(lines: list[str]) -> bool:

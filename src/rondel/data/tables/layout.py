@@ -36,6 +36,15 @@ def _cell(row: Row, column: int) -> str:
     return row.cells[column].strip() if column < len(row.cells) else ""
 
 
+def _usual_rows(rows: list[Row]) -> tuple[int, list[Row]]:
+    """Returns the commonest number of cells, and a sample of the rows that have so many."""
+    sample = rows[len(rows) > 1 :: max(1, len(rows) // 200)]
+    sizes = Counter(len(row.cells) for row in sample)
+    width = max(sizes, key=lambda size: (sizes[size], size))
+    sample = [row for row in sample if len(row.cells) == width]
+    return width, [row for row in sample if len(_filled(row)) > 1] or sample
+
+
 class Layout:
     """`header` is None if there is none. All rows of `body` are equally wide."""
 
@@ -58,12 +67,8 @@ class Layout:
         ]
         if not rows:
             raise RondelError(f"{reading.name} is empty: it has no rows")
-        sample = rows[len(rows) > 1 :: max(1, len(rows) // 200)]
-        sizes = Counter(len(row.cells) for row in sample)
-        self._width = max(sizes, key=lambda size: (sizes[size], size))
-        sample = [row for row in sample if len(row.cells) == self._width]
-        self._sample = sample = [row for row in sample if len(_filled(row)) > 1] or sample
-        self._typed = {c for c in range(self._width) if self._holds_values(c, sample)}
+        self._width, self._sample = _usual_rows(rows)
+        self._typed = {c for c in range(self._width) if self._holds_values(c, self._sample)}
 
         place, start = self._top(header)
         top, used = (None, range(0)) if place is None else self._levels(place)
@@ -159,22 +164,8 @@ class Layout:
         first = next((i for i, row in enumerate(rows) if not self._is_title(row)), 0)
         if header is False:
             return None, first
-        if self._typed:
-            worded = [i for i in range(first, len(rows) - 1) if all(self._words(rows[i]))]
-            # Below the first row, a word where a number belongs is more often a slip than a name.
-            slip = len(self._typed) == 1 and self._width > 1
-            last = next(
-                (i for i in worded if i + 1 not in worded and not any(self._words(rows[i + 1]))),
-                None,
-            )
-            if last is not None and (
-                last == first or not (slip or self._data_between(first, last))
-            ):
-                block = [
-                    i for i in worded if i <= last and rows[last].line - rows[i].line == last - i
-                ]
-                place = max(block, key=lambda i: (_distinct_names(rows[i]), i))
-                return place, last + 1
+        if self._typed and (above := self._words_above_values(first)):
+            return above
         # A title's own commas can make it look like a row, but a gap sets it apart.
         if (
             len(rows) > first + 2
@@ -183,6 +174,20 @@ class Layout:
         ):
             first += 1
         return (first, first + 1) if header or self._is_header(rows[first]) else (None, first)
+
+    def _words_above_values(self, first: int) -> tuple[int, int] | None:
+        """Returns what `_top` does, if a block of rows has words where the body has values."""
+        rows = self._rows[:_TOP]
+        worded = [i for i in range(first, len(rows) - 1) if all(self._words(rows[i]))]
+        ends = (i for i in worded if i + 1 not in worded and not any(self._words(rows[i + 1])))
+        if (last := next(ends, None)) is None:
+            return None
+        # Below the first row, a word where a number belongs is more often a slip than a name.
+        slip = len(self._typed) == 1 and self._width > 1
+        if last != first and (slip or self._data_between(first, last)):
+            return None
+        block = [i for i in worded if i <= last and rows[last].line - rows[i].line == last - i]
+        return max(block, key=lambda i: (_distinct_names(rows[i]), i)), last + 1
 
     def _levels(self, place: int) -> tuple[list[str], range]:
         """The columns' names and the rows that give them: with the header's neighbours, if it
@@ -221,38 +226,47 @@ class Layout:
 
     def _is_header(self, row: Row) -> bool:
         cells = _filled(row)
-        keys = {column_names.key(cell) for cell in cells}
         if len(cells) > 1 and cells == [str(i) for i in range(len(cells))] and len(self._rows) > 2:
-            return len(cells) > 2 or not any(
-                map(_is_value, _filled(self._rows[1]))
-            )  # pandas's names
-        if keys & self._known and not any(map(is_number, keys & self._known)):
+            # These are pandas's names for columns that have none.
+            return len(cells) > 2 or not any(map(_is_value, _filled(self._rows[1])))
+        asked = {column_names.key(cell) for cell in cells} & self._known
+        if asked and not any(map(is_number, asked)):
             return True
-        if self._typed:
-            return any(
-                not is_missing(cell := _cell(row, c)) and not any(map(str.isdigit, cell))
-                for c in self._typed
-            ) or all(self._words(row))
+        if not self._typed:
+            return self._is_header_of_texts(row)
+        above_values = (_cell(row, c) for c in self._typed)
+        return any(
+            not is_missing(cell) and not any(map(str.isdigit, cell)) for cell in above_values
+        ) or all(self._words(row))
+
+    def _is_header_of_texts(self, row: Row) -> bool:
+        """Returns whether it names the columns of a table that has no numbers or times."""
+        cells = _filled(row)
         if not cells or max(map(len, cells)) > 40:
             return False
         recurring = self._recurring(row)
-        if not recurring and keys & column_names.KNOWN:
+        if not recurring and set(map(column_names.key, cells)) & column_names.KNOWN:
             return True
         if self._width == 1 or any(cell[-1] in ".!?" or cell.count(" ") > 2 for cell in cells):
             return False
+        # A column's name may be one of its labels too, so the signs for and against are counted.
+        return self._signs_of_header(row, recurring) > len(recurring)
+
+    def _signs_of_header(self, row: Row, recurring: set[int]) -> int:
+        """Counts its cells that are unlike those below them, or are well-known names."""
         columns = [[_cell(other, c) for other in self._sample] for c in range(self._width)]
         labels = {c for c, column in enumerate(columns) if len(set(column)) <= len(column) / 2}
         sentences = sum(
             sum(" " in cell for cell in column) > 0.8 * len(column) for column in columns
         )
-        # A column's name may be one of its labels too, so the signs for and against are counted.
-        signs = len(labels - recurring) + (0 if any(" " in cell for cell in cells) else sentences)
+        spaced = any(" " in cell for cell in _filled(row))
+        signs = len(labels - recurring) + (0 if spaced else sentences)
         if recurring:
             others = {
                 column_names.key(_cell(row, c)) for c in range(self._width) if c not in recurring
             }
             signs += sum(len(key) > 1 for key in others & column_names.KNOWN)
-        return signs > len(recurring)
+        return signs
 
     def _is_closing(self, row: Row) -> bool:
         """The end of a block of Markdown, or a row of totals."""
@@ -309,17 +323,17 @@ class Layout:
             and len({row.cells[0] for row in body}) == len(body)
         ):
             top = ["", *top]  # R leaves the column of row names unnamed
-        texts = [c for c in range(min(width, self._width)) if c not in self._typed]
-        text = max(
-            texts, key=lambda c: sum(len(row.cells[c]) for row in self._sample), default=None
-        )
-        if (
-            text is None
-            or not self.separator
-            or not any(" " in row.cells[text].strip() for row in self._sample)
-        ):
-            text, width = None, max(width, min(max(reaches), max(self._width, len(top or []))))
+        if (text := self._prose_column(width)) is None:
+            width = max(width, min(max(reaches), max(self._width, len(top or []))))
         return top and (top + [""] * width)[:width], width, text
+
+    def _prose_column(self, width: int) -> int | None:
+        """Returns the column of the longest texts, if they have spaces and there is a separator."""
+        texts = [c for c in range(min(width, self._width)) if c not in self._typed]
+        if not texts or not self.separator:
+            return None
+        text = max(texts, key=lambda c: sum(len(row.cells[c]) for row in self._sample))
+        return text if any(" " in row.cells[text].strip() for row in self._sample) else None
 
     def _even(self) -> None:
         width, text, separator = self._cells, self._text, self.separator

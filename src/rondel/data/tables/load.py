@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -241,37 +241,47 @@ def _from_json(text: str, reading: Reading, options: Options) -> Table:
 
 
 def _from_folder(folder: Path, reading: Reading, options: Options) -> Table:
-    """Tables one under another, or a row for each text file. A subfolder's name is a label."""
+    """Reads tables one under another, or a row for each text file. A subfolder names a label."""
     paths = files_in(folder)
-    tables = [path for path in paths if path.suffix.lower() in TABLES]
-    if 2 * len(tables) < len(paths):
-        tables, nested = [], [path for path in paths if path.parent != folder]
-    records: dict[str, list[str]] = {}
+    table_paths = [path for path in paths if path.suffix.lower() in TABLES]
+    if 2 * len(table_paths) >= len(paths):
+        noun, tables = "table", {path: read_table(path, options) for path in table_paths}
+    else:
+        nested = [path for path in paths if path.parent != folder]
+        noun, tables = "text file", dict(_text_files(nested or paths, options))
+    if not tables:
+        raise RondelError(f"{folder} is empty: it holds no tables and no text files")
+    reading.form = counted(len(tables), noun)
+    for path, table in tables.items():
+        reading.notes += [f"{path.name}: {note}" for note in table.reading.notes]
+    reading.note("files skipped", (p.relative_to(folder) for p in paths if p not in tables), "file")
+    lines = [f"{line} of {path.name}" for path, table in tables.items() for line in table.lines]
+    separator = list(tables.values())[-1].separator
+    return Table(reading, _stacked_columns(folder, tables), lines, options, separator)
+
+
+def _text_files(paths: list[Path], options: Options) -> Iterator[tuple[Path, Table]]:
+    """Yields a table of one cell for each file that is not binary."""
+    for path in paths:
+        with contextlib.suppress(BinaryFileError):
+            text = TextFile(path, options.encoding).read().strip()
+            yield path, Table(Reading(path.name), [Column("text", [text])], [1], options)
+
+
+def _stacked_columns(folder: Path, tables: dict[Path, Table]) -> list[Column]:
+    """Returns the tables' columns, with each row's file and, if all are in subfolders, label."""
+    stacked: dict[str, list[str]] = {}
     origins: list[Path] = []
-    lines, separator = [], ""
-    for path in tables or nested or paths if paths else []:
-        if tables:
-            table = read_table(path, options)
-            cells, separator = {c.name: c.cells for c in table.columns}, table.separator
-            reading.notes += [f"{path.name}: {note}" for note in table.reading.notes]
-        else:
-            try:
-                cells = {"text": [TextFile(path, options.encoding).read().strip()]}
-            except BinaryFileError:
-                continue
-        if records and cells.keys() != records.keys():
+    for path, table in tables.items():
+        cells = {column.name: column.cells for column in table.columns}
+        if stacked and cells.keys() != stacked.keys():
             raise RondelError(
-                f"{path} has the columns {list(cells)}, and {origins[0]} {list(records)}"
+                f"{path} has the columns {list(cells)}, and {next(iter(tables))} {list(stacked)}"
             )
         for name, column in cells.items():
-            records.setdefault(name, []).extend(column)
-        lines += [f"{n} of {path.name}" for n in (table.lines if tables else [1])]
-        origins += [path] * (len(lines) - len(origins))
-    if not records:
-        raise RondelError(f"{folder} is empty: it holds no tables and no text files")
-    reading.form = counted(len(used := set(origins)), "table" if tables else "text file")
-    reading.note("files skipped", (p.relative_to(folder) for p in paths if p not in used), "file")
-    records = {"file": [path.relative_to(folder).as_posix() for path in origins]} | records
-    if all(path.parent != folder for path in used):
-        records.setdefault("label", [path.relative_to(folder).parts[0] for path in origins])
-    return Table(reading, [Column(*item) for item in records.items()], lines, options, separator)
+            stacked.setdefault(name, []).extend(column)
+        origins += [path.relative_to(folder)] * len(table)
+    stacked = {"file": [path.as_posix() for path in origins]} | stacked
+    if all(path.parent != folder for path in tables):
+        stacked.setdefault("label", [path.parts[0] for path in origins])
+    return [Column(name, cells) for name, cells in stacked.items()]

@@ -12,7 +12,6 @@ from rondel.data.tables import column_names
 from rondel.data.tables.categories import class_key, class_names
 from rondel.data.tables.numbers import is_missing
 from rondel.data.tables.table import Column, Table
-from rondel.data.time.parse import to_times
 from rondel.errors import RondelError
 from rondel.options import Options, each
 from rondel.store.vocabulary import normal
@@ -108,12 +107,7 @@ class Roles:
         table, known = self.table, column_names.WORD if self._task == "tag" else column_names.TEXT
         if not (self.group or self._options.per_frame):
             self.group = self._guess_group()
-        words = self._free("text")
-        texts = [c for c in words if (c.called(known) or not self._repeats(c)) and not is_array(c)]
-        left_out = set(texts)
-        others = [c for c in self._free("number", "text") if c not in left_out and not _is_time(c)]
-        if not texts and len(words) == len(others) == 1 and not is_array(words[0]):
-            texts, others = words, []  # a few texts, many times over
+        texts, others = self._texts_and_features(known)
         prose = [c for c in texts if c.called(known) or c.words >= 3 or not others]
         if prose:
             self.text = self._take(
@@ -127,6 +121,18 @@ class Roles:
             )
         unused = [repr(c.name) for c in table.columns if c not in self._taken and c.kind != "empty"]
         table.reading.note("columns not used", unused, "column")
+
+    def _texts_and_features(self, text_names: frozenset[str]) -> tuple[list[Column], list[Column]]:
+        """Parts the free columns into those of texts, and those of numbers or categories."""
+        words = self._free("text")
+        texts = [
+            c for c in words if (c.called(text_names) or not self._repeats(c)) and not is_array(c)
+        ]
+        left_out = set(texts)
+        others = [c for c in self._free("number", "text") if c not in left_out and not _is_time(c)]
+        if not texts and len(words) == len(others) == 1 and not is_array(words[0]):
+            return words, []  # a few texts, many times over
+        return texts, others
 
     def _guess_group(self) -> Column | None:
         """An id that runs over several rows of numbers: with one label, unless steps are tagged."""
@@ -191,28 +197,32 @@ class Roles:
             elif table.lines[row] in after_blanks:
                 last = str(row)
             groups.setdefault(last, []).append(row)
-        found = [np.array(rows) for rows in groups.values()]
-        times = [c for c in table.columns if c.kind in ("date", "clock")]
-        if self.text or not times or times[0].kind != "date":
-            return found
-        cells = [
-            " ".join(parts)
-            for parts in zip(
-                *(c.cells for c in times[:2] if c is times[0] or c.kind == "clock"), strict=True
-            )
-        ]
-        readings, offsets = to_times(cells, None)
-        shift = np.nan_to_num(offsets).astype("timedelta64[s]")
-        orders = [
-            [rows[(t - shift)[rows].argsort(kind="stable")] for rows in found]
-            for t in readings.values()
-        ]
-        if any(np.isnat(t).any() for t in readings.values()) or any(
-            all(map(np.array_equal, o, found)) for o in orders
-        ):
-            return found
-        table.reading.notes.append(f"rows are sorted by {times[0].name!r}")
-        return orders[0]
+        sequences = [np.array(rows) for rows in groups.values()]
+        return sequences if self.text else _in_time_order(table, sequences)
+
+
+def _in_time_order(table: Table, sequences: list[Integers]) -> list[Integers]:
+    """Sorts each sequence by the table's dates, unless some order of day and month finds them
+    sorted, or some cannot be read."""
+    times = [column for column in table.columns if column.kind in ("date", "clock")]
+    if not times or times[0].kind != "date":
+        return sequences
+    dates = times[0]
+    if times[1:] and times[1].kind == "clock":
+        pairs = zip(dates.cells, times[1].cells, strict=True)
+        dates = Column(dates.name, list(map(" ".join, pairs)))
+    readings, offsets = dates.times(None)
+    if any(np.isnat(local).any() for local in readings.values()):
+        return sequences
+    shift = np.nan_to_num(offsets).astype("timedelta64[s]")
+    orders = [
+        [rows[utc[rows].argsort(kind="stable")] for rows in sequences]
+        for utc in (local - shift for local in readings.values())
+    ]
+    if any(all(map(np.array_equal, order, sequences)) for order in orders):
+        return sequences
+    table.reading.notes.append(f"rows are sorted by {dates.name!r}")
+    return orders[0]
 
 
 def is_array(column: Column) -> bool:

@@ -284,6 +284,11 @@ class Table:
             return "point" if of_model else given or "point"
         if len(self._styles) == 1 and self._styles != {"comma"}:
             return "point"
+        return self._assumed_decimal(column, doubtful)
+
+    def _assumed_decimal(self, column: Column, doubtful: str) -> str:
+        """Returns the mark for a column that proves none, with a note; or refuses to guess."""
+        given = self.options.decimal
         style = "comma" if self._styles == {"comma"} else given or "point"
         if "," in doubtful and not self._styles and not given and self.separator == ";":
             raise RondelError(

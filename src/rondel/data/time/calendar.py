@@ -27,6 +27,18 @@ def _commonest(values: Integers) -> int:
     return int(distinct[counts.argmax()])
 
 
+def _step_size(gaps: Integers, typical: float) -> int:
+    """A logger's clock wobbles, so its gaps are rounded to the largest unit that fits them."""
+    size = _commonest(gaps) if len(gaps) else _DAY
+    size = size if (gaps == size).sum() > 0.3 * len(gaps) else int(typical)
+    unit = next(
+        unit
+        for unit in _UNITS.values()
+        if abs(size - round(size / unit) * unit) <= 0.03 * min(size, unit) and size > unit / 2
+    )
+    return round(size / unit) * unit
+
+
 def _in_months(months: Integers, days: Integers | int) -> Moments:
     first, following = (
         own.astype("datetime64[M]").astype("datetime64[D]") for own in (months, months + 1)
@@ -66,36 +78,40 @@ class Calendar:
             return cls("number")._fitted(series)
         gaps = np.concatenate([np.diff(times).astype(np.int64) for times in series])
         typical, days = np.median(gaps) if len(gaps) else _DAY, every.astype("datetime64[D]")
-        months = [np.diff(times.astype("datetime64[M]")).astype(int) for times in series]
-        if typical >= 28 * _DAY and np.concatenate(months).all() and (gaps != 28 * _DAY).any():
-            ends = ((days + 4).astype("datetime64[M]") != days.astype("datetime64[M]")).mean() > 0.9
-            day = _commonest((days - days.astype("datetime64[M]")).astype(int) + 1)
-            fixed = ((days - days.astype("datetime64[M]")).astype(int) + 1 == day).all()
-            return cls("month", day=31 if ends and not (fixed and day < 30) else day)._fitted(
-                series
-            )
-        if 8 * _DAY < typical < 20 * _DAY and np.ptp(gaps) and (found := cls._of_days(days)):
-            return found
+        if typical >= 28 * _DAY and (monthly := cls._of_months(series, days, gaps)):
+            return monthly
+        if 8 * _DAY < typical < 20 * _DAY and np.ptp(gaps) and (uneven := cls._of_days(days)):
+            return uneven
         if MINUTE <= typical < _DAY and (hours := opening_hours(every.astype("datetime64[us]"))):
             return cls("open", hours[0] * MINUTE, open=tuple(hours[1]))
-        if len(gaps) and gaps.min() + 3600 * _SECOND >= _DAY and gaps.min() < 2 * _DAY:
-            seen = np.isin(range(7), (days - MONDAY).astype(int) % 7)
-            span = int((days.max() - days.min()).astype(int))
-            if 4 <= seen.sum() < 7 and span >= 21:
-                return cls("workday", week="".join(map(str, seen.astype(int))))
-            if span >= 7 and not seen[5:].any():
-                return cls("workday")
-        # A logger's clock wobbles, so its gaps are rounded to the largest unit that fits them.
-        size = _commonest(gaps) if len(gaps) else _DAY
-        size = size if (gaps == size).sum() > 0.3 * len(gaps) else int(typical)
-        unit = next(
-            unit
-            for unit in _UNITS.values()
-            if abs(size - round(size / unit) * unit) <= 0.03 * min(size, unit) and size > unit / 2
-        )
-        size = round(size / unit) * unit
+        daily = len(gaps) and _DAY - 3600 * _SECOND <= gaps.min() < 2 * _DAY
+        if daily and (workdays := cls._of_workdays(days)):
+            return workdays
+        size = _step_size(gaps, float(typical))
         phases = every.astype(np.int64) % size
         return cls("time", size, _commonest(phases))
+
+    @classmethod
+    def _of_months(cls, series: list[Moments], days: Moments, gaps: Integers) -> "Calendar | None":
+        """Returns a calendar of months, unless a month has two times or steps are four weeks."""
+        apart = all(np.diff(times.astype("datetime64[M]")).astype(int).all() for times in series)
+        if not apart or (gaps == 28 * _DAY).all():
+            return None
+        months = days.astype("datetime64[M]")
+        at_ends = ((days + 4).astype("datetime64[M]") != months).mean() > 0.9
+        days_of_month = (days - months).astype(np.int64) + 1
+        day = _commonest(days_of_month)
+        fixed = day < 30 and (days_of_month == day).all()
+        return cls("month", day=31 if at_ends and not fixed else day)._fitted(series)
+
+    @classmethod
+    def _of_workdays(cls, days: NDArray[np.datetime64]) -> "Calendar | None":
+        """Returns a calendar of working days, if some weekdays never occur."""
+        seen = np.isin(range(7), (days - MONDAY).astype(int) % 7)
+        span = int((days.max() - days.min()).astype(int))
+        if 4 <= seen.sum() < 7 and span >= 21:
+            return cls("workday", week="".join(map(str, seen.astype(int))))
+        return cls("workday") if span >= 7 and not seen[5:].any() else None
 
     @classmethod
     def _of_days(cls, dates: Moments) -> "Calendar | None":
