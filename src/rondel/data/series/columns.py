@@ -37,8 +37,8 @@ def named(table: Table, options: Options, option: str) -> list[Column]:
 def choose_columns(
     table: Table, options: Options, taken: Mapping[Column, str], parts: list[Integers]
 ) -> Columns:
-    """`taken` has the option that each column of times or groups serves, and `parts` each
-    series' rows in order of time."""
+    """Returns the targets and the inputs. `taken` has the option that each column of times or
+    groups serves, and `parts` each series' rows in order of time."""
     targets, features, known = (named(table, options, o) for o in ("target", "features", "known"))
     roles = dict.fromkeys(targets, "target") | dict.fromkeys(features, "features") | dict(taken)
     for column in known:
@@ -82,7 +82,7 @@ def _no_values(column: Column) -> RondelError:
 
 
 def rows_ahead(columns: list[Column], parts: list[Integers]) -> list[int]:
-    """The rows after each series' last cell in any of these columns."""
+    """Returns the rows after each series' last cell in any of these columns."""
     lasts = np.array([part[-1] for part in parts])
     if not all(any(map(is_missing, column.at(lasts))) for column in columns):
         return []
@@ -92,7 +92,7 @@ def rows_ahead(columns: list[Column], parts: list[Integers]) -> list[int]:
 
 
 def _ending_first(columns: list[Column], parts: list[Integers]) -> list[Column]:
-    """If some end together and the others go on, those are the future's inputs. Else all."""
+    """Returns the columns that end together while the future's inputs go on, or else all."""
     blanks = {column: rows_ahead([column], parts) for column in columns}
     ending = [column for column in columns if blanks[column]]
     lasting = _without(columns, ending)
@@ -132,8 +132,9 @@ def read_values(
     learnt: Mapping[str, Sequence[str]],
     ahead: Flags,
 ) -> tuple[Floats, dict[str, list[str]]]:
-    """[rows, columns], and the levels of those that hold categories. `learnt` has a model's
-    levels. In the rows that lie `ahead`, only a known column is expected to have values."""
+    """Returns the values as [rows, columns], and the levels of those that hold categories. `learnt`
+    has a model's levels. In the rows that lie `ahead`, only a known column is expected to have
+    values."""
     options = table.options
     coded = [] if options.of_model else named(table, options, "categorical")
     if both := [column for column in coded if column in columns.targets]:
@@ -154,7 +155,8 @@ def read_values(
 
 
 def names_of(table: Table, columns: Columns) -> list[str]:
-    """A model's columns keep its names, however this table spells them."""
+    """Returns the columns' names. A model's columns keep its names, however this table spells
+    them."""
     options = table.options
     stored = [*each(options.target), *each(options.features), *each(options.known)]
     if options.of_model and len(stored) == len(columns.every):
@@ -177,7 +179,8 @@ def _levels(table: Table, column: Column) -> list[str]:
 
 
 def _codes(table: Table, column: Column, levels: list[str]) -> Floats:
-    """Each row's place among the levels: NaN if it is empty, and their count if it is new."""
+    """Returns each row's place among the levels: NaN if it is empty, and their count if it is
+    new."""
     places = {class_key(level): float(place) for place, level in enumerate(levels)}
     places |= {class_key(mark): np.nan for mark in ["", *(table.options.missing or [])]}
     cells, rows = column.factorized

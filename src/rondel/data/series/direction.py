@@ -32,7 +32,8 @@ def lies_in_rows(sheet: Sheet, reading: Reading) -> bool:
 
 
 def _told(sheet: Sheet) -> Lie | None:
-    """By the options. A model that was trained on rows still reads an upright table."""
+    """Returns what the options say. A model that was trained on rows still reads an upright
+    table."""
     options = sheet.options
     if options.series_in == "rows" and not options.of_model:
         return "rows"
@@ -91,7 +92,7 @@ def _is_flat(sheet: Sheet) -> bool:
 
 
 def _smoother_direction(sheet: Sheet) -> Lie:
-    """A series changes less from step to step than one series differs from the next."""
+    """Returns the direction in which the values are far smoother, if there is one."""
     along, down = _roughness(sheet)
     if _SMOOTHER * along < down:
         return "rows"
@@ -99,20 +100,20 @@ def _smoother_direction(sheet: Sheet) -> Lie:
 
 
 def _ragged(sheet: Sheet) -> bool:
-    """Whether rows end here and there. Columns of unequal length make them end in order."""
+    """Returns whether rows end here and there. Columns of unequal length make them end in order."""
     values = [[not is_missing(cell_of(row, i)) for i in sheet.places] for row in sheet.body]
-    filled = np.array([own for own in values if any(own)])
+    filled = np.array([row for row in values if any(row)])
     ends = filled.shape[1] - filled[:, ::-1].argmax(1)
     whole = (filled.sum(1) == ends).mean() > 0.9
     return bool(whole and len(set(ends)) > 2 and (np.diff(ends) != 0).mean() > 0.3)
 
 
 def _roughness(sheet: Sheet) -> tuple[float, float]:
-    """The usual change from a value to the next one in its row, and in its column."""
+    """Returns the usual change from a value to the next one in its row, and in its column."""
     cells = [sheet.columns[i].cells for i in sheet.places[:LOOKED_AT]]
-    numbers = [[to_number(c, "point") or to_number(c, "comma") for c in own] for own in cells]
+    numbers = [[to_number(c, "point") or to_number(c, "comma") for c in step] for step in cells]
     values = np.array(numbers, float)
     values[np.isinf(values)] = np.nan
     changes = (abs(np.diff(values, axis=axis)) for axis in (0, 1))
-    along, down = (own[~np.isnan(own)] for own in changes)
+    along, down = (change[~np.isnan(change)] for change in changes)
     return (np.median(along), np.median(down)) if len(along) and len(down) else (1, 1)

@@ -27,7 +27,7 @@ _MOST_OF_A_YEAR = np.timedelta64(300, "D")
 
 
 class Rows(NamedTuple):
-    """Which series each row of a table belongs to, and when."""
+    """Says which series each row of a table belongs to, and when."""
 
     groups: list[Column]
     timing: Timing
@@ -71,7 +71,7 @@ def _joining_spellings(
     timing: Timing | None,
     learnt: Sequence[str],
 ) -> tuple[list[str], Integers]:
-    """The sorted names of the series, and each row's place among them."""
+    """Returns the sorted names of the series, and each row's place among them."""
     # Without times no two rows are at the same step, unless each series lay in a row of its own.
     steps = _steps(places) if "series_in" in table.reading.choices else np.arange(len(table))
     rows = np.split(np.argsort(places, kind="stable"), np.bincount(places).cumsum()[:-1])
@@ -83,7 +83,7 @@ def _joining_spellings(
 
 
 def calendar_of(table: Table, rows: Rows, wanted: Calendar | None) -> Calendar:
-    """The one that the times show, if that agrees with the one that a model wants."""
+    """Returns the calendar that the times show, if that agrees with the one that a model wants."""
     times = rows.timing.times
     inferred = Calendar.infer([sorted_unique(times[part]) for part in rows.parts.values()])
     if wanted is None:
@@ -108,7 +108,7 @@ def calendar_of(table: Table, rows: Rows, wanted: Calendar | None) -> Calendar:
 
 
 def while_open(table: Table, rows: Rows, calendar: Calendar, most: float = _MOST_ASTRAY) -> Rows:
-    """Without the rows outside the opening hours, of which there may be this share."""
+    """Drops the rows outside the opening hours, of which there may be this share."""
     every, closed = rows.every, np.zeros(len(table), bool)
     closed[every] = calendar.closed(rows.timing.times[every])
     if not closed.any():
@@ -167,7 +167,8 @@ def _place(table: Table, rows: Rows, row: int) -> str:
 
 
 def _check_strays(table: Table, rows: Rows, numbers: Integers) -> None:
-    """A slip in a date puts a row far from all others, and a forecast would start from there."""
+    """Refuses a row that a slip in its date puts far from all others, since a forecast would start
+    from there."""
     strays, bulk = [], []
     for part in rows.parts.values():
         early, late = _far_ends(numbers[part])
@@ -190,7 +191,8 @@ def _check_strays(table: Table, rows: Rows, numbers: Integers) -> None:
 
 
 def _far_ends(steps: Integers) -> tuple[int, int]:
-    """How many rows at the start of a series, and at its end, a very wide gap parts from it."""
+    """Returns how many rows at the start of a series, and at its end, a very wide gap parts from
+    it."""
     gaps, few = np.diff(steps), min(_MOST_STRAYS, len(steps) // 8)
     if not few or gaps.max() < _STRAY_GAP:
         return 0, 0
@@ -211,7 +213,8 @@ def _group_advice(table: Table, rows: Rows, numbers: Integers) -> str:
 
 
 def on_grid(numbers: Integers, values: Floats, coded: Flags) -> Floats:
-    """A row for each step. A repeated time has the mean of its numbers, and its last category."""
+    """Returns a row for each step. A repeated time has the mean of its numbers, and its last
+    category."""
     steps = numbers - numbers[0]
     shape = (steps[-1] + 1, values.shape[1])
     if np.diff(steps).all():

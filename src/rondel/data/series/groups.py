@@ -15,7 +15,8 @@ _ROWS_TRIED, _COLUMNS_TRIED, _MOST_COLUMNS = 50_000, 8, 4
 
 
 def keys_of(columns: Sequence[Column], rows: int) -> tuple[list[str], Integers]:
-    """The sorted keys, and each row's place among them. Without columns, the one key is ""."""
+    """Returns the sorted keys, and each row's place among them. Without columns, the one key is
+    empty."""
     if not columns:
         return [""], np.zeros(rows, np.int64)
     codes = columns[0].factorized.codes
@@ -32,9 +33,9 @@ def keys_of(columns: Sequence[Column], rows: int) -> tuple[list[str], Integers]:
 def series_names(
     keys: Mapping[str, Integers], columns: int, times: Moments, learnt: Sequence[str]
 ) -> dict[str, str]:
-    """The name of the series that each key belongs to, given each key's rows. As with labels, keys
-    that differ only in spelling are one, unless their rows share most of their `times`. A series
-    is spelt as a model has `learnt` it, or else as most of its rows are."""
+    """Returns the name of the series that each key belongs to, given each key's rows. As with
+    labels, keys that differ only in spelling are one, unless their rows share most of their
+    `times`. A series is spelt as a model has `learnt` it, or else as most of its rows are."""
 
     def cells(key: str) -> list[str]:
         return cells_of(key) if columns > 1 else [key]
@@ -62,41 +63,41 @@ def series_names(
 
 
 def _key(cells: list[str]) -> str:
-    """Such as A/x, with a backslash before any slash or backslash of the cells' own."""
+    """Returns a key such as A/x, with a backslash before any slash or backslash inside a cell."""
     if len(cells) == 1:
         return cells[0]
     return "/".join(re.sub(r"[\\/]", r"\\\g<0>", cell) for cell in cells)
 
 
 def cells_of(key: str) -> list[str]:
-    """Of a key that several columns gave."""
+    """Returns the cells of a key that several columns gave."""
     cells = re.findall(r"((?:\\.|[^\\/])*)/", key + "/", re.DOTALL)
     return [re.sub(r"\\(.)", r"\1", cell) for cell in cells]
 
 
 def telling_apart(
-    free: list[Column], given: list[Column], rows: Integers, steps: Integers
+    free: list[Column], groups: list[Column], rows: Integers, steps: Integers
 ) -> list[Column]:
-    """The columns that, with the `given` ones, part these rows into the fewest series in which
-    hardly a step is repeated. Empty if there are none."""
+    """Returns the columns that, with those of `groups`, part these rows into the fewest series in
+    which hardly a step is repeated. Empty if there are none."""
     rows = rows[np.argsort(steps[rows], kind="stable")][-_ROWS_TRIED:]
     times = np.unique(steps[rows], return_inverse=True)[1]
     free = [column for column in free if 1 < column.distinct <= column.size / 2]
     free = sorted(free, key=lambda c: (c.kind != "text", c.distinct))[:_COLUMNS_TRIED]
     codes = {
         column: np.unique([cell.strip() for cell in column.at(rows)], return_inverse=True)[1]
-        for column in given + free
+        for column in groups + free
     }
     best, fewest = [], len(rows) // 2 + 1
     for count in range(1, _MOST_COLUMNS + 1):
         for added in itertools.combinations(free, count):
             series = np.zeros(len(rows), np.int64)
-            for column in (*given, *added):
+            for column in (*groups, *added):
                 series = np.unique(series * len(rows) + codes[column], return_inverse=True)[1]
             repeats = len(rows) - len(np.unique(series * len(rows) + times))
             # A quantity parts the rows too, but into series that are mostly gaps.
             dense = 2 * len(rows) > (series.max() + 1) * (times.max() + 1)
             worded = all(column.kind == "text" for column in added)
             if repeats <= 0.02 * len(rows) and series.max() + 1 < fewest and (dense or worded):
-                best, fewest = [*given, *added], series.max() + 1
+                best, fewest = [*groups, *added], series.max() + 1
     return best

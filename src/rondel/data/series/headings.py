@@ -30,37 +30,38 @@ class Heading(NamedTuple):
 
 
 def heading_of(cells: list[str], least: int) -> Heading | None:
-    """If at least so many cells name times or count."""
+    """Returns the row's heading, if at `least` so many cells name times or count."""
     return _times(cells, least) or _months(cells) or _numbered(cells, least)
 
 
 def names_a_step(cell: str, initials: bool) -> bool:
-    """Such as "week 3", "t1" or "March"; with `initials`, "W3" too."""
+    """Returns whether it is a name such as "week 3", "t1" or "March"; with `initials`, "W3" too."""
     match = _NUMBERED.fullmatch(cell)
     word = (match[1] + match[3]).strip().lower() if match else ""
     return word in _STEP_WORDS or (initials and word in _INITIALS) or month_number(cell) is not None
 
 
 def stem(cell: str) -> str | None:
-    """What stands around a name's number: the S of S12."""
+    """Returns what stands around a name's number: the S of S12."""
     match = _NUMBERED.fullmatch(cell)
     return match and match[1] + match[3]
 
 
 def _times(cells: list[str], least: int) -> Heading | None:
-    found = {place: time for place, cell in enumerate(cells) if (time := _time(cell))}
-    others = [cell for place, cell in enumerate(cells) if cell and place not in found]
-    if len(found) < max(least, len(others) / 3) or any(map(is_number, others)):
+    by_place = {place: time for place, cell in enumerate(cells) if (time := _time(cell))}
+    others = [cell for place, cell in enumerate(cells) if cell and place not in by_place]
+    if len(by_place) < max(least, len(others) / 3) or any(map(is_number, others)):
         return None
-    times = list(found.values())
+    times = list(by_place.values())
     if sum(map(is_number, times)) <= len(times) / 2:
-        return Heading("dates", list(found), times)
+        return Heading("dates", list(by_place), times)
     in_order = _are_in_order(times, beside_names=bool(others) or not cells[0])
-    return Heading("digits", list(found), times) if in_order else None
+    return Heading("digits", list(by_place), times) if in_order else None
 
 
 def _are_in_order(times: list[str], beside_names: bool) -> bool:
-    """Prices too can lie between 1500 and 2200, but do not stand in order as years do."""
+    """Returns whether they are in order. Prices too can lie between 1500 and 2200, but do not stand
+    in order as years do."""
     if not all(map(is_number, times)) or len({len(time.split(".")[0]) for time in times}) > 1:
         return False
     if not len(gaps := np.diff([float(time) for time in times])):
@@ -84,23 +85,23 @@ def _time(cell: str) -> str | None:
 
 
 def _months(cells: list[str]) -> Heading | None:
-    found = {place: month for place, cell in enumerate(cells) if (month := month_number(cell))}
-    if len(found) < 4 or (np.diff(list(found.values())) % 12 != 1).any():
+    months = {place: month for place, cell in enumerate(cells) if (month := month_number(cell))}
+    if len(months) < 4 or (np.diff(list(months.values())) % 12 != 1).any():
         return None
-    return Heading("months", list(found), [f"{month:02}" for month in found.values()])
+    return Heading("months", list(months), [f"{month:02}" for month in months.values()])
 
 
 def _numbered(cells: list[str], least: int) -> Heading | None:
-    """The longest run such as V1, V2, V3."""
+    """Returns the longest run such as V1, V2, V3."""
     best: list[int] = []
     run: list[int] = []
     before = None
     for place, cell in enumerate(cells):
         match = _NUMBERED.fullmatch(cell)
-        own = match and (stem(cell), int(match[2]) - place)
-        run = run if own and own == before else []
-        run += [place] * bool(own)
-        best, before = max(best, run, key=len), own
+        pattern = match and (stem(cell), int(match[2]) - place)
+        run = run if pattern and pattern == before else []
+        run += [place] * bool(pattern)
+        best, before = max(best, run, key=len), pattern
     if len(best) < max(least, sum(map(bool, cells)) / 2):
         return None
     first = cells[best[0]]

@@ -14,7 +14,8 @@ from rondel.options import Options
 
 
 def read_upright(source: Source, options: Options) -> Table:
-    """The options of a table that lay sideways name the columns that it has now."""
+    """Returns a table with a row for each time. The options of a table that lay sideways name the
+    columns that it has now."""
     table = read_table(
         source, options, functools.partial(read_tsf, options=options), rows_reader=read_sideways
     )
@@ -32,7 +33,7 @@ def read_upright(source: Source, options: Options) -> Table:
 
 
 def _rows(table: Table, count: int) -> list[Row]:
-    """Of a table whose columns came with names."""
+    """Returns the header and the first rows of a table whose columns came with names."""
     cells = zip(*(column.at(slice(count)) for column in table.columns), strict=True)
     header = Row(0, [column.name for column in table.columns])
-    return [header, *(Row(line, list(own)) for line, own in enumerate(cells, 1))]
+    return [header, *(Row(line, list(row)) for line, row in enumerate(cells, 1))]

@@ -12,7 +12,7 @@ LOOKED_AT = 200  # rows
 
 
 def stripped(row: Row) -> Row:
-    """Without the empty cells at its end."""
+    """Returns the row without the empty cells at its end."""
     cells = [cell.strip() for cell in row.cells]
     while cells and not cells[-1]:
         cells.pop()
@@ -24,7 +24,8 @@ def cell_of(row: Row, place: int) -> str:
 
 
 class Sheet:
-    """`places` are its columns of values, and `labels` the others. `top` is its header, if any."""
+    """Holds the first rows of a table. `places` are its columns of values, and `labels` the others.
+    `top` is its header, if any."""
 
     def __init__(
         self, rows: list[Row], start: int, top: list[str], heading: Heading | None, options: Options
@@ -54,7 +55,7 @@ class Sheet:
 
     @classmethod
     def of(cls, rows: list[Row], options: Options) -> "Sheet | None":
-        """None if it cannot be read so."""
+        """Returns the sheet, or None if its rows cannot be series."""
         if options.series_in == "columns" or not rows:
             return None
         told = options.series_in == "rows"
@@ -80,7 +81,8 @@ def _dates_follow(rows: list[Row]) -> bool:
 
 
 def _a_series(row: Row, below: Row) -> bool:
-    """Whether it is named as the next row is, as S20 and S21 are, whatever its numbers say."""
+    """Returns whether it is named as the next row is, as S20 and S21 are, whatever its numbers
+    say."""
     name = stem(row.cells[0])
     return bool(name) and name == stem(below.cells[0]) and is_number(row.cells[-1])
 

@@ -20,7 +20,7 @@ from rondel.options import Options
 def read_sideways(
     rows: list[Row], reading: Reading, options: Options, separator: str
 ) -> Table | None:
-    """None if each row is a time."""
+    """Returns the series stacked in one table, or None if each row is a time."""
     filled = (
         row for row in rows if any(row.cells) and not 0 < row.line <= (options.skip_rows or 0)
     )
@@ -97,7 +97,7 @@ def _check_times(sheet: Sheet, times: Sequence[str], reading: Reading) -> None:
 
 
 def _sums_up(last: Line, others: list[Line]) -> bool:
-    """Whether it alone is called a total."""
+    """Returns whether it alone is called a total."""
     total = bool(last.labels) and column_names.key(last.labels[0]).rstrip(":") in TOTALS
     return total and all(line.labels[0] != last.labels[0] for line in others)
 
@@ -105,8 +105,8 @@ def _sums_up(last: Line, others: list[Line]) -> bool:
 def _years_joined(
     lines: list[Line], labels: list[Column], reading: Reading
 ) -> tuple[list[Line], list[str]]:
-    """A line for each series, from a line for each of its years. A number beside the months is
-    the year's total or mean, and names nothing."""
+    """Returns a line for each series, from a line for each of its years. A number beside the months
+    is the year's total or mean, and names nothing."""
     naming = [
         i for i, c in enumerate(labels) if c.kind != "number" or column_names.names_an_id(c.name)
     ]
@@ -117,11 +117,11 @@ def _years_joined(
         years.setdefault(tuple(line.labels[i] for i in naming), []).append(line)
     joined = [
         Line(
-            own[0].number,
+            yearly[0].number,
             list(name),
-            [time for line in own for time in line.times],
-            [value for line in own for value in line.values],
+            [time for line in yearly for time in line.times],
+            [value for line in yearly for value in line.values],
         )
-        for name, own in years.items()
+        for name, yearly in years.items()
     ]
     return joined, [labels[i].name for i in naming]

@@ -15,7 +15,7 @@ _Cell = TypeVar("_Cell")
 
 
 class Line(NamedTuple):
-    """One series."""
+    """Holds one series."""
 
     number: int
     labels: list[str]  # its cells that are no values, such as its name
@@ -26,8 +26,8 @@ class Line(NamedTuple):
 def stacked(
     lines: list[Line], names: list[str], reading: Reading, options: Options, separator: str
 ) -> Table:
-    """`names` are those of the lines' labels. The values' column is called as --target says, and
-    the options that read the table are left in `reading.choices`."""
+    """Returns the lines as one table. `names` are those of the lines' labels. The values' column is
+    called as --target says, and the options that read the table are left in `reading.choices`."""
     if len(each(options.target)) > 1:
         raise RondelError(
             f"--target: each row of {reading.name} is a series, so there is one target; "
@@ -62,7 +62,8 @@ def stacked(
 
 
 def _naming_columns(heads: Table) -> list[Column]:
-    """Those of --group, or else the first that tell all series apart, or else the rows' numbers."""
+    """Returns the columns of --group, or else the first that tell all series apart, or else the
+    rows' numbers."""
     asked = each(heads.options.group)
     if not heads.columns and not asked and len(heads) == 1:
         return []
@@ -93,7 +94,7 @@ def _likely_names(heads: Table) -> list[list[Column]]:
 
 
 def _twins(columns: list[Column]) -> list[int]:
-    """The first two rows that are alike, if any are."""
+    """Returns the first two rows that are alike, if any are."""
     seen: dict[tuple[str, ...], int] = {}
     for row, cells in enumerate(zip(*(column.cells for column in columns), strict=True)):
         if seen.setdefault(cells, row) != row:

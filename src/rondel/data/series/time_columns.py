@@ -92,7 +92,8 @@ def _is_part(column: Column) -> bool:
 
 
 def _is_clock(column: Column) -> bool:
-    """18.00.00 is spelt like a date, but no day or month is 00."""
+    """Returns whether it holds times of day. 18.00.00 is spelt like a date, but no day or month is
+    00."""
     dotted = [re.fullmatch(r"([012]?\d)\.([0-5]\d)\.[0-5]\d", c.strip()) for c in column.sample]
     return column.kind == "clock" or (
         all(dotted) and any(match and "00" in match.groups() for match in dotted)
@@ -100,7 +101,7 @@ def _is_clock(column: Column) -> bool:
 
 
 def spells_dates(column: Column) -> bool:
-    """Whether its numbers are such as 20240131, 2024.01 or a year."""
+    """Returns whether its numbers are such as 20240131, 2024.01 or a year."""
     cells = [cell.strip() for cell in column.sample]
     if (
         len({len(cell.split(".")[0]) for cell in cells}) > 1
@@ -111,7 +112,7 @@ def spells_dates(column: Column) -> bool:
 
 
 def _leads(table: Table, column: Column) -> bool:
-    """Whether numbers that could be dates are: prices too can lie between 1500 and 2200."""
+    """Returns whether numbers that could be dates are: prices too can lie between 1500 and 2200."""
     if column_names.names_a_time(column.name) or len(column.sample[0].strip()) >= 8:
         return True
     steps = np.diff([float(cell) for cell in column.at(slice(12)) if cell.strip().isdecimal()])
@@ -144,7 +145,8 @@ def joined_column(columns: list[Column]) -> Column:
 
 
 def _joined_cells(columns: list[Column]) -> list[str]:
-    """One text for each row, from a date and a time of day, or from year, month, day and hour."""
+    """Returns one text for each row, from a date and a time of day, or from year, month, day and
+    hour."""
     if len(columns) == 2 and columns[0].called(YEAR) and columns[1].called(_QUARTER):
         pairs = zip(columns[0].cells, columns[1].cells, strict=True)
         return [f"{year} q{quarter.strip('qQ분기 ')}" for year, quarter in pairs]
@@ -162,10 +164,10 @@ def _joined_cells(columns: list[Column]) -> list[str]:
 
 
 def _after_the_point(cells: list[str]) -> list[str]:
-    """2024.1 is a quarter among 2023.4 and 2024.2, and among 2024.09 and 2024.11 the October whose
-    zero a spreadsheet dropped."""
+    """Spells out what follows a year's point. 2024.1 is a quarter among 2023.4 and 2024.2, and
+    among 2024.09 and 2024.11 the October whose zero a spreadsheet dropped."""
     dotted = [cell.split(".") for cell in set(cells) if re.fullmatch(r"\d{4}\.\d\d?", cell)]
-    years, parts = ({own[i] for own in dotted} for i in (0, 1))
+    years, parts = ({halves[i] for halves in dotted} for i in (0, 1))
     if len(years) > 1 and parts == set("1234"):
         return [cell.replace(".", "q") for cell in cells]
     if any(part.startswith("0") and len(part) == 2 for part in parts):
@@ -174,8 +176,8 @@ def _after_the_point(cells: list[str]) -> list[str]:
 
 
 def year_weeks(columns: list[Column], weekly: bool) -> Integers | None:
-    """Numbers such as 202401, and 0 for other cells, if these columns hold years and weeks. Up to
-    the twelfth, weeks look like months: then the column's name tells, or a `weekly` model."""
+    """Returns numbers such as 202401, and 0 for other cells, if these columns hold years and weeks.
+    Up to the twelfth, weeks look like months: then the column's name tells, or a `weekly` model."""
     if len(columns) == 2 and columns[0].called(YEAR) and columns[1].called(_WEEK):
         pairs = zip(columns[0].cells, columns[1].cells, strict=True)
         cells, weekly = [f"{year.strip()}-{week.strip()}" for year, week in pairs], True
@@ -204,7 +206,7 @@ def _are_weeks(numbers: set[int], weekly: bool, in_two_columns: bool) -> bool:
 
 
 def holds_serials(column: Column) -> bool:
-    """Whether its numbers may be a spreadsheet's days, such as 45292."""
+    """Returns whether its numbers may be a spreadsheet's days, such as 45292."""
     if column.kind != "number" or column.called(_COUNTERS):
         return False
     days = np.array([to_number(c, "point") or to_number(c, "comma") for c in column.sample], float)
@@ -212,7 +214,7 @@ def holds_serials(column: Column) -> bool:
 
 
 def _dates_in_numbers(table: Table, column: Column) -> bool:
-    """Whether it holds serial days or weeks, and is not a quantity that looks like them."""
+    """Returns whether it holds serial days or weeks, and is not a quantity that looks like them."""
     timely = column_names.names_a_time(column.name) or "week" in column.name.lower()
     first = column is table.columns[0] and len(table.columns) > 1
     if column.kind != "number" or not (timely or first):

@@ -39,7 +39,8 @@ class Timing(NamedTuple):
 def read_timing(
     table: Table, groups: Integers, taken: list[Column], wanted: Calendar | None
 ) -> Timing | None:
-    """None if rows are steps. A model's calendar, if one is `wanted`, settles what is in doubt."""
+    """Returns each row's time, or None if rows are steps. A model's calendar, if one is `wanted`,
+    settles what is in doubt."""
     options = table.options
     columns = time_columns(table, options, [c for c in table.columns if c not in taken])
     if options.time or not options.of_model:
@@ -101,7 +102,7 @@ def _zoned(table: Table, timing: Timing, offsets: Floats, wanted: Calendar | Non
 
 
 def _zone_rules(table: Table, column: Column) -> datetime.tzinfo | None:
-    """A DataFrame or a Parquet file names its zone, and so says when its clocks will change."""
+    """Returns the zone that a DataFrame or a Parquet file names, which says when clocks change."""
     if table.frame is None:
         return None
     index = table.frame.index
@@ -111,7 +112,8 @@ def _zone_rules(table: Table, column: Column) -> datetime.tzinfo | None:
 
 
 def _weeks(table: Table, columns: list[Column], weeks: Integers, wanted: Calendar | None) -> Timing:
-    """ISO's weeks, unless weeks from Sunday have their 53rd in the years in which these do."""
+    """Reads ISO's weeks, unless weeks from Sunday have their 53rd in the years in which these
+    do."""
     known = weeks > 0
     readings = [from_year_weeks(weeks, sundays) for sundays in (False, True)]
 
@@ -148,7 +150,7 @@ def _serials_spelt(table: Table, column: Column) -> Column:
 
 
 def _counted(table: Table, column: Column) -> Timing:
-    """Numbers of steps, or seconds or milliseconds since 1970."""
+    """Reads numbers of steps, or seconds or milliseconds since 1970."""
     values = table.numbers(column)
     known, middle = ~np.isnan(values), np.nanmedian(values)
     for scale in (1e6, 1e3):
@@ -169,7 +171,7 @@ def _settle_order(
     groups: Integers,
     column: Column,
 ) -> Stamps:
-    """Of several orders that read all dates, the one that spaces the rows evenly."""
+    """Returns the times in the order of day and month that spaces the rows most evenly."""
     if len(readings) > 1 and options.date_order in readings:
         return readings[options.date_order]
     order = next(iter(readings))
@@ -192,7 +194,7 @@ def _settle_order(
 
 
 def _evenness(times: Stamps, groups: Integers) -> float:
-    """The share of its grid that the longest series fills."""
+    """Returns the share of its grid that the longest series fills."""
     distinct = sorted_unique(times[(groups == np.bincount(groups).argmax()) & ~np.isnat(times)])
     if len(distinct) < 3:
         return 0

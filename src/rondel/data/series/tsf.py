@@ -19,7 +19,7 @@ _SECONDS |= {"week": 7 * 86_400}
 
 
 def read_tsf(piece: Piece, reading: Reading, options: Options) -> Table | None:
-    """None for any other text."""
+    """Returns the table of a .tsf file, or None for any other text."""
     if piece.path.suffix.lower() != ".tsf" and "\n@frequency" not in piece.text[:100_000]:
         return None
     reading.form = f"TSF, {piece.encoding}"
@@ -52,7 +52,7 @@ def read_tsf(piece: Piece, reading: Reading, options: Options) -> Table | None:
 
 
 def _dated(lines: list[Line], start: int, frequency: str, reading: Reading) -> list[Line]:
-    """The label at `start` gives way to a time for each value."""
+    """Replaces the label at `start` by a time for each value."""
     starts = np.array([_start(line.labels[start], line.number, reading) for line in lines])
     calendar = _calendar(frequency, reading)
     if calendar.unit == "month":
@@ -92,7 +92,7 @@ def _start(cell: str, line: int, reading: Reading) -> np.datetime64:
 
 
 def _calendar(frequency: str, reading: Reading) -> Calendar:
-    """Of such as "monthly", "half_hourly" or "10_minutes"."""
+    """Returns the calendar of a frequency such as "monthly", "half_hourly" or "10_minutes"."""
     match = re.fullmatch(r"(?:([1-9]\d{0,3})_)?(\w+?)(?:ly|s)?", frequency.replace("daily", "day"))
     count, unit = (int(match[1] or 1), match[2]) if match else (1, "")
     if unit in _MONTHS:

@@ -1,1 +1,1 @@
-"""Files to tables of text cells, and what their columns hold."""
+"""Files to tables, and what their columns hold."""

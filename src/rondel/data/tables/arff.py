@@ -16,13 +16,14 @@ _ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
 
 
 def is_arff(text: str) -> bool:
-    """Under any suffix. Monash's files of series start alike, and name a frequency."""
+    """Returns whether it is ARFF, whatever its suffix. Monash's files of series start alike, and
+    name a frequency."""
     head = text[:100_000].lower()
     return bool(re.match(r"\s*(%.*\n\s*)*@relation", head)) and "\n@frequency" not in head
 
 
 def parse_arff(text: str, name: str) -> tuple[list[str], list[Row]]:
-    """The columns' names, and the rows. A missing value is an empty cell."""
+    """Returns the columns' names, and the rows. A missing value is an empty cell."""
     names: list[str] = []
     zeros: list[str] = []  # what a sparse row leaves out
     rows: list[Row] | None = None
@@ -49,9 +50,9 @@ def _cells(line: str, zeros: list[str], place: str) -> list[str]:
     if _WEIGHT.search(line):
         raise RondelError(f"{place}: rows with weights are not read; remove the weights")
     if line.startswith("{"):
-        given = {int(column): _unquoted(value) for column, value in _SPARSE.findall(line)}
-        count = max(max(given, default=0) + 1, len(zeros))
-        cells = [given.get(column, zero) for column, zero in enumerate(zeros)]
+        listed = {int(column): _unquoted(value) for column, value in _SPARSE.findall(line)}
+        count = max(max(listed, default=0) + 1, len(zeros))
+        cells = [listed.get(column, zero) for column, zero in enumerate(zeros)]
     else:
         cells = _values(line if "," in line else ",".join(_SPACED.findall(line)))
         count = len(cells)
@@ -61,8 +62,8 @@ def _cells(line: str, zeros: list[str], place: str) -> list[str]:
 
 
 def _values(line: str) -> list[str]:
-    found = _VALUE.findall(line)
-    return list(map(_unquoted, found if line.endswith(",") else found[:-1] or [""]))
+    values = _VALUE.findall(line)
+    return list(map(_unquoted, values if line.endswith(",") else values[:-1] or [""]))
 
 
 def _unquoted(value: str) -> str:

@@ -18,7 +18,7 @@ _LONGEST_CELL = 100  # lines, through which a cut looks for the end of a quoted 
 
 
 class Split(NamedTuple):
-    """A file's rows. Those of the middle are equally wide, and are held as columns."""
+    """Holds a file's rows. Those of the middle are equally wide, and are held as columns."""
 
     head: list[Row]
     middle: list[pa.ChunkedArray]

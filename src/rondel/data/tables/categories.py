@@ -9,7 +9,8 @@ from rondel.store.vocabulary import normal
 
 
 def class_names(cells: Sequence[str], reading: Reading, noun: str = "label") -> list[str | None]:
-    """Labels that differ in spaces, letter case or a decimal zero are one class. Empty is none."""
+    """Returns each cell's class. Labels that differ in spaces, letter case or a decimal zero are
+    one class. Empty is none."""
     counts = Counter(cells)
     spellings: dict[str, str] = {}
     for cell, _ in counts.most_common():
@@ -26,7 +27,8 @@ def note_respelt(reading: Reading, noun: str, names: Mapping[str, str]) -> None:
 
 
 def class_key(label: str) -> str:
-    """Single letters keep their case: a and A are classes in handwriting."""
+    """Returns what the spellings of a label have in common. Single letters keep their case: a and A
+    are classes in handwriting."""
     label = unicodedata.normalize("NFKC", tidy(label))
     if any(map(str.isalpha, label)):
         label = label.removesuffix(".")
@@ -34,6 +36,6 @@ def class_key(label: str) -> str:
 
 
 def tidy(cell: str) -> str:
-    """A name as it is shown: composed, and without spaces around it or a decimal zero."""
+    """Returns a name as it is shown: composed, and without spaces around it or a decimal zero."""
     whole, mark, decimals = (label := normal(cell.strip())).replace(",", ".").partition(".")
     return whole if mark and whole.lstrip("-").isdecimal() and decimals in ("0", "00") else label

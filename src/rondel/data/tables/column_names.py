@@ -50,21 +50,25 @@ def repeats_a_name(cells: Sequence[str]) -> bool:
 
 
 def joined_names(levels: Sequence[Sequence[str]]) -> list[str]:
-    """Such as "Close AAA". Above the last level, an empty cell belongs to a merged one."""
+    """Returns names such as "Close AAA". Above the last level, an empty cell belongs to a merged
+    one."""
     width = max(map(len, levels))
-    *upper, last = ([cell.strip() for cell in own] + [""] * (width - len(own)) for own in levels)
+    *upper, last = ([cell.strip() for cell in row] + [""] * (width - len(row)) for row in levels)
     upper = [
         [
-            own or (spread if below else "")
-            for own, spread, below in zip(cells, unmerged(cells), last, strict=True)
+            cell or (spread if below else "")
+            for cell, spread, below in zip(cells, unmerged(cells), last, strict=True)
         ]
         for cells in upper
     ]
-    return [" ".join(dict.fromkeys(filter(None, own))) for own in zip(*upper, last, strict=True)]
+    return [
+        " ".join(dict.fromkeys(filter(None, parts))) for parts in zip(*upper, last, strict=True)
+    ]
 
 
 def unmerged(cells: list[str]) -> list[str]:
-    """A spreadsheet's merged cells leave all but the first of them empty."""
+    """Fills empty cells from the one before. A spreadsheet's merged cells leave all but the first
+    of them empty."""
     filled = cells[:1]
     for cell in cells[1:]:
         filled.append(cell or filled[-1])
@@ -72,5 +76,6 @@ def unmerged(cells: list[str]) -> list[str]:
 
 
 def asked_for(name: str, others: Sequence[str], known: Collection[str]) -> str:
-    """One of a column's `others` names, if an option or a model calls it that; else `name`."""
-    return next((own for own in (name, *others) if key(own) in known), name)
+    """Returns one of a column's `others` names, if an option or a model calls it that; else
+    `name`."""
+    return next((candidate for candidate in (name, *others) if key(candidate) in known), name)

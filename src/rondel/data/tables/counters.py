@@ -25,19 +25,21 @@ class Counter(NamedTuple):
     named: bool  # whether its name says that it is time
 
     def is_telling_age(self, places: Sequence[Integers], labels: Floats) -> bool:
-        """Whether it starts alike in many recordings, and one of these columns follows it."""
+        """Returns whether it starts alike in many recordings, and one of these columns follows
+        it."""
         firsts = self.values[[rows[0] for rows in places]]
         if len(places) < _MANY or (firsts == np.median(firsts)).mean() <= _MOSTLY:
             return False
-        return any(abs(_correlation(self.values, own)) > _TELLING for own in labels.T)
+        return any(abs(_correlation(self.values, label)) > _TELLING for label in labels.T)
 
 
 def find_counters(
     table: Table, columns: Sequence[Column], places: Sequence[Integers]
 ) -> list[Counter]:
-    """Those that move in equal steps, or have a time's name and move one way; the latter first."""
+    """Returns the columns that move in equal steps, or have a time's name and move one way; the
+    latter first."""
     pairs = _neighbours(places)
-    found = []
+    counters = []
     for column in (c for c in columns if c.kind == "number" and len(pairs[0])):
         named = column_names.names_a_time(column.name)
         named = named or bool(_NAME.match(column_names.key(column.name)))
@@ -49,8 +51,8 @@ def find_counters(
         # A coarse clock stands still for some rows, and never goes back.
         coarse = column_names.names_a_time(column.name) and (steps >= 0).all() and steps.any()
         if (one_way or coarse) if named else _is_even(steps):
-            found.append(Counter(column, values, named))
-    return sorted(found, key=lambda counter: not counter.named)
+            counters.append(Counter(column, values, named))
+    return sorted(counters, key=lambda counter: not counter.named)
 
 
 def in_time_order(table: Table, clock: Counter, places: list[Integers]) -> list[Integers]:
@@ -76,7 +78,7 @@ def _correlation(one: Floats, other: Floats) -> float:
 
 
 def _neighbours(places: Sequence[Integers]) -> tuple[Integers, Integers]:
-    """Each row that has a next one in its recording, and that one."""
+    """Returns each row that has a next one in its recording, and that one."""
     return np.concatenate([r[:-1] for r in places]), np.concatenate([r[1:] for r in places])
 
 
@@ -89,7 +91,8 @@ def _finite(numbers: Numbers) -> Floats:
 
 
 def _starts_evenly(table: Table, column: Column, pairs: tuple[Integers, Integers]) -> bool:
-    """A quick look, which spares reading most columns twice."""
+    """Returns whether its first steps are even. This quick look spares reading most columns
+    twice."""
     decimal = _decimal(table, column)
     before, after = (_finite(to_numbers(column.at(rows[:200]), decimal)) for rows in pairs)
     return _is_even(after - before)

@@ -39,23 +39,27 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def separator_of(text: str, given: str | None, name: str) -> str:
-    """NUL for a file of one column."""
-    separator = _NAMES.get(given.lower(), given) if given else _guess_separator(text, name)
+def separator_of(text: str, option: str | None, name: str) -> str:
+    """Returns the separator that the option names, or else a guess: NUL for a file of one
+    column."""
+    separator = _NAMES.get(option.lower(), option) if option else _guess_separator(text, name)
     if len(separator) != 1 or separator in '"\n\\':
-        raise RondelError(f"--separator: expected one character, tab, space or none, got {given!r}")
+        raise RondelError(
+            f"--separator: expected one character, tab, space or none, got {option!r}"
+        )
     return separator
 
 
 def is_table(lines: Sequence[str], name: str) -> bool:
-    """Whether a separator parts nearly all lines into equally many cells."""
+    """Returns whether a separator parts nearly all lines into equally many cells."""
     separator = _guess_separator(text := "\n".join(lines), name)
     readings = (_rows(text, separator, dialect) for dialect in (_LENIENT, _PLAIN))
     return separator != "\0" and max(_evenness(rows, 2) for rows in readings) >= 0.9
 
 
 def parse(text: str, separator: str, name: str, first: int) -> list[Row]:
-    """`first` is the number of the text's first line."""
+    """Returns the rows in the dialect that reads them most evenly. `first` is the number of the
+    text's first line."""
     plain = _rows(text, separator, _PLAIN, first=first)
     if '"' not in text or (separator == "\0" and not name.lower().endswith(".csv")):
         return plain
@@ -102,7 +106,7 @@ def _rows(
 
 
 def _evenness(rows: list[Row], least: int = 1) -> float:
-    """The share of the rows that have the commonest number of cells."""
+    """Returns the share of the rows that have the commonest number of cells."""
     widths = Counter(len(row.cells) for row in rows if any(row.cells))
     return max((n for width, n in widths.items() if width >= least), default=0) / max(
         widths.total(), 1
@@ -110,7 +114,8 @@ def _evenness(rows: list[Row], least: int = 1) -> float:
 
 
 def _guess_separator(text: str, name: str) -> str:
-    """`csv.Sniffer` gives up on a table with title or footer rows."""
+    """Returns the separator that gives the evenest rows. `csv.Sniffer` gives up on some tables
+    with title or footer rows."""
     head = text[: 1 << 22]
     lines = [line for line in head.split("\n", 300)[:300] if line.strip()]
     if _is_one_column_of_numbers(lines):
@@ -137,7 +142,8 @@ def _is_one_column_of_numbers(lines: list[str]) -> bool:
 
 
 def _separator_of_uneven_rows(lines: list[str], shares: dict[str, float]) -> str | None:
-    """Titles, or separators left unquoted in a text, make a table's rows uneven; prose is too."""
+    """Returns the likeliest separator, if any. Titles, or separators left unquoted in a text, make
+    a table's rows uneven; prose is too."""
     for separator in sorted(shares, key=lambda separator: -shares[separator]):
         share = sum(separator in line for line in lines) / max(len(lines), 1)
         if shares[separator] > 0.3 and share >= 0.5 and (separator != "," or not _prose(lines)):
@@ -150,6 +156,6 @@ def _separator_of_uneven_rows(lines: list[str], shares: dict[str, float]) -> str
 
 
 def _prose(lines: list[str]) -> bool:
-    """Whether the first comma of most lines has a space after it, and no digit."""
+    """Returns whether the first comma of most lines has a space after it, and no digit."""
     firsts = [line.partition(",")[2][:2] for line in lines if "," in line]
     return sum(bool(re.match(r" \D", after)) for after in firsts) > len(firsts) / 2

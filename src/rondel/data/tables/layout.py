@@ -46,7 +46,8 @@ def _usual_rows(rows: list[Row]) -> tuple[int, list[Row]]:
 
 
 class Layout:
-    """`header` is None if there is none. All rows of `body` are equally wide."""
+    """Parts rows into titles, header, body and footer. `header` is None if there is none. All rows
+    of `body` are equally wide."""
 
     def __init__(
         self,
@@ -92,17 +93,17 @@ class Layout:
 
     @property
     def names(self) -> list[str]:
-        """The name of each column, which is empty if it has none."""
+        """Returns the name of each column, which is empty if it has none."""
         return [name.strip() for name in self.header or [""] * self._cells]
 
     def go_on(self, rows: list[Row], reading: Reading, last: bool) -> None:
-        """The next rows of the same table become the `body`."""
+        """Makes the next rows of the same table the `body`."""
         self.reading = reading
         self.body = self._body(self._without_blanks(rows), last)
         self._even()
 
     def _without_blanks(self, rows: list[Row]) -> list[Row]:
-        """In a table of one column, `""` is a row with an empty cell."""
+        """Drops empty rows. In a table of one column, `""` is a row with an empty cell."""
         blank = {
             row.line
             for row in rows
@@ -125,18 +126,18 @@ class Layout:
         return 2 * sum(map(_is_value, cells)) >= len(cells) > 0
 
     def _words(self, row: Row) -> Iterator[bool]:
-        """For each column of numbers or times, whether it holds a word in this row."""
+        """Yields for each column of numbers or times whether it holds a word in this row."""
         cells = (_cell(row, c) for c in self._typed)
         return (not is_missing(cell) and not _is_value(cell) for cell in cells)
 
     def _recurring(self, row: Row) -> set[int]:
-        """The columns in which its word comes again, as a label does."""
+        """Returns the columns in which its word comes again, as a label does."""
         others = [other for other in self._rows[:5000] if other.cells != row.cells]
         worded = [c for c in range(self._width) if c not in self._typed and _cell(row, c)]
         return {c for c in worded if any(_cell(other, c) == _cell(row, c) for other in others)}
 
     def _stands_out(self, row: Row) -> bool:
-        """Whether it alone has a word of its own in a column of a few labels."""
+        """Returns whether it alone has a word of its own in a column of a few labels."""
         for c in set(range(self._width)) - self._typed:
             counts = Counter(_cell(other, c) for other in self._rows[:5000])
             rare = [cell for cell, count in counts.items() if count < 5]
@@ -159,7 +160,7 @@ class Layout:
         return comment or (lone and not _is_value(first) and not self._recurring(row))
 
     def _top(self, header: bool | None) -> tuple[int | None, int]:
-        """The header's place, and the first place of the body."""
+        """Returns the header's place, and the first place of the body."""
         rows = self._rows[:_TOP]
         first = next((i for i, row in enumerate(rows) if not self._is_title(row)), 0)
         if header is False:
@@ -190,8 +191,8 @@ class Layout:
         return max(block, key=lambda i: (_distinct_names(rows[i]), i)), last + 1
 
     def _levels(self, place: int) -> tuple[list[str], range]:
-        """The columns' names and the rows that give them: with the header's neighbours, if it
-        repeats a name, and with the row in which pandas names an index below several levels."""
+        """Returns the columns' names and the rows that give them: with the header's neighbours, if
+        it repeats a name, and with the row in which pandas names an index below several levels."""
         rows, names = self._rows, self._rows[place].cells
         first, end = place, place + 1
         while end < min(place + 3, len(rows) - 1) and self._is_level(rows[end]):
@@ -208,7 +209,9 @@ class Layout:
         if unclear and not repeats_a_name(joined := joined_names(levels)):
             known, cells = self._known, itertools.zip_longest(joined, names, fillvalue="")
             single = Counter(names)
-            names = [asked_for(own, [old] * (single[old] == 1), known) for own, old in cells]
+            names = [
+                asked_for(full, [short] * (single[short] == 1), known) for full, short in cells
+            ]
         elif not indexed:
             return names, range(place, place + 1)
         if indexed:
@@ -216,7 +219,7 @@ class Layout:
         return names, range(first, end + indexed)
 
     def _is_level(self, row: Row) -> bool:
-        """Whether it has words above the numbers, and no value."""
+        """Returns whether it has words above the numbers, and no value."""
         words = [_cell(row, c) for c in self._typed if c and not is_missing(_cell(row, c))]
         return bool(words) and not any(map(_is_value, words)) and not _is_value(row.cells[0])
 
@@ -269,7 +272,7 @@ class Layout:
         return signs
 
     def _is_closing(self, row: Row) -> bool:
-        """The end of a block of Markdown, or a row of totals."""
+        """Returns whether it is the end of a block of Markdown, or a row of totals."""
         words = [cell for cell in _filled(row) if not _is_value(cell)]
         totals = (
             bool(self._typed)
@@ -280,7 +283,8 @@ class Layout:
         return summed or _filled(row) == ["```"]
 
     def _sums_up(self, row: Row, column: int) -> bool:
-        """Whether no other row's number is larger, as a category may be called Total too."""
+        """Returns whether no other row's number is larger, as a category may be called Total
+        too."""
         cells = [_cell(row, column), *(_cell(r, column) for r in self._sample if r is not row)]
         total, *others = (
             abs(to_number(cell, "point") or to_number(cell, "comma") or 0) for cell in cells
@@ -308,7 +312,8 @@ class Layout:
     def _shape(
         self, top: list[str] | None, body: list[Row]
     ) -> tuple[list[str] | None, int, int | None]:
-        """The header, the cells in a row, and the column of texts that may hold separators."""
+        """Returns the header, the cells in a row, and the column of texts that may hold
+        separators."""
         reaches = Counter(_reach(row.cells) for row in body)
         share = 0.05 if top is None or len(top) >= self._width else 0.9
         used = max(
@@ -359,5 +364,6 @@ class Layout:
 
 
 def _distinct_names(row: Row) -> int:
-    """A row of units, or of one ticker over and over, has fewer than the header above it."""
+    """Counts its names. A row of units, or of one ticker over and over, has fewer than the header
+    above it."""
     return len({cell for cell in _filled(row) if cell[0] not in "([°%"})

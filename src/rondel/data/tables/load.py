@@ -46,7 +46,8 @@ def read_table(
     aligned: bool = False,
     rows_reader: RowsReader = lambda *_: None,
 ) -> Table:
-    """If `aligned`, an empty line among texts in one column is a row."""
+    """Reads a file, a folder or a DataFrame. If `aligned`, an empty line among texts in one column
+    is a row."""
     if hasattr(source, "to_frame"):
         source = source.to_frame()
     if hasattr(source, "columns") and hasattr(source, "iloc"):
@@ -86,7 +87,8 @@ def read_table(
 def _from_piece(
     piece: Piece, reading: Reading, options: Options, aligned: bool, rows_reader: RowsReader
 ) -> Table:
-    """Delimited text. A file's first piece settles the separator and the layout for the rest."""
+    """Reads delimited text. A file's first piece settles the separator and the layout for the
+    rest."""
     layout, name = piece.layouts.get(options.separator), reading.name
     mark = (
         layout.separator if layout else delimited.separator_of(piece.text, options.separator, name)
@@ -140,8 +142,8 @@ def _layout(
 
 
 def _names_in(options: Options) -> list[str]:
-    given = options.given("Columns", "Data").values()
-    return [n for v in given for n in (v if isinstance(v, list) else [v]) if isinstance(n, str)]
+    values = options.given("Columns", "Data").values()
+    return [n for v in values for n in (v if isinstance(v, list) else [v]) if isinstance(n, str)]
 
 
 def _from_layout(layout: Layout, options: Options) -> Table:
@@ -171,14 +173,14 @@ def _from_frame(frame: "DataFrame", reading: Reading, options: Options) -> Table
 
 
 def _index_as_columns(frame: "DataFrame") -> "DataFrame":
-    """An index of times, or one with a name, is data. Any other only numbers the rows."""
+    """Makes columns of an index of times, or one with a name. Any other only numbers the rows."""
     timed = frame.index.dtype.kind == "M" or "period" in str(frame.index.dtype)
     timed |= frame.index.inferred_type == "date"
     return frame.reset_index(allow_duplicates=True) if timed or any(frame.index.names) else frame
 
 
 def _column_name(label: object) -> str:
-    """The levels of a DataFrame's column are joined: ("Close", "AAA") is "Close AAA"."""
+    """Joins the levels of a DataFrame's column: ("Close", "AAA") is "Close AAA"."""
     return " ".join(map(str, label if isinstance(label, tuple) else [label])).strip()
 
 
@@ -211,7 +213,8 @@ def _sheet(path: Path, reading: Reading, options: Options) -> list[Row]:
 
 
 def _parquet(path: Path, reading: Reading, options: Options) -> "DataFrame":
-    """An index that is data becomes columns here, so that a file of predictions has it too."""
+    """Reads Parquet. An index that is data becomes columns here, so that a file of predictions has
+    it too."""
     from rondel.data.tables.parquet import read_parquet
 
     reading.form = "Parquet"
@@ -221,7 +224,7 @@ def _parquet(path: Path, reading: Reading, options: Options) -> "DataFrame":
 
 
 def _from_json(text: str, reading: Reading, options: Options) -> Table:
-    """JSON lines, or one array of objects."""
+    """Reads JSON lines, or one array of objects."""
     import pandas as pd
 
     whole = text.lstrip().startswith("[")

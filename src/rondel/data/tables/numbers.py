@@ -38,7 +38,8 @@ def is_missing(cell: str) -> bool:
 
 
 def to_number(cell: str, decimal: str) -> float | None:
-    """`decimal` is "point" or "comma". A percentage keeps its unit: 4% is 4."""
+    """Returns the cell's number, or None. `decimal` is "point" or "comma". A percentage keeps its
+    unit: 4% is 4."""
     if plain := _PLAIN.fullmatch(cell):  # most cells are, and what follows takes ten times as long
         if decimal == "point" or plain["decimals"] is None:
             return float(cell)
@@ -71,7 +72,8 @@ def is_number(cell: str) -> bool:
 
 
 def decimal_style(cells: Sequence[str]) -> tuple[str | None, str | None]:
-    """The style that the cells prove, if any, and a cell that the two styles read differently."""
+    """Returns the style that the cells prove, if any, and a cell that the two styles read
+    differently."""
     votes, doubtful = 0, None
     marked = (c for c in dict.fromkeys(cells) if len(c) < 64 and ("," in c or "." in c))
     for cell in itertools.islice(marked, 500):
@@ -96,6 +98,6 @@ def to_numbers(cells: Sequence[str], decimal: str) -> Numbers:
 
 
 def rounded(values: Floats, scale: float | Floats) -> Floats:
-    """Without the digits below a millionth of `scale`, which a float32 network makes up."""
+    """Drops the digits below a millionth of `scale`, which a float32 network makes up."""
     factor = 10.0 ** np.clip(6 - np.floor(np.log10(scale)), 0, 290)
     return (values * factor).round() / factor

@@ -16,7 +16,8 @@ _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, 
 
 
 def read_parquet(path: Path, restore_index: bool) -> pd.DataFrame:
-    """Times keep the file's zone, and integers their digits where some are missing."""
+    """Reads the file. Times keep the file's zone, and integers their digits where some are
+    missing."""
     try:
         with parsing(pa.ArrowException, OSError, *_DAMAGE), path.open("rb") as file:
             table = pq.ParquetFile(file, page_checksum_verification=True).read()
@@ -32,7 +33,7 @@ def read_parquet(path: Path, restore_index: bool) -> pd.DataFrame:
 
 
 def _without_decimals(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Decimals become floats, or text if a float has too few digits for them."""
+    """Turns decimals into floats, or into text if a float has too few digits for them."""
     if not pa.types.is_decimal(column.type):
         return column
     text = column.cast(pa.string())

@@ -38,7 +38,7 @@ def in_pieces(source: Source, options: Options) -> Iterator[Source]:
 
 
 def _texts(lines: Iterator[str], separator: str, quoted: bool) -> Iterator[str]:
-    """Cut between rows, never inside a quoted cell of several lines."""
+    """Yields texts cut between rows, never inside a quoted cell of several lines."""
     taken: list[str] = []
     size = 0
 

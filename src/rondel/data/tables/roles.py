@@ -20,7 +20,8 @@ _CODE = re.compile(r"(?=.*\d)[\w-]*[a-z][\w-]*[A-Z][\w-]*", re.ASCII)
 
 
 class Roles:
-    """Given columns are taken as they are, and the rest are guessed where only one fits."""
+    """Assigns each column its role. Named columns are taken as they are, and the rest are guessed
+    where only one fits."""
 
     def __init__(self, table: Table, task: str, options: Options, labelled: bool) -> None:
         self.table, self._task, self._options = table, task, options
@@ -53,7 +54,7 @@ class Roles:
 
     @property
     def label(self) -> Column | None:
-        """The first of the labels."""
+        """Returns the first of the labels."""
         return self.labels[0] if self.labels else None
 
     def _take_labels(self, names: list[str]) -> None:
@@ -77,7 +78,7 @@ class Roles:
         ]
 
     def _repeats(self, column: Column) -> bool:
-        """Whether it holds few enough values to be classes."""
+        """Returns whether it holds few enough values to be classes."""
         rows = len(self.table)
         if column.kind == "number":
             return _is_whole(column) and column.distinct <= min(50, max(rows / 2, min(2, rows - 1)))
@@ -90,18 +91,18 @@ class Roles:
                 "label", self._free("number"), column_names.QUANTITY, "numbers to predict"
             )
         free = self._free("number", "text")
-        found = [c for c in free if c.called(column_names.LABEL)]
-        found = found or [
+        likely = [c for c in free if c.called(column_names.LABEL)]
+        likely = likely or [
             c
             for c in free
             if self._repeats(c) and not c.called(column_names.TEXT | column_names.WORD)
         ]
-        found = [c for c in found if c.distinct > 1] or found
-        if len(found) > 1 and [c for c in free if c.kind == "text"] == [free[-1]] == found[-1:]:
+        likely = [c for c in likely if c.distinct > 1] or likely
+        if len(likely) > 1 and [c for c in free if c.kind == "text"] == [free[-1]] == likely[-1:]:
             return free[-1]  # numbers, and then a word
-        several = self._task == "classify" and sum(c.distinct == 2 for c in found) > 2
+        several = self._task == "classify" and sum(c.distinct == 2 for c in likely) > 2
         what = "labels, or each of several 0/1 columns," if several else "labels"
-        return table.only("label", found, column_names.LABEL - {"tag", "tags", "category"}, what)
+        return table.only("label", likely, column_names.LABEL - {"tag", "tags", "category"}, what)
 
     def _guess_inputs(self) -> None:
         table, known = self.table, column_names.WORD if self._task == "tag" else column_names.TEXT
@@ -135,7 +136,8 @@ class Roles:
         return texts, others
 
     def _guess_group(self) -> Column | None:
-        """An id that runs over several rows of numbers: with one label, unless steps are tagged."""
+        """Returns an id that runs over several rows of numbers: with one label, unless steps are
+        tagged."""
         if self.label is None or (
             self._task != "tag" and any(c.words >= 3 for c in self._free("text"))
         ):
@@ -147,7 +149,8 @@ class Roles:
         return None
 
     def _guess_recordings(self) -> Column | None:
-        """Not a column of fractions, as `id` may also be a motor's current."""
+        """Returns the recordings' id, but no column of fractions, as `id` may also be a motor's
+        current."""
         for column in self._ids("sequence", "recording"):
             if column.kind != "number" or _is_whole(column):
                 if self._options.of_model:
@@ -156,7 +159,7 @@ class Roles:
         return None
 
     def _ids(self, *more_names: str) -> list[Column]:
-        """Those that run over several rows."""
+        """Returns the columns of ids that run over several rows."""
         return [
             c
             for c in self.table.columns
@@ -166,8 +169,9 @@ class Roles:
         ]
 
     def _group_names(self, group: Column) -> Sequence[str | None]:
-        """Spellings are joined as those of labels are, unless the column shows that it holds codes:
-        by names such as aB1, or by two spellings that have rows at the same times."""
+        """Returns each row's group. Spellings are joined as those of labels are, unless the column
+        shows that it holds codes: by names such as aB1, or by two spellings that have rows at the
+        same times."""
         cells = [cell.strip() for cell in group.cells]
         if self._options.exact_groups:
             return cells
@@ -186,7 +190,8 @@ class Roles:
         )
 
     def sequences(self, breaks: bool = False) -> list[Integers]:
-        """The rows of each group, in time order. With `breaks`, empty rows part groups too."""
+        """Returns the rows of each group, in time order. With `breaks`, empty rows part groups
+        too."""
         groups: dict[str, list[int]] = {}
         table, last = self.table, ""
         after_blanks = {line + 1 for line in table.blanks if breaks}
@@ -235,20 +240,20 @@ def is_array(column: Column) -> bool:
 
 
 def arrays(table: Table, column: Column) -> list[Floats]:
-    """A column of lists of numbers, or of lists of frames."""
-    found: list[Floats] = []
+    """Reads a column of lists of numbers, or of lists of frames."""
+    sequences: list[Floats] = []
     for line, cell in zip(table.lines, column.cells, strict=True):
         try:
             array = np.array([] if is_missing(cell) else json.loads(cell), float)
-            found.append(array.reshape(len(array), -1))
-            if array.ndim > 2 or found[-1].shape[1] != found[0].shape[1]:
+            sequences.append(array.reshape(len(array), -1))
+            if array.ndim > 2 or sequences[-1].shape[1] != sequences[0].shape[1]:
                 raise ValueError
         except (ValueError, TypeError, RecursionError):
             raise RondelError(
                 f"{table.reading.name}, line {line}: {column.name!r} is not a list of numbers, "
                 "or of frames as wide as the first row's"
             ) from None
-    return found
+    return sequences
 
 
 def _is_whole(column: Column) -> bool:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Piece(TextFile):
-    """Some whole rows of a file."""
+    """Holds some whole rows of a file."""
 
     text: str
     start: int  # the lines before it
@@ -31,7 +31,7 @@ class Piece(TextFile):
 
 @dataclass
 class NumericExamples:
-    """Arrays, which need not go through a table's cells."""
+    """Holds arrays, which need not go through a table's cells."""
 
     inputs: "list[Floats]"  # each [steps, channels]
     rows: bool  # whether they are plain rows, of one step each
@@ -43,7 +43,7 @@ Source = Union[str, Path, Piece, "DataFrame", NumericExamples, InMemory]
 
 
 def files_of(source: Source, options: Options) -> Iterator[Path]:
-    """All files that reading it may open."""
+    """Yields all files that reading it may open."""
     named = [source, options.images, *(options.features or [])]
     for path in (Path(name).expanduser() for name in named if isinstance(name, str | Path)):
         yield from files_in(path) if path.is_dir() else filter(Path.exists, [path])

@@ -35,7 +35,7 @@ Kind = Literal["empty", "number", "date", "clock", "text"]
 
 
 def as_text(value: object) -> str:
-    """A typed cell, spelt so that reading it back gives the same value."""
+    """Returns a typed value as a cell, spelt so that reading it back gives the same value."""
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     if isinstance(value, float):
@@ -48,7 +48,7 @@ def as_text(value: object) -> str:
 
 
 def _for_json(value: object) -> object:
-    """Parquet's lists of lists are arrays of arrays."""
+    """Converts what JSON lacks. Parquet's lists of lists are arrays of arrays."""
     return value.tolist() if isinstance(value, np.ndarray) else as_text(value)
 
 
@@ -74,7 +74,7 @@ class Column:
 
     @functools.cached_property
     def factorized(self) -> Factorized:
-        """The distinct cells, so that work on a cell is done once for all its rows."""
+        """Returns the distinct cells, so that work on a cell is done once for all its rows."""
         codes = {cell: code for code, cell in enumerate(dict.fromkeys(self.cells))}
         return Factorized(list(codes), np.fromiter(map(codes.get, self.cells), np.int64, self.size))
 
@@ -85,12 +85,12 @@ class Column:
 
     @functools.cached_property
     def distinct(self) -> int:
-        """The number of different cells, apart from spaces and the empty cell."""
+        """Returns the number of different cells, apart from spaces and the empty cell."""
         return len({cell.strip() for cell in self.factorized.cells} - {""})
 
     @functools.cached_property
     def missing(self) -> Flags:
-        """For each row, whether its cell is empty or a mark such as NA."""
+        """Returns for each row whether its cell is empty or a mark such as NA."""
         return self.where(is_missing)
 
     def numbers(self, decimal: str) -> Numbers:
@@ -103,7 +103,7 @@ class Column:
 
     @functools.cached_property
     def sample(self) -> list[str]:
-        """About 40 cells that are not missing, from all over the column."""
+        """Returns about 40 cells that are not missing, from all over the column."""
         spread = self.at(slice(0, self.size, max(1, self.size // 2000)))
         cells = [cell for cell in spread if not is_missing(cell)]
         cells = cells or self.at(np.flatnonzero(~self.missing))
@@ -111,7 +111,7 @@ class Column:
 
     @functools.cached_property
     def counts_rows(self) -> bool:
-        """Whether its cells are 0, 1, 2 and so on, or 1, 2, 3, for at least five rows."""
+        """Returns whether its cells are 0, 1, 2 and so on, or 1, 2, 3, for at least five rows."""
         start = [cell.strip() for cell in self.at(slice(5))]
         if start not in (list("01234"), list("12345")):
             return False
@@ -120,7 +120,7 @@ class Column:
 
     @functools.cached_property
     def kind(self) -> Kind:
-        """What most of its cells are."""
+        """Returns what most of its cells are."""
         if not self.sample:
             return "empty"
         tests: dict[Kind, Callable[[str], bool]] = {
@@ -139,7 +139,7 @@ class Column:
 
     @property
     def words(self) -> float:
-        """The mean in a cell."""
+        """Returns the mean number of words in a cell."""
         return sum(len(cell.split()) for cell in self.sample) / max(len(self.sample), 1)
 
     def called(self, known: frozenset[str]) -> bool:
@@ -166,10 +166,10 @@ class Table:
 
     @functools.cached_property
     def _by_key(self) -> dict[str, list[Column]]:
-        found: dict[str, list[Column]] = {}
+        columns: dict[str, list[Column]] = {}
         for column in self.columns:
-            found.setdefault(column_names.key(column.name), []).append(column)
-        return found
+            columns.setdefault(column_names.key(column.name), []).append(column)
+        return columns
 
     @functools.cached_property
     def _positions(self) -> dict[Column, int]:
@@ -180,16 +180,16 @@ class Table:
         return Counter(column.name for column in self.columns)
 
     def lookup(self, wanted: str) -> Column | None:
-        """By its name, in any letter case, or else by its position."""
+        """Finds a column by its name, in any letter case, or else by its position."""
         alike = self._by_key.get(column_names.key(wanted), [])
-        found = [column for column in alike if column.name == wanted] or alike
-        if len(found) > 1:
+        matches = [column for column in alike if column.name == wanted] or alike
+        if len(matches) > 1:
             raise RondelError(
-                f"{self.reading.name} has {len(found)} columns called {wanted!r}; give a position"
+                f"{self.reading.name} has {len(matches)} columns called {wanted!r}; give a position"
             )
-        if not found and wanted.isdecimal() and 1 <= int(wanted[:9]) <= len(self.columns):
+        if not matches and wanted.isdecimal() and 1 <= int(wanted[:9]) <= len(self.columns):
             return self.columns[int(wanted) - 1]
-        return found[0] if found else None
+        return matches[0] if matches else None
 
     def find(self, option: str, wanted: str) -> Column:
         if column := self.lookup(wanted):
@@ -199,24 +199,25 @@ class Table:
         )
 
     def lookup_or_blank(self, name: str) -> Column:
-        """A position is not tried, since a table that lacks columns has the rest elsewhere."""
-        found = self.lookup(name) if column_names.key(name) in self._by_key else None
-        return found or Column(name, [""] * len(self))
+        """Finds a column by name, or makes an empty one. A position is not tried, since a table
+        that lacks columns has the rest elsewhere."""
+        column = self.lookup(name) if column_names.key(name) in self._by_key else None
+        return column or Column(name, [""] * len(self))
 
     def reference(self, column: Column) -> str:
-        """What `lookup` finds it by."""
+        """Returns what `lookup` finds it by."""
         return str(self._positions[column]) if self._name_counts[column.name] > 1 else column.name
 
     def only(
         self, option: str, candidates: Sequence[Column], known: frozenset[str], what: str
     ) -> Column:
-        """The one candidate with a telling name, or the one candidate."""
-        found = [c for c in candidates if c.called(known)] or candidates
-        if len(found) == 1:
-            return found[0]
+        """Returns the one candidate with a telling name, or the one candidate."""
+        likely = [c for c in candidates if c.called(known)] or candidates
+        if len(likely) == 1:
+            return likely[0]
         choices = (
-            f"it could be {' or '.join(repr(c.name) for c in found[:8])}"
-            if found
+            f"it could be {' or '.join(repr(c.name) for c in likely[:8])}"
+            if likely
             else f"there are {self.listing}"
         )
         raise RondelError(
@@ -224,7 +225,7 @@ class Table:
         )
 
     def is_id(self, column: Column) -> bool:
-        """Whether it names or numbers the rows."""
+        """Returns whether it names or numbers the rows."""
         if column_names.names_an_id(column.name):
             return True
         if column is not self.columns[0] or len(self.columns) == 1:
@@ -237,8 +238,8 @@ class Table:
         self.reading.note(what, (self.lines[row] for row in rows))
 
     def numbers(self, column: Column, excused: Flags | None = None) -> Floats:
-        """NaN for whatever is no finite number. Each kind of those is noted, but for blanks in
-        the `excused` rows."""
+        """Returns the column's numbers, with NaN for whatever is no finite number. Each kind of
+        those is noted, but for blanks in the `excused` rows."""
         decimal = self._decimal(column)
         self._remember(decimal, column)
         values, strays = column.numbers(decimal)
@@ -267,30 +268,32 @@ class Table:
         return {c.decimal_style[0] for c in self.columns if c.kind == "number"} - {None}
 
     def _remember(self, decimal: str, column: Column) -> None:
-        """A decimal comma, unless columns differ: later data may hold only such as 1,250."""
+        """Records a decimal comma, unless columns differ: later data may hold only such as
+        1,250."""
         if decimal == "comma" and any(column.decimal_style) and "point" not in self._styles:
             self.reading.choices["decimal"] = decimal
 
     def _decimal(self, column: Column) -> str:
-        """1,234 is read as the rest of its column is, or else as the rest of the table is."""
-        given, of_model = self.options.decimal, self.options.of_model
+        """Returns the decimal mark. 1,234 is read as the rest of its column is, or else as the rest
+        of the table is."""
+        asked, of_model = self.options.decimal, self.options.of_model
         # A model's is that of the file it was trained on, and this one may prove another.
-        if given and self.separator and not (of_model and self._styles - {given}):
-            return given
+        if asked and self.separator and not (of_model and self._styles - {asked}):
+            return asked
         style, doubtful = column.decimal_style
         if style or not doubtful:
-            return style or given or "point"
+            return style or asked or "point"
         if not self.separator and "," not in doubtful:  # a typed number, such as 1.125
-            return "point" if of_model else given or "point"
+            return "point" if of_model else asked or "point"
         if len(self._styles) == 1 and self._styles != {"comma"}:
             return "point"
         return self._assumed_decimal(column, doubtful)
 
     def _assumed_decimal(self, column: Column, doubtful: str) -> str:
         """Returns the mark for a column that proves none, with a note; or refuses to guess."""
-        given = self.options.decimal
-        style = "comma" if self._styles == {"comma"} else given or "point"
-        if "," in doubtful and not self._styles and not given and self.separator == ";":
+        asked = self.options.decimal
+        style = "comma" if self._styles == {"comma"} else asked or "point"
+        if "," in doubtful and not self._styles and not asked and self.separator == ";":
             raise RondelError(
                 f"{self.reading.name}, line {self.lines[column.cells.index(doubtful)]}: "
                 f"{doubtful!r} "

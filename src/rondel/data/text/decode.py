@@ -38,7 +38,8 @@ class TextFile:
         return "".join(self)
 
     def lines(self) -> Iterator[str]:
-        """Without their ends. Only "\\n" ends one, not Unicode's other separators."""
+        """Yields the lines without their ends. Only "\\n" ends one, not Unicode's other
+        separators."""
         rest = ""
         for block in self:
             *whole, rest = (rest + block).split("\n")
@@ -84,7 +85,7 @@ class TextFile:
 
 
 def stdin_lines(encoding: str | None) -> Iterator[str]:
-    """Each line as soon as it is there, so there is nothing to detect an encoding from."""
+    """Yields each line as soon as it is there, so there is nothing to detect an encoding from."""
     codec = _encoding(encoding or "utf-8").codec_info.name
     try:
         for line in io.TextIOWrapper(sys.stdin.buffer, codec):
@@ -101,7 +102,7 @@ def _detect(head: bytes) -> str:
 
 
 def _encoding(name: str) -> webencodings.Encoding:
-    """By the web's name for it, or by Python's."""
+    """Finds an encoding by the web's name for it, or by Python's."""
     try:
         b"0000".decode(name if webencodings.lookup(name) is None else "ascii", "ignore")
     except LookupError:

@@ -28,7 +28,8 @@ def _commonest(values: Integers) -> int:
 
 
 def _step_size(gaps: Integers, typical: float) -> int:
-    """A logger's clock wobbles, so its gaps are rounded to the largest unit that fits them."""
+    """Returns the usual gap. A logger's clock wobbles, so its gaps are rounded to the largest unit
+    that fits them."""
     size = _commonest(gaps) if len(gaps) else _DAY
     size = size if (gaps == size).sum() > 0.3 * len(gaps) else int(typical)
     unit = next(
@@ -41,7 +42,7 @@ def _step_size(gaps: Integers, typical: float) -> int:
 
 def _in_months(months: Integers, days: Integers | int) -> Moments:
     first, following = (
-        own.astype("datetime64[M]").astype("datetime64[D]") for own in (months, months + 1)
+        month.astype("datetime64[M]").astype("datetime64[D]") for month in (months, months + 1)
     )
     return np.minimum(first + days - 1, following - 1).astype("datetime64[us]")
 
@@ -72,7 +73,7 @@ class Calendar:
 
     @classmethod
     def infer(cls, series: list[Moments]) -> "Calendar":
-        """From each series' sorted, distinct times."""
+        """Infers the calendar from each series' sorted, distinct times."""
         every = np.concatenate(series)
         if every.dtype.kind != "M":
             return cls("number")._fitted(series)
@@ -115,7 +116,8 @@ class Calendar:
 
     @classmethod
     def _of_days(cls, dates: Moments) -> "Calendar | None":
-        """Such as the 1st and the 16th, or the 10th, the 20th and the last."""
+        """Returns a calendar of days such as the 1st and the 16th, or the 10th, the 20th and the
+        last."""
         dates = np.unique(dates).astype("datetime64[D]")
         months = dates.astype("datetime64[M]")
         days = (dates - months).astype(np.int64) + 1
@@ -137,7 +139,7 @@ class Calendar:
         return self
 
     def positions(self, times: Moments) -> Floats:
-        """Step numbers, with a fraction for a time that lies off the grid."""
+        """Returns step numbers, with a fraction for a time that lies off the grid."""
         if self.unit == "workday":
             days = times.astype("datetime64[D]")
             return np.busday_count(MONDAY, days, self.week) - 0.5 * ~np.is_busday(days, self.week)
@@ -149,7 +151,7 @@ class Calendar:
         return whole + rest / self.size
 
     def _nearest(self, times: Moments) -> tuple[Integers, Floats]:
-        """Of uneven steps the nearest, and the distance from it in usual steps."""
+        """Returns the nearest of uneven steps, and the distance from it in usual steps."""
         if self.unit == "days":
             times, usual = times.astype("datetime64[D]"), 30 * _DAY / len(self.days)
             months = times.astype("datetime64[M]")
@@ -165,7 +167,7 @@ class Calendar:
         return after - back, np.where(back, late, early) / usual
 
     def closed(self, times: Moments) -> Flags:
-        """Which of these lie outside the opening hours."""
+        """Returns which of these lie outside the opening hours."""
         if self.unit != "open":
             return np.zeros(len(times), bool)
         return abs(self._nearest(times)[1]) > 0.5
@@ -192,7 +194,7 @@ class Calendar:
 
     @property
     def name(self) -> str:
-        """Such as "hour" or "15 minutes"."""
+        """Returns a name such as "hour" or "15 minutes"."""
         if self.unit == "days":
             return "half month" if len(self.days) == 2 else "third of a month"
         units = {"year": 12, "quarter": 3, "month": 1} if self.unit == "month" else _UNITS
@@ -204,12 +206,12 @@ class Calendar:
 
     @property
     def within_days(self) -> bool:
-        """Whether a day has several steps."""
+        """Returns whether a day has several steps."""
         return self.unit == "open" or (self.unit == "time" and self.size < _DAY)
 
     @property
     def week_steps(self) -> int | None:
-        """The steps in a week, if that is a whole number above 1."""
+        """Returns the steps in a week, if that is a whole number above 1."""
         steps = self.week.count("1") if self.unit == "workday" else len(self.open)
         if self.unit == "time" and 7 * _DAY % self.size == 0:
             steps = 7 * _DAY // self.size
@@ -217,7 +219,7 @@ class Calendar:
 
     @property
     def seasons(self) -> list[int]:
-        """The steps after which the calendar repeats, the likeliest first."""
+        """Returns the steps after which the calendar repeats, the likeliest first."""
         if self.unit == "number":
             return []
         if self.unit == "days":

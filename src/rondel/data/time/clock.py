@@ -13,13 +13,13 @@ _HOUR, _DAY = 3600 * 10**6, 86_400 * 10**6
 
 
 class Clock(NamedTuple):
-    """The fields of the same names in a `Calendar`."""
+    """Holds the fields of the same names in a `Calendar`."""
 
     offset: int | None = None
     wall: bool = False
 
     def times(self, local: Stamps, offsets: Integers) -> Stamps:
-        """As a calendar with this clock counts them."""
+        """Returns the times as a calendar with this clock counts them."""
         return local - np.asarray(self.offset if self.wall else offsets).astype("timedelta64[s]")
 
     def on(self, calendar: Calendar) -> Calendar:
@@ -30,7 +30,7 @@ _LOCAL = Clock(0, True)
 
 
 def choose_clock(local: Stamps, offsets: Integers, wanted: Calendar | None) -> Clock:
-    """The one on which more of the times are on their steps."""
+    """Returns the clock on which more of the times are on their steps."""
     utc = Clock(int(offsets[local.argmax()]))
 
     def fit(clock: Clock) -> float:

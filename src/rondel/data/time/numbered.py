@@ -11,7 +11,8 @@ SERIALS = (25_569, 54_789)  # 1970 and 2050: other numbers are more often counts
 
 
 def from_serials(days: Floats) -> Stamps:
-    """A fraction is cut off after some digits, so it is taken for the roundest time it can be."""
+    """Converts serial days to times. A fraction is cut off after some digits, so it is taken for
+    the roundest time it can be."""
     known = days[~np.isnan(days)]
     digits = next((n for n in range(2, 9) if (known.round(n) == known).all()), 9)
     slack = 86_400 * 10.0**-digits
@@ -22,8 +23,8 @@ def from_serials(days: Floats) -> Stamps:
 
 
 def from_year_weeks(numbers: Integers, sundays: bool) -> Stamps:
-    """The first day of weeks such as 202401, or NaT if the year has no such week. Week 1 holds
-    January 4: in ISO's weeks from Monday, and in the epidemiologists' from Sunday."""
+    """Returns the first day of weeks such as 202401, or NaT if the year has no such week. Week 1
+    holds January 4: in ISO's weeks from Monday, and in the epidemiologists' from Sunday."""
     years, weeks = np.divmod(numbers, 100)
     fourth = (years - 1970).astype("datetime64[Y]").astype("datetime64[D]") + 3
     first = fourth - (fourth - MONDAY + sundays).astype(np.int64) % 7
@@ -32,7 +33,7 @@ def from_year_weeks(numbers: Integers, sundays: bool) -> Stamps:
 
 
 def to_year_weeks(starts: Stamps) -> Integers:
-    """A week belongs to the year of its middle day."""
+    """Returns numbers such as 202401. A week belongs to the year of its middle day."""
     middle = starts.astype("datetime64[D]") + 3
     year = middle.astype("datetime64[Y]")
     return (year.astype(np.int64) + 1970) * 100 + (middle - year).astype(np.int64) // 7 + 1

@@ -21,12 +21,13 @@ _DAY_NAMES = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 
 
 def minutes_of(times: Stamps) -> Integers:
-    """The nearest minute, counted from a Monday."""
+    """Returns the nearest minute, counted from a Monday."""
     return ((times - MONDAY).astype("timedelta64[us]").astype(np.int64) + MINUTE // 2) // MINUTE
 
 
 def opening_hours(times: Stamps) -> tuple[int, list[int]] | None:
-    """The minutes between rows, and the open minutes; None unless it closes again and again."""
+    """Returns the minutes between rows, and the open minutes; None unless it closes again and
+    again."""
     minutes = sorted_unique(minutes_of(times))
     days, gaps = minutes // DAY_MINUTES, np.diff(minutes)
     within = gaps[np.diff(days) == 0]
@@ -50,14 +51,15 @@ def opening_hours(times: Stamps) -> tuple[int, list[int]] | None:
 
 
 def _without_odd(minutes: Integers) -> Integers:
-    """One late evening does not make that hour an open one."""
+    """Drops the rarest minutes. One late evening does not make that hour an open one."""
     counts = np.bincount(minutes % WEEK_MINUTES)[minutes % WEEK_MINUTES]
     odd = counts <= np.median(counts) / 4
     return minutes[~odd] if odd.mean() <= _MOST_ODD else minutes
 
 
 def _open_by_weekday(minutes: Integers) -> Flags:
-    """[weekday, minute]. A weekday that is seen too seldom to differ is open as most days are."""
+    """Returns whether each [weekday, minute] is open. A weekday that is seen too seldom to differ
+    is open as most days are."""
     days, clock = np.divmod(minutes, DAY_MINUTES)
     seen = np.zeros((7, DAY_MINUTES), bool)
     seen[days % 7, clock] = True
@@ -79,16 +81,20 @@ def _bridged(slots: Integers, size: int) -> Integers:
 
 
 def spelt_hours(slots: Sequence[int], size: int) -> str:
-    """Such as "Mon–Fri 09:00–12:00 and 14:00–17:00; Sat 09:00–12:00"."""
+    """Returns a text such as "Mon–Fri 09:00–12:00 and 14:00–17:00; Sat 09:00–12:00"."""
 
     def hours(weekday: int) -> str:
-        own = np.array([slot % DAY_MINUTES for slot in slots if slot // DAY_MINUTES == weekday])
-        runs = np.split(own, np.flatnonzero(np.diff(own) > size) + 1) if len(own) else []
+        minutes = np.array([slot % DAY_MINUTES for slot in slots if slot // DAY_MINUTES == weekday])
+        runs = (
+            np.split(minutes, np.flatnonzero(np.diff(minutes) > size) + 1) if len(minutes) else []
+        )
         spans = [_span([f"{m // 60:02}:{m % 60:02}" for m in run]) for run in runs]
         return " and ".join(spans[:3]) + " and more" * (len(spans) > 3)
 
     alike = itertools.groupby(range(7), hours)
-    return "; ".join(f"{_span([_DAY_NAMES[d] for d in days])} {own}" for own, days in alike if own)
+    return "; ".join(
+        f"{_span([_DAY_NAMES[d] for d in days])} {text}" for text, days in alike if text
+    )
 
 
 def _span(names: list[str]) -> str:

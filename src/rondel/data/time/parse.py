@@ -91,7 +91,7 @@ def _shape(date: str) -> str:
 
 
 def is_date(cell: str) -> bool:
-    """Whether it is spelt like a date. Some numbers are too, such as 2020.01."""
+    """Returns whether it is spelt like a date. Some numbers are too, such as 2020.01."""
     if len(cell) > 48:
         return False
     date, seconds, _ = take_apart(cell)
@@ -99,7 +99,7 @@ def is_date(cell: str) -> bool:
 
 
 def month_number(cell: str) -> int | None:
-    """Of a cell that names a month and no more, such as Jan or 1월."""
+    """Returns the number of a cell that names a month and no more, such as Jan or 1월."""
     text = cell.strip().lower().removesuffix(".")
     if match := re.fullmatch(r"(0?[1-9]|1[0-2])\s*[월月]", text):
         return int(match[1])
@@ -158,8 +158,8 @@ def _days(dates: NDArray[np.object_], shapes: NDArray[np.str_], order: str) -> S
 
 
 def _this_century(dates: "DatetimeIndex", short_years: bool) -> "DatetimeIndex":
-    """Python reads the years 69 and 68 as 1969 and 2068. A series is continuous: its years lie
-    on either side of its widest gap."""
+    """Settles the century of short years. Python reads the years 69 and 68 as 1969 and 2068. A
+    series is continuous: its years lie on either side of its widest gap."""
     import pandas as pd
 
     years = np.unique(dates.dropna().year)

@@ -15,7 +15,8 @@ _SECOND = np.timedelta64(1, "s")
 
 
 class Zone(NamedTuple):
-    """The offsets that a table shows. Without a zone's `rules`, the last one holds from then on."""
+    """Holds the offsets that a table shows. Without a zone's `rules`, the last one holds from then
+    on."""
 
     changes: Stamps  # in UTC: the first time with each offset
     offsets: Integers  # in seconds
@@ -37,7 +38,7 @@ class Zone(NamedTuple):
         return aware.tz_localize(None).to_numpy().reshape(utc.shape)
 
     def utc(self, local: Stamps) -> Stamps:
-        """Of an hour that the clocks repeat, the first; of one that they skip, the next."""
+        """Converts to UTC. A repeated hour is the first of the two, and a skipped one the next."""
         import pandas as pd
 
         if self.rules is None:
@@ -48,7 +49,8 @@ class Zone(NamedTuple):
         return aware.tz_convert(None).to_numpy().reshape(local.shape)
 
     def aware(self, utc: Stamps) -> "Index":
-        """A column has one zone, so times with several offsets and no rules become objects."""
+        """Returns the times with their zone. A column has one zone, so times with several offsets
+        and no rules become objects."""
         import pandas as pd
 
         times = pd.DatetimeIndex(utc, tz="UTC")
