@@ -1,5 +1,6 @@
 """Long delimited text. Its first and last rows show the layout, and Arrow parses those between."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -58,7 +59,7 @@ def split(text: str, separator: str) -> Split | None:
     return Split(head, middle, lines, tail)
 
 
-def columns_of(parts: Split, layout: Layout) -> tuple[list[Column], list[int]] | None:
+def columns_of(parts: Split, layout: Layout) -> tuple[list[Column], Sequence[int]] | None:
     """Returns the columns and their rows' lines, given the layout of the head and the tail.
 
     Returns None if the middle has rows to skip or to repair.
@@ -78,6 +79,8 @@ def columns_of(parts: Split, layout: Layout) -> tuple[list[Column], list[int]] |
         top, bottom = ([row.cells[i] for row in rows] for rows in (before, after))
         strings = pa.chunked_array([top, *middle.chunks, bottom], middle.type).combine_chunks()
         columns.append(ArrowColumn(name or str(i + 1), pa.chunked_array([strings]), bool(name)))
+    if after[-1].line - before[0].line + 1 == columns[0].size:
+        return columns, range(before[0].line, after[-1].line + 1)
     return columns, [row.line for row in before] + parts.lines.tolist() + [r.line for r in after]
 
 

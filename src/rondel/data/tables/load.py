@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -154,7 +154,7 @@ def _from_layout(layout: Layout, options: Options) -> Table:
     return _table(layout, columns, [row.line for row in layout.body], options)
 
 
-def _table(layout: Layout, columns: list[Column], lines: list[int], options: Options) -> Table:
+def _table(layout: Layout, columns: list[Column], lines: Sequence[int], options: Options) -> Table:
     layout.reading.form += ", a header" if layout.header else ", no header"
     return Table(layout.reading, columns, lines, options, layout.separator, layout.blanks)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 
 import numpy as np
 import pandas as pd
@@ -21,6 +22,7 @@ _ISO_TIME = (
     r"^(?P<local>\d{4}-\d\d-\d\d(?:[ T]\d\d:\d\d(?::\d\d(?:\.\d+)?)?)?)"
     r"(?P<zone>Z|[-+]\d\d:?\d\d)?$"
 )
+_DATE_AND_CLOCK = r"^(?P<date>\d+[-/.]\d+[-/.]\d+) (?P<clock>\d\d?(?::\d\d){1,2}(?: [AP]M)?)$"
 _YEARS = np.array(["1000", "3000"], "datetime64[us]")  # others, such as 9999, stand for no time
 
 
@@ -83,14 +85,27 @@ class ArrowColumn(Column):
         with contextlib.suppress(pa.ArrowInvalid):
             local = self._strings.cast(pa.timestamp("us")).to_numpy()
             return _one_reading(local, np.full(self.size, np.nan), order)
-        parts = pc.extract_regex(self._strings, _ISO_TIME)
-        if all(map(is_missing, pc.unique(self._strings.filter(parts.is_null())).to_pylist())):
+        if iso := self._parts(_ISO_TIME):
             with contextlib.suppress(pa.ArrowInvalid):  # such as February 30, or 24:00
-                local = pc.struct_field(parts, "local").cast(pa.timestamp("us")).to_numpy()
-                zones, codes = _factorized(pc.struct_field(parts, "zone").fill_null(""))
+                local = iso[0].cast(pa.timestamp("us")).to_numpy()
+                zones, codes = _factorized(iso[1].fill_null(""))
                 offsets = np.array([take_apart(f"00:00{zone}").offset for zone in zones], float)
                 return _one_reading(local, offsets[codes], order)
+        # Every row may have a time of its own, and yet few dates and few times of day.
+        if halves := self._parts(_DATE_AND_CLOCK):
+            dates, offsets = ArrowColumn(self.name, halves[0].fill_null("")).times(order)
+            clocks, codes = _factorized(halves[1].fill_null(""))
+            seconds = np.array([int(take_apart(clock).seconds or 0) for clock in clocks], "m8[s]")
+            return Times({name: days + seconds[codes] for name, days in dates.items()}, offsets)
         return super().times(order)
+
+    def _parts(self, pattern: str) -> list[pa.ChunkedArray]:
+        """Returns the pattern's groups, if it matches every cell that is not missing."""
+        if not all(re.match(pattern, cell) for cell in self.sample):
+            return []
+        parts = pc.extract_regex(self._strings, pattern)
+        others = pc.unique(self._strings.filter(parts.is_null())).to_pylist()
+        return parts.flatten() if self.sample and all(map(is_missing, others)) else []
 
 
 class SeriesColumn(Column):
