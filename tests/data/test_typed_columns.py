@@ -89,7 +89,7 @@ def strings(*cells):
         strings("01/02/2024", "13/02/2024", "02/13/2024", "02/13/2024"),
         strings("01/02/2024 9:05", "NA", "01/03/2024 12:00:30 AM", "01/03/2024 1:15 PM"),
         strings("31.01.69 24:00", "31.01.68 00:00", "32.01.68 00:00"),
-        strings("", "NA"),
+        strings("", "NA", "\xa0\u3000\x1c\x85", "\u200b"),
         pd.Series([1.125, np.nan, -np.inf, 3.0, 1.125, 1e-9]),
         pd.Series([0.1, 2], dtype="float32"),
         pd.Series([2**53 + 1, None, 7], dtype="Int64"),
@@ -106,7 +106,7 @@ def test_an_array_answers_as_its_cells_do(values):
         return [
             [column.cells, column.at(np.array([1, 0])), column.at(slice(1, 9, 2)), column.cell(1)],
             [cells[code] for code in codes],
-            [column.distinct, column.missing, column.sample, column.kind],
+            [column.distinct, column.missing, column.sample, column.kind, column.stripped()],
             [column.numbers("point"), column.numbers("comma")],
             [column.times(None), column.times("mdy")],
         ]

@@ -10,7 +10,7 @@ import numpy as np
 from rondel.arrays import Flags, Floats, Integers
 from rondel.data.reading import counted
 from rondel.data.tables import column_names
-from rondel.data.tables.categories import class_key, class_names
+from rondel.data.tables.categories import class_key, column_classes
 from rondel.data.tables.numbers import is_missing
 from rondel.data.tables.table import Column, Table
 from rondel.errors import RondelError
@@ -168,8 +168,8 @@ def _levels(table: Table, column: Column) -> list[str]:
     """Returns the values that two rows have, as a model stores them."""
     if column.distinct <= 4 * _MOST_LEVELS:  # beyond that, no joining of spellings will do
         marks = table.options.missing or []
-        cells = [cell for cell in column.cells if cell.strip() not in marks]
-        counts = Counter(filter(None, class_names(cells, table.reading)))
+        marked = {cell for cell in column.factorized.cells if cell.strip() in marks}
+        counts = Counter(filter(None, column_classes(column, table.reading, marked)))
         if len(counts) <= _MOST_LEVELS:
             return sorted(level for level, count in counts.items() if count > 1)
     raise RondelError(

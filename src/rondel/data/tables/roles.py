@@ -172,7 +172,7 @@ class Roles:
         """Returns each row's group. Spellings are joined as those of labels are, unless the column
         shows that it holds codes: by names such as aB1, or by two spellings that have rows at the
         same times."""
-        cells = [cell.strip() for cell in group.cells]
+        cells = group.stripped()
         if self._options.exact_groups:
             return cells
         keys = {cell: class_key(cell) for cell in set(cells)}

@@ -72,16 +72,15 @@ class Column:
     def cell(self, row: int) -> str:
         return self.cells[row]
 
+    def stripped(self) -> list[str]:
+        """Returns the cells without the spaces around them."""
+        return list(map(str.strip, self.cells))
+
     @functools.cached_property
     def factorized(self) -> Factorized:
         """Returns the distinct cells, so that work on a cell is done once for all its rows."""
         codes = {cell: code for code, cell in enumerate(dict.fromkeys(self.cells))}
         return Factorized(list(codes), np.fromiter(map(codes.get, self.cells), np.int64, self.size))
-
-    def where(self, test: Callable[[str], bool]) -> Flags:
-        """Returns for each row whether its cell passes the test."""
-        cells, codes = self.factorized
-        return np.array(list(map(test, cells)), bool)[codes]
 
     @functools.cached_property
     def distinct(self) -> int:
@@ -91,7 +90,8 @@ class Column:
     @functools.cached_property
     def missing(self) -> Flags:
         """Returns for each row whether its cell is empty or a mark such as NA."""
-        return self.where(is_missing)
+        cells, codes = self.factorized
+        return np.array(list(map(is_missing, cells)), bool)[codes]
 
     def numbers(self, decimal: str) -> Numbers:
         return to_numbers(self.cells, decimal)
@@ -116,7 +116,7 @@ class Column:
         if start not in (list("01234"), list("12345")):
             return False
         expected = map(str, itertools.count(int(start[0])))
-        return all(map(operator.eq, map(str.strip, self.cells), expected))
+        return all(map(operator.eq, self.stripped(), expected))
 
     @functools.cached_property
     def kind(self) -> Kind:

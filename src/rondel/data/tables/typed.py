@@ -55,6 +55,9 @@ class ArrowColumn(Column):
     def cell(self, row: int) -> str:
         return self._strings[row].as_py()
 
+    def stripped(self) -> list[str]:
+        return pc.utf8_trim_whitespace(self._strings).to_numpy().tolist()
+
     @functools.cached_property
     def factorized(self) -> Factorized:
         return _factorized(self._strings)
