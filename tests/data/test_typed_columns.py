@@ -93,6 +93,8 @@ def strings(*cells):
         pd.Series([1.125, np.nan, -np.inf, 3.0, 1.125, 1e-9]),
         pd.Series([0.1, 2], dtype="float32"),
         pd.Series([2**53 + 1, None, 7], dtype="Int64"),
+        pd.Series(np.array([1, 2, 1], ">i4")),
+        pd.Series([1.5, None, 2], dtype="double[pyarrow]"),
         pd.Series([True, False, True]),
         pd.Series([1, True, [1, 2], None, "a"]),
         pd.Series(["b", None, "a", "b"], dtype="category"),

@@ -28,11 +28,12 @@ _YEARS = np.array(["1000", "3000"], "datetime64[us]")  # others, such as 9999, s
 
 def column_of(name: str, values: pd.Series) -> Column:
     """Returns a DataFrame's column, without converting its values."""
-    if pd.api.types.is_string_dtype(values.dtype) and isinstance(
-        values.array, pd.arrays.ArrowExtensionArray
-    ):
-        strings = pa.chunked_array(pa.array(values)).cast(pa.large_string())
-        return ArrowColumn(name, strings.fill_null(""))
+    if isinstance(values.array, pd.arrays.ArrowExtensionArray):
+        array = values.array.__arrow_array__()
+        if array.type in (pa.string(), pa.large_string(), pa.string_view()):
+            return ArrowColumn(name, array.cast(pa.large_string()).fill_null(""))
+    if isinstance(values.dtype, np.dtype) and not values.dtype.isnative:  # which pandas cannot hash
+        values = values.astype(values.dtype.newbyteorder("="))
     return SeriesColumn(name, values)
 
 
@@ -139,9 +140,9 @@ class SeriesColumn(Column):
 
     @functools.cached_property
     def missing(self) -> Flags:
-        if self._values.dtype.kind not in "biufM":
+        if self._values.dtype.kind not in "iuf":
             return super().missing
-        return self._values.isna().to_numpy(bool)
+        return np.isnan(self.numbers("point").values)
 
     def numbers(self, decimal: str) -> Numbers:
         kind = self._values.dtype.kind
