@@ -10,7 +10,7 @@ import numpy as np
 from rondel.arrays import Flags, Floats, Integers
 from rondel.data.reading import counted
 from rondel.data.tables import column_names
-from rondel.data.tables.categories import class_key, class_names
+from rondel.data.tables.categories import class_key, column_classes
 from rondel.data.tables.numbers import is_missing
 from rondel.data.tables.table import Column, Table
 from rondel.errors import RondelError
@@ -37,8 +37,8 @@ def named(table: Table, options: Options, option: str) -> list[Column]:
 def choose_columns(
     table: Table, options: Options, taken: Mapping[Column, str], parts: list[Integers]
 ) -> Columns:
-    """`taken` has the option that each column of times or groups serves, and `parts` each
-    series' rows in order of time."""
+    """Returns the targets and the inputs. `taken` has the option that each column of times or
+    groups serves, and `parts` each series' rows in order of time."""
     targets, features, known = (named(table, options, o) for o in ("target", "features", "known"))
     roles = dict.fromkeys(targets, "target") | dict.fromkeys(features, "features") | dict(taken)
     for column in known:
@@ -82,18 +82,17 @@ def _no_values(column: Column) -> RondelError:
 
 
 def rows_ahead(columns: list[Column], parts: list[Integers]) -> list[int]:
-    """The rows after each series' last cell in any of these columns."""
-    ahead = []
-    for part in parts:
-        for row in part[::-1]:
-            if not all(is_missing(column.cells[row]) for column in columns):
-                break
-            ahead.append(int(row))
-    return ahead
+    """Returns the rows after each series' last cell in any of these columns."""
+    lasts = np.array([part[-1] for part in parts])
+    if not all(any(map(is_missing, column.at(lasts))) for column in columns):
+        return []
+    filled = ~np.all([column.missing for column in columns], 0)
+    ends = (part[np.flatnonzero(filled[part]).max(initial=-1) + 1 :] for part in parts)
+    return [row for end in ends for row in end[::-1].tolist()]
 
 
 def _ending_first(columns: list[Column], parts: list[Integers]) -> list[Column]:
-    """If some end together and the others go on, those are the future's inputs. Else all."""
+    """Returns the columns that end together while the future's inputs go on, or else all."""
     blanks = {column: rows_ahead([column], parts) for column in columns}
     ending = [column for column in columns if blanks[column]]
     lasting = _without(columns, ending)
@@ -111,11 +110,11 @@ def _ending_first(columns: list[Column], parts: list[Integers]) -> list[Column]:
 def _suggest_known(
     table: Table, columns: Columns, taken: list[Column], parts: list[Integers]
 ) -> None:
-    ahead = rows_ahead(columns.targets, parts)
+    ahead = np.array(rows_ahead(columns.targets, parts), np.int64)
     filled = [
         column
         for column in _without(table.columns, [*taken, *columns.targets, *columns.known])
-        if not all(is_missing(column.cells[row]) for row in ahead) and not table.is_id(column)
+        if not all(map(is_missing, column.at(ahead))) and not table.is_id(column)
     ]
     if filled:
         shown = filled[:_MOST_GUESSED]
@@ -133,8 +132,9 @@ def read_values(
     learnt: Mapping[str, Sequence[str]],
     ahead: Flags,
 ) -> tuple[Floats, dict[str, list[str]]]:
-    """[rows, columns], and the levels of those that hold categories. `learnt` has a model's
-    levels. In the rows that lie `ahead`, only a known column is expected to have values."""
+    """Returns the values as [rows, columns], and the levels of those that hold categories. `learnt`
+    has a model's levels. In the rows that lie `ahead`, only a known column is expected to have
+    values."""
     options = table.options
     coded = [] if options.of_model else named(table, options, "categorical")
     if both := [column for column in coded if column in columns.targets]:
@@ -155,7 +155,8 @@ def read_values(
 
 
 def names_of(table: Table, columns: Columns) -> list[str]:
-    """A model's columns keep its names, however this table spells them."""
+    """Returns the columns' names. A model's columns keep its names, however this table spells
+    them."""
     options = table.options
     stored = [*each(options.target), *each(options.features), *each(options.known)]
     if options.of_model and len(stored) == len(columns.every):
@@ -167,8 +168,8 @@ def _levels(table: Table, column: Column) -> list[str]:
     """Returns the values that two rows have, as a model stores them."""
     if column.distinct <= 4 * _MOST_LEVELS:  # beyond that, no joining of spellings will do
         marks = table.options.missing or []
-        cells = [cell for cell in column.cells if cell.strip() not in marks]
-        counts = Counter(filter(None, class_names(cells, table.reading)))
+        marked = {cell for cell in column.factorized.cells if cell.strip() in marks}
+        counts = Counter(filter(None, column_classes(column, table.reading, marked)))
         if len(counts) <= _MOST_LEVELS:
             return sorted(level for level, count in counts.items() if count > 1)
     raise RondelError(
@@ -178,13 +179,14 @@ def _levels(table: Table, column: Column) -> list[str]:
 
 
 def _codes(table: Table, column: Column, levels: list[str]) -> Floats:
-    """Each row's place among the levels: NaN if it is empty, and their count if it is new."""
+    """Returns each row's place among the levels: NaN if it is empty, and their count if it is
+    new."""
     places = {class_key(level): float(place) for place, level in enumerate(levels)}
     places |= {class_key(mark): np.nan for mark in ["", *(table.options.missing or [])]}
-    found = {cell: places.get(class_key(cell), len(levels)) for cell in set(column.cells)}
-    codes = np.array([found[cell] for cell in column.cells], float)
+    cells, rows = column.factorized
+    codes = np.array([places.get(class_key(cell), len(levels)) for cell in cells], float)[rows]
     if len(unseen := np.flatnonzero(codes == len(levels))):
-        example = column.cells[unseen[0]][:30]
+        example = column.cell(unseen[0])[:30]
         which = "training never saw" if table.options.of_model else "occur once, and are not learnt"
         table.note(f"values of {column.name!r} that {which}, such as {example!r}", unseen)
     return codes

@@ -14,6 +14,7 @@ from rondel.data.tables.categories import note_respelt
 from rondel.data.tables.table import Column, Table
 from rondel.data.time.calendar import Calendar, iso
 from rondel.data.time.opening import MINUTE, spelt_hours
+from rondel.data.time.parse import sorted_unique
 from rondel.errors import RondelError
 from rondel.options import each
 
@@ -26,7 +27,7 @@ _MOST_OF_A_YEAR = np.timedelta64(300, "D")
 
 
 class Rows(NamedTuple):
-    """Which series each row of a table belongs to, and when."""
+    """Says which series each row of a table belongs to, and when."""
 
     groups: list[Column]
     timing: Timing
@@ -70,7 +71,7 @@ def _joining_spellings(
     timing: Timing | None,
     learnt: Sequence[str],
 ) -> tuple[list[str], Integers]:
-    """The sorted names of the series, and each row's place among them."""
+    """Returns the sorted names of the series, and each row's place among them."""
     # Without times no two rows are at the same step, unless each series lay in a row of its own.
     steps = _steps(places) if "series_in" in table.reading.choices else np.arange(len(table))
     rows = np.split(np.argsort(places, kind="stable"), np.bincount(places).cumsum()[:-1])
@@ -82,8 +83,9 @@ def _joining_spellings(
 
 
 def calendar_of(table: Table, rows: Rows, wanted: Calendar | None) -> Calendar:
-    """The one that the times show, if that agrees with the one that a model wants."""
-    inferred = Calendar.infer([np.unique(rows.timing.times[part]) for part in rows.parts.values()])
+    """Returns the calendar that the times show, if that agrees with the one that a model wants."""
+    times = rows.timing.times
+    inferred = Calendar.infer([sorted_unique(times[part]) for part in rows.parts.values()])
     if wanted is None:
         if inferred.unit == "open":
             hours = spelt_hours(inferred.open, inferred.size // MINUTE)
@@ -106,7 +108,7 @@ def calendar_of(table: Table, rows: Rows, wanted: Calendar | None) -> Calendar:
 
 
 def while_open(table: Table, rows: Rows, calendar: Calendar, most: float = _MOST_ASTRAY) -> Rows:
-    """Without the rows outside the opening hours, of which there may be this share."""
+    """Drops the rows outside the opening hours, of which there may be this share."""
     every, closed = rows.every, np.zeros(len(table), bool)
     closed[every] = calendar.closed(rows.timing.times[every])
     if not closed.any():
@@ -157,7 +159,7 @@ def _time(rows: Rows, row: int) -> str:
     timing = rows.timing
     if timing.clock.offset is None and not timing.year_weeks:
         return str(iso(timing.times[row]))
-    return " ".join(column.cells[row].strip() for column in timing.columns)
+    return " ".join(column.cell(row).strip() for column in timing.columns)
 
 
 def _place(table: Table, rows: Rows, row: int) -> str:
@@ -165,7 +167,8 @@ def _place(table: Table, rows: Rows, row: int) -> str:
 
 
 def _check_strays(table: Table, rows: Rows, numbers: Integers) -> None:
-    """A slip in a date puts a row far from all others, and a forecast would start from there."""
+    """Refuses a row that a slip in its date puts far from all others, since a forecast would start
+    from there."""
     strays, bulk = [], []
     for part in rows.parts.values():
         early, late = _far_ends(numbers[part])
@@ -188,7 +191,8 @@ def _check_strays(table: Table, rows: Rows, numbers: Integers) -> None:
 
 
 def _far_ends(steps: Integers) -> tuple[int, int]:
-    """How many rows at the start of a series, and at its end, a very wide gap parts from it."""
+    """Returns how many rows at the start of a series, and at its end, a very wide gap parts from
+    it."""
     gaps, few = np.diff(steps), min(_MOST_STRAYS, len(steps) // 8)
     if not few or gaps.max() < _STRAY_GAP:
         return 0, 0
@@ -209,9 +213,14 @@ def _group_advice(table: Table, rows: Rows, numbers: Integers) -> str:
 
 
 def on_grid(numbers: Integers, values: Floats, coded: Flags) -> Floats:
-    """A row for each step. A repeated time has the mean of its numbers, and its last category."""
+    """Returns a row for each step. A repeated time has the mean of its numbers, and its last
+    category."""
     steps = numbers - numbers[0]
     shape = (steps[-1] + 1, values.shape[1])
+    if np.diff(steps).all():
+        grid = np.full(shape, np.nan)
+        grid[steps] = values + 0.0  # as a mean does, this makes -0.0 a plain zero
+        return grid
     sums, counts = np.zeros(shape), np.zeros(shape)
     np.add.at(sums, steps, np.nan_to_num(values))
     np.add.at(counts, steps, ~np.isnan(values))

@@ -1,18 +1,18 @@
 """The top of a table, as it would be if each row were a series."""
 
 from rondel.data.series.headings import Heading, heading_of, stem
+from rondel.data.series.time_columns import YEAR
+from rondel.data.tables.column_names import repeats_a_name
 from rondel.data.tables.delimited import Row
-from rondel.data.tables.header_rows import repeats_a_name
 from rondel.data.tables.numbers import is_number
 from rondel.data.tables.table import Column
-from rondel.data.tables.time_columns import YEAR
 from rondel.options import Options
 
 LOOKED_AT = 200  # rows
 
 
 def stripped(row: Row) -> Row:
-    """Without the empty cells at its end."""
+    """Returns the row without the empty cells at its end."""
     cells = [cell.strip() for cell in row.cells]
     while cells and not cells[-1]:
         cells.pop()
@@ -24,7 +24,8 @@ def cell_of(row: Row, place: int) -> str:
 
 
 class Sheet:
-    """`places` are its columns of values, and `labels` the others. `top` is its header, if any."""
+    """Holds the first rows of a table. `places` are its columns of values, and `labels` the others.
+    `top` is its header, if any."""
 
     def __init__(
         self, rows: list[Row], start: int, top: list[str], heading: Heading | None, options: Options
@@ -37,19 +38,24 @@ class Sheet:
             for i in range(width)
         ]
         self.dated = heading is not None and heading.kind in ("dates", "digits")
-        # A run such as V1, V2, V3 may begin above the names.
-        counted = heading.places if heading else range(width)
-        first = next((i for i in counted if self.columns[i].kind in ("number", "empty")), width)
-        self.places = [i for i in counted if i >= first]
-        self.label_places = sorted(set(range(len(top) if heading else first)) - set(self.places))
-        self.label_places = [i for i in self.label_places if self.columns[i].kind != "empty"]
+        self.places, self.label_places = self._values_and_labels()
         self.labels = [self.columns[i] for i in self.label_places]
         months = heading is not None and heading.kind == "months"
         self.year = next((c for c in self.labels if months and _holds_years(c)), None)
 
+    def _values_and_labels(self) -> tuple[list[int], list[int]]:
+        """Returns the places of the columns of values, and of the others that are not empty."""
+        kinds = [column.kind for column in self.columns]
+        # A run such as V1, V2, V3 may begin above the names.
+        headed = self.heading.places if self.heading else range(len(kinds))
+        first = next((i for i in headed if kinds[i] in ("number", "empty")), len(kinds))
+        places = [i for i in headed if i >= first]
+        others = sorted(set(range(len(self.top) if self.heading else first)) - set(places))
+        return places, [i for i in others if kinds[i] != "empty"]
+
     @classmethod
     def of(cls, rows: list[Row], options: Options) -> "Sheet | None":
-        """None if it cannot be read so."""
+        """Returns the sheet, or None if its rows cannot be series."""
         if options.series_in == "columns" or not rows:
             return None
         told = options.series_in == "rows"
@@ -75,7 +81,8 @@ def _dates_follow(rows: list[Row]) -> bool:
 
 
 def _a_series(row: Row, below: Row) -> bool:
-    """Whether it is named as the next row is, as S20 and S21 are, whatever its numbers say."""
+    """Returns whether it is named as the next row is, as S20 and S21 are, whatever its numbers
+    say."""
     name = stem(row.cells[0])
     return bool(name) and name == stem(below.cells[0]) and is_number(row.cells[-1])
 

@@ -20,7 +20,7 @@ from rondel.options import Options
 def read_sideways(
     rows: list[Row], reading: Reading, options: Options, separator: str
 ) -> Table | None:
-    """None if each row is a time."""
+    """Returns the series stacked in one table, or None if each row is a time."""
     filled = (
         row for row in rows if any(row.cells) and not 0 < row.line <= (options.skip_rows or 0)
     )
@@ -41,24 +41,11 @@ def _table(sheet: Sheet, body: list[Row], reading: Reading, separator: str) -> T
     labels = [i for i in sheet.label_places if sheet.columns[i] is not sheet.year]
     lines, skipped = [], []
     for row in body:
-        if sheet.heading is None:
-            values = row.cells[places[0] :] if places else []
-        elif len(row.cells) > len(sheet.top):
-            raise RondelError(
-                f"{reading.name}, line {row.line}: {len(row.cells)} cells where the header has "
-                f"{len(sheet.top)}; give every column its heading"
-            )
-        else:
-            values = [row.cells[i] for i in places if i < len(row.cells)]
+        values = _values(sheet, row, places, reading)
         if row.cells == sheet.top or not any(map(is_number, values)):
             skipped.append(row.line)
             continue
-        first = next(i for i, cell in enumerate(values) if not is_missing(cell))
-        end = next(i for i in range(len(values), 0, -1) if not is_missing(values[i - 1]))
-        own = times[first:end]
-        if sheet.year:
-            own = [f"{cell_of(row, sheet.columns.index(sheet.year))}-{month}" for month in own]
-        lines.append(Line(row.line, [cell_of(row, i) for i in labels], own, values[first:end]))
+        lines.append(_line(sheet, row, labels, times, values))
     reading.note("rows without values skipped", skipped)
     if len(lines) > 2 and _sums_up(lines[-1], lines[:-1]):
         reading.note("footer rows skipped", [lines.pop().number])
@@ -68,6 +55,30 @@ def _table(sheet: Sheet, body: list[Row], reading: Reading, separator: str) -> T
     if sheet.year:
         lines, names = _years_joined(lines, [sheet.columns[i] for i in labels], reading)
     return stacked(lines, names, reading, sheet.options, separator)
+
+
+def _values(sheet: Sheet, row: Row, places: list[int], reading: Reading) -> list[str]:
+    """Returns the row's cells at these places; or, with no heading, all from the first on."""
+    if sheet.heading is None:
+        return row.cells[places[0] :] if places else []
+    if len(row.cells) > len(sheet.top):
+        raise RondelError(
+            f"{reading.name}, line {row.line}: {len(row.cells)} cells where the header has "
+            f"{len(sheet.top)}; give every column its heading"
+        )
+    return [row.cells[i] for i in places if i < len(row.cells)]
+
+
+def _line(
+    sheet: Sheet, row: Row, labels: list[int], times: Sequence[str], values: list[str]
+) -> Line:
+    """Returns the row's series, from its first value to its last."""
+    first = next(i for i, cell in enumerate(values) if not is_missing(cell))
+    end = next(i for i in range(len(values), 0, -1) if not is_missing(values[i - 1]))
+    times = times[first:end]
+    if sheet.year:
+        times = [f"{cell_of(row, sheet.columns.index(sheet.year))}-{month}" for month in times]
+    return Line(row.line, [cell_of(row, i) for i in labels], times, values[first:end])
 
 
 def _check_times(sheet: Sheet, times: Sequence[str], reading: Reading) -> None:
@@ -86,7 +97,7 @@ def _check_times(sheet: Sheet, times: Sequence[str], reading: Reading) -> None:
 
 
 def _sums_up(last: Line, others: list[Line]) -> bool:
-    """Whether it alone is called a total."""
+    """Returns whether it alone is called a total."""
     total = bool(last.labels) and column_names.key(last.labels[0]).rstrip(":") in TOTALS
     return total and all(line.labels[0] != last.labels[0] for line in others)
 
@@ -94,8 +105,8 @@ def _sums_up(last: Line, others: list[Line]) -> bool:
 def _years_joined(
     lines: list[Line], labels: list[Column], reading: Reading
 ) -> tuple[list[Line], list[str]]:
-    """A line for each series, from a line for each of its years. A number beside the months is
-    the year's total or mean, and names nothing."""
+    """Returns a line for each series, from a line for each of its years. A number beside the months
+    is the year's total or mean, and names nothing."""
     naming = [
         i for i, c in enumerate(labels) if c.kind != "number" or column_names.names_an_id(c.name)
     ]
@@ -106,11 +117,11 @@ def _years_joined(
         years.setdefault(tuple(line.labels[i] for i in naming), []).append(line)
     joined = [
         Line(
-            own[0].number,
+            yearly[0].number,
             list(name),
-            [time for line in own for time in line.times],
-            [value for line in own for value in line.values],
+            [time for line in yearly for time in line.times],
+            [value for line in yearly for value in line.values],
         )
-        for name, own in years.items()
+        for name, yearly in years.items()
     ]
     return joined, [labels[i].name for i in naming]

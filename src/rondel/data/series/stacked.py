@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from rondel.data.reading import Reading
 from rondel.data.tables import column_names
-from rondel.data.tables.header_rows import unmerged
+from rondel.data.tables.column_names import unmerged
 from rondel.data.tables.table import Column, Table
 from rondel.errors import RondelError
 from rondel.options import Options, each
@@ -15,7 +15,7 @@ _Cell = TypeVar("_Cell")
 
 
 class Line(NamedTuple):
-    """One series."""
+    """Holds one series."""
 
     number: int
     labels: list[str]  # its cells that are no values, such as its name
@@ -26,8 +26,8 @@ class Line(NamedTuple):
 def stacked(
     lines: list[Line], names: list[str], reading: Reading, options: Options, separator: str
 ) -> Table:
-    """`names` are those of the lines' labels. The values' column is called as --target says, and
-    the options that read the table are left in `reading.choices`."""
+    """Returns the lines as one table. `names` are those of the lines' labels. The values' column is
+    called as --target says, and the options that read the table are left in `reading.choices`."""
     if len(each(options.target)) > 1:
         raise RondelError(
             f"--target: each row of {reading.name} is a series, so there is one target; "
@@ -62,19 +62,14 @@ def stacked(
 
 
 def _naming_columns(heads: Table) -> list[Column]:
-    """Those of --group, or else the first that tell all series apart, or else the rows' numbers."""
+    """Returns the columns of --group, or else the first that tell all series apart, or else the
+    rows' numbers."""
     asked = each(heads.options.group)
     if not heads.columns and not asked and len(heads) == 1:
         return []
     if not heads.columns and len(asked) < 2:
         return [Column((asked or ["row"])[0], [str(row + 1) for row in range(len(heads))])]
-    if asked:
-        choices = [[heads.find("group", name) for name in asked]]
-    else:
-        varied = [column for column in heads.columns if len(set(column.cells)) > 1]
-        worded = [column for column in varied if column.kind != "number"]
-        choices = [own[:count] for own in (worded, varied) for count in range(1, len(own) + 1)]
-        choices = choices or [heads.columns[:1]]
+    choices = [[heads.find("group", name) for name in asked]] if asked else _likely_names(heads)
     for columns in choices:
         if not _twins(columns):
             return columns
@@ -90,8 +85,16 @@ def _naming_columns(heads: Table) -> list[Column]:
     )
 
 
+def _likely_names(heads: Table) -> list[list[Column]]:
+    """Returns ever more of the first columns that vary: of words, and then of numbers too."""
+    varied = [column for column in heads.columns if len(set(column.cells)) > 1]
+    worded = [column for column in varied if column.kind != "number"]
+    choices = [pool[:count] for pool in (worded, varied) for count in range(1, len(pool) + 1)]
+    return choices or [heads.columns[:1]]
+
+
 def _twins(columns: list[Column]) -> list[int]:
-    """The first two rows that are alike, if any are."""
+    """Returns the first two rows that are alike, if any are."""
     seen: dict[tuple[str, ...], int] = {}
     for row, cells in enumerate(zip(*(column.cells for column in columns), strict=True)):
         if seen.setdefault(cells, row) != row:

@@ -1,6 +1,5 @@
 """Reads the time of each row of a table."""
 
-import dataclasses
 import datetime
 import re
 from typing import NamedTuple
@@ -8,19 +7,19 @@ from typing import NamedTuple
 import numpy as np
 
 from rondel.arrays import Flags, Floats, Integers
-from rondel.data.tables.numbers import is_missing
-from rondel.data.tables.table import Column, Table
-from rondel.data.tables.time_columns import (
+from rondel.data.series.time_columns import (
     holds_serials,
-    joined_cells,
+    joined_column,
     spells_dates,
     time_columns,
     year_weeks,
 )
+from rondel.data.tables.numbers import is_missing
+from rondel.data.tables.table import Column, Table
 from rondel.data.time.calendar import Calendar, Moments, iso
 from rondel.data.time.clock import Clock, choose_clock
 from rondel.data.time.numbered import from_serials, from_year_weeks
-from rondel.data.time.parse import Stamps, to_times
+from rondel.data.time.parse import Stamps, sorted_unique
 from rondel.data.time.zone import Zone
 from rondel.errors import RondelError
 from rondel.options import Options
@@ -40,7 +39,8 @@ class Timing(NamedTuple):
 def read_timing(
     table: Table, groups: Integers, taken: list[Column], wanted: Calendar | None
 ) -> Timing | None:
-    """None if rows are steps. A model's calendar, if one is `wanted`, settles what is in doubt."""
+    """Returns each row's time, or None if rows are steps. A model's calendar, if one is `wanted`,
+    settles what is in doubt."""
     options = table.options
     columns = time_columns(table, options, [c for c in table.columns if c not in taken])
     if options.time or not options.of_model:
@@ -56,20 +56,27 @@ def read_timing(
             spelt = [_serials_spelt(table, columns[0]), *columns[1:]]
     if len(spelt) == 1 and spelt[0].kind == "number" and not spells_dates(spelt[0]):
         return _counted(table, spelt[0])
-    cells = joined_cells(spelt)
-    readings, offsets = to_times(cells, None if options.of_model else options.date_order)
-    times = _settle_order(table, options, readings, groups, cells)
+    return _dated(table, columns, joined_column(spelt), groups, wanted)
+
+
+def _dated(
+    table: Table, columns: list[Column], joined: Column, groups: Integers, wanted: Calendar | None
+) -> Timing:
+    """Reads the dates of these `columns` from the one that has them `joined`."""
+    options = table.options
+    readings, offsets = joined.times(None if options.of_model else options.date_order)
+    times = _settle_order(table, options, readings, groups, joined)
     known = ~np.isnat(times)
     if known.mean() < 0.6:
         row = int(known.argmin())
         raise RondelError(
-            f"{table.reading.name}, line {table.lines[row]}: {cells[row][:40]!r} is not a time "
-            "that rondel reads; write it like 2024-01-31, or name another column with --time"
+            f"{table.reading.name}, line {table.lines[row]}: {joined.cell(row)[:40]!r} is not a "
+            "time that rondel reads; write it like 2024-01-31, or name another column with --time"
         )
     timing = Timing(columns, times, known)
     if not np.isnan(offsets[known]).all():
         return _zoned(table, timing, offsets, wanted)
-    in_utc = re.search(r"(z|utc|gmt)$", cells[known.argmax()].strip().lower())
+    in_utc = re.search(r"(z|utc|gmt)$", joined.cell(int(known.argmax())).strip().lower())
     if wanted and wanted.offset and not in_utc:  # then these are the times of the model's place
         shift = np.timedelta64(wanted.offset, "s")
         return timing._replace(times=times - shift, clock=Clock(wanted.offset, True))
@@ -78,7 +85,7 @@ def read_timing(
 
 def _zoned(table: Table, timing: Timing, offsets: Floats, wanted: Calendar | None) -> Timing:
     local, known = timing.times.astype("datetime64[us]"), timing.known
-    rules, gaps = _zone_rules(table, timing.columns[0]), np.diff(np.unique(local[known]))
+    rules, gaps = _zone_rules(table, timing.columns[0]), np.diff(sorted_unique(local[known]))
     daily = not len(gaps) or np.median(gaps) >= np.timedelta64(1, "D")
     daily = not wanted.within_days if wanted else daily
     if daily and rules is None:
@@ -95,7 +102,7 @@ def _zoned(table: Table, timing: Timing, offsets: Floats, wanted: Calendar | Non
 
 
 def _zone_rules(table: Table, column: Column) -> datetime.tzinfo | None:
-    """A DataFrame or a Parquet file names its zone, and so says when its clocks will change."""
+    """Returns the zone that a DataFrame or a Parquet file names, which says when clocks change."""
     if table.frame is None:
         return None
     index = table.frame.index
@@ -105,12 +112,13 @@ def _zone_rules(table: Table, column: Column) -> datetime.tzinfo | None:
 
 
 def _weeks(table: Table, columns: list[Column], weeks: Integers, wanted: Calendar | None) -> Timing:
-    """ISO's weeks, unless weeks from Sunday have their 53rd in the years in which these do."""
+    """Reads ISO's weeks, unless weeks from Sunday have their 53rd in the years in which these
+    do."""
     known = weeks > 0
     readings = [from_year_weeks(weeks, sundays) for sundays in (False, True)]
 
     def faults(times: Stamps) -> tuple[int, int]:
-        good = np.unique(times[~np.isnat(times)])
+        good = sorted_unique(times[~np.isnat(times)])
         weeks_apart = np.diff(good) // np.timedelta64(1, "W")
         astray = wanted.positions(good) % 1 != 0 if wanted else weeks_apart > 1
         return int(np.isnat(times).sum()), int(astray.sum())
@@ -135,14 +143,14 @@ def _serials_spelt(table: Table, column: Column) -> Column:
     cells = [cell.removesuffix("T00:00:00") for cell in np.datetime_as_string(times, "s").tolist()]
     row = next(row for row, cell in enumerate(cells) if not is_missing(cell))
     table.reading.notes.append(
-        f"{column.name!r} is read as a spreadsheet's serial dates: {column.cells[row].strip()} is "
+        f"{column.name!r} is read as a spreadsheet's serial dates: {column.cell(row).strip()} is "
         f"{cells[row]}; --time none takes rows as steps"
     )
-    return dataclasses.replace(column, cells=cells)
+    return Column(column.name, cells, column.named)
 
 
 def _counted(table: Table, column: Column) -> Timing:
-    """Numbers of steps, or seconds or milliseconds since 1970."""
+    """Reads numbers of steps, or seconds or milliseconds since 1970."""
     values = table.numbers(column)
     known, middle = ~np.isnan(values), np.nanmedian(values)
     for scale in (1e6, 1e3):
@@ -161,9 +169,9 @@ def _settle_order(
     options: Options,
     readings: dict[str, Stamps],
     groups: Integers,
-    cells: list[str],
+    column: Column,
 ) -> Stamps:
-    """Of several orders that read all dates, the one that spaces the rows evenly."""
+    """Returns the times in the order of day and month that spaces the rows most evenly."""
     if len(readings) > 1 and options.date_order in readings:
         return readings[options.date_order]
     order = next(iter(readings))
@@ -173,21 +181,21 @@ def _settle_order(
         row = int((readings[order] != readings[second]).argmax())
         if shares[order] <= shares[second]:
             raise RondelError(
-                f"{table.reading.name}, line {table.lines[row]}: {cells[row]!r} can be read "
+                f"{table.reading.name}, line {table.lines[row]}: {column.cell(row)!r} can be read "
                 f"{_ORDERS[order]} or {_ORDERS[second]}; give --date-order {order} or {second}"
             )
         table.reading.notes.append(
-            f"dates such as {cells[row]!r} are read {_ORDERS[order]}, which spaces the rows "
+            f"dates such as {column.cell(row)!r} are read {_ORDERS[order]}, which spaces the rows "
             "evenly; --date-order changes that"
         )
-    if not cells[0].strip()[:4].isdigit():
+    if not column.cell(0).strip()[:4].isdigit():
         table.reading.choices["date_order"] = order
     return readings[order]
 
 
 def _evenness(times: Stamps, groups: Integers) -> float:
-    """The share of its grid that the longest series fills."""
-    distinct = np.unique(times[(groups == np.bincount(groups).argmax()) & ~np.isnat(times)])
+    """Returns the share of its grid that the longest series fills."""
+    distinct = sorted_unique(times[(groups == np.bincount(groups).argmax()) & ~np.isnat(times)])
     if len(distinct) < 3:
         return 0
     numbers = Calendar.infer([distinct]).numbers(distinct)

@@ -8,7 +8,7 @@ import numpy as np
 
 from rondel.arrays import Floats, Integers
 from rondel.data.tables import column_names
-from rondel.data.tables.numbers import to_numbers
+from rondel.data.tables.numbers import Numbers, to_numbers
 from rondel.data.tables.table import Column, Table
 
 _NAME = re.compile(
@@ -25,32 +25,34 @@ class Counter(NamedTuple):
     named: bool  # whether its name says that it is time
 
     def is_telling_age(self, places: Sequence[Integers], labels: Floats) -> bool:
-        """Whether it starts alike in many recordings, and one of these columns follows it."""
+        """Returns whether it starts alike in many recordings, and one of these columns follows
+        it."""
         firsts = self.values[[rows[0] for rows in places]]
         if len(places) < _MANY or (firsts == np.median(firsts)).mean() <= _MOSTLY:
             return False
-        return any(abs(_correlation(self.values, own)) > _TELLING for own in labels.T)
+        return any(abs(_correlation(self.values, label)) > _TELLING for label in labels.T)
 
 
 def find_counters(
     table: Table, columns: Sequence[Column], places: Sequence[Integers]
 ) -> list[Counter]:
-    """Those that move in equal steps, or have a time's name and move one way; the latter first."""
+    """Returns the columns that move in equal steps, or have a time's name and move one way; the
+    latter first."""
     pairs = _neighbours(places)
-    found = []
+    counters = []
     for column in (c for c in columns if c.kind == "number" and len(pairs[0])):
         named = column_names.names_a_time(column.name)
         named = named or bool(_NAME.match(column_names.key(column.name)))
         if not (named or (len(pairs[0]) >= _FEWEST_STEPS and _starts_evenly(table, column, pairs))):
             continue
-        values = _values(table, column, column.cells)
+        values = _finite(column.numbers(_decimal(table, column)))
         steps = values[pairs[1]] - values[pairs[0]]
         one_way = max((steps > 0).mean(), (steps < 0).mean()) > _MOSTLY
         # A coarse clock stands still for some rows, and never goes back.
         coarse = column_names.names_a_time(column.name) and (steps >= 0).all() and steps.any()
         if (one_way or coarse) if named else _is_even(steps):
-            found.append(Counter(column, values, named))
-    return sorted(found, key=lambda counter: not counter.named)
+            counters.append(Counter(column, values, named))
+    return sorted(counters, key=lambda counter: not counter.named)
 
 
 def in_time_order(table: Table, clock: Counter, places: list[Integers]) -> list[Integers]:
@@ -76,19 +78,24 @@ def _correlation(one: Floats, other: Floats) -> float:
 
 
 def _neighbours(places: Sequence[Integers]) -> tuple[Integers, Integers]:
-    """Each row that has a next one in its recording, and that one."""
+    """Returns each row that has a next one in its recording, and that one."""
     return np.concatenate([r[:-1] for r in places]), np.concatenate([r[1:] for r in places])
 
 
-def _values(table: Table, column: Column, cells: Sequence[str]) -> Floats:
-    values = to_numbers(cells, column.decimal_style[0] or table.options.decimal or "point").values
-    return np.where(np.isinf(values), np.nan, values)
+def _decimal(table: Table, column: Column) -> str:
+    return column.decimal_style[0] or table.options.decimal or "point"
+
+
+def _finite(numbers: Numbers) -> Floats:
+    return np.where(np.isinf(numbers.values), np.nan, numbers.values)
 
 
 def _starts_evenly(table: Table, column: Column, pairs: tuple[Integers, Integers]) -> bool:
-    """A quick look, which spares reading most columns twice."""
-    before, after = ([column.cells[row] for row in rows[:200]] for rows in pairs)
-    return _is_even(_values(table, column, after) - _values(table, column, before))
+    """Returns whether its first steps are even. This quick look spares reading most columns
+    twice."""
+    decimal = _decimal(table, column)
+    before, after = (_finite(to_numbers(column.at(rows[:200]), decimal)) for rows in pairs)
+    return _is_even(after - before)
 
 
 def _is_even(steps: Floats) -> bool:

@@ -13,6 +13,7 @@ from rondel.errors import RondelError
 csv.field_size_limit(2**31 - 1)
 
 _SEPARATORS = "\t;|,"  # a comma last: texts and decimal numbers hold commas too
+_LINE = re.compile(r".*\n|.+")
 _NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "none": "\0"}
 
 
@@ -38,23 +39,27 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def separator_of(text: str, given: str | None, name: str) -> str:
-    """NUL for a file of one column."""
-    separator = _NAMES.get(given.lower(), given) if given else _guess_separator(text, name)
+def separator_of(text: str, option: str | None, name: str) -> str:
+    """Returns the separator that the option names, or else a guess: NUL for a file of one
+    column."""
+    separator = _NAMES.get(option.lower(), option) if option else _guess_separator(text, name)
     if len(separator) != 1 or separator in '"\n\\':
-        raise RondelError(f"--separator: expected one character, tab, space or none, got {given!r}")
+        raise RondelError(
+            f"--separator: expected one character, tab, space or none, got {option!r}"
+        )
     return separator
 
 
 def is_table(lines: Sequence[str], name: str) -> bool:
-    """Whether a separator parts nearly all lines into equally many cells."""
+    """Returns whether a separator parts nearly all lines into equally many cells."""
     separator = _guess_separator(text := "\n".join(lines), name)
     readings = (_rows(text, separator, dialect) for dialect in (_LENIENT, _PLAIN))
     return separator != "\0" and max(_evenness(rows, 2) for rows in readings) >= 0.9
 
 
 def parse(text: str, separator: str, name: str, first: int) -> list[Row]:
-    """`first` is the number of the text's first line."""
+    """Returns the rows in the dialect that reads them most evenly. `first` is the number of the
+    text's first line."""
     plain = _rows(text, separator, _PLAIN, first=first)
     if '"' not in text or (separator == "\0" and not name.lower().endswith(".csv")):
         return plain
@@ -75,10 +80,16 @@ def parse(text: str, separator: str, name: str, first: int) -> list[Row]:
     return max(readings or [plain], key=_evenness)
 
 
+def parse_strictly(text: str, separator: str, first: int, most: int | None = None) -> list[Row]:
+    """Returns the rows, or the first `most`, of a text that is quoted as RFC 4180 says."""
+    return _rows(text, separator, _QUOTED, most, first)
+
+
 def _rows(
     text: str, separator: str, dialect: Dialect, most: int | None = None, first: int = 1
 ) -> list[Row]:
-    lines: Iterable[str] = io.StringIO(text)
+    # StringIO is the faster for a whole text, but starts by copying it.
+    lines: Iterable[str] = (m[0] for m in _LINE.finditer(text)) if most else io.StringIO(text)
     if separator == " ":
         lines, dialect = (
             (s.strip(" \n") + "\n" for s in lines),
@@ -95,7 +106,7 @@ def _rows(
 
 
 def _evenness(rows: list[Row], least: int = 1) -> float:
-    """The share of the rows that have the commonest number of cells."""
+    """Returns the share of the rows that have the commonest number of cells."""
     widths = Counter(len(row.cells) for row in rows if any(row.cells))
     return max((n for width, n in widths.items() if width >= least), default=0) / max(
         widths.total(), 1
@@ -103,14 +114,12 @@ def _evenness(rows: list[Row], least: int = 1) -> float:
 
 
 def _guess_separator(text: str, name: str) -> str:
+    """Returns the separator that gives the evenest rows. `csv.Sniffer` gives up on some tables
+    with title or footer rows."""
     head = text[: 1 << 22]
     lines = [line for line in head.split("\n", 300)[:300] if line.strip()]
-    if (
-        len(lines) > 1
-        and "," not in lines[0]
-        and all(re.fullmatch(r"-?[\d.]+(,\d+)?", s) for s in lines[1:])
-    ):
-        return "\0"  # one column, with decimal commas
+    if _is_one_column_of_numbers(lines):
+        return "\0"
     shares = {
         separator: max(_evenness(_rows(head, separator, d, 300), 2) for d in (_LENIENT, _PLAIN))
         for separator in _SEPARATORS
@@ -118,7 +127,23 @@ def _guess_separator(text: str, name: str) -> str:
     best = max(shares, key=lambda separator: shares[separator])
     if shares[best] >= 0.9:
         return best
-    # Titles, or separators left unquoted in a text, make a table's rows uneven; prose is too.
+    if uneven := _separator_of_uneven_rows(lines, shares):
+        return uneven
+    numeric = sum(bool(re.fullmatch(r"[-+\d.eE:/ ]+", line)) for line in lines)
+    if name.lower().endswith(".csv") or numeric <= len(lines) / 2:
+        return "\0"
+    return " " if _evenness(_rows(head, " ", _PLAIN, 300), 2) >= 0.9 else "\0"
+
+
+def _is_one_column_of_numbers(lines: list[str]) -> bool:
+    """Returns whether any commas below the header are decimal commas."""
+    numbers = (re.fullmatch(r"-?[\d.]+(,\d+)?", line) for line in lines[1:])
+    return len(lines) > 1 and "," not in lines[0] and all(numbers)
+
+
+def _separator_of_uneven_rows(lines: list[str], shares: dict[str, float]) -> str | None:
+    """Returns the likeliest separator, if any. Titles, or separators left unquoted in a text, make
+    a table's rows uneven; prose is too."""
     for separator in sorted(shares, key=lambda separator: -shares[separator]):
         share = sum(separator in line for line in lines) / max(len(lines), 1)
         if shares[separator] > 0.3 and share >= 0.5 and (separator != "," or not _prose(lines)):
@@ -127,14 +152,10 @@ def _guess_separator(text: str, name: str) -> str:
         run = re.compile(rf'(?:[{separator}]"?-?[\d.]+"?){{4}}')
         if sum(bool(run.search(line)) for line in lines[1:]) > max(0.9 * len(lines[1:]), 1):
             return separator
-    numeric = sum(bool(re.fullmatch(r"[-+\d.eE:/ ]+", line)) for line in lines)
-    spaced = _evenness(_rows(head, " ", _PLAIN, 300), 2) >= 0.9 and not name.lower().endswith(
-        ".csv"
-    )
-    return " " if spaced and numeric > len(lines) / 2 else "\0"
+    return None
 
 
 def _prose(lines: list[str]) -> bool:
-    """Whether the first comma of most lines has a space after it, and no digit."""
+    """Returns whether the first comma of most lines has a space after it, and no digit."""
     firsts = [line.partition(",")[2][:2] for line in lines if "," in line]
     return sum(bool(re.match(r" \D", after)) for after in firsts) > len(firsts) / 2

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator
 
 from rondel.data.reading import Reading
 from rondel.data.tables import column_names
+from rondel.data.tables.column_names import asked_for, joined_names, repeats_a_name
 from rondel.data.tables.delimited import Row
-from rondel.data.tables.header_rows import asked_for, joined_names, repeats_a_name
 from rondel.data.tables.numbers import is_missing, is_number, to_number
 from rondel.data.time.parse import is_clock, is_date
 from rondel.errors import RondelError
@@ -25,15 +25,29 @@ def _filled(row: Row) -> list[str]:
 
 
 def _reach(cells: list[str]) -> int:
-    return next((i for i in range(len(cells), 0, -1) if cells[i - 1].strip()), 0)
+    """Returns the number of cells up to the last that is not blank."""
+    reach = len(cells)
+    while reach and not cells[reach - 1].strip():
+        reach -= 1
+    return reach
 
 
 def _cell(row: Row, column: int) -> str:
     return row.cells[column].strip() if column < len(row.cells) else ""
 
 
+def _usual_rows(rows: list[Row]) -> tuple[int, list[Row]]:
+    """Returns the commonest number of cells, and a sample of the rows that have so many."""
+    sample = rows[len(rows) > 1 :: max(1, len(rows) // 200)]
+    sizes = Counter(len(row.cells) for row in sample)
+    width = max(sizes, key=lambda size: (sizes[size], size))
+    sample = [row for row in sample if len(row.cells) == width]
+    return width, [row for row in sample if len(_filled(row)) > 1] or sample
+
+
 class Layout:
-    """`header` is None if there is none. All rows of `body` are equally wide."""
+    """Parts rows into titles, header, body and footer. `header` is None if there is none. All rows
+    of `body` are equally wide."""
 
     def __init__(
         self,
@@ -54,12 +68,8 @@ class Layout:
         ]
         if not rows:
             raise RondelError(f"{reading.name} is empty: it has no rows")
-        sample = rows[len(rows) > 1 :: max(1, len(rows) // 200)]
-        sizes = Counter(len(row.cells) for row in sample)
-        self._width = max(sizes, key=lambda size: (sizes[size], size))
-        sample = [row for row in sample if len(row.cells) == self._width]
-        self._sample = sample = [row for row in sample if len(_filled(row)) > 1] or sample
-        self._typed = {c for c in range(self._width) if self._holds_values(c, sample)}
+        self._width, self._sample = _usual_rows(rows)
+        self._typed = {c for c in range(self._width) if self._holds_values(c, self._sample)}
 
         place, start = self._top(header)
         top, used = (None, range(0)) if place is None else self._levels(place)
@@ -72,7 +82,7 @@ class Layout:
                 f"line {rows[start].line} has a label of its own; "
                 "if it names the columns, give --header"
             )
-        self._names = None if place is None else rows[place].cells
+        self.header_cells = None if place is None else rows[place].cells
         self.body = self._body(rows[start:], last)
         if not self.body:
             raise RondelError(
@@ -81,14 +91,19 @@ class Layout:
         self.header, self._cells, self._text = self._shape(top, self.body)
         self._even()
 
+    @property
+    def names(self) -> list[str]:
+        """Returns the name of each column, which is empty if it has none."""
+        return [name.strip() for name in self.header or [""] * self._cells]
+
     def go_on(self, rows: list[Row], reading: Reading, last: bool) -> None:
-        """The next rows of the same table become the `body`."""
+        """Makes the next rows of the same table the `body`."""
         self.reading = reading
         self.body = self._body(self._without_blanks(rows), last)
         self._even()
 
     def _without_blanks(self, rows: list[Row]) -> list[Row]:
-        """In a table of one column, `""` is a row with an empty cell."""
+        """Drops empty rows. In a table of one column, `""` is a row with an empty cell."""
         blank = {
             row.line
             for row in rows
@@ -99,8 +114,9 @@ class Layout:
 
     def _body(self, rows: list[Row], last: bool) -> list[Row]:
         rows, note = self._without_footer(rows) if last else rows, self.reading.note
-        note("repeats of the header skipped", (r.line for r in rows if r.cells == self._names))
-        if rows := [row for row in rows if row.cells != self._names]:
+        repeats = (row.line for row in rows if row.cells == self.header_cells)
+        note("repeats of the header skipped", repeats)
+        if rows := [row for row in rows if row.cells != self.header_cells]:
             note("empty rows skipped", (n for n in self.blanks if rows[0].line < n < rows[-1].line))
         return rows
 
@@ -110,18 +126,18 @@ class Layout:
         return 2 * sum(map(_is_value, cells)) >= len(cells) > 0
 
     def _words(self, row: Row) -> Iterator[bool]:
-        """For each column of numbers or times, whether it holds a word in this row."""
+        """Yields for each column of numbers or times whether it holds a word in this row."""
         cells = (_cell(row, c) for c in self._typed)
         return (not is_missing(cell) and not _is_value(cell) for cell in cells)
 
     def _recurring(self, row: Row) -> set[int]:
-        """The columns in which its word comes again, as a label does."""
+        """Returns the columns in which its word comes again, as a label does."""
         others = [other for other in self._rows[:5000] if other.cells != row.cells]
         worded = [c for c in range(self._width) if c not in self._typed and _cell(row, c)]
         return {c for c in worded if any(_cell(other, c) == _cell(row, c) for other in others)}
 
     def _stands_out(self, row: Row) -> bool:
-        """Whether it alone has a word of its own in a column of a few labels."""
+        """Returns whether it alone has a word of its own in a column of a few labels."""
         for c in set(range(self._width)) - self._typed:
             counts = Counter(_cell(other, c) for other in self._rows[:5000])
             rare = [cell for cell, count in counts.items() if count < 5]
@@ -144,27 +160,13 @@ class Layout:
         return comment or (lone and not _is_value(first) and not self._recurring(row))
 
     def _top(self, header: bool | None) -> tuple[int | None, int]:
-        """The header's place, and the first place of the body."""
+        """Returns the header's place, and the first place of the body."""
         rows = self._rows[:_TOP]
         first = next((i for i, row in enumerate(rows) if not self._is_title(row)), 0)
         if header is False:
             return None, first
-        if self._typed:
-            worded = [i for i in range(first, len(rows) - 1) if all(self._words(rows[i]))]
-            # Below the first row, a word where a number belongs is more often a slip than a name.
-            slip = len(self._typed) == 1 and self._width > 1
-            last = next(
-                (i for i in worded if i + 1 not in worded and not any(self._words(rows[i + 1]))),
-                None,
-            )
-            if last is not None and (
-                last == first or not (slip or self._data_between(first, last))
-            ):
-                block = [
-                    i for i in worded if i <= last and rows[last].line - rows[i].line == last - i
-                ]
-                place = max(block, key=lambda i: (_distinct_names(rows[i]), i))
-                return place, last + 1
+        if self._typed and (above := self._words_above_values(first)):
+            return above
         # A title's own commas can make it look like a row, but a gap sets it apart.
         if (
             len(rows) > first + 2
@@ -174,9 +176,23 @@ class Layout:
             first += 1
         return (first, first + 1) if header or self._is_header(rows[first]) else (None, first)
 
+    def _words_above_values(self, first: int) -> tuple[int, int] | None:
+        """Returns what `_top` does, if a block of rows has words where the body has values."""
+        rows = self._rows[:_TOP]
+        worded = [i for i in range(first, len(rows) - 1) if all(self._words(rows[i]))]
+        ends = (i for i in worded if i + 1 not in worded and not any(self._words(rows[i + 1])))
+        if (last := next(ends, None)) is None:
+            return None
+        # Below the first row, a word where a number belongs is more often a slip than a name.
+        slip = len(self._typed) == 1 and self._width > 1
+        if last != first and (slip or self._data_between(first, last)):
+            return None
+        block = [i for i in worded if i <= last and rows[last].line - rows[i].line == last - i]
+        return max(block, key=lambda i: (_distinct_names(rows[i]), i)), last + 1
+
     def _levels(self, place: int) -> tuple[list[str], range]:
-        """The columns' names and the rows that give them: with the header's neighbours, if it
-        repeats a name, and with the row in which pandas names an index below several levels."""
+        """Returns the columns' names and the rows that give them: with the header's neighbours, if
+        it repeats a name, and with the row in which pandas names an index below several levels."""
         rows, names = self._rows, self._rows[place].cells
         first, end = place, place + 1
         while end < min(place + 3, len(rows) - 1) and self._is_level(rows[end]):
@@ -193,7 +209,9 @@ class Layout:
         if unclear and not repeats_a_name(joined := joined_names(levels)):
             known, cells = self._known, itertools.zip_longest(joined, names, fillvalue="")
             single = Counter(names)
-            names = [asked_for(own, [old] * (single[old] == 1), known) for own, old in cells]
+            names = [
+                asked_for(full, [short] * (single[short] == 1), known) for full, short in cells
+            ]
         elif not indexed:
             return names, range(place, place + 1)
         if indexed:
@@ -201,7 +219,7 @@ class Layout:
         return names, range(first, end + indexed)
 
     def _is_level(self, row: Row) -> bool:
-        """Whether it has words above the numbers, and no value."""
+        """Returns whether it has words above the numbers, and no value."""
         words = [_cell(row, c) for c in self._typed if c and not is_missing(_cell(row, c))]
         return bool(words) and not any(map(_is_value, words)) and not _is_value(row.cells[0])
 
@@ -211,41 +229,50 @@ class Layout:
 
     def _is_header(self, row: Row) -> bool:
         cells = _filled(row)
-        keys = {column_names.key(cell) for cell in cells}
         if len(cells) > 1 and cells == [str(i) for i in range(len(cells))] and len(self._rows) > 2:
-            return len(cells) > 2 or not any(
-                map(_is_value, _filled(self._rows[1]))
-            )  # pandas's names
-        if keys & self._known and not any(map(is_number, keys & self._known)):
+            # These are pandas's names for columns that have none.
+            return len(cells) > 2 or not any(map(_is_value, _filled(self._rows[1])))
+        asked = {column_names.key(cell) for cell in cells} & self._known
+        if asked and not any(map(is_number, asked)):
             return True
-        if self._typed:
-            return any(
-                not is_missing(cell := _cell(row, c)) and not any(map(str.isdigit, cell))
-                for c in self._typed
-            ) or all(self._words(row))
+        if not self._typed:
+            return self._is_header_of_texts(row)
+        above_values = (_cell(row, c) for c in self._typed)
+        return any(
+            not is_missing(cell) and not any(map(str.isdigit, cell)) for cell in above_values
+        ) or all(self._words(row))
+
+    def _is_header_of_texts(self, row: Row) -> bool:
+        """Returns whether it names the columns of a table that has no numbers or times."""
+        cells = _filled(row)
         if not cells or max(map(len, cells)) > 40:
             return False
         recurring = self._recurring(row)
-        if not recurring and keys & column_names.KNOWN:
+        if not recurring and set(map(column_names.key, cells)) & column_names.KNOWN:
             return True
         if self._width == 1 or any(cell[-1] in ".!?" or cell.count(" ") > 2 for cell in cells):
             return False
+        # A column's name may be one of its labels too, so the signs for and against are counted.
+        return self._signs_of_header(row, recurring) > len(recurring)
+
+    def _signs_of_header(self, row: Row, recurring: set[int]) -> int:
+        """Counts its cells that are unlike those below them, or are well-known names."""
         columns = [[_cell(other, c) for other in self._sample] for c in range(self._width)]
         labels = {c for c, column in enumerate(columns) if len(set(column)) <= len(column) / 2}
         sentences = sum(
             sum(" " in cell for cell in column) > 0.8 * len(column) for column in columns
         )
-        # A column's name may be one of its labels too, so the signs for and against are counted.
-        signs = len(labels - recurring) + (0 if any(" " in cell for cell in cells) else sentences)
+        spaced = any(" " in cell for cell in _filled(row))
+        signs = len(labels - recurring) + (0 if spaced else sentences)
         if recurring:
             others = {
                 column_names.key(_cell(row, c)) for c in range(self._width) if c not in recurring
             }
             signs += sum(len(key) > 1 for key in others & column_names.KNOWN)
-        return signs > len(recurring)
+        return signs
 
     def _is_closing(self, row: Row) -> bool:
-        """The end of a block of Markdown, or a row of totals."""
+        """Returns whether it is the end of a block of Markdown, or a row of totals."""
         words = [cell for cell in _filled(row) if not _is_value(cell)]
         totals = (
             bool(self._typed)
@@ -256,7 +283,8 @@ class Layout:
         return summed or _filled(row) == ["```"]
 
     def _sums_up(self, row: Row, column: int) -> bool:
-        """Whether no other row's number is larger, as a category may be called Total too."""
+        """Returns whether no other row's number is larger, as a category may be called Total
+        too."""
         cells = [_cell(row, column), *(_cell(r, column) for r in self._sample if r is not row)]
         total, *others = (
             abs(to_number(cell, "point") or to_number(cell, "comma") or 0) for cell in cells
@@ -284,7 +312,8 @@ class Layout:
     def _shape(
         self, top: list[str] | None, body: list[Row]
     ) -> tuple[list[str] | None, int, int | None]:
-        """The header, the cells in a row, and the column of texts that may hold separators."""
+        """Returns the header, the cells in a row, and the column of texts that may hold
+        separators."""
         reaches = Counter(_reach(row.cells) for row in body)
         share = 0.05 if top is None or len(top) >= self._width else 0.9
         used = max(
@@ -299,17 +328,17 @@ class Layout:
             and len({row.cells[0] for row in body}) == len(body)
         ):
             top = ["", *top]  # R leaves the column of row names unnamed
-        texts = [c for c in range(min(width, self._width)) if c not in self._typed]
-        text = max(
-            texts, key=lambda c: sum(len(row.cells[c]) for row in self._sample), default=None
-        )
-        if (
-            text is None
-            or not self.separator
-            or not any(" " in row.cells[text].strip() for row in self._sample)
-        ):
-            text, width = None, max(width, min(max(reaches), max(self._width, len(top or []))))
+        if (text := self._prose_column(width)) is None:
+            width = max(width, min(max(reaches), max(self._width, len(top or []))))
         return top and (top + [""] * width)[:width], width, text
+
+    def _prose_column(self, width: int) -> int | None:
+        """Returns the column of the longest texts, if they have spaces and there is a separator."""
+        texts = [c for c in range(min(width, self._width)) if c not in self._typed]
+        if not texts or not self.separator:
+            return None
+        text = max(texts, key=lambda c: sum(len(row.cells[c]) for row in self._sample))
+        return text if any(" " in row.cells[text].strip() for row in self._sample) else None
 
     def _even(self) -> None:
         width, text, separator = self._cells, self._text, self.separator
@@ -335,5 +364,6 @@ class Layout:
 
 
 def _distinct_names(row: Row) -> int:
-    """A row of units, or of one ticker over and over, has fewer than the header above it."""
+    """Counts its names. A row of units, or of one ticker over and over, has fewer than the header
+    above it."""
     return len({cell for cell in _filled(row) if cell[0] not in "([°%"})

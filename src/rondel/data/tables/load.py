@@ -1,22 +1,21 @@
 """Every kind of table, as a `Table`: text, workbooks, Parquet, JSON, DataFrames and folders."""
 
-import datetime
+import contextlib
+import copy
 import json
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from rondel.data.reading import Reading, counted
 from rondel.data.tables import column_names, delimited
 from rondel.data.tables.arff import is_arff, parse_arff
+from rondel.data.tables.column_names import asked_for
 from rondel.data.tables.delimited import Row
-from rondel.data.tables.header_rows import asked_for
 from rondel.data.tables.layout import Layout
 from rondel.data.tables.source import Piece, Source
 from rondel.data.tables.table import Column, Table
+from rondel.data.tables.table import as_text as as_text
 from rondel.data.text.decode import BinaryFileError, TextFile
 from rondel.errors import RondelError
 from rondel.options import Options
@@ -30,6 +29,8 @@ _JSON = (".jsonl", ".ndjson", ".json")
 JSON_START = '{"'  # shows JSON lines under any suffix
 TYPED = (*WORKBOOKS, *_JSON, ".parquet", ".arff")
 TABLES = (*TYPED, ".csv", ".tsv")
+_LONG = 1 << 19  # characters, from which Arrow is worth importing
+_FIRST_ROWS = 500  # from which a `RowsReader` knows its kind of sheet
 
 
 # Reads a kind of text that only one task knows, or gives None.
@@ -45,7 +46,8 @@ def read_table(
     aligned: bool = False,
     rows_reader: RowsReader = lambda *_: None,
 ) -> Table:
-    """If `aligned`, an empty line among texts in one column is a row."""
+    """Reads a file, a folder or a DataFrame. If `aligned`, an empty line among texts in one column
+    is a row."""
     if hasattr(source, "to_frame"):
         source = source.to_frame()
     if hasattr(source, "columns") and hasattr(source, "iloc"):
@@ -82,33 +84,20 @@ def read_table(
     return special(whole, reading) or _from_piece(whole, reading, options, aligned, rows_reader)
 
 
-def as_text(value: object) -> str:
-    """A typed cell, spelt so that reading it back gives the same value."""
-    if isinstance(value, np.generic | np.ndarray):
-        value = value.tolist()
-    if isinstance(value, float):
-        return "" if math.isnan(value) else repr(value).removesuffix(".0")
-    if isinstance(value, list | tuple | dict):
-        return json.dumps(value, ensure_ascii=False, default=_for_json)
-    if isinstance(value, datetime.datetime):
-        return str(value).removesuffix(" 00:00:00").replace("NaT", "")
-    return "" if value is None or type(value).__name__ == "NAType" else str(value)
-
-
-def _for_json(value: object) -> object:
-    """Parquet's lists of lists are arrays of arrays."""
-    return value.tolist() if isinstance(value, np.ndarray) else as_text(value)
-
-
 def _from_piece(
     piece: Piece, reading: Reading, options: Options, aligned: bool, rows_reader: RowsReader
 ) -> Table:
-    """Delimited text. A file's first piece settles the separator and the layout for the rest."""
+    """Reads delimited text. A file's first piece settles the separator and the layout for the
+    rest."""
     layout, name = piece.layouts.get(options.separator), reading.name
     mark = (
         layout.separator if layout else delimited.separator_of(piece.text, options.separator, name)
     )
     reading.form = f"{piece.encoding}, " + ("one column" if mark == "\0" else f"separator {mark!r}")
+    if piece.last and not piece.start and len(piece.text) > _LONG:
+        with contextlib.suppress(RondelError):  # the rows, read one by one, show what is wrong
+            if table := _in_bulk(piece.text, reading, options, mark, rows_reader):
+                return table
     rows = delimited.parse(piece.text, mark, name, piece.start + 1)
     if table := rows_reader(rows, reading, options, mark):
         return table
@@ -124,6 +113,27 @@ def _from_piece(
     return _from_layout(layout, options)
 
 
+def _in_bulk(
+    text: str, reading: Reading, options: Options, separator: str, rows_reader: RowsReader
+) -> Table | None:
+    """Returns the table of a long, regular text. If it returns None, `reading` is unchanged."""
+    if separator in "\0 " or not separator.isascii():
+        return None
+    reading = copy.deepcopy(reading)
+    first_rows = delimited.parse_strictly(text, separator, 1, _FIRST_ROWS)
+    if len(first_rows) < _FIRST_ROWS or (options.skip_rows or 0) > _FIRST_ROWS / 2:
+        return None
+    if rows_reader(first_rows, reading, options, separator):
+        return None
+    from rondel.data.tables import bulk
+
+    if (parts := bulk.split(text, separator)) is None:
+        return None
+    layout = _layout(parts.head + parts.tail, reading, options, separator)
+    body = bulk.columns_of(parts, layout)
+    return body and _table(layout, *body, options)
+
+
 def _layout(
     rows: list[Row], reading: Reading, options: Options, separator: str = "", last: bool = True
 ) -> Layout:
@@ -132,45 +142,45 @@ def _layout(
 
 
 def _names_in(options: Options) -> list[str]:
-    given = options.given("Columns", "Data").values()
-    return [n for v in given for n in (v if isinstance(v, list) else [v]) if isinstance(n, str)]
+    values = options.given("Columns", "Data").values()
+    return [n for v in values for n in (v if isinstance(v, list) else [v]) if isinstance(n, str)]
 
 
 def _from_layout(layout: Layout, options: Options) -> Table:
-    layout.reading.form += ", a header" if layout.header else ", no header"
     columns = [
-        Column(
-            name.strip() or str(i + 1), [row.cells[i] for row in layout.body], bool(name.strip())
-        )
-        for i, name in enumerate(layout.header or [""] * len(layout.body[0].cells))
+        Column(name or str(i + 1), [row.cells[i] for row in layout.body], bool(name))
+        for i, name in enumerate(layout.names)
     ]
-    lines = [row.line for row in layout.body]
+    return _table(layout, columns, [row.line for row in layout.body], options)
+
+
+def _table(layout: Layout, columns: list[Column], lines: Sequence[int], options: Options) -> Table:
+    layout.reading.form += ", a header" if layout.header else ", no header"
     return Table(layout.reading, columns, lines, options, layout.separator, layout.blanks)
 
 
 def _from_frame(frame: "DataFrame", reading: Reading, options: Options) -> Table:
+    from rondel.data.tables.typed import column_of
+
     if frame.empty:
         raise RondelError(f"{reading.name} is empty: it has no rows")
     known = set(map(column_names.key, _names_in(options)))
     columns = [
-        Column(
-            asked_for(_column_name(name), [str(name).strip()], known),
-            list(map(as_text, cells.tolist())),
-        )
-        for name, cells in _index_as_columns(frame).items()
+        column_of(asked_for(_column_name(name), [str(name).strip()], known), values)
+        for name, values in _index_as_columns(frame).items()
     ]
     return Table(reading, columns, range(1, len(frame) + 1), options, frame=frame)
 
 
 def _index_as_columns(frame: "DataFrame") -> "DataFrame":
-    """An index of times, or one with a name, is data. Any other only numbers the rows."""
+    """Makes columns of an index of times, or one with a name. Any other only numbers the rows."""
     timed = frame.index.dtype.kind == "M" or "period" in str(frame.index.dtype)
     timed |= frame.index.inferred_type == "date"
     return frame.reset_index(allow_duplicates=True) if timed or any(frame.index.names) else frame
 
 
 def _column_name(label: object) -> str:
-    """The levels of a DataFrame's column are joined: ("Close", "AAA") is "Close AAA"."""
+    """Joins the levels of a DataFrame's column: ("Close", "AAA") is "Close AAA"."""
     return " ".join(map(str, label if isinstance(label, tuple) else [label])).strip()
 
 
@@ -203,7 +213,8 @@ def _sheet(path: Path, reading: Reading, options: Options) -> list[Row]:
 
 
 def _parquet(path: Path, reading: Reading, options: Options) -> "DataFrame":
-    """An index that is data becomes columns here, so that a file of predictions has it too."""
+    """Reads Parquet. An index that is data becomes columns here, so that a file of predictions has
+    it too."""
     from rondel.data.tables.parquet import read_parquet
 
     reading.form = "Parquet"
@@ -213,7 +224,7 @@ def _parquet(path: Path, reading: Reading, options: Options) -> "DataFrame":
 
 
 def _from_json(text: str, reading: Reading, options: Options) -> Table:
-    """JSON lines, or one array of objects."""
+    """Reads JSON lines, or one array of objects."""
     import pandas as pd
 
     whole = text.lstrip().startswith("[")
@@ -233,37 +244,47 @@ def _from_json(text: str, reading: Reading, options: Options) -> Table:
 
 
 def _from_folder(folder: Path, reading: Reading, options: Options) -> Table:
-    """Tables one under another, or a row for each text file. A subfolder's name is a label."""
+    """Reads tables one under another, or a row for each text file. A subfolder names a label."""
     paths = files_in(folder)
-    tables = [path for path in paths if path.suffix.lower() in TABLES]
-    if 2 * len(tables) < len(paths):
-        tables, nested = [], [path for path in paths if path.parent != folder]
-    records: dict[str, list[str]] = {}
+    table_paths = [path for path in paths if path.suffix.lower() in TABLES]
+    if 2 * len(table_paths) >= len(paths):
+        noun, tables = "table", {path: read_table(path, options) for path in table_paths}
+    else:
+        nested = [path for path in paths if path.parent != folder]
+        noun, tables = "text file", dict(_text_files(nested or paths, options))
+    if not tables:
+        raise RondelError(f"{folder} is empty: it holds no tables and no text files")
+    reading.form = counted(len(tables), noun)
+    for path, table in tables.items():
+        reading.notes += [f"{path.name}: {note}" for note in table.reading.notes]
+    reading.note("files skipped", (p.relative_to(folder) for p in paths if p not in tables), "file")
+    lines = [f"{line} of {path.name}" for path, table in tables.items() for line in table.lines]
+    separator = list(tables.values())[-1].separator
+    return Table(reading, _stacked_columns(folder, tables), lines, options, separator)
+
+
+def _text_files(paths: list[Path], options: Options) -> Iterator[tuple[Path, Table]]:
+    """Yields a table of one cell for each file that is not binary."""
+    for path in paths:
+        with contextlib.suppress(BinaryFileError):
+            text = TextFile(path, options.encoding).read().strip()
+            yield path, Table(Reading(path.name), [Column("text", [text])], [1], options)
+
+
+def _stacked_columns(folder: Path, tables: dict[Path, Table]) -> list[Column]:
+    """Returns the tables' columns, with each row's file and, if all are in subfolders, label."""
+    stacked: dict[str, list[str]] = {}
     origins: list[Path] = []
-    lines, separator = [], ""
-    for path in tables or nested or paths if paths else []:
-        if tables:
-            table = read_table(path, options)
-            cells, separator = {c.name: c.cells for c in table.columns}, table.separator
-            reading.notes += [f"{path.name}: {note}" for note in table.reading.notes]
-        else:
-            try:
-                cells = {"text": [TextFile(path, options.encoding).read().strip()]}
-            except BinaryFileError:
-                continue
-        if records and cells.keys() != records.keys():
+    for path, table in tables.items():
+        cells = {column.name: column.cells for column in table.columns}
+        if stacked and cells.keys() != stacked.keys():
             raise RondelError(
-                f"{path} has the columns {list(cells)}, and {origins[0]} {list(records)}"
+                f"{path} has the columns {list(cells)}, and {next(iter(tables))} {list(stacked)}"
             )
         for name, column in cells.items():
-            records.setdefault(name, []).extend(column)
-        lines += [f"{n} of {path.name}" for n in (table.lines if tables else [1])]
-        origins += [path] * (len(lines) - len(origins))
-    if not records:
-        raise RondelError(f"{folder} is empty: it holds no tables and no text files")
-    reading.form = counted(len(used := set(origins)), "table" if tables else "text file")
-    reading.note("files skipped", (p.relative_to(folder) for p in paths if p not in used), "file")
-    records = {"file": [path.relative_to(folder).as_posix() for path in origins]} | records
-    if all(path.parent != folder for path in used):
-        records.setdefault("label", [path.relative_to(folder).parts[0] for path in origins])
-    return Table(reading, [Column(*item) for item in records.items()], lines, options, separator)
+            stacked.setdefault(name, []).extend(column)
+        origins += [path.relative_to(folder)] * len(table)
+    stacked = {"file": [path.as_posix() for path in origins]} | stacked
+    if all(path.parent != folder for path in tables):
+        stacked.setdefault("label", [path.parts[0] for path in origins])
+    return [Column(name, cells) for name, cells in stacked.items()]

@@ -12,7 +12,6 @@ from rondel.data.tables import column_names
 from rondel.data.tables.categories import class_key, class_names
 from rondel.data.tables.numbers import is_missing
 from rondel.data.tables.table import Column, Table
-from rondel.data.time.parse import to_times
 from rondel.errors import RondelError
 from rondel.options import Options, each
 from rondel.store.vocabulary import normal
@@ -21,7 +20,8 @@ _CODE = re.compile(r"(?=.*\d)[\w-]*[a-z][\w-]*[A-Z][\w-]*", re.ASCII)
 
 
 class Roles:
-    """Given columns are taken as they are, and the rest are guessed where only one fits."""
+    """Assigns each column its role. Named columns are taken as they are, and the rest are guessed
+    where only one fits."""
 
     def __init__(self, table: Table, task: str, options: Options, labelled: bool) -> None:
         self.table, self._task, self._options = table, task, options
@@ -54,7 +54,7 @@ class Roles:
 
     @property
     def label(self) -> Column | None:
-        """The first of the labels."""
+        """Returns the first of the labels."""
         return self.labels[0] if self.labels else None
 
     def _take_labels(self, names: list[str]) -> None:
@@ -78,7 +78,7 @@ class Roles:
         ]
 
     def _repeats(self, column: Column) -> bool:
-        """Whether it holds few enough values to be classes."""
+        """Returns whether it holds few enough values to be classes."""
         rows = len(self.table)
         if column.kind == "number":
             return _is_whole(column) and column.distinct <= min(50, max(rows / 2, min(2, rows - 1)))
@@ -91,29 +91,24 @@ class Roles:
                 "label", self._free("number"), column_names.QUANTITY, "numbers to predict"
             )
         free = self._free("number", "text")
-        found = [c for c in free if c.called(column_names.LABEL)]
-        found = found or [
+        likely = [c for c in free if c.called(column_names.LABEL)]
+        likely = likely or [
             c
             for c in free
             if self._repeats(c) and not c.called(column_names.TEXT | column_names.WORD)
         ]
-        found = [c for c in found if c.distinct > 1] or found
-        if len(found) > 1 and [c for c in free if c.kind == "text"] == [free[-1]] == found[-1:]:
+        likely = [c for c in likely if c.distinct > 1] or likely
+        if len(likely) > 1 and [c for c in free if c.kind == "text"] == [free[-1]] == likely[-1:]:
             return free[-1]  # numbers, and then a word
-        several = self._task == "classify" and sum(c.distinct == 2 for c in found) > 2
+        several = self._task == "classify" and sum(c.distinct == 2 for c in likely) > 2
         what = "labels, or each of several 0/1 columns," if several else "labels"
-        return table.only("label", found, column_names.LABEL - {"tag", "tags", "category"}, what)
+        return table.only("label", likely, column_names.LABEL - {"tag", "tags", "category"}, what)
 
     def _guess_inputs(self) -> None:
         table, known = self.table, column_names.WORD if self._task == "tag" else column_names.TEXT
         if not (self.group or self._options.per_frame):
             self.group = self._guess_group()
-        words = self._free("text")
-        texts = [c for c in words if (c.called(known) or not self._repeats(c)) and not is_array(c)]
-        left_out = set(texts)
-        others = [c for c in self._free("number", "text") if c not in left_out and not _is_time(c)]
-        if not texts and len(words) == len(others) == 1 and not is_array(words[0]):
-            texts, others = words, []  # a few texts, many times over
+        texts, others = self._texts_and_features(known)
         prose = [c for c in texts if c.called(known) or c.words >= 3 or not others]
         if prose:
             self.text = self._take(
@@ -128,8 +123,21 @@ class Roles:
         unused = [repr(c.name) for c in table.columns if c not in self._taken and c.kind != "empty"]
         table.reading.note("columns not used", unused, "column")
 
+    def _texts_and_features(self, text_names: frozenset[str]) -> tuple[list[Column], list[Column]]:
+        """Parts the free columns into those of texts, and those of numbers or categories."""
+        words = self._free("text")
+        texts = [
+            c for c in words if (c.called(text_names) or not self._repeats(c)) and not is_array(c)
+        ]
+        left_out = set(texts)
+        others = [c for c in self._free("number", "text") if c not in left_out and not _is_time(c)]
+        if not texts and len(words) == len(others) == 1 and not is_array(words[0]):
+            return words, []  # a few texts, many times over
+        return texts, others
+
     def _guess_group(self) -> Column | None:
-        """An id that runs over several rows of numbers: with one label, unless steps are tagged."""
+        """Returns an id that runs over several rows of numbers: with one label, unless steps are
+        tagged."""
         if self.label is None or (
             self._task != "tag" and any(c.words >= 3 for c in self._free("text"))
         ):
@@ -141,7 +149,8 @@ class Roles:
         return None
 
     def _guess_recordings(self) -> Column | None:
-        """Not a column of fractions, as `id` may also be a motor's current."""
+        """Returns the recordings' id, but no column of fractions, as `id` may also be a motor's
+        current."""
         for column in self._ids("sequence", "recording"):
             if column.kind != "number" or _is_whole(column):
                 if self._options.of_model:
@@ -150,7 +159,7 @@ class Roles:
         return None
 
     def _ids(self, *more_names: str) -> list[Column]:
-        """Those that run over several rows."""
+        """Returns the columns of ids that run over several rows."""
         return [
             c
             for c in self.table.columns
@@ -160,9 +169,10 @@ class Roles:
         ]
 
     def _group_names(self, group: Column) -> Sequence[str | None]:
-        """Spellings are joined as those of labels are, unless the column shows that it holds codes:
-        by names such as aB1, or by two spellings that have rows at the same times."""
-        cells = [cell.strip() for cell in group.cells]
+        """Returns each row's group. Spellings are joined as those of labels are, unless the column
+        shows that it holds codes: by names such as aB1, or by two spellings that have rows at the
+        same times."""
+        cells = group.stripped()
         if self._options.exact_groups:
             return cells
         keys = {cell: class_key(cell) for cell in set(cells)}
@@ -180,7 +190,8 @@ class Roles:
         )
 
     def sequences(self, breaks: bool = False) -> list[Integers]:
-        """The rows of each group, in time order. With `breaks`, empty rows part groups too."""
+        """Returns the rows of each group, in time order. With `breaks`, empty rows part groups
+        too."""
         groups: dict[str, list[int]] = {}
         table, last = self.table, ""
         after_blanks = {line + 1 for line in table.blanks if breaks}
@@ -191,28 +202,32 @@ class Roles:
             elif table.lines[row] in after_blanks:
                 last = str(row)
             groups.setdefault(last, []).append(row)
-        found = [np.array(rows) for rows in groups.values()]
-        times = [c for c in table.columns if c.kind in ("date", "clock")]
-        if self.text or not times or times[0].kind != "date":
-            return found
-        cells = [
-            " ".join(parts)
-            for parts in zip(
-                *(c.cells for c in times[:2] if c is times[0] or c.kind == "clock"), strict=True
-            )
-        ]
-        readings, offsets = to_times(cells, None)
-        shift = np.nan_to_num(offsets).astype("timedelta64[s]")
-        orders = [
-            [rows[(t - shift)[rows].argsort(kind="stable")] for rows in found]
-            for t in readings.values()
-        ]
-        if any(np.isnat(t).any() for t in readings.values()) or any(
-            all(map(np.array_equal, o, found)) for o in orders
-        ):
-            return found
-        table.reading.notes.append(f"rows are sorted by {times[0].name!r}")
-        return orders[0]
+        sequences = [np.array(rows) for rows in groups.values()]
+        return sequences if self.text else _in_time_order(table, sequences)
+
+
+def _in_time_order(table: Table, sequences: list[Integers]) -> list[Integers]:
+    """Sorts each sequence by the table's dates, unless some order of day and month finds them
+    sorted, or some cannot be read."""
+    times = [column for column in table.columns if column.kind in ("date", "clock")]
+    if not times or times[0].kind != "date":
+        return sequences
+    dates = times[0]
+    if times[1:] and times[1].kind == "clock":
+        pairs = zip(dates.cells, times[1].cells, strict=True)
+        dates = Column(dates.name, list(map(" ".join, pairs)))
+    readings, offsets = dates.times(None)
+    if any(np.isnat(local).any() for local in readings.values()):
+        return sequences
+    shift = np.nan_to_num(offsets).astype("timedelta64[s]")
+    orders = [
+        [rows[utc[rows].argsort(kind="stable")] for rows in sequences]
+        for utc in (local - shift for local in readings.values())
+    ]
+    if any(all(map(np.array_equal, order, sequences)) for order in orders):
+        return sequences
+    table.reading.notes.append(f"rows are sorted by {dates.name!r}")
+    return orders[0]
 
 
 def is_array(column: Column) -> bool:
@@ -225,20 +240,20 @@ def is_array(column: Column) -> bool:
 
 
 def arrays(table: Table, column: Column) -> list[Floats]:
-    """A column of lists of numbers, or of lists of frames."""
-    found: list[Floats] = []
+    """Reads a column of lists of numbers, or of lists of frames."""
+    sequences: list[Floats] = []
     for line, cell in zip(table.lines, column.cells, strict=True):
         try:
             array = np.array([] if is_missing(cell) else json.loads(cell), float)
-            found.append(array.reshape(len(array), -1))
-            if array.ndim > 2 or found[-1].shape[1] != found[0].shape[1]:
+            sequences.append(array.reshape(len(array), -1))
+            if array.ndim > 2 or sequences[-1].shape[1] != sequences[0].shape[1]:
                 raise ValueError
         except (ValueError, TypeError, RecursionError):
             raise RondelError(
                 f"{table.reading.name}, line {line}: {column.name!r} is not a list of numbers, "
                 "or of frames as wide as the first row's"
             ) from None
-    return found
+    return sequences
 
 
 def _is_whole(column: Column) -> bool:

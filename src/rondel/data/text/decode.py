@@ -38,7 +38,8 @@ class TextFile:
         return "".join(self)
 
     def lines(self) -> Iterator[str]:
-        """Without their ends. Only "\\n" ends one, not Unicode's other separators."""
+        """Yields the lines without their ends. Only "\\n" ends one, not Unicode's other
+        separators."""
         rest = ""
         for block in self:
             *whole, rest = (rest + block).split("\n")
@@ -50,7 +51,8 @@ class TextFile:
         lines = 1
         with self.open() as file:
             head = file.read(_BLOCK) + file.readline(_BLOCK)
-            name = self.encoding or _detect(head)
+            # One damaged character rules UTF-8 out for the detector, and word2vec writes such.
+            name = self.encoding or (_detect(head) if self.errors == "strict" else "utf-8")
             blocks = itertools.chain([head], iter(lambda: file.read(_BLOCK), b""))
             size = max(self.path.stat().st_size, 1)
             shown = watched(blocks, f"Reading {self.path.name}", lambda _: file.tell() / size)
@@ -83,7 +85,7 @@ class TextFile:
 
 
 def stdin_lines(encoding: str | None) -> Iterator[str]:
-    """Each line as soon as it is there, so there is nothing to detect an encoding from."""
+    """Yields each line as soon as it is there, so there is nothing to detect an encoding from."""
     codec = _encoding(encoding or "utf-8").codec_info.name
     try:
         for line in io.TextIOWrapper(sys.stdin.buffer, codec):
@@ -93,19 +95,14 @@ def stdin_lines(encoding: str | None) -> Iterator[str]:
 
 
 def _detect(head: bytes) -> str:
-    """The detector sees each word once, as one that fills a column would outvote the rest. If
-    nearly all are UTF-8 it sees only those, so that one cut character does not garble them."""
-    if head.isascii():
-        return chardetng_py.detect(head, allow_utf8=True)
-    words = list(dict.fromkeys(re.split(rb'[\s,;"]+', head)))
-    foreign = [word for word in words if not word.isascii()]
-    whole = [word for word in foreign if word.decode(errors="ignore").encode() == word]
-    shown = whole if len(whole) >= 0.8 * len(foreign) else words
-    return chardetng_py.detect(b" ".join(shown) + b" ", allow_utf8=True)
+    """Returns chardetng's guess. It is shown each word once: one that fills a column, as a city's
+    name does, makes it take CP949 for Cyrillic. 7-bit text is shown whole, for ISO-2022-JP."""
+    words = [head] if head.isascii() else dict.fromkeys(re.split(rb'[\s,;"]+', head))
+    return chardetng_py.detect(b" ".join(words) + b" ", allow_utf8=True)
 
 
 def _encoding(name: str) -> webencodings.Encoding:
-    """By the web's name for it, or by Python's."""
+    """Finds an encoding by the web's name for it, or by Python's."""
     try:
         b"0000".decode(name if webencodings.lookup(name) is None else "ascii", "ignore")
     except LookupError:

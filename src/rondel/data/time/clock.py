@@ -7,19 +7,19 @@ import numpy as np
 
 from rondel.arrays import Integers
 from rondel.data.time.calendar import Calendar
-from rondel.data.time.parse import Stamps
+from rondel.data.time.parse import Stamps, sorted_unique
 
 _HOUR, _DAY = 3600 * 10**6, 86_400 * 10**6
 
 
 class Clock(NamedTuple):
-    """The fields of the same names in a `Calendar`."""
+    """Holds the fields of the same names in a `Calendar`."""
 
     offset: int | None = None
     wall: bool = False
 
     def times(self, local: Stamps, offsets: Integers) -> Stamps:
-        """As a calendar with this clock counts them."""
+        """Returns the times as a calendar with this clock counts them."""
         return local - np.asarray(self.offset if self.wall else offsets).astype("timedelta64[s]")
 
     def on(self, calendar: Calendar) -> Calendar:
@@ -30,14 +30,14 @@ _LOCAL = Clock(0, True)
 
 
 def choose_clock(local: Stamps, offsets: Integers, wanted: Calendar | None) -> Clock:
-    """The one on which more of the times are on their steps."""
+    """Returns the clock on which more of the times are on their steps."""
     utc = Clock(int(offsets[local.argmax()]))
 
     def fit(clock: Clock) -> float:
-        times = np.unique(clock.times(local, offsets))
+        times = sorted_unique(clock.times(local, offsets))
         return float(((wanted or Calendar.infer([times])).positions(times) % 1 == 0).mean())
 
-    calendar = wanted or Calendar.infer([np.unique(local)])
+    calendar = wanted or Calendar.infer([sorted_unique(local)])
     if calendar.unit != "time":
         return _LOCAL
     if wanted and wanted.wall:

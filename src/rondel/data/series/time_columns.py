@@ -1,5 +1,6 @@
 """Finds the columns that hold a table's time, and how they spell it."""
 
+import itertools
 import re
 
 import numpy as np
@@ -30,43 +31,58 @@ _YEAR_WEEK = re.compile(r"((?:19|20)\d\d)(?:(\d\d)|[-_/. ](\d\d?))")
 
 
 def time_columns(table: Table, options: Options, free: list[Column]) -> list[Column]:
-    """Those that --time names, or else the likeliest of the `free` ones. Rows may have none."""
-    if options.time:
-        if found := table.lookup(options.time):
-            columns = [found]
-        elif options.time.lower() == "none":
-            return []
-        else:
-            return [table.find("time", name.strip()) for name in options.time.split(",")]
-    else:
-        dates = [
-            c
-            for c in free
-            if (c.kind == "date" and not _is_clock(c))
-            or (c.kind == "number" and spells_dates(c) and _leads(table, c))
-        ]
-        parts = [next((c for c in free if c.called(part) and _is_part(c)), None) for part in _PARTS]
-        if parts[0] and parts[1] and all(c in parts for c in dates):
-            return [c for c in parts[: [*parts, None].index(None)] if c]
-        if parts[0] and dates == [parts[0]]:
-            finer = [c for c in free if c.called(_WEEK | _QUARTER) and 1 < c.distinct <= 53]
-            if finer:
-                return [parts[0], max(finer, key=lambda c: c.distinct)]
-        dates = dates or [c for c in free if _dates_in_numbers(table, c)]
-        dates = [c for c in dates if c.distinct == max(other.distinct for other in dates)]
-        counters = [c for c in free if c.kind == "number" and _counts_steps(table, c)]
-        columns = (dates or counters or [c for c in free if c.kind == "clock"])[:1]
-        if not dates:
-            return columns
+    """Returns those that --time names, or else the likeliest of the `free` ones, if any."""
+    if not options.time:
+        return _guess(table, free)
+    if column := table.lookup(options.time):
+        return _with_clock(column, free)
+    if options.time.lower() == "none":
+        return []
+    return [table.find("time", name.strip()) for name in options.time.split(",")]
+
+
+def _guess(table: Table, free: list[Column]) -> list[Column]:
+    """Prefers dates to counters of steps, and those to times of day."""
+    dates = [column for column in free if _holds_dates(table, column)]
+    if parts := _date_in_parts(free, dates):
+        return parts
+    if dates := dates or [column for column in free if _dates_in_numbers(table, column)]:
+        finest = max(dates, key=lambda column: column.distinct) if dates[1:] else dates[0]
+        return _with_clock(finest, free)
+    counters = [c for c in free if c.kind == "number" and _counts_steps(table, c)]
+    return (counters or [c for c in free if c.kind == "clock"])[:1]
+
+
+def _holds_dates(table: Table, column: Column) -> bool:
+    if column.kind == "number":
+        return spells_dates(column) and _leads(table, column)
+    return column.kind == "date" and not _is_clock(column)
+
+
+def _date_in_parts(free: list[Column], dates: list[Column]) -> list[Column]:
+    """Returns a year with its month, day and so on, or its week or quarter, if no other column
+    holds `dates`."""
+    parts = [next((c for c in free if c.called(part) and _is_part(c)), None) for part in _PARTS]
+    year, month = parts[:2]
+    if year and month and all(column in parts for column in dates):
+        return list(filter(None, itertools.takewhile(bool, parts)))
+    if not year or dates != [year]:
+        return []
+    finer = [c for c in free if c.called(_WEEK | _QUARTER) and 1 < c.distinct <= 53]
+    return [year, max(finer, key=lambda column: column.distinct)] if finer else []
+
+
+def _with_clock(date: Column, free: list[Column]) -> list[Column]:
+    """Adds a column of the time of day, if there is one and the dates have none."""
+    timed = any(":" in cell for cell in date.sample) or (
+        holds_serials(date) and any(re.search(r"[.,]0*[1-9]", cell) for cell in date.sample)
+    )
     clocks = [
         c
         for c in free
         if _is_clock(c) or (c.called(_HOUR) and c.kind == "number" and c.distinct <= 25)
     ]
-    timed = any(":" in cell for cell in columns[0].sample) or (
-        holds_serials(columns[0]) and any(re.search(r"[.,]0*[1-9]", c) for c in columns[0].sample)
-    )
-    return columns + ([] if timed else [c for c in clocks if c not in columns][:1])
+    return [date] if timed else [date, *[c for c in clocks if c is not date][:1]]
 
 
 def _is_part(column: Column) -> bool:
@@ -76,7 +92,8 @@ def _is_part(column: Column) -> bool:
 
 
 def _is_clock(column: Column) -> bool:
-    """18.00.00 is spelt like a date, but no day or month is 00."""
+    """Returns whether it holds times of day. 18.00.00 is spelt like a date, but no day or month is
+    00."""
     dotted = [re.fullmatch(r"([012]?\d)\.([0-5]\d)\.[0-5]\d", c.strip()) for c in column.sample]
     return column.kind == "clock" or (
         all(dotted) and any(match and "00" in match.groups() for match in dotted)
@@ -84,7 +101,7 @@ def _is_clock(column: Column) -> bool:
 
 
 def spells_dates(column: Column) -> bool:
-    """Whether its numbers are such as 20240131, 2024.01 or a year."""
+    """Returns whether its numbers are such as 20240131, 2024.01 or a year."""
     cells = [cell.strip() for cell in column.sample]
     if (
         len({len(cell.split(".")[0]) for cell in cells}) > 1
@@ -95,10 +112,10 @@ def spells_dates(column: Column) -> bool:
 
 
 def _leads(table: Table, column: Column) -> bool:
-    """Whether numbers that could be dates are: prices too can lie between 1500 and 2200."""
+    """Returns whether numbers that could be dates are: prices too can lie between 1500 and 2200."""
     if column_names.names_a_time(column.name) or len(column.sample[0].strip()) >= 8:
         return True
-    steps = np.diff([float(cell) for cell in column.cells[:12] if cell.strip().isdecimal()])
+    steps = np.diff([float(cell) for cell in column.at(slice(12)) if cell.strip().isdecimal()])
     return (
         column is table.columns[0]
         and len(table.columns) > 1
@@ -109,10 +126,10 @@ def _leads(table: Table, column: Column) -> bool:
 
 def _counts_steps(table: Table, column: Column) -> bool:
     timely = column_names.names_a_time(column.name) or column.called(_COUNTERS)
-    values = [int(cell) for cell in column.cells[:200] if cell.strip().isdecimal()]
+    values = [int(cell) for cell in column.at(slice(200)) if cell.strip().isdecimal()]
     steps = np.diff(np.unique(values))
     regular = (
-        len(values) == len(column.cells[:200])
+        len(values) == len(column.at(slice(200)))
         and len(steps)
         and (steps == np.median(steps)).mean() > 0.5
     )
@@ -120,8 +137,16 @@ def _counts_steps(table: Table, column: Column) -> bool:
     return bool(timely and regular and not cyclic and len(table.columns) > 1)
 
 
-def joined_cells(columns: list[Column]) -> list[str]:
-    """One text for each row, from a date and a time of day, or from year, month, day and hour."""
+def joined_column(columns: list[Column]) -> Column:
+    """Returns one column that spells each row's whole time."""
+    if len(columns) == 1 and columns[0].kind not in ("number", "clock"):
+        return columns[0]
+    return Column(columns[0].name, _joined_cells(columns))
+
+
+def _joined_cells(columns: list[Column]) -> list[str]:
+    """Returns one text for each row, from a date and a time of day, or from year, month, day and
+    hour."""
     if len(columns) == 2 and columns[0].called(YEAR) and columns[1].called(_QUARTER):
         pairs = zip(columns[0].cells, columns[1].cells, strict=True)
         return [f"{year} q{quarter.strip('qQ분기 ')}" for year, quarter in pairs]
@@ -139,10 +164,10 @@ def joined_cells(columns: list[Column]) -> list[str]:
 
 
 def _after_the_point(cells: list[str]) -> list[str]:
-    """2024.1 is a quarter among 2023.4 and 2024.2, and among 2024.09 and 2024.11 the October whose
-    zero a spreadsheet dropped."""
+    """Spells out what follows a year's point. 2024.1 is a quarter among 2023.4 and 2024.2, and
+    among 2024.09 and 2024.11 the October whose zero a spreadsheet dropped."""
     dotted = [cell.split(".") for cell in set(cells) if re.fullmatch(r"\d{4}\.\d\d?", cell)]
-    years, parts = ({own[i] for own in dotted} for i in (0, 1))
+    years, parts = ({halves[i] for halves in dotted} for i in (0, 1))
     if len(years) > 1 and parts == set("1234"):
         return [cell.replace(".", "q") for cell in cells]
     if any(part.startswith("0") and len(part) == 2 for part in parts):
@@ -151,8 +176,8 @@ def _after_the_point(cells: list[str]) -> list[str]:
 
 
 def year_weeks(columns: list[Column], weekly: bool) -> Integers | None:
-    """Numbers such as 202401, and 0 for other cells, if these columns hold years and weeks. Up to
-    the twelfth, weeks look like months: then the column's name tells, or a `weekly` model."""
+    """Returns numbers such as 202401, and 0 for other cells, if these columns hold years and weeks.
+    Up to the twelfth, weeks look like months: then the column's name tells, or a `weekly` model."""
     if len(columns) == 2 and columns[0].called(YEAR) and columns[1].called(_WEEK):
         pairs = zip(columns[0].cells, columns[1].cells, strict=True)
         cells, weekly = [f"{year.strip()}-{week.strip()}" for year, week in pairs], True
@@ -161,18 +186,27 @@ def year_weeks(columns: list[Column], weekly: bool) -> Integers | None:
         weekly = weekly or bool(re.search("week|wk|ww|주차|[년연]주|^주$", columns[0].name.lower()))
     else:
         return None
-    matches = {cell: _YEAR_WEEK.fullmatch(cell.strip()) for cell in set(cells)}
-    found = {cell: 100 * int(m[1]) + int(m[2] or m[3]) for cell, m in matches.items() if m}
-    weeks = {number % 100 for number in found.values()}
-    beyond_months = len(weeks - set(range(13))) > (len(weeks) > 4)  # one alone may be a slip
-    in_doubt = len(columns) == 2 or len({number // 100 for number in found.values()}) == 1
-    if not weeks or max(weeks) > 53 or not (beyond_months or (weekly and in_doubt)):
+    numbers = {cell: _year_week(cell) for cell in set(cells)}
+    if not _are_weeks(set(numbers.values()) - {0}, weekly, len(columns) == 2):
         return None
-    return np.array([found.get(cell, 0) for cell in cells])
+    return np.array([numbers[cell] for cell in cells])
+
+
+def _year_week(cell: str) -> int:
+    match = _YEAR_WEEK.fullmatch(cell.strip())
+    return 100 * int(match[1]) + int(match[2] or match[3]) if match else 0
+
+
+def _are_weeks(numbers: set[int], weekly: bool, in_two_columns: bool) -> bool:
+    """Returns whether numbers such as 202401 end in weeks, and not in months."""
+    weeks = {number % 100 for number in numbers}
+    beyond_months = len(weeks - set(range(13))) > (len(weeks) > 4)  # one alone may be a slip
+    in_doubt = in_two_columns or len({number // 100 for number in numbers}) == 1
+    return bool(weeks) and max(weeks) <= 53 and (beyond_months or (weekly and in_doubt))
 
 
 def holds_serials(column: Column) -> bool:
-    """Whether its numbers may be a spreadsheet's days, such as 45292."""
+    """Returns whether its numbers may be a spreadsheet's days, such as 45292."""
     if column.kind != "number" or column.called(_COUNTERS):
         return False
     days = np.array([to_number(c, "point") or to_number(c, "comma") for c in column.sample], float)
@@ -180,7 +214,7 @@ def holds_serials(column: Column) -> bool:
 
 
 def _dates_in_numbers(table: Table, column: Column) -> bool:
-    """Whether it holds serial days or weeks, and is not a quantity that looks like them."""
+    """Returns whether it holds serial days or weeks, and is not a quantity that looks like them."""
     timely = column_names.names_a_time(column.name) or "week" in column.name.lower()
     first = column is table.columns[0] and len(table.columns) > 1
     if column.kind != "number" or not (timely or first):
@@ -190,7 +224,7 @@ def _dates_in_numbers(table: Table, column: Column) -> bool:
         return not column_names.names_an_id(column.name) and 2 * (steps == 1).sum() > len(steps)
     if not holds_serials(column) or (column.named and not timely):
         return False
-    days = {to_number(c, "point") or to_number(c, "comma") or 0 for c in column.cells[:200]}
+    days = {to_number(c, "point") or to_number(c, "comma") or 0 for c in column.at(slice(200))}
     gaps = np.diff(sorted(days))
     if not len(gaps):
         return timely
