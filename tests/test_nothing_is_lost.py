@@ -17,9 +17,9 @@ import pytest
 import safetensors.numpy
 import samples
 import torch
+from rondel.api.runtime import Stream
 
 import rondel
-from rondel.runtime import Stream
 from rondel.training.loop import Loop
 
 SALES, REVIEWS, STORY = map(samples.data_of, ("forecast", "classify", "lm"))
@@ -137,14 +137,14 @@ def test_a_refused_run_leaves_no_folder(cli):
 
 
 def test_a_second_run_is_refused_while_the_first_still_reads(cli, monkeypatch):
-    read, found = rondel.run.read, []
+    read, found = rondel.api.run.read, []
 
     def reading(*arguments, **named):
-        monkeypatch.setattr(rondel.run, "read", read)
+        monkeypatch.setattr(rondel.api.run, "read", read)
         found.append(cli(f"train classify {REVIEWS} --out m {QUICK}"))
         return read(*arguments, **named)
 
-    monkeypatch.setattr(rondel.run, "read", reading)
+    monkeypatch.setattr(rondel.api.run, "read", reading)
     samples.train("lm", out="m", epochs=1)
     assert "another run" in found[0].refusal() and rondel.load("m").task == "lm"
 

@@ -6,11 +6,12 @@ import unicodedata
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import rondel
+from rondel.api.run import Run
 from rondel.data.readers import read
 from rondel.options import Options
-from rondel.run import Run
 from rondel.store.folder import Folder
 
 pytestmark = pytest.mark.filterwarnings("ignore::rondel.RondelWarning")
@@ -88,7 +89,7 @@ def test_a_model_of_version_2_keeps_spellings_apart(task, tmp_path):
         table, options = recordings(), {"group": "store", "label": "y"}
     as_released = Options(**options, epochs=1, hidden=4, exact_groups=True)
     Run(task, as_released, Folder(tmp_path), quiet=True).train(
-        table, None, rondel.run.choose_device("cpu"), resume=False, overwrite=False
+        table, None, torch.device("cpu"), resume=False, overwrite=False
     )
     config = json.loads((tmp_path / "config.json").read_bytes())
     del config["exact_groups"]

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs, so that `--help` and `sample` load no torch."""
 
+import gc
 import platform
 import sys
 from contextlib import closing
@@ -90,7 +91,7 @@ def evaluate(
     """Score a model on data, beside a trivial baseline."""
     from rondel.cli.show import show_figures, show_json
 
-    loaded = rondel.load(model, device=device)
+    loaded = _load(model, device)
     out, plot = _outputs(out, plot)
     if baseline_data and (out or plot):
         raise RondelError("--baseline-data is not for a backtest, whose baselines need no data")
@@ -122,10 +123,10 @@ def predict(
     **options: object,
 ) -> None:
     """Write the input's rows with a prediction beside each."""
+    loaded = _load(model, device)
     from rondel.data.output.files import write_predictions, write_replies
     from rondel.data.text.decode import stdin_lines
 
-    loaded = rondel.load(model, device=device)
     out, plot = _outputs(out, plot)
     if out:
         loaded._check_output(out, "/dev/stdin" if data == "-" else data, options, future)
@@ -141,6 +142,19 @@ def predict(
             return write_predictions(parts, out, verbatim)
     with closing(loaded._replies(lines, options)) as replies:
         write_replies(replies, out, verbatim)
+
+
+def _load(folder: Path, device: str | None) -> "rondel.Model":
+    """Opens a model. Importing torch and pandas makes many objects that live until the
+    end, and the garbage collector would spend a second on them, so it is told to skip them."""
+    if "torch" in sys.modules:
+        return rondel.load(folder, device=device)
+    gc.disable()
+    try:
+        return rondel.load(folder, device=device)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _outputs(out: Path | None, plot: Path | None) -> tuple[Path | None, Path | None]:

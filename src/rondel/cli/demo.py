@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 
 from rondel.api import Model
+from rondel.api.run import Run
 from rondel.cli.gains import show_gains
 from rondel.cli.show import show_findings
 from rondel.diagnostics.report import check_replaceable
 from rondel.errors import RondelError
 from rondel.options import Options
-from rondel.run import Run
 from rondel.runtime.sampler import Sampler, generate
 from rondel.store.folder import Folder
 from rondel.tasks import AnyTask

@@ -2,14 +2,13 @@
 
 import pkgutil
 
-import torch
-
 from rondel.errors import FormatError
 from rondel.store.files import reporting_damage
 from rondel.store.folder import Folder
 from rondel.task_list import TASKS
 from rondel.tasks.base import AnyTask
 from rondel.tasks.shared.custom_cell import put_programs
+from rondel.tasks.shared.meta_device import on_meta_device
 from rondel.training.checkpoint import load_weights, to_tensors
 
 __all__ = ["AnyTask", "stored_task", "task_class"]
@@ -27,7 +26,7 @@ def stored_task(folder: Folder) -> AnyTask:
     weights = to_tensors(stored.arrays)
     with reporting_damage(folder.path):
         # On the meta device, so that sizes which the weights do not bear out cost nothing.
-        with torch.device("meta"):
+        with on_meta_device():
             kind = task_class(config.task, str(config.facts.get("kind")))
             task = kind.for_stored(config).restored(config)
         put_programs(task.network, stored)

@@ -25,8 +25,7 @@ from rondel.tasks.shared.layers import TaskNetwork
 from rondel.tasks.shared.sample_batch import Alignment, SampleBatch
 from rondel.tasks.splitting.holdout import Holdout
 from rondel.training.checkpoint import load_weights, weights_of
-from rondel.training.job import Epoch, Job, Validation
-from rondel.training.loop import Tensors, on_device
+from rondel.training.job import Epoch, Job, Tensors, Validation, on_device
 
 if TYPE_CHECKING:
     from rondel.data.output.tables import Predictions

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from rondel.arrays import Integers
@@ -16,6 +17,8 @@ from rondel.training import distributed
 
 Batch = tuple[object, ...]  # tensors, and tuples of them
 Chunk = TypeVar("Chunk")
+Tensors = TypeVar("Tensors")  # a tensor, or tuples of them
+Callback = Callable[[dict[str, float]], object]  # gets a line of the history; true ends the run
 
 
 class Loss(NamedTuple):
@@ -67,3 +70,12 @@ class Job:
     epochs: float  # the budget if none is given
     average: bool = False  # whether to validate and keep a moving average of the weights
     trained: bool = False  # whether the first weights are a parent's, and so may be the best
+
+
+def on_device(batch: Tensors, device: torch.device) -> Tensors:
+    if device.type == "cpu" or not isinstance(batch, tuple | torch.Tensor):
+        return batch
+    if isinstance(batch, torch.Tensor):
+        return cast(Tensors, batch.to(device, non_blocking=True))
+    make = getattr(batch, "_make", tuple)  # a named tuple stays one
+    return cast(Tensors, make(on_device(part, device) for part in batch))

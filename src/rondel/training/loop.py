@@ -8,7 +8,6 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import TypeVar, cast
 
 import numpy as np
 import torch
@@ -20,13 +19,11 @@ from rondel.options import ResolvedOptions
 from rondel.training import distributed
 from rondel.training.budget import Budget
 from rondel.training.checkpoint import Checkpoint, CheckpointStore, weights_of
-from rondel.training.job import Batch, Job, Loss
+from rondel.training.job import Batch, Job, Loss, on_device
+from rondel.training.job import Callback as Callback
 from rondel.training.optimizer import Updater
 from rondel.training.precision import mixed_precision
 from rondel.training.progress import Display
-
-Tensors = TypeVar("Tensors")  # a tensor, or tuples of them
-Callback = Callable[[dict[str, float]], object]  # gets a line of the history; true ends the run
 
 
 class Interrupted(KeyboardInterrupt):
@@ -194,15 +191,6 @@ class Loop:
             + ". "
             + ("The last good model is kept." if kept else "No model had been saved yet.")
         )
-
-
-def on_device(batch: Tensors, device: torch.device) -> Tensors:
-    if device.type == "cpu" or not isinstance(batch, tuple | torch.Tensor):
-        return batch
-    if isinstance(batch, torch.Tensor):
-        return cast(Tensors, batch.to(device, non_blocking=True))
-    make = getattr(batch, "_make", tuple)  # a named tuple stays one
-    return cast(Tensors, make(on_device(part, device) for part in batch))
 
 
 @contextlib.contextmanager

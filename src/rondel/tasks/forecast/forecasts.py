@@ -13,7 +13,7 @@ from rondel.tasks.forecast import intervals
 from rondel.tasks.forecast.design import ForecastMetadata, ForecastOptions
 from rondel.tasks.forecast.network import Forecaster
 from rondel.tasks.forecast.windows import WindowBatch, Windows
-from rondel.training.loop import on_device
+from rondel.training.job import on_device
 
 FLAT_SPREAD = 0.01  # of its value, for a window in which nothing changes
 _BATCH_STEPS = 200_000  # of the windows that are forecast at once

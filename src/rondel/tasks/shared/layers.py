@@ -110,7 +110,7 @@ class TokenHead(nn.Module):
         self.narrow = nn.Linear(width, size, bias=False) if tied and width != size else None
         self.weight = None if tied else nn.Linear(width, tokens).weight
         # Starting at the tokens' frequencies saves the steps that would only learn those.
-        frequencies = torch.tensor(counts, dtype=torch.float32) + 1
+        frequencies = torch.tensor(counts, dtype=torch.float32, device="cpu") + 1
         self.bias = nn.Parameter((frequencies / frequencies.sum()).log())
 
     def forward(self, y: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ from rondel.tasks import AnyTask, task_class
 from rondel.tasks.base_model import BaseModel, keeping_old_classes, news
 from rondel.tasks.pretrained import find_table
 from rondel.tasks.shared.custom_cell import StoredForm, find_cell, fingerprint
+from rondel.tasks.shared.meta_device import on_meta_device
 from rondel.tasks.splitting.holdout import Holdout, note_copies, note_learnt
 from rondel.training import distributed
 from rondel.training.checkpoint import (
@@ -37,22 +38,13 @@ from rondel.training.checkpoint import (
     stored_group,
     weights_of,
 )
-from rondel.training.job import Job
-from rondel.training.loop import Callback, Loop
+from rondel.training.job import Callback, Job
+from rondel.training.loop import Loop
 from rondel.training.progress import Display, clock
 
 _BUDGET = ("minutes", "epochs")
 _REFIT_STEPS = 300
 _MOST_WEIGHTS = 10**9  # training holds five floats for each
-
-
-def choose_device(name: str | torch.device | None) -> torch.device:
-    try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError):
-        raise RondelError(f"--device: this machine has no {name!r}; try cpu") from None
-    return device
 
 
 class Run:
@@ -277,7 +269,7 @@ class Run:
 
 def _draft(kind: type[AnyTask], config: ModelConfig[object]) -> AnyTask:
     """With a network that takes no memory, so that its size is refused at no cost."""
-    with torch.device("meta"):
+    with on_meta_device():
         draft = kind(config)
     if (weights := _weight_count(draft)) > _MOST_WEIGHTS:
         raise RondelError(

@@ -1,16 +1,13 @@
-"""`train`, `load`, and the `Model` that they return."""
+"""A trained model, and opening one from its folder."""
 
 import contextlib
-import dataclasses
 import itertools
 import os
-import tempfile
 import threading
 import warnings
-import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import nn
@@ -21,21 +18,16 @@ from rondel.data.reading import counted
 from rondel.data.tables.pieces import in_pieces
 from rondel.data.tables.source import Source, files_of
 from rondel.errors import RondelError, RondelWarning
-from rondel.keywords import Keywords
 from rondel.nn.freezing import packed_once
-from rondel.options import SPECS, Options, flag, listing_options
-from rondel.run import Run, choose_device
+from rondel.options import SPECS, Options, flag
 from rondel.runtime.sampler import Sampler, generate
 from rondel.store.claim import check_room_for_encoder, claimed
 from rondel.store.files import Arrays
-from rondel.store.folder import CONFIG, ENCODER, FILES, Folder, History
+from rondel.store.folder import CONFIG, Folder, History
 from rondel.store.writing import check_output
 from rondel.tasks import AnyTask, stored_task
 from rondel.tasks.base import Metrics
-from rondel.tasks.base_model import BaseModel
 from rondel.tasks.shared.custom_cell import StoredForm
-from rondel.training import distributed
-from rondel.training.loop import Callback
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -74,13 +66,6 @@ class Model:
                 if name.startswith("valid_") and name != "valid_error"
             ]
         return f"<rondel.Model {self.task}: {', '.join(parts)}>"
-
-    def __reduce__(self) -> tuple[object, ...]:
-        """A pickle or a copy holds the files of a model folder, so it opens in later releases."""
-        with tempfile.TemporaryDirectory() as path:
-            self._write(folder := Folder(path))
-            files = {name: folder.file(name).read_bytes() for name in FILES if folder.has(name)}
-        return _from_files, (files, next(self.network.parameters()).device.type == "cpu")
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Writes a model folder, for `rondel.load` and the commands. It cannot be resumed."""
@@ -338,64 +323,6 @@ def _drawn(found: "Predictions", plot: str | Path | None) -> "Predictions":
     return found
 
 
-@listing_options
-def train(
-    task: str,
-    data: Source,
-    *,
-    out: str | Path | None = None,
-    valid: Source | None = None,
-    resume: bool = False,
-    overwrite: bool = False,
-    device: str | torch.device | None = None,
-    quiet: bool = False,
-    start_from: "str | Path | Model | None" = None,
-    callback: Callback | None = None,
-    **options: Unpack[Keywords],
-) -> Model:
-    """Trains a model, as `rondel train` does. `options` are its flags: `batch_size=16`.
-
-    `data` is a path, a DataFrame, a Series, a pair `(X, y)`, or `(X, y, weights)`. Without `out`
-    nothing is written. `quiet` silences the progress on stderr. `callback` gets each line of the
-    history, and a true result ends the run as its budget would. `start_from` is a model or its
-    folder, as for `--from`.
-    """
-    checked, folder = Options.checked(task, options), None if out is None else Folder(out)
-    if callback is not None and not callable(callback):
-        raise RondelError(f"callback: expected a function, got {callback!r}")
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        distributed.joined(choose_device(device)) as place,
-    ):
-        run = Run(task, checked, folder, quiet)
-        run.callback, run.parent = callback, _as_parent(start_from)
-        model = Model(*run.train(data, valid, place, resume, overwrite), folder)
-    if (config := model._task.config).parent and config.encoder:
-        model._task.config = dataclasses.replace(config, encoder=_own_copy(config.encoder, model))
-    return model
-
-
-def _as_parent(start_from: object) -> BaseModel | None:
-    if isinstance(start_from, Model):
-        return BaseModel(start_from._folder, start_from._files, start_from._task)
-    if isinstance(start_from, str | Path):
-        return BaseModel(folder := Folder(start_from), folder.files())
-    if start_from is not None:
-        raise RondelError(f"start_from: expected a Model or its folder, got {start_from!r:.60}")
-    return None
-
-
-def _own_copy(encoder: Path, model: Model) -> Path:
-    """Of a parent's image encoder, so that the model can be saved when the parent is gone."""
-    if model._folder:
-        return model._folder.path / ENCODER
-    scratch = tempfile.TemporaryDirectory()
-    weakref.finalize(model, scratch.cleanup)
-    Folder(scratch.name).copy_encoder(encoder)
-    return Path(scratch.name, ENCODER)
-
-
 def load(folder: str | Path, *, device: str | torch.device | None = None) -> Model:
     """Opens a model folder."""
     files = Folder(folder)
@@ -404,16 +331,10 @@ def load(folder: str | Path, *, device: str | torch.device | None = None) -> Mod
     return Model(task, files.read_history(), files)
 
 
-def _from_files(files: Mapping[str, bytes], on_cpu: bool) -> Model:
-    """Pickles name this function, so it stays."""
-    scratch = tempfile.TemporaryDirectory()
-    for name in filter(files.__contains__, FILES):
-        Path(scratch.name, name).parent.mkdir(exist_ok=True)
-        Path(scratch.name, name).write_bytes(files[name])
-    model = load(scratch.name, device="cpu" if on_cpu else None)
-    model._folder = None
-    if model._task.config.encoder:  # which is read when images come
-        weakref.finalize(model, scratch.cleanup)
-    else:
-        scratch.cleanup()
-    return model
+def choose_device(name: str | torch.device | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError):
+        raise RondelError(f"--device: this machine has no {name!r}; try cpu") from None
+    return device
