@@ -256,7 +256,7 @@ def test_a_resumed_forecaster_gets_its_base_models_rows_from_the_resume_state(tm
     assert not leaks(tmp_path.iterdir(), traces(numbers=[oldest]))
     resumed = rondel.train("forecast", new, resume=True, **flags | {"epochs": 2})
     assert resumed.history[-1]["epoch"] == 2
-    assert resumed._task.earlier == base._task.facts.tails
+    assert resumed._task.base_tails == base._task.facts.tails
 
 
 @pytest.mark.parametrize("task", ["classify", "regress"])

@@ -79,3 +79,10 @@ def test_a_link_out_of_the_folder_is_not_followed(cli):
     weights.unlink()
     weights.symlink_to(samples.STORED / "v1/lm/model.safetensors")
     assert "not a plain file inside" in cli("sample m").refusal()
+
+
+@pytest.mark.parametrize("name", ["v1/forecast", "v1/tag", "v2/texts"])
+def test_a_migrated_model_is_stored_as_it_was_opened(name, tmp_path):
+    rondel.load(samples.STORED / name).save(tmp_path)
+    before, after = (rondel.load(path)._task.config for path in (samples.STORED / name, tmp_path))
+    assert after.stored() == before.stored() and after.procedure.random_split

@@ -15,6 +15,7 @@ from rondel.data.reading import Reading
 from rondel.errors import FormatError
 from rondel.options import Options
 from rondel.store.bloom import BloomFilter
+from rondel.store.config import Procedure
 from rondel.store.folder import Folder
 from rondel.tasks import stored_task
 from rondel.tasks.guess_learnt import guess_learnt
@@ -173,7 +174,9 @@ def test_a_released_models_examples_are_found(name, monkeypatch):
     folder = Folder(samples.STORED / name)
     base = stored_task(folder)
     data = base.read(samples.data_of(folder.path.name))
-    train = base.split(data, base.options, Holdout(base.options.seed, shuffled=True))[0]
+    train = base.split(
+        data, base.options, Holdout(base.options.seed, procedure=Procedure(random_split=True))
+    )[0]
     new = data.take(range(len(data) // 2))
     new.inputs[:] = map(changed, new.inputs)
     both = data.take([*range(len(data)), *range(len(new))])

@@ -8,8 +8,9 @@ import rondel
 from rondel.data.readers import read
 from rondel.options import Options
 from rondel.store.bloom import BloomFilter
+from rondel.store.config import Procedure
 from rondel.store.scaling import Scaling
-from rondel.tasks.signals.split import split_for_released
+from rondel.tasks.signals.split import split_by_means
 from rondel.tasks.signals.task import RegressFrames
 from rondel.tasks.splitting.holdout import NOTHING_UNSEEN, Holdout
 from rondel.tasks.splitting.repeats import first_occurrences
@@ -162,9 +163,11 @@ def test_a_base_models_frames_are_not_held_out(task, count, how):
 )
 def test_nor_are_those_of_a_released_base_model(count, how):
     old, new = more_data(count, how)
-    base = RegressFrames.split(data_of("regress", old), Options(), Holdout(0, shuffled=True))[0]
+    base = RegressFrames.split(
+        data_of("regress", old), Options(), Holdout(0, procedure=Procedure(random_split=True))
+    )[0]
     scaling = Scaling.fit(np.concatenate(base.inputs), base.features, [])
-    held = labels_of(split_for_released(data_of("regress", new), Holdout(0), scaling)[1])
+    held = labels_of(split_by_means(data_of("regress", new), Holdout(0), scaling)[1])
     assert not np.isin(held, labels_of(base)).any() and len(held) > 0.03 * len(new)
 
 

@@ -22,6 +22,7 @@ from rondel.store.config import ModelConfig, StoredConfig, without_folders
 from rondel.store.files import reporting_damage
 from rondel.store.folder import RESUME, WEIGHTS, Folder, History
 from rondel.store.paths import existing
+from rondel.store.schema import converted
 from rondel.store.token_table import PRETRAINED
 from rondel.store.writing import same_file
 from rondel.task_list import TASKS
@@ -200,13 +201,13 @@ class Run:
         """The stored config counts, as a later release may draw another from the same data."""
         stored = dataclasses.replace(stored, options=_with_cell(self._resumed_options(stored)))
         with reporting_damage(home.path):
-            kind = task_class(self._task, str(stored.facts.get("kind"))).for_stored(stored)
-            _draft(kind, stored.with_metadata(kind.stored_metadata(stored)))
+            kind = task_class(self._task, str(stored.facts.get("kind")))
+            _draft(kind, stored.with_metadata(converted(stored.facts, kind.metadata_type)))
             task = kind.restored(stored)
             if stored.parent:
                 task.load_inherited_state(stored_group(home, "inherited"))
         base = stored.parent.learnt if stored.parent else BloomFilter()
-        holdout = Holdout(task.options.seed, base, shuffled=stored.learnt is None)
+        holdout = Holdout(task.options.seed, base, stored.procedure)
         data = _read_further(task, source) if stored.parent else _read_again(task, source)
         if valid is not None:
             train = held_out = data

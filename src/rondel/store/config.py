@@ -24,6 +24,16 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class Procedure:
+    """How a run was made, so that it resumes in the same way. A new run has the defaults."""
+
+    random_split: bool = False  # whether validation examples are drawn with no regard for copies
+    blank_ends: bool = False  # whether a series' last rows are held out even if they are blank
+    distillation: bool = True  # whether fine-tuning holds scarce classes to the base model's
+    whole_paths: bool = False  # whether the options keep their folders, by which files are found
+
+
+@dataclass(frozen=True)
 class ModelConfig(Generic[Metadata]):
     task: str
     options: Options
@@ -35,7 +45,8 @@ class ModelConfig(Generic[Metadata]):
     asked: Mapping[str, object] = field(default_factory=dict)  # the options that were given
     label_type: LabelType | None = None
     parent: Origin | None = None
-    learnt: BloomFilter | None = None  # of its examples and its base's; formats 1 and 2 have none
+    learnt: BloomFilter | None = None  # of its examples and its base model's, if it has a record
+    procedure: Procedure = Procedure()
 
     def with_metadata(self, facts: Other) -> "ModelConfig[Other]":
         return cast("ModelConfig[Other]", dataclasses.replace(self, facts=cast(Metadata, facts)))
@@ -45,7 +56,7 @@ class ModelConfig(Generic[Metadata]):
         assert dataclasses.is_dataclass(self.facts) and not isinstance(self.facts, type)
         facts = dataclasses.asdict(self.facts)
         present = {name: value for name, value in facts.items() if value is not None}
-        if not self.learnt:  # a model of format 1 or 2 finds its images by their path
+        if self.procedure.whole_paths:
             return self.with_metadata(present)
         return dataclasses.replace(
             self.with_metadata(present),

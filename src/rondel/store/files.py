@@ -31,7 +31,7 @@ def reporting_damage(path: Path) -> Iterator[None]:
 
 
 def check_version(path: Path, version: object) -> None:
-    """Every earlier version opens as it is."""
+    """Refuses a file that a later release wrote."""
     if type(version) is not int or version < 1:
         raise FormatError(f"{version!r:.40} is no format version")
     if version > FORMAT_VERSION:
@@ -51,7 +51,7 @@ def read_arrays(path: Path) -> tuple[Arrays, Any]:
             arrays = Entries((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
         if not isinstance(about := parse_json(metadata.get("rondel", "{}")), dict):
             raise FormatError("its metadata is no JSON object")
-        stored = about.pop("checksum", None)  # version 1 has none
+        stored = about.pop("checksum", None)
         if stored not in (None, checksum(arrays, about)):
             raise FormatError("its checksum does not match")
         return arrays, about

@@ -13,7 +13,7 @@ from rondel.errors import FormatError, RondelError
 from rondel.options import SPECS, Options
 from rondel.parsing import Entries, Json, entry, fits, parse_json, record
 from rondel.store.bloom import BloomFilter
-from rondel.store.config import ModelConfig, Origin, StoredConfig
+from rondel.store.config import ModelConfig, Origin, Procedure, StoredConfig
 from rondel.store.files import (
     FORMAT_VERSION,
     Arrays,
@@ -25,6 +25,7 @@ from rondel.store.files import (
     write_arrays,
 )
 from rondel.store.label_type import LabelType
+from rondel.store.migrate import migrated_config
 from rondel.store.paths import existing
 from rondel.store.token_table import PRETRAINED, TokenTable, learnt, table_in
 from rondel.store.vocabulary import Vocabulary
@@ -94,8 +95,9 @@ class Folder:
                 options = Options.checked(entry(config, "task", str), config["options"])
             except RondelError as error:
                 raise FormatError(error) from None
-            exact_groups = entry(config, "exact_groups", bool, config["format_version"] < 3)
-            options = options.but(exact_groups=exact_groups)
+            config = migrated_config(config)
+            options = options.but(exact_groups=entry(config, "exact_groups", bool, False))
+            procedure = record(Procedure, entry(config, "procedure", dict, {}))
             facts = entry(config, "facts", dict)
             asked = entry(facts, "asked", dict, {})
             facts.pop("asked", None)
@@ -108,7 +110,7 @@ class Folder:
         with reporting_damage(self.path / VOCABULARY):
             if not isinstance(stored := parse_json(self.file(VOCABULARY).read_bytes()), dict):
                 raise FormatError("it is no JSON object")
-            stored_checksum = stored.pop("checksum", None)  # versions 1 and 2 have none
+            stored_checksum = stored.pop("checksum", None)
             vocabularies = Entries((name, record(Vocabulary, stored[name])) for name in stored)
             if stored_checksum not in (None, checksum({}, stored)):
                 raise FormatError("its checksum does not match")
@@ -132,6 +134,7 @@ class Folder:
             label_type,
             parent,
             examples,
+            procedure,
         )
 
     def read_weights(self) -> Weights:
@@ -176,6 +179,8 @@ class Folder:
         }
         if config.options.exact_groups:
             about["exact_groups"] = True
+        if config.procedure != Procedure():
+            about["procedure"] = vars(config.procedure)
         if config.label_type:
             about["label_type"] = vars(config.label_type)
         if config.parent:

@@ -28,7 +28,7 @@ def stored_task(folder: Folder) -> AnyTask:
         # On the meta device, so that sizes which the weights do not bear out cost nothing.
         with on_meta_device():
             kind = task_class(config.task, str(config.facts.get("kind")))
-            task = kind.for_stored(config).restored(config)
+            task = kind.restored(config)
         put_programs(task.network, stored)
         for name, expected in task.network.state_dict().items():
             if name in weights and weights[name].dtype != expected.dtype:

@@ -160,18 +160,9 @@ class Task(abc.ABC, Generic[Data, Encoded, Metadata]):
     # A stored model
 
     @classmethod
-    def for_stored(cls, stored: StoredConfig) -> type["AnyTask"]:
-        """The class that opens and resumes a model with this config."""
-        return cls
-
-    @classmethod
-    def stored_metadata(cls, stored: StoredConfig) -> Metadata:
-        return converted(stored.facts, cls.metadata_type)
-
-    @classmethod
     def restored(cls, stored: StoredConfig) -> Self:
         """Raises a FormatError that names what is wrong with the config."""
-        task = cls(stored.with_metadata(cls.stored_metadata(stored)))
+        task = cls(stored.with_metadata(converted(stored.facts, cls.metadata_type)))
         task.check()
         return task
 

@@ -13,7 +13,7 @@ from rondel.data.reading import counted
 from rondel.errors import RondelError
 from rondel.options import SPECS, Options, cell_file, each, flag
 from rondel.store.bloom import BloomFilter
-from rondel.store.config import Origin, without_folders
+from rondel.store.config import Origin, Procedure, without_folders
 from rondel.store.files import checksum
 from rondel.store.folder import RESUME, Folder
 from rondel.tasks import AnyTask, stored_task
@@ -52,7 +52,10 @@ class BaseModel(NamedTuple):
             options = options.but(cell_class=find_cell(str(options.cell)))
             weights = stored_group(self._with_resume_state(task), "best")
         origin = Origin(_checksum(task))
-        parent = type(task)(dataclasses.replace(task.config, options=options, parent=origin))
+        config = dataclasses.replace(
+            task.config, options=options, parent=origin, procedure=Procedure()
+        )
+        parent = type(task)(config)
         try:
             parent.network.load_state_dict(weights)
         except RuntimeError:
@@ -93,7 +96,9 @@ class BaseModel(NamedTuple):
 def keeping_old_classes(task: AnyTask, train: Data) -> AbstractContextManager[None]:
     if not (task.config.parent and isinstance(task.facts, ClassCounts)):
         return nullcontext()
-    return keeping_classes(task.network, task.facts, cast(Labelled, train), not task.config.learnt)
+    return keeping_classes(
+        task.network, task.facts, cast(Labelled, train), task.config.procedure.distillation
+    )
 
 
 def news(folder: Folder | None, parent: AnyTask, child: AnyTask, train: Data) -> str:

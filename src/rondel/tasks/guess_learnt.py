@@ -1,6 +1,6 @@
-"""Which of the new examples a base model of format 1 or 2 has learnt, as it has no filter of them.
+"""Guesses which of the new examples a base model has learnt, if it has no filter of them.
 
-Such a model did store the counts of its tokens, n-grams and classes, and they say much of it.
+Such a model does store the counts of its tokens, n-grams and classes, and they say much of it.
 """
 
 import math

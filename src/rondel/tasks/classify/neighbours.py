@@ -24,7 +24,7 @@ _METHOD = {"method": "nearest neighbour"}
 
 
 class StoredNeighbours(nn.Module):
-    """The training series that a model of format 2 holds."""
+    """The training series, in a model that holds them."""
 
     series: Tensor
     classes: Tensor

@@ -33,7 +33,7 @@ _SAMPLE_STEPS = 1 << 16
 @dataclass
 class SeriesMetadata(ClassifyMetadata):
     shapes: Shapes | None = None  # without which the network is that of large sets
-    neighbours: tuple[Size, Size] | None = None  # the series that format 2 kept, and their steps
+    neighbours: tuple[Size, Size] | None = None  # how many series it holds, and their steps
 
 
 class ClassifySeries(ChoosingClass[SeriesMetadata]):

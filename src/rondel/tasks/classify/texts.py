@@ -48,8 +48,7 @@ _USUAL_SHARES = {False: (0.25, 1.0), True: (0.55, 0.6)}
 @dataclass(kw_only=True)
 class TextMetadata(InputMetadata, ClassCounts):
     ngrams: Annotated[int, msgspec.Meta(ge=1, le=MOST_NGRAMS)] | None = None  # of the linear path
-    # As in format version 2, the path has the n-grams of single texts, and learnt validation rows.
-    rare_ngrams: bool = True
+    rare_ngrams: bool = False  # whether the path keeps those of single texts too
 
 
 Metadata = TypeVar("Metadata", bound=TextMetadata)

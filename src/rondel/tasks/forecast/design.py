@@ -77,21 +77,21 @@ class ForecastMetadata:
     naive_errors: list[Number]
     floored: list[bool]  # a quantity that was never negative is not forecast below 0
     tails: dict[str, Tail]  # by series, so that later data can go on from them
-    # A model of version 1 has none of the rest.
-    members: Annotated[int, msgspec.Meta(ge=1, le=32)] | None = None
+    members: Annotated[int, msgspec.Meta(ge=1, le=32)]
+    anchored: bool = False  # whether the network is an AnchoredNetwork, which uses none of the rest
     week: Size | None = None  # the steps of a second season
     cycles: list[dates.Cycle] = field(default_factory=list)
     inputs: list[Input] = field(default_factory=list)  # the features, then the known columns
     habits: dict[str, SeriesStatistics] = field(default_factory=dict)  # by series
-    earlier: dict[str, Tail] | None = None  # only in format 2; see `Forecast.earlier`
+    base_tails: dict[str, Tail] | None = None  # the base model's, unless the resume state has them
 
     def check(self, options: ForecastOptions) -> None:
         targets, inputs = len(options.target), len(input_names(options))
         sizes: list[Sized] = [self.scales, self.naive_errors, self.floored]
         sizes += [part for habits in self.habits.values() for part in habits]
         check_sizes("targets and scales", targets, *map(len, sizes))
-        check_sizes("columns and their scales", inputs * bool(self.members), len(self.inputs))
-        for tail in [*self.tails.values(), *(self.earlier or {}).values()]:
+        check_sizes("columns and their scales", inputs * (not self.anchored), len(self.inputs))
+        for tail in [*self.tails.values(), *(self.base_tails or {}).values()]:
             check_sizes("columns and tails", targets + inputs, *map(len, tail.rows or [[]]))
         if max(self.period, self.segment / 2, self.week or 0) > options.lookback:
             raise FormatError("its period or its segment is longer than its lookback")
@@ -102,7 +102,7 @@ class ForecastMetadata:
 
     def standardised(self, inputs: Floats) -> Floats:
         """[..., inputs]. A category's code stays as it is."""
-        if not self.inputs:  # version 1 scales each window, once float32 can hold its changes
+        if not self.inputs:  # an anchored network scales each window, if float32 holds its changes
             means, scales = moments(inputs)
             return (inputs - means) / scales
         return (inputs - [own.mean for own in self.inputs]) / [own.scale for own in self.inputs]

@@ -53,7 +53,7 @@ def forecasts(
         floor = np.where(stops, 0, -np.inf)
         middle = np.maximum(middle + highest, floor)
         flat = FLAT_SPREAD * abs(middle)
-        if not facts.members:
+        if facts.anchored:
             flat = 0.1 * np.array(facts.scales)[batch.target, None]
         down, up = (
             np.where(highest > lowest, s, flat) * widths[batch.target] for s in (below, above)

@@ -78,7 +78,7 @@ def forecast_graph(network: Forecaster, options: ForecastOptions, facts: Forecas
         outputs = network.outputs(Inputs(past, ahead, calendar, target, size))
         middle, below, above = (unit * own.to(output_dtype) for own in outputs)
         middle = middle + highest.where(highest >= lowest, torch.nan)
-        flat = FLAT_SPREAD * middle.abs() if facts.members else 0.1 * scale
+        flat = 0.1 * scale if facts.anchored else FLAT_SPREAD * middle.abs()
         # No narrower than a step between two numbers of that type at that level.
         below, above = (
             (network.widths[target] * own.where(highest > lowest, flat)).maximum(
@@ -117,5 +117,5 @@ def _standardised(x: Tensor, facts: ForecastMetadata, first: int) -> Tensor:
     if not x.shape[2]:
         return x.float()
     if not (columns := facts.inputs[first : first + x.shape[2]]):
-        return _in_range(x)[0]  # for version 1, which scales each window
+        return _in_range(x)[0]  # for an anchored network, which scales each window
     return standardised(x, [own.mean for own in columns], [own.scale for own in columns])

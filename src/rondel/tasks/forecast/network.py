@@ -73,7 +73,6 @@ class Network(Committee, Forecaster):
 
     def __init__(self, options: ForecastOptions, facts: ForecastMetadata) -> None:
         super().__init__()
-        assert facts.members
         self.horizon, self.segment = options.horizon, facts.segment
         self.seasons = [facts.period, *filter(None, [facts.week])]
         self.days_off = dates.days_off(facts.cycles, options.holidays)

@@ -21,11 +21,12 @@ from rondel.data.tables.source import Source
 from rondel.errors import RondelError, RondelWarning
 from rondel.options import Options
 from rondel.parsing import parse_json
-from rondel.store.config import ModelConfig, StoredConfig
+from rondel.store.config import ModelConfig
 from rondel.store.scaling import moments
 from rondel.store.schema import converted
 from rondel.tasks.base import Metrics, Task
 from rondel.tasks.forecast import intervals, pieces
+from rondel.tasks.forecast.anchored import AnchoredNetwork
 from rondel.tasks.forecast.design import (
     ForecastMetadata,
     ForecastOptions,
@@ -49,7 +50,6 @@ from rondel.tasks.forecast.graph import floors_differ, forecast_graph, input_dty
 from rondel.tasks.forecast.heuristics import lag_errors
 from rondel.tasks.forecast.network import Forecaster, Network
 from rondel.tasks.forecast.scoring import Backtest
-from rondel.tasks.forecast.version_1 import FirstNetwork
 from rondel.tasks.forecast.windows import Piece, Windows
 from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.sample_batch import Row, SampleBatch, rows_that_fit, share_of
@@ -71,17 +71,15 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
     network: Forecaster
     # The base model's tails of the series that a fine-tuned model's data goes on from. They are
     # in the resume state alone.
-    earlier: dict[str, Tail]
+    base_tails: dict[str, Tail]
 
     def __init__(self, config: ModelConfig[ForecastMetadata]) -> None:
         super().__init__(config)
         self.facts.check(self.options)
-        self.earlier = self.facts.earlier or {}
-        self.network = (Network if self.facts.members else FirstNetwork)(self.options, self.facts)
-
-    @classmethod
-    def for_stored(cls, stored: StoredConfig) -> type["Forecast"]:
-        return cls if "members" in stored.facts else _FirstForecast
+        self.base_tails = self.facts.base_tails or {}
+        self.network = (AnchoredNetwork if self.facts.anchored else Network)(
+            self.options, self.facts
+        )
 
     def known(self) -> Known:
         columns = zip(input_names(self.options), self.facts.inputs, strict=False)
@@ -100,7 +98,9 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
     def split(
         cls, data: SeriesSet, options: Options, holdout: Holdout
     ) -> tuple[SeriesSet, SeriesSet]:
-        return pieces.held_out_ends(_filled(data), options, {})
+        return pieces.held_out_ends(
+            data if holdout.procedure.blank_ends else _filled(data), options, {}
+        )
 
     @classmethod
     def copies(cls, train: SeriesSet, valid: SeriesSet) -> Flags:
@@ -133,32 +133,32 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
 
     def as_parent(self, options: Options) -> Self:
         parent = super().as_parent(options)
-        parent.facts = dataclasses.replace(self.facts, earlier=None)
-        parent.earlier = self.facts.tails
+        parent.facts = dataclasses.replace(self.facts, base_tails=None)
+        parent.base_tails = self.facts.tails
         parent.config = parent.config.with_metadata(parent.facts)
         return parent
 
     def read_further(self, source: Source) -> SeriesSet:
         """New rows get the parent's last ones before them. Its other series are forgotten."""
         data, steps = self.read(source), self.options.lookback
-        if not self.facts.earlier:  # a run of format 2 goes on with what it had
-            self.earlier = {
+        if not self.facts.base_tails:  # those of a config have been chosen already
+            self.base_tails = {
                 name: tail
-                for name, tail in self.earlier.items()
+                for name, tail in self.base_tails.items()
                 if name in data.series
                 and tail.rows
                 and pieces.is_same_series(
                     tail.series(), data.series[name], len(data.targets), steps
                 )
             }
-        earlier = self._earlier()
-        series = {n: pieces.after(earlier.get(n), own, steps) for n, own in data.series.items()}
-        if new := [name for name in series if name not in earlier]:
+        base_tails = self._base_series()
+        series = {n: pieces.after(base_tails.get(n), own, steps) for n, own in data.series.items()}
+        if new := [name for name in series if name not in base_tails]:
             data.reading.note("series that are new to the model", map(repr, new), "name")
         return data.with_series(series)
 
     def split_further(self, data: SeriesSet, holdout: Holdout) -> tuple[SeriesSet, SeriesSet]:
-        return pieces.held_out_ends(_filled(data), self.options, self._earlier())
+        return pieces.held_out_ends(_filled(data), self.options, self._base_series())
 
     def completed_from(
         self, parent: Self, train: SeriesSet, valid: SeriesSet
@@ -166,7 +166,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
         """A series that goes on keeps its scale, and one value below 0 lifts its floor. Nothing
         is kept of the parent's other series."""
         facts = self.completed_config(train, valid).facts
-        for name in parent.earlier.keys() & facts.habits.keys() & self.facts.habits.keys():
+        for name in parent.base_tails.keys() & facts.habits.keys() & self.facts.habits.keys():
             old = self.facts.habits[name]
             floored = np.logical_and(old.floored, facts.habits[name].floored).tolist()
             facts.habits[name] = old._replace(floored=floored)
@@ -174,7 +174,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
         facts.floored = np.all(floors, 0).tolist()
         stretches = [series for _, series in self._stretches(train, valid)]
         facts.inputs = without_other_series(self.facts, stretches, self.options)
-        if not parent.earlier:
+        if not parent.base_tails:
             values = [series.values[:, : len(self.options.target)] for series in stretches]
             facts.scales = moments(np.concatenate(values))[1].tolist()
             facts.naive_errors = lag_errors(values, self.options.season).tolist()
@@ -182,21 +182,21 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
 
     def inherit(self, parent: Self, train: SeriesSet, valid: SeriesSet) -> None:
         super().inherit(parent, train, valid)
-        self.earlier = parent.earlier
+        self.base_tails = parent.base_tails
 
     def inherited_state(self) -> dict[str, Tensor]:
-        tails = torch.frombuffer(bytearray(json.dumps(self.earlier), "ascii"), dtype=torch.uint8)
+        tails = torch.frombuffer(bytearray(json.dumps(self.base_tails), "ascii"), dtype=torch.uint8)
         return super().inherited_state() | {"earlier": tails}
 
     def load_inherited_state(self, tensors: dict[str, Tensor]) -> None:
         super().load_inherited_state(tensors)
         if "earlier" in tensors:
             tails = parse_json(tensors["earlier"].numpy().tobytes())
-            self.earlier = converted(tails, dict[str, Tail])
-            dataclasses.replace(self.facts, earlier=self.earlier).check(self.options)
+            self.base_tails = converted(tails, dict[str, Tail])
+            dataclasses.replace(self.facts, base_tails=self.base_tails).check(self.options)
 
-    def _earlier(self) -> dict[str, Series]:
-        return {name: tail.series() for name, tail in self.earlier.items()}
+    def _base_series(self) -> dict[str, Series]:
+        return {name: tail.series() for name, tail in self.base_tails.items()}
 
     def job(self, train: SeriesSet, valid: SeriesSet) -> Job:
         held_out = self._held_out(train, valid)
@@ -211,7 +211,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
     def default_epochs(self, examples: Windows) -> float:
         """A child that lacks its parent's rows passes once over the new ones: more often, and
         they would outweigh all the others."""
-        tails, steps = self.earlier, self.options.lookback
+        tails, steps = self.base_tails, self.options.lookback
         lacks_rows = any(
             name in tails and len(tails[name].rows) == steps and series.start >= tails[name].start
             for name, series, _ in examples.stretches
@@ -230,7 +230,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
         calibration = intervals.calibrated(
             *(np.concatenate(errors), np.concatenate(spreads), np.concatenate(targets)),
             len(self.options.target),
-            learnt=bool(self.facts.members),
+            learnt=not self.facts.anchored,
         )
         buffers = {name: torch.from_numpy(own).float() for name, own in calibration.items()}
         if self.config.parent:
@@ -426,16 +426,6 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
 
     def _forecasts(self, windows: Windows, chosen: Integers) -> Iterator[Forecasts]:
         return forecasts(self.network, windows, chosen, self.options, self.facts)
-
-
-class _FirstForecast(Forecast):
-    """Of format version 1, whose runs held out a series' last rows even if those were blank."""
-
-    @classmethod
-    def split(
-        cls, data: SeriesSet, options: Options, holdout: Holdout
-    ) -> tuple[SeriesSet, SeriesSet]:
-        return pieces.held_out_ends(data, options, {})
 
 
 def _filled(data: SeriesSet) -> SeriesSet:

@@ -50,7 +50,7 @@ def find_passages(data: Corpus, fewest: int = rules.FEW_INPUTS + 1) -> Passages 
 
 def split_corpus(data: Corpus, holdout: Holdout) -> tuple[Corpus, Corpus]:
     """Holds out the ends of equal parts of the text, whose copies are left out of training."""
-    if holdout.shuffled or not (passages := find_passages(data)):
+    if holdout.procedure.random_split or not (passages := find_passages(data)):
         size = _held_tokens(len(data))
         return data.hold_out(size, _pieces(size))
     lengths, hashes = passages

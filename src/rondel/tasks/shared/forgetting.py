@@ -111,24 +111,24 @@ def scarce_labels(counts: Integers, before: Integers, growth: float) -> Flags:
 
 
 def keeping_classes(
-    network: nn.Module, facts: ClassCounts, data: Labelled, released: bool
+    network: nn.Module, facts: ClassCounts, data: Labelled, distil: bool
 ) -> AbstractContextManager[None]:
     """Returns the context in which to fine-tune a network that still has the base model's weights.
-    A resumed run of format 2, `released`, only leaves the missing classes out of its loss."""
+    Without `distil`, the loss only leaves the missing classes out."""
     counts = counts_in(data, facts)
     before = np.array(facts.counts) - counts
     if examples := getattr(facts, "examples", 0):  # with several labels each
         growth = len(data) / max(examples - len(data), 1)
         held, shifts = scarce_labels(counts, before, growth), np.zeros(len(counts))
-        if _is_unfair(counts, before, growth) and not released:
+        if _is_unfair(counts, before, growth) and distil:
             # The old examples count as ones without the new labels.
             shifts = np.log((len(data) - counts + 1) / (examples - counts + 1)) * (before == 0)
     else:
-        shifts = np.where(released & (counts > 0), 0, prior_shifts(counts, before))
+        shifts = np.where((not distil) & (counts > 0), 0, prior_shifts(counts, before))
         held = shifts < math.log(_SCARCE)
     if not (shifts.any() or held.any()):
         return contextlib.nullcontext()
-    tensors = map(torch.from_numpy, (shifts, before > 0, held & (not released)))
+    tensors = map(torch.from_numpy, (shifts, before > 0, held & distil))
     return _distilling(network, Keeping(*tensors))
 
 

@@ -16,7 +16,7 @@ _STRETCHES = 4  # in all, and at least one in each recording
 _SHARE = 0.15
 _LONGEST = 20_000  # labels in a stretch, and frames that are read before it
 _GOLDEN = 0.618  # whose multiples spread evenly
-_MOST_TRIED = 2000  # recordings, among which a released model's are looked for
+_MOST_TRIED = 2000  # recordings, among which a base model's are looked for
 
 
 def split_signals(
@@ -52,10 +52,8 @@ def split_signals(
     return splitter.part(labelled_frames(data) & ~held, every=True), valid
 
 
-def split_for_released(
-    data: Signals, holdout: Holdout, scaling: Scaling
-) -> tuple[Signals, Signals]:
-    """Splits for a base model of format 2, which has no record of the frames that it learnt.
+def split_by_means(data: Signals, holdout: Holdout, scaling: Scaling) -> tuple[Signals, Signals]:
+    """Splits for a base model that has no record of the frames that it learnt.
 
     They are found where the data begins with them, as their inputs have the model's means.
     Otherwise new frames are likeliest at the end.
@@ -75,7 +73,7 @@ def split_for_released(
 
 
 def _old_recordings(data: Signals, deviations: Floats, seed: int) -> Flags | None:
-    """Splits ever more of the first recordings as format 2 did, until the means fit."""
+    """Splits ever more of the first recordings at random, until the means fit."""
     lengths = np.array(list(map(len, data.inputs)))
     sums = np.add.reduceat(deviations, lengths.cumsum() - lengths)
     labelled = np.flatnonzero([not np.isnan(labels).all() for labels in data.labels])

@@ -27,7 +27,7 @@ from rondel.tasks.shared.recordings import FrameOptions, frame_sample_batch, rin
 from rondel.tasks.shared.sample_batch import SampleBatch
 from rondel.tasks.signals.network import Network, settling_weights
 from rondel.tasks.signals.sizes import default_epochs, settle_options
-from rondel.tasks.signals.split import split_for_released, split_signals
+from rondel.tasks.signals.split import split_by_means, split_signals
 from rondel.tasks.splitting.frame_hashes import sampled_hashes
 from rondel.tasks.splitting.frame_split import repeated_frames
 from rondel.tasks.splitting.holdout import Holdout
@@ -97,9 +97,9 @@ class RegressFrames(Task[Signals, Recordings, SignalMetadata]):
         self.network.spread_memories(self.options.bptt * (1 if self.options.bidirectional else 2))
 
     def split_further(self, data: Signals, holdout: Holdout) -> tuple[Signals, Signals]:
-        if holdout.base.examples or holdout.shuffled:
+        if holdout.base.examples or holdout.procedure.random_split:
             return split_signals(data, holdout)
-        return split_for_released(data, holdout, self.facts.scaling)
+        return split_by_means(data, holdout, self.facts.scaling)
 
     def grown(self, data: Signals) -> ModelConfig[SignalMetadata]:
         return replace(self.config, options=self.options.within(data.size))

@@ -39,7 +39,7 @@ class FrameSplitter(Generic[Data]):
         self._data, self._scored = data, scored
         self._bounds = np.cumsum([0, *map(len, data.inputs)])
         self._firsts = np.arange(len(scored))
-        if not holdout.shuffled:
+        if not holdout.procedure.random_split:
             self._firsts = first_occurrences(data.inputs, label_numbers(data))
         self.has_repeats = self._note_repeats()
         # A recording that mostly repeats earlier ones is no recording of its own.

@@ -9,6 +9,7 @@ import numpy as np
 from rondel.arrays import Flags, Floats, Floats32, Hashes, Integers
 from rondel.data.reading import Reading, counted
 from rondel.store.bloom import BloomFilter
+from rondel.store.config import Procedure
 from rondel.store.vocabulary import example_key
 
 MOST_OF_UNSEEN = 0.3  # the share of the examples new to a base model that may be held out
@@ -56,7 +57,7 @@ class Holdout:
 
     seed: int
     base: BloomFilter = field(default_factory=BloomFilter)  # of what the base model has learnt
-    shuffled: bool = False  # whether it resumes a run of format 1 or 2, which split at random
+    procedure: Procedure = field(default_factory=Procedure)
 
     def split(
         self,
@@ -71,7 +72,7 @@ class Holdout:
         Examples are ranked by their hashes, so one that is held out stays so when the data grows
         or is reordered. `learnt` marks the base model's, if its filter has other hashes of them.
         """
-        if self.shuffled or not len(hashes):
+        if self.procedure.random_split or not len(hashes):
             return random_split(len(hashes), self.seed, strata, most)
         distinct, first, groups, copies = np.unique(
             hashes, return_index=True, return_inverse=True, return_counts=True

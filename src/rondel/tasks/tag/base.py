@@ -15,7 +15,7 @@ from rondel.data.raw_texts import read_raw_texts
 from rondel.data.readers.examples import Tagged
 from rondel.data.reading import Known
 from rondel.data.tables.source import Source
-from rondel.data.text.spans import Scheme, Tags, scheme_of_version_1
+from rondel.data.text.spans import Scheme, Tags
 from rondel.data.text.splitting import RARE_WORDS, splitter_of
 from rondel.errors import RondelError
 from rondel.store.config import ModelConfig
@@ -44,13 +44,9 @@ from rondel.training.job import Epoch, Job, Validation
 @dataclass
 class TagMetadata(ClassCounts):
     kind: Literal["words", "frames"]
-    scheme: Scheme | None = field(default=None, kw_only=True)  # format version 1 has none
+    scheme: Scheme = field(kw_only=True)
     tag_field: tuple[Count, Count] | None = field(default=None, kw_only=True)  # see Known
     crf: bool = field(default=False, kw_only=True)
-
-    @property
-    def spelling(self) -> Scheme:
-        return self.scheme or scheme_of_version_1(self.classes)
 
 
 class WithLabels(Protocol):
@@ -71,7 +67,7 @@ class Tag(Task[Tagged[Input], Encoded, Metadata]):
     def __init__(self, config: ModelConfig[Metadata]) -> None:
         super().__init__(config)
         self.classes = Classes(self.facts)
-        self.scheme = self.facts.spelling
+        self.scheme = self.facts.scheme
 
     @property
     def crf(self) -> Crf | None:
@@ -112,7 +108,7 @@ class Tag(Task[Tagged[Input], Encoded, Metadata]):
 
     def grown(self, data: Tagged[Input]) -> ModelConfig[Metadata]:
         facts = with_classes_of(self.facts, data)
-        facts.scheme, facts.crf = self.scheme, facts.crf and len(facts.classes) <= MOST_TAGS
+        facts.crf = facts.crf and len(facts.classes) <= MOST_TAGS
         return super().grown(data).with_metadata(facts)
 
     def _in_own_scheme(self, data: Tagged[Input]) -> list[list[str | None]]:

@@ -98,7 +98,7 @@ class Network(TaskNetwork):
         given = self.pretrained.size if self.pretrained else 0
         self.rnn = recurrent(options, options.embedding + given + self.speller.output_size)
         self.head = ClassHead(self.rnn.output_size, facts.counts, options.class_weights)
-        self.crf = Crf(facts, facts.spelling, bool(options.class_weights)) if facts.crf else None
+        self.crf = Crf(facts, facts.scheme, bool(options.class_weights)) if facts.crf else None
         # The baseline: each word's most frequent tag.
         self.register_buffer("usual", torch.zeros(len(known["word"]), dtype=torch.int64))
 
@@ -206,7 +206,7 @@ class TagWords(Tag[Words, Sentences, TagMetadata]):
         self._count_usual_tags(data)
 
     def as_parent(self, options: Options) -> Self:
-        """Leaves out the words that occurred once, which formats 1 and 2 stored."""
+        """Leaves out the words that occurred once, if the vocabulary has them."""
         known, weights = self.config.vocabularies, self.network.state_dict()
         if RARE_WORDS in known:
             return super().as_parent(options)

@@ -1,7 +1,7 @@
-"""Models of format version 1, which open, answer and resume as they did.
+"""The network of a model that is `anchored`.
 
-Their one network reads a window in segments, and corrects a simple forecast, its anchor. It knows
-no calendar, and its interval is as wide above the forecast as below.
+It reads a window in segments, and corrects a simple forecast, its anchor. It knows no calendar, and
+its interval is as wide above the forecast as below.
 """
 
 import torch
@@ -20,7 +20,7 @@ def _mean(x: Tensor, known: Tensor, dim: int) -> Tensor:
     return x.sum(dim, keepdim=True) / known.sum(dim, keepdim=True).clamp(min=1)
 
 
-class FirstNetwork(Forecaster):
+class AnchoredNetwork(Forecaster):
     def __init__(self, options: ForecastOptions, facts: ForecastMetadata) -> None:
         super().__init__()
         self.horizon, self.dropout, self.bptt = options.horizon, options.dropout, options.bptt
