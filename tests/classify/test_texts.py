@@ -94,7 +94,7 @@ def stored_keys(model):
 def test_the_linear_path_never_learns_the_validation_part():
     table = comments(60)[["text", "label"]]
     model = rondel.train("classify", table, **QUICK)
-    train, _ = type(model._task).split(model._task.read(table), model._task.options, Holdout(0))
+    train, _ = model._task.splitting.split(model._task.read(table), model._task.options, Holdout(0))
     alone = rondel.train("classify", (train.inputs, train.labels), valid=table, **QUICK)
     assert torch.equal(model.network.linear.weight, alone.network.linear.weight)
 

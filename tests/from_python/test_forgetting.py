@@ -7,7 +7,7 @@ import samples
 
 import rondel
 from rondel.errors import RondelError
-from rondel.tasks.shared.forgetting import prior_shifts
+from rondel.tasks.fine_tuning.forgetting import prior_shifts
 
 pytestmark = pytest.mark.filterwarnings("ignore::rondel.errors.RondelWarning")
 

@@ -18,7 +18,7 @@ from rondel.store.bloom import BloomFilter
 from rondel.store.config import Procedure
 from rondel.store.folder import Folder
 from rondel.tasks import stored_task
-from rondel.tasks.guess_learnt import guess_learnt
+from rondel.tasks.fine_tuning.guess_learnt import guess_learnt
 from rondel.tasks.lm.passages import find_passages, split_corpus
 from rondel.tasks.splitting.holdout import Holdout, array_bytes, hashes_of, text_bytes
 
@@ -174,7 +174,7 @@ def test_a_released_models_examples_are_found(name, monkeypatch):
     folder = Folder(samples.STORED / name)
     base = stored_task(folder)
     data = base.read(samples.data_of(folder.path.name))
-    train = base.split(
+    train = base.splitting.split(
         data, base.options, Holdout(base.options.seed, procedure=Procedure(random_split=True))
     )[0]
     new = data.take(range(len(data) // 2))
@@ -182,8 +182,8 @@ def test_a_released_models_examples_are_found(name, monkeypatch):
     both = data.take([*range(len(data)), *range(len(new))])
     both.inputs[len(data) :] = new.inputs
     guessed = guess_learnt(base, folder.read_history(), both)
-    assert np.isin(base.hashes(train), guessed).all()
-    assert np.isin(base.hashes(new), guessed).mean() < 0.6
+    assert np.isin(base.splitting.hashes(train), guessed).all()
+    assert np.isin(base.splitting.hashes(new), guessed).mean() < 0.6
 
 
 def changed(example):

@@ -110,8 +110,10 @@ def labels_of(data):
 
 def split(task, table, base=None):
     data = data_of(task, table)
-    holdout = Holdout(0, BloomFilter().added(TASKS[task].hashes(base))) if base else Holdout(0)
-    return TASKS[task].split(data, Options(), holdout)
+    holdout = (
+        Holdout(0, BloomFilter().added(TASKS[task].splitting.hashes(base))) if base else Holdout(0)
+    )
+    return TASKS[task].splitting.split(data, Options(), holdout)
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -163,7 +165,7 @@ def test_a_base_models_frames_are_not_held_out(task, count, how):
 )
 def test_nor_are_those_of_a_released_base_model(count, how):
     old, new = more_data(count, how)
-    base = RegressFrames.split(
+    base = RegressFrames.splitting.split(
         data_of("regress", old), Options(), Holdout(0, procedure=Procedure(random_split=True))
     )[0]
     scaling = Scaling.fit(np.concatenate(base.inputs), base.features, [])

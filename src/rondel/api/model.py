@@ -1,13 +1,14 @@
 """A trained model, and opening one from its folder."""
 
 import contextlib
+import copy
 import itertools
 import os
 import threading
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
 from torch import nn
@@ -33,10 +34,18 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
     from rondel.data.output.tables import Predictions
+    from rondel.data.readers.series import SeriesSet
     from rondel.diagnostics import Probe
     from rondel.diagnostics.report import Report
+    from rondel.tasks.forecast.task import Forecast
 
 _CHANGEABLE = ("File", "Columns", "Search", "Forecast", "Answer")
+
+
+class _Tabulating(Protocol):
+    """A task that takes the options of the group Answer, which ask for more than a bare answer."""
+
+    def tabulate(self, inputs: Sequence[object], first_row: int = 1) -> "Predictions": ...
 
 
 class Model:
@@ -145,10 +154,10 @@ class Model:
 
             return self._typed(joined(self._predictions(data, options, plot, future)))
         with self._using(options) as task:
-            single = isinstance(data, str) or task.is_one_sequence(getattr(data, "shape", ()))
+            single = isinstance(data, str) or _is_one_example(task, getattr(data, "shape", ()))
             inputs = [data] if single else _examples(task, data)
             if task.options.wants_table:
-                return self._typed(task.tabulate(inputs).frame)
+                return self._typed(cast(_Tabulating, task).tabulate(inputs).frame)
             answers, label_type = task.answer(inputs), task.config.label_type
             answers = list(map(label_type.restored, answers)) if label_type else answers
             return answers[0] if single else answers
@@ -214,7 +223,9 @@ class Model:
         """The arrays that stand for these texts in the graph that `rondel.to_onnx` writes. A
         forecast takes a Path or a DataFrame, and has a row for each series and target."""
         if isinstance(texts, Path) or hasattr(texts, "columns"):
-            tensors = self._task.graph_inputs_of(_read(self._task, texts, labelled=False))
+            data = _read(self._task, texts, labelled=False)
+            refusal = "only a forecast's inputs are made from a table; give a list of texts"
+            tensors = _forecast(self._task, refusal).graph_inputs_of(cast("SeriesSet", data))
         else:
             tensors = self._task.graph_inputs(list(texts))
         return {name: tensor.contiguous().numpy() for name, tensor in tensors.items()}
@@ -244,7 +255,11 @@ class Model:
         if plot:
             self._check_output(plot, source, options)
         with self._using(options) as task:
-            figures, rows = task.backtest(_read(task, source))
+            refusal = (
+                f"only a forecast has a backtest, and this is a {self.task} model; use predict"
+            )
+            data = cast("SeriesSet", _read(task, source))
+            figures, rows = _forecast(task, refusal).backtest(data)
         return figures, _drawn(rows, plot)
 
     def _replies(
@@ -260,8 +275,10 @@ class Model:
     ) -> Generator["Predictions", None, None]:
         """The heading at once, and then the rows of each line."""
         with self._using(options) as task:
-            yield task.tabulate([])
-            yield from (task.tabulate([line], row) for row, line in enumerate(lines, 1))
+            yield cast(_Tabulating, task).tabulate([])
+            yield from (
+                cast(_Tabulating, task).tabulate([line], row) for row, line in enumerate(lines, 1)
+            )
 
     def _check_output(
         self,
@@ -284,7 +301,9 @@ class Model:
             training = [module for module in self.network.modules() if module.training]
             self.network.eval()
             try:
-                yield self._task.using(changes)
+                task = copy.copy(self._task)
+                task.options = task.options.but(**changes)
+                yield task
             finally:
                 for module in training:
                     module.training = True
@@ -295,10 +314,25 @@ def _read(
 ) -> Data:
     data: Data = task.read(source, labelled)
     if future is not None:
-        data = task.with_future(data, future)
+        refusal = f"--future is for a forecast, and this is a {task.config.task} model"
+        data = _forecast(task, refusal).with_future(cast("SeriesSet", data), future)
     for note in data.reading.notes:
         warnings.warn(f"{data.reading.name}: {note}", RondelWarning, stacklevel=3)
     return data
+
+
+def _forecast(task: AnyTask, refusal: str) -> "Forecast":
+    if task.config.task != "forecast":
+        raise RondelError(refusal)
+    return cast("Forecast", task)
+
+
+def _is_one_example(task: AnyTask, shape: Sequence[int]) -> bool:
+    """Tells whether an array of this shape is a single example, and no list of them."""
+    channels = len(task.known().features)
+    if getattr(task.facts, "kind", "").startswith("row"):
+        return tuple(shape) == (channels,) != (1,)
+    return tuple(shape[1:]) == (channels,) or (len(shape), channels) == (1, 1)
 
 
 def _examples(task: AnyTask, data: Iterable[object]) -> list[object]:

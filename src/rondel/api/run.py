@@ -8,11 +8,13 @@ import math
 import shlex
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
 
 from rondel.data.readers import Data, describe, read
+from rondel.data.readers.series import SeriesSet
 from rondel.data.tables.source import Source
 from rondel.errors import RondelError
 from rondel.options import Options, cell_file, flag
@@ -22,12 +24,12 @@ from rondel.store.config import ModelConfig, StoredConfig, without_folders
 from rondel.store.files import reporting_damage
 from rondel.store.folder import RESUME, WEIGHTS, Folder, History
 from rondel.store.paths import existing
-from rondel.store.schema import converted
 from rondel.store.token_table import PRETRAINED
 from rondel.store.writing import same_file
 from rondel.task_list import TASKS
-from rondel.tasks import AnyTask, task_class
-from rondel.tasks.base_model import BaseModel, keeping_old_classes, news
+from rondel.tasks import AnyTask, task_class, typed_config
+from rondel.tasks.fine_tuning.base_model import BaseModel, keeping_old_classes, news
+from rondel.tasks.fine_tuning.tuners import AnyTuner, tuner_for
 from rondel.tasks.pretrained import find_table
 from rondel.tasks.shared.custom_cell import StoredForm, find_cell, fingerprint
 from rondel.tasks.shared.meta_device import on_meta_device
@@ -92,7 +94,7 @@ class Run:
             store, fingerprints = None, _fingerprints(task, train, held_out)
             if home:
                 store = CheckpointStore(home, task.config.stored(), fingerprints, stored_form)
-                store.inherited = task.inherited_state() if task.config.parent else {}
+                store.inherited = tuner_for(task).state() if task.config.parent else {}
                 if stored:
                     _check_unchanged(store)
             with keeping_old_classes(task, train):
@@ -129,7 +131,7 @@ class Run:
     ) -> History:
         job = task.job(train, held_out)
         if task.config.parent:
-            job = dataclasses.replace(job, epochs=job.epochs * task.further_budget, trained=True)
+            job = dataclasses.replace(job, epochs=job.epochs * tuner_for(task).budget, trained=True)
         loop = Loop(job, task.options, store, self._display)
         loop.on_validation = lambda progress: self.watch(task, progress)
         loop.callback, checkpoint = self.callback, loop.checkpoint
@@ -159,39 +161,41 @@ class Run:
         data = read(self._task, source, options)
         options = options.but(**data.reading.choices)
         kind, holdout = task_class(self._task, data.kind), Holdout(options.seed or 0)
-        train, held_out = kind.split(data, options, holdout) if valid is None else (data, data)
+        train, held_out = (
+            kind.splitting.split(data, options, holdout) if valid is None else (data, data)
+        )
         draft = _draft(kind, _with_table(kind.design(train, options)))
         held_out = self._described(draft, data, held_out, valid, holdout)
         config = dataclasses.replace(
-            draft.completed_config(train, held_out),
+            draft.config,
             asked=self._options.given(),
             label_type=data.reading.label_type,
         )
         task = _new_task(kind, config, train, held_out, holdout)
-        task.initialise(train)
+        task.initialise(train, held_out)
         return task, train, held_out
 
     def _prepare_child(
         self, source: Source, valid: Source | None, start: BaseModel
     ) -> tuple[AnyTask, Data, Data]:
         """The same, with the parent's weights in the network."""
-        parent = start.for_child(self._task, self._options)
-        data = _read_further(parent, source)
-        parent.check_further(data)
+        tuner = start.tuner(self._task, self._options)
+        parent, data = tuner.task, _read_further(tuner, source)
+        tuner.check(data)
         holdout = Holdout(parent.options.seed, start.learnt(data))
-        train, held_out = parent.split_further(data, holdout) if valid is None else (data, data)
-        draft = _draft(type(parent), parent.grown(train))
+        train, held_out = tuner.split(data, holdout) if valid is None else (data, data)
+        draft = _draft(type(parent), tuner.design(train))
         held_out = self._described(draft, data, held_out, valid, holdout)
         label_type = parent.config.label_type or data.reading.label_type
         assert parent.config.parent
         config = dataclasses.replace(
-            draft.completed_from(parent, train, held_out),
+            draft.config,
             asked=self._options.given(),
             label_type=label_type and label_type.covering(draft.known().classes),
             parent=dataclasses.replace(parent.config.parent, learnt=holdout.base),
         )
         task = _new_task(type(parent), config, train, held_out, holdout)
-        task.inherit(parent, train, held_out)
+        tuner.initialise(task, train, held_out)
         self._display.say(news(start.folder, parent, task, train))
         return task, train, held_out
 
@@ -201,20 +205,23 @@ class Run:
         """The stored config counts, as a later release may draw another from the same data."""
         stored = dataclasses.replace(stored, options=_with_cell(self._resumed_options(stored)))
         with reporting_damage(home.path):
-            kind = task_class(self._task, str(stored.facts.get("kind")))
-            _draft(kind, stored.with_metadata(converted(stored.facts, kind.metadata_type)))
-            task = kind.restored(stored)
+            kind, config = typed_config(stored)
+            _draft(kind, config)
+            task = kind(config)
+            task.check()
             if stored.parent:
-                task.load_inherited_state(stored_group(home, "inherited"))
+                tuner_for(task).load_state(stored_group(home, "inherited"))
         base = stored.parent.learnt if stored.parent else BloomFilter()
         holdout = Holdout(task.options.seed, base, stored.procedure)
-        data = _read_further(task, source) if stored.parent else _read_again(task, source)
+        data = (
+            _read_further(tuner_for(task), source) if stored.parent else _read_again(task, source)
+        )
         if valid is not None:
             train = held_out = data
         elif stored.parent:
-            train, held_out = task.split_further(data, holdout)
+            train, held_out = tuner_for(task).split(data, holdout)
         else:
-            train, held_out = task.split(data, task.options, holdout)
+            train, held_out = task.splitting.split(data, task.options, holdout)
         return task, train, self._described(task, data, held_out, valid, holdout)
 
     def _described(
@@ -223,9 +230,10 @@ class Run:
         """Says what was read, and returns the data to validate on."""
         lines = describe(data)
         if valid is not None:
-            held_out = task.read_validation(valid, data)
-            note_copies(task.copies(data, held_out), held_out.reading)
-            note_learnt(task.hashes(data), task.hashes(held_out), holdout.base, held_out.reading)
+            held_out = _read_validation(task, valid, data)
+            note_copies(task.splitting.copies(data, held_out), held_out.reading)
+            hashes = task.splitting.hashes
+            note_learnt(hashes(data), hashes(held_out), holdout.base, held_out.reading)
             lines += describe(held_out)
         for line in lines:
             self._display.say(line)
@@ -285,7 +293,9 @@ def _new_task(
 ) -> AnyTask:
     torch.manual_seed(holdout.seed)
     task = kind(config)
-    learnt = holdout.base.added(task.hashes(task.learnt_data(train, held_out)))
+    refitted = task.learns_held_out and held_out.reading is train.reading  # which --valid is not
+    parts = [train, held_out] if refitted else [train]
+    learnt = holdout.base.added(np.concatenate([task.splitting.hashes(part) for part in parts]))
     task.config = dataclasses.replace(task.config, learnt=learnt)
     return task
 
@@ -294,9 +304,18 @@ def _with_cell(options: Options) -> Options:
     return options.but(cell_class=find_cell(str(options.cell))) if options.custom_cell else options
 
 
-def _read_further(task: AnyTask, source: Source) -> Data:
-    data: Data = task.read_further(source)
-    if (kind := getattr(task.facts, "kind", data.kind)) != data.kind:
+def _read_validation(task: AnyTask, source: Source, train: Data) -> Data:
+    """Reads the data of --valid. A forecaster does not know the series of `train` yet."""
+    if not isinstance(train, SeriesSet):
+        return cast(Data, task.read(source))
+    known = task.known()
+    known = known._replace(series=[*train.series, *known.series])
+    return read(task.config.task, source, task.options.but(of_model=True), True, known)
+
+
+def _read_further(tuner: AnyTuner, source: Source) -> Data:
+    data = tuner.read(source)
+    if (kind := getattr(tuner.task.facts, "kind", data.kind)) != data.kind:
         raise RondelError(
             f"the model of --from reads {kind}, and {data.reading.name} holds {data.kind}"
         )

@@ -18,7 +18,7 @@ from rondel.training import distributed
 from rondel.training.job import Callback
 
 if TYPE_CHECKING:
-    from rondel.tasks.base_model import BaseModel
+    from rondel.tasks.fine_tuning.base_model import BaseModel
 
 
 @listing_options
@@ -62,7 +62,7 @@ def train(
 
 
 def _base_model(start_from: object) -> "BaseModel | None":
-    from rondel.tasks.base_model import BaseModel
+    from rondel.tasks.fine_tuning.base_model import BaseModel
 
     if isinstance(start_from, Model):
         return BaseModel(start_from._folder, start_from._files, start_from._task)

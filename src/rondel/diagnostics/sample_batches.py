@@ -39,7 +39,7 @@ def masks_of(sample_batch: SampleBatch, pattern: str | None) -> dict[str, Array]
 
 def probe_of(task: AnyTask, sample_batch: SampleBatch) -> Probe:
     """The rest of the network is the loss: it is run with the probe's output as the layer's."""
-    network, batch = task.network, task.placed(sample_batch.batch)
+    network, batch = task.network, task.network.placed(sample_batch.batch)
     calls = []
     with network.rnn.register_forward_pre_hook(
         lambda _, *call: calls.append(call), with_kwargs=True

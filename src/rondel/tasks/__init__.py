@@ -3,21 +3,29 @@
 import pkgutil
 
 from rondel.errors import FormatError
+from rondel.store.config import ModelConfig, StoredConfig
 from rondel.store.files import reporting_damage
 from rondel.store.folder import Folder
+from rondel.store.schema import converted
 from rondel.task_list import TASKS
 from rondel.tasks.base import AnyTask
 from rondel.tasks.shared.custom_cell import put_programs
 from rondel.tasks.shared.meta_device import on_meta_device
 from rondel.training.checkpoint import load_weights, to_tensors
 
-__all__ = ["AnyTask", "stored_task", "task_class"]
+__all__ = ["AnyTask", "stored_task", "task_class", "typed_config"]
 
 
 def task_class(name: str, kind: str) -> type[AnyTask]:
     """`kind` is that of the data, as a task may have a class for each."""
     entry = TASKS[name]
     return pkgutil.resolve_name(f"rondel.tasks.{entry.by_kind.get(kind, entry.home)}")
+
+
+def typed_config(stored: StoredConfig) -> tuple[type[AnyTask], ModelConfig[object]]:
+    """Returns a stored model's class, and its config with that class's metadata."""
+    kind = task_class(stored.task, str(stored.facts.get("kind")))
+    return kind, stored.with_metadata(converted(stored.facts, kind.metadata_type))
 
 
 def stored_task(folder: Folder) -> AnyTask:
@@ -27,8 +35,9 @@ def stored_task(folder: Folder) -> AnyTask:
     with reporting_damage(folder.path):
         # On the meta device, so that sizes which the weights do not bear out cost nothing.
         with on_meta_device():
-            kind = task_class(config.task, str(config.facts.get("kind")))
-            task = kind.restored(config)
+            kind, typed = typed_config(config)
+            task = kind(typed)
+        task.check()
         put_programs(task.network, stored)
         for name, expected in task.network.state_dict().items():
             if name in weights and weights[name].dtype != expected.dtype:

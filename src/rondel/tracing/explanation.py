@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
+from rondel.backends.cpu import native
 from rondel.backends.cpu.code import Phase
 from rondel.backends.cpu.compiler import compile_program
 from rondel.backends.programs import GpuKernel
@@ -20,7 +21,7 @@ def explanation(fused: Fused, state: Tensor) -> str:
     """Which kernel runs, and a line for each part that has work to do."""
     parts, once = fused.parts, order([*fused.parts.weights, *fused.parts.constants])
     if isinstance(fused.kernel, GpuKernel):
-        title, native = _on_gpu(fused.kernel, state)
+        title, phases = _on_gpu(fused.kernel, state)
     else:
         title, phases = _on_cpu(parts.kernel)
     lines = {

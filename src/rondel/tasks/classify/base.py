@@ -2,7 +2,7 @@
 
 import abc
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -19,7 +19,6 @@ from rondel.errors import RondelError, RondelWarning
 from rondel.options import Options
 from rondel.store.config import ModelConfig
 from rondel.store.scaling import Scaling
-from rondel.store.vocabulary import Vocabulary
 from rondel.tasks.base import Task
 from rondel.tasks.classify.design import MAX_LENGTH
 from rondel.tasks.classify.network import InputMetadata, Network, PoolingOptions, WholeReader
@@ -85,29 +84,9 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Metadata]):
     def known(self) -> Known:
         return Known(features=self.facts.scaling.features if self.facts.scaling else ())
 
-    def initialise(self, data: Examples[Input, Label]) -> None:
+    def initialise(self, train: Examples[Input, Label], valid: Examples[Input, Label]) -> None:
         if isinstance(self.network, Network):
             self.network.take_vectors(self.config)
-
-    def split_further(
-        self, data: Examples[Input, Label], holdout: Holdout
-    ) -> tuple[Examples[Input, Label], Examples[Input, Label]]:
-        return split_examples(data, self.options, holdout, self.strata(data))
-
-    @classmethod
-    def hashes(cls, data: Examples[Input, Label]) -> Hashes:
-        return _hashes(data)
-
-    @staticmethod
-    def strata(data: Examples[Input, Label]) -> Sequence[str] | None:
-        """The kinds of example, each of which is to be in both parts."""
-        return None
-
-    def vocabularies_of(self, data: Examples[Input, Label]) -> dict[str, Vocabulary]:
-        if self.facts.scaling:
-            return {}
-        texts, options = list(map(str, data.inputs)), encoders.TextOptions.of(self.options)
-        return encoders.further_texts(texts, options, self.config.vocabularies)
 
     def encode(self, data: Examples[Input, Label]) -> Encoded[Label]:
         if not len(data):
@@ -150,37 +129,15 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Metadata]):
     @abc.abstractmethod
     def validation_of(self, examples: Encoded[Label], outputs: Outputs) -> Validation: ...
 
-    def all_given(
-        self, train: Examples[Input, Label], valid: Examples[Input, Label]
-    ) -> Examples[Input, Label]:
-        """What there is to learn from: a part that was held out here, but no file of --valid."""
-        return train.joined(valid) if valid.reading is train.reading else train
-
-    def refit_on_all(
-        self,
-        train: Examples[Input, Label],
-        valid: Examples[Input, Label],
-        refit: Callable[[Job], None],
-    ) -> list[str]:
-        if (given := self.all_given(train, valid)) is train:
-            return []
-        refit(self._job(self.encode(given), lambda: Validation({})))
-        return [f"The model was then refitted on all {len(given):,} examples, those held out too."]
-
     def outputs(self, sequences: Ragged) -> Outputs:
         for rows in buckets(sequences.lengths, 256):
             # Matmuls of a few rows sum in another order, which would change a row's last digit.
             padding = -len(rows) % 32 if self.facts.kind.startswith("row") else 0
             batch = sequences.pad(np.resize(rows, len(rows) + padding))
-            yield rows, self.network.outputs(*self.placed(batch))[: len(rows)].cpu()
+            yield rows, self.network.outputs(*self.network.placed(batch))[: len(rows)].cpu()
 
     def predict(self, data: Examples[Input, Label]) -> Predictions:
         return beside(data.table, self._all_columns(data.inputs, data.features))
-
-    def is_one_sequence(self, shape: Sequence[int]) -> bool:
-        if not self.facts.kind.startswith("row"):
-            return super().is_one_sequence(shape)
-        return tuple(shape) == (len(self.known().features),) != (1,)
 
     def tabulate(self, inputs: Sequence[object], first_row: int = 1) -> Predictions:
         """Texts stand beside their answers. For a model of numbers they are lines of stdin."""
@@ -271,7 +228,7 @@ def as_weighed(data: Examples[Input, Label]) -> Examples[Input, Label]:
     return data.take(drawn_by(data.weights, 4 * len(data), np.random.default_rng(0)).tolist())
 
 
-def _hashes(data: Examples[Input, Label]) -> Hashes:
+def example_hashes(data: Examples[Input, Label]) -> Hashes:
     """The order of a file's columns makes no difference."""
     order = np.argsort(data.features)
     return hashes_of(
@@ -284,7 +241,7 @@ def split_examples(
     data: Examples[Input, Label], options: Options, holdout: Holdout, strata: Sequence[str] | None
 ) -> tuple[Examples[Input, Label], Examples[Input, Label]]:
     """Texts that differ only past --max-length count as copies."""
-    hashes = _hashes(data)
+    hashes = example_hashes(data)
     learnt = holdout.base.matches(hashes)
     if data.kind.startswith("text"):
         texts = list(map(str, data.inputs))

@@ -1,6 +1,5 @@
 """A class for each example."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, TypeVar
@@ -13,11 +12,10 @@ from rondel.data.reading import Known
 from rondel.options import Options
 from rondel.store.config import ModelConfig
 from rondel.tasks.base import Metrics
-from rondel.tasks.classify.base import Encoded, ManyToOne, Outputs, split_examples
+from rondel.tasks.classify.base import Encoded, ManyToOne, Outputs, example_hashes, split_examples
 from rondel.tasks.classify.design import design_inputs
 from rondel.tasks.classify.network import InputMetadata
 from rondel.tasks.shared.batches import Ragged, integers
-from rondel.tasks.shared.forgetting import check_old_classes
 from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.labels import (
     ClassCounts,
@@ -27,10 +25,9 @@ from rondel.tasks.shared.labels import (
     mean_loss,
     selection_error,
     summed_loss,
-    with_classes_of,
 )
 from rondel.tasks.shared.metrics import label_figures, label_scores
-from rondel.tasks.splitting.holdout import Holdout, first_copies
+from rondel.tasks.splitting.holdout import Holdout, SplitRule
 from rondel.training.job import Validation
 
 
@@ -48,32 +45,20 @@ class Choices(NamedTuple):
     summed_loss: float
 
 
+def _split(
+    data: Examples[Input, str], options: Options, holdout: Holdout
+) -> tuple[Examples[Input, str], Examples[Input, str]]:
+    count_classes(data)  # which refuses labels that are no classes
+    return split_examples(data, options, holdout, data.labels)
+
+
 class ChoosingClass(ManyToOne[str, Metadata]):
     metadata_type: ClassVar[type] = ClassifyMetadata
+    splitting = SplitRule(_split, example_hashes)
 
     def __init__(self, config: ModelConfig[Metadata]) -> None:
         super().__init__(config)
         self.classes = Classes(self.facts)
-
-    @classmethod
-    def split(
-        cls, data: Examples[Input, str], options: Options, holdout: Holdout
-    ) -> tuple[Examples[Input, str], Examples[Input, str]]:
-        count_classes(data)  # which refuses labels that are no classes
-        return split_examples(data, options, holdout, cls.strata(data))
-
-    @staticmethod
-    def strata(data: Examples[Input, str]) -> Sequence[str]:
-        return data.labels
-
-    def check_further(self, data: Examples[Input, str]) -> None:
-        counts, learnt = self.facts.counts, self.config.learnt
-        share = min(learnt.examples / sum(counts), 1) if learnt else 1  # that were distinct
-        base = ClassCounts(self.facts.classes, [math.ceil(share * count) for count in counts])
-        check_old_classes(base, data, data.take(first_copies(self.hashes(data))))
-
-    def grown(self, data: Examples[Input, str]) -> ModelConfig[Metadata]:
-        return super().grown(data).with_metadata(with_classes_of(self.facts, data))
 
     @staticmethod
     def design_classes(

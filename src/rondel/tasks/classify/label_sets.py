@@ -21,13 +21,12 @@ from rondel.options import Options, each
 from rondel.store.config import ModelConfig
 from rondel.store.schema import Count
 from rondel.tasks.base import Metrics
-from rondel.tasks.classify.base import Encoded, ManyToOne, Outputs, split_examples
+from rondel.tasks.classify.base import Encoded, ManyToOne, Outputs, example_hashes, split_examples
 from rondel.tasks.classify.classes import probability_columns
 from rondel.tasks.classify.design import design_inputs
 from rondel.tasks.classify.network import InputMetadata, Network, WholeReader
 from rondel.tasks.classify.thresholds import UNKNOWN, Decision, fit_decision, summed_entropy
 from rondel.tasks.shared.batches import Ragged
-from rondel.tasks.shared.forgetting import check_new_labels
 from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.labels import (
     IGNORED,
@@ -35,9 +34,8 @@ from rondel.tasks.shared.labels import (
     Classes,
     KeepingHead,
     selection_error,
-    with_classes,
 )
-from rondel.tasks.splitting.holdout import Holdout, first_copies
+from rondel.tasks.splitting.holdout import Holdout, SplitRule
 from rondel.training.job import Validation
 
 Sets = Examples[Input, LabelSet]
@@ -90,8 +88,20 @@ class SetHead(KeepingHead):
         )
 
 
+def rarest_labels(data: Sets) -> Sequence[str]:
+    """Returns each example's rarest label, so that both parts have the rare ones."""
+    counts = data.class_counts()
+    return [min(own.names, key=counts.__getitem__, default="") for own in data.labels]
+
+
+def _split(data: Sets, options: Options, holdout: Holdout) -> tuple[Sets, Sets]:
+    count_labels(data)
+    return split_examples(data, options, holdout, rarest_labels(data))
+
+
 class ChoosingSet(ManyToOne[LabelSet, Metadata]):
     metadata_type: ClassVar[type] = SetMetadata
+    splitting = SplitRule(_split, example_hashes)
 
     def __init__(self, config: ModelConfig[Metadata]) -> None:
         super().__init__(config)
@@ -102,50 +112,19 @@ class ChoosingSet(ManyToOne[LabelSet, Metadata]):
         if not self.options.label_separator and len(each(self.options.label)) < 2:
             raise FormatError("its options are not those of a model with several labels")
 
-    @classmethod
-    def split(cls, data: Sets, options: Options, holdout: Holdout) -> tuple[Sets, Sets]:
-        _count_classes(data)
-        return split_examples(data, options, holdout, cls.strata(data))
-
-    @staticmethod
-    def strata(data: Sets) -> Sequence[str]:
-        """Each example's rarest label, so that both parts have the rare ones."""
-        counts = data.class_counts()
-        return [min(own.names, key=counts.__getitem__, default="") for own in data.labels]
-
-    def check_further(self, data: Sets) -> None:
-        check_new_labels(
-            self.facts, self.facts.examples, data.take(first_copies(self.hashes(data)))
-        )
-
-    def grown(self, data: Sets) -> ModelConfig[Metadata]:
-        facts = with_classes(self.facts, _count_classes(data, least=1))
-        _check_size(facts.classes, data)
-        facts.examples += len(data)
-        facts.at_least_one &= all(own.names for own in data.labels) or bool(
-            self._without_column(data)
-        )
-        return super().grown(data).with_metadata(facts)
-
     def read(self, source: Source, labelled: bool = True) -> Sets:
         """Where classes have columns, nothing is known of a class that has none."""
         data = super().read(source, labelled)
-        return _not_knowing(data, self._without_column(data))
+        return not_knowing(data, self.without_column(data))
 
-    def read_further(self, source: Source) -> Sets:
-        """A class that no cell names would be learnt as one that never occurs."""
-        data = self.read(source)
-        named = set(self.classes.respelt(list(data.class_counts())))
-        return data if _columns(data) else _not_knowing(data, sorted({*self.classes.names} - named))
-
-    def _without_column(self, data: Sets) -> list[str]:
-        columns = set(self.classes.respelt(_columns(data)))
+    def without_column(self, data: Sets) -> list[str]:
+        columns = set(self.classes.respelt(label_columns(data)))
         return sorted(set(self.classes.names) - columns) if columns else []
 
     @staticmethod
     def design_sets(data: Sets, options: Options) -> ModelConfig[SetMetadata]:
         counted, plain = (
-            _count_classes(data),
+            count_labels(data),
             dataclasses.replace(data, kind=INPUT_KINDS[data.kind]),
         )
         options, inputs, vocabularies = design_inputs(plain, options, class_weights=False)
@@ -242,9 +221,9 @@ class ChoosingSet(ManyToOne[LabelSet, Metadata]):
     def evaluate(self, data: Sets) -> Metrics:
         self.classes.warn_of_unseen(data)
         guesses = self._choices(self.encode(data).inputs)
-        columns = self.classes.respelt(_columns(data))
+        columns = self.classes.respelt(label_columns(data))
         true = [set(self.classes.respelt(own.names)) for own in data.labels]
-        if absent := self._without_column(data):
+        if absent := self.without_column(data):
             names = ", ".join(map(repr, absent[:5])) + ", …" * (len(absent) > 5)
             message = f"{data.reading.name}: labels without a column are not scored: {names}"
             warnings.warn(message, RondelWarning, stacklevel=3)
@@ -281,26 +260,26 @@ class ClassifySets(ChoosingSet[SetMetadata]):
         return cls.design_sets(data, options)
 
 
-def _not_knowing(data: Sets, classes: list[str]) -> Sets:
+def not_knowing(data: Sets, classes: list[str]) -> Sets:
     labels = [dataclasses.replace(own, unknown=(*own.unknown, *classes)) for own in data.labels]
     return dataclasses.replace(data, labels=labels) if classes else data
 
 
-def _columns(data: Sets) -> list[str]:
+def label_columns(data: Sets) -> list[str]:
     return data.columns if isinstance(data, LabelSets) else []
 
 
-def _count_classes(data: Sets, least: int = 2) -> ClassCounts:
+def count_labels(data: Sets, least: int = 2) -> ClassCounts:
     """Refuses labels from which nothing can be learnt."""
     counts, name = data.class_counts(), data.reading.name
-    classes = _columns(data) or sorted(counts)
+    classes = label_columns(data) or sorted(counts)
     if len({own.names for own in data.labels}) < least:
         raise RondelError(f"{name}: every example has the same labels; check --label")
-    _check_size(classes, data)
+    check_size(classes, data)
     return ClassCounts(classes, [counts[own] for own in classes])
 
 
-def _check_size(classes: list[str], data: Sets) -> None:
+def check_size(classes: list[str], data: Sets) -> None:
     if len(classes) > _MOST_CLASSES or len(classes) * len(data) > _MOST_TARGETS:
         raise RondelError(
             f"{data.reading.name} has {len(classes):,} different labels in {len(data):,} examples; "

@@ -12,13 +12,13 @@ from rondel.data.readers.examples import Examples, Input, Quantity
 from rondel.options import Options, each
 from rondel.store.config import ModelConfig
 from rondel.tasks.base import Metrics
-from rondel.tasks.classify.base import Encoded, ManyToOne, Outputs, split_examples
+from rondel.tasks.classify.base import Encoded, ManyToOne, Outputs, example_hashes, split_examples
 from rondel.tasks.classify.design import design_inputs
 from rondel.tasks.classify.network import InputMetadata
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.graph import Graph, in_units
 from rondel.tasks.shared.quantities import LabelScales, NumberHead, Quantities, fit_scales
-from rondel.tasks.splitting.holdout import Holdout
+from rondel.tasks.splitting.holdout import Holdout, SplitRule
 from rondel.training.job import Validation
 
 Scored = Examples[Input, Quantity]
@@ -29,17 +29,18 @@ class RegressMetadata(InputMetadata, LabelScales):
     pass
 
 
+def _split(data: Scored, options: Options, holdout: Holdout) -> tuple[Scored, Scored]:
+    fit_scales(data.label_values(), data.reading)  # which refuses labels that never vary
+    return split_examples(data, options, holdout, strata=None)
+
+
 class Regress(ManyToOne[Quantity, RegressMetadata]):
     metadata_type = RegressMetadata
+    splitting = SplitRule(_split, example_hashes)
 
     def __init__(self, config: ModelConfig[RegressMetadata]) -> None:
         super().__init__(config)
         self.quantities = Quantities(self.facts, self.options)
-
-    @classmethod
-    def split(cls, data: Scored, options: Options, holdout: Holdout) -> tuple[Scored, Scored]:
-        fit_scales(data.label_values(), data.reading)  # which refuses labels that never vary
-        return split_examples(data, options, holdout, strata=None)
 
     @classmethod
     def design(cls, data: Scored, options: Options) -> ModelConfig[RegressMetadata]:

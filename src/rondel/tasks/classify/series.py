@@ -1,9 +1,8 @@
 """A class for each numeric sequence. Small sets get a network of their own."""
 
-import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated
 
 import msgspec
 
@@ -11,7 +10,7 @@ from rondel.data.readers.examples import Examples, Input
 from rondel.errors import FormatError
 from rondel.options import Options
 from rondel.store.config import ModelConfig
-from rondel.tasks.base import Metrics
+from rondel.tasks.base import Metrics, job_for
 from rondel.tasks.classify import neighbours
 from rondel.tasks.classify.base import Encoded
 from rondel.tasks.classify.classes import ChoosingClass, ClassifyMetadata
@@ -39,6 +38,10 @@ class SeriesMetadata(ClassifyMetadata):
 class ClassifySeries(ChoosingClass[SeriesMetadata]):
     metadata_type = SeriesMetadata
 
+    def __init__(self, config: ModelConfig[SeriesMetadata]) -> None:
+        super().__init__(config)
+        self.learns_held_out = bool(self.facts.shapes)
+
     @classmethod
     def design(cls, data: Series, options: Options) -> ModelConfig[SeriesMetadata]:
         # What reads one way is to stream, and --bptt and the last state are about the true steps.
@@ -51,11 +54,6 @@ class ClassifySeries(ChoosingClass[SeriesMetadata]):
         steps = typical_steps(data.inputs)
         shapes = Shapes.suiting(steps, config.facts.scaling.width) if small else None
         return config.with_metadata(SeriesMetadata(**vars(config.facts), shapes=shapes))
-
-    def completed_from(
-        self, parent: Self, train: Series, valid: Series
-    ) -> ModelConfig[SeriesMetadata]:
-        return self.config.with_metadata(dataclasses.replace(self.facts, neighbours=None))
 
     @property
     def _channels(self) -> int:
@@ -74,9 +72,9 @@ class ClassifySeries(ChoosingClass[SeriesMetadata]):
         network.add_module("neighbours", self._neighbours)
         return network
 
-    def initialise(self, data: Series) -> None:
+    def initialise(self, train: Series, valid: Series) -> None:
         if isinstance(self.network, ShapeNetwork):
-            inputs = self.inputs(data.inputs, data.features)
+            inputs = self.inputs(train.inputs, train.features)
             self.network.time_scales.fit(*inputs.pad(rows_that_fit(inputs.lengths, _SAMPLE_STEPS)))
 
     def default_epochs(self, examples: Encoded[str]) -> float:
@@ -90,10 +88,11 @@ class ClassifySeries(ChoosingClass[SeriesMetadata]):
         return super().validate(examples)._replace(decides=bool(self.config.parent) or not few)
 
     def finish(self, train: Series, valid: Series, refit: Callable[[Job], None]) -> list[str]:
-        return self.refit_on_all(train, valid, refit) if self.facts.shapes else []
-
-    def learnt_data(self, train: Series, valid: Series) -> Series:
-        return self.all_given(train, valid) if self.facts.shapes else train
+        if not self.learns_held_out or valid.reading is not train.reading:  # as with --valid
+            return []
+        whole = train.joined(valid)
+        refit(job_for(self, self.encode(whole), lambda: Validation({})))
+        return [f"The model was then refitted on all {len(whole):,} examples, those held out too."]
 
     def evaluate(self, data: Series) -> Metrics:
         figures = super().evaluate(data)

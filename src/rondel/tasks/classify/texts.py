@@ -1,12 +1,11 @@
 """Classes for texts: the network beside a linear path, and the words that weighed most."""
 
 import abc
-import dataclasses
 import functools
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Self, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 import numpy as np
@@ -19,6 +18,7 @@ from rondel.data.readers.examples import Examples, Input, LabelSet
 from rondel.errors import RondelWarning
 from rondel.options import Options
 from rondel.store.config import ModelConfig
+from rondel.tasks.base import job_for
 from rondel.tasks.classify.base import Encoded, Label, ManyToOne, Outputs, as_weighed, drawn_by
 from rondel.tasks.classify.classes import ChoosingClass, ClassifyMetadata
 from rondel.tasks.classify.explanation import heaviest_words
@@ -29,7 +29,7 @@ from rondel.tasks.classify.linear_path import (
     commonest_ngrams,
     fitted_shares,
 )
-from rondel.tasks.classify.network import InputMetadata, Network, WholeReader
+from rondel.tasks.classify.network import InputMetadata, WholeReader
 from rondel.tasks.classify.thresholds import summed_entropy
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.graph import Graph
@@ -75,44 +75,29 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
     def support(self, logits: Tensor, originals: Tensor) -> Tensor:
         """[N]: the log-probability that logits give to the answers of `originals`."""
 
-    def completed_config(
-        self, train: Examples[Input, Label], valid: Examples[Input, Label]
-    ) -> ModelConfig[Metadata]:
-        return self._with_ngrams(train, None)
+    def initialise(self, train: Examples[Input, Label], valid: Examples[Input, Label]) -> None:
+        super().initialise(train, valid)
+        self.add_linear_path(train)
 
-    def completed_from(
-        self, parent: Self, train: Examples[Input, Label], valid: Examples[Input, Label]
-    ) -> ModelConfig[Metadata]:
-        return (
-            self._with_ngrams(train, parent._keys_to_pass_on()) if parent._linear else self.config
-        )
-
-    def inherit(
-        self, parent: Self, train: Examples[Input, Label], valid: Examples[Input, Label]
-    ) -> None:
-        if linear := self._linear:
-            texts = self._read_by_path(train.inputs)
-            linear.know(commonest_ngrams(texts, self._classes, parent._keys_to_pass_on()).stored)
-        super().inherit(parent, train, valid)
-
-    def _keys_to_pass_on(self) -> Integers:
-        assert self._linear
-        keys = self._linear.keys[1:]
-        if self.facts.rare_ngrams:
-            keys = keys[~self._linear.seen_once(self._examples)]
-        return keys.numpy()
-
-    def _with_ngrams(
-        self, train: Examples[Input, Label], known: Integers | None
-    ) -> ModelConfig[Metadata]:
+    def add_linear_path(self, train: Examples[Input, Label], known: Integers | None = None) -> None:
+        """Gives the network a linear path for the `known` n-grams and those of the texts, unless
+        that would be too much work."""
         texts, classes = self._read_by_path(train.inputs), self._classes
-        characters = sum(map(len, texts))
-        if characters > min(_MOST_CHARACTERS, _MOST_WORK // classes) or classes > _MOST_CLASSES:
-            ngrams = None
-        else:
-            ngrams = len(commonest_ngrams(texts, classes, known).stored) or None
-        facts = dataclasses.replace(self.facts, ngrams=ngrams, rare_ngrams=False)
-        return self.config.with_metadata(facts)
+        characters, keys = sum(map(len, texts)), np.empty(0, np.int64)
+        if characters <= min(_MOST_CHARACTERS, _MOST_WORK // classes) and classes <= _MOST_CLASSES:
+            keys = commonest_ngrams(texts, classes, known).stored
+        self.update(ngrams=len(keys) or None, rare_ngrams=False)
+        self._build_linear_path(self.network)
+        if self.linear:
+            self.linear.know(keys)
+
+    def shared_ngrams(self) -> Integers:
+        """Returns the keys of the linear path, without those of single texts."""
+        assert self.linear
+        keys = self.linear.keys[1:]
+        if self.facts.rare_ngrams:
+            keys = keys[~self.linear.seen_once(self._examples)]
+        return keys.numpy()
 
     @property
     def _examples(self) -> int:
@@ -124,13 +109,16 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
         return len(self.facts.classes)
 
     def new_network(self) -> WholeReader:
-        network, ngrams = super().new_network(), self.facts.ngrams
-        assert isinstance(network, Network) and isinstance(network.head, KeepingHead)
+        network = super().new_network()
+        assert isinstance(network.head, KeepingHead)
         self._head = network.head
-        sets = isinstance(self.facts, SetMetadata)
-        self._linear = LinearPath(ngrams, network.head.out_features, sets) if ngrams else None
-        network.add_module("linear", self._linear)
+        self._build_linear_path(network)
         return network
+
+    def _build_linear_path(self, network: WholeReader) -> None:
+        ngrams, sets = self.facts.ngrams, isinstance(self.facts, SetMetadata)
+        self.linear = LinearPath(ngrams, self._head.out_features, sets) if ngrams else None
+        network.add_module("linear", self.linear)
 
     def _read_by_path(self, texts: Sequence[object]) -> list[str]:
         return [str(text)[: _CHARACTERS_A_TOKEN * (self.options.max_length or 0)] for text in texts]
@@ -143,25 +131,27 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
         return F.pad(logits, (self._classes - logits.shape[-1], 0))
 
     def outputs(self, sequences: Ragged) -> Outputs:
-        if not (self._linear and isinstance(sequences, Texts)):
+        if not (self.linear and isinstance(sequences, Texts)):
             yield from super().outputs(sequences)
             return
-        ngrams, shares = self._linear.numbers(sequences.texts), self._linear.shares.cpu()
+        ngrams, shares = self.linear.numbers(sequences.texts), self.linear.shares.cpu()
         for rows, logits in super().outputs(sequences):
-            linear = self._widened(self._linear.logits(ngrams.take(rows)))
+            linear = self._widened(self.linear.logits(ngrams.take(rows)))
             yield rows, _blend(shares, torch.stack([logits, linear]))
 
     # Training
 
     def job(self, train: Examples[Input, Label], valid: Examples[Input, Label]) -> Job:
-        if not (linear := self._linear):
+        if not (linear := self.linear):
             return super().job(train, valid)
         usual = torch.tensor(_USUAL_SHARES[bool(self.options.vectors)])
         usual = linear.shares.to("cpu", copy=True) if self.config.parent else usual
         path, valid = self._fit(linear, train), as_weighed(valid)
         held_out = self.encode(valid)
         answers = self._widened(path.logits(path.numbers(self._read_by_path(valid.inputs))))
-        return self._job(self.encode(train), lambda: self._validate_blend(held_out, answers, usual))
+        return job_for(
+            self, self.encode(train), lambda: self._validate_blend(held_out, answers, usual)
+        )
 
     def _fit(self, linear: LinearPath, train: Examples[Input, Label]) -> LinearPath:
         """Fits the linear path, and returns the one to validate with.
@@ -239,7 +229,7 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
     # Export. A text's n-grams fill further columns of `input`, step after step.
 
     def graph_of_outputs(self) -> Graph:
-        bare, linear = super().graph_of_outputs(), self._linear
+        bare, linear = super().graph_of_outputs(), self.linear
         if not linear:
             return bare
         tokens = bare.inputs["input"][0]
@@ -255,10 +245,10 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
 
     def graph_inputs(self, texts: Sequence[object]) -> dict[str, Tensor]:
         found = super().graph_inputs(texts)
-        if not self._linear:
+        if not self.linear:
             return found
         tokens = found["input"]
-        ngrams, _ = self._linear.numbers(self._read_by_path(texts)).pad(np.arange(len(texts)))
+        ngrams, _ = self.linear.numbers(self._read_by_path(texts)).pad(np.arange(len(texts)))
         ngrams = F.pad(ngrams.T, (0, -len(ngrams) % len(tokens))).unflatten(1, (len(tokens), -1))
         return found | {"input": torch.cat([tokens, ngrams.transpose(0, 1)], 2)}
 

@@ -1,8 +1,8 @@
 """What a forecasting model knows of its series, and how that follows from the training part."""
 
 import math
-from collections.abc import Iterable, Sized
-from dataclasses import dataclass, field, replace
+from collections.abc import Sized
+from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -12,7 +12,7 @@ from rondel.arrays import Floats
 from rondel.data.readers.series import Series, SeriesSet
 from rondel.data.time.calendar import Calendar
 from rondel.errors import FormatError, RondelError
-from rondel.options import Options, ResolvedOptions, each
+from rondel.options import Options, ResolvedOptions
 from rondel.store.config import ModelConfig
 from rondel.store.scaling import feature_moments, moments
 from rondel.store.schema import Number, Scale, Size, Step, check_sizes
@@ -157,25 +157,6 @@ def design(data: SeriesSet, options: Options) -> ModelConfig[ForecastMetadata]:
     options = options.but(season=season, lookback=lookback)
     settled = with_defaults(options, cell="gru", dropout=0.3, weight_decay=1.0, **sizes)
     return ModelConfig("forecast", settled, facts)
-
-
-def without_other_series(
-    facts: ForecastMetadata, data: Iterable[Series], options: ForecastOptions
-) -> list[Input]:
-    """Returns a base model's inputs, without the names of categories that tell its series apart,
-    such as their owners, and that the data lacks. The others keep their codes."""
-    targets, inputs = len(options.target), list(facts.inputs)
-    values = np.concatenate([series.values for series in data])
-    tails = [tail.series().values for tail in facts.tails.values() if tail.rows]
-    for k, (name, column) in enumerate(zip(input_names(options), inputs, strict=False)):
-        if not column.levels:
-            continue
-        codes = [frozenset(tail[~np.isnan(tail[:, targets + k]), targets + k]) for tail in tails]
-        if name in each(options.group) or (len({*codes}) > 1 and max(map(len, codes)) == 1):
-            present = set(np.unique(values[:, targets + k]))
-            levels = [level if code in present else "" for code, level in enumerate(column.levels)]
-            inputs[k] = replace(column, levels=levels)
-    return inputs
 
 
 def checked_horizon(data: SeriesSet, options: Options, parts: int) -> int:

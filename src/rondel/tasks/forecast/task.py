@@ -2,10 +2,8 @@
 
 import dataclasses
 import functools
-import json
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Self, cast
 
 import numpy as np
 import torch
@@ -14,17 +12,13 @@ from torch import Tensor
 from rondel.arrays import Flags, Integers
 from rondel.data.output.forecasts import Bands, backtest_rows, forecast_rows, title_of
 from rondel.data.output.tables import Predictions
-from rondel.data.readers import read
 from rondel.data.readers.series import Series, SeriesSet, read_future
 from rondel.data.reading import Known
 from rondel.data.tables.source import Source
 from rondel.errors import RondelError, RondelWarning
 from rondel.options import Options
-from rondel.parsing import parse_json
 from rondel.store.config import ModelConfig
-from rondel.store.scaling import moments
-from rondel.store.schema import converted
-from rondel.tasks.base import Metrics, Task
+from rondel.tasks.base import Metrics, Task, job_for
 from rondel.tasks.forecast import intervals, pieces
 from rondel.tasks.forecast.anchored import AnchoredNetwork
 from rondel.tasks.forecast.design import (
@@ -36,7 +30,6 @@ from rondel.tasks.forecast.design import (
     design,
     input_names,
     only_inputs,
-    without_other_series,
 )
 from rondel.tasks.forecast.forecasts import (
     Forecasts,
@@ -53,9 +46,10 @@ from rondel.tasks.forecast.scoring import Backtest
 from rondel.tasks.forecast.windows import Piece, Windows
 from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.sample_batch import Row, SampleBatch, rows_that_fit, share_of
-from rondel.tasks.splitting.holdout import Holdout
+from rondel.tasks.splitting.holdout import Holdout, SplitRule
 from rondel.training.job import Epoch, Job, Validation
 
+FINE_TUNING_BUDGET = 0.1  # as a share of a new model's
 _VALIDATION_WINDOWS, _VERDICT_WINDOWS, _REFIT_WINDOWS = 3000, 12_000, 300
 _DEFAULT_STEPS, _MOST_EPOCHS = 1200, 100
 _PARENT_HORIZONS = 50  # that a parent's calibration counts for, beside a child's validation part
@@ -63,10 +57,22 @@ _REFIT_BATCHES = 10  # that count as an epoch of the refit
 _MOST_BACKTEST_ROWS = 50_000_000
 
 
+def _split(data: SeriesSet, options: Options, holdout: Holdout) -> tuple[SeriesSet, SeriesSet]:
+    return pieces.held_out_ends(
+        data if holdout.procedure.blank_ends else without_blank_ends(data), options, {}
+    )
+
+
+def _repeated_rows(train: SeriesSet, valid: SeriesSet) -> Flags:
+    count = len(train.targets)
+    marks = [pieces.repeated_rows(train.series.get(n), s, count) for n, s in valid.series.items()]
+    return np.concatenate(marks)
+
+
 class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
     metadata_type, options_type = ForecastMetadata, ForecastOptions
+    splitting = SplitRule(_split, repeats=_repeated_rows)
     plots = True
-    further_rate, further_budget = 0.1, 0.1
     options: ForecastOptions
     network: Forecaster
     # The base model's tails of the series that a fine-tuned model's data goes on from. They are
@@ -86,121 +92,32 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
         levels = {name: own.levels for name, own in columns if own.levels is not None}
         return Known(calendar=self.facts.calendar, categories=levels, series=[*self.facts.tails])
 
-    def read_validation(self, source: Source, train: SeriesSet) -> SeriesSet:
-        known = self.known()._replace(series=[*train.series, *self.facts.tails])
-        return cast(
-            SeriesSet, read("forecast", source, self.options.but(of_model=True), True, known)
-        )
-
     # Training
-
-    @classmethod
-    def split(
-        cls, data: SeriesSet, options: Options, holdout: Holdout
-    ) -> tuple[SeriesSet, SeriesSet]:
-        return pieces.held_out_ends(
-            data if holdout.procedure.blank_ends else _filled(data), options, {}
-        )
-
-    @classmethod
-    def copies(cls, train: SeriesSet, valid: SeriesSet) -> Flags:
-        count = len(train.targets)
-        marks = [
-            pieces.repeated_rows(train.series.get(n), s, count) for n, s in valid.series.items()
-        ]
-        return np.concatenate(marks)
 
     @classmethod
     def design(cls, data: SeriesSet, options: Options) -> ModelConfig[ForecastMetadata]:
         return design(data, options)
 
-    def completed_config(self, train: SeriesSet, valid: SeriesSet) -> ModelConfig[ForecastMetadata]:
-        stretches: dict[str, list[Series]] = {}
-        for name, series in self._stretches(train, valid):
-            stretches.setdefault(name, []).append(series)
-        facts = dataclasses.replace(
-            self.facts,
-            tails={n: Tail.of(own[-1], self.options.lookback) for n, own in stretches.items()},
-            habits={name: self._habits_in(own) for name, own in stretches.items()},
-        )
-        return self.config.with_metadata(facts)
-
-    def initialise(self, data: SeriesSet) -> None:
+    def initialise(self, train: SeriesSet, valid: SeriesSet) -> None:
+        self.record_series(train, valid)
         if isinstance(self.network, Network):
-            windows = self.encode(data)
+            windows = self.encode(train)
             chosen = windows.sample(4 * rows_at_once(self.options))
             self.network.start_from_the_best(*windows.take(chosen).tensors(windows.unit(chosen)))
 
-    def as_parent(self, options: Options) -> Self:
-        parent = super().as_parent(options)
-        parent.facts = dataclasses.replace(self.facts, base_tails=None)
-        parent.base_tails = self.facts.tails
-        parent.config = parent.config.with_metadata(parent.facts)
-        return parent
-
-    def read_further(self, source: Source) -> SeriesSet:
-        """New rows get the parent's last ones before them. Its other series are forgotten."""
-        data, steps = self.read(source), self.options.lookback
-        if not self.facts.base_tails:  # those of a config have been chosen already
-            self.base_tails = {
-                name: tail
-                for name, tail in self.base_tails.items()
-                if name in data.series
-                and tail.rows
-                and pieces.is_same_series(
-                    tail.series(), data.series[name], len(data.targets), steps
-                )
-            }
-        base_tails = self._base_series()
-        series = {n: pieces.after(base_tails.get(n), own, steps) for n, own in data.series.items()}
-        if new := [name for name in series if name not in base_tails]:
-            data.reading.note("series that are new to the model", map(repr, new), "name")
-        return data.with_series(series)
-
-    def split_further(self, data: SeriesSet, holdout: Holdout) -> tuple[SeriesSet, SeriesSet]:
-        return pieces.held_out_ends(_filled(data), self.options, self._base_series())
-
-    def completed_from(
-        self, parent: Self, train: SeriesSet, valid: SeriesSet
-    ) -> ModelConfig[ForecastMetadata]:
-        """A series that goes on keeps its scale, and one value below 0 lifts its floor. Nothing
-        is kept of the parent's other series."""
-        facts = self.completed_config(train, valid).facts
-        for name in parent.base_tails.keys() & facts.habits.keys() & self.facts.habits.keys():
-            old = self.facts.habits[name]
-            floored = np.logical_and(old.floored, facts.habits[name].floored).tolist()
-            facts.habits[name] = old._replace(floored=floored)
-        floors = [facts.floored, *(habits.floored for habits in facts.habits.values())]
-        facts.floored = np.all(floors, 0).tolist()
-        stretches = [series for _, series in self._stretches(train, valid)]
-        facts.inputs = without_other_series(self.facts, stretches, self.options)
-        if not parent.base_tails:
-            values = [series.values[:, : len(self.options.target)] for series in stretches]
-            facts.scales = moments(np.concatenate(values))[1].tolist()
-            facts.naive_errors = lag_errors(values, self.options.season).tolist()
-        return self.config.with_metadata(facts)
-
-    def inherit(self, parent: Self, train: SeriesSet, valid: SeriesSet) -> None:
-        super().inherit(parent, train, valid)
-        self.base_tails = parent.base_tails
-
-    def inherited_state(self) -> dict[str, Tensor]:
-        tails = torch.frombuffer(bytearray(json.dumps(self.base_tails), "ascii"), dtype=torch.uint8)
-        return super().inherited_state() | {"earlier": tails}
-
-    def load_inherited_state(self, tensors: dict[str, Tensor]) -> None:
-        super().load_inherited_state(tensors)
-        if "earlier" in tensors:
-            tails = parse_json(tensors["earlier"].numpy().tobytes())
-            self.base_tails = converted(tails, dict[str, Tail])
-            dataclasses.replace(self.facts, base_tails=self.base_tails).check(self.options)
-
-    def _base_series(self) -> dict[str, Series]:
-        return {name: tail.series() for name, tail in self.base_tails.items()}
+    def record_series(self, train: SeriesSet, valid: SeriesSet) -> None:
+        """Stores each series' tail and statistics, which reach into the validation part."""
+        by_name: dict[str, list[Series]] = {}
+        for name, series in self.stretches(train, valid):
+            by_name.setdefault(name, []).append(series)
+        self.update(
+            tails={n: Tail.of(parts[-1], self.options.lookback) for n, parts in by_name.items()},
+            habits={name: self._habits_in(parts) for name, parts in by_name.items()},
+        )
 
     def job(self, train: SeriesSet, valid: SeriesSet) -> Job:
         held_out = self._held_out(train, valid)
-        return self._job(self.encode(train), lambda: self.validate(held_out))
+        return job_for(self, self.encode(train), lambda: self.validate(held_out))
 
     def encode(self, data: SeriesSet) -> Windows:
         return self._to_train_on(data, list(only_inputs(data, self.options).series.items()))
@@ -216,7 +133,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
             name in tails and len(tails[name].rows) == steps and series.start >= tails[name].start
             for name, series, _ in examples.stretches
         )
-        most = 1 / self.further_budget if lacks_rows else _MOST_EPOCHS
+        most = 1 / FINE_TUNING_BUDGET if lacks_rows else _MOST_EPOCHS
         return min(most, _DEFAULT_STEPS * self.options.batch_size / len(examples))
 
     def validate(self, examples: Windows) -> Validation:
@@ -250,7 +167,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
         backtest = self._backtest(held_out)
         for found in self._forecasts(held_out, held_out.sample(_VERDICT_WINDOWS)):
             backtest.add(found)
-        windows = self._to_train_on(train, self._stretches(train, valid))
+        windows = self._to_train_on(train, self.stretches(train, valid))
         epoch = functools.partial(self._last_epoch, windows, valid)
         refit(Job(self.network, epoch, self._keeping_widths(held_out), 1, self.average))
         return [
@@ -282,7 +199,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
         batches = np.array_split(chosen, -(-len(chosen) // self.options.batch_size))
         return Epoch.of(lambda own: windows.take(own).tensors(windows.unit(own)), batches)
 
-    def _stretches(self, train: SeriesSet, valid: SeriesSet) -> list[tuple[str, Series]]:
+    def stretches(self, train: SeriesSet, valid: SeriesSet) -> list[tuple[str, Series]]:
         parts = only_inputs(train, self.options), only_inputs(valid, self.options)
         return pieces.stretches(*parts, self.options.lookback)
 
@@ -428,7 +345,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
         return forecasts(self.network, windows, chosen, self.options, self.facts)
 
 
-def _filled(data: SeriesSet) -> SeriesSet:
+def without_blank_ends(data: SeriesSet) -> SeriesSet:
     """Without the blank rows at each series' end."""
     filled = {n: pieces.up_to_last_value(s, len(data.targets)) for n, s in data.series.items()}
     return data.with_series({name: own for name, own in filled.items() if len(own.values)})

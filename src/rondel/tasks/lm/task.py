@@ -1,7 +1,6 @@
 """The language model's network, and its training and scoring."""
 
 import codecs
-import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +22,7 @@ from rondel.tasks.shared.batches import integers
 from rondel.tasks.shared.defaults import with_defaults, work_budget
 from rondel.tasks.shared.layers import TaskNetwork, TokenHead, locked_dropout, recurrent
 from rondel.tasks.shared.sample_batch import Passage, Row, SampleBatch, row_length, share_of
-from rondel.tasks.splitting.holdout import Holdout
+from rondel.tasks.splitting.holdout import Holdout, SplitRule
 from rondel.tracing.structure import Tree
 from rondel.training.job import Epoch, Loss, Validation
 
@@ -74,8 +73,19 @@ class Text(NamedTuple):
     table: Tensor  # from those to the vocabulary's
 
 
+def _split(data: Corpus, options: Options, holdout: Holdout) -> tuple[Corpus, Corpus]:
+    _check_size(data, _LEAST_TOKENS)
+    return split_corpus(data, holdout)
+
+
+def _hashes(data: Corpus) -> Hashes:
+    passages = find_passages(data, fewest=1)
+    return passages.hashes if passages else np.empty(0, np.uint64)
+
+
 class LanguageModel(Task[Corpus, Text, NoMetadata]):
     metadata_type, options_type = NoMetadata, LanguageOptions
+    splitting = SplitRule(_split, _hashes)
     average, stepwise = False, True
     options: LanguageOptions
     network: Network
@@ -86,29 +96,12 @@ class LanguageModel(Task[Corpus, Text, NoMetadata]):
         self.network = Network(self.options, self.vocabulary)
 
     @classmethod
-    def split(cls, data: Corpus, options: Options, holdout: Holdout) -> tuple[Corpus, Corpus]:
-        _check_size(data, _LEAST_TOKENS)
-        return split_corpus(data, holdout)
-
-    @classmethod
-    def hashes(cls, data: Corpus) -> Hashes:
-        passages = find_passages(data, fewest=1)
-        return passages.hashes if passages else super().hashes(data)
-
-    @classmethod
     def design(cls, data: Corpus, options: Options) -> ModelConfig[NoMetadata]:
-        _check_size(data, _LEAST_TOKENS - _LEAST_TOKENS // 10)
-        vocabulary = _vocabulary(data)
+        check_training_part(data)
+        vocabulary = fit_vocabulary(data)
         defaults = _defaults(data, len(vocabulary), options)
         settled = LanguageOptions.of(with_defaults(options, **defaults))
-        return ModelConfig("lm", _filled_by(data, settled), NoMetadata(), {"tokens": vocabulary})
-
-    def vocabularies_of(self, data: Corpus) -> dict[str, Vocabulary]:
-        return {"tokens": _vocabulary(data)}
-
-    def grown(self, data: Corpus) -> ModelConfig[NoMetadata]:
-        _check_size(data, _LEAST_TOKENS - _LEAST_TOKENS // 10)
-        return dataclasses.replace(super().grown(data), options=_filled_by(data, self.options))
+        return ModelConfig("lm", filled_by(data, settled), NoMetadata(), {"tokens": vocabulary})
 
     def encode(self, data: Corpus) -> Text:
         return Text(torch.from_numpy(data.numbers), integers(self.vocabulary.encode(data.tokens)))
@@ -148,7 +141,7 @@ class LanguageModel(Task[Corpus, Text, NoMetadata]):
             tokens = examples.table[examples.numbers[places.clamp(0, size - 1)].long()]
             tokens[places < 0] = first
             batch = tokens[:-1], tokens[1:].masked_fill(places[1:] >= size, -1)
-            loss = self.network(self.placed(batch), state)
+            loss = self.network(self.network.placed(batch), state)
             total, state = total + loss.total.item(), loss.state
         return total / size
 
@@ -162,9 +155,6 @@ class LanguageModel(Task[Corpus, Text, NoMetadata]):
             "unknown": int(times[numbers == UNKNOWN].sum()),
             "baseline": {"method": "unigram", **_figures(unigram)},
         }
-
-    def _no_predictions(self, remedy: str = "use sample") -> RondelError:
-        return super()._no_predictions(remedy)
 
     def sample_batch(self, data: Corpus, steps: int) -> SampleBatch:
         if len(data) < 4:
@@ -191,6 +181,10 @@ def _figures(loss: float) -> Metrics:
     return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
 
 
+def check_training_part(data: Corpus) -> None:
+    _check_size(data, _LEAST_TOKENS - _LEAST_TOKENS // 10)
+
+
 def _check_size(data: Corpus, least: int) -> None:
     if len(data) < least:
         raise RondelError(
@@ -199,7 +193,7 @@ def _check_size(data: Corpus, least: int) -> None:
         )
 
 
-def _vocabulary(data: Corpus) -> Vocabulary:
+def fit_vocabulary(data: Corpus) -> Vocabulary:
     """A word of a single passage, such as a phone number, is not stored."""
     counts = data.counts()
     if data.kind == "byte":
@@ -213,7 +207,7 @@ def _vocabulary(data: Corpus) -> Vocabulary:
     return vocabulary
 
 
-def _filled_by(data: Corpus, options: LanguageOptions) -> LanguageOptions:
+def filled_by(data: Corpus, options: LanguageOptions) -> LanguageOptions:
     """With no more rows in a batch than the text has windows."""
     rows = max(1, min(options.batch_size, (len(data) - 1) // options.bptt))
     if rows != options.batch_size:

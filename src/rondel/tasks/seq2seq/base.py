@@ -7,7 +7,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -29,10 +29,9 @@ from rondel.tasks.base import Metrics, Task
 from rondel.tasks.seq2seq.decoder import STOP, Decoder, WritingOptions
 from rondel.tasks.seq2seq.search import search
 from rondel.tasks.shared.batches import Ragged, buckets, integers
-from rondel.tasks.shared.encoders import further_subwords
 from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.sample_batch import Row, SampleBatch, random_rows, rows_that_fit, share_of
-from rondel.tasks.splitting.holdout import Holdout, array_bytes, hashes_of, text_bytes
+from rondel.tasks.splitting.holdout import Holdout, SplitRule, array_bytes, hashes_of, text_bytes
 from rondel.training.job import Epoch, Validation
 
 DEFAULTS = {"cell": "gru", "beam": 4, "length_penalty": 1.0, "label_smoothing": 0.1}
@@ -75,13 +74,6 @@ def fit_side(examples: list[list[str]], richness: float) -> Vocabulary:
     return fit_subwords(examples, len(set(text)) + min(int(merges), 30_000), [END])
 
 
-def further_side(known: Vocabulary, examples: list[list[str]], richness: float) -> Vocabulary:
-    texts = list(itertools.chain.from_iterable(examples))
-    further = further_subwords(known, fit_side(examples, richness), texts)
-    further.counts[STOP] = len(texts)
-    return further
-
-
 def longest_in_tokens(texts: list[str], vocabulary: Vocabulary) -> int:
     return max(map(len, Subwords(vocabulary).encode(sorted(texts, key=len)[-100:])))
 
@@ -122,8 +114,22 @@ def _input_bytes(example: object) -> bytes:
     return text_bytes(example) if isinstance(example, str) else array_bytes(np.asarray(example))
 
 
+def _hashes(data: Pairs[Input]) -> Hashes:
+    return hashes_of(map(_input_bytes, data.inputs))
+
+
+def _split(
+    data: Pairs[Input], options: Options, holdout: Holdout
+) -> tuple[Pairs[Input], Pairs[Input]]:
+    train, held = holdout.split(_hashes(data), data.reading, most=1000)
+    if not held:
+        raise RondelError(f"{data.reading.name} has one distinct example, and training needs two")
+    return data.take(train), data.take(held)
+
+
 class Seq2Seq(Task[Pairs[Input], Encoded, Metadata]):
     options_type = WritingOptions
+    splitting = SplitRule(_split, _hashes)
     options: WritingOptions
     network: Decoder
 
@@ -134,32 +140,6 @@ class Seq2Seq(Task[Pairs[Input], Encoded, Metadata]):
     @abc.abstractmethod
     def inputs(self, given: Sequence[object]) -> Ragged:
         """What the network's `begin` reads."""
-
-    @classmethod
-    def split(
-        cls, data: Pairs[Input], options: Options, holdout: Holdout
-    ) -> tuple[Pairs[Input], Pairs[Input]]:
-        train, held = holdout.split(cls.hashes(data), data.reading, most=1000)
-        if not held:
-            raise RondelError(
-                f"{data.reading.name} has one distinct example, and training needs two"
-            )
-        return data.take(train), data.take(held)
-
-    @classmethod
-    def hashes(cls, data: Pairs[Input]) -> Hashes:
-        return hashes_of(map(_input_bytes, data.inputs))
-
-    def vocabularies_of(self, data: Pairs[Input]) -> dict[str, Vocabulary]:
-        return {"target": further_side(self.config.vocabularies["target"], data.references, 6)}
-
-    def grown(self, data: Pairs[Input]) -> ModelConfig[Metadata]:
-        config = super().grown(data)
-        commonest, longest = astuple(output_facts(data, config.vocabularies["target"]))
-        longest = max(longest, self.facts.longest_output)
-        return config.with_metadata(
-            replace(self.facts, commonest=commonest, longest_output=longest)
-        )
 
     def encode(self, data: Pairs[Input]) -> Encoded:
         most, targets = self.options.max_length, self.subwords.encode(data.texts)
@@ -179,7 +159,9 @@ class Seq2Seq(Task[Pairs[Input], Encoded, Metadata]):
     def validate(self, examples: Encoded) -> Validation:
         """The loss alone would stop a chat model while it still gives one reply to everything."""
         batches = map(examples.batch, buckets(examples.lengths, 128))
-        total = sum(self.network(self.placed(batch), None).total.item() for batch in batches)
+        total = sum(
+            self.network(self.network.placed(batch), None).total.item() for batch in batches
+        )
         loss, count = total / examples.targets.lengths.sum().item(), len(examples.inputs)
         chosen = np.arange(0, count, math.ceil(count / _SEARCHED))
         outputs = self.outputs(examples.inputs, chosen, beam=1)
@@ -194,7 +176,7 @@ class Seq2Seq(Task[Pairs[Input], Encoded, Metadata]):
             rows = chosen[part]
             usual = np.maximum(2 * inputs.lengths[rows], min(longest, self.options.max_length)) + 5
             limits = integers(np.full_like(usual, self.options.max_output or usual))
-            start = self.network.begin(*self.placed(inputs.pad(rows)))
+            start = self.network.begin(*self.network.placed(inputs.pad(rows)))
             numbers = search(self.network, *start, limits, beam, self.options.length_penalty)
             found |= zip(rows.tolist(), map(self.subwords.decode, numbers), strict=True)
         return list(found.values())

@@ -77,8 +77,8 @@ class Caption(Seq2Seq[Picture, CaptionMetadata]):
         options = with_defaults(options, **DEFAULTS | defaults)
         return ModelConfig("caption", options, facts, {"target": vocabulary}, encoder)
 
-    def initialise(self, data: Pairs[Picture]) -> None:
-        mean, scale = moments(self._vectors(data.inputs))
+    def initialise(self, train: Pairs[Picture], valid: Pairs[Picture]) -> None:
+        mean, scale = moments(self._vectors(train.inputs))
         self.network.mean.copy_(torch.from_numpy(mean))
         self.network.scale.copy_(torch.from_numpy(scale + 0.5 * scale.mean()))
 

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import cast
 
 import torch
@@ -24,7 +24,6 @@ from rondel.tasks.seq2seq.base import (
     OutputMetadata,
     Seq2Seq,
     fit_side,
-    further_side,
     longest_in_tokens,
     output_facts,
 )
@@ -122,17 +121,6 @@ class Translate(Seq2Seq[str, TranslateMetadata]):
         }
         return ModelConfig("translate", with_defaults(options, **DEFAULTS | defaults), facts, known)
 
-    def vocabularies_of(self, data: Pairs[str]) -> dict[str, Vocabulary]:
-        sources = [[text] for text in data.inputs]
-        source = further_side(self.config.vocabularies["source"], sources, 10)
-        return super().vocabularies_of(data) | {"source": source}
-
-    def grown(self, data: Pairs[str]) -> ModelConfig[TranslateMetadata]:
-        config = super().grown(data)
-        longest = longest_in_tokens(data.inputs, config.vocabularies["source"])
-        longest = max(longest, self.facts.longest_input)
-        return config.with_metadata(replace(config.facts, longest_input=longest))
-
     def inputs(self, given: Sequence[object]) -> Ragged:
         texts = [text for text in given if isinstance(text, str)]
         if len(texts) < len(given):
@@ -156,7 +144,9 @@ class Translate(Seq2Seq[str, TranslateMetadata]):
 
     def alignments(self, sample_batch: SampleBatch) -> list[Alignment]:
         """While the decoder is fed the true output, for the sentences nearest to 11 tokens."""
-        (sources, sizes), targets, lengths = batch = self.placed(cast(Batch, sample_batch.batch))
+        (sources, sizes), targets, lengths = batch = self.network.placed(
+            cast(Batch, sample_batch.batch)
+        )
         attention = self.network.teach(*batch).attention
         if attention is None:
             return []

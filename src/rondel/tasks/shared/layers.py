@@ -11,6 +11,7 @@ from rondel.nn.stack import Stack
 from rondel.options import ResolvedOptions
 from rondel.tasks.shared.custom_cell import Absent
 from rondel.tracing.structure import Tree
+from rondel.training.job import Tensors, on_device
 
 Layer = Stack | Stacked
 _BUILT_IN: dict[str, type[RNN | LSTM | GRU]] = {"rnn": RNN, "lstm": LSTM, "gru": GRU}
@@ -20,6 +21,10 @@ class TaskNetwork(nn.Module):
     """Its forward takes a batch and a state, and gives a `Loss`."""
 
     rnn: Layer  # the stack that the report looks into
+
+    def placed(self, batch: Tensors) -> Tensors:
+        """Returns the batch on this network's device."""
+        return on_device(batch, next(self.parameters()).device)
 
 
 class Committee(TaskNetwork):

@@ -1,14 +1,14 @@
 """Training, scoring and predicting numbers for each frame."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rondel.arrays import Flags, Floats, Hashes
+from rondel.arrays import Floats
 from rondel.data.output.panels import TracePanel
 from rondel.data.output.tables import Predictions, beside
 from rondel.data.readers.signals import Signals
@@ -27,10 +27,10 @@ from rondel.tasks.shared.recordings import FrameOptions, frame_sample_batch, rin
 from rondel.tasks.shared.sample_batch import SampleBatch
 from rondel.tasks.signals.network import Network, settling_weights
 from rondel.tasks.signals.sizes import default_epochs, settle_options
-from rondel.tasks.signals.split import split_by_means, split_signals
+from rondel.tasks.signals.split import split_signals
 from rondel.tasks.splitting.frame_hashes import sampled_hashes
 from rondel.tasks.splitting.frame_split import repeated_frames
-from rondel.tasks.splitting.holdout import Holdout
+from rondel.tasks.splitting.holdout import Holdout, SplitRule
 from rondel.training.job import Epoch, Validation
 
 _LEAST_PAST = 1024  # frames that settle a row's state before an epoch
@@ -48,8 +48,14 @@ class Recordings(NamedTuple):
     targets: Ragged  # the standardised labels, and then the frame's weight
 
 
+def _split(data: Signals, options: Options, holdout: Holdout) -> tuple[Signals, Signals]:
+    fit_scales(data.label_values(), data.reading)  # which refuses labels that never vary
+    return split_signals(data, holdout)
+
+
 class RegressFrames(Task[Signals, Recordings, SignalMetadata]):
     metadata_type, options_type = SignalMetadata, FrameOptions
+    splitting = SplitRule(_split, lambda data: sampled_hashes(data)[1], repeated_frames)
     plots = True
     options: FrameOptions
     network: Network
@@ -69,19 +75,6 @@ class RegressFrames(Task[Signals, Recordings, SignalMetadata]):
             raise FormatError("its options are not those of a model for frames")
 
     @classmethod
-    def split(cls, data: Signals, options: Options, holdout: Holdout) -> tuple[Signals, Signals]:
-        fit_scales(data.label_values(), data.reading)  # which refuses labels that never vary
-        return split_signals(data, holdout)
-
-    @classmethod
-    def hashes(cls, data: Signals) -> Hashes:
-        return sampled_hashes(data)[1]
-
-    @classmethod
-    def copies(cls, train: Signals, valid: Signals) -> Flags:
-        return repeated_frames(train, valid)
-
-    @classmethod
     def design(cls, data: Signals, options: Options) -> ModelConfig[SignalMetadata]:
         refuse_for_numbers(options, "texts", "tokens", "embedding", "max_length", "vectors")
         if options.pooling:
@@ -91,18 +84,10 @@ class RegressFrames(Task[Signals, Recordings, SignalMetadata]):
         facts = SignalMetadata(scales.mean, scales.scale, "frames", scaling)
         return ModelConfig("regress", settle_options(data, options), facts)
 
-    def initialise(self, data: Signals) -> None:
-        frames, targets = self.encode(data)
+    def initialise(self, train: Signals, valid: Signals) -> None:
+        frames, targets = self.encode(train)
         self.network.baseline.fit(frames, targets.values[:-1, :-1].astype(np.float64))
         self.network.spread_memories(self.options.bptt * (1 if self.options.bidirectional else 2))
-
-    def split_further(self, data: Signals, holdout: Holdout) -> tuple[Signals, Signals]:
-        if holdout.base.examples or holdout.procedure.random_split:
-            return split_signals(data, holdout)
-        return split_by_means(data, holdout, self.facts.scaling)
-
-    def grown(self, data: Signals) -> ModelConfig[SignalMetadata]:
-        return replace(self.config, options=self.options.within(data.size))
 
     def encode(self, data: Signals) -> Recordings:
         self.quantities.check_columns(data.reading)

@@ -1,13 +1,15 @@
 """Which examples are held out for validation: those that the model will not have seen."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from rondel.arrays import Flags, Floats, Floats32, Hashes, Integers
 from rondel.data.reading import Reading, counted
+from rondel.options import Options
 from rondel.store.bloom import BloomFilter
 from rondel.store.config import Procedure
 from rondel.store.vocabulary import example_key
@@ -20,6 +22,7 @@ NOTHING_UNSEEN = (
     "good; give --valid for true ones"
 )
 
+Part = TypeVar("Part")
 Split = tuple[list[int], list[int]]  # the examples to train on, and those to validate on
 
 
@@ -102,6 +105,25 @@ class Holdout:
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
             mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
         return mixed / 2.0**64
+
+
+def _no_hashes(data: object) -> Hashes:
+    return np.empty(0, np.uint64)
+
+
+@dataclass(frozen=True)
+class SplitRule(Generic[Part]):
+    """How a task's data is split, and how copies of its examples are recognised."""
+
+    split: Callable[[Part, Options, Holdout], tuple[Part, Part]]  # to train on, and to validate on
+    hashes: Callable[[Part], Hashes] = _no_hashes  # which copies of an example share
+    repeats: Callable[[Part, Part], Flags] | None = None  # `copies`, where hashes are too coarse
+
+    def copies(self, train: Part, valid: Part) -> Flags:
+        """Marks the examples of `valid` that are in `train` too."""
+        if self.repeats:
+            return self.repeats(train, valid)
+        return np.isin(self.hashes(valid), self.hashes(train))
 
 
 def copies_note(count: int, examples: str) -> str:

@@ -23,18 +23,15 @@ from rondel.store.schema import Count
 from rondel.store.vocabulary import normal
 from rondel.tasks.base import Metrics, Task
 from rondel.tasks.shared.batches import Ragged, integers
-from rondel.tasks.shared.forgetting import check_old_classes
 from rondel.tasks.shared.labels import (
     ClassCounts,
     Classes,
     mean_loss,
     selection_error,
     summed_loss,
-    with_classes_of,
 )
 from rondel.tasks.shared.metrics import label_figures, label_scores, span_f1, span_figures
-from rondel.tasks.splitting.holdout import first_copies
-from rondel.tasks.tag.crf import MOST_TAGS, Crf
+from rondel.tasks.tag.crf import Crf
 from rondel.tasks.tag.decoding import Tagging, penalties, viterbi
 from rondel.tasks.tag.entities import entity_table
 from rondel.tasks.tag.variation import Variation
@@ -96,22 +93,7 @@ class Tag(Task[Tagged[Input], Encoded, Metadata]):
             return Tagged(table.reading, "words", [], [], [], table)
         return super().read(source, labelled)
 
-    def read_further(self, source: Source) -> Tagged[Input]:
-        """In the model's scheme, so that only a new type brings new tags."""
-        data = self.read(source)
-        return dataclasses.replace(data, labels=self._in_own_scheme(data))
-
-    def check_further(self, data: Tagged[Input]) -> None:
-        distinct = data.take(first_copies(self.hashes(data))) if data.kind == "words" else data
-        outside = self.scheme.outside if self.scheme.marks_spans else None
-        check_old_classes(self.facts, data, distinct, outside)
-
-    def grown(self, data: Tagged[Input]) -> ModelConfig[Metadata]:
-        facts = with_classes_of(self.facts, data)
-        facts.crf = facts.crf and len(facts.classes) <= MOST_TAGS
-        return super().grown(data).with_metadata(facts)
-
-    def _in_own_scheme(self, data: Tagged[Input]) -> list[list[str | None]]:
+    def in_own_scheme(self, data: Tagged[Input]) -> list[list[str | None]]:
         theirs = self.scheme.of_file(data.labels)
         return [theirs.converted(tags, self.scheme) for tags in data.labels]
 
@@ -120,7 +102,7 @@ class Tag(Task[Tagged[Input], Encoded, Metadata]):
             raise RondelError(
                 f"this model tags {self.facts.kind}, and {data.reading.name} holds {data.kind}"
             )
-        return self.examples(data.inputs, self._in_own_scheme(data), data.features)
+        return self.examples(data.inputs, self.in_own_scheme(data), data.features)
 
     def job(self, train: Tagged[Input], valid: Tagged[Input]) -> Job:
         job = super().job(train, valid)
@@ -131,7 +113,7 @@ class Tag(Task[Tagged[Input], Encoded, Metadata]):
         )
         if not (self.facts.crf and sparse):
             return job
-        labels = self._in_own_scheme(train)
+        labels = self.in_own_scheme(train)
         # Pretrained vectors know something of a name, and nothing that helps of a random word.
         renames = not self.options.vectors
         variation = Variation(cast(list[list[str]], train.inputs), labels, self.scheme, renames)
@@ -192,7 +174,7 @@ class Tag(Task[Tagged[Input], Encoded, Metadata]):
         def words(part: Tagged[Input]) -> list[str]:
             return [normal(word).lower() for word in _flat(cast(list[list[str]], part.inputs))]
 
-        pairs = Counter(zip(words(train), _flat(self._in_own_scheme(train)), strict=True))
+        pairs = Counter(zip(words(train), _flat(self.in_own_scheme(train)), strict=True))
         tags = {word: tag for (word, tag), _ in reversed(pairs.most_common()) if tag}
         return (tags.get(word, self.classes.commonest) for word in words(data))
 

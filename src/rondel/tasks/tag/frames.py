@@ -1,6 +1,5 @@
 """Tagging numeric frames: a label for each row of a recording."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from rondel.arrays import Flags, Floats, Hashes
+from rondel.arrays import Floats
 from rondel.data.readers.examples import Tagged
 from rondel.data.reading import Known
 from rondel.data.text.spans import Tags, detect
@@ -31,7 +30,7 @@ from rondel.tasks.shared.recordings import (
 from rondel.tasks.shared.sample_batch import SampleBatch
 from rondel.tasks.splitting.frame_hashes import sampled_hashes
 from rondel.tasks.splitting.frame_split import MANY, FrameSplitter, repeated_frames
-from rondel.tasks.splitting.holdout import Holdout
+from rondel.tasks.splitting.holdout import Holdout, SplitRule
 from rondel.tasks.tag.base import Tag, TagMetadata
 from rondel.tracing.structure import Tree
 from rondel.training.job import Epoch, Loss
@@ -66,8 +65,19 @@ class Recordings(NamedTuple):
     targets: Ragged
 
 
+def _split(
+    data: Tagged[Floats], options: Options, holdout: Holdout
+) -> tuple[Tagged[Floats], Tagged[Floats]]:
+    if len(data) < MANY and data.size < 2 * len(data):
+        raise RondelError(
+            f"{data.reading.name} is too short: training needs two frames in each recording"
+        )
+    return FrameSplitter(data, np.ones(data.size, bool), holdout).in_time_order()
+
+
 class TagFrames(Tag[Floats, Recordings, FrameMetadata]):
     metadata_type, options_type = FrameMetadata, FrameOptions
+    splitting = SplitRule(_split, lambda data: sampled_hashes(data)[1], repeated_frames)
     options: FrameOptions
     network: Network
 
@@ -81,24 +91,6 @@ class TagFrames(Tag[Floats, Recordings, FrameMetadata]):
 
     def check(self) -> None:
         self.facts.scaling.check()
-
-    @classmethod
-    def split(
-        cls, data: Tagged[Floats], options: Options, holdout: Holdout
-    ) -> tuple[Tagged[Floats], Tagged[Floats]]:
-        if len(data) < MANY and data.size < 2 * len(data):
-            raise RondelError(
-                f"{data.reading.name} is too short: training needs two frames in each recording"
-            )
-        return FrameSplitter(data, np.ones(data.size, bool), holdout).in_time_order()
-
-    @classmethod
-    def hashes(cls, data: Tagged[Floats]) -> Hashes:
-        return sampled_hashes(data)[1]
-
-    @classmethod
-    def copies(cls, train: Tagged[Floats], valid: Tagged[Floats]) -> Flags:
-        return repeated_frames(train, valid)
 
     @classmethod
     def design(cls, data: Tagged[Floats], options: Options) -> ModelConfig[FrameMetadata]:
@@ -124,9 +116,6 @@ class TagFrames(Tag[Floats, Recordings, FrameMetadata]):
             scheme=detect(data.labels, bare_types=False),
         )
         return ModelConfig("tag", settled.within(data.size), facts)
-
-    def grown(self, data: Tagged[Floats]) -> ModelConfig[FrameMetadata]:
-        return dataclasses.replace(super().grown(data), options=self.options.within(data.size))
 
     def examples(
         self, inputs: Sequence[object], labels: Sequence[Tags], features: list[str] | None

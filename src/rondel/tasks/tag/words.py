@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from rondel.errors import RondelError
 from rondel.options import Options, ResolvedOptions
 from rondel.store.config import ModelConfig
 from rondel.store.token_table import table_in
-from rondel.store.vocabulary import UNKNOWN, Vocabulary, normal
+from rondel.store.vocabulary import Vocabulary, normal
 from rondel.tasks.shared.batches import Ragged, buckets, integers, live_steps
 from rondel.tasks.shared.defaults import with_defaults
 from rondel.tasks.shared.encoders import (
@@ -33,14 +33,13 @@ from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.labels import IGNORED, ClassHead, count_classes
 from rondel.tasks.shared.layers import TaskNetwork, last_state, locked_dropout, recurrent, run_layer
 from rondel.tasks.shared.sample_batch import LONGEST, Row, SampleBatch, rows_that_fit, share_of
-from rondel.tasks.splitting.holdout import Holdout, hashes_of, text_bytes
+from rondel.tasks.splitting.holdout import Holdout, SplitRule, hashes_of, text_bytes
 from rondel.tasks.tag.base import Tag, TagMetadata
 from rondel.tasks.tag.crf import Crf
 from rondel.tasks.tag.design import has_crf, word_defaults
 from rondel.tasks.tag.neighbours import (
     encode_neighbours,
     fit_neighbours,
-    further_neighbours,
     neighbour_traits,
 )
 from rondel.training.job import Epoch, Loss
@@ -155,8 +154,25 @@ class Sentences(NamedTuple):
         return self.traits[:, 0].numpy()[self.words.values[:-1].astype(np.int64)]
 
 
+def _hashes(data: Tagged[Words]) -> Hashes:
+    return hashes_of(text_bytes("".join(words)) for words in data.inputs)
+
+
+def _split(
+    data: Tagged[Words], options: Options, holdout: Holdout
+) -> tuple[Tagged[Words], Tagged[Words]]:
+    train, held = holdout.split(_hashes(data), data.reading)
+    if not held:
+        raise RondelError(
+            f"{data.reading.name} has one sentence, and training needs two; part them with "
+            "empty lines, or name their column with --group"
+        )
+    return data.take(train), data.take(held)
+
+
 class TagWords(Tag[Words, Sentences, TagMetadata]):
     metadata_type, options_type = TagMetadata, WordOptions
+    splitting = SplitRule(_split, _hashes)
     options: WordOptions
     network: Network
 
@@ -165,26 +181,10 @@ class TagWords(Tag[Words, Sentences, TagMetadata]):
         self.network = Network(self.options, self.facts, config.vocabularies)
 
     @classmethod
-    def split(
-        cls, data: Tagged[Words], options: Options, holdout: Holdout
-    ) -> tuple[Tagged[Words], Tagged[Words]]:
-        train, held = holdout.split(cls.hashes(data), data.reading)
-        if not held:
-            raise RondelError(
-                f"{data.reading.name} has one sentence, and training needs two; part them with "
-                "empty lines, or name their column with --group"
-            )
-        return data.take(train), data.take(held)
-
-    @classmethod
-    def hashes(cls, data: Tagged[Words]) -> Hashes:
-        return hashes_of(text_bytes("".join(words)) for words in data.inputs)
-
-    @classmethod
     def design(cls, data: Tagged[Words], options: Options) -> ModelConfig[TagMetadata]:
         counted, scheme = count_classes(data), detect(data.labels, bare_types=True)
         sentences = [list(map(normal, words)) for words in data.inputs]
-        vocabularies = _fit_words(sentences)
+        vocabularies = fit_words(sentences)
         vocabularies |= fit_neighbours(sentences, vocabularies["word"], scheme)
         add_vector_words(options, vocabularies)
         defaults = word_defaults(data, counted, scheme)
@@ -199,38 +199,13 @@ class TagWords(Tag[Words, Sentences, TagMetadata]):
         )
         return ModelConfig("tag", settled, facts, vocabularies)
 
-    def initialise(self, data: Tagged[Words]) -> None:
+    def initialise(self, train: Tagged[Words], valid: Tagged[Words]) -> None:
         words = self.config.vocabularies["word"]
         if path := word_file(self.options):
             self.network.embedding.take_vectors(path, words)
-        self._count_usual_tags(data)
+        self.count_usual_tags(train)
 
-    def as_parent(self, options: Options) -> Self:
-        """Leaves out the words that occurred once, if the vocabulary has them."""
-        known, weights = self.config.vocabularies, self.network.state_dict()
-        if RARE_WORDS in known:
-            return super().as_parent(options)
-        tokens, counts = np.array(known["word"].tokens, object), np.array(known["word"].counts)
-        once = (counts == 1) & np.array([len(token) > 1 for token in tokens])
-        counts[UNKNOWN] += once.sum()
-        words = Vocabulary("word", tokens[~once].tolist(), counts[~once].tolist())
-        rare = fit_rare_words(tokens[once, None].tolist(), words)
-        for name in ("embedding.table.weight", "usual"):  # whose first rows are the words'
-            weights[name] = weights[name][np.delete(np.arange(len(weights[name])), once.nonzero())]
-        vocabularies = {**known, "word": words, RARE_WORDS: rare}
-        base = type(self)(dataclasses.replace(self.config, vocabularies=vocabularies))
-        base.network.load_state_dict(weights)
-        return base.as_parent(options)
-
-    def vocabularies_of(self, data: Tagged[Words]) -> dict[str, Vocabulary]:
-        sentences = [list(map(normal, words)) for words in data.inputs]
-        return _fit_words(sentences) | further_neighbours(sentences, self.config.vocabularies)
-
-    def inherit(self, parent: Self, train: Tagged[Words], valid: Tagged[Words]) -> None:
-        self._count_usual_tags(train)  # of which those of the new words stay
-        super().inherit(parent, train, valid)
-
-    def _count_usual_tags(self, data: Tagged[Words]) -> None:
+    def count_usual_tags(self, data: Tagged[Words]) -> None:
         words = self.config.vocabularies["word"]
         examples = self.encode(data)
         tags = examples.targets.values[:-1]
@@ -272,7 +247,9 @@ class TagWords(Tag[Words, Sentences, TagMetadata]):
     def log_probabilities(self, examples: Sentences) -> Iterator[tuple[int, Tensor]]:
         lengths = examples.words.lengths
         for rows in buckets(lengths, 256):
-            logs = self.network.scores(self.placed(examples.batch(rows))).log_softmax(-1).cpu()
+            logs = (
+                self.network.scores(self.network.placed(examples.batch(rows))).log_softmax(-1).cpu()
+            )
             yield from ((row, logs[: lengths[row], i]) for i, row in enumerate(rows.tolist()))
 
     def usual_tags(self, examples: Sentences) -> list[int]:
@@ -305,7 +282,7 @@ class TagWords(Tag[Words, Sentences, TagMetadata]):
         return self.examples(texts, [], None).batch(np.arange(len(texts)))._asdict()
 
 
-def _fit_words(sentences: list[Words]) -> dict[str, Vocabulary]:
+def fit_words(sentences: list[Words]) -> dict[str, Vocabulary]:
     spelt = [_letters(word) for words in sentences for word in words]
     known = fit_traits(sentences, _WORD, least=1) | fit_traits(spelt, _LETTER, least=2)
     return known | {RARE_WORDS: fit_rare_words(sentences, known["word"])}

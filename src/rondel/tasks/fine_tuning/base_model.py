@@ -17,10 +17,11 @@ from rondel.store.config import Origin, Procedure, without_folders
 from rondel.store.files import checksum
 from rondel.store.folder import RESUME, Folder
 from rondel.tasks import AnyTask, stored_task
-from rondel.tasks.guess_learnt import guess_learnt
+from rondel.tasks.fine_tuning.forgetting import counts_in, keeping_classes, some_classes
+from rondel.tasks.fine_tuning.guess_learnt import guess_learnt
+from rondel.tasks.fine_tuning.tuners import AnyTuner, tuner_for
 from rondel.tasks.shared.custom_cell import StoredForm, find_cell
 from rondel.tasks.shared.defaults import with_defaults
-from rondel.tasks.shared.forgetting import counts_in, keeping_classes, some_classes
 from rondel.tasks.shared.labels import ClassCounts
 from rondel.training.checkpoint import stored_group, weights_of
 
@@ -41,8 +42,8 @@ class BaseModel(NamedTuple):
             return True
         return _checksum(self._opened()) == origin.checksum
 
-    def for_child(self, name: str, given: Options) -> AnyTask:
-        """A copy on the CPU, whose config has the child's options and origin."""
+    def tuner(self, name: str, given: Options) -> AnyTuner:
+        """Returns the tuner of a copy on the CPU, which has the new model's options and origin."""
         task = self._opened()
         if task.config.task != name:
             raise RondelError(f"--from: that is a model for {task.config.task}, not for {name}")
@@ -63,7 +64,9 @@ class BaseModel(NamedTuple):
             raise RondelError(
                 f"--from: {what} has other weights than it was trained with"
             ) from None
-        return parent.as_parent(options)
+        tuner = tuner_for(parent)
+        tuner.prepare()
+        return tuner
 
     def learnt(self, data: Data) -> BloomFilter:
         """Returns a filter that matches those of these examples that the model has learnt."""
@@ -148,7 +151,7 @@ def _options(parent: AnyTask, given: Options) -> Options:
         raise RondelError(f"--label: the model of --from predicts {_shown(before.label)}")
     kept = before.but(minutes=None, epochs=None, precision=None, exact_groups=False)
     # The rate falls once, and not again with each generation.
-    kept = kept.but(lr=before.lr * (1 if parent.config.parent else parent.further_rate))
+    kept = kept.but(lr=before.lr * (1 if parent.config.parent else tuner_for(parent).rate))
     if given.optimizer not in (None, before.optimizer):
         kept = kept.but(lr=None, weight_decay=None)
     options = with_defaults(kept.but(**changes), lr=_RATE)

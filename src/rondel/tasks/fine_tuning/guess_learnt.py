@@ -46,7 +46,7 @@ def guess_learnt(base: AnyTask, history: History, data: Data) -> Hashes:
         return _passages(base.config.vocabularies["tokens"], data)
     if not isinstance(data, Examples | Pairs) or data.kind == "frames":
         return np.empty(0, np.uint64)
-    hashes = base.hashes(data)
+    hashes = base.splitting.hashes(data)
     if not (features := _features(base, data)):
         data.reading.notes.append(_NOTE)
         return hashes[_first_examples(base, history, data)]

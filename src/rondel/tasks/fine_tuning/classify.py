@@ -1,0 +1,105 @@
+"""Fine-tuning the models that give one answer for each example."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+from rondel.data.readers.examples import Examples, Input, LabelSet
+from rondel.data.tables.source import Source
+from rondel.store.config import ModelConfig
+from rondel.store.vocabulary import Vocabulary
+from rondel.tasks.base import AnyTask
+from rondel.tasks.classify.base import Label, split_examples
+from rondel.tasks.classify.classes import ChoosingClass, ClassifyMetadata
+from rondel.tasks.classify.label_sets import (
+    ChoosingSet,
+    SetMetadata,
+    Sets,
+    check_size,
+    count_labels,
+    label_columns,
+    not_knowing,
+    rarest_labels,
+)
+from rondel.tasks.classify.series import SeriesMetadata
+from rondel.tasks.classify.texts import ReadingTexts
+from rondel.tasks.fine_tuning.forgetting import check_new_labels, check_old_classes
+from rondel.tasks.fine_tuning.tuner import Tuner
+from rondel.tasks.shared import encoders
+from rondel.tasks.shared.labels import ClassCounts, with_classes, with_classes_of
+from rondel.tasks.splitting.holdout import Holdout, first_copies
+
+Tuned = TypeVar("Tuned", bound=AnyTask)
+
+
+class ExampleTuner(Tuner[Tuned, Examples[Input, Label]]):
+    def strata(self, data: Examples[Input, Label]) -> Sequence[str] | None:
+        """Returns each example's kind. Both parts of a split are to have every kind."""
+        return None
+
+    def split(
+        self, data: Examples[Input, Label], holdout: Holdout
+    ) -> tuple[Examples[Input, Label], Examples[Input, Label]]:
+        return split_examples(data, self.task.options, holdout, self.strata(data))
+
+    def vocabularies(self, data: Examples[Input, Label]) -> dict[str, Vocabulary]:
+        if self.task.facts.scaling:
+            return {}
+        texts, options = list(map(str, data.inputs)), encoders.TextOptions.of(self.task.options)
+        return encoders.further_texts(texts, options, self.task.config.vocabularies)
+
+    def initialise(
+        self, tuned: Tuned, train: Examples[Input, Label], valid: Examples[Input, Label]
+    ) -> None:
+        base = self.task
+        if isinstance(base, ReadingTexts) and isinstance(tuned, ReadingTexts) and base.linear:
+            tuned.add_linear_path(train, base.shared_ngrams())
+        super().initialise(tuned, train, valid)
+
+
+class ClassTuner(ExampleTuner[ChoosingClass[ClassifyMetadata], str]):
+    def strata(self, data: Examples[Input, str]) -> Sequence[str]:
+        return data.labels
+
+    def check(self, data: Examples[Input, str]) -> None:
+        counts, learnt = self.task.facts.counts, self.task.config.learnt
+        share = min(learnt.examples / sum(counts), 1) if learnt else 1  # that were distinct
+        base = ClassCounts(self.task.facts.classes, [math.ceil(share * count) for count in counts])
+        check_old_classes(base, data, data.take(first_copies(self.task.splitting.hashes(data))))
+
+    def design(self, data: Examples[Input, str]) -> ModelConfig[object]:
+        facts = with_classes_of(self.task.facts, data)
+        if isinstance(facts, SeriesMetadata):
+            facts.neighbours = None  # which are the base model's examples
+        return super().design(data).with_metadata(facts)
+
+
+class SetTuner(ExampleTuner[ChoosingSet[SetMetadata], LabelSet]):
+    def strata(self, data: Sets) -> Sequence[str]:
+        return rarest_labels(data)
+
+    def read(self, source: Source) -> Sets:
+        """A class that no cell names would be learnt as one that never occurs."""
+        data = self.task.read(source)
+        named = set(self.task.classes.respelt(list(data.class_counts())))
+        return (
+            data
+            if label_columns(data)
+            else not_knowing(data, sorted({*self.task.classes.names} - named))
+        )
+
+    def check(self, data: Sets) -> None:
+        check_new_labels(
+            self.task.facts,
+            self.task.facts.examples,
+            data.take(first_copies(self.task.splitting.hashes(data))),
+        )
+
+    def design(self, data: Sets) -> ModelConfig[object]:
+        facts = with_classes(self.task.facts, count_labels(data, least=1))
+        check_size(facts.classes, data)
+        facts.examples += len(data)
+        facts.at_least_one &= all(own.names for own in data.labels) or bool(
+            self.task.without_column(data)
+        )
+        return super().design(data).with_metadata(facts)
