@@ -212,11 +212,12 @@ class Model:
 
     def probe(self, data: Source, **options: object) -> "Probe":
         """The diagnostics of `network.rnn`, with the task's own loss on a sample of the data."""
-        from rondel.diagnostics.sample_batches import probe_of, steps_to_inspect
+        from rondel.diagnostics.task_probe import probe_of, steps_to_inspect
+        from rondel.diagnostics.task_samples import sample_batch
 
         with self._using(options) as task:
             return probe_of(
-                task, task.sample_batch(_read(task, data), steps_to_inspect(task, wide=False))
+                task, sample_batch(task, _read(task, data), steps_to_inspect(task, wide=False))
             )
 
     def onnx_inputs(self, texts: "Iterable[object] | Path | DataFrame") -> Arrays:

@@ -17,7 +17,8 @@ from rondel.diagnostics.page.render import Inside, render
 from rondel.diagnostics.page.viewer import viewer
 from rondel.diagnostics.results import results_of
 from rondel.diagnostics.results.scores import headline
-from rondel.diagnostics.sample_batches import masks_of, probe_of, steps_to_inspect
+from rondel.diagnostics.task_probe import masks_of, probe_of, steps_to_inspect
+from rondel.diagnostics.task_samples import alignments, sample_batch
 from rondel.diagnostics.units import find_units
 from rondel.errors import RondelError
 from rondel.store.folder import History
@@ -54,10 +55,10 @@ def check_replaceable(path: Path) -> Path:
 
 
 def make_report(task: AnyTask, data: Data, history: History, pattern: str | None) -> Report:
-    options, wide = task.options, task.sample_batch(data, steps_to_inspect(task, wide=True))
+    options, wide = task.options, sample_batch(task, data, steps_to_inspect(task, wide=True))
     masks = masks_of(wide, pattern)
     activity = probe_of(task, wide).activity()
-    probe = probe_of(task, task.sample_batch(data, steps_to_inspect(task, wide=False)))
+    probe = probe_of(task, sample_batch(task, data, steps_to_inspect(task, wide=False)))
     flow, steps = probe.gradient_flow(), len(activity.live)
     ways = [" forwards", " backwards"] if task.network.rnn.bidirectional else [""]
     names = [f"layer {layer + 1}{way}" for layer in range(options.layers) for way in ways]
@@ -105,7 +106,7 @@ def make_report(task: AnyTask, data: Data, history: History, pattern: str | None
         learning_charts(task, history),
         gradient_charts(figures, activity.memory, options.bptt),
         viewer(figures, wide, list(task.known().features), masks, activity),
-        task.alignments(wide),
+        alignments(task, wide),
     )
     page = render(name, figures, results, notes, inside)
     return Report(dict(figures), page)

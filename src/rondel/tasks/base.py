@@ -1,8 +1,9 @@
 """What every task supplies. The loop, saving and the commands are shared.
 
 A new task subclasses `Task`, and has an entry in `rondel.task_list`. It builds a network, names a
-`SplitRule`, and writes the six abstract methods; the others have defaults. To grow its
-vocabularies under `--from`, it has an entry in `tasks.fine_tuning.tuners` too.
+`SplitRule`, and writes the six abstract methods; the others have defaults. Two things are
+optional, and have a table of their own: growing its vocabularies under `--from`, in
+`tasks.fine_tuning.tuners`, and a sample for the report, in `diagnostics.task_samples`.
 """
 
 import abc
@@ -22,7 +23,6 @@ from rondel.options import Options, ResolvedOptions
 from rondel.store.config import ModelConfig
 from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.layers import TaskNetwork
-from rondel.tasks.shared.sample_batch import Alignment, SampleBatch
 from rondel.tasks.splitting.holdout import SplitRule
 from rondel.training.job import Epoch, Job, Validation
 
@@ -131,15 +131,7 @@ class Task(abc.ABC, Generic[Data, Encoded, Metadata]):
         """Yields one line for each line, as soon as it comes."""
         return (str(self.answer([line])[0]) for line in lines)
 
-    # The report and export
-
-    @abc.abstractmethod
-    def sample_batch(self, data: Data, steps: int) -> SampleBatch:
-        """One batch of about so many steps in all, for the report."""
-
-    def alignments(self, sample_batch: SampleBatch) -> list[Alignment]:
-        """Where its attention looks, for a few of the specimen's rows."""
-        return []
+    # Export
 
     def graph(self) -> Graph:
         """The network as `to_onnx` writes it."""

@@ -14,7 +14,7 @@ from rondel.diagnostics.figures import ReportFigures
 from rondel.diagnostics.findings import TRACKED, tracking_units
 from rondel.diagnostics.results import scores
 from rondel.diagnostics.results.parts import Results
-from rondel.tasks.shared.sample_batch import Alignment
+from rondel.diagnostics.sample_batch import Alignment
 
 _HANGUL = re.compile("[ㄱ-ㆎ가-힣]")
 

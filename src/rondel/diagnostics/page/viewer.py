@@ -6,7 +6,7 @@ import numpy as np
 
 from rondel.diagnostics.activity import Activity, Array, is_sigmoid
 from rondel.diagnostics.figures import ReportFigures
-from rondel.tasks.shared.sample_batch import Row, SampleBatch
+from rondel.diagnostics.sample_batch import Row, SampleBatch
 
 _MOST_VALUES = 4_000_000  # of a byte each, which keeps the file under 8 MB
 _STEPS_SHOWN, _MOST_TEXTS, _MOST_SERIES = 1600, 24, 6

@@ -25,11 +25,11 @@ from rondel.diagnostics.results.parts import (
     shortened,
 )
 from rondel.diagnostics.results.sampling import chosen_within
+from rondel.diagnostics.sample_batch import share_of
 from rondel.tasks.classify.classes import ChoosingClass, ClassifyMetadata
 from rondel.tasks.classify.label_sets import ChoosingSet, SetMetadata
 from rondel.tasks.classify.numbers import Regress
 from rondel.tasks.classify.texts import ReadingTexts
-from rondel.tasks.shared.sample_batch import share_of
 
 Label = TypeVar("Label")
 

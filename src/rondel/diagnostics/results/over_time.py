@@ -18,8 +18,8 @@ from rondel.diagnostics.drawing import Picture, picture
 from rondel.diagnostics.results.examples import scatters
 from rondel.diagnostics.results.parts import Results, shortened
 from rondel.diagnostics.results.sampling import chosen_within
+from rondel.diagnostics.sample_batch import share_of
 from rondel.tasks.forecast.task import Forecast
-from rondel.tasks.shared.sample_batch import share_of
 from rondel.tasks.signals.task import RegressFrames
 from rondel.tasks.tag.frames import TagFrames
 

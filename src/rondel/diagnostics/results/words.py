@@ -8,7 +8,7 @@ from rondel.data.text.splitting import are_characters
 from rondel.diagnostics.figures import Example
 from rondel.diagnostics.results.parts import SHOWN, Case, Piece, Results, as_percent, plain
 from rondel.diagnostics.results.sampling import chosen_within
-from rondel.tasks.shared.sample_batch import share_of
+from rondel.diagnostics.sample_batch import share_of
 from rondel.tasks.tag.words import TagWords, Words
 
 _MOST_SENTENCES, _MOST_WORDS = 5000, 100_000

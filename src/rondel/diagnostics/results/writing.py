@@ -13,13 +13,13 @@ from rondel.data.reading import counted
 from rondel.diagnostics.figures import Example
 from rondel.diagnostics.results.parts import SHOWN, Case, Piece, Results, plain
 from rondel.diagnostics.results.sampling import chosen_within
+from rondel.diagnostics.sample_batch import random_rows, share_of
 from rondel.errors import RondelWarning
 from rondel.runtime.sampler import Sampler, generate
 from rondel.store.vocabulary import END
 from rondel.tasks.lm.task import LanguageModel
 from rondel.tasks.seq2seq.base import OutputMetadata, Seq2Seq
 from rondel.tasks.shared.custom_cell import StoredForm
-from rondel.tasks.shared.sample_batch import random_rows, share_of
 
 _MOST_OUTPUTS, _MOST_CHARACTERS = 300, 40_000  # of their references
 _MOST_TOKENS = {"char": 200_000, "byte": 200_000, "word": 40_000}

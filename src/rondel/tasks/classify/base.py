@@ -28,14 +28,6 @@ from rondel.tasks.shared.encoders import TextEncoder
 from rondel.tasks.shared.graph import ROWS, STEPS, Graph, example_frames, full_lengths, scaled
 from rondel.tasks.shared.layers import Head
 from rondel.tasks.shared.quantities import as_line
-from rondel.tasks.shared.sample_batch import (
-    LONGEST,
-    Row,
-    SampleBatch,
-    random_rows,
-    rows_that_fit,
-    share_of,
-)
 from rondel.tasks.splitting.holdout import Holdout, array_bytes, hashes_of, text_bytes
 from rondel.training.job import Epoch, Job, Validation
 
@@ -170,27 +162,6 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Metadata]):
         if not (isinstance(line, str) and (scaling := self.facts.scaling)):
             return line
         return [encoders.parse_frame(scaling, frame) for frame in line.split(";")]
-
-    def sample_batch(self, data: Examples[Input, Label], steps: int) -> SampleBatch:
-        return self.sample_batch_of_rows(data, steps, LONGEST)
-
-    def sample_batch_of_rows(
-        self, data: Examples[Input, Label], steps: int, longest: int
-    ) -> SampleBatch:
-        part = data.take(random_rows(len(data), 2000))
-        encoded = self.encode(part)
-        chosen = rows_that_fit(encoded.inputs.lengths, steps)
-        x, lengths = encoded.inputs.pad(chosen)
-        x, lengths = x[:longest], lengths.clamp(max=longest)
-        rows = []
-        for i, (row, length) in enumerate(zip(chosen, lengths.tolist(), strict=True)):
-            title = f"label {part.labels[row]}"
-            if isinstance(self.encoder, TextEncoder):
-                rows.append(Row(title, self.encoder.tokens(str(part.inputs[row]))[:length]))
-            else:
-                rows.append(Row(title, series=x[:length, i].numpy()))
-        batch = x, lengths, encoded.targets[chosen]
-        return SampleBatch(batch, rows, share_of(len(rows), len(data), "example"))
 
     def graph_of_outputs(self) -> Graph:
         """With the network's bare outputs."""

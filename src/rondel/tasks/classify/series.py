@@ -17,7 +17,7 @@ from rondel.tasks.classify.classes import ChoosingClass, ClassifyMetadata
 from rondel.tasks.classify.neighbours import StoredNeighbours, typical_steps
 from rondel.tasks.classify.network import WholeReader
 from rondel.tasks.classify.shapes import ShapeNetwork, Shapes
-from rondel.tasks.shared.sample_batch import SampleBatch, rows_that_fit
+from rondel.tasks.shared.batches import rows_that_fit
 from rondel.training.job import Job, Validation
 
 Series = Examples[Input, str]
@@ -26,7 +26,7 @@ Size = Annotated[int, msgspec.Meta(ge=1, le=neighbours.MOST_VALUES)]
 _SMALL_SET = 5000  # examples
 _FEWEST_TO_CHOOSE_BY = 100  # validation examples; by fewer, the choice of weights would be luck
 _STEPS, _FEWEST_EPOCHS = 500, 30
-_SAMPLE_STEPS = 1 << 16
+SAMPLE_STEPS = 1 << 16
 
 
 @dataclass
@@ -75,7 +75,7 @@ class ClassifySeries(ChoosingClass[SeriesMetadata]):
     def initialise(self, train: Series, valid: Series) -> None:
         if isinstance(self.network, ShapeNetwork):
             inputs = self.inputs(train.inputs, train.features)
-            self.network.time_scales.fit(*inputs.pad(rows_that_fit(inputs.lengths, _SAMPLE_STEPS)))
+            self.network.time_scales.fit(*inputs.pad(rows_that_fit(inputs.lengths, SAMPLE_STEPS)))
 
     def default_epochs(self, examples: Encoded[str]) -> float:
         if not self.facts.shapes:
@@ -101,8 +101,3 @@ class ClassifySeries(ChoosingClass[SeriesMetadata]):
             metrics = self._neighbours.metrics(sequences, data.labels, self.classes)
             figures["nearest_neighbour"] = metrics
         return figures
-
-    def sample_batch(self, data: Series, steps: int) -> SampleBatch:
-        if not self.facts.shapes:
-            return super().sample_batch(data, steps)
-        return self.sample_batch_of_rows(data, steps, _SAMPLE_STEPS)._replace(step="segment")

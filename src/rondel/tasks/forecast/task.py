@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rondel.arrays import Flags, Integers
-from rondel.data.output.forecasts import Bands, backtest_rows, forecast_rows, title_of
+from rondel.data.output.forecasts import Bands, backtest_rows, forecast_rows
 from rondel.data.output.tables import Predictions
 from rondel.data.readers.series import Series, SeriesSet, read_future
 from rondel.data.reading import Known
@@ -45,7 +45,6 @@ from rondel.tasks.forecast.network import Forecaster, Network
 from rondel.tasks.forecast.scoring import Backtest
 from rondel.tasks.forecast.windows import Piece, Windows
 from rondel.tasks.shared.graph import Graph
-from rondel.tasks.shared.sample_batch import Row, SampleBatch, rows_that_fit, share_of
 from rondel.tasks.splitting.holdout import Holdout, SplitRule
 from rondel.training.job import Epoch, Job, Validation
 
@@ -213,7 +212,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
 
     def _held_out(self, train: SeriesSet, valid: SeriesSet) -> Windows:
         context = only_inputs(train, self.options).series
-        return self._to_score(only_inputs(valid, self.options), context, full=False)
+        return self.windows_to_score(only_inputs(valid, self.options), context, full=False)
 
     # A trained model
 
@@ -242,7 +241,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
         return pieces.with_future(data, given, self.options)
 
     def predict(self, data: SeriesSet) -> Predictions:
-        ahead = pieces.to_forecast(data, self._tails(), self.options)
+        ahead = pieces.to_forecast(data, self.tails(), self.options)
         pieces.check_future(data, ahead, self.options.horizon)
         windows = self._windows(data, ahead, ahead=True)
         if len(windows) < len(ahead) * len(data.targets):
@@ -255,26 +254,11 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
         )
         return forecast_rows(_as_set(data, ahead), bands, self.options.season)
 
-    def sample_batch(self, data: SeriesSet, steps: int) -> SampleBatch:
-        windows, segment = self._to_score(data, self._tails(), full=False), self.facts.segment
-        chosen = rows_that_fit(np.full(len(windows), -(-self.options.lookback // segment)), steps)
-        taken, rows = windows.take(chosen), []
-        batch = taken.tensors(windows.unit(chosen))
-        padding = [(0, 0), (-self.options.lookback % segment, 0)]  # of the first segment
-        pasts = np.pad(taken.past, padding, constant_values=np.nan)
-        for window, past in zip(chosen, pasts, strict=True):
-            name, target = windows.names[windows.pieces[window]], windows.targets[window]
-            title = title_of(data, name, target)
-            times = data.local_times(windows.origins[window] + np.arange(-len(past), 0))
-            rows.append(Row(title, series=past[:, None], times=times, unit=data.targets[target]))
-        step = f"{segment}-row segment" if segment > 1 else "step"
-        return SampleBatch(batch, rows, share_of(len(rows), len(windows), "window"), step=step)
-
     def graph(self) -> Graph:
         return forecast_graph(self.network, self.options, self.facts)
 
     def graph_inputs_of(self, data: SeriesSet) -> dict[str, Tensor]:
-        ahead = pieces.to_forecast(data, self._tails(), self.options)
+        ahead = pieces.to_forecast(data, self.tails(), self.options)
         pieces.check_future(data, ahead, self.options.horizon)
         raw = dataclasses.replace(self.facts, inputs=[Input()] * len(input_names(self.options)))
         windows = Windows(data, ahead, self.options, raw, ahead=True)
@@ -295,13 +279,13 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
             inputs["floored"] = torch.tensor(floored).flatten()
         return inputs
 
-    def _tails(self) -> dict[str, Series]:
+    def tails(self) -> dict[str, Series]:
         return {name: tail.series() for name, tail in self.facts.tails.items()}
 
     def _windows(self, data: SeriesSet, own: list[Piece], ahead: bool = False) -> Windows:
         return Windows(data, own, self.options, self.facts, ahead)
 
-    def _to_score(self, data: SeriesSet, context: pieces.Context, full: bool) -> Windows:
+    def windows_to_score(self, data: SeriesSet, context: pieces.Context, full: bool) -> Windows:
         if not len(
             windows := self._windows(data, pieces.to_score(data, context, self.options, full))
         ):
@@ -315,7 +299,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
         self, data: SeriesSet, keep: Callable[[Bands], None]
     ) -> tuple[Metrics, SeriesSet]:
         """Also gives the data with the context that it goes on from."""
-        windows = self._to_score(data, self._tails(), full=True)
+        windows = self.windows_to_score(data, self.tails(), full=True)
         backtest = self._backtest(windows)
         for found in self._forecasts(windows, np.arange(len(windows))):
             backtest.add(found)

@@ -1,8 +1,6 @@
 """The language model's network, and its training and scoring."""
 
-import codecs
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rondel.arrays import Hashes, Integers
+from rondel.arrays import Hashes
 from rondel.data.readers.corpus import NOUNS, Corpus
 from rondel.errors import RondelError
 from rondel.options import Options, ResolvedOptions
@@ -21,7 +19,6 @@ from rondel.tasks.lm.passages import count_passages, find_passages, split_corpus
 from rondel.tasks.shared.batches import integers
 from rondel.tasks.shared.defaults import with_defaults, work_budget
 from rondel.tasks.shared.layers import TaskNetwork, TokenHead, locked_dropout, recurrent
-from rondel.tasks.shared.sample_batch import Passage, Row, SampleBatch, row_length, share_of
 from rondel.tasks.splitting.holdout import Holdout, SplitRule
 from rondel.tracing.structure import Tree
 from rondel.training.job import Epoch, Loss, Validation
@@ -29,7 +26,6 @@ from rondel.training.job import Epoch, Loss, Validation
 _LEAST_TOKENS = 20
 _MOST_WORDS = 30_000
 _SCORING_WINDOW = 128
-_MOST_INSPECTED = 6_000_000  # tokens, from which the report's rows are drawn
 
 
 class LanguageOptions(ResolvedOptions):
@@ -156,26 +152,6 @@ class LanguageModel(Task[Corpus, Text, NoMetadata]):
             "baseline": {"method": "unigram", **_figures(unigram)},
         }
 
-    def sample_batch(self, data: Corpus, steps: int) -> SampleBatch:
-        if len(data) < 4:
-            raise RondelError(f"{data.reading.name} is too short to inspect")
-        numbers = np.array(data.numbers[:_MOST_INSPECTED], np.int64)
-        length = min(row_length(steps // 16, self.options.bptt), len(numbers) - 1)
-        count = max(min(steps // length, (len(numbers) - 1) // length), 1)
-        places = _row_starts(data, numbers, count, length) + np.arange(length + 1)[:, None]
-        known = integers(self.vocabulary.encode(data.tokens))[numbers[places]]
-
-        words = data.kind == "word"
-        spaced = [" " + token if words and token != END else token for token in data.tokens]
-        tokens = np.array(spaced, object)[numbers]
-        shown = _from_bytes if data.kind == "byte" else list
-        rows = [Row(f"from token {row[0]:,}", shown(tokens[row].tolist())) for row in places[:-1].T]
-        source = share_of(count * length + 1, len(data), "token")
-        if len(data) > _MOST_INSPECTED:
-            source += f", drawn from the first {_MOST_INSPECTED:,}"
-        passage = Passage(tokens.tolist() if words else "".join(tokens), places[:-1])
-        return SampleBatch((known[:-1], known[1:]), rows, source, passage)
-
 
 def _figures(loss: float) -> Metrics:
     return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
@@ -244,19 +220,3 @@ def _defaults(data: Corpus, tokens: int, options: Options) -> dict[str, float]:
         "lr": round(0.008 * min(256 / hidden, 1) ** 0.5 * (0.7 if words else 1), 4),
         "weight_decay": 0.1,
     }
-
-
-def _row_starts(data: Corpus, numbers: Integers, count: int, length: int) -> Integers:
-    """Evenly spread, and moved back to the start of a line where there is room."""
-    starts = np.linspace(0, len(numbers) - 1 - length, count).astype(np.int64)
-    if END not in data.tokens or count * length >= len(numbers) // 2:
-        return starts
-    lines = np.append(0, np.flatnonzero(numbers == data.tokens.index(END)) + 1)
-    before = lines[lines.searchsorted(starts, "right") - 1]
-    return np.where(starts - before < length, before, starts)
-
-
-def _from_bytes(tokens: Sequence[str]) -> list[str]:
-    """A character stands at its last byte."""
-    decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-    return [decode(token.encode("latin-1")) for token in tokens]

@@ -19,7 +19,7 @@ from torch import Tensor
 from rondel.arrays import Hashes, Integers
 from rondel.data.output.tables import Predictions, beside
 from rondel.data.readers.pairs import Pairs
-from rondel.data.text.subwords import SPACE, Subwords, fit_subwords
+from rondel.data.text.subwords import Subwords, fit_subwords
 from rondel.errors import RondelError, RondelWarning
 from rondel.options import Options
 from rondel.store.config import ModelConfig
@@ -30,7 +30,6 @@ from rondel.tasks.seq2seq.decoder import STOP, Decoder, WritingOptions
 from rondel.tasks.seq2seq.search import search
 from rondel.tasks.shared.batches import Ragged, buckets, integers
 from rondel.tasks.shared.graph import Graph
-from rondel.tasks.shared.sample_batch import Row, SampleBatch, random_rows, rows_that_fit, share_of
 from rondel.tasks.splitting.holdout import Holdout, SplitRule, array_bytes, hashes_of, text_bytes
 from rondel.training.job import Epoch, Validation
 
@@ -203,24 +202,6 @@ class Seq2Seq(Task[Pairs[Input], Encoded, Metadata]):
         outputs = self.answer(data.inputs)
         column = ["" if owner is None else outputs[owner] for owner in data.owners]
         return beside(data.table, {"prediction": column})
-
-    def sample_batch(self, data: Pairs[Input], steps: int) -> SampleBatch:
-        part = data.take(random_rows(len(data), 400))
-        encoded = self.encode(part)
-        has_input = encoded.inputs.lengths[encoded.owners] > 0
-        chosen = rows_that_fit(encoded.targets.lengths * has_input, steps)
-        _, targets, lengths = batch = encoded.batch(chosen)
-        known = [
-            token.replace(SPACE, " ") or "�" for token in self.config.vocabularies["target"].tokens
-        ]
-        rows = []
-        for i, owner in enumerate(encoded.owners[chosen]):
-            given = part.inputs[owner]
-            title = given if isinstance(given, str) else getattr(given, "name", "")
-            rows.append(
-                Row(title, ["▸", *(known[number] for number in targets[: lengths[i] - 1, i])])
-            )
-        return SampleBatch(batch, rows, share_of(len(rows), len(data.texts), "output"))
 
     def graph(self) -> Graph:
         raise RondelError(

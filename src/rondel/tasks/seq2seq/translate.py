@@ -4,14 +4,13 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rondel.data.readers.pairs import Pairs
-from rondel.data.text.subwords import SPACE, Subwords
+from rondel.data.text.subwords import Subwords
 from rondel.errors import RondelError, RondelWarning
 from rondel.nn import Stacked
 from rondel.options import Options
@@ -20,7 +19,6 @@ from rondel.store.schema import Count
 from rondel.store.vocabulary import UNKNOWN, Vocabulary
 from rondel.tasks.seq2seq.base import (
     DEFAULTS,
-    Batch,
     OutputMetadata,
     Seq2Seq,
     fit_side,
@@ -31,10 +29,7 @@ from rondel.tasks.seq2seq.decoder import STOP, Context, Decoder, WritingOptions,
 from rondel.tasks.shared.batches import Ragged, live_steps
 from rondel.tasks.shared.defaults import with_defaults, work_budget
 from rondel.tasks.shared.layers import last_state, recurrent, run_layer
-from rondel.tasks.shared.sample_batch import Alignment, SampleBatch
 from rondel.tracing.structure import Tree, flatten
-
-_ALIGNED = 40  # tokens of each side that the report shows
 
 
 @dataclass
@@ -141,24 +136,3 @@ class Translate(Seq2Seq[str, TranslateMetadata]):
             if count:
                 warnings.warn(f"{note}: {count:,}", RondelWarning, stacklevel=2)
         return Ragged.of([row[:most] for row in rows])
-
-    def alignments(self, sample_batch: SampleBatch) -> list[Alignment]:
-        """While the decoder is fed the true output, for the sentences nearest to 11 tokens."""
-        (sources, sizes), targets, lengths = batch = self.network.placed(
-            cast(Batch, sample_batch.batch)
-        )
-        attention = self.network.teach(*batch).attention
-        if attention is None:
-            return []
-
-        def words(side: str, numbers: Tensor) -> list[str]:
-            known = self.config.vocabularies[side].tokens
-            return [known[n].replace(SPACE, "").replace("\n", "⏎") or "␣" for n in numbers.tolist()]
-
-        found = []
-        for i in (sizes - 11).abs().argsort(stable=True)[:4].tolist():
-            source = words("source", sources[: sizes[i], i][:_ALIGNED])
-            target = words("target", targets[: lengths[i], i][:_ALIGNED])
-            weights = attention[i, :_ALIGNED, : len(source)].double().round(decimals=2)
-            found.append(Alignment(source, target, weights.tolist()))
-        return found

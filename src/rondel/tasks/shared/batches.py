@@ -8,7 +8,9 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from rondel.arrays import Floats, Integers
+from rondel.errors import RondelError
 
+LONGEST = 512  # time steps of a sequence in a sample
 _POOL = 64  # batches whose rows are sorted together
 _MOST_STEPS = 1 << 14  # in a padded batch, unless it is a single row
 
@@ -75,3 +77,12 @@ def buckets(
 def live_steps(lengths: Tensor, steps: int) -> Tensor:
     """[T, N]: true where a row has a step."""
     return torch.arange(steps, device=lengths.device)[:, None] < lengths
+
+
+def rows_that_fit(lengths: Integers, steps: int) -> Integers:
+    """Random rows, as many as fit `steps` when padded to the longest of them."""
+    order = np.random.default_rng(0).permutation(np.flatnonzero(lengths))
+    if not len(order):
+        raise RondelError("the data has only empty examples, so there is nothing to inspect")
+    sizes = np.maximum.accumulate(lengths[order].clip(max=LONGEST)) * np.arange(1, len(order) + 1)
+    return order[: max(np.searchsorted(sizes, steps, "right"), 2)]

@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from rondel.errors import RondelError
 from rondel.options import ResolvedOptions
 from rondel.store.scaling import Scaling
-from rondel.tasks.shared.batches import Ragged, buckets, integers, live_steps
+from rondel.tasks.shared.batches import Ragged, buckets
 from rondel.tasks.shared.encoders import parse_frame
 from rondel.tasks.shared.graph import Graph, example_frames, full_lengths, scaled
 from rondel.tasks.shared.layers import TaskNetwork, locked_dropout, recurrent
-from rondel.tasks.shared.sample_batch import Row, SampleBatch, row_length, rows_that_fit, share_of
 from rondel.tracing.structure import Tree
 from rondel.training.job import Epoch
 
@@ -124,22 +123,3 @@ def ring_epoch(
         return found._replace(past=(x[before], resets[before]))
 
     return Epoch.along(window, [torch.arange(len(ring))], options.batch_size, options.bptt)
-
-
-def frame_sample_batch(
-    frames: Ragged, targets: Ragged, absent: float, bptt: int, steps: int
-) -> SampleBatch:
-    """Pieces of the recordings, of about `steps` in all. `absent` is the target of padding."""
-    length = min(row_length(256, bptt), frames.lengths.max())
-    spans = zip(frames.starts.tolist(), frames.lengths.tolist(), strict=True)
-    pieces = np.array([(s + t, min(length, n - t)) for s, n in spans for t in range(0, n, length)])
-    starts, sizes = pieces[rows_that_fit(pieces[:, 1], steps)].T
-    places = np.arange(sizes.max())[:, None] + starts
-    x = torch.from_numpy(frames.values.take(places, 0, mode="clip"))
-    labels = torch.from_numpy(targets.values.take(places, 0, mode="clip"))
-    lengths = integers(sizes)
-    live = live_steps(lengths, len(places))
-    labels[~live] = absent
-    rows = [Row(f"from frame {s:,}", series=x[: sizes[i], i].numpy()) for i, s in enumerate(starts)]
-    source = share_of(int(sizes.sum()), int(frames.lengths.sum()), "frame")
-    return SampleBatch(Window(x, torch.zeros_like(live), labels), rows, source, lengths=lengths)

@@ -23,8 +23,7 @@ from rondel.tasks.shared.defaults import refuse_for_numbers
 from rondel.tasks.shared.encoders import encode_frames
 from rondel.tasks.shared.graph import Graph, in_units
 from rondel.tasks.shared.quantities import LabelScales, Quantities, as_line, fit_scales
-from rondel.tasks.shared.recordings import FrameOptions, frame_sample_batch, ring_epoch
-from rondel.tasks.shared.sample_batch import SampleBatch
+from rondel.tasks.shared.recordings import FrameOptions, ring_epoch
 from rondel.tasks.signals.network import Network, settling_weights
 from rondel.tasks.signals.sizes import default_epochs, settle_options
 from rondel.tasks.signals.split import split_signals
@@ -167,9 +166,6 @@ class RegressFrames(Task[Signals, Recordings, SignalMetadata]):
     def reply(self, lines: Iterable[str]) -> Iterator[str]:
         for outputs in self.network.of_lines(lines, self.facts.scaling):
             yield as_line(self.quantities.answers(self.quantities.in_units(outputs))[0])
-
-    def sample_batch(self, data: Signals, steps: int) -> SampleBatch:
-        return frame_sample_batch(*self.encode(data), np.nan, self.options.bptt, steps)
 
     def graph(self) -> Graph:
         labels = self.quantities

@@ -24,10 +24,8 @@ from rondel.tasks.shared.recordings import (
     FrameNetwork,
     FrameOptions,
     Window,
-    frame_sample_batch,
     ring_epoch,
 )
-from rondel.tasks.shared.sample_batch import SampleBatch
 from rondel.tasks.splitting.frame_hashes import sampled_hashes
 from rondel.tasks.splitting.frame_split import MANY, FrameSplitter, repeated_frames
 from rondel.tasks.splitting.holdout import Holdout, SplitRule
@@ -143,10 +141,6 @@ class TagFrames(Tag[Floats, Recordings, FrameMetadata]):
     def reply(self, lines: Iterable[str]) -> Iterator[str]:
         for logits in self.network.of_lines(lines, self.facts.scaling):
             yield self.classes.names[int(logits.argmax())]
-
-    def sample_batch(self, data: Tagged[Floats], steps: int) -> SampleBatch:
-        _, frames, targets = self.encode(data)
-        return frame_sample_batch(frames, targets, IGNORED, self.options.bptt, steps)
 
     def graph(self) -> Graph:
         graph = self.network.graph(self.facts.scaling, "probabilities", lambda y: y.softmax(-1))

@@ -1,6 +1,5 @@
 """Tagging words: each is read as a whole and letter by letter, and then in its sentence."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -32,7 +31,6 @@ from rondel.tasks.shared.encoders import (
 from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.labels import IGNORED, ClassHead, count_classes
 from rondel.tasks.shared.layers import TaskNetwork, last_state, locked_dropout, recurrent, run_layer
-from rondel.tasks.shared.sample_batch import LONGEST, Row, SampleBatch, rows_that_fit, share_of
 from rondel.tasks.splitting.holdout import Holdout, SplitRule, hashes_of, text_bytes
 from rondel.tasks.tag.base import Tag, TagMetadata
 from rondel.tasks.tag.crf import Crf
@@ -257,17 +255,6 @@ class TagWords(Tag[Words, Sentences, TagMetadata]):
 
     def reply(self, lines: Iterable[str]) -> Iterator[str]:
         return (" ".join(self.answer([line])[0]) for line in lines)
-
-    def sample_batch(self, data: Tagged[Words], steps: int) -> SampleBatch:
-        part = data.take(rows_that_fit(np.array(list(map(len, data.inputs))), steps).tolist())
-        part = dataclasses.replace(
-            part,
-            inputs=[words[:LONGEST] for words in part.inputs],
-            labels=[tags[:LONGEST] for tags in part.labels],
-        )
-        rows = [Row("", [" " + word for word in words]) for words in part.inputs]
-        batch = self.encode(part).labelled(np.arange(len(rows)))
-        return SampleBatch(batch, rows, share_of(len(rows), len(data), "sentence"))
 
     def graph(self) -> Graph:
         example = self.graph_inputs(["a b c d abcdefgh", "e f", "g"])

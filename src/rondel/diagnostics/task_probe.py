@@ -5,10 +5,10 @@ from torch import Tensor
 
 from rondel.diagnostics.activity import Array
 from rondel.diagnostics.probe import Probe
+from rondel.diagnostics.sample_batch import SampleBatch
 from rondel.diagnostics.units import text_masks
 from rondel.errors import RondelError
 from rondel.tasks import AnyTask
-from rondel.tasks.shared.sample_batch import SampleBatch
 
 _CELLS = 6_000_000  # steps times units, of which states and gates are kept
 

@@ -9,10 +9,8 @@ from torch import Tensor
 from rondel.arrays import Floats, Floats32, Integers
 from rondel.data.reading import counted
 from rondel.data.time.calendar import Moments
-from rondel.errors import RondelError
+from rondel.tasks.shared.batches import LONGEST
 from rondel.training.job import Batch
-
-LONGEST = 512  # steps of a row
 
 
 class Row(NamedTuple):
@@ -43,15 +41,6 @@ class Alignment(NamedTuple):
     source: list[str]
     target: list[str]
     weights: list[list[float]]  # [target, source]
-
-
-def rows_that_fit(lengths: Integers, steps: int) -> Integers:
-    """Random rows, as many as fit `steps` when padded to the longest of them."""
-    order = np.random.default_rng(0).permutation(np.flatnonzero(lengths))
-    if not len(order):
-        raise RondelError("the data has only empty examples, so there is nothing to inspect")
-    sizes = np.maximum.accumulate(lengths[order].clip(max=LONGEST)) * np.arange(1, len(order) + 1)
-    return order[: max(np.searchsorted(sizes, steps, "right"), 2)]
 
 
 def random_rows(count: int, most: int) -> list[int]:
