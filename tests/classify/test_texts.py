@@ -15,7 +15,7 @@ import rondel
 from rondel.data.text.ngrams import ngrams_of
 from rondel.tasks.classify import linear_path
 from rondel.tasks.classify.explanation import heaviest_words
-from rondel.tasks.classify.linear_path import LinearPath, commonest_ngrams, fitted_shares
+from rondel.tasks.classify.linear_path import LinearPath, TextNgrams, fitted_shares
 from rondel.tasks.splitting.holdout import Holdout
 
 CUES = {"joy": ["lovely", "최고"], "anger": ["awful", "짜증"], "fear": ["scary", "무섭다"]}
@@ -50,10 +50,10 @@ def test_a_text_has_each_of_its_own_ngrams_once():
 def test_the_fit_is_logistic_regression(monkeypatch):
     monkeypatch.setattr(linear_path, "_telling", lambda counts: torch.ones(len(counts)))
     texts, labels = list(comments(60).text), torch.randint(3, [60])
-    keys = commonest_ngrams(texts, 3).fitted
+    keys = TextNgrams(texts).commonest(3).fitted
     path = LinearPath(len(keys), 3)
     path.know(keys)
-    numbers = path.numbers(texts)
+    numbers = path.numbers(TextNgrams(texts))
     path.count_rarities(numbers, len(texts))
     path.fit(
         numbers, F.one_hot(labels).float(), lambda x: F.cross_entropy(x, labels, reduction="sum")
@@ -89,6 +89,15 @@ def keys_of(*texts):
 
 def stored_keys(model):
     return set(model.network.linear.keys[1:].tolist())
+
+
+@pytest.mark.parametrize("fine_tuned", [False, True])
+def test_the_training_texts_ngrams_are_extracted_once(folder, fine_tuned, monkeypatch):
+    sizes, table = [], comments(30)[["text", "label"]]
+    monkeypatch.setattr(linear_path, "ngrams_of", lambda t: sizes.append(len(t)) or ngrams_of(t))
+    base = folder if fine_tuned else None
+    rondel.train("classify", table, valid=table[:10], start_from=base, **QUICK)
+    assert sizes == [30, 10]
 
 
 def test_the_linear_path_never_learns_the_validation_part():

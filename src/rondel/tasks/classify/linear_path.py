@@ -3,6 +3,7 @@
 A thousand texts teach it more than they teach a recurrent layer, and it errs in other places.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
@@ -33,25 +34,41 @@ class NgramKeys(NamedTuple):
     stored: Integers  # without those of a single text, which could be pieced together from them
 
 
-def commonest_ngrams(
-    texts: Sequence[str], outputs: int, known: Integers | None = None
-) -> NgramKeys:
-    """The `known` n-grams, and others as far as there is room. Copies of a text count once."""
-    distinct = list({split_text(text, "char"): text for text in texts}.values())
-    keys, counts = np.unique(
-        np.concatenate([chunk.keys for chunk in ngrams_of(distinct)]), return_counts=True
-    )
-    known = keys[:0] if known is None else known
-    room = max(min(MOST_NGRAMS, _MOST_WEIGHTS // outputs) - len(known), 0)
-    ranked = np.argsort(-counts, kind="stable")
-    new = ranked[~np.isin(keys[ranked], known, assume_unique=True)][:room]
-    return NgramKeys(
-        *(np.sort(np.concatenate([known, keys[part]])) for part in (new, new[counts[new] > 1]))
-    )
+class TextNgrams:
+    """The n-grams of some texts, extracted once."""
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        self._texts, chunks, lengths = texts, [], []
+        for keys, counts in ngrams_of(texts):
+            distinct, places = np.unique(keys, return_inverse=True)
+            chunks.append((distinct, places.astype(np.int32)))
+            lengths += counts.tolist()
+        self.keys = np.unique(np.concatenate([np.empty(0, np.int64), *(k for k, _ in chunks)]))
+        indices = [self.keys.searchsorted(keys).astype(np.int32)[at] for keys, at in chunks]
+        # Each text's n-grams, as indices into the sorted `keys`.
+        self.indices = Ragged(np.concatenate([np.empty(0, np.int32), *indices]), lengths)
+
+    @functools.cached_property
+    def _document_counts(self) -> Integers:
+        """For each key, the number of texts that have it. Copies of a text count once."""
+        rows = {split_text(text, "char"): row for row, text in enumerate(self._texts)}
+        distinct = np.isin(np.arange(len(self._texts)), list(rows.values()))
+        return np.bincount(self.indices.values[:-1][distinct.repeat(self.indices.lengths)])
+
+    def commonest(self, outputs: int, known: Integers | None = None) -> NgramKeys:
+        """Returns the `known` n-grams, and the commonest others as far as there is room."""
+        keys, counts = self.keys, self._document_counts
+        known = keys[:0] if known is None else known
+        room = max(min(MOST_NGRAMS, _MOST_WEIGHTS // outputs) - len(known), 0)
+        ranked = np.argsort(-counts, kind="stable")
+        new = ranked[~np.isin(keys[ranked], known, assume_unique=True)][:room]
+        return NgramKeys(
+            *(np.sort(np.concatenate([known, keys[part]])) for part in (new, new[counts[new] > 1]))
+        )
 
 
 class _Sparse(NamedTuple):
-    """A matrix, row by row."""
+    """A matrix in CSR form. torch's own is in beta and warns, and is slower for many classes."""
 
     columns: Tensor
     starts: Tensor
@@ -126,17 +143,14 @@ class LinearPath(Growing):
         earlier = has(2 / 3) & ~has(4 / 3) & ~has(ratios.round().clamp(min=2))
         return (earlier | (levels * (1 + examples) < 2.5))[places]
 
-    def numbers(self, texts: Sequence[str]) -> Ragged:
-        """Of each text's known n-grams."""
-        known, found, lengths = self.keys[1:].cpu().numpy(), [np.empty(0, np.int32)], []
-        for keys, counts in ngrams_of(texts):
-            own, back = np.unique(keys, return_inverse=True)  # a search in order is much faster
-            places = known.searchsorted(own).clip(max=len(known) - 1)
-            numbers = np.where(known[places] == own, places + 1, 0).astype(np.int32)[back]
-            rows = np.repeat(np.arange(len(counts)), counts)
-            found.append(numbers[numbers > 0])
-            lengths += np.bincount(rows[numbers > 0], minlength=len(counts)).tolist()
-        return Ragged(np.concatenate(found), lengths)
+    def numbers(self, ngrams: TextNgrams) -> Ragged:
+        """Returns the numbers of each text's known n-grams."""
+        known, indices = self.keys[1:].cpu().numpy(), ngrams.indices
+        places = known.searchsorted(ngrams.keys).clip(max=len(known) - 1)
+        by_key = np.where(known[places] == ngrams.keys, places + 1, 0).astype(np.int32)
+        numbers = by_key[indices.values[:-1]]
+        unknown = np.flatnonzero(numbers == 0).searchsorted([*indices.starts, len(numbers)])
+        return Ragged(numbers[numbers > 0], indices.lengths - np.diff(unknown))
 
     def forward(self, numbers: Tensor) -> Tensor:
         """From [N, n-grams], padded with 0."""

@@ -26,7 +26,7 @@ from rondel.tasks.classify.label_sets import ChoosingSet, SetMetadata
 from rondel.tasks.classify.linear_path import (
     MOST_NGRAMS,
     LinearPath,
-    commonest_ngrams,
+    TextNgrams,
     fitted_shares,
 )
 from rondel.tasks.classify.network import InputMetadata, WholeReader
@@ -63,6 +63,8 @@ class Texts(Ragged):
 
 
 class ReadingTexts(ManyToOne[Label, Metadata]):
+    _training_ngrams: TextNgrams | None = None  # from `add_linear_path` until the path is fitted
+
     @abc.abstractmethod
     def marks(self, targets: Tensor) -> Tensor:
         """[N, classes]: 1 where an example has a class."""
@@ -85,7 +87,8 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
         texts, classes = self._read_by_path(train.inputs), self._classes
         characters, keys = sum(map(len, texts)), np.empty(0, np.int64)
         if characters <= min(_MOST_CHARACTERS, _MOST_WORK // classes) and classes <= _MOST_CLASSES:
-            keys = commonest_ngrams(texts, classes, known).stored
+            self._training_ngrams = TextNgrams(texts)
+            keys = self._training_ngrams.commonest(classes, known).stored
         self.update(ngrams=len(keys) or None, rare_ngrams=False)
         self._build_linear_path(self.network)
         if self.linear:
@@ -134,7 +137,7 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
         if not (self.linear and isinstance(sequences, Texts)):
             yield from super().outputs(sequences)
             return
-        ngrams, shares = self.linear.numbers(sequences.texts), self.linear.shares.cpu()
+        ngrams, shares = self.linear.numbers(TextNgrams(sequences.texts)), self.linear.shares.cpu()
         for rows, logits in super().outputs(sequences):
             linear = self._widened(self.linear.logits(ngrams.take(rows)))
             yield rows, _blend(shares, torch.stack([logits, linear]))
@@ -148,7 +151,9 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
         usual = linear.shares.to("cpu", copy=True) if self.config.parent else usual
         path, valid = self._fit(linear, train), as_weighed(valid)
         held_out = self.encode(valid)
-        answers = self._widened(path.logits(path.numbers(self._read_by_path(valid.inputs))))
+        answers = self._widened(
+            path.logits(path.numbers(TextNgrams(self._read_by_path(valid.inputs))))
+        )
         return job_for(
             self, self.encode(train), lambda: self._validate_blend(held_out, answers, usual)
         )
@@ -159,26 +164,27 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
         The n-grams of single texts take part in the fit, and are dropped after it: they absorb
         what is peculiar to a text, which makes the other weights better.
         """
-        texts, targets = self._read_by_path(train.inputs), self.targets(train.labels)
+        ngrams = self._training_ngrams or TextNgrams(self._read_by_path(train.inputs))
+        self._training_ngrams, targets = None, self.targets(train.labels)
         known = linear.keys[1:].cpu().numpy() if self.config.parent else None
-        keys, news = commonest_ngrams(texts, self._classes, known), None
+        keys, news = ngrams.commonest(self._classes, known), None
         whole = LinearPath(len(keys.fitted), len(linear.bias), linear.sets)
         whole.know(keys.fitted)
         if self.config.parent:
             whole.take_over(linear)
             news = max(len(train) / max(self._examples, 1), _LEAST_NEWS)
-        ngrams = whole.numbers(texts)
-        whole.count_rarities(ngrams, self._examples)
+        numbers = whole.numbers(ngrams)
+        whole.count_rarities(numbers, self._examples)
         times = 1 if train.weights is None else 8
         drawn = drawn_by(train.weights, times * len(targets), np.random.default_rng(0))
         rows = torch.from_numpy(drawn)
         if self._head.keeping and self._head.keeping.held.any():
-            self._head.base_logits = self._widened(linear.logits(linear.numbers(texts)))[rows]
+            self._head.base_logits = self._widened(linear.logits(linear.numbers(ngrams)))[rows]
 
         def loss(logits: Tensor) -> Tensor:
             return self._head.loss(self._widened(logits[rows]), targets[rows]) / times
 
-        whole.fit(ngrams, self.marks(targets), loss, news)
+        whole.fit(numbers, self.marks(targets), loss, news)
         if self.facts.rare_ngrams:  # a resumed run, whose own path is about to be loaded
             return whole
         if not self.config.parent:
@@ -248,7 +254,8 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
         if not self.linear:
             return found
         tokens = found["input"]
-        ngrams, _ = self.linear.numbers(self._read_by_path(texts)).pad(np.arange(len(texts)))
+        numbers = self.linear.numbers(TextNgrams(self._read_by_path(texts)))
+        ngrams, _ = numbers.pad(np.arange(len(texts)))
         ngrams = F.pad(ngrams.T, (0, -len(ngrams) % len(tokens))).unflatten(1, (len(tokens), -1))
         return found | {"input": torch.cat([tokens, ngrams.transpose(0, 1)], 2)}
 
