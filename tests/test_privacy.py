@@ -241,7 +241,7 @@ def test_a_forecaster_keeps_the_last_window_of_its_own_series_alone(start, graph
     facts = rondel.train("forecast", ours, start_from=base, out=out, **TINY)._task.facts
     window = shop("kept", 62, 90, 2).sold.tolist()
     assert [row[0] for row in facts.tails["kept"].rows] == window
-    assert facts.habits["main"] != base._task.facts.habits["main"]
+    assert facts.statistics["main"] != base._task.facts.statistics["main"]
     shutil.copy(out / RESUME, out / "resume state")
     assert not leaks(out.iterdir(), traces([WORD, WORD[::-1]], others.sold))
     if files := exports(out, streams=False, graphs=graphs):

@@ -54,7 +54,7 @@ def test_the_fit_is_logistic_regression(monkeypatch):
     path = LinearPath(len(keys), 3)
     path.know(keys)
     numbers = path.numbers(TextNgrams(texts))
-    path.count_rarities(numbers, len(texts))
+    path.fit_idf(numbers, len(texts))
     path.fit(
         numbers, F.one_hot(labels).float(), lambda x: F.cross_entropy(x, labels, reduction="sum")
     )
@@ -124,7 +124,7 @@ def test_only_ngrams_of_two_distinct_texts_are_stored(folder, fine_tuned):
 def test_the_idf_tells_what_was_seen_once_in_any_round_of_fine_tuning(totals, least):
     counts = torch.arange(least, 50).repeat(len(totals))
     path = LinearPath(len(counts), 1)
-    path.rarity[1:] = (
+    path.idf[1:] = (
         1 + ((1 + torch.tensor(totals).repeat_interleave(50 - least)) / (1 + counts)).log()
     )
     assert path.seen_once(int(0.9 * totals[-1])).equal(counts == 1)

@@ -26,9 +26,9 @@ def test_the_results_of_small_data_are_those_of_eval(folder, monkeypatch):
     model, data = rondel.load(folder), samples.data_of(folder.name)
     with model._using({}) as task:
         results, _ = results_of(task, task.read(data))
-    assert results.figures == model.evaluate(data)
+    assert results.metrics == model.evaluate(data)
     assert results.pictures or results.heading
-    assert scores.headline(results.figures) and scores.scores(results.figures)
+    assert scores.headline(results.metrics) and scores.scores(results.metrics)
 
 
 def test_the_most_confident_mistakes_come_with_their_words(trained):

@@ -175,7 +175,7 @@ def test_a_forecaster_takes_new_rows_with_or_without_the_old(first):
     )
     tails = found._task.facts.tails
     assert len(tails["a"].rows) == found.options["lookback"]
-    assert tails.keys() == found._task.facts.habits.keys() == {"a", "c"}
+    assert tails.keys() == found._task.facts.statistics.keys() == {"a", "c"}
     assert len(found.backtest(pd.concat([shop("a", 84, 87), shop("c", 84, 87)]))) == 6
 
 

@@ -16,7 +16,7 @@ from rondel import RondelError
 from rondel.data.text.spans import Scheme
 from rondel.data.text.splitting import Splitter
 from rondel.store.vocabulary import Vocabulary
-from rondel.tasks.shared.metrics import span_figures
+from rondel.tasks.shared.metrics import span_metrics
 from rondel.tasks.tag import design
 from rondel.tasks.tag.variation import Variation
 
@@ -166,7 +166,7 @@ def test_a_long_line_is_cut_after_a_sentence():
 def test_scores_equal_seqeval(rule, letters):
     names = ["O", "O", *(f"{letter}-{kind}" for letter in letters for kind in ("A", "LOC"))]
     true, predicted = np.random.default_rng(0).choice(names, (2, 200, 6)).tolist()
-    ours = span_figures(true, predicted, Scheme(rule))
+    ours = span_metrics(true, predicted, Scheme(rule))
     theirs = classification_report(true, predicted, output_dict=True)
     assert ours["span_f1"] == pytest.approx(theirs["micro avg"]["f1-score"])
     assert list(ours["per_type"]) == ["A", "LOC"]

@@ -19,7 +19,7 @@ from rondel.data.readers.images import read_image
 from rondel.store.vocabulary import Vocabulary
 from rondel.tasks.seq2seq.decoder import STOP, WritingOptions
 from rondel.tasks.seq2seq.search import search
-from rondel.tasks.seq2seq.translate import Network
+from rondel.tasks.seq2seq.translate import TranslateNetwork
 
 COLOURS = ["red", "green", "blue"]
 
@@ -85,7 +85,7 @@ def test_a_beam_that_holds_every_output_finds_the_best(attention):
         attention=attention,
         label_smoothing=0.0,
     )
-    network = Network(options, {"source": known, "target": known}).eval()
+    network = TranslateNetwork(options, {"source": known, "target": known}).eval()
     for parameter in network.parameters():
         parameter.normal_(std=0.8)
     sources, lengths = torch.randint(2, 5, (3, 5)), torch.tensor([3, 1, 2, 3, 2])

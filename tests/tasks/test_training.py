@@ -15,7 +15,7 @@ from rondel.options import Options
 from rondel.store.claim import claimed
 from rondel.store.files import read_arrays
 from rondel.store.folder import Folder
-from rondel.tasks.lm.task import Network
+from rondel.tasks.lm.task import LanguageNetwork
 from rondel.training.loop import Loop
 from rondel.training.optimizer import Updater, schedule
 
@@ -82,7 +82,7 @@ def test_the_schedule_warms_up_and_ends_near_zero():
 
 
 def test_the_state_is_carried_within_an_epoch_without_its_gradient(cli, monkeypatch):
-    seen, forward = [], Network.forward
+    seen, forward = [], LanguageNetwork.forward
 
     def watched(self, batch, state):
         loss = forward(self, batch, state)
@@ -90,7 +90,7 @@ def test_the_state_is_carried_within_an_epoch_without_its_gradient(cli, monkeypa
             seen.append((state, loss.state))
         return loss
 
-    monkeypatch.setattr(Network, "forward", watched)
+    monkeypatch.setattr(LanguageNetwork, "forward", watched)
     cli(f"{TRAIN} --out m --epochs 2")
     assert seen[0][0] is None and sum(before is None for before, _ in seen) == 2
     assert torch.equal(seen[1][0][1], seen[0][1][1]) and not seen[1][0][1].requires_grad

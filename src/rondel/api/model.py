@@ -52,7 +52,7 @@ class Model:
     """A trained model, as `rondel.train` and `rondel.load` return it.
 
     Attributes:
-        history: The figures of each validation during training.
+        history: The metrics of each validation during training.
     """
 
     def __init__(self, task: AnyTask, history: History, folder: Folder | None) -> None:
@@ -108,8 +108,9 @@ class Model:
     def evaluate(
         self, data: Source, *, baseline_data: Source | None = None, **options: object
     ) -> dict[str, Any]:
-        """The figures of `rondel eval --json`. `options` say how to read the file or to search.
+        """Returns the metrics of `rondel eval --json`.
 
+        `options` say how to read the file or to search.
         `baseline_data` is the training data, in any form that `data` may have. For `classify` or
         `regress` on numbers it adds the baseline `nearest_neighbour`, and it tells a word tagger's
         baseline the words that the model does not store.
@@ -130,7 +131,7 @@ class Model:
     def backtest(
         self, data: Source, *, plot: str | Path | None = None, **options: object
     ) -> "DataFrame":
-        """Every forecast that `evaluate` scores, as the table of `rondel eval --out`."""
+        """Returns every forecast that `evaluate` scores, as the table of `rondel eval --out`."""
         return self._backtest(data, options, plot)[1].frame
 
     def predict(
@@ -141,7 +142,7 @@ class Model:
         future: Source | None = None,
         **options: object,
     ) -> Any:
-        """For a Path or a DataFrame, the table of `rondel predict` as a DataFrame.
+        """For a Path or a DataFrame, returns the table of `rondel predict` as a DataFrame.
 
         A str is one text, never a path, and an array [steps, channels] one sequence: each gives
         its answer. A list or an array of examples gives a list of answers, and with
@@ -184,7 +185,7 @@ class Model:
         top_p: float | None = None,
         seed: int | None = None,
     ) -> str:
-        """The prompt, and the `length` tokens that a language model writes after it."""
+        """Returns the prompt, and the `length` tokens that a language model writes after it."""
         weights, sampler = StoredForm(self.network)(), Sampler(temperature, top_k, top_p, seed)
         return "".join(generate(self._task.config.stored(), weights, prompt, length, sampler))
 
@@ -196,7 +197,7 @@ class Model:
         pattern: str | None = None,
         **options: object,
     ) -> "Report":
-        """The report of `rondel inspect`, written to `out` if given. A notebook displays it.
+        """Returns the report of `rondel inspect`, which a notebook displays. `out` saves it.
 
         `pattern` is a regular expression: the report names the units that track its matches.
         """
@@ -211,7 +212,8 @@ class Model:
         return report
 
     def probe(self, data: Source, **options: object) -> "Probe":
-        """The diagnostics of `network.rnn`, with the task's own loss on a sample of the data."""
+        """Returns the diagnostics of `network.rnn`, with the task's own loss on a sample of the
+        data."""
         from rondel.diagnostics.task_probe import probe_of, steps_to_inspect
         from rondel.diagnostics.task_samples import sample_batch
 
@@ -221,8 +223,8 @@ class Model:
             )
 
     def onnx_inputs(self, texts: "Iterable[object] | Path | DataFrame") -> Arrays:
-        """The arrays that stand for these texts in the graph that `rondel.to_onnx` writes. A
-        forecast takes a Path or a DataFrame, and has a row for each series and target."""
+        """Returns the arrays that stand for these texts in the graph that `rondel.to_onnx` writes.
+        A forecast takes a Path or a DataFrame, and has a row for each series and target."""
         if isinstance(texts, Path) or hasattr(texts, "columns"):
             data = _read(self._task, texts, labelled=False)
             refusal = "only a forecast's inputs are made from a table; give a list of texts"
@@ -260,13 +262,13 @@ class Model:
                 f"only a forecast has a backtest, and this is a {self.task} model; use predict"
             )
             data = cast("SeriesSet", _read(task, source))
-            figures, rows = _forecast(task, refusal).backtest(data)
-        return figures, _drawn(rows, plot)
+            metrics, rows = _forecast(task, refusal).backtest(data)
+        return metrics, _drawn(rows, plot)
 
     def _replies(
         self, lines: Iterable[str], options: Mapping[str, object]
     ) -> Generator[tuple[str, str], None, None]:
-        """Each line, with its reply."""
+        """Yields each line, with its reply."""
         asked, kept = itertools.tee(lines)
         with self._using(options) as task:
             yield from zip(kept, task.reply(asked), strict=True)
@@ -274,7 +276,7 @@ class Model:
     def _tables(
         self, lines: Iterable[str], options: Mapping[str, object]
     ) -> Generator["Predictions", None, None]:
-        """The heading at once, and then the rows of each line."""
+        """Yields the heading at once, and then the rows of each line."""
         with self._using(options) as task:
             yield cast(_Tabulating, task).tabulate([])
             yield from (
@@ -289,13 +291,15 @@ class Model:
         future: Source | None = None,
     ) -> None:
         with self._using(options) as task:
-            inputs = (files_of(own, task.options) for own in (source, future) if own is not None)
+            inputs = (
+                files_of(table, task.options) for table in (source, future) if table is not None
+            )
             check_output(path, itertools.chain(self._files, *inputs))
 
     @contextlib.contextmanager
-    def _using(self, given: Mapping[str, object]) -> Iterator[AnyTask]:
-        """The task, with these options in place of those that it remembers."""
-        changes = Options.checked(self.task, given).given()
+    def _using(self, requested: Mapping[str, object]) -> Iterator[AnyTask]:
+        """Yields the task, with these options in place of those that it remembers."""
+        changes = Options.checked(self.task, requested).given()
         if fixed := [name for name in changes if SPECS[name].group not in _CHANGEABLE]:
             raise RondelError(f"{flag(fixed[0])} belongs to training, and cannot change now")
         with self._turn, torch.no_grad(), packed_once(self.network):
@@ -342,20 +346,20 @@ def _examples(task: AnyTask, data: Iterable[object]) -> list[object]:
 
     if task.config.task not in ("classify", "regress"):
         return list(data)
-    found = to_predict(data, task.options)
+    examples = to_predict(data, task.options)
     return (
-        found
-        if isinstance(found, list)
-        else cast(Examples[object, object], _read(task, found, False)).inputs
+        examples
+        if isinstance(examples, list)
+        else cast(Examples[object, object], _read(task, examples, False)).inputs
     )
 
 
-def _drawn(found: "Predictions", plot: str | Path | None) -> "Predictions":
+def _drawn(predictions: "Predictions", plot: str | Path | None) -> "Predictions":
     if plot:
         from rondel.data.output.plots import draw_panels
 
-        draw_panels(found.panels, Path(plot))
-    return found
+        draw_panels(predictions.panels, Path(plot))
+    return predictions
 
 
 def load(folder: str | Path, *, device: str | torch.device | None = None) -> Model:

@@ -57,7 +57,7 @@ class Run:
         # Called before the first step and at each validation, with the share of the budget spent.
         self.watch: Callable[[AnyTask, float], None] = lambda task, progress: None
         self.callback: Callback | None = None
-        self.parent: BaseModel | None = None
+        self.base_model: BaseModel | None = None
 
     def train(
         self,
@@ -75,12 +75,16 @@ class Run:
             )
             if len(set(distributed.gathered(bool(stored)))) > 1:
                 raise RondelError("cannot resume: --out must be a folder that all machines share")
-            if stored and self.parent and not (stored.parent and self.parent.is_at(stored.parent)):
+            if (
+                stored
+                and self.base_model
+                and not (stored.parent and self.base_model.is_at(stored.parent))
+            ):
                 raise RondelError("cannot resume with this --from: the run did not start from it")
             if stored and home:
                 task, train, held_out = self._prepare_resumed(source, valid, stored, home)
-            elif self.parent:
-                task, train, held_out = self._prepare_child(source, valid, self.parent)
+            elif self.base_model:
+                task, train, held_out = self._prepare_fine_tuning(source, valid, self.base_model)
             else:
                 task, train, held_out = self._prepare(source, valid)
             if self._folder and task.config.encoder:
@@ -104,7 +108,7 @@ class Run:
     def _claimed(
         self, resume: bool, overwrite: bool, sources: list[Source | None]
     ) -> Iterator[Folder | None]:
-        """The folder to train in, which the first process holds for all."""
+        """Yields the folder to train in, which the first process holds for all."""
         out = self._folder
         if resume and (overwrite or out is None):
             raise RondelError("--resume needs --out, and cannot go with --overwrite")
@@ -114,7 +118,7 @@ class Run:
         for path in (Path(s).expanduser() for s in sources if isinstance(s, str | Path)):
             if any(same_file(path, file) for file in out.files() if file.exists()):
                 raise RondelError(f"{path} is an input, and would be lost; choose another --out")
-        check_apart(out, self.parent.files if self.parent else [])
+        check_apart(out, self.base_model.files if self.base_model else [])
         claim = (
             contextlib.nullcontext(out) if distributed.rank() else claimed(out, resume, overwrite)
         )
@@ -156,7 +160,7 @@ class Run:
         return checkpoint.position.history
 
     def _prepare(self, source: Source, valid: Source | None) -> tuple[AnyTask, Data, Data]:
-        """A task with a new network, and its data to train and to validate on."""
+        """Returns a task with a new network, and its data to train and to validate on."""
         options = _with_cell(self._options)
         data = read(self._task, source, options)
         options = options.but(**data.reading.choices)
@@ -175,34 +179,35 @@ class Run:
         task.initialise(train, held_out)
         return task, train, held_out
 
-    def _prepare_child(
+    def _prepare_fine_tuning(
         self, source: Source, valid: Source | None, start: BaseModel
     ) -> tuple[AnyTask, Data, Data]:
-        """The same, with the parent's weights in the network."""
+        """Returns the same, with the base model's weights in the network."""
         tuner = start.tuner(self._task, self._options)
-        parent, data = tuner.task, _read_further(tuner, source)
+        base, data = tuner.task, _read_further(tuner, source)
         tuner.check(data)
-        holdout = Holdout(parent.options.seed, start.learnt(data))
+        holdout = Holdout(base.options.seed, start.learnt(data))
         train, held_out = tuner.split(data, holdout) if valid is None else (data, data)
-        draft = _draft(type(parent), tuner.design(train))
+        draft = _draft(type(base), tuner.design(train))
         held_out = self._described(draft, data, held_out, valid, holdout)
-        label_type = parent.config.label_type or data.reading.label_type
-        assert parent.config.parent
+        label_type = base.config.label_type or data.reading.label_type
+        assert base.config.parent
         config = dataclasses.replace(
             draft.config,
             asked=self._options.given(),
             label_type=label_type and label_type.covering(draft.known().classes),
-            parent=dataclasses.replace(parent.config.parent, learnt=holdout.base),
+            parent=dataclasses.replace(base.config.parent, learnt=holdout.base),
         )
-        task = _new_task(type(parent), config, train, held_out, holdout)
+        task = _new_task(type(base), config, train, held_out, holdout)
         tuner.initialise(task, train, held_out)
-        self._display.say(news(start.folder, parent, task, train))
+        self._display.say(news(start.folder, base, task, train))
         return task, train, held_out
 
     def _prepare_resumed(
         self, source: Source, valid: Source | None, stored: StoredConfig, home: Folder
     ) -> tuple[AnyTask, Data, Data]:
-        """The stored config counts, as a later release may draw another from the same data."""
+        """Returns the same for a stored run. The stored config counts, as a later release may draw
+        another from the same data."""
         stored = dataclasses.replace(stored, options=_with_cell(self._resumed_options(stored)))
         with reporting_damage(home.path):
             kind, config = typed_config(stored)
@@ -242,17 +247,17 @@ class Run:
     def _resumed_options(self, stored: StoredConfig) -> Options:
         if stored.task != self._task:
             raise RondelError(f"cannot resume: the stored run is {stored.task}, not {self._task}")
-        given, before = self._options.given(), stored.options
-        budget = {name: given.pop(name, None) for name in _BUDGET}
+        requested, before = self._options.given(), stored.options
+        budget = {name: requested.pop(name, None) for name in _BUDGET}
         if file := cell_file(before.cell or ""):
             # A path in a folder is never imported. The file may have moved; its text is checked.
-            if (cell_file(str(given.get("cell"))) or ["", ""])[1] != file[1]:
+            if (cell_file(str(requested.get("cell"))) or ["", ""])[1] != file[1]:
                 raise RondelError(
                     "cannot resume without the cell's code, which a model folder never holds; "
                     f"give --cell {shlex.quote(str(before.cell))} again"
                 )
-            before = before.but(cell=given["cell"])
-        for name, value in given.items():
+            before = before.but(cell=requested["cell"])
+        for name, value in requested.items():
             if without_folders(self._task, {name: value}) != {name: value}:
                 # Only a path's last name is stored. What it leads to is checked by its digest.
                 before = before.but(**{name: value}) if getattr(before, name) else before
@@ -277,7 +282,8 @@ class Run:
 
 
 def _draft(kind: type[AnyTask], config: ModelConfig[object]) -> AnyTask:
-    """With a network that takes no memory, so that its size is refused at no cost."""
+    """Builds the task with a network that takes no memory, so that its size is refused at no
+    cost."""
     with on_meta_device():
         draft = kind(config)
     if (weights := _weight_count(draft)) > _MOST_WEIGHTS:
@@ -347,7 +353,7 @@ def _changed(names: list[str]) -> RondelError:
 
 
 def _with_table(config: ModelConfig[object]) -> ModelConfig[object]:
-    """With the token table that --vectors names."""
+    """Returns the config with the token table that --vectors names."""
     if not (name := config.options.vectors):
         return config
     if not (table := find_table(name)):
@@ -357,7 +363,8 @@ def _with_table(config: ModelConfig[object]) -> ModelConfig[object]:
 
 
 def _refit(task: AnyTask, job: Job, at: Position) -> None:
-    """It starts from the stored best weights and a fixed seed, so it can be done again."""
+    """Trains a little more. It starts from the stored best weights and a fixed seed, so it can be
+    done again."""
     torch.manual_seed(task.options.seed + distributed.rank())
     steps = min(max(at.best_step // 2, _REFIT_STEPS // 2), _REFIT_STEPS, at.step)
     steps = math.ceil(min(steps, at.step / 2)) if task.config.parent else steps

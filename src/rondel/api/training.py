@@ -54,7 +54,7 @@ def train(
         distributed.joined(choose_device(device)) as place,
     ):
         run = Run(task, checked, folder, quiet)
-        run.callback, run.parent = callback, _base_model(start_from)
+        run.callback, run.base_model = callback, _base_model(start_from)
         model = Model(*run.train(data, valid, place, resume, overwrite), folder)
     if (config := model._task.config).parent and config.encoder:
         model._task.config = dataclasses.replace(config, encoder=_own_copy(config.encoder, model))
@@ -74,7 +74,8 @@ def _base_model(start_from: object) -> "BaseModel | None":
 
 
 def _own_copy(encoder: Path, model: Model) -> Path:
-    """Of a parent's image encoder, so that the model can be saved when the parent is gone."""
+    """Returns a copy of a base model's image encoder, so that the model can be saved when the base
+    model is gone."""
     if model._folder:
         return model._folder.path / ENCODER
     scratch = tempfile.TemporaryDirectory()

@@ -13,7 +13,7 @@ from rondel.terminal import say, silence
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
-    """A user's mistake ends in a line or two on stderr, and exit status 2."""
+    """Runs the command. A user's mistake ends in a line or two on stderr, and exit status 2."""
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
@@ -41,7 +41,8 @@ _OUT_OF_MEMORY = (
 
 
 def _run(arguments: list[str]) -> int:
-    """A closed pipe is no failure: its reader has seen enough, as with `| head`."""
+    """Returns the exit status. A closed pipe is no failure: its reader has seen enough, as with `|
+    head`."""
     original = sys.stdout
     try:
         status = app(arguments, prog_name="rondel", standalone_mode=False)

@@ -89,7 +89,7 @@ def evaluate(
     **options: object,
 ) -> None:
     """Score a model on data, beside a trivial baseline."""
-    from rondel.cli.show import show_figures, show_json
+    from rondel.cli.show import show_json, show_metrics
 
     loaded = _load(model, device)
     out, plot = _outputs(out, plot)
@@ -100,12 +100,12 @@ def evaluate(
     if out or plot:
         from rondel.data.output.files import write_predictions
 
-        figures, rows = loaded._backtest(data, options, plot)
+        metrics, rows = loaded._backtest(data, options, plot)
         if out:
             write_predictions(iter([rows]), out, verbatim)
     else:
-        figures = loaded.evaluate(data, baseline_data=baseline_data, **options)
-    (show_json if as_json else show_figures)(figures)
+        metrics = loaded.evaluate(data, baseline_data=baseline_data, **options)
+    (show_json if as_json else show_metrics)(metrics)
 
 
 @app.command(cls=OnceEach)
@@ -158,7 +158,7 @@ def _load(folder: Path, device: str | None) -> "rondel.Model":
 
 
 def _outputs(out: Path | None, plot: Path | None) -> tuple[Path | None, Path | None]:
-    """The table's file and the picture's, which --out may name too."""
+    """Returns the table's file and the picture's, which --out may name too."""
     if out and out.suffix.lower() in (".png", ".svg") and not plot:
         return None, out
     return out and out.expanduser(), plot
@@ -171,10 +171,10 @@ def preview(task: TaskName, data: DataPath, as_json: AsJson = False, **options: 
     from rondel.cli.show import show_json, show_preview
     from rondel.data.readers import read
 
-    found = read(task, data, Options.checked(task, options))
-    reading = found.reading
+    examples = read(task, data, Options.checked(task, options))
+    reading = examples.reading
     about = {"format": reading.form, "columns": reading.choices, "notes": reading.notes}
-    show_json(found.preview() | about) if as_json else show_preview(found)
+    show_json(examples.preview() | about) if as_json else show_preview(examples)
 
 
 @app.command(cls=OnceEach)

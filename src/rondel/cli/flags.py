@@ -22,8 +22,8 @@ class OnceEach(typer.core.TyperCommand):
     """Refuses a second value for a flag that takes one, which would replace the first unseen."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        given = Counter(self.make_parser(ctx).parse_args(args=list(args))[2])
-        for parameter, count in given.items():
+        counts = Counter(self.make_parser(ctx).parse_args(args=list(args))[2])
+        for parameter, count in counts.items():
             if count > 1 and not parameter.multiple and not getattr(parameter, "is_flag", False):
                 raise RondelError(
                     f"{parameter.opts[0]} takes one value, and was given {count} times"
@@ -32,7 +32,7 @@ class OnceEach(typer.core.TyperCommand):
 
 
 def with_options(*groups: str) -> Callable[[Command], Command]:
-    """The command receives the options of these groups in its `**options`."""
+    """Gives a command the options of these groups in its `**options`."""
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
@@ -66,10 +66,10 @@ def _parameter(name: str) -> inspect.Parameter:
 
 
 def with_config(flags: dict[str, object], config: Path | None) -> dict[str, Any]:
-    """The flags of a TOML file, under those of the command line."""
-    given = {name: value for name, value in flags.items() if value is not None}
+    """Returns the flags of a TOML file, under those of the command line."""
+    passed = {name: value for name, value in flags.items() if value is not None}
     if config is None:
-        return given
+        return passed
     from rondel.data.text.decode import TextFile  # `sample` must run without its dependencies
 
     try:
@@ -80,5 +80,5 @@ def with_config(flags: dict[str, object], config: Path | None) -> dict[str, Any]
         stored["start_from"] = stored.pop("from")
     # Either of a pair on the command line replaces both in the file.
     pairs = [{"minutes", "epochs"}, {"resume", "overwrite"}]
-    replaced = {name for pair in pairs if pair & given.keys() for name in pair}
-    return {n.replace("-", "_"): v for n, v in stored.items() if n not in replaced} | given
+    replaced = {name for pair in pairs if pair & passed.keys() for name in pair}
+    return {n.replace("-", "_"): v for n, v in stored.items() if n not in replaced} | passed

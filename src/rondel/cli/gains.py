@@ -20,7 +20,7 @@ Layer = Callable[[Tensor], Tensor]
 
 def show_gains() -> None:
     pairs = {"LSTM over nn.LSTM": _built_in(nn.LSTM), "GRU over nn.GRU": _built_in(nn.GRU)}
-    pairs["a custom cell over its Python loop"] = _own_cell
+    pairs["a custom cell over its Python loop"] = _custom_cell
     rows = [
         [
             name,
@@ -42,7 +42,7 @@ def _built_in(kind: type[nn.LSTM | nn.GRU]) -> Callable[[int, int], tuple[Layer,
     return make
 
 
-def _own_cell(width: int, hidden: int) -> tuple[Layer, Layer]:
+def _custom_cell(width: int, hidden: int) -> tuple[Layer, Layer]:
     cell = PeepholeLSTM(width, hidden)
     fused = Recurrent(cell)
 
@@ -57,7 +57,7 @@ def _own_cell(width: int, hidden: int) -> tuple[Layer, Layer]:
 
 
 def _gain(ours: Layer, theirs: Layer, x: Tensor) -> float:
-    """The median ratio over turns."""
+    """Returns the median ratio over turns."""
 
     def seconds(layer: Layer) -> float:
         start = time.perf_counter()

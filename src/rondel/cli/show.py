@@ -22,7 +22,8 @@ def show_json(value: object) -> None:
 
 
 def _json(value: object, margin: str) -> str:
-    """Indented, but for lists of plain values: a confusion matrix has a line a row."""
+    """Returns JSON that is indented, but for lists of plain values: a confusion matrix has a line a
+    row."""
     inner = margin + "  "
     if isinstance(value, dict) and value:
         items = [f"{_json(str(key), '')}: {_json(item, inner)}" for key, item in value.items()]
@@ -39,7 +40,8 @@ def _show(*lines: str) -> None:
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """The first column names the row. Cells are plain text, whatever markup they seem to hold."""
+    """Prints a table. The first column names the row. Cells are plain text, whatever markup they
+    seem to hold."""
     table = Table(box=None, pad_edge=False)
     for i, name in enumerate(header):
         table.add_column(Text(_cell(name)), justify="right" if i else "left")
@@ -48,32 +50,38 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     Console(width=10_000).print(table)
 
 
-def show_figures(figures: dict[str, Any]) -> None:
-    baselines = [own for own in figures.values() if isinstance(own, dict) and _is_method(own)]
+def show_metrics(metrics: dict[str, Any]) -> None:
+    baselines = [
+        entry for entry in metrics.values() if isinstance(entry, dict) and _is_method(entry)
+    ]
     names = [name for name, value in baselines[0].items() if isinstance(value, float | None)]
-    lines = [(name, figures[name], *(own.get(name) for own in baselines)) for name in names]
-    show_table(["", "model", *(own["method"] for own in baselines)], lines)
-    if "by_step" in figures:
-        _show_backtest(figures, names)
-    if len(labels := figures.get("by_label", {})) > 1:
+    lines = [
+        (name, metrics[name], *(baseline.get(name) for baseline in baselines)) for name in names
+    ]
+    show_table(["", "model", *(baseline["method"] for baseline in baselines)], lines)
+    if "by_step" in metrics:
+        _show_backtest(metrics, names)
+    if len(labels := metrics.get("by_label", {})) > 1:
         print()
         show_table(
-            ["label", *names], [(name, *map(own.get, names)) for name, own in labels.items()]
+            ["label", *names], [(name, *map(scores.get, names)) for name, scores in labels.items()]
         )
-    unknown = figures.get("unknown")
+    unknown = metrics.get("unknown")
     print(
-        f"\n{counted(figures['examples'], 'example')}"
+        f"\n{counted(metrics['examples'], 'example')}"
         + (f", {unknown:,} unseen in training" if unknown else "")
     )
-    per_class = figures.get("per_class", {})
-    for title, rows in (("type", figures.get("per_type")), ("class", per_class)):
+    per_class = metrics.get("per_class", {})
+    for title, rows in (("type", metrics.get("per_type")), ("class", per_class)):
         if rows:
             print()
             keys = ["precision", "recall", "f1", "support"]
-            show_table([title, *keys], [(name, *map(own.get, keys)) for name, own in rows.items()])
-    if "confusion" in figures and len(per_class) <= _WIDEST_MATRIX:
+            show_table(
+                [title, *keys], [(name, *map(scores.get, keys)) for name, scores in rows.items()]
+            )
+    if "confusion" in metrics and len(per_class) <= _WIDEST_MATRIX:
         print()
-        matrix = zip(per_class, figures["confusion"], strict=True)
+        matrix = zip(per_class, metrics["confusion"], strict=True)
         show_table(["true \\ predicted", *per_class], [(name, *row) for name, row in matrix])
 
 
@@ -81,23 +89,24 @@ def _is_method(figures: dict[str, object]) -> bool:
     return isinstance(figures.get("method"), str)
 
 
-def _show_backtest(figures: dict[str, Any], names: list[str]) -> None:
-    if len(targets := figures["by_target"]) > 1:
+def _show_backtest(metrics: dict[str, Any], names: list[str]) -> None:
+    if len(targets := metrics["by_target"]) > 1:
         print()
         show_table(
-            ["target", *names], [(name, *map(own.get, names)) for name, own in targets.items()]
+            ["target", *names],
+            [(name, *map(scores.get, names)) for name, scores in targets.items()],
         )
-    steps = figures["by_step"]
+    steps = metrics["by_step"]
     shown = steps[:: -(-len(steps) // _MOST_STEPS)]
     shown += [steps[-1]] * (shown[-1] is not steps[-1])
     print()
     rows = [(name, *(step[name] for step in shown)) for name in ("mae", "series_mase")]
     show_table(["step", *(str(step["step"]) for step in shown)], rows)
     print()
-    for name in (name for name in figures if name.startswith("coverage")):
+    for name in (name for name in metrics if name.startswith("coverage")):
         level = name.partition("_")[2] or "80"
-        print(f"The {level}% interval covers {figures[name]:.1%} of the values.")
-    _show(figures["verdict"])
+        print(f"The {level}% interval covers {metrics[name]:.1%} of the values.")
+    _show(metrics["verdict"])
 
 
 def show_preview(data: Data) -> None:

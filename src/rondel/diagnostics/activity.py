@@ -40,7 +40,7 @@ class Activity:
 
 
 def summarise(values: dict[str, Array], live: Array, bounded: bool) -> Activity:
-    """`bounded` says that the hidden state lies between -1 and 1."""
+    """Summarises the activity. `bounded` says that the hidden state lies between -1 and 1."""
 
     def mean(signal: Array) -> Array:
         return signal.sum((1, 2), np.float64, where=live[..., None]) / max(live.sum(), 1)

@@ -11,33 +11,33 @@ _FEWEST_TO_JUDGE_BY = 900  # training examples of a small set, beside which 100 
 
 
 def unseen_parts(task: AnyTask) -> list[str]:
-    """A sentence for each."""
-    network, found = task.network, []
+    """Returns a sentence for each part of the network that the report does not look into."""
+    network, notes = task.network, []
     if linear := _linear_path(task):
         ours, theirs = linear.shares.tolist()
-        found.append(
+        notes.append(
             f"Answers blend this network (weight {ours:.2f}) with a linear path over n-grams "
             f"({theirs:.2f}). The results and the validation curves are the blend's; all else here "
             "is the recurrent network's."
         )
     if isinstance(network, Committee) and len(network.members) > 1:
-        found.append(f"Answers are the mean of {len(network.members)} networks; this is the first.")
+        notes.append(f"Answers are the mean of {len(network.members)} networks; this is the first.")
     if isinstance(network, ShapeNetwork):
-        found.append(
+        notes.append(
             f"It reads a sequence of any length as {task.facts.shapes.segments[0]} equal segments."
         )
     elif isinstance(network, Committee):
-        found.append("It corrects classical forecasts, which read the whole window without it.")
+        notes.append("It corrects classical forecasts, which read the whole window without it.")
     if isinstance(network, Decoder):
-        found.append("This is the decoder, while it is fed the true output.")
+        notes.append("This is the decoder, while it is fed the true output.")
     if isinstance(task, TagWords):
-        found.append("This is the layer over tokens; another one reads each token's letters.")
-    return found
+        notes.append("This is the layer over tokens; another one reads each token's letters.")
+    return notes
 
 
 def needs_no_reach(task: AnyTask) -> bool:
-    """Whether short gradients are healthy: distant steps reach the answer by another way, or, as
-    with a word's tag, gates have learnt that only the neighbours matter."""
+    """Tells whether short gradients are healthy: distant steps reach the answer by another way, or,
+    as with a word's tag, gates have learnt that only the neighbours matter."""
     local = isinstance(task, TagWords) and task.options.cell != "rnn"
     return local or isinstance(task.network, Committee) or bool(task.options.attention)
 
@@ -49,4 +49,6 @@ def chosen_by_validation(task: AnyTask) -> bool:
 
 
 def _linear_path(task: AnyTask) -> LinearPath | None:
-    return next((own for own in task.network.children() if isinstance(own, LinearPath)), None)
+    return next(
+        (module for module in task.network.children() if isinstance(module, LinearPath)), None
+    )

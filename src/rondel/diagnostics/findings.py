@@ -36,18 +36,21 @@ def findings(
     figures: Measurements, scores: Metrics, task: AnyTask, history: History
 ) -> list[Finding]:
     options = task.options
-    found = [
+    all_findings = [
         *_results(scores),
         *_gradients(figures, task),
         *_clipping(history, options),
         *_rising(history if chosen_by_validation(task) else [], options),
         *_units(figures, options),
     ]
-    return [Finding(name=n, figure=figure, text=text, flag=flag) for n, figure, text, flag in found]
+    return [
+        Finding(name=n, figure=figure, text=text, flag=flag)
+        for n, figure, text, flag in all_findings
+    ]
 
 
 def summary(figures: Measurements, faults: list[Finding]) -> list[str]:
-    """What is worth knowing of a healthy model too."""
+    """Returns what is worth knowing of a healthy model too."""
     lines = [] if faults else ["No fault stands out."]
     horizon, step, tracking = _horizon(figures), figures["step"], tracking_units(figures)
     if _reach(figures) < 2:
@@ -66,18 +69,18 @@ def summary(figures: Measurements, faults: list[Finding]) -> list[str]:
 
 
 def tracking_units(figures: Measurements) -> dict[str, TrackingUnit]:
-    """Those that do track something: the user's pattern first, and then the best."""
-    found = [own for own in figures["units"].items() if own[1]["held_out"] >= _TRACKS]
-    return dict(sorted(found, key=lambda own: (own[0] != "pattern", -own[1]["held_out"])))
+    """Returns the units that do track something: the user's pattern first, and then the best."""
+    tracking = [item for item in figures["units"].items() if item[1]["held_out"] >= _TRACKS]
+    return dict(sorted(tracking, key=lambda item: (item[0] != "pattern", -item[1]["held_out"])))
 
 
 def best_line(history: History) -> dict[str, float]:
-    """By the figure that chooses the weights."""
+    """Returns the history's best line, by the metric that chooses the weights."""
     return min(history, key=_error)
 
 
 def validation_scores(history: History) -> list[str]:
-    """The names of the figures beside the loss."""
+    """Returns the names of the metrics beside the loss."""
     return [name for name in MEASURES if name != "loss" and f"valid_{name}" in history[-1]]
 
 
@@ -101,13 +104,13 @@ def _reach(figures: Measurements) -> int:
 
 def _results(scores: Metrics) -> Iterator[_Found]:
     """A forecast's verdict allows for noise, and weighs its series alike."""
-    found = comparison(scores)
-    if not found or (
-        " loses to " not in str(scores["verdict"]) if "verdict" in scores else found.is_won
+    compared = comparison(scores)
+    if not compared or (
+        " loses to " not in str(scores["verdict"]) if "verdict" in scores else compared.is_won
     ):
         return
     text = "The model does not beat its baseline on this data."
-    yield "baseline", found.ours, text, _LONGER
+    yield "baseline", compared.ours, text, _LONGER
 
 
 def _gradients(figures: Measurements, task: AnyTask) -> Iterator[_Found]:

@@ -106,25 +106,26 @@ class Probe:
         return Flow(norms, np.array([_horizon(layer) for layer in norms]))
 
     def contributions(self, norms: bool = False) -> dict[str, Array]:
-        """Each step's share [T, ...] of the gradient of each matrix, by the parameter's name.
+        """Returns each step's share [T, ...] of the gradient of each matrix, by the parameter's
+        name.
 
         They sum to the gradient. With `norms`, only each share's norm [T], which needs no memory.
         """
-        found: dict[str, Array] = {}
+        by_name: dict[str, Array] = {}
 
         def keep(name: str, t: int, share: Tensor) -> None:
             share = share.norm() if norms else share
-            if name not in found:
-                found[name] = np.zeros((len(self._live), *share.shape))
-            found[name][t] = share.detach().numpy()
+            if name not in by_name:
+                by_name[name] = np.zeros((len(self._live), *share.shape))
+            by_name[name][t] = share.detach().numpy()
 
         d_results = self._recorded[2]
         self._subject.share_out(d_results, self._state_gradients(d_results), keep)
-        return found
+        return by_name
 
     def truncation_error(self, window: int) -> float:
-        """‖truncated − full‖ / ‖full‖ for the gradient of all the layer's parameters, when the
-        state's gradient is cut after every `window` steps."""
+        """Returns ‖truncated − full‖ / ‖full‖ for the gradient of all the layer's parameters, when
+        the state's gradient is cut after every `window` steps."""
         if window < 1:
             raise ValueError(f"window: expected at least 1, got {window}")
         full = self._full_gradient
@@ -142,7 +143,8 @@ class Probe:
     @functools.cached_property
     @torch.enable_grad()
     def _recorded(self) -> tuple[list[list[Sequence[Tensor]]], list[Tensor], Sequence[Tensor]]:
-        """Each layer's states in time order, [y, *final state], and the loss's gradients."""
+        """Returns each layer's states in time order, [y, *final state], and the loss's
+        gradients."""
         if self._loss is None:
             raise ValueError("gradients need a loss: give Probe a function of (output, state)")
         results, states = self._subject.record()

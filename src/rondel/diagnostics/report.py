@@ -40,7 +40,8 @@ class Report:
         write_whole(Path(path).expanduser(), self.html.encode(errors="replace"))
 
     def _repr_html_(self) -> str:
-        """In a frame, so that its styles and its script stay out of the notebook's."""
+        """Shows the page in a frame, so that its styles and its script stay out of the
+        notebook's."""
         frame = '<iframe sandbox="allow-scripts" width="100%" height="900" style="border:0"'
         return f'{frame} srcdoc="{html.escape(self.html)}"></iframe>'
 
@@ -87,14 +88,14 @@ def make_report(task: AnyTask, data: Data, history: History, pattern: str | None
         "units": _best_units(activity, masks, wide.source, names),
     }
     results, notes = results_of(task, data)
-    faults = findings(measured, results.figures, task, history)
-    lead = headline(results.figures) or f"There are no results: {results.sample}."
+    faults = findings(measured, results.metrics, task, history)
+    lead = headline(results.metrics) or f"There are no results: {results.sample}."
     name = Path(data.reading.name).name
     figures: ReportFigures = {
         **measured,
         "results": {
             "sample": results.sample,
-            "figures": results.figures,
+            "figures": results.metrics,
             "examples": [case.example for case in results.cases],
         },
         "findings": faults,
@@ -115,7 +116,8 @@ def make_report(task: AnyTask, data: Data, history: History, pattern: str | None
 def _best_units(
     activity: Activity, masks: dict[str, Array], source: str, layers: list[str]
 ) -> dict[str, TrackingUnit]:
-    """For each mask that varies in the text, the best of the hidden and the cell states."""
+    """Returns, for each mask that varies in the text, the best of the hidden and the cell
+    states."""
     best = {}
     states = [name for name in ("hidden", "cell") if name in activity.values]
     for name in (name for name in TRACKED if name in masks):

@@ -53,5 +53,5 @@ def share_of(count: int, total: int, noun: str) -> str:
 
 
 def row_length(wanted: int, bptt: int) -> int:
-    """Long enough to show what the training window cuts off."""
+    """Returns a length that is long enough to show what the training window cuts off."""
     return min(max(min(wanted, LONGEST), 4 * bptt), 2048)

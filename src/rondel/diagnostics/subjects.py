@@ -38,21 +38,22 @@ class Subject(Protocol):
     def watch(self, watch: Watch) -> None: ...
 
     def record(self) -> tuple[list[Tensor], list[list[Sequence[Tensor]]]]:
-        """The results, and each layer's state after each step, all under autograd."""
+        """Returns the results, and each layer's state after each step, all under autograd."""
 
     def as_returned(self, results: Sequence[Tensor]) -> tuple[Tree, Tree]: ...
 
     def share_out(
         self, d_results: Sequence[Tensor], d_states: list[list[list[Tensor]]], share: Share
     ) -> None:
-        """After `record`: each step's share of each matrix's gradient."""
+        """Hands out, after `record`, each step's share of each matrix's gradient."""
 
     def gradient(self, window: int, d_results: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Of all parameters, in float32, if the state's is cut after every `window` steps."""
+        """Returns the gradient of all parameters, in float32, if the state's is cut after every
+        `window` steps."""
 
 
-def _lengths(given: Tensor | None, x: Tensor) -> Tensor:
-    ends = torch.full(x.shape[1:2], len(x)) if given is None else given.cpu()
+def _lengths(lengths: Tensor | None, x: Tensor) -> Tensor:
+    ends = torch.full(x.shape[1:2], len(x)) if lengths is None else lengths.cpu()
     if not ends.numel() or not 0 <= ends.min() <= ends.max() <= len(x) or not ends.any():
         raise ValueError(f"expected at least one step, and lengths from 0 to {len(x)}")
     return ends
@@ -61,10 +62,12 @@ def _lengths(given: Tensor | None, x: Tensor) -> Tensor:
 class BuiltIn:
     def __init__(self, layer: nn.Module, input: Tensor, hx: Tree, lengths: Lengths | None) -> None:
         self._layer, self._input = snapshot(layer, torch.float64), input
-        given = read_arguments(self._layer, next(layer.parameters()), input, hx, lengths, None)
-        x, *state = (tensor.detach().to("cpu", torch.float64) for tensor in (given.x, *given.state))
-        self.steps, self.lengths = len(x), _lengths(given.lengths, x)
-        self._given = given._replace(x=x, state=state, lengths=self.lengths)
+        arguments = read_arguments(self._layer, next(layer.parameters()), input, hx, lengths, None)
+        x, *state = (
+            tensor.detach().to("cpu", torch.float64) for tensor in (arguments.x, *arguments.state)
+        )
+        self.steps, self.lengths = len(x), _lengths(arguments.lengths, x)
+        self._arguments = arguments._replace(x=x, state=state, lengths=self.lengths)
         self.reverse = [False, True][: 1 + self._layer.bidirectional] * self._layer.num_layers
         self.bounded: bool | None = self._layer.cell != "rnn_relu" and not self._layer.proj_size
         self._moments: list[list[reference.Moment]] = []
@@ -74,11 +77,11 @@ class BuiltIn:
             states = dict(zip(("hidden", "cell"), moment.state, strict=False))
             watch(index, moment.t, states | moment.step.gates)
 
-        self._unroll(self._given.x, show)
+        self._unroll(self._arguments.x, show)
 
     def record(self) -> tuple[list[Tensor], list[list[Sequence[Tensor]]]]:
         moments: list[list[reference.Moment]] = [[] for _ in self.reverse]
-        x = self._given.x.clone().requires_grad_()
+        x = self._arguments.x.clone().requires_grad_()
         results = self._unroll(x, lambda index, moment: moments[index].append(moment))
         self._moments = [sorted(taken, key=lambda moment: moment.t) for taken in moments]
         return results, [[moment.state for moment in taken] for taken in self._moments]
@@ -104,7 +107,9 @@ class BuiltIn:
         weights = [
             [w.float().requires_grad_() for w in direction] for direction in self._layer._weights()
         ]
-        results = self._layer._run(self._given, weights, functools.partial(run_cut, length=window))
+        results = self._layer._run(
+            self._arguments, weights, functools.partial(run_cut, length=window)
+        )
         leaves = [w for direction in weights for w in direction]
         return torch.autograd.grad(results, leaves, [d.float() for d in d_results])
 
@@ -117,8 +122,8 @@ class BuiltIn:
                 watch(index, moment)
                 yield moment
 
-        given, weights = self._given._replace(x=x), self._layer._weights()
-        return self._layer._run(given, weights, lambda c: reference.forward(c, steps=steps)[0])
+        arguments, weights = self._arguments._replace(x=x), self._layer._weights()
+        return self._layer._run(arguments, weights, lambda c: reference.forward(c, steps=steps)[0])
 
 
 # Takes a step, given the layer's number, its cell, the time, and what runs the step with a cell.
@@ -134,14 +139,14 @@ class CustomCell:
         constants: Sequence[object],
         lengths: Lengths | None,
     ) -> None:
-        self._given = read_sequences(input, lengths, None, layer.batch_first).padded()
+        self._arguments = read_sequences(input, lengths, None, layer.batch_first).padded()
         self._state, self._constants, self._original = state, tuple(constants), layer
         self._layer, self._quick = (
             _bare_copy(layer, dtype) for dtype in (torch.float64, torch.float32)
         )
         self._layers = [module for module in self._layer.modules() if isinstance(module, Recurrent)]
-        self.steps = len(self._given.inputs[0])
-        self.lengths = _lengths(self._given.lengths, self._given.inputs[0])
+        self.steps = len(self._arguments.inputs[0])
+        self.lengths = _lengths(self._arguments.lengths, self._arguments.inputs[0])
         self.reverse = [recurrent.reverse for recurrent in self._layers]
         self.bounded: bool | None = None
         self._share: Share | None = None
@@ -204,7 +209,7 @@ class CustomCell:
             self._share(name, t, gradient)
 
     def _matrices(self, index: int) -> dict[str, str]:
-        """For each of a layer's, its name in the cell and in the whole."""
+        """Returns, for each of a layer's matrices, its name in the cell and in the whole."""
         cell = self._layers[index].cell
         prefix = f"layers.{index}.cell." if isinstance(self._layer, Stacked) else "cell."
         labels = {}
@@ -222,7 +227,7 @@ class CustomCell:
         (outputs, structure), (state, state_structure) = self._returned
         pieces = y.split([math.prod(shape[2:]) for shape in outputs], -1)
         ys = [
-            self._given.like_input(piece.reshape(shape))
+            self._arguments.like_input(piece.reshape(shape))
             for piece, shape in zip(pieces, outputs, strict=True)
         ]
         return structure.build(ys), state_structure.build(list(map(torch.reshape, final, state)))
@@ -255,14 +260,14 @@ class CustomCell:
         dtype: torch.dtype,
         run: Callable[[Recurrent, CellCall], StepResult],
     ) -> list[Tensor]:
-        given = self._given._replace(
-            inputs=_converted(self._given.inputs, dtype), lengths=self.lengths
+        arguments = self._arguments._replace(
+            inputs=_converted(self._arguments.inputs, dtype), lengths=self.lengths
         )
         state, constants = _converted(self._state, dtype), _converted(self._constants, dtype)
         if isinstance(whole, Stacked):
-            returned = whole._run(given, state, constants, run)
+            returned = whole._run(arguments, state, constants, run)
         else:
-            result = run(whole, whole._call(given, state, constants))
+            result = run(whole, whole._call(arguments, state, constants))
             returned = (
                 result.output_structure.build(result.outputs),
                 result.state_structure.build(result.state),
@@ -320,5 +325,7 @@ def gradients(
     pairs = [(y, d) for y, d in zip(results, d_results, strict=True) if y.requires_grad]
     tracked = [tensor for tensor in of if tensor.requires_grad]
     ys, ds = [y for y, _ in pairs], [d for _, d in pairs]
-    found = iter(torch.autograd.grad(ys, tracked, ds, retain_graph=True, materialize_grads=True))
-    return [next(found) if tensor.requires_grad else torch.zeros_like(tensor) for tensor in of]
+    gradients = iter(
+        torch.autograd.grad(ys, tracked, ds, retain_graph=True, materialize_grads=True)
+    )
+    return [next(gradients) if tensor.requires_grad else torch.zeros_like(tensor) for tensor in of]

@@ -1,4 +1,4 @@
-"""Looking into a task's network, with a specimen of its data."""
+"""Looking into a task's network, with a sample batch of its data."""
 
 import numpy as np
 from torch import Tensor
@@ -14,14 +14,15 @@ _CELLS = 6_000_000  # steps times units, of which states and gates are kept
 
 
 def steps_to_inspect(task: AnyTask, wide: bool) -> int:
-    """A `wide` specimen has as many steps as states can be kept for; gradients take a quarter."""
+    """A `wide` sample batch has as many steps as states can be kept for; gradients take a
+    quarter."""
     options = task.options
     units = options.hidden * options.layers * (1 + bool(options.bidirectional))
     return min(_CELLS // units, 24_000) // (1 if wide else 4)
 
 
 def masks_of(sample_batch: SampleBatch, pattern: str | None) -> dict[str, Array]:
-    """[T, N] for each thing in the rows' texts that a unit might track."""
+    """Returns [T, N] for each thing in the rows' texts that a unit might track."""
     if passage := sample_batch.passage:
         whole = text_masks(passage.tokens, pattern)
         return {name: mask[passage.places] for name, mask in whole.items()}
@@ -30,15 +31,16 @@ def masks_of(sample_batch: SampleBatch, pattern: str | None) -> dict[str, Array]
         raise RondelError("--pattern is for texts, and this model reads numbers")
     by_row = [text_masks(tokens, pattern) for tokens in texts]
     longest = max(map(len, texts), default=0)
-    found = {}
+    stacked = {}
     for name in by_row[0] if longest else ():
         padded = [np.pad(masks[name], (0, longest - len(masks[name]))) for masks in by_row]
-        found[name] = np.stack(padded, 1)
-    return found
+        stacked[name] = np.stack(padded, 1)
+    return stacked
 
 
 def probe_of(task: AnyTask, sample_batch: SampleBatch) -> Probe:
-    """The rest of the network is the loss: it is run with the probe's output as the layer's."""
+    """Returns a probe of the stack. The rest of the network is the loss: it is run with the probe's
+    output as the layer's."""
     network, batch = task.network, task.network.placed(sample_batch.batch)
     calls = []
     with network.rnn.register_forward_pre_hook(
@@ -49,8 +51,8 @@ def probe_of(task: AnyTask, sample_batch: SampleBatch) -> Probe:
 
     def loss(*results: object) -> Tensor:
         with network.rnn.register_forward_hook(lambda *_: results):
-            found = network(batch, None)
-        return found.total / max(found.terms, 1)
+            result = network(batch, None)
+        return result.total / max(result.terms, 1)
 
     lengths = named.get("lengths") if sample_batch.lengths is None else sample_batch.lengths
     return Probe(network.rnn, x, loss, hx=state, lengths=lengths)

@@ -78,7 +78,8 @@ def _passages(task: LanguageModel, data: Corpus, steps: int) -> SampleBatch:
 
 
 def _row_starts(data: Corpus, numbers: Integers, count: int, length: int) -> Integers:
-    """Evenly spread, and moved back to the start of a line where there is room."""
+    """Returns starts that are evenly spread, and moved back to the start of a line where there is
+    room."""
     starts = np.linspace(0, len(numbers) - 1 - length, count).astype(np.int64)
     if END not in data.tokens or count * length >= len(numbers) // 2:
         return starts
@@ -195,8 +196,8 @@ def _outputs(task: Seq2Seq[object, OutputMetadata], data: Pairs[object], steps: 
     ]
     rows = []
     for i, owner in enumerate(encoded.owners[chosen]):
-        given = part.inputs[owner]
-        title = given if isinstance(given, str) else getattr(given, "name", "")
+        example = part.inputs[owner]
+        title = example if isinstance(example, str) else getattr(example, "name", "")
         rows.append(Row(title, ["▸", *(known[number] for number in targets[: lengths[i] - 1, i])]))
     return SampleBatch(batch, rows, share_of(len(rows), len(data.texts), "output"))
 
@@ -215,10 +216,10 @@ def alignments(task: AnyTask, sample: SampleBatch) -> list[Alignment]:
         known = task.config.vocabularies[side].tokens
         return [known[n].replace(SPACE, "").replace("\n", "⏎") or "␣" for n in numbers.tolist()]
 
-    found = []
+    alignments = []
     for i in (sizes - 11).abs().argsort(stable=True)[:4].tolist():
         source = words("source", sources[: sizes[i], i][:_ALIGNED])
         target = words("target", targets[: lengths[i], i][:_ALIGNED])
         weights = attention[i, :_ALIGNED, : len(source)].double().round(decimals=2)
-        found.append(Alignment(source, target, weights.tolist()))
-    return found
+        alignments.append(Alignment(source, target, weights.tolist()))
+    return alignments

@@ -64,7 +64,7 @@ def find_units(values: Array, mask: Array, live: Array | None = None) -> Ranking
 
 
 def text_masks(tokens: Sequence[str], pattern: str | None = None) -> dict[str, Array]:
-    """For each character of a text, or each token of a list, what a unit might track:
+    """Returns, for each character of a text, or each token of a list, what a unit might track:
 
     "quotes", "if" (its condition), "comment", "depth" (of brackets), "position" (in the line) and,
     for the matches of a regular expression or of its first group, "pattern".

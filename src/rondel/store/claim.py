@@ -54,7 +54,7 @@ def claimed(out: Folder, resume: bool, overwrite: bool) -> Iterator[Folder]:
 
 
 def check_apart(out: Folder, kept: Iterable[Path]) -> None:
-    """Refuses an `out` in which a run would replace or remove any of a parent's files."""
+    """Refuses an `out` in which a run would replace or remove any of a base model's files."""
     ours = [Folder(out.path / name) for name in ("", _NEW, READY)]
     for path in kept:
         if any(same_file(path, file) for folder in ours for file in folder.files()):
@@ -96,7 +96,8 @@ def _locked(out: Folder) -> Iterator[None]:
 
 
 def _ours(folder: Folder) -> list[str]:
-    """The names that the folder's config vouches for. It is the first file that a run writes."""
+    """Returns the names that the folder's config vouches for. It is the first file that a run
+    writes."""
     path = folder.path / CONFIG  # not that of a model that waits to move in
     try:
         config = parse_json(path.read_bytes() if path.is_file() else "")
@@ -143,7 +144,8 @@ def _settle(out: Folder, succeeded: bool) -> None:
 
 
 def _move_in(out: Folder) -> None:
-    """Only renames, which need no room. If a kill cuts them short, the next run finishes them."""
+    """Moves the new model in, with only renames, which need no room. If a kill cuts them short, the
+    next run finishes them."""
     ready = Folder(out.path / READY)
     if ready.has(CONFIG):
         for name in reversed(_ours(out)[1:]):

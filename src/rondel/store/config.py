@@ -52,7 +52,8 @@ class ModelConfig(Generic[Metadata]):
         return cast("ModelConfig[Other]", dataclasses.replace(self, facts=cast(Metadata, facts)))
 
     def stored(self) -> "StoredConfig":
-        """With the facts as JSON has them, but for those that are None, and with no path."""
+        """Returns the config with the metadata as JSON has them, but for those that are None, and
+        with no path."""
         assert dataclasses.is_dataclass(self.facts) and not isinstance(self.facts, type)
         facts = dataclasses.asdict(self.facts)
         present = {name: value for name, value in facts.items() if value is not None}

@@ -42,7 +42,7 @@ def check_version(path: Path, version: object) -> None:
 
 
 def read_arrays(path: Path) -> tuple[Arrays, Any]:
-    """A safetensors file's arrays, and the JSON that `write_arrays` put beside them."""
+    """Returns a safetensors file's arrays, and the JSON that `write_arrays` put beside them."""
     with reporting_damage(path):
         # The last two are for a type of number that NumPy lacks.
         refusals = SafetensorError, OSError, ValueError, TypeError, AttributeError

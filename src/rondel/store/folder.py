@@ -44,7 +44,7 @@ FILES = (
 READY = ".rondel-ready"  # holds a new model while its files move in, to replace the old one
 _HISTORY_KEYS = ("step", "epoch", "train_loss", "valid_loss", "grad_norm", "clipped")
 
-History = list[dict[str, float]]  # the figures of each validation
+History = list[dict[str, float]]  # the metrics of each validation
 
 
 class Weights(NamedTuple):
@@ -76,7 +76,7 @@ class Folder:
         return (ready if (ready / CONFIG).exists() or (ready / name).exists() else self.path) / name
 
     def files(self) -> list[Path]:
-        """All that a model may have."""
+        """Returns all that a model may have."""
         return [self.path / name for name in FILES]
 
     def read_config(self) -> StoredConfig:
@@ -141,7 +141,7 @@ class Folder:
         arrays, about = read_arrays(self.file(WEIGHTS))
         with reporting_damage(self.path / WEIGHTS):
             programs = Entries(entry(about, "programs", dict, {}))
-            # A cell of one's own may rightly hold an infinite bound or mask.
+            # A custom cell may rightly hold an infinite bound or mask.
             cells = tuple(f"{name}." for name in programs)
             check_finite(
                 {n: a for n, a in arrays.items() if not n.startswith(cells) or np.isnan(a).any()}
@@ -149,7 +149,7 @@ class Folder:
             return Weights(arrays, programs)
 
     def write_weights(self, weights: Weights) -> None:
-        """In one file, so that programs and weights always belong together."""
+        """Writes them in one file, so that programs and weights always belong together."""
         about = {"programs": weights.programs} if weights.programs else {}
         write_arrays(self.path / WEIGHTS, weights.arrays, about)
 
@@ -162,7 +162,7 @@ class Folder:
             return history
 
     def file(self, name: str) -> Path:
-        """A file to read. A link could lead out of the folder, and a pipe could hang."""
+        """Returns a file to read. A link could lead out of the folder, and a pipe could hang."""
         path = self._place(name)
         if not path.is_file() or not path.resolve().is_relative_to(self.path.resolve()):
             problem = "is not a plain file inside it" if path.exists() else "is missing"
@@ -192,13 +192,15 @@ class Folder:
         else:  # a run that was killed before it saved its weights may have left one
             (self.path / TOKEN_TABLE).unlink(missing_ok=True)
         write_whole(self.path / CONFIG, _json(about, indent=2))
-        stored = {name: own.to_json() for name, own in learnt(config.vocabularies).items()}
+        stored = {
+            name: vocabulary.to_json() for name, vocabulary in learnt(config.vocabularies).items()
+        }
         write_whole(self.path / VOCABULARY, _json({**stored, "checksum": checksum({}, stored)}))
         if table and not self.has(RESUME):
             table.write(self.path / TOKEN_TABLE)
 
     def write_model(self, config: StoredConfig, weights: Weights, history: History) -> None:
-        """All but the state for resuming, which only a run has."""
+        """Writes all but the state for resuming, which only a run has."""
         self.write_config(config)
         if config.encoder:
             self.copy_encoder(config.encoder)

@@ -16,7 +16,8 @@ class LabelType:
     ordered: bool = False
 
     def covering(self, classes: Sequence[str]) -> "LabelType | None":
-        """For a model with these classes, unless one of them cannot have this type."""
+        """Returns the type for a model with these classes, unless one of them cannot have this
+        type."""
         if self.kind == "boolean" and not {c.casefold() for c in classes} <= {"true", "false"}:
             return None
         try:
@@ -27,7 +28,7 @@ class LabelType:
         return replace(self, categories=categories)
 
     def restored(self, answer: object) -> object:
-        """Of a class's name, or of lists of names."""
+        """Returns the typed value of a class's name, or of lists of names."""
         if isinstance(answer, list):
             return list(map(self.restored, answer))
         if not isinstance(answer, str) or self.kind == "text":

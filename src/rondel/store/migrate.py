@@ -7,6 +7,7 @@ those fields. Tensors need no migration, and a file's checksum is optional.
 
 from rondel.parsing import Json, entry
 
+_RENAMED = {"earlier": "base_tails", "habits": "statistics"}  # keys of the metadata
 _SPAN_ROLES = "BIES"
 
 
@@ -32,8 +33,9 @@ def migrated_config(config: Json) -> Json:
         config.setdefault("procedure", procedure)
     if "ngrams" in metadata:
         metadata.setdefault("rare_ngrams", True)
-    if "earlier" in metadata:
-        metadata["base_tails"] = metadata.pop("earlier")
+    for old, new in _RENAMED.items():
+        if old in metadata:
+            metadata[new] = metadata.pop(old)
     return config
 
 

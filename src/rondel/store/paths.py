@@ -13,8 +13,8 @@ def existing(path: str | Path) -> Path:
 
 
 def files_in(folder: Path) -> list[Path]:
-    """All files below a folder, in the order of their paths, apart from hidden ones and those of
-    models that lie there."""
+    """Returns all files below a folder, in the order of their paths, apart from hidden ones and
+    those of models that lie there."""
     marks = [path.parent for path in folder.rglob("vocabulary.json") if path.parent != folder]
     models = {home for home in marks if (home / "config.json").exists()}
     return sorted(

@@ -48,7 +48,7 @@ class Scaling:
         return len(self.features) + len(self.gappy)
 
     def apply(self, values: Floats, features: Sequence[str] | None = None) -> Floats32:
-        """[..., features] to [..., width]. A missing value becomes the mean."""
+        """Scales [..., features] to [..., width]. A missing value becomes the mean."""
         if features is not None and _folded(features) != _folded(self.features):
             raise RondelError(
                 f"the model reads {listed(self.features)}, and the data has {listed(features)}"
@@ -58,7 +58,7 @@ class Scaling:
         return np.concatenate([scaled, ~present[..., self.gappy]], -1, dtype=np.float32)
 
     def check(self) -> None:
-        """For a stored one."""
+        """Checks a stored scaling."""
         if not len(self.features) == len(self.means) == len(self.scales):
             raise FormatError("its features and scales differ in number")
         if not np.isfinite([self.means, self.scales]).all() or min(self.scales) <= 0:
@@ -76,7 +76,8 @@ def listed(features: Sequence[str]) -> str:
 
 
 def moments(values: Floats | Floats32) -> tuple[Floats, Floats]:
-    """Each column's mean and standard deviation. An empty or constant column has a scale of 1."""
+    """Returns each column's mean and standard deviation. An empty or constant column has a scale of
+    1."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
         means, scales = np.nan_to_num(np.nanmean(values, 0)), np.nanstd(values, 0)
@@ -110,7 +111,7 @@ def needs_float64(means: ArrayLike, scales: ArrayLike) -> bool:
 def label_moments(
     mean: float | list[float], scale: float | list[float], count: int
 ) -> tuple[Floats, Floats]:
-    """The stored means and scales of `count` numeric labels, checked."""
+    """Returns the stored means and scales of `count` numeric labels, checked."""
     means, scales = np.atleast_1d(np.array(mean, float)), np.atleast_1d(np.array(scale, float))
     if not means.shape == scales.shape == (count,):
         raise FormatError("its labels and their scales differ in number")

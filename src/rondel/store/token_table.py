@@ -84,5 +84,9 @@ def table_in(vocabularies: Mapping[str, Vocabulary]) -> TokenTable | None:
 
 
 def learnt(vocabularies: Mapping[str, Vocabulary]) -> dict[str, Vocabulary]:
-    """Those that come from the training data."""
-    return {name: own for name, own in vocabularies.items() if not isinstance(own, TokenTable)}
+    """Returns the vocabularies that come from the training data."""
+    return {
+        name: vocabulary
+        for name, vocabulary in vocabularies.items()
+        if not isinstance(vocabulary, TokenTable)
+    }

@@ -11,12 +11,14 @@ END = "\n"  # the token that ends a line
 
 
 def normal(text: str) -> str:
-    """One spelling for characters that Unicode can write in two, such as Hangul saved on a Mac."""
+    """Returns one spelling for characters that Unicode can write in two, such as Hangul saved on a
+    Mac."""
     return unicodedata.normalize("NFC", text)
 
 
 def split(text: str, kind: str) -> Sequence[str]:
-    """A byte is the Latin-1 character of its value. Words are what lies between white space."""
+    """Splits a text into tokens. A byte is the Latin-1 character of its value. Words are what lies
+    between white space."""
     text = normal(text)
     if kind == "word":
         return [word for line in text.split(END) for word in (*line.split(), END)][:-1]
@@ -29,8 +31,8 @@ def example_key(texts: Iterable[str]) -> str:
 
 
 class Vocabulary:
-    """Tokens by falling frequency, a parent's first. Number 0 stands for every token that is not
-    listed."""
+    """Tokens by falling frequency, a base model's first. Number 0 stands for every token that is
+    not listed."""
 
     def __init__(
         self,
@@ -64,8 +66,8 @@ class Vocabulary:
         size: int,
         least: int = 2,
     ) -> "Vocabulary":
-        """As `fit`, for the values that two distinct examples have, and for single characters.
-        Any other value could give its example away."""
+        """Works as `fit`, for the values that two distinct examples have, and for single
+        characters. Any other value could give its example away."""
         counts, example_counts, seen = Counter[str](), Counter[str](), set[str]()
         for tokens in examples:
             counts.update(values := values_of(tokens))
@@ -78,8 +80,8 @@ class Vocabulary:
         return vocabulary
 
     def joined(self, other: "Vocabulary") -> "Vocabulary":
-        """With the other's new tokens at the end, and the counts of both. Of subwords, the
-        other's merges must begin with these."""
+        """Returns this one with the other's new tokens at the end, and the counts of both. Of
+        subwords, the other's merges must begin with these."""
         tokens = self.tokens + [token for token in other.numbers if token not in self.numbers]
         both = Vocabulary(
             self.kind, tokens, self.counts + [0] * (len(tokens) - len(self)), other.merges

@@ -26,7 +26,8 @@ def check_output(path: str | Path, inputs: Iterable[Path] = ()) -> Path:
 
 
 def same_file(one: Path, other: Path) -> bool:
-    """Through links and other spellings. Only plain files count: a terminal loses nothing."""
+    """Compares paths through links and other spellings. Only plain files count: a terminal loses
+    nothing."""
     if one.exists() and other.exists():
         return one.is_file() and one.samefile(other)
     return _real(one) == _real(other)
@@ -66,7 +67,7 @@ def write_whole(path: Path, content: bytes | Iterable[bytes]) -> None:
 
 
 def keep_permissions(old: Path, new: Path) -> None:
-    """The owner too, as far as the system lets us."""
+    """Copies the permissions, and the owner too, as far as the system lets us."""
     if old.exists():
         with contextlib.suppress(PermissionError, AttributeError):  # Windows has no chown
             os.chown(new, old.stat().st_uid, old.stat().st_gid)
@@ -75,5 +76,5 @@ def keep_permissions(old: Path, new: Path) -> None:
 
 
 def _real(path: Path) -> Path:
-    """Unlike `Path.resolve`, it does not raise on a loop of links."""
+    """Resolves a path. Unlike `Path.resolve`, it does not raise on a loop of links."""
     return Path(os.path.realpath(path))

@@ -1,4 +1,4 @@
-"""Each task's examples, network, loss, figures and predictions. rondel.task_list lists them."""
+"""Each task's examples, network, loss, metrics and predictions. rondel.task_list lists them."""
 
 import pkgutil
 
@@ -17,7 +17,7 @@ __all__ = ["AnyTask", "stored_task", "task_class", "typed_config"]
 
 
 def task_class(name: str, kind: str) -> type[AnyTask]:
-    """`kind` is that of the data, as a task may have a class for each."""
+    """Returns a task's class. `kind` is that of the data, as a task may have a class for each."""
     entry = TASKS[name]
     return pkgutil.resolve_name(f"rondel.tasks.{entry.by_kind.get(kind, entry.home)}")
 
@@ -29,7 +29,7 @@ def typed_config(stored: StoredConfig) -> tuple[type[AnyTask], ModelConfig[objec
 
 
 def stored_task(folder: Folder) -> AnyTask:
-    """With its weights, on the CPU and in eval mode."""
+    """Opens a folder's task with its weights, on the CPU and in eval mode."""
     config, stored = folder.read_config(), folder.read_weights()
     weights = to_tensors(stored.arrays)
     with reporting_damage(folder.path):

@@ -134,11 +134,11 @@ class Task(abc.ABC, Generic[Data, Encoded, Metadata]):
     # Export
 
     def graph(self) -> Graph:
-        """The network as `to_onnx` writes it."""
+        """Returns the network as `to_onnx` writes it."""
         raise RondelError(f"a {self.config.task} model cannot be exported")
 
     def graph_inputs(self, texts: Sequence[object]) -> dict[str, Tensor]:
-        """What stands for these texts in that graph."""
+        """Returns what stands for these texts in that graph."""
         raise RondelError("only models that classify, score or tag texts need their inputs made")
 
 

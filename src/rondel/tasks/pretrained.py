@@ -32,7 +32,7 @@ _Files = Callable[[str], Path | None]  # a model's file by its name, if it has t
 
 
 def find_table(name: str) -> TokenTable | None:
-    """What --vectors names, unless that is a file of word vectors."""
+    """Returns what --vectors names, unless that is a file of word vectors."""
     path = Path(name).expanduser()
     if path.is_file():
         if path.name in (_TOKENIZER, _WEIGHTS):
@@ -97,7 +97,7 @@ def _json_bytes(path: Path) -> bytes:
 
 
 def _weights(files: _Files, place: str) -> Path:
-    """Of a model in several files, only the one with the table is fetched."""
+    """Finds the weights. Of a model in several files, only the one with the table is fetched."""
     path = files(place + _WEIGHTS)
     if not path and (index := files(place + _INDEX)):
         shards = entry(parse_json(_json_bytes(index)), "weight_map", dict[str, str])
@@ -108,9 +108,9 @@ def _weights(files: _Files, place: str) -> Path:
 
 
 def _table_name(names: Iterable[str]) -> str:
-    if not (found := sorted(filter(_TABLE.fullmatch, names))):
+    if not (tables := sorted(filter(_TABLE.fullmatch, names))):
         raise FormatError("none of its tensors is known as a table of tokens")
-    return min(found, key=len)
+    return min(tables, key=len)
 
 
 def _vectors(path: Path) -> Floats32:

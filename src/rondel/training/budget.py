@@ -16,7 +16,7 @@ class Budget:
         self.validation_seconds = 0.0  # what the last one took, saving included
 
     def progress(self, seconds: float, epochs: float) -> float:
-        """The share that is spent. Time for the last validation is set aside."""
+        """Returns the share that is spent. Time for the last validation is set aside."""
         usable = max(self._seconds - self.validation_seconds, self._seconds / 2)
         shares = (seconds / usable if usable else 0, epochs / self._epochs if self._epochs else 0)
         return min(max(shares), 1)
@@ -26,11 +26,12 @@ class Budget:
         return [self._seconds, self._epochs]
 
     def used_up(self, seconds: float, epochs: float, old_size: list[float]) -> bool:
-        """Whether this budget adds nothing to a run that finished under one of `old_size`."""
+        """Tells whether this budget adds nothing to a run that finished under one of `old_size`."""
         return self.size == old_size or self.progress(seconds, epochs) == 1
 
     def validation_due(self, at: Position, epoch_ended: bool) -> bool:
-        """At even marks, and at an epoch's end if that is cheap: small data overfits early."""
+        """Tells whether to validate: at even marks, and at an epoch's end if that is cheap: small
+        data overfits early."""
         last = at.history[-1] if at.history else {"progress": 0, "seconds": 0}
         if int(at.progress * _MARKS) != int(last["progress"] * _MARKS):
             return True

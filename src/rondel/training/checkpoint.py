@@ -63,7 +63,8 @@ def to_tensors(arrays: Arrays) -> dict[str, Tensor]:
 
 
 def stored_group(folder: Folder, group: str) -> dict[str, Tensor]:
-    """Of the resume state: the "best" weights, or the state that a child "inherited"."""
+    """Reads a group of the resume state: the "best" weights, or the state that a fine-tuned model
+    "inherited"."""
     arrays, prefix = read_arrays(folder.file(RESUME))[0], f"{group}/"
     return to_tensors(
         {k.removeprefix(prefix): a for k, a in arrays.items() if k.startswith(prefix)}
@@ -95,7 +96,8 @@ class CheckpointStore:
         self._written: dict[str, Tensor] | None = None
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """The resume state first, as one file that holds the best weights too; then the model."""
+        """Writes the resume state first, as one file that holds the best weights too; then the
+        model."""
         carried = flatten(checkpoint.carried)[0]
         mine = {"random.cpu": torch.get_rng_state()}
         mine |= {

@@ -40,7 +40,7 @@ def joined(device: torch.device) -> Iterator[torch.device]:
 
 
 def shared(network: nn.Module) -> nn.Module:
-    """The network, with its gradients averaged over the processes."""
+    """Returns the network, with its gradients averaged over the processes."""
     if size() == 1:
         return network
     # A custom cell may leave weights unused, such as a first state once a state is carried.
@@ -60,7 +60,7 @@ def sums(*values: float) -> list[float]:
 
 
 def gathered(value: Value) -> list[Value]:
-    """Every process's value, by rank."""
+    """Returns every process's value, by rank."""
     values = [value] * size()
     if size() > 1:
         dist.all_gather_object(values, value)
@@ -68,5 +68,5 @@ def gathered(value: Value) -> list[Value]:
 
 
 def agreed(value: Value) -> Value:
-    """The first process's value."""
+    """Returns the first process's value."""
     return gathered(value)[0]

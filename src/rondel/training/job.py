@@ -34,7 +34,8 @@ class Epoch(NamedTuple):
 
     @classmethod
     def of(cls, make: Callable[[Chunk], Batch], chunks: Sequence[Chunk]) -> "Epoch":
-        """This process's share of independent batches. The last round may repeat the first."""
+        """Returns this process's share of independent batches. The last round may repeat the
+        first."""
         size = math.ceil(len(chunks) / distributed.size())
         places = range(distributed.rank(), size * distributed.size(), distributed.size())
         return cls((make(chunks[i % len(chunks)]) for i in places), size)
@@ -56,7 +57,7 @@ class Epoch(NamedTuple):
 
 class Validation(NamedTuple):
     # By name. The weights with the least "error", or else "loss", are the ones kept.
-    figures: dict[str, float]
+    metrics: dict[str, float]
     # Buffers that were fitted to the validation part, to be kept with the weights that they fit.
     calibration: Mapping[str, Tensor] = {}
     decides: bool = True  # False where so few examples would choose by luck: the last weights stay
@@ -69,7 +70,7 @@ class Job:
     validate: Callable[[], Validation]
     epochs: float  # the budget if none is given
     average: bool = False  # whether to validate and keep a moving average of the weights
-    trained: bool = False  # whether the first weights are a parent's, and so may be the best
+    trained: bool = False  # whether the first weights are a base model's, and so may be the best
 
 
 def on_device(batch: Tensors, device: torch.device) -> Tensors:

@@ -58,8 +58,8 @@ class Loop:
         self._job.network.train()
         with _deferred_signals(self._signals), self._display:
             if self._job.trained and not at.step:
-                figures = self._score()[0].items()
-                shown = [f"{name} {value:.4g}" for name, value in figures if name != "error"]
+                metrics = self._score()[0].items()
+                shown = [f"{name} {value:.4g}" for name, value in metrics if name != "error"]
                 self._display.say(f"Before the first step  valid: {', '.join(shown)} *")
             for batch, size in self._batches():
                 at.progress = self._budget.progress(at.seconds, at.epoch + at.batch / size)
@@ -79,7 +79,7 @@ class Loop:
         self._job.network.eval()
 
     def spent(self) -> bool:
-        """Whether a stored run has nothing left to do under this budget."""
+        """Tells whether a stored run has nothing left to do under this budget."""
         at = self.checkpoint.position
         if not at.finished:
             return False
@@ -123,15 +123,15 @@ class Loop:
         self._display.step(at.progress, at.seconds, mean, since["tokens"] / since["seconds"])
 
     def _score(self) -> tuple[dict[str, float], bool, float]:
-        """Keeps the weights if they are the best. Returns the figures, whether those chose them,
+        """Keeps the weights if they are the best. Returns the metrics, whether those chose them,
         and the seconds that the budget does not pay for."""
         at, network = self.checkpoint.position, self._job.network
         with self.checkpoint.updater.averaged(), torch.no_grad(), packed_once(network):
             network.eval()
-            figures, calibration, decides = distributed.agreed(self._job.validate())
-            if not all(map(math.isfinite, figures.values())):
+            metrics, calibration, decides = distributed.agreed(self._job.validate())
+            if not all(map(math.isfinite, metrics.values())):
                 raise self._diverged("validation loss")
-            error = figures.get("error", figures.get("loss", -at.step)) if decides else -at.step
+            error = metrics.get("error", metrics.get("loss", -at.step)) if decides else -at.step
             if best := error < at.best:
                 at.best, at.best_step, at.best_progress = error, at.step, at.progress
                 self.checkpoint.best = weights_of(network) | dict(calibration)
@@ -140,17 +140,17 @@ class Loop:
                 self.on_validation(at.progress)
             paused = time.perf_counter() - paused
             network.train()
-        return figures, best and decides and bool(figures), paused
+        return metrics, best and decides and bool(metrics), paused
 
     def _validate(self, epochs: float) -> None:
         at, since, start = self.checkpoint.position, self._since, time.perf_counter()
-        figures, best, paused = self._score()
+        metrics, best, paused = self._score()
         self._origin += paused
         at.seconds = distributed.agreed(time.perf_counter() - self._origin)
         at.finished = at.progress == 1 or self._budget.stalled(at)
         line = {"step": at.step, "epoch": epochs, "seconds": at.seconds, "progress": at.progress}
         line |= {"train_loss": since["loss"] / max(since["terms"], 1), "lr": self._rate}
-        line |= {f"valid_{name}": value for name, value in figures.items()}
+        line |= {f"valid_{name}": value for name, value in metrics.items()}
         line |= {
             "grad_norm": since["norm"] / since["steps"],
             "clipped": since["clipped"] / since["steps"],
@@ -166,7 +166,8 @@ class Loop:
         self._budget.validation_seconds = distributed.agreed(time.perf_counter() - start - paused)
 
     def _call_back(self) -> float:
-        """In the first process. Returns its seconds, which the budget does not pay for."""
+        """Calls the callback in the first process. Returns its seconds, which the budget does not
+        pay for."""
         at, start = self.checkpoint.position, time.perf_counter()
         if self.callback:
             stop = distributed.rank() == 0 and bool(self.callback(dict(at.history[-1])))

@@ -19,7 +19,8 @@ _DECAY_SHARE = 0.7
 
 
 def schedule(step: int, progress: float) -> float:
-    """A share of the peak rate: a short warm-up, a plateau, then a straight line to near zero."""
+    """Returns a share of the peak rate: a short warm-up, a plateau, then a straight line to near
+    zero."""
     warmup = max((step + 1) / _WARMUP_STEPS, 20 * progress)
     return max(min(1, warmup, (1 - progress) / _DECAY_SHARE), 0.01)
 
@@ -58,7 +59,7 @@ class Updater:
             self._swap()
 
     def tensors(self) -> dict[str, Tensor]:
-        """All that the updater has learnt."""
+        """Returns all that the updater has learnt."""
         state = self._optimizer.state_dict()["state"]
         moments = {
             f"{i}.{name}": value for i, part in state.items() for name, value in part.items()
@@ -84,11 +85,11 @@ class Updater:
             self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state})
 
     def _swap(self) -> None:
-        """The values, not the tensors: cuDNN needs a layer's weights to stay in one block."""
+        """Swaps the values, not the tensors: cuDNN needs a layer's weights to stay in one block."""
         for parameter, average in zip(self._parameters, self._averages, strict=False):
-            own = parameter.data.clone()
+            current = parameter.data.clone()
             parameter.data.copy_(average)
-            average.copy_(own)
+            average.copy_(current)
 
 
 def _optimizer(parameters: list[nn.Parameter], options: ResolvedOptions) -> torch.optim.Optimizer:

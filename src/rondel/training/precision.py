@@ -18,8 +18,9 @@ _FEWEST_UNITS = 192  # below which the products are too small a share of a layer
 def mixed_precision(
     network: nn.Module, device: torch.device, options: ResolvedOptions
 ) -> Iterator[None]:
-    """On a CPU, only in the built-in layers. A cell from a user's file gets autocast only on
-    request, as it may have operators that do not promote mixed dtypes, such as `lerp`."""
+    """Returns the context for mixed precision: on a CPU, only in the built-in layers. A cell from a
+    user's file gets autocast only on request, as it may have operators that do not promote mixed
+    dtypes, such as `lerp`."""
     asked = options.precision or ("float32" if cell_file(options.cell) else None)
     on_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if asked == "float32" or not (on_gpu or (device.type == "cpu" and isa.has_bfloat16())):

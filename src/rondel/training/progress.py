@@ -51,7 +51,7 @@ class Display:
             self._bar.update(self._task, completed=progress, description=text, refresh=True)
 
     def validation(self, line: dict[str, float], progress: float, best: bool) -> None:
-        figures = [
+        metrics = [
             f"{name.removeprefix('valid_')} {value:.4g}"
             for name, value in line.items()
             if name.startswith("valid_") and name != "valid_error"
@@ -59,7 +59,7 @@ class Display:
         self.say(
             f"{progress:4.0%}  epoch {line['epoch']:.2f}  loss {line['train_loss']:.4g}  "
             f"{line['tokens_per_second']:,.0f} tokens/s  {_left(progress, line['seconds'])}"
-            + f"  valid: {', '.join(figures)}" * bool(figures)
+            + f"  valid: {', '.join(metrics)}" * bool(metrics)
             + " *" * best
         )
 

@@ -35,14 +35,14 @@ def learning_charts(task: AnyTask, history: History) -> list[Picture]:
         return []
     note = "Training loss includes dropout, so it may lie above validation loss."
     unit = _LOSS_UNITS.get(task.config.task, "cross-entropy, in nats")
-    found = [curves("Loss", note, unit, train_loss="training", valid_loss="validation")]
+    charts = [curves("Loss", note, unit, train_loss="training", valid_loss="validation")]
     for name in validation_scores(history)[:1]:
         title, meaning, rises = MEASURES[name]
         note = f"{meaning[0].upper()}{meaning[1:]}; {'higher' if rises else 'lower'} is better."
-        found.append(curves(f"Validation {title}", note, title, **{f"valid_{name}": "validation"}))
+        charts.append(curves(f"Validation {title}", note, title, **{f"valid_{name}": "validation"}))
     note = "Its norm before clipping, and the share of steps that were clipped."
     labels = {"grad_norm": "mean norm", "clipped": "share clipped"}
-    return [*found, curves("The gradient during training", note, "norm, or share", **labels)]
+    return [*charts, curves("The gradient during training", note, "norm, or share", **labels)]
 
 
 def gradient_charts(figures: Measurements, memory: Array | None, bptt: int | None) -> list[Picture]:
@@ -81,7 +81,7 @@ def gradient_charts(figures: Measurements, memory: Array | None, bptt: int | Non
             axes.semilogy(np.sort(spans)[::-1], label=layer["name"])
         axes.set(xlabel="units, longest first", ylabel=f"memory, in {steps}")
 
-    found = [
+    charts = [
         picture(
             "How far one step's gradient reaches",
             "The layer learns little from what lies beyond the dotted line.",
@@ -100,5 +100,5 @@ def gradient_charts(figures: Measurements, memory: Array | None, bptt: int | Non
     ]
     if memory is not None:
         note = "The time in which the mean forget or update gate shrinks a unit's content to 1/e."
-        found.append(picture("How long units remember", note, times))
-    return found
+        charts.append(picture("How long units remember", note, times))
+    return charts

@@ -57,7 +57,7 @@ def _base64(content: bytes) -> str:
 
 
 def _font(text: str) -> bytes:
-    """The Hangul that the page uses, for machines that have no Korean font."""
+    """Returns the Hangul that the page uses, for machines that have no Korean font."""
     if not (letters := "".join(set(_HANGUL.findall(text)))):
         return b""
     options = subset.Options(

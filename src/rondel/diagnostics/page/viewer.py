@@ -15,16 +15,19 @@ _CHANNELS, _MOST_POINTS = 4, 1000
 
 def viewer(
     figures: ReportFigures,
-    found: SampleBatch,
+    sample: SampleBatch,
     channels: list[str],
     masks: dict[str, Array],
     activity: Activity,
 ) -> dict[str, object]:
-    """Some rows, and for each layer the values of as many units as fit, the liveliest first."""
+    """Returns some rows, and for each layer the values of as many units as fit, the liveliest
+    first."""
     lengths, names = activity.live.sum(0), [layer["name"] for layer in figures["layers"]]
     room = _MOST_VALUES // (len(names) * len(activity.values))
     most = min(_STEPS_SHOWN, room // 8)
-    rows = _telling_rows(masks, lengths, most)[: _MOST_SERIES if _is_curve(found.rows[0]) else None]
+    rows = _telling_rows(masks, lengths, most)[
+        : _MOST_SERIES if _is_curve(sample.rows[0]) else None
+    ]
     lengths = lengths[rows].clip(max=most)
     times, places = np.concatenate(list(map(np.arange, lengths))), np.repeat(rows, lengths)
     layers = []
@@ -47,8 +50,8 @@ def viewer(
             | {"signals": signals, "size": len(spreads)}
         )
     shown = [
-        {"title": found.rows[row].title[:300], "steps": length}
-        | _content(found.rows[row], length, channels)
+        {"title": sample.rows[row].title[:300], "steps": length}
+        | _content(sample.rows[row], length, channels)
         for row, length in zip(rows, lengths.tolist(), strict=True)
     ]
     return {"rows": shown, "layers": layers, "signals": list(activity.values), "steps": len(times)}
@@ -59,7 +62,8 @@ def _is_curve(row: Row) -> bool:
 
 
 def _content(row: Row, steps: int, channels: list[str]) -> dict[str, object]:
-    """Its tokens, or its curves with their axes. `channels` are the names of scaled features."""
+    """Returns its tokens, or its curves with their axes. `channels` are the names of scaled
+    features."""
     if row.series is None or not _is_curve(row):
         tokens = ["this example"] if row.tokens is None else row.tokens[:steps]
         return {"tokens": [token[:100] for token in tokens]}
@@ -72,8 +76,8 @@ def _content(row: Row, steps: int, channels: list[str]) -> dict[str, object]:
     ticks = places if row.times is None else row.times[places]
     return {
         "curves": [
-            {"name": name[:60], "heights": [None if np.isnan(h) else h for h in own.tolist()]}
-            for name, own in zip(names, heights, strict=True)
+            {"name": name[:60], "heights": [None if np.isnan(h) else h for h in height.tolist()]}
+            for name, height in zip(names, heights, strict=True)
         ],
         "more": max(len(channels) - _CHANNELS, 0),
         "unit": row.unit or ("standard deviations" if channels else "scaled value"),
@@ -91,7 +95,8 @@ def _written(times: Array) -> list[str]:
 
 
 def _telling_rows(masks: dict[str, Array], lengths: Array, steps: int) -> list[int]:
-    """From the half that did not choose the units, those with the most to track first."""
+    """Returns rows from the half that did not choose the units, those with the most to track
+    first."""
     rows = np.arange(len(lengths) // 2, len(lengths))
     marks = [mask[:, rows] for mask in masks.values() if mask.dtype == bool]
     changes = sum((np.diff(mark, axis=0).sum(0).clip(max=4) for mark in marks), np.zeros(len(rows)))
@@ -100,7 +105,7 @@ def _telling_rows(masks: dict[str, Array], lengths: Array, steps: int) -> list[i
 
 
 def _quantised(signal: str, values: Array) -> dict[str, object]:
-    """[units, steps] as signed bytes, each unit's in units of its own `scale` / 127."""
+    """Returns [units, steps] as signed bytes, each unit's in units of its own `scale` / 127."""
     values = np.nan_to_num(values).astype(float)
     scales = np.ones(len(values)) if is_sigmoid(signal) else abs(values).max(1).clip(1e-6)
     codes = (127 * values / scales[:, None]).round().astype(np.int8)

@@ -33,8 +33,11 @@ _BY_TASK: dict[type, Callable[..., Results]] = {
 
 
 def results_of(task: AnyTask, data: Data) -> tuple[Results, list[str]]:
-    """Also gives what scoring warned of. Data that cannot be scored can still be looked into."""
-    make = next((own for kind, own in _BY_TASK.items() if isinstance(task, kind)), _figures_only)
+    """Returns the results, and what scoring warned of. Data that cannot be scored can still be
+    looked into."""
+    make = next(
+        (function for kind, function in _BY_TASK.items() if isinstance(task, kind)), _metrics_only
+    )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RondelWarning)
         try:
@@ -42,14 +45,16 @@ def results_of(task: AnyTask, data: Data) -> tuple[Results, list[str]]:
         except RondelError as error:
             results = Results(str(error))
     first: dict[str, Warning] = {}
-    for message in (cast(Warning, own.message) for own in caught):
+    for message in (cast(Warning, record.message) for record in caught):
         # Later passes over a few examples repeat a warning, with a smaller count at its end.
-        if str(message) != results.figures.get("verdict"):
+        if str(message) != results.metrics.get("verdict"):
             first.setdefault(str(message).rstrip("0123456789,"), message)
     for message in first.values():
         warnings.warn(message, stacklevel=2)
-    return results, [str(own) for own in first.values() if isinstance(own, RondelWarning)]
+    return results, [
+        str(warning) for warning in first.values() if isinstance(warning, RondelWarning)
+    ]
 
 
-def _figures_only(task: AnyTask, data: Data) -> Results:
+def _metrics_only(task: AnyTask, data: Data) -> Results:
     return Results("all of it", task.evaluate(data))

@@ -58,14 +58,14 @@ class _Sample(Generic[Label]):
         return Case(example, {name: plain(text) for name, text in lines.items()})
 
     def _described(self, row: int) -> str:
-        given, name = self.data.inputs[row], f"example {self._places[row] + 1:,}"
-        if isinstance(given, str):
-            return given
-        if len(given) > 1:
-            return f"{name}, of {len(given):,} steps"
+        example, name = self.data.inputs[row], f"example {self._places[row] + 1:,}"
+        if isinstance(example, str):
+            return example
+        if len(example) > 1:
+            return f"{name}, of {len(example):,} steps"
         values = [
             feature if "=" in feature and value == 1 else f"{feature} = {value:g}"
-            for feature, value in zip(self.data.features, given[0], strict=True)
+            for feature, value in zip(self.data.features, example[0], strict=True)
             if not (np.isnan(value) or ("=" in feature and value == 0))
         ]
         return (
@@ -75,31 +75,33 @@ class _Sample(Generic[Label]):
         )
 
     def sequences(self, rows: Sequence[int], cases: list[Case]) -> list[Picture]:
-        """Of the first few cases, if their inputs are sequences of numbers."""
-        found = []
+        """Draws the first few cases, if their inputs are sequences of numbers."""
+        pictures = []
         for row, case in zip(rows[:_DRAWN], cases, strict=False):
-            given, names = self.data.inputs[row], self.data.features
-            if not isinstance(given, str) and len(given) > 1:
+            example, names = self.data.inputs[row], self.data.features
+            if not isinstance(example, str) and len(example) > 1:
                 title = case.example["input"].capitalize()
                 note = f"The truth is {case.example['truth']}. The model says "
                 note += f"{case.lines['model'][0].text}."
                 if len(names) > _CHANNELS:
                     note += f" The first {_CHANNELS} of {len(names):,} channels."
-                found.append(picture(title, note, functools.partial(_draw_sequence, given, names)))
-        return found
+                pictures.append(
+                    picture(title, note, functools.partial(_draw_sequence, example, names))
+                )
+        return pictures
 
 
 def class_results(task: ChoosingClass[ClassifyMetadata], whole: Examples[Input, str]) -> Results:
     many = len({*task.classes.names, *whole.labels}) > _MANY_CLASSES
     sample = _Sample(whole, _MANY_CLASSES if many else _MOST_EXAMPLES)
-    data, figures = sample.data, task.evaluate(sample.data)
-    found = task.columns(task.inputs(data.inputs, data.features))
-    true, guesses = task.classes.respelt(data.labels), cast(list[str], found["prediction"])
-    chances = cast(list[float], found["probability"])
+    data, metrics = sample.data, task.evaluate(sample.data)
+    columns = task.columns(task.inputs(data.inputs, data.features))
+    true, guesses = task.classes.respelt(data.labels), cast(list[str], columns["prediction"])
+    chances = cast(list[float], columns["probability"])
     wrong = (row for row in range(len(data)) if true[row] != guesses[row])
     rows = sorted(wrong, key=lambda row: -chances[row])[:SHOWN]
     cases = [sample.case(row, true[row], guesses[row], chances[row]) for row in rows]
-    results = Results(sample.name, figures, [], _MISTAKES, _DOUBT, cases)
+    results = Results(sample.name, metrics, [], _MISTAKES, _DOUBT, cases)
     results.inputs = sample.sequences(rows, cases)
     return _explained(results, task.explanations) if isinstance(task, ReadingTexts) else results
 
@@ -107,8 +109,8 @@ def class_results(task: ChoosingClass[ClassifyMetadata], whole: Examples[Input, 
 def set_results(task: ChoosingSet[SetMetadata], whole: Examples[Input, LabelSet]) -> Results:
     """A mistake is as confident as the likeliest label that it gives wrongly."""
     sample, names = _Sample(whole), task.classes.names
-    figures, encoded = task.evaluate(sample.data), task.encode(sample.data)
-    scored = np.isin(names, list(cast(dict[str, object], figures["per_class"])))
+    metrics, encoded = task.evaluate(sample.data), task.encode(sample.data)
+    scored = np.isin(names, list(cast(dict[str, object], metrics["per_class"])))
     mistakes: dict[int, tuple[float, list[str]]] = {}
     for batch, logits in task.outputs(encoded.inputs):
         chances = task.decision.probabilities(logits)
@@ -121,18 +123,18 @@ def set_results(task: ChoosingSet[SetMetadata], whole: Examples[Input, LabelSet]
     rows = sorted(mistakes, key=lambda row: -mistakes[row][0])[:SHOWN]
     cases = []
     for row in rows:
-        sureness, given = mistakes[row]
-        truth, prediction = sample.data.labels[row], LabelSet(tuple(given))
+        sureness, chosen_names = mistakes[row]
+        truth, prediction = sample.data.labels[row], LabelSet(tuple(chosen_names))
         cases.append(sample.case(row, str(truth), str(prediction), sureness or None))
     note = f"The probability is that of the likeliest wrong label. {_DOUBT}"
-    results = Results(sample.name, figures, [], _MISTAKES, note, cases)
+    results = Results(sample.name, metrics, [], _MISTAKES, note, cases)
     results.inputs = sample.sequences(rows, cases)
     return _explained(results, task.explanations) if isinstance(task, ReadingTexts) else results
 
 
 def number_results(task: Regress, whole: Examples[Input, Quantity]) -> Results:
     sample, labels = _Sample(whole), task.quantities
-    figures, true = task.evaluate(sample.data), sample.data.label_values()
+    metrics, true = task.evaluate(sample.data), sample.data.label_values()
     predicted = np.reshape(np.array(task.answer(sample.data.inputs), float), true.shape)
     errors = np.nan_to_num(abs(predicted - true) / labels.scales).max(1)
     rows = np.argsort(-errors, kind="stable")[:SHOWN].tolist()
@@ -144,20 +146,20 @@ def number_results(task: Regress, whole: Examples[Input, Quantity]) -> Results:
     cases = [sample.case(row, spelt(true[row]), spelt(predicted[row]), None) for row in rows]
     pictures, inputs = scatters(labels.names, true, predicted), sample.sequences(rows, cases)
     note = "Each label's error counts in its own standard deviations." * (len(labels) > 1)
-    return Results(sample.name, figures, pictures, "The largest errors", note, cases, inputs)
+    return Results(sample.name, metrics, pictures, "The largest errors", note, cases, inputs)
 
 
 def scatters(names: list[str], true: Floats, predicted: Floats) -> list[Picture]:
-    """For each of the first labels, from arrays [examples, labels]."""
-    found = []
-    for name, own, guessed in zip(names[:_MOST_LABELS], true.T, predicted.T, strict=False):
-        known = np.flatnonzero(~np.isnan(own))
+    """Draws a scatter plot for each of the first labels, from arrays [examples, labels]."""
+    pictures = []
+    for name, actual, guessed in zip(names[:_MOST_LABELS], true.T, predicted.T, strict=False):
+        known = np.flatnonzero(~np.isnan(actual))
         if len(shown := np.random.default_rng(0).permutation(known)[:_MOST_POINTS]):
             values = share_of(len(shown), len(known), "value")
             note = f"Right answers lie on the line. It shows {values}."
-            draw = functools.partial(_draw_scatter, name, own[shown], guessed[shown])
-            found.append(picture(f"Predictions against the truth, for {name}", note, draw))
-    return found
+            draw = functools.partial(_draw_scatter, name, actual[shown], guessed[shown])
+            pictures.append(picture(f"Predictions against the truth, for {name}", note, draw))
+    return pictures
 
 
 def _explained(results: Results, explain: Callable[[Sequence[object]], list[str]]) -> Results:

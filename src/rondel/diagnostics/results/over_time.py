@@ -31,20 +31,24 @@ _TRACES, _MOST_TICKS, _MOST_MARKS = 4, 12, 1000
 
 
 def forecast_results(task: Forecast, whole: SeriesSet) -> Results:
-    """Of large data: random series, and of long ones their ends."""
+    """Backtests the data, or of large data random series, and of long ones their ends."""
     window, targets = task.options.lookback + task.options.horizon, len(whole.targets)
     origins = max(min(_MOST_WINDOWS, _MOST_VALUES // window) // targets, 1)
-    ends = {name: _end_of(own, targets, origins + window) for name, own in whole.series.items()}
+    ends = {
+        name: _end_of(series, targets, origins + window) for name, series in whole.series.items()
+    }
     names = list(ends)
-    chosen = chosen_within([len(own.values) for own in ends.values()], len(ends), origins + window)
+    chosen = chosen_within(
+        [len(series.values) for series in ends.values()], len(ends), origins + window
+    )
     data = whole.with_series({names[i]: ends[names[i]] for i in chosen})
-    figures, rows = task.backtest(data)
+    metrics, rows = task.backtest(data)
 
     sample = f"forecasts of {counted(task.options.horizon, 'step')} from "
-    sample += f"{figures['examples']:,} origins"
+    sample += f"{metrics['examples']:,} origins"
     if len(chosen) < len(names):
         sample += f" in a sample of {len(chosen):,} of {len(names):,} series"
-    if any(own.start > whole.series[name].start for name, own in data.series.items()):
+    if any(series.start > whole.series[name].start for name, series in data.series.items()):
         sample += f", within the last {origins + window:,} steps"
     pictures = []
     for panel in rows.panels:
@@ -53,13 +57,13 @@ def forecast_results(task: Forecast, whole: SeriesSet) -> Results:
             pictures.append(_drawn(panel, f"Forecasts beside the truth, for {panel.title}", note))
         elif len(panel.errors) > 1:
             pictures.append(_drawn(panel, panel.title, "Over all forecasts that were scored."))
-    return Results(sample, figures, pictures)
+    return Results(sample, metrics, pictures)
 
 
 def signal_results(task: RegressFrames, whole: Signals) -> Results:
     data, names = _sampled(whole), task.quantities.names
-    figures, answers = task.evaluate(data), task.answer(data.inputs)
-    values = [np.array(own, float).reshape(-1, len(names)) for own in answers]
+    metrics, answers = task.evaluate(data), task.answer(data.inputs)
+    values = [np.array(answer, float).reshape(-1, len(names)) for answer in answers]
     pictures = []
     for recording in range(min(len(data), max(_TRACES // len(names), 1))):
         axis, times = data.time_axis(recording)
@@ -72,19 +76,19 @@ def signal_results(task: RegressFrames, whole: Signals) -> Results:
             if part := close_up(panel):
                 pictures.append(_drawn(part, f"{title}: {part.title}", ""))
     pictures += scatters(names, data.label_values(), np.concatenate(values))
-    return Results(share_of(data.size, whole.size, "frame"), figures, pictures)
+    return Results(share_of(data.size, whole.size, "frame"), metrics, pictures)
 
 
 def frame_results(task: TagFrames, whole: Tagged[Floats]) -> Results:
     data = _sampled(whole)
-    figures, pictures = task.evaluate(data), []
-    places = [np.asarray(own) for own in data.places]
+    metrics, pictures = task.evaluate(data), []
+    places = [np.asarray(indices) for indices in data.places]
     clocks = Signals(data.reading, "frames", [], [], [], data.table, places)
     shown = data.take(range(min(len(data), _TRACES)))
     label = str(data.reading.choices.get("label") or "tag")
     for recording, guesses in enumerate(task.answer(shown.inputs)):
-        given = task.encode(shown.take([recording])).labels[0]
-        true = task.classes.respelt([tag or "" for tag in given])
+        labels = task.encode(shown.take([recording])).labels[0]
+        true = task.classes.respelt([tag or "" for tag in labels])
         names = sorted({*true, *guesses} - {""})
         heights = {name: float(k) for k, name in enumerate(names)} | {"": np.nan}
         lines = (np.array([heights[tag] for tag in tags]) for tags in (true, guesses))
@@ -94,7 +98,7 @@ def frame_results(task: TagFrames, whole: Tagged[Floats]) -> Results:
         draw = functools.partial(_draw_tags, panel, names)
         heading = f"Tags beside the truth, for {title}"
         pictures.append(picture(heading, _one_of(panel.among), draw, wide=True))
-    return Results(share_of(data.size, whole.size, "frame"), figures, pictures)
+    return Results(share_of(data.size, whole.size, "frame"), metrics, pictures)
 
 
 def _end_of(series: Series, targets: int, steps: int) -> Series:
@@ -103,7 +107,7 @@ def _end_of(series: Series, targets: int, steps: int) -> Series:
 
 
 def _sampled(whole: Recordings) -> Recordings:
-    """Random recordings, and of a very long one its start."""
+    """Returns random recordings, and of a very long one its start."""
     sizes = [min(len(frames), _MOST_FRAMES) for frames in whole.inputs]
     chosen = chosen_within(sizes, _MOST_RECORDINGS, _MOST_FRAMES)
     return dataclasses.replace(

@@ -29,7 +29,7 @@ class Case(NamedTuple):
 @dataclass
 class Results:
     sample: str  # what was scored, or why nothing was
-    figures: Metrics = field(default_factory=dict)  # those of `eval`
+    metrics: Metrics = field(default_factory=dict)  # those of `eval`
     pictures: list[Picture] = field(default_factory=list)
     heading: str = ""  # of the cases
     note: str = ""
@@ -50,5 +50,5 @@ def as_number(value: float) -> str:
 
 
 def as_percent(probability: float) -> str:
-    """Never 100%, which no softmax means."""
+    """Formats a probability, never as 100%, which no softmax means."""
     return f"{min(probability, 0.999):.1%}"

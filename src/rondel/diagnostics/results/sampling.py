@@ -6,7 +6,7 @@ import numpy as np
 
 
 def chosen_within(sizes: Sequence[int], most: int, total: int) -> list[int]:
-    """At most `most` random places whose sizes sum to at most `total`, but at least one."""
+    """Returns at most `most` random places whose sizes sum to at most `total`, but at least one."""
     order = np.random.default_rng(0).permutation(len(sizes))[:most]
     fitting = np.searchsorted(np.asarray(sizes)[order].cumsum(), total, "right")
     return sorted(order[: max(fitting, 1)].tolist())

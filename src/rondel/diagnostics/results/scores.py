@@ -1,4 +1,4 @@
-"""The figures of `eval`, as a sentence and as tables."""
+"""The metrics of `eval`, as a sentence and as tables."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
@@ -74,70 +74,72 @@ class Matrix(NamedTuple):
     note: str
 
 
-def baselines(figures: Metrics) -> list[Metrics]:
-    found = (own for own in figures.values() if isinstance(own, dict))
-    return [own for own in found if isinstance(own.get("method"), str)]
+def baselines(metrics: Metrics) -> list[Metrics]:
+    entries = (entry for entry in metrics.values() if isinstance(entry, dict))
+    return [entry for entry in entries if isinstance(entry.get("method"), str)]
 
 
-def comparison(figures: Metrics) -> Comparison | None:
+def comparison(metrics: Metrics) -> Comparison | None:
     for name, measure in MEASURES.items():
-        rivals = [(own.get(name), str(own["method"])) for own in baselines(figures)]
+        rivals = [(baseline.get(name), str(baseline["method"])) for baseline in baselines(metrics)]
         known = [(value, method) for value, method in rivals if isinstance(value, float)]
-        if isinstance(ours := figures.get(name), float) and known:
+        if isinstance(ours := metrics.get(name), float) and known:
             return Comparison(measure, ours, *(max if measure.rises else min)(known))
     return None
 
 
-def headline(figures: Metrics) -> str:
-    if "verdict" in figures:
-        return str(figures["verdict"])
-    if not (found := comparison(figures)):
+def headline(metrics: Metrics) -> str:
+    if "verdict" in metrics:
+        return str(metrics["verdict"])
+    if not (compared := comparison(metrics)):
         return ""
     return (
-        f"The model's {found.measure.title} is {as_number(found.ours)}, against "
-        f"{as_number(found.theirs)} for the baseline ({found.method})."
+        f"The model's {compared.measure.title} is {as_number(compared.ours)}, against "
+        f"{as_number(compared.theirs)} for the baseline ({compared.method})."
     )
 
 
-def scores(figures: Metrics) -> list[Score]:
-    found = []
+def scores(metrics: Metrics) -> list[Score]:
+    rows = []
     for name, measure in MEASURES.items():
-        values = cast(list[float | None], [own.get(name) for own in (figures, *baselines(figures))])
+        values = cast(
+            list[float | None], [entry.get(name) for entry in (metrics, *baselines(metrics))]
+        )
         if known := [value for value in values if value is not None]:
             best = (max if measure.rises else min)(known)
-            found.append(Score(measure, _cells(values), [value == best for value in values]))
-    return found
+            rows.append(Score(measure, _cells(values), [value == best for value in values]))
+    return rows
 
 
-def tables(figures: Metrics) -> list[Table]:
-    """The figures of each type, class, label or target."""
-    found = []
-    for key in ("per_type",) if "per_type" in figures else ("per_class",):
-        if rows := cast(ByName, figures.get(key, {})):
+def tables(metrics: Metrics) -> list[Table]:
+    """Returns the metrics of each type, class, label or target."""
+    all_tables = []
+    for key in ("per_type",) if "per_type" in metrics else ("per_class",):
+        if rows := cast(ByName, metrics.get(key, {})):
             names = sorted(rows, key=lambda name: -(rows[name]["support"] or 0))
             columns = {"precision": "precision", "recall": "recall", "f1": "F1", "support": "count"}
-            found.append(_table(key.removeprefix("per_"), rows, names, columns, "commonest"))
+            all_tables.append(_table(key.removeprefix("per_"), rows, names, columns, "commonest"))
     for key in ("by_label", "by_target"):
-        if len(rows := cast(ByName, figures.get(key, {}))) > 1:
+        if len(rows := cast(ByName, metrics.get(key, {}))) > 1:
             first = next(iter(rows.values()))
-            columns = {name: own.title for name, own in MEASURES.items() if name in first}
-            found.append(_table(key.removeprefix("by_"), rows, list(rows), columns, "first"))
-    return found
+            columns = {name: measure.title for name, measure in MEASURES.items() if name in first}
+            all_tables.append(_table(key.removeprefix("by_"), rows, list(rows), columns, "first"))
+    return all_tables
 
 
-def coverages(figures: Metrics) -> list[str]:
+def coverages(metrics: Metrics) -> list[str]:
     return [
         f"The {name.partition('_')[2] or 80}% interval covers {share:.1%} of the values."
-        for name, share in figures.items()
+        for name, share in metrics.items()
         if name.startswith("coverage") and isinstance(share, float)
     ]
 
 
-def matrix(figures: Metrics) -> Matrix | None:
-    """Of many classes, those that have a part in the most mistakes."""
-    if "confusion" not in figures:
+def matrix(metrics: Metrics) -> Matrix | None:
+    """Draws the confusion matrix: of many classes, those that have a part in the most mistakes."""
+    if "confusion" not in metrics:
         return None
-    names, counts = list(cast(ByName, figures["per_class"])), np.array(figures["confusion"])
+    names, counts = list(cast(ByName, metrics["per_class"])), np.array(metrics["confusion"])
     note = ""
     if len(names) > _WIDEST_MATRIX:
         mistakes = counts.sum(0) + counts.sum(1) - 2 * counts.diagonal()

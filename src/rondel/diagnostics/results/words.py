@@ -17,15 +17,15 @@ _AROUND = 40  # tokens that are shown on each side of a mistake
 
 def word_results(task: TagWords, whole: Tagged[Words]) -> Results:
     data = whole.take(chosen_within(list(map(len, whole.inputs)), _MOST_SENTENCES, _MOST_WORDS))
-    figures, examples = task.evaluate(data), task.encode(data)
-    found, mistakes = task.tagged(examples), []
-    for row, given in enumerate(examples.labels):
-        guesses = found.tags[row]
-        spelt = task.classes.respelt([tag or guesses[i] for i, tag in enumerate(given)])
+    metrics, examples = task.evaluate(data), task.encode(data)
+    tagging, mistakes = task.tagged(examples), []
+    for row, labels in enumerate(examples.labels):
+        guesses = tagging.tags[row]
+        spelt = task.classes.respelt([tag or guesses[i] for i, tag in enumerate(labels)])
         if wrong := [i for i, tag in enumerate(spelt) if tag != guesses[i]]:
             # Leaving a word outside all spans is the default, and nearly always confident.
             ranks = {
-                i: (guesses[i] != task.scheme.outside, found.probabilities[row][i]) for i in wrong
+                i: (guesses[i] != task.scheme.outside, tagging.probabilities[row][i]) for i in wrong
             }
             place = max(wrong, key=ranks.__getitem__)
             mistakes.append((ranks[place], row, place, spelt, wrong))
@@ -33,7 +33,7 @@ def word_results(task: TagWords, whole: Tagged[Words]) -> Results:
     between = "" if are_characters(task.config.vocabularies["word"]) else " "
     cases = []
     for (_, chance), row, place, spelt, wrong in sorted(mistakes, reverse=True)[:SHOWN]:
-        words, guesses = data.inputs[row], found.tags[row]
+        words, guesses = data.inputs[row], tagging.tags[row]
         lines: dict[str, Sequence[Piece]] = {
             name: _marked(words, _spans(task, tags, wrong), place, between)
             for name, tags in (("truth", spelt), ("model", guesses))
@@ -52,18 +52,18 @@ def word_results(task: TagWords, whole: Tagged[Words]) -> Results:
     if task.scheme.marks_spans:
         note += " Entities that were made up or mistyped come before those that were missed."
     sample = share_of(len(data), len(whole), "sentence")
-    return Results(sample, figures, [], "The most confident mistakes", note, cases)
+    return Results(sample, metrics, [], "The most confident mistakes", note, cases)
 
 
 def _spans(task: TagWords, tags: Tags, wrong: list[int]) -> list[Span]:
-    """The entities, or else the words that were tagged wrongly."""
+    """Returns the entities, or else the words that were tagged wrongly."""
     if task.scheme.marks_spans:
         return task.scheme.spans(tags)
     return [Span(i, i + 1, str(tags[i])) for i in wrong]
 
 
 def _marked(words: Words, spans: list[Span], place: int, between: str) -> list[Piece]:
-    """The words around `place`."""
+    """Returns the words around `place`."""
     at, last = max(place - _AROUND, 0), min(place + _AROUND + 1, len(words))
     pieces = [Piece("… " * (at > 0))]
     for start, end, kind in spans:

@@ -32,43 +32,43 @@ def language_results(task: LanguageModel, whole: Corpus) -> Results:
     sample = f"all {counted(len(data), NOUNS[data.kind])}"
     if len(data) < len(whole):
         sample = f"the first {len(data):,} of {len(whole):,} {NOUNS[data.kind]}s"
-    figures, weights, cases = task.evaluate(data), StoredForm(task.network)(), []
-    given, written = (8, 40) if data.kind == "word" else (40, 200)
+    metrics, weights, cases = task.evaluate(data), StoredForm(task.network)(), []
+    prompt_length, written = (8, 40) if data.kind == "word" else (40, 200)
     for seed in range(_PROMPTS):
         start = _line_start(data, len(data) * seed // _PROMPTS, written)
         prompt, sampler = (
-            _text(data[start : start + given]),
+            _text(data[start : start + prompt_length]),
             Sampler(_TEMPERATURE, None, None, seed),
         )
         with warnings.catch_warnings(action="ignore", category=RondelWarning):  # of unseen tokens
             _, *tokens = generate(task.config.stored(), weights, prompt, written, sampler)
-        truth = _text(data[start : start + given + written]).removeprefix(prompt)
+        truth = _text(data[start : start + prompt_length + written]).removeprefix(prompt)
         example = Example(input=prompt, truth=truth, prediction="".join(tokens))
         lines = {"model": example["prediction"], "truth": truth}
         cases.append(Case(example, {k: [Piece(prompt, True), *plain(v)] for k, v in lines.items()}))
     note = (
         f"How the model, at temperature {_TEMPERATURE}, and the text go on from the marked words."
     )
-    return Results(sample, figures, [], "Sample outputs", note, cases)
+    return Results(sample, metrics, [], "Sample outputs", note, cases)
 
 
 def output_results(task: Seq2Seq[object, OutputMetadata], whole: Pairs[object]) -> Results:
     sizes = [len(answers[0]) for answers in whole.references]
     data = whole.take(chosen_within(sizes, _MOST_OUTPUTS, _MOST_CHARACTERS))
-    figures, shown, cases = task.evaluate(data), data.take(random_rows(len(data), SHOWN)), []
+    metrics, shown, cases = task.evaluate(data), data.take(random_rows(len(data), SHOWN)), []
     for row, output in enumerate(task.answer(shown.inputs)):
-        given, truth = shown.inputs[row], shown.references[row][0]
-        name = shown.images[row] if shown.images else str(given)
+        source, truth = shown.inputs[row], shown.references[row][0]
+        name = shown.images[row] if shown.images else str(source)
         lines = {"image" if shown.images else "input": name, "model": output, "truth": truth}
         cases.append(
             Case(
                 Example(input=name, truth=truth, prediction=output),
                 {label: plain(text) for label, text in lines.items()},
-                _thumbnail(given) if isinstance(given, Path) else b"",
+                _thumbnail(source) if isinstance(source, Path) else b"",
             )
         )
     sample = share_of(len(data), len(whole), "image" if whole.images else "pair")
-    return Results(sample, figures, [], "Sample outputs", "Drawn at random.", cases)
+    return Results(sample, metrics, [], "Sample outputs", "Drawn at random.", cases)
 
 
 def _line_start(data: Corpus, place: int, within: int) -> int:

@@ -21,7 +21,7 @@ from rondel.store.config import ModelConfig
 from rondel.store.scaling import Scaling
 from rondel.tasks.base import Task
 from rondel.tasks.classify.design import MAX_LENGTH
-from rondel.tasks.classify.network import InputMetadata, Network, PoolingOptions, WholeReader
+from rondel.tasks.classify.network import InputMetadata, PoolingNetwork, PoolingOptions, WholeReader
 from rondel.tasks.shared import encoders
 from rondel.tasks.shared.batches import Ragged, buckets
 from rondel.tasks.shared.encoders import TextEncoder
@@ -56,18 +56,18 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Metadata]):
         self.encoder = self.facts.scaling or TextEncoder(self.options, config.vocabularies)
 
     def new_network(self) -> WholeReader:
-        return Network(self.config, self.options, self.new_head)
+        return PoolingNetwork(self.config, self.options, self.new_head)
 
     @abc.abstractmethod
     def new_head(self, width: int) -> Head:
-        """It is called before a subclass's `__init__` has gone on."""
+        """Builds the head. It is called before a subclass's `__init__` has gone on."""
 
     @abc.abstractmethod
     def targets(self, labels: list[Label]) -> Tensor: ...
 
     @abc.abstractmethod
     def columns(self, sequences: Ragged) -> dict[str, Sequence[object]]:
-        """What `predict` adds to the table."""
+        """Returns what `predict` adds to the table."""
 
     def check(self) -> None:
         if self.facts.scaling:
@@ -77,7 +77,7 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Metadata]):
         return Known(features=self.facts.scaling.features if self.facts.scaling else ())
 
     def initialise(self, train: Examples[Input, Label], valid: Examples[Input, Label]) -> None:
-        if isinstance(self.network, Network):
+        if isinstance(self.network, PoolingNetwork):
             self.network.take_vectors(self.config)
 
     def encode(self, data: Examples[Input, Label]) -> Encoded[Label]:
@@ -86,29 +86,29 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Metadata]):
         inputs = self.inputs(data.inputs, data.features)
         return Encoded(inputs, self.targets(data.labels), data.labels, data.weights)
 
-    def inputs(self, given: Sequence[object], features: list[str] | None = None) -> Ragged:
-        texts = [item for item in given if isinstance(item, str)]
+    def inputs(self, inputs: Sequence[object], features: list[str] | None = None) -> Ragged:
+        texts = [item for item in inputs if isinstance(item, str)]
         if isinstance(self.encoder, Scaling):
             if texts:
                 raise RondelError("this model reads numbers, not texts")
-            return encoders.encode_frames(self.encoder, given, features)
-        if len(texts) < len(given):
+            return encoders.encode_frames(self.encoder, inputs, features)
+        if len(texts) < len(inputs):
             raise RondelError("this model reads texts, not numbers")
-        found, cut = self.encoder(texts)
+        tokens, cut = self.encoder(texts)
         if cut:
             most = self.options.max_length
             message = f"texts read only up to their first {most:,} tokens (--max-length): {cut:,}"
             warnings.warn(message, RondelWarning, stacklevel=2)
-        return found
+        return tokens
 
     def epoch(self, examples: Encoded[Label], random: np.random.Generator) -> Epoch:
         drawn = drawn_by(examples.weights, len(examples.inputs), random)
         lengths = examples.inputs.lengths[drawn]
-        found = [drawn[rows] for rows in buckets(lengths, self.options.batch_size, random)]
-        return Epoch.of(lambda rows: (*examples.inputs.pad(rows), examples.targets[rows]), found)
+        batches = [drawn[rows] for rows in buckets(lengths, self.options.batch_size, random)]
+        return Epoch.of(lambda rows: (*examples.inputs.pad(rows), examples.targets[rows]), batches)
 
     def default_epochs(self, examples: Encoded[Label]) -> float:
-        """At least 1,500 steps."""
+        """Returns at least 1,500 steps."""
         enough = 1500 * self.options.batch_size // len(examples.inputs)
         return max(40 if self.facts.scaling else 8, min(300, enough))
 
@@ -141,8 +141,10 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Metadata]):
     def _all_columns(
         self, inputs: Sequence[object], features: list[str] | None
     ) -> dict[str, Sequence[object]]:
-        found = self.columns(self.inputs(inputs, features))
-        return found | ({"explanation": self.explanations(inputs)} if self.options.explain else {})
+        columns = self.columns(self.inputs(inputs, features))
+        return columns | (
+            {"explanation": self.explanations(inputs)} if self.options.explain else {}
+        )
 
     def explanations(self, inputs: Sequence[object]) -> list[str]:
         raise RondelError("--explain names the words of a text, and this model reads numbers")
@@ -158,13 +160,14 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Metadata]):
         return as_line(answer)
 
     def _parsed(self, line: object) -> object:
-        """A line is a text, or frames of numbers with semicolons between them."""
+        """Parses a line of stdin. A line is a text, or frames of numbers with semicolons between
+        them."""
         if not (isinstance(line, str) and (scaling := self.facts.scaling)):
             return line
         return [encoders.parse_frame(scaling, frame) for frame in line.split(";")]
 
     def graph_of_outputs(self) -> Graph:
-        """With the network's bare outputs."""
+        """Returns the graph of the network's bare outputs."""
         scaling = self.facts.scaling
         if scaling:
             x = example_frames(scaling)
@@ -185,7 +188,7 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Metadata]):
 
 
 def drawn_by(weights: Floats | None, count: int, random: np.random.Generator) -> Integers:
-    """So many rows, each as often as its weight says, give or take one."""
+    """Returns so many rows, each as often as its weight says, give or take one."""
     if weights is None:
         return np.arange(count)
     marks = (np.arange(count) + random.random()) / count * weights.sum()
@@ -193,14 +196,14 @@ def drawn_by(weights: Floats | None, count: int, random: np.random.Generator) ->
 
 
 def as_weighed(data: Examples[Input, Label]) -> Examples[Input, Label]:
-    """With repeats in the place of weights."""
+    """Returns the data with repeats in the place of weights."""
     if data.weights is None:
         return data
     return data.take(drawn_by(data.weights, 4 * len(data), np.random.default_rng(0)).tolist())
 
 
 def example_hashes(data: Examples[Input, Label]) -> Hashes:
-    """The order of a file's columns makes no difference."""
+    """Hashes each example's input. The order of a file's columns makes no difference."""
     order = np.argsort(data.features)
     return hashes_of(
         text_bytes(example) if isinstance(example, str) else array_bytes(example[:, order])
@@ -228,7 +231,7 @@ def split_examples(
 
 
 def _first_tokens(text: str, kind: str, most: int) -> str:
-    """A subword has at least one character."""
+    """Returns the part of a text that is read, at least. A subword has at least one character."""
     if len(text) <= most:
         return text
     return "".join(split_text(text, "word" if kind == "word" else "char")[:most])

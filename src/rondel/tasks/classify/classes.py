@@ -26,7 +26,7 @@ from rondel.tasks.shared.labels import (
     selection_error,
     summed_loss,
 )
-from rondel.tasks.shared.metrics import label_figures, label_scores
+from rondel.tasks.shared.metrics import label_metrics, label_scores
 from rondel.tasks.splitting.holdout import Holdout, SplitRule
 from rondel.training.job import Validation
 
@@ -85,7 +85,7 @@ class ChoosingClass(ManyToOne[str, Metadata]):
         targets: Tensor | None = None,
         kept: Tensor | None = None,
     ) -> Choices:
-        """All probabilities go into `kept`."""
+        """Chooses each example's class. All probabilities go into `kept`."""
         numbers, chances, total = torch.zeros(count, dtype=torch.int64), torch.zeros(count), 0.0
         for rows, logits in outputs:
             chances[rows], numbers[rows] = logits.softmax(-1).max(-1)
@@ -99,26 +99,26 @@ class ChoosingClass(ManyToOne[str, Metadata]):
     def columns(self, sequences: Ragged) -> dict[str, Sequence[object]]:
         names = self.classes.names
         kept = torch.empty(len(sequences), len(names)) if self.options.probabilities else None
-        found = self._choices(self.outputs(sequences), len(sequences), kept=kept)
+        choices = self._choices(self.outputs(sequences), len(sequences), kept=kept)
         columns: dict[str, Sequence[object]] = {
-            "prediction": found.names,
-            "probability": found.probabilities,
+            "prediction": choices.names,
+            "probability": choices.probabilities,
         }
         return columns if kept is None else columns | probability_columns(names, kept)
 
     def validation_of(self, examples: Encoded[str], outputs: Outputs) -> Validation:
-        found = self._choices(outputs, len(examples.inputs), examples.targets)
-        scores = label_scores(self.classes.respelt(examples.labels), found.names)
-        loss = mean_loss(found.summed_loss, examples.targets)
+        choices = self._choices(outputs, len(examples.inputs), examples.targets)
+        scores = label_scores(self.classes.respelt(examples.labels), choices.names)
+        loss = mean_loss(choices.summed_loss, examples.targets)
         error = selection_error((scores["accuracy"] + scores["macro_f1"]) / 2, loss)
         return Validation({"loss": loss, "accuracy": scores["accuracy"], "error": error})
 
     def evaluate(self, data: Examples[Input, str]) -> Metrics:
         self.classes.warn_of_unseen(data)
         true = self.classes.respelt(data.labels)
-        baseline = label_figures(true, [self.classes.commonest] * len(true))
-        found = self._choices(self.outputs(self.encode(data).inputs), len(true))
-        return label_figures(true, found.names) | {
+        baseline = label_metrics(true, [self.classes.commonest] * len(true))
+        choices = self._choices(self.outputs(self.encode(data).inputs), len(true))
+        return label_metrics(true, choices.names) | {
             "examples": len(true),
             "baseline": {"method": "majority class", **baseline},
         }
@@ -141,4 +141,4 @@ class Classify(ChoosingClass[ClassifyMetadata]):
 
 def probability_columns(names: list[str], probabilities: Tensor) -> dict[str, Sequence[object]]:
     columns = probabilities.T.double().round(decimals=6).tolist()
-    return {f"probability_{name}": own for name, own in zip(names, columns, strict=True)}
+    return {f"probability_{name}": column for name, column in zip(names, columns, strict=True)}

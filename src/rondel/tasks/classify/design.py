@@ -36,8 +36,8 @@ def design_inputs(
         defaults |= {"tokens": tokens, "max_length": MAX_LENGTH, "embedding": 64, "hidden": 96}
         defaults |= {"dropout": 0.45, "weight_decay": 0.1}
         defaults |= encoders.vector_options(options, tokens == "word")
-        settled = TextOptions.of(with_defaults(options, **defaults))
-        return settled, InputMetadata(kind="text"), encoders.fit_texts(texts, settled)
+        resolved = TextOptions.of(with_defaults(options, **defaults))
+        return resolved, InputMetadata(kind="text"), encoders.fit_texts(texts, resolved)
     refuse_for_numbers(options, "texts", "tokens", "embedding", "max_length", "vectors")
     scaling = Scaling.fit(np.concatenate(data.inputs), data.features, options.categorical or [])
     defaults |= {"hidden": 64, "dropout": 0.2, "weight_decay": 0.05}

@@ -18,13 +18,18 @@ Support = Callable[[list[str], list[int]], Floats]
 
 
 def heaviest_words(texts: Sequence[str], support: Support) -> list[list[str]]:
-    """Heaviest first. A word is left out wherever it stands in its text."""
+    """Returns each text's heaviest words, heaviest first. A word is left out wherever it stands in
+    its text."""
     whole = support(list(texts), list(range(len(texts))))
 
     def losses(trials: list[list[list[str]]]) -> list[Floats]:
-        rows = [row for row, own in enumerate(trials) for _ in own]
-        cut = [_without(texts[row], {*words}) for row, own in enumerate(trials) for words in own]
-        ends = np.cumsum([len(own) for own in trials])
+        rows = [row for row, row_trials in enumerate(trials) for _ in row_trials]
+        cut = [
+            _without(texts[row], {*words})
+            for row, row_trials in enumerate(trials)
+            for words in row_trials
+        ]
+        ends = np.cumsum([len(row_trials) for row_trials in trials])
         return np.split(whole[rows] - support(cut, rows), ends[:-1])
 
     suspects = [list(dict.fromkeys(_WORD.findall(text))) for text in texts]
@@ -34,8 +39,8 @@ def heaviest_words(texts: Sequence[str], support: Support) -> list[list[str]]:
             if runs[row]:
                 heavy = np.argsort(-lost, kind="stable")[: _MOST_TRIALS // 8]
                 suspects[row] = [word for k in heavy for word in runs[row][k]]
-    found = losses([[[word] for word in words] for words in suspects])
-    return [_named(words, lost) for words, lost in zip(suspects, found, strict=False)]
+    word_losses = losses([[[word] for word in words] for words in suspects])
+    return [_named(words, lost) for words, lost in zip(suspects, word_losses, strict=False)]
 
 
 def _in_runs(words: list[str]) -> list[list[str]]:

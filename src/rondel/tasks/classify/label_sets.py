@@ -24,7 +24,7 @@ from rondel.tasks.base import Metrics
 from rondel.tasks.classify.base import Encoded, ManyToOne, Outputs, example_hashes, split_examples
 from rondel.tasks.classify.classes import probability_columns
 from rondel.tasks.classify.design import design_inputs
-from rondel.tasks.classify.network import InputMetadata, Network, WholeReader
+from rondel.tasks.classify.network import InputMetadata, PoolingNetwork, WholeReader
 from rondel.tasks.classify.thresholds import UNKNOWN, Decision, fit_decision, summed_entropy
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.graph import Graph
@@ -55,7 +55,8 @@ Metadata = TypeVar("Metadata", bound=SetMetadata)
 
 
 class SetHead(KeepingHead):
-    """Its buffers are those of a `Decision`, which validation fits to the weights."""
+    """A sigmoid for each class. Its buffers are those of a `Decision`, which validation fits to the
+    weights."""
 
     slopes: Tensor
     shifts: Tensor
@@ -91,7 +92,7 @@ class SetHead(KeepingHead):
 def rarest_labels(data: Sets) -> Sequence[str]:
     """Returns each example's rarest label, so that both parts have the rare ones."""
     counts = data.class_counts()
-    return [min(own.names, key=counts.__getitem__, default="") for own in data.labels]
+    return [min(label.names, key=counts.__getitem__, default="") for label in data.labels]
 
 
 def _split(data: Sets, options: Options, holdout: Holdout) -> tuple[Sets, Sets]:
@@ -133,13 +134,13 @@ class ChoosingSet(ManyToOne[LabelSet, Metadata]):
             kind=SET_KINDS[inputs.kind],
             scaling=inputs.scaling,
             examples=len(data),
-            at_least_one=all(own.names for own in data.labels),
+            at_least_one=all(label.names for label in data.labels),
         )
         return ModelConfig("classify", options, facts, vocabularies)
 
     def new_network(self) -> WholeReader:
         inputs = InputMetadata(kind=INPUT_KINDS[self.facts.kind], scaling=self.facts.scaling)
-        return Network(self.config.with_metadata(inputs), self.options, self.new_head)
+        return PoolingNetwork(self.config.with_metadata(inputs), self.options, self.new_head)
 
     def new_head(self, width: int) -> SetHead:
         return SetHead(width, self.facts, self.options.class_weights)
@@ -148,13 +149,15 @@ class ChoosingSet(ManyToOne[LabelSet, Metadata]):
         return super().known()._replace(classes=self.classes.names, sets=True)
 
     def targets(self, labels: list[LabelSet]) -> Tensor:
-        """[examples, classes], of 0, 1 and UNKNOWN."""
-        found = np.zeros((len(labels), len(self.classes.names)), np.int8)
+        """Returns [examples, classes], of 0, 1 and UNKNOWN."""
+        targets = np.zeros((len(labels), len(self.classes.names)), np.int8)
         for value, names in (1, [s.names for s in labels]), (UNKNOWN, [s.unknown for s in labels]):
             rows = np.repeat(np.arange(len(labels)), list(map(len, names)))
-            numbers = np.array(self.classes.numbers([n for own in names for n in own]), np.int64)
-            found[rows[numbers != IGNORED], numbers[numbers != IGNORED]] = value
-        return torch.from_numpy(found)
+            numbers = np.array(
+                self.classes.numbers([n for example in names for n in example]), np.int64
+            )
+            targets[rows[numbers != IGNORED], numbers[numbers != IGNORED]] = value
+        return torch.from_numpy(targets)
 
     @property
     def head(self) -> SetHead:
@@ -166,26 +169,26 @@ class ChoosingSet(ManyToOne[LabelSet, Metadata]):
 
     def _probabilities(self, sequences: Ragged) -> Iterator[tuple[Integers, Tensor]]:
         decision = self.decision
-        return ((rows, decision.probabilities(own)) for rows, own in self.outputs(sequences))
+        return ((rows, decision.probabilities(logits)) for rows, logits in self.outputs(sequences))
 
     def _choices(self, sequences: Ragged, kept: Tensor | None = None) -> list[list[str]]:
-        """Each example's classes. The probabilities go into `kept`."""
-        found: list[list[str]] = [[] for _ in range(len(sequences))]
+        """Returns each example's classes. The probabilities go into `kept`."""
+        chosen_names: list[list[str]] = [[] for _ in range(len(sequences))]
         for rows, probabilities in self._probabilities(sequences):
             chosen = self.decision.chosen(probabilities, self.facts.at_least_one)
             for row, number in chosen.nonzero().tolist():
-                found[rows[row]].append(self.classes.names[number])
+                chosen_names[rows[row]].append(self.classes.names[number])
             if kept is not None:
                 kept[rows] = probabilities
-        return found
+        return chosen_names
 
     def columns(self, sequences: Ragged) -> dict[str, Sequence[object]]:
         names, separator = self.classes.names, label_separator(self.options)
         kept = torch.empty(len(sequences), len(names)) if self.options.probabilities else None
-        found: dict[str, Sequence[object]] = {
+        columns: dict[str, Sequence[object]] = {
             "prediction": list(map(separator.join, self._choices(sequences, kept)))
         }
-        return found if kept is None else found | probability_columns(names, kept)
+        return columns if kept is None else columns | probability_columns(names, kept)
 
     def answer(self, inputs: Sequence[object]) -> Sequence[object]:
         return self._choices(self.inputs(inputs))
@@ -196,8 +199,8 @@ class ChoosingSet(ManyToOne[LabelSet, Metadata]):
 
     def validation_of(self, examples: Encoded[LabelSet], outputs: Outputs) -> Validation:
         logits, targets = torch.empty(examples.targets.shape), examples.targets
-        for rows, own in outputs:
-            logits[rows] = own
+        for rows, batch_logits in outputs:
+            logits[rows] = batch_logits
         decision = fit_decision(logits, targets, self.facts.at_least_one)
         if self.head.keeping:
             decision = decision._replace(shifts=decision.shifts + self.head.keeping.shifts.float())
@@ -215,26 +218,26 @@ class ChoosingSet(ManyToOne[LabelSet, Metadata]):
         error = selection_error((micro + macro) / 2, loss)
         return Validation(
             {"loss": loss, "micro_f1": micro, "macro_f1": macro, "error": error},
-            {f"head.{name}": own for name, own in decision._asdict().items()},
+            {f"head.{name}": tensor for name, tensor in decision._asdict().items()},
         )
 
     def evaluate(self, data: Sets) -> Metrics:
         self.classes.warn_of_unseen(data)
         guesses = self._choices(self.encode(data).inputs)
         columns = self.classes.respelt(label_columns(data))
-        true = [set(self.classes.respelt(own.names)) for own in data.labels]
+        true = [set(self.classes.respelt(label.names)) for label in data.labels]
         if absent := self.without_column(data):
             names = ", ".join(map(repr, absent[:5])) + ", …" * (len(absent) > 5)
             message = f"{data.reading.name}: labels without a column are not scored: {names}"
             warnings.warn(message, RondelWarning, stacklevel=3)
-        unknown = [set(self.classes.respelt(own.unknown)) for own in data.labels]
+        unknown = [set(self.classes.respelt(label.unknown)) for label in data.labels]
 
-        def figures(guesses: Sequence[Collection[str]]) -> Metrics:
-            scored = [set(own) - left for own, left in zip(guesses, unknown, strict=True)]
-            return set_figures(true, scored, columns)
+        def metrics(guesses: Sequence[Collection[str]]) -> Metrics:
+            scored = [set(guess) - left for guess, left in zip(guesses, unknown, strict=True)]
+            return set_metrics(true, scored, columns)
 
-        baseline = figures([[self.classes.commonest]] * len(true))
-        return figures(guesses) | {
+        baseline = metrics([[self.classes.commonest]] * len(true))
+        return metrics(guesses) | {
             "examples": len(true),
             "baseline": {"method": "commonest label", **baseline},
         }
@@ -261,7 +264,9 @@ class ClassifySets(ChoosingSet[SetMetadata]):
 
 
 def not_knowing(data: Sets, classes: list[str]) -> Sets:
-    labels = [dataclasses.replace(own, unknown=(*own.unknown, *classes)) for own in data.labels]
+    labels = [
+        dataclasses.replace(label, unknown=(*label.unknown, *classes)) for label in data.labels
+    ]
     return dataclasses.replace(data, labels=labels) if classes else data
 
 
@@ -273,10 +278,10 @@ def count_labels(data: Sets, least: int = 2) -> ClassCounts:
     """Refuses labels from which nothing can be learnt."""
     counts, name = data.class_counts(), data.reading.name
     classes = label_columns(data) or sorted(counts)
-    if len({own.names for own in data.labels}) < least:
+    if len({label.names for label in data.labels}) < least:
         raise RondelError(f"{name}: every example has the same labels; check --label")
     check_size(classes, data)
-    return ClassCounts(classes, [counts[own] for own in classes])
+    return ClassCounts(classes, [counts[name] for name in classes])
 
 
 def check_size(classes: list[str], data: Sets) -> None:
@@ -287,13 +292,13 @@ def check_size(classes: list[str], data: Sets) -> None:
         )
 
 
-def set_figures(
+def set_metrics(
     true: Sequence[set[str]], predicted: Sequence[set[str]], classes: Collection[str] = ()
 ) -> Metrics:
-    """As scikit-learn's, over `classes` and every class that is true or predicted."""
+    """Returns scikit-learn's metrics, over `classes` and every class that is true or predicted."""
     pairs = list(zip(true, predicted, strict=True))
     trues, guesses, hits = (
-        Counter(name for own in side for name in own)
+        Counter(name for example in side for name in example)
         for side in (true, predicted, [a & b for a, b in pairs])
     )
     per_class = {
@@ -307,7 +312,7 @@ def set_figures(
     }
     return {
         "micro_f1": 2 * hits.total() / max(trues.total() + guesses.total(), 1),
-        "macro_f1": sum(own["f1"] for own in per_class.values()) / max(len(per_class), 1),
+        "macro_f1": sum(scores["f1"] for scores in per_class.values()) / max(len(per_class), 1),
         "accuracy": sum(a == b for a, b in pairs) / len(pairs),
         "per_class": per_class,
     }

@@ -22,13 +22,13 @@ MOST_NGRAMS = 400_000
 _MOST_WEIGHTS = 6_000_000
 _KIND_SIZES = (0.5, 1.0, 1.0)  # the length of a text's vector of words, characters and letters
 _VARIANCE = 2.5  # of a weight, before any data: scikit-learn's C
-_BIAS_PRECISION = 10.0  # around a parent's; a new model's bias is free
+_BIAS_PRECISION = 10.0  # around a base model's; a new model's bias is free
 _ITERATIONS = 40
 _SHARES_SPREAD = 0.5  # of their logarithms, around the usual ones
 
 
 class NgramKeys(NamedTuple):
-    """Both are sorted."""
+    """The keys to fit and those to store, both sorted."""
 
     fitted: Integers
     stored: Integers  # without those of a single text, which could be pieced together from them
@@ -50,7 +50,7 @@ class TextNgrams:
 
     @functools.cached_property
     def _document_counts(self) -> Integers:
-        """For each key, the number of texts that have it. Copies of a text count once."""
+        """Returns, for each key, the number of texts that have it. Copies of a text count once."""
         rows = {split_text(text, "char"): row for row, text in enumerate(self._texts)}
         distinct = np.isin(np.arange(len(self._texts)), list(rows.values()))
         return np.bincount(self.indices.values[:-1][distinct.repeat(self.indices.lengths)])
@@ -88,11 +88,10 @@ class _Sparse(NamedTuple):
 
 
 class LinearPath(Growing):
-    """Number 0 stands for no n-gram. With `sets`, each output is a sigmoid of its own; otherwise
-    a single output is the second of two classes."""
+    """Logistic regression on TF-IDF vectors of n-grams. Number 0 stands for no n-gram. With `sets`,
+    each output is a sigmoid of its own; otherwise a single output is the second of two classes."""
 
     keys: Tensor
-    rarity: Tensor  # the inverse document frequency, or 0
     weight: Tensor
     bias: Tensor
     shares: Tensor  # that the network's logits and this path's have in the answer
@@ -106,8 +105,14 @@ class LinearPath(Growing):
         self.register_buffer("bias", torch.zeros(outputs))
         self.register_buffer("shares", torch.tensor([1.0, 0.0]))
 
+    @property
+    def idf(self) -> Tensor:
+        """Each n-gram's inverse document frequency, or 0."""
+        return self.get_buffer("rarity")  # as it is stored
+
     def know(self, keys: Integers) -> None:
-        """They fit, unless the data of a resumed run has changed, which is refused later."""
+        """Sets the keys. They fit, unless the data of a resumed run has changed, which is refused
+        later."""
         self.keys[1 : len(keys) + 1] = torch.from_numpy(keys[: len(self.keys) - 1])
 
     def take_over(self, old: Self) -> None:
@@ -125,7 +130,7 @@ class LinearPath(Growing):
             else for_more_classes(before.T, outputs).T
         )
         self.weight[places], self.bias[:] = after[1:], after[0]
-        self.rarity[places] = old.rarity[old_places].to(self.rarity)
+        self.idf[places] = old.idf[old_places].to(self.idf)
         self.shares.copy_(old.shares)
 
     def seen_once(self, examples: int) -> Tensor:
@@ -134,7 +139,7 @@ class LinearPath(Growing):
         Each round of fine-tuning had a total of its own. An earlier round's count of 1 is told by
         the IDFs around it: there is one for the count 2, and none for a smaller count.
         """
-        levels, places = (1 - self.rarity[1:].double()).exp().unique(return_inverse=True)
+        levels, places = (1 - self.idf[1:].double()).exp().unique(return_inverse=True)
         ratios = levels[:, None] / levels  # each level is (1 + count) / (1 + total)
 
         def has(ratio: Tensor | float) -> Tensor:
@@ -153,32 +158,32 @@ class LinearPath(Growing):
         return Ragged(numbers[numbers > 0], indices.lengths - np.diff(unknown))
 
     def forward(self, numbers: Tensor) -> Tensor:
-        """From [N, n-grams], padded with 0."""
+        """Returns the logits for [N, n-grams], padded with 0."""
         kinds = (self.keys[numbers] // (1 << KIND_SHIFT))[:, None]
-        own = kinds == torch.arange(KINDS, device=numbers.device)[:, None]
-        values = self.rarity[numbers][:, None] * own  # [N, kinds, n-grams]
+        of_kind = kinds == torch.arange(KINDS, device=numbers.device)[:, None]
+        values = self.idf[numbers][:, None] * of_kind  # [N, kinds, n-grams]
         sizes = values.square().sum(2, keepdim=True).sqrt().clamp(min=1e-6)
         values = (values / sizes * values.new_tensor(_KIND_SIZES)[:, None]).sum(1, keepdim=True)
         return (values @ self.weight[numbers])[:, 0] + self.bias
 
     def logits(self, numbers: Ragged) -> Tensor:
-        """The same on the CPU, with no padding."""
+        """Returns the same logits on the CPU, with no padding."""
         return self._matrix(numbers) @ self.weight.cpu() + self.bias.cpu()
 
     def _matrix(self, numbers: Ragged) -> _Sparse:
         columns = numbers.values[:-1]
         kinds = (self.keys.cpu().numpy()[columns] >> KIND_SHIFT).clip(0, KINDS - 1)
-        values = self.rarity.cpu().numpy()[columns]
+        values = self.idf.cpu().numpy()[columns]
         parts = np.repeat(KINDS * np.arange(len(numbers)), numbers.lengths) + kinds
         sizes = np.sqrt(np.bincount(parts, values**2, KINDS * len(numbers))).clip(min=1e-6)
         values *= (np.tile(_KIND_SIZES, len(numbers)) / sizes).astype(np.float32)[parts]
         return _Sparse(*map(torch.from_numpy, (columns, numbers.starts.astype(np.int32), values)))
 
-    def count_rarities(self, numbers: Ragged, total: int) -> None:
+    def fit_idf(self, numbers: Ragged, total: int) -> None:
         """Gives the n-grams that have no IDF yet theirs. There are `total` texts, old and new."""
         counts = np.bincount(numbers.values[:-1], minlength=len(self.keys))
-        rarity = np.where(counts, 1 + np.log((1 + total) / (1 + counts)), 0)
-        self.rarity.copy_(self.rarity.where(self.rarity > 0, torch.from_numpy(rarity)))
+        idf = np.where(counts, 1 + np.log((1 + total) / (1 + counts)), 0)
+        self.idf.copy_(self.idf.where(self.idf > 0, torch.from_numpy(idf)))
 
     def fit(
         self,
@@ -187,7 +192,8 @@ class LinearPath(Growing):
         loss: Callable[[Tensor], Tensor],
         news: float | None = None,
     ) -> None:
-        """`marks` is [N, classes], with 1 where a text has a class; `loss` takes all logits.
+        """Fits the weights. `marks` is [N, classes], with 1 where a text has a class; `loss` takes
+        all logits.
 
         In fine-tuning the present weights are the prior's mean, and `news` is the share of all
         examples that are new, by which learnt weights may vary.
@@ -219,7 +225,7 @@ class LinearPath(Growing):
 
 
 def _telling(counts: Tensor) -> Tensor:
-    """How unevenly each n-gram falls on the classes, around 1, from [n-grams, classes].
+    """Returns how unevenly each n-gram falls on the classes, around 1, from [n-grams, classes].
 
     As in Wang and Manning's NBSVM, the uneven ones may have larger weights.
     """
@@ -231,7 +237,8 @@ def _telling(counts: Tensor) -> Tensor:
 
 
 def fitted_shares(paths: Tensor, loss: Callable[[Tensor], Tensor], usual: Tensor) -> Tensor:
-    """Those that give [2, N, classes] logits the least loss, which also calibrates them."""
+    """Returns the shares that give [2, N, classes] logits the least loss, which also calibrates
+    them."""
     logs = usual.log()
 
     def objective() -> Tensor:
@@ -246,7 +253,7 @@ def fitted_shares(paths: Tensor, loss: Callable[[Tensor], Tensor], usual: Tensor
 
 
 def _minimise(tensors: list[Tensor], objective: Callable[[], Tensor], iterations: int) -> None:
-    """`objective` sets the gradients, and runs with autograd on."""
+    """Runs L-BFGS. `objective` sets the gradients, and runs with autograd on."""
     search = torch.optim.LBFGS(
         tensors, max_iter=iterations, history_size=6, line_search_fn="strong_wolfe"
     )

@@ -16,7 +16,7 @@ from rondel.tasks.classify.classes import ChoosingClass
 from rondel.tasks.classify.numbers import Regress
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.labels import Classes
-from rondel.tasks.shared.metrics import label_figures
+from rondel.tasks.shared.metrics import label_metrics
 
 MOST_VALUES = 100_000_000  # of the stretched training series
 _MOST_DISTANCES = 10_000_000  # at once
@@ -36,7 +36,7 @@ class StoredNeighbours(nn.Module):
 
     def metrics(self, sequences: Ragged, labels: list[str], classes: Classes) -> Metrics:
         numbers = self.classes.cpu()[_nearest(sequences, self.series.cpu())].tolist()
-        return _METHOD | label_figures(classes.respelt(labels), [classes.names[n] for n in numbers])
+        return _METHOD | label_metrics(classes.respelt(labels), [classes.names[n] for n in numbers])
 
 
 def nearest_neighbour_metrics(task: AnyTask, data: Data, train: Data) -> Metrics:
@@ -57,9 +57,9 @@ def nearest_neighbour_metrics(task: AnyTask, data: Data, train: Data) -> Metrics
     if isinstance(task, Regress):
         predicted = nearest.label_values()
         predicted = np.where(np.isnan(predicted), task.quantities.means, predicted)
-        return _METHOD | task.quantities.figures(data.label_values(), predicted)
+        return _METHOD | task.quantities.metrics(data.label_values(), predicted)
     true, guessed = (task.classes.respelt(list(map(str, part.labels))) for part in (data, nearest))
-    return _METHOD | label_figures(true, guessed)
+    return _METHOD | label_metrics(true, guessed)
 
 
 def typical_steps(inputs: Sequence[Input]) -> int:

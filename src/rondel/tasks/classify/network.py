@@ -15,7 +15,7 @@ from rondel.store.scaling import Scaling
 from rondel.store.token_table import learnt, table_in
 from rondel.tasks.shared import encoders
 from rondel.tasks.shared.batches import live_steps
-from rondel.tasks.shared.encoders import FrozenEmbedding, TextOptions, TraitEmbedding
+from rondel.tasks.shared.encoders import FeatureEmbedding, FrozenEmbedding, TextOptions
 from rondel.tasks.shared.layers import (
     Head,
     Layer,
@@ -27,7 +27,7 @@ from rondel.tasks.shared.layers import (
 )
 from rondel.training.job import Loss
 
-_NUDGE, _NUDGED_STEPS = 0.025, 50  # a share of the length of a text's vectors, up to so many
+_EPSILON, _PERTURBED_STEPS = 0.025, 50  # a share of the length of a text's vectors, up to so many
 
 
 class PoolingOptions(ResolvedOptions):
@@ -42,11 +42,11 @@ class InputMetadata:
 
 class WholeReader(TaskNetwork):
     def outputs(self, x: Tensor, lengths: Tensor) -> Tensor:
-        """[N, outputs]: logits, or standardised numbers."""
+        """Returns [N, outputs]: logits, or standardised numbers."""
         raise NotImplementedError
 
 
-class Network(WholeReader):
+class PoolingNetwork(WholeReader):
     def __init__(
         self,
         config: ModelConfig[InputMetadata],
@@ -57,14 +57,14 @@ class Network(WholeReader):
         facts = config.facts
         self.dropout, self.pooling, self.bptt = options.dropout, options.pooling, options.bptt
         self.noise = 0.2 if facts.kind == "sequences" else 0.0
-        self.embedding: TraitEmbedding | None = None
+        self.embedding: FeatureEmbedding | None = None
         self.pretrained: FrozenEmbedding | None = None
         if facts.scaling:
             width = facts.scaling.width
         else:
             width, table = TextOptions.of(options).embedding, table_in(config.vocabularies)
-            traits, damped = learnt(config.vocabularies), bool(table) and options.tokens == "word"
-            self.embedding = TraitEmbedding(traits, width, options.dropout / 2, damped)
+            features, damped = learnt(config.vocabularies), bool(table) and options.tokens == "word"
+            self.embedding = FeatureEmbedding(features, width, options.dropout / 2, damped)
             if table:
                 self.pretrained = FrozenEmbedding(table, length=2)
                 width += self.pretrained.size
@@ -86,7 +86,7 @@ class Network(WholeReader):
 
         x = self._vectors(x)
         if self.training and self.embedding and not self.pretrained:
-            x = x + _harmful_nudge(x.detach(), lengths, loss)
+            x = x + _adversarial_perturbation(x.detach(), lengths, loss)
         return Loss(loss(x), len(targets), int(lengths.sum()))
 
     def _vectors(self, x: Tensor) -> Tensor:
@@ -105,11 +105,16 @@ class Network(WholeReader):
         return self.head(F.dropout(summary, self.dropout, self.training))
 
 
-def _harmful_nudge(x: Tensor, lengths: Tensor, loss: Callable[[Tensor], Tensor]) -> Tensor:
-    """The small change of each row that raises its loss most. Learnt vectors overfit much later
-    under it, as in Miyato, Dai and Goodfellow's adversarial training."""
+def _adversarial_perturbation(
+    x: Tensor, lengths: Tensor, loss: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Returns the small change of each text's embeddings that raises its loss most.
+
+    Learnt embeddings overfit much later under it. See Miyato, Dai and Goodfellow, "Adversarial
+    Training Methods for Semi-Supervised Text Classification" (2017), arXiv:1605.07725.
+    """
     squares = (x.square().sum(2) * live_steps(lengths, len(x))).sum(0)
-    sizes = _NUDGE * (squares * (_NUDGED_STEPS / lengths.clamp(min=1)).clamp(max=1)).sqrt()
+    sizes = _EPSILON * (squares * (_PERTURBED_STEPS / lengths.clamp(min=1)).clamp(max=1)).sqrt()
     (slopes,) = torch.autograd.grad(loss(x.requires_grad_()), x)
     return slopes * (sizes / slopes.square().sum((0, 2)).sqrt().clamp(min=1e-12))[:, None]
 

@@ -67,27 +67,27 @@ class Regress(ManyToOne[Quantity, RegressMetadata]):
         return self.quantities.answers(self._values(self.inputs(inputs)))
 
     def _standardised(self, outputs: Outputs, count: int) -> Tensor:
-        found = torch.empty(count, len(self.quantities))
-        for rows, own in outputs:
-            found[rows] = own
-        return found
+        values = torch.empty(count, len(self.quantities))
+        for rows, batch in outputs:
+            values[rows] = batch
+        return values
 
     def _values(self, sequences: Ragged) -> Floats:
         return self.quantities.in_units(self._standardised(self.outputs(sequences), len(sequences)))
 
     def validation_of(self, examples: Encoded[Quantity], outputs: Outputs) -> Validation:
-        found = self._standardised(outputs, len(examples.inputs))
-        return Validation(self.quantities.validation_figures(found, examples.targets))
+        predicted = self._standardised(outputs, len(examples.inputs))
+        return Validation(self.quantities.validation_metrics(predicted, examples.targets))
 
     def evaluate(self, data: Scored) -> Metrics:
         predicted, true = self._values(self.encode(data).inputs), data.label_values()
-        return self.quantities.figures(true, predicted) | {
+        return self.quantities.metrics(true, predicted) | {
             "examples": len(true),
-            "baseline": self.quantities.figures_of_mean(true),
+            "baseline": self.quantities.metrics_of_mean(true),
         }
 
     def graph(self) -> Graph:
-        """One label gives [batch], and several [batch, labels]."""
+        """Returns the graph. One label gives [batch], and several [batch, labels]."""
         bare, labels = self.graph_of_outputs(), self.quantities
 
         def compute(*inputs: Tensor) -> list[Tensor]:

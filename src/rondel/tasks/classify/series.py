@@ -95,9 +95,9 @@ class ClassifySeries(ChoosingClass[SeriesMetadata]):
         return [f"The model was then refitted on all {len(whole):,} examples, those held out too."]
 
     def evaluate(self, data: Series) -> Metrics:
-        figures = super().evaluate(data)
+        metrics = super().evaluate(data)
         if self._neighbours:
             sequences = self.inputs(data.inputs, data.features)
-            metrics = self._neighbours.metrics(sequences, data.labels, self.classes)
-            figures["nearest_neighbour"] = metrics
-        return figures
+            nearest = self._neighbours.metrics(sequences, data.labels, self.classes)
+            metrics["nearest_neighbour"] = nearest
+        return metrics

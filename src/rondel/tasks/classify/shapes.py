@@ -1,8 +1,8 @@
 """The network for small sets of series: a few members, whose logits are averaged.
 
 A hundred examples cannot teach a recurrent layer to count through hundreds of steps. So each step
-gets its slopes and bends at several time scales, and a member reads their averages over a few dozen
-segments, however long the series is.
+gets its slopes and curvatures at several time scales, and a member reads their averages over a few
+dozen segments, however long the series is.
 """
 
 from collections.abc import Iterable
@@ -37,7 +37,7 @@ class Shapes:
 
     @classmethod
     def suiting(cls, steps: int, channels: int) -> "Shapes":
-        """For series that are typically so long."""
+        """Returns the shapes for series that are typically so long."""
         scales = min(int(np.log2(max(steps / 4, 2))), _MOST_CHANNELS // channels // 2, _MOST_SCALES)
         return cls(scales, [min(count, steps) for count in _SEGMENTS], _EMBEDDING)
 
@@ -61,12 +61,15 @@ class ShapeNetwork(Committee, WholeReader):
         x, lengths, targets = batch
         steps = self.time_scales(_distorted(x, lengths) if self.training else x, lengths)
         members = cast(Iterable[_Member], self.members)
-        losses = [own.head.loss(own(steps, lengths), targets, _SMOOTHING) for own in members]
+        losses = [
+            member.head.loss(member(steps, lengths), targets, _SMOOTHING) for member in members
+        ]
         return Loss(torch.stack(losses).mean(), len(targets), int(lengths.sum()))
 
 
 class TimeScales(nn.Module):
-    """[T, N, channels] to [N, T, width]: each channel, with its slope and bend at each scale."""
+    """Maps [T, N, channels] to [N, T, width]: each channel, with its slope and curvature at each
+    scale."""
 
     gains: Tensor
 
@@ -76,7 +79,7 @@ class TimeScales(nn.Module):
         filters = [np.ones(1)]
         for width in (2**k for k in range(scales)):
             filters += [np.repeat(signs, width) / width for signs in ([-1, 1], [1, -2, 1])]
-        margins = (2 * self._reach + 1 - len(own) for own in filters)
+        margins = (2 * self._reach + 1 - len(taps) for taps in filters)
         centred = [np.pad(f, (m // 2, m - m // 2)) for f, m in zip(filters, margins, strict=True)]
         self._filters = torch.from_numpy(np.stack(centred)[:, None].astype(np.float32))
         self.width = channels * len(filters)
@@ -85,11 +88,11 @@ class TimeScales(nn.Module):
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
         places = torch.arange(-self._reach, x.shape[0] + self._reach, device=x.device)[:, None]
         held = _at(x, torch.minimum(places, lengths - 1).clamp(min=0))  # its ends go on level
-        found = F.conv1d(held.flatten(1).T[:, None], self._filters.to(x))
-        return found.reshape(-1, self.width, x.shape[0]).transpose(1, 2) * self.gains
+        filtered = F.conv1d(held.flatten(1).T[:, None], self._filters.to(x))
+        return filtered.reshape(-1, self.width, x.shape[0]).transpose(1, 2) * self.gains
 
     def fit(self, x: Tensor, lengths: Tensor) -> None:
-        """So that every output varies about as much as a scaled input."""
+        """Sets the gains so that every output varies about as much as a scaled input."""
         steps = self(x, lengths)[live_steps(lengths, len(x)).T]
         self.gains /= steps.square().mean(0).sqrt().nan_to_num(1).clamp(min=1e-3)
 
@@ -119,7 +122,7 @@ class _Member(nn.Module):
 
 
 def segment_weights(lengths: Tensor, steps: int, segments: int) -> Tensor:
-    """[N, segments, T]: the share that each step has in each of a row's equal segments."""
+    """Returns [N, segments, T]: the share that each step has in each of a row's equal segments."""
     size = lengths[:, None, None].clamp(min=1) / segments
     starts = torch.arange(segments, device=lengths.device)[:, None] * size
     step = torch.arange(steps, device=lengths.device).to(size.dtype)
@@ -132,7 +135,7 @@ def _at(x: Tensor, places: Tensor) -> Tensor:
 
 
 def _distorted(x: Tensor, lengths: Tensor) -> Tensor:
-    """Each row a little cropped, hurried in places, and louder or softer."""
+    """Returns each row a little cropped, hurried in places, and louder or softer."""
     last = (lengths - 1).clamp(min=0)
     along = torch.arange(len(x), device=x.device)[:, None] / last.clamp(min=1)
     start, end = _CROP / 2 * torch.rand(2, len(lengths), device=x.device)

@@ -55,7 +55,7 @@ Metadata = TypeVar("Metadata", bound=TextMetadata)
 
 
 class Texts(Ragged):
-    """Their tokens, with the texts themselves for the linear path."""
+    """Some texts' tokens, with the texts themselves for the linear path."""
 
     def __init__(self, tokens: Ragged, texts: list[str]) -> None:
         super().__init__(tokens.values[:-1], tokens.lengths)
@@ -67,15 +67,15 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
 
     @abc.abstractmethod
     def marks(self, targets: Tensor) -> Tensor:
-        """[N, classes]: 1 where an example has a class."""
+        """Returns [N, classes]: 1 where an example has a class."""
 
     @abc.abstractmethod
     def plain_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Summed, with no class weighed more."""
+        """Returns the summed loss, with no class weighed more."""
 
     @abc.abstractmethod
     def support(self, logits: Tensor, originals: Tensor) -> Tensor:
-        """[N]: the log-probability that logits give to the answers of `originals`."""
+        """Returns [N]: the log-probability that logits give to the answers of `originals`."""
 
     def initialise(self, train: Examples[Input, Label], valid: Examples[Input, Label]) -> None:
         super().initialise(train, valid)
@@ -104,7 +104,7 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
 
     @property
     def _examples(self) -> int:
-        """That it has been trained on, with those of its parents."""
+        """The number of examples that it has been trained on, with those of its base models."""
         return getattr(self.facts, "examples", sum(self.facts.counts))
 
     @property
@@ -126,11 +126,11 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
     def _read_by_path(self, texts: Sequence[object]) -> list[str]:
         return [str(text)[: _CHARACTERS_A_TOKEN * (self.options.max_length or 0)] for text in texts]
 
-    def inputs(self, given: Sequence[object], features: list[str] | None = None) -> Ragged:
-        return Texts(super().inputs(given, features), self._read_by_path(given))
+    def inputs(self, inputs: Sequence[object], features: list[str] | None = None) -> Ragged:
+        return Texts(super().inputs(inputs, features), self._read_by_path(inputs))
 
     def _widened(self, logits: Tensor) -> Tensor:
-        """The first of two classes has the logit 0."""
+        """Returns a logit for each class. The first of two classes has the logit 0."""
         return F.pad(logits, (self._classes - logits.shape[-1], 0))
 
     def outputs(self, sequences: Ragged) -> Outputs:
@@ -174,7 +174,7 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
             whole.take_over(linear)
             news = max(len(train) / max(self._examples, 1), _LEAST_NEWS)
         numbers = whole.numbers(ngrams)
-        whole.count_rarities(numbers, self._examples)
+        whole.fit_idf(numbers, self._examples)
         times = 1 if train.weights is None else 8
         drawn = drawn_by(train.weights, times * len(targets), np.random.default_rng(0))
         rows = torch.from_numpy(drawn)
@@ -204,18 +204,18 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
         holding = self._head.base_logits is not None
         shares = usual if holding else fitted_shares(paths.nan_to_num(), loss, usual)
         blend = np.arange(len(examples.targets)), _blend(shares, paths)
-        figures, calibration, _ = self.validation_of(examples, [blend])
+        metrics, calibration, _ = self.validation_of(examples, [blend])
         return Validation(
-            figures | {"error": figures["loss"]}, {**calibration, "linear.shares": shares}
+            metrics | {"error": metrics["loss"]}, {**calibration, "linear.shares": shares}
         )
 
     # Answers
 
     def explanations(self, inputs: Sequence[object]) -> list[str]:
-        found: list[str] = []
+        lines: list[str] = []
         for start in range(0, len(inputs), _EXPLAINED_AT_ONCE):
-            found += self._explained(list(map(str, inputs[start : start + _EXPLAINED_AT_ONCE])))
-        return found
+            lines += self._explained(list(map(str, inputs[start : start + _EXPLAINED_AT_ONCE])))
+        return lines
 
     def _explained(self, texts: list[str]) -> list[str]:
         originals = self._logits(texts)
@@ -226,11 +226,11 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
         return list(map(" ".join, heaviest_words(texts, support)))
 
     def _logits(self, texts: list[str]) -> Tensor:
-        found = torch.empty(len(texts), self._classes)
+        all_logits = torch.empty(len(texts), self._classes)
         with warnings.catch_warnings(action="ignore", category=RondelWarning):  # said already
             for rows, logits in self.outputs(self.inputs(texts)):
-                found[rows] = logits
-        return found
+                all_logits[rows] = logits
+        return all_logits
 
     # Export. A text's n-grams fill further columns of `input`, step after step.
 
@@ -250,14 +250,14 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
         return bare._replace(compute=compute, inputs=inputs)
 
     def graph_inputs(self, texts: Sequence[object]) -> dict[str, Tensor]:
-        found = super().graph_inputs(texts)
+        tensors = super().graph_inputs(texts)
         if not self.linear:
-            return found
-        tokens = found["input"]
+            return tensors
+        tokens = tensors["input"]
         numbers = self.linear.numbers(TextNgrams(self._read_by_path(texts)))
         ngrams, _ = numbers.pad(np.arange(len(texts)))
         ngrams = F.pad(ngrams.T, (0, -len(ngrams) % len(tokens))).unflatten(1, (len(tokens), -1))
-        return found | {"input": torch.cat([tokens, ngrams.transpose(0, 1)], 2)}
+        return tensors | {"input": torch.cat([tokens, ngrams.transpose(0, 1)], 2)}
 
 
 def _blend(shares: Tensor, paths: Tensor) -> Tensor:
@@ -284,7 +284,7 @@ class ClassifyTexts(ReadingTexts[str, TextClassMetadata], ChoosingClass[TextClas
         return F.cross_entropy(logits, targets, reduction="sum")
 
     def support(self, logits: Tensor, originals: Tensor) -> Tensor:
-        """As log-odds, which go on rising where the probability is all but 1."""
+        """Returns log-odds, which go on rising where the probability is all but 1."""
         answers = originals.argmax(1, keepdim=True)
         return logits.gather(1, answers)[:, 0] - logits.scatter(1, answers, -torch.inf).logsumexp(1)
 

@@ -20,7 +20,7 @@ _PRIOR_SIZE = 4  # labels and guesses by which a class's F1 is drawn to that of 
 
 
 class Decision(NamedTuple):
-    """Each is [classes]."""
+    """Calibration and thresholds, each of which is [classes]."""
 
     slopes: Tensor
     shifts: Tensor
@@ -30,28 +30,29 @@ class Decision(NamedTuple):
         return (logits * self.slopes + self.shifts).sigmoid()
 
     def chosen(self, probabilities: Tensor, at_least_one: bool) -> Tensor:
-        found = probabilities >= self.thresholds
+        passing = probabilities >= self.thresholds
         if not at_least_one:
-            return found
-        return found.scatter(1, probabilities.argmax(1, keepdim=True), True)
+            return passing
+        return passing.scatter(1, probabilities.argmax(1, keepdim=True), True)
 
 
 def fit_decision(logits: Tensor, targets: Tensor, at_least_one: bool) -> Decision:
-    """For the largest sum of micro and macro F1. Both tensors are [examples, classes]."""
+    """Fits a decision for the largest sum of micro and macro F1. Both tensors are [examples,
+    classes]."""
     decision = Decision(*_calibrated(logits, targets), torch.full([logits.shape[1]], 0.5))
     probabilities, true = decision.probabilities(logits), targets == 1
     for _ in range(_ROUNDS):
         chosen = decision.chosen(probabilities, at_least_one) & (targets != UNKNOWN)
         hits, sizes = (chosen & true).sum(0), chosen.sum(0) + true.sum(0) + _PRIOR_SIZE
         micro = (2 * hits.sum() + _PRIOR_SIZE / 2) / (chosen.sum() + true.sum() + _PRIOR_SIZE)
-        own = (2 * hits + _PRIOR_SIZE * micro) / sizes
+        class_f1 = (2 * hits + _PRIOR_SIZE * micro) / sizes
         share = sizes.sum() / (sizes.sum() + len(sizes) * sizes)  # that macro F1 has in a guess
-        decision = decision._replace(thresholds=(share * own + (1 - share) * micro) / 2)
+        decision = decision._replace(thresholds=(share * class_f1 + (1 - share) * micro) / 2)
     return decision
 
 
 def summed_entropy(logits: Tensor, targets: Tensor, positive: Tensor | None = None) -> Tensor:
-    """Binary cross-entropy. `positive` weighs each class's ones."""
+    """Returns binary cross-entropy. `positive` weighs each class's ones."""
     known = (targets != UNKNOWN).to(logits.dtype)
     return F.binary_cross_entropy_with_logits(
         logits, targets * known, known, pos_weight=positive, reduction="sum"
@@ -59,8 +60,8 @@ def summed_entropy(logits: Tensor, targets: Tensor, positive: Tensor | None = No
 
 
 def _calibrated(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Platt's scaling. All classes share the weights of the logit, of the logit of the class's
-    frequency and of a constant; each then gets a small slope and shift of its own."""
+    """Applies Platt's scaling. All classes share the weights of the logit, of the logit of the
+    class's frequency and of a constant; each then gets a small slope and shift of its own."""
     stride = 1 + logits.numel() // _MOST_FITTED
     logits, targets = logits[::stride].double().T, targets[::stride].T
     known = (targets != UNKNOWN).sum(1, keepdim=True)
@@ -79,8 +80,8 @@ def _calibrated(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _regression(logits: Tensor, terms: Tensor, targets: Tensor, spread: float) -> Tensor:
-    """The weights with which [problems, examples, terms] best correct the logits, by Newton's
-    method. The first stays over -1, so that the order of the logits is kept."""
+    """Returns the weights with which [problems, examples, terms] best correct the logits, by
+    Newton's method. The first stays over -1, so that the order of the logits is kept."""
     known, true = (targets != UNKNOWN).double(), (targets == 1).double()
 
     def corrected(weights: Tensor) -> Tensor:
@@ -94,8 +95,8 @@ def _regression(logits: Tensor, terms: Tensor, targets: Tensor, spread: float) -
     for _ in range(_NEWTON_STEPS):
         p = corrected(weights).sigmoid()
         slopes = (((p - true) * known)[..., None] * terms).sum(1) + weights / spread**2
-        bends = terms.mT @ ((p * (1 - p) * known)[..., None] * terms)
-        step = torch.linalg.solve_ex(bends + torch.eye(terms.shape[2]) / spread**2, slopes).result
+        hessian = terms.mT @ ((p * (1 - p) * known)[..., None] * terms)
+        step = torch.linalg.solve_ex(hessian + torch.eye(terms.shape[2]) / spread**2, slopes).result
         before = cost(weights) + 1e-9
         for _ in range(_HALVINGS):
             tried = weights - step

@@ -1,4 +1,4 @@
-"""The model of `--from`: opening it, and which of its options a child keeps."""
+"""The model of `--from`: opening it, and which of its options a fine-tuned model keeps."""
 
 import dataclasses
 import functools
@@ -25,7 +25,7 @@ from rondel.tasks.shared.defaults import with_defaults
 from rondel.tasks.shared.labels import ClassCounts
 from rondel.training.checkpoint import stored_group, weights_of
 
-_RATE = 0.001  # of AdamW, after a parent that had another optimiser
+_RATE = 0.001  # of AdamW, after a base model that had another optimiser
 _DROPOUTS = ("dropout", "recurrent_dropout", "weight_dropout")
 
 
@@ -37,34 +37,34 @@ class BaseModel(NamedTuple):
     task: AnyTask | None = None
 
     def is_at(self, origin: Origin) -> bool:
-        """Whether it is the one that a run began with. Its folder may be gone by now."""
+        """Tells whether it is the one that a run began with. Its folder may be gone by now."""
         if not self.task and self.folder and not self.folder.path.exists():
             return True
         return _checksum(self._opened()) == origin.checksum
 
-    def tuner(self, name: str, given: Options) -> AnyTuner:
+    def tuner(self, name: str, requested: Options) -> AnyTuner:
         """Returns the tuner of a copy on the CPU, which has the new model's options and origin."""
         task = self._opened()
         if task.config.task != name:
             raise RondelError(f"--from: that is a model for {task.config.task}, not for {name}")
-        options, weights = _options(task, given), weights_of(task.network)
+        options, weights = _options(task, requested), weights_of(task.network)
         if options.custom_cell and not options.cell_class:
-            _check_cell(task.options, given)
+            _check_cell(task.options, requested)
             options = options.but(cell_class=find_cell(str(options.cell)))
             weights = stored_group(self._with_resume_state(task), "best")
         origin = Origin(_checksum(task))
         config = dataclasses.replace(
             task.config, options=options, parent=origin, procedure=Procedure()
         )
-        parent = type(task)(config)
+        base = type(task)(config)
         try:
-            parent.network.load_state_dict(weights)
+            base.network.load_state_dict(weights)
         except RuntimeError:
             what = f"--cell {options.cell}" if options.custom_cell else "its network"
             raise RondelError(
                 f"--from: {what} has other weights than it was trained with"
             ) from None
-        tuner = tuner_for(parent)
+        tuner = tuner_for(base)
         tuner.prepare()
         return tuner
 
@@ -83,8 +83,9 @@ class BaseModel(NamedTuple):
         return stored_task(self.folder)
 
     def _with_resume_state(self, task: AnyTask) -> Folder:
-        """A program's weights are no parameters: they hold constants, and values that the cell
-        keeps in a range. Only the resume state has the cell's own."""
+        """Returns the folder that has the resume state. A program's weights are no parameters: they
+        hold constants, and values that the cell keeps in a range. Only the resume state has the
+        cell's own."""
         folder = self.folder
         if not (
             folder and folder.has(RESUME) and _checksum(stored_task(folder)) == _checksum(task)
@@ -104,20 +105,20 @@ def keeping_old_classes(task: AnyTask, train: Data) -> AbstractContextManager[No
     )
 
 
-def news(folder: Folder | None, parent: AnyTask, child: AnyTask, train: Data) -> str:
-    """Where the child comes from, what it has gained, and what it may lose."""
+def news(folder: Folder | None, base: AnyTask, tuned: AnyTask, train: Data) -> str:
+    """Says where the fine-tuned model comes from, what it has gained, and what it may lose."""
     tokens, classes = (
-        [sum(map(len, own.config.vocabularies.values())) for own in (parent, child)],
-        child.known().classes[len(parent.known().classes) :],
+        [sum(map(len, model.config.vocabularies.values())) for model in (base, tuned)],
+        tuned.known().classes[len(base.known().classes) :],
     )
     gains = [counted(tokens[1] - tokens[0], "new token")] if tokens[1] > tokens[0] else []
     if classes:
         gains.append(f"{counted(len(classes), 'new class')} ({some_classes(classes)})")
     start = f"Starting from {folder.path if folder else 'a trained model'}"
     start += f", with {' and '.join(gains)}" * bool(gains) + "."
-    if isinstance(child.facts, ClassCounts):
-        counts = counts_in(cast(Labelled, train), child.facts)
-        if missing := [name for name, n in zip(child.facts.classes, counts, strict=True) if not n]:
+    if isinstance(tuned.facts, ClassCounts):
+        counts = counts_in(cast(Labelled, train), tuned.facts)
+        if missing := [name for name, n in zip(tuned.facts.classes, counts, strict=True) if not n]:
             start += (
                 f"\n  note: no example has {some_classes(missing)}, which training leaves alone"
             )
@@ -128,14 +129,14 @@ def _checksum(task: AnyTask) -> int:
     return checksum(StoredForm(task.network)().arrays, {})
 
 
-def _options(parent: AnyTask, given: Options) -> Options:
-    before, changes = parent.options, given.given()
-    if (file := cell_file(before.cell)) and file[1:] == (cell_file(given.cell or "") or ())[1:]:
-        before = before.but(cell=given.cell)  # the file may have moved
-    name_only = functools.partial(without_folders, parent.config.task)
-    stored, asked = name_only(before.given()), name_only(parent.config.asked)
-    for name, value in name_only(given.given()).items():
-        if _may_change(parent.config.task, name):
+def _options(base: AnyTask, requested: Options) -> Options:
+    before, changes = base.options, requested.given()
+    if (file := cell_file(before.cell)) and file[1:] == (cell_file(requested.cell or "") or ())[1:]:
+        before = before.but(cell=requested.cell)  # the file may have moved
+    name_only = functools.partial(without_folders, base.config.task)
+    stored, asked = name_only(before.given()), name_only(base.config.asked)
+    for name, value in name_only(requested.given()).items():
+        if _may_change(base.config.task, name):
             continue
         was = stored.get(name)
         if value not in (was, asked.get(name)) and (value or was):
@@ -144,18 +145,18 @@ def _options(parent: AnyTask, given: Options) -> Options:
                 f"{_shown(was or 'none')}, and its network stays as it is"
             )
         del changes[name]
-    if parent.config.task == "regress" and len(each(given.label)) not in (
+    if base.config.task == "regress" and len(each(requested.label)) not in (
         0,
         len(each(before.label)) or 1,
     ):
         raise RondelError(f"--label: the model of --from predicts {_shown(before.label)}")
     kept = before.but(minutes=None, epochs=None, precision=None, exact_groups=False)
     # The rate falls once, and not again with each generation.
-    kept = kept.but(lr=before.lr * (1 if parent.config.parent else tuner_for(parent).rate))
-    if given.optimizer not in (None, before.optimizer):
+    kept = kept.but(lr=before.lr * (1 if base.config.parent else tuner_for(base).rate))
+    if requested.optimizer not in (None, before.optimizer):
         kept = kept.but(lr=None, weight_decay=None)
     options = with_defaults(kept.but(**changes), lr=_RATE)
-    Options.checked(parent.config.task, options.given())  # as they must fit each other
+    Options.checked(base.config.task, options.given())  # as they must fit each other
     return options
 
 
@@ -171,9 +172,9 @@ def _shown(value: object) -> str:
     return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
-def _check_cell(before: Options, given: Options) -> None:
-    """A path in a folder is never imported."""
-    if cell_file(str(before.cell)) and not given.cell:
+def _check_cell(before: Options, requested: Options) -> None:
+    """Refuses a cell's file that no flag names. A path in a folder is never imported."""
+    if cell_file(str(before.cell)) and not requested.cell:
         raise RondelError(
             "--from needs the cell's code, which a model folder never holds; "
             f"give --cell {shlex.quote(str(before.cell))} again"

@@ -99,7 +99,7 @@ class SetTuner(ExampleTuner[ChoosingSet[SetMetadata], LabelSet]):
         facts = with_classes(self.task.facts, count_labels(data, least=1))
         check_size(facts.classes, data)
         facts.examples += len(data)
-        facts.at_least_one &= all(own.names for own in data.labels) or bool(
+        facts.at_least_one &= all(label.names for label in data.labels) or bool(
             self.task.without_column(data)
         )
         return super().design(data).with_metadata(facts)

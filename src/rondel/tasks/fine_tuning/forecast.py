@@ -61,11 +61,11 @@ class ForecastTuner(Tuner[Forecast, SeriesSet]):
         tuned.record_series(train, valid)
         tuned.base_tails = self.task.base_tails
         base, facts, options = self.task.facts, tuned.facts, tuned.options
-        for name in tuned.base_tails.keys() & facts.habits.keys() & base.habits.keys():
-            old = base.habits[name]
-            floored = np.logical_and(old.floored, facts.habits[name].floored).tolist()
-            facts.habits[name] = old._replace(floored=floored)
-        floors = [facts.floored, *(habits.floored for habits in facts.habits.values())]
+        for name in tuned.base_tails.keys() & facts.statistics.keys() & base.statistics.keys():
+            old = base.statistics[name]
+            floored = np.logical_and(old.floored, facts.statistics[name].floored).tolist()
+            facts.statistics[name] = old._replace(floored=floored)
+        floors = [facts.floored, *(statistics.floored for statistics in facts.statistics.values())]
         facts.floored = np.all(floors, 0).tolist()
         stretches = [series for _, series in tuned.stretches(train, valid)]
         facts.inputs = without_other_series(base, stretches, options)

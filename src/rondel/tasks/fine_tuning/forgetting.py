@@ -73,8 +73,8 @@ def check_new_labels(base: ClassCounts, examples: int, data: Labelled) -> None:
 
 def _is_unfair(counts: Integers, before: Integers, growth: float) -> bool:
     """Tells whether the old labels that the data has are much rarer there than they were."""
-    given = (before > 0) & (counts > 0)
-    return bool(counts[given].sum() < _FAIR * growth * before[given].sum())
+    present = (before > 0) & (counts > 0)
+    return bool(counts[present].sum() < _FAIR * growth * before[present].sum())
 
 
 def _listed(parts: Sequence[str]) -> str:

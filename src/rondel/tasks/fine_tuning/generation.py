@@ -10,7 +10,7 @@ from rondel.store.config import ModelConfig
 from rondel.store.vocabulary import Vocabulary
 from rondel.tasks.fine_tuning.tuner import Tuner
 from rondel.tasks.lm.task import LanguageModel, check_training_part, filled_by, fit_vocabulary
-from rondel.tasks.seq2seq.base import fit_side, longest_in_tokens, output_facts
+from rondel.tasks.seq2seq.base import fit_side, longest_in_tokens, output_metadata
 from rondel.tasks.seq2seq.caption import Caption
 from rondel.tasks.seq2seq.decoder import STOP
 from rondel.tasks.seq2seq.translate import Translate, TranslateMetadata
@@ -35,7 +35,7 @@ class OutputTuner(Tuner[Writer, Pairs[Input]]):
 
     def design(self, data: Pairs[Input]) -> ModelConfig[object]:
         config = super().design(data)
-        commonest, longest = astuple(output_facts(data, config.vocabularies["target"]))
+        commonest, longest = astuple(output_metadata(data, config.vocabularies["target"]))
         longest = max(longest, self.task.facts.longest_output)
         return config.with_metadata(
             replace(self.task.facts, commonest=commonest, longest_output=longest)

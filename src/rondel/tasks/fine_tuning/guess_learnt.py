@@ -77,7 +77,7 @@ def _features(base: AnyTask, data: Examples[object, object] | Pairs[object]) -> 
         return None
     if linear := getattr(base.network, "linear", None):
         texts = [text[: 10 * (options.max_length or 0)] for text in texts]
-        return _ngrams(linear.keys.numpy(), linear.state_dict()["rarity"].numpy(), texts)
+        return _ngrams(linear.keys.numpy(), linear.idf.numpy(), texts)
     if subwords := vocabularies.get("source") or vocabularies.get("subword"):
         texts = texts if "source" in vocabularies else list(map(str.lower, texts))
         numbers = Ragged.of(Subwords(subwords).encode(texts))

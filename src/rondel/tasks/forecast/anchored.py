@@ -16,7 +16,7 @@ from rondel.training.job import Loss
 
 
 def _mean(x: Tensor, known: Tensor, dim: int) -> Tensor:
-    """Of the known values, which are the only ones in `x` that are not 0."""
+    """Returns the mean of the known values, which are the only ones in `x` that are not 0."""
     return x.sum(dim, keepdim=True) / known.sum(dim, keepdim=True).clamp(min=1)
 
 
@@ -34,8 +34,8 @@ class AnchoredNetwork(Forecaster):
             nn.init.zeros_(parameter)
         self.register_buffer("widths", torch.ones(targets, self.horizon))
 
-    def outputs(self, given: Inputs) -> Outputs:
-        past, column = given.past, given.target
+    def outputs(self, inputs: Inputs) -> Outputs:
+        past, column = inputs.past, inputs.target
         past = F.pad(past, (0, 0, -past.shape[1] % self.segment, 0), value=torch.nan)
         known = ~past.isnan()
         mean = _mean(past.where(known, 0), known, 1)
@@ -53,7 +53,7 @@ class AnchoredNetwork(Forecaster):
         return Outputs(middle, *[scale[..., 0].expand_as(middle)] * 2)
 
     def _anchor(self, x: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
-        """The level of the last period that has values, and the mean shape of a period."""
+        """Returns the level of the last period that has values, and the mean shape of a period."""
         padding = (-x.shape[1] % self.period, 0)
         x, known = (
             F.pad(tensor, padding).unflatten(1, (-1, self.period)) for tensor in (x, known.float())
@@ -67,9 +67,9 @@ class AnchoredNetwork(Forecaster):
         return level, shape[:, torch.arange(self.horizon, device=x.device) % self.period]
 
     def forward(self, batch: tuple[Inputs, Tensor], state: None) -> Loss:
-        """The absolute error, over the truths that are known."""
-        (given, future), past = batch, batch[0].past
-        forecast = self.outputs(given._replace(past=self.with_gaps(past))).middle
+        """Returns the absolute error, over the truths that are known."""
+        (inputs, future), past = batch, batch[0].past
+        forecast = self.outputs(inputs._replace(past=self.with_gaps(past))).middle
         known = ~future.isnan()
         errors = (forecast - future.nan_to_num()).abs() * known
         return Loss(errors.sum(), int(known.sum()), past.shape[0] * past.shape[1])

@@ -42,7 +42,7 @@ def mean(x: Tensor, weights: Tensor, dim: int) -> Tensor:
 
 
 def lags(steps: int, seasons: list[int]) -> list[tuple[int, int]]:
-    """Each season, with each count of it that a window reaches back."""
+    """Returns each season, with each count of it that a window reaches back."""
     return [(s, k) for s in seasons for k in range(1, min(steps // s, _MOST_LAGS) + 1)]
 
 
@@ -51,7 +51,8 @@ def count_terms(steps: int, seasons: list[int]) -> int:
 
 
 def take_apart(x: Tensor, known: Tensor, seasons: list[int], horizon: int) -> Parts:
-    """`x` is [N, steps], and 0 where `known` is. The first season is the main one."""
+    """Decomposes each window. `x` is [N, steps], and 0 where `known` is. The first season is the
+    main one."""
     steps, period = x.shape[1], seasons[0]
     ahead = torch.arange(1, horizon + 1, device=x.device)
     before = torch.arange(1 - steps, 1, device=x.device)
@@ -62,7 +63,7 @@ def take_apart(x: Tensor, known: Tensor, seasons: list[int], horizon: int) -> Pa
     recent_slope = _slope(plain, known * fading, before)
     levels, fits, error = _smoothed(plain - slope / 2 * before, known)
     level = (fits * levels).sum(1, keepdim=True)
-    shape, recent_shape = (own[:, (ahead - 1) % period] for own in (shape, recent_shape))
+    shape, recent_shape = (profile[:, (ahead - 1) % period] for profile in (shape, recent_shape))
     theta = level + slope / 2 * ahead + trust * shape
 
     last = x.gather(1, (known * (before + steps)).argmax(1, keepdim=True))
@@ -95,17 +96,18 @@ def take_apart(x: Tensor, known: Tensor, seasons: list[int], horizon: int) -> Pa
 
 
 def _season(x: Tensor, known: Tensor, period: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Its shape [N, period] from the step after the window on, the same of the latest cycles, and
-    the share of it [N, 1] that is more than noise."""
+    """Returns a season's shape [N, period] from the step after the window on, the same of the
+    latest cycles, and the share of it [N, 1] that is more than noise."""
     counts = _moving_sum(known, period)
     rest = x - _moving_sum(x, period) / counts.clamp(min=0.25)
     weights = known * (0.1 + 0.9 * (counts > period - 0.6))  # near an edge the trend is unsure
     rest, weights = (
-        F.pad(own, (-x.shape[1] % period, 0)).unflatten(1, (-1, period)) for own in (rest, weights)
+        F.pad(tensor, (-x.shape[1] % period, 0)).unflatten(1, (-1, period))
+        for tensor in (rest, weights)
     )
     ages = torch.arange(rest.shape[1] - 1, -1, -1, device=x.device)[:, None].clamp(max=60)
     shape, recent = (mean(rest, weights * kept**ages, 1) for kept in (0.85, 0.5))
-    shape, recent = (own - own.mean(2, keepdim=True) for own in (shape, recent))
+    shape, recent = (profile - profile.mean(2, keepdim=True) for profile in (shape, recent))
     cycles = weights.sum((1, 2))[:, None] / period
     scatter = ((rest - shape).square() * weights).sum((1, 2))[:, None] / period
     chance = scatter / ((cycles - 1) * cycles).clamp(min=0.01)
@@ -114,7 +116,7 @@ def _season(x: Tensor, known: Tensor, period: int) -> tuple[Tensor, Tensor, Tens
 
 
 def _moving_sum(x: Tensor, period: int) -> Tensor:
-    """Centred, so that an even period has half a step at each end."""
+    """Returns a centred moving sum, so that an even period has half a step at each end."""
     sums = []
     for left in (period // 2, (period - 1) // 2):
         running = F.pad(x, (left + 1, period - 1 - left)).cumsum(1)
@@ -129,14 +131,14 @@ def _slope(x: Tensor, weights: Tensor, times: Tensor) -> Tensor:
 
 
 def _smoothed(x: Tensor, known: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For each rate the last level, and its share by how well it predicted each next value; and
-    the size of those errors."""
+    """Returns, for each rate, the last level, and its share by how well it predicted each next
+    value; and the size of those errors."""
     x, known = (x * known)[:, -_SMOOTHED_STEPS:], known[:, -_SMOOTHED_STEPS:]
     times = torch.arange(x.shape[1], device=x.device)
     ages = (times - times[:, None])[:, None]  # [source, 1, step]
     fading = (1 - x.new_tensor(_RATES)[:, None]).log() * ages
     weights = (fading.clamp(-30.0, 0.0).exp() * (ages >= 0)).flatten(1)
-    sums, counts = ((own @ weights).unflatten(1, (len(_RATES), -1)) for own in (x, known))
+    sums, counts = ((tensor @ weights).unflatten(1, (len(_RATES), -1)) for tensor in (x, known))
     levels = sums / counts.clamp(min=1e-20)
     scored = known[:, None] * F.pad(counts[..., :-1] > 0, (1, 0))
     errors = mean((x[:, None] - F.pad(levels[..., :-1], (1, 0))).square(), scored, 2)[..., 0] + 1e-8

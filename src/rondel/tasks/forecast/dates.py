@@ -22,7 +22,8 @@ _HOLIDAY_CHANNELS = 3  # holidays in the step, and in the days before and after 
 
 
 def learnable_cycles(data: SeriesSet) -> list[Cycle]:
-    """Those that are longer than a step, and that the data goes through often enough."""
+    """Returns the cycles that are longer than a step, and that the data goes through often
+    enough."""
     if data.calendar.unit in ("number", "month"):  # whose season is the year already
         return []
     first = min(series.start for series in data.series.values())
@@ -43,14 +44,14 @@ def channels(cycles: Sequence[Cycle], country: str | None) -> int:
 
 
 def days_off(cycles: Sequence[Cycle], country: str | None) -> int:
-    """How many channels, the last ones, tell of weekends and holidays."""
+    """Returns how many channels, the last ones, tell of weekends and holidays."""
     return ("weekday" in cycles) + _HOLIDAY_CHANNELS * bool(country)
 
 
 def described(
     data: SeriesSet, steps: Integers, cycles: Sequence[Cycle], country: str | None
 ) -> Floats32:
-    """[steps, channels]"""
+    """Returns [steps, channels]."""
     if not cycles and not country:
         return np.zeros((len(steps), 0), np.float32)
     times = data.local_times(steps)

@@ -52,7 +52,7 @@ class Tail(NamedTuple):
 
 
 class SeriesStatistics(NamedTuple):
-    """Of one series, for each target."""
+    """The statistics of one series, for each target."""
 
     naive_errors: list[Number]
     floored: list[bool]
@@ -82,13 +82,13 @@ class ForecastMetadata:
     week: Size | None = None  # the steps of a second season
     cycles: list[dates.Cycle] = field(default_factory=list)
     inputs: list[Input] = field(default_factory=list)  # the features, then the known columns
-    habits: dict[str, SeriesStatistics] = field(default_factory=dict)  # by series
+    statistics: dict[str, SeriesStatistics] = field(default_factory=dict)  # by series
     base_tails: dict[str, Tail] | None = None  # the base model's, unless the resume state has them
 
     def check(self, options: ForecastOptions) -> None:
         targets, inputs = len(options.target), len(input_names(options))
         sizes: list[Sized] = [self.scales, self.naive_errors, self.floored]
-        sizes += [part for habits in self.habits.values() for part in habits]
+        sizes += [part for statistics in self.statistics.values() for part in statistics]
         check_sizes("targets and scales", targets, *map(len, sizes))
         check_sizes("columns and their scales", inputs * (not self.anchored), len(self.inputs))
         for tail in [*self.tails.values(), *(self.base_tails or {}).values()]:
@@ -101,11 +101,13 @@ class ForecastMetadata:
             raise FormatError("its calendar does not fit its steps")
 
     def standardised(self, inputs: Floats) -> Floats:
-        """[..., inputs]. A category's code stays as it is."""
+        """Returns [..., inputs]. A category's code stays as it is."""
         if not self.inputs:  # an anchored network scales each window, if float32 holds its changes
             means, scales = moments(inputs)
             return (inputs - means) / scales
-        return (inputs - [own.mean for own in self.inputs]) / [own.scale for own in self.inputs]
+        return (inputs - [column.mean for column in self.inputs]) / [
+            column.scale for column in self.inputs
+        ]
 
 
 def input_names(options: Options) -> list[str]:
@@ -113,7 +115,8 @@ def input_names(options: Options) -> list[str]:
 
 
 def only_inputs(data: SeriesSet, options: Options) -> SeriesSet:
-    """Without the columns that were only possible inputs, and that the model does not read."""
+    """Returns without the columns that were only possible inputs, and that the model does not
+    read."""
     features, names = options.features or [], [*data.targets, *data.others, *data.known]
     if len(features) == len(data.others):
         return data
@@ -124,7 +127,7 @@ def only_inputs(data: SeriesSet, options: Options) -> SeriesSet:
 
 
 def design(data: SeriesSet, options: Options) -> ModelConfig[ForecastMetadata]:
-    """All but the tails and the habits, which reach into the validation part."""
+    """Returns all but the tails and the statistics, which reach into the validation part."""
     horizon = checked_horizon(data, options, 1)
     options = _with_helpful_columns(data, options, horizon)
     if options.holidays:
@@ -155,8 +158,8 @@ def design(data: SeriesSet, options: Options) -> ModelConfig[ForecastMetadata]:
     # Far horizons overlap, so their windows hold little that is new, and are soon learnt by heart.
     sizes["lr"] = 0.001 if horizon > _FAR else 0.002
     options = options.but(season=season, lookback=lookback)
-    settled = with_defaults(options, cell="gru", dropout=0.3, weight_decay=1.0, **sizes)
-    return ModelConfig("forecast", settled, facts)
+    resolved = with_defaults(options, cell="gru", dropout=0.3, weight_decay=1.0, **sizes)
+    return ModelConfig("forecast", resolved, facts)
 
 
 def checked_horizon(data: SeriesSet, options: Options, parts: int) -> int:
@@ -201,7 +204,7 @@ def _inputs(data: SeriesSet, names: list[str]) -> list[Input]:
 
 
 def _lookback(horizon: int, season: int, week: int, lengths: list[int]) -> int:
-    """Whole seasons. A few series must leave half their steps to come after it."""
+    """Returns whole seasons. A few series must leave half their steps to come after it."""
     weeks = 2 * week if week <= _LONGEST_WEEK else 0
     wanted = max(
         min(max((8 if horizon > _FAR else 5) * horizon, 8 * season, 3 * week, 48), 720),
@@ -214,7 +217,7 @@ def _lookback(horizon: int, season: int, week: int, lengths: list[int]) -> int:
 
 
 def _segment(lookback: int, season: int) -> int:
-    """Whole seasons, unless those would leave too few steps."""
+    """Returns whole seasons, unless those would leave too few steps."""
     rows = math.ceil(lookback / _MOST_SEGMENTS)
     if 2 * season <= lookback and season <= 4 * max(rows, 12):
         return season * math.ceil(rows / season)

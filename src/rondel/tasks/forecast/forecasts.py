@@ -20,7 +20,7 @@ _BATCH_STEPS = 200_000  # of the windows that are forecast at once
 
 
 class Forecasts(NamedTuple):
-    """For some windows."""
+    """The forecasts for some windows."""
 
     chosen: Integers
     batch: WindowBatch
@@ -43,13 +43,13 @@ def forecasts(
 ) -> Iterator[Forecasts]:
     widths, tails = network.widths.cpu().double().numpy(), network.calibrated_tails()
     factors = {level: intervals.factor(tails, level) for level in _levels(options)}
-    floored = np.array([facts.habits.get(name, facts).floored for name in windows.names])
+    floored = np.array([facts.statistics.get(name, facts).floored for name in windows.names])
     floored &= not options.negative
     for start in range(0, len(chosen), size := rows_at_once(options)):
-        batch = windows.take(own := chosen[start : start + size])
+        batch = windows.take(rows := chosen[start : start + size])
         highest, lowest = batch.centre(), np.fmin.reduce(batch.past, 1, keepdims=True)
         middle, below, above = _outputs(network, batch)
-        stops = floored[windows.pieces[own], batch.target, None] & (lowest >= 0)
+        stops = floored[windows.pieces[rows], batch.target, None] & (lowest >= 0)
         floor = np.where(stops, 0, -np.inf)
         middle = np.maximum(middle + highest, floor)
         flat = FLAT_SPREAD * abs(middle)
@@ -62,53 +62,53 @@ def forecasts(
             level: (np.maximum(middle - factor * down, floor), middle + factor * up)
             for level, factor in factors.items()
         }
-        yield Forecasts(own, batch, middle, below, above, bounds)
+        yield Forecasts(rows, batch, middle, below, above, bounds)
 
 
 def _outputs(network: Forecaster, batch: WindowBatch) -> list[Floats]:
     unit = batch.range()
     outputs = network.outputs(on_device(batch.tensors(unit)[0], network.widths.device))
-    found = [output.cpu().double().numpy() * unit for output in outputs]
-    if not np.isfinite(found).all():  # else they would pass for missing truths
+    arrays = [output.cpu().double().numpy() * unit for output in outputs]
+    if not np.isfinite(arrays).all():  # else they would pass for missing truths
         raise RondelError(
             "the model's forecasts are not numbers: its weights are damaged, or training "
             "diverged and needs a lower --lr"
         )
-    return found
+    return arrays
 
 
-def as_bands(windows: Windows, found: Forecasts) -> Bands:
-    lower, upper = found.bounds[intervals.USUAL_LEVEL]
+def as_bands(windows: Windows, batch: Forecasts) -> Bands:
+    lower, upper = batch.bounds[intervals.USUAL_LEVEL]
     size = np.fmax((upper - lower)[:, :1] / 2, 1e-290)
     return Bands(
-        windows.pieces[found.chosen],
-        windows.origins[found.chosen],
-        found.batch.target,
-        rounded(found.middle, size),
-        {p: (rounded(low, size), rounded(high, size)) for p, (low, high) in found.bounds.items()},
-        found.batch.future,
+        windows.pieces[batch.chosen],
+        windows.origins[batch.chosen],
+        batch.batch.target,
+        rounded(batch.middle, size),
+        {p: (rounded(low, size), rounded(high, size)) for p, (low, high) in batch.bounds.items()},
+        batch.batch.future,
     )
 
 
 def every_series(windows: Windows, batches: Iterable[Forecasts], options: ForecastOptions) -> Bands:
-    """A row for each piece and target, which is NaN if it has no window."""
+    """Returns a row for each piece and target, which is NaN if it has no window."""
     targets = len(options.target)
     series, target = np.indices((len(windows.stretches), targets)).reshape(2, -1)
     origins = np.array([piece.origins.start for piece in windows.stretches])[series]
     middle = np.full((len(series), options.horizon), np.nan)
     bounds = {level: (middle.copy(), middle.copy()) for level in _levels(options)}
-    for found in batches:
-        own = as_bands(windows, found)
-        rows = own.series * targets + own.target
-        middle[rows] = own.middle
+    for batch in batches:
+        batch_bands = as_bands(windows, batch)
+        rows = batch_bands.series * targets + batch_bands.target
+        middle[rows] = batch_bands.middle
         for level, (lower, upper) in bounds.items():
-            lower[rows], upper[rows] = own.bounds[level]
+            lower[rows], upper[rows] = batch_bands.bounds[level]
     return Bands(series, origins, target, middle, bounds)
 
 
 def joined(parts: list[Bands]) -> Bands:
     series, origin, target, middle, bounds, actual = zip(*parts, strict=True)
-    both = {level: np.concatenate([own[level] for own in bounds], 1) for level in bounds[0]}
+    both = {level: np.concatenate([part[level] for part in bounds], 1) for level in bounds[0]}
     return Bands(
         *(np.concatenate(series), np.concatenate(origin), np.concatenate(target)),
         np.concatenate(middle),

@@ -39,7 +39,7 @@ def _output_dtype(facts: ForecastMetadata) -> torch.dtype:
 def floors_differ(options: ForecastOptions, facts: ForecastMetadata) -> bool:
     """Tells whether a row's target does not say if its forecast stops at 0, but its series does."""
     return not options.negative and any(
-        own.floored != facts.floored for own in facts.habits.values()
+        series.floored != facts.floored for series in facts.statistics.values()
     )
 
 
@@ -60,15 +60,15 @@ def forecast_graph(network: Forecaster, options: ForecastOptions, facts: Forecas
         inputs["floored"] = torch.ones(ROWS, dtype=torch.bool), "batch"
 
     def compute(*tensors: Tensor) -> list[Tensor]:
-        given = dict(zip(inputs, tensors, strict=True))
-        past, target = _latest(given["past"], options.lookback), given["target"]
+        named = dict(zip(inputs, tensors, strict=True))
+        past, target = _latest(named["past"], options.lookback), named["target"]
         ahead = calendar = torch.zeros(past.shape[0], whole, 0)
         if known:
-            ahead = _standardised(_latest(given["known"], whole), facts, features)
+            ahead = _standardised(_latest(named["known"], whole), facts, features)
         if channels:  # of which one may serve all rows
             rows = torch.arange(past.shape[0])
-            rows = rows.where(rows < given["calendar"].shape[0], 0)
-            calendar = given["calendar"][rows]
+            rows = rows.where(rows < named["calendar"].shape[0], 0)
+            calendar = named["calendar"][rows]
         # Centred first, as in `WindowBatch`, so that a high level costs no digits.
         values, highest, lowest, unit = _in_range(past[..., 0])
         scale = torch.tensor(facts.scales, dtype=dtype)[target, None]
@@ -76,24 +76,26 @@ def forecast_graph(network: Forecaster, options: ForecastOptions, facts: Forecas
         size = (size / unit).float().clamp(max=float(MOST_SIZE)).where(highest > lowest, 0)
         past = torch.cat([values[..., None], _standardised(past[..., 1:], facts, 0)], -1)
         outputs = network.outputs(Inputs(past, ahead, calendar, target, size))
-        middle, below, above = (unit * own.to(output_dtype) for own in outputs)
+        middle, below, above = (unit * output.to(output_dtype) for output in outputs)
         middle = middle + highest.where(highest >= lowest, torch.nan)
         flat = 0.1 * scale if facts.anchored else FLAT_SPREAD * middle.abs()
         # No narrower than a step between two numbers of that type at that level.
         below, above = (
-            (network.widths[target] * own.where(highest > lowest, flat)).maximum(
+            (network.widths[target] * spread.where(highest > lowest, flat)).maximum(
                 middle.abs() * torch.finfo(output_dtype).eps
             )
-            for own in (below, above)
+            for spread in (below, above)
         )
-        floored = given.get("floored", torch.tensor(facts.floored)[target])[:, None] & (lowest >= 0)
+        floored = named.get("floored", torch.tensor(facts.floored)[target])[:, None] & (lowest >= 0)
         floor = torch.where(floored, -torch.inf if options.negative else 0.0, -torch.inf)
         middle = middle.maximum(floor)
         return [middle, (middle - below).maximum(floor), middle + above]
 
     names = [*(options.features or []), *(options.known or [])]
     levels = {
-        name: own.levels for name, own in zip(names, facts.inputs, strict=False) if own.levels
+        name: column.levels
+        for name, column in zip(names, facts.inputs, strict=False)
+        if column.levels
     }
     about = {"features": options.features, "targets": options.target, "known": options.known}
     return Graph(compute, inputs, ["prediction", "lower", "upper"], about | {"levels": levels})
@@ -113,9 +115,11 @@ def _latest(x: Tensor, steps: int) -> Tensor:
 
 
 def _standardised(x: Tensor, facts: ForecastMetadata, first: int) -> Tensor:
-    """`ForecastMetadata.standardised`, for the columns from `first` on."""
+    """Applies `ForecastMetadata.standardised`, for the columns from `first` on."""
     if not x.shape[2]:
         return x.float()
     if not (columns := facts.inputs[first : first + x.shape[2]]):
         return _in_range(x)[0]  # for an anchored network, which scales each window
-    return standardised(x, [own.mean for own in columns], [own.scale for own in columns])
+    return standardised(
+        x, [column.mean for column in columns], [column.scale for column in columns]
+    )

@@ -15,12 +15,13 @@ _PROBE_STEPS, _PROBE_WINDOWS = 12, 4000
 
 
 def lag_errors(series: Sequence[Floats], lag: int) -> Floats:
-    """Each column's mean change over `lag` steps; 0 if unknown."""
+    """Returns each column's mean change over `lag` steps; 0 if unknown."""
     return moments(np.concatenate([abs(values[lag:] - values[:-lag]) for values in series]))[0]
 
 
 def find_season(series: Sequence[Floats], candidates: list[int]) -> int:
-    """The calendar's cycle that predicts best. Without one, a clear peak of the autocorrelation."""
+    """Returns the calendar's cycle that predicts best. Without one, a clear peak of the
+    autocorrelation."""
     longest, scales = max(map(len, series)), moments(np.concatenate(series))[1]
     if candidates:
         fitting = [season for season in candidates if 2 * season <= longest] or [1]
@@ -41,8 +42,8 @@ def find_season(series: Sequence[Floats], candidates: list[int]) -> int:
 
 
 def helpful_columns(series: Sequence[Floats], targets: int, horizon: int) -> list[int]:
-    """Those after the targets that cut the error of a linear model by 5%, on later windows than
-    it was fitted to."""
+    """Returns those after the targets that cut the error of a linear model by 5%, on later windows
+    than it was fitted to."""
     past, ahead = _PROBE_STEPS, min(horizon, _PROBE_STEPS)
     scales = moments(np.concatenate(series))[1]
     windows = [
@@ -77,7 +78,7 @@ def helpful_columns(series: Sequence[Floats], targets: int, horizon: int) -> lis
 
 
 def seasonal_naive(past: Floats, season: int, horizon: int) -> Floats:
-    """[N, steps] to [N, horizon]: the latest known value at the same point of the season, or
+    """Maps [N, steps] to [N, horizon]: the latest known value at the same point of the season, or
     failing that the latest known value."""
 
     def latest(values: Floats) -> Floats:

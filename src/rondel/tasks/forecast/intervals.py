@@ -19,32 +19,33 @@ _DOUBT = 3  # origins whose spreads differ by a factor of e, and that speak for 
 def calibrated(
     errors: Floats, spreads: Floats, target: Integers, targets: int, learnt: bool
 ) -> dict[str, Floats]:
-    """A network's buffers. Unless its spreads are `learnt`, it has only the widths."""
+    """Returns a network's buffers. Unless its spreads are `learnt`, it has only the widths."""
     power = stretch(errors, spreads) if learnt else 1.0
     scores = errors / np.where(spreads > 0, spreads, np.nan) ** power
-    found = np.stack([widths(scores[target == k]) for k in range(targets)])
+    by_target = np.stack([widths(scores[target == k]) for k in range(targets)])
     if not learnt:
-        return {"widths": found}
-    scores /= np.maximum(found[target], 1e-12)
-    return {"widths": found, "tails": tails(scores), "stretch": np.array([power])}
+        return {"widths": by_target}
+    scores /= np.maximum(by_target[target], 1e-12)
+    return {"widths": by_target, "tails": tails(scores), "stretch": np.array([power])}
 
 
 def stretch(errors: Floats, spreads: Floats) -> float:
-    """The power to raise spreads to. A network knows its training rows too well, and most so
-    where they were hard, so its wide spreads need more added than its narrow ones.
+    """Returns the power to raise spreads to. A network knows its training rows too well, and most
+    so where they were hard, so its wide spreads need more added than its narrow ones.
 
     Both are [origins, horizon], in the windows' ranges, and NaN where there is nothing to score.
     """
     if not (known := (errors > 0) & (spreads > 0)).any():
         return 1.0
-    x, y = (np.log(own, where=known, out=np.zeros(known.shape)) for own in (spreads, errors))
+    x, y = (np.log(array, where=known, out=np.zeros(known.shape)) for array in (spreads, errors))
     x = (x - x.sum(0) / np.maximum(known.sum(0), 1)) * known  # `widths` is for the steps
     slope = (x * (y - x)).sum() / ((x * x).sum() + _DOUBT * errors.shape[1])
     return 1 + float(np.clip(slope, -0.5, 0.5))
 
 
 def widths(errors: Floats) -> Floats:
-    """For each step ahead, a bound on 80% of these errors [origins, horizon], given in spreads.
+    """Returns, for each step ahead, a bound on 80% of these errors [origins, horizon], given in
+    spreads.
 
     A few origins say little about one step, so the bound's growth is fitted as a power of the step,
     and its size is set over all steps together.
@@ -61,14 +62,15 @@ def widths(errors: Floats) -> Floats:
 
 
 def tails(errors: Floats) -> Floats:
-    """Each level's bound on these errors [origins, horizon], as a multiple of the 80% bound."""
+    """Returns each level's bound on these errors [origins, horizon], as a multiple of the 80%
+    bound."""
     known = errors[~np.isnan(errors)]
     if not len(known) or not (usual := np.quantile(known, USUAL_LEVEL / 100)):
         return np.array(USUAL_TAILS)
     beyond = len(errors) / np.sqrt(errors.shape[1]) * (1 - _LEVELS / 100)
     trust = beyond / (beyond + _TRUSTED_FROM)
-    found = np.quantile(known, _LEVELS / 100) / usual
-    return np.maximum.accumulate(trust * found + (1 - trust) * np.array(USUAL_TAILS))
+    ratios = np.quantile(known, _LEVELS / 100) / usual
+    return np.maximum.accumulate(trust * ratios + (1 - trust) * np.array(USUAL_TAILS))
 
 
 def factor(tails: Floats | None, level: float) -> float:

@@ -28,7 +28,8 @@ _SPREAD_WEIGHT = 0.5  # of the interval's loss, beside the forecast's
 
 
 class Outputs(NamedTuple):
-    """Each is [N, horizon]. The spreads reach the 10% and the 90% quantile, before calibration."""
+    """A forecast and its spreads, each [N, horizon]. The spreads reach the 10% and the 90%
+    quantile, before calibration."""
 
     middle: Tensor
     below: Tensor
@@ -36,16 +37,16 @@ class Outputs(NamedTuple):
 
 
 class Forecaster(TaskNetwork):
-    """Its forward takes `Inputs` and the truths, and gives the loss."""
+    """A network whose forward takes `Inputs` and the truths, and gives the loss."""
 
     widths: Tensor  # [targets, horizon]: the 80% interval, in spreads
 
-    def outputs(self, given: Inputs) -> Outputs:
-        """With the target in units of each window's range."""
+    def outputs(self, inputs: Inputs) -> Outputs:
+        """Forecasts with the target in units of each window's range."""
         raise NotImplementedError
 
     def calibrated_tails(self) -> Floats | None:
-        """See `intervals.tails`."""
+        """Returns the bounds of `intervals.tails`."""
         return None
 
     def with_gaps(self, past: Tensor) -> Tensor:
@@ -66,7 +67,7 @@ class _Read(NamedTuple):
     target: Tensor
 
 
-class Network(Committee, Forecaster):
+class EnsembleNetwork(Committee, Forecaster):
     start: Tensor
     tails: Tensor
     stretch: Tensor
@@ -97,28 +98,33 @@ class Network(Committee, Forecaster):
     def calibrated_tails(self) -> Floats:
         return self.tails.cpu().double().numpy()
 
-    def start_from_the_best(self, given: Inputs, future: Tensor) -> None:
-        """Of the simple forecasts, on these windows."""
-        centre, scale, parts = self._taken_apart(given.past[..., 0])
+    def start_from_the_best(self, inputs: Inputs, future: Tensor) -> None:
+        """Starts from the best of the simple forecasts, on these windows."""
+        centre, scale, parts = self._taken_apart(inputs.past[..., 0])
 
         def error(weights: Tensor) -> float:
             forecast = centre + scale * (parts.theta + parts.terms @ weights)
             return float((forecast - future).abs().nansum())
 
-        starts = (torch.tensor(own, dtype=torch.float32) for own in classical.STARTS.values())
-        self.start = min((F.pad(own, (0, len(self.start) - len(own))) for own in starts), key=error)
+        starts = (
+            torch.tensor(weights, dtype=torch.float32) for weights in classical.STARTS.values()
+        )
+        self.start = min(
+            (F.pad(weights, (0, len(self.start) - len(weights))) for weights in starts), key=error
+        )
 
-    def outputs(self, given: Inputs) -> Outputs:
-        middle, below, above = (own.mean(0) for own in self._of_each_member(given))
+    def outputs(self, inputs: Inputs) -> Outputs:
+        middle, below, above = (output.mean(0) for output in self._of_each_member(inputs))
         return Outputs(middle, below**self.stretch, above**self.stretch)
 
     def forward(self, batch: tuple[Inputs, Tensor], state: None) -> Loss:
-        """Each member's absolute error where the truth is known. It trains the spreads too."""
-        given, future = batch
-        past, calendar = self.with_gaps(given.past), given.calendar
+        """Returns each member's absolute error where the truth is known. It trains the spreads
+        too."""
+        inputs, future = batch
+        past, calendar = self.with_gaps(inputs.past), inputs.calendar
         if self.training:  # a few windows go without their dates
             calendar = calendar * (torch.rand(len(past), 1, 1) > 0.03).to(calendar)
-        middle, below, above = self._of_each_member(given._replace(past=past, calendar=calendar))
+        middle, below, above = self._of_each_member(inputs._replace(past=past, calendar=calendar))
         known, errors = ~future.isnan(), future.nan_to_num() - middle
         # The pinball loss's gradient in units of each spread, so that quiet steps count as much.
         spreads, outside = (
@@ -130,36 +136,36 @@ class Network(Committee, Forecaster):
         total = (losses * known).sum() / len(self.members)
         return Loss(total, int(known.sum()), past.shape[0] * past.shape[1])
 
-    def _of_each_member(self, given: Inputs) -> Outputs:
-        centre, scale, parts = self._taken_apart(given.past[..., 0])
-        read = self._read(given, parts, scale)
-        found = torch.stack([member(read).float() for member in self.members])
-        shift, effect, growth, *spreads = found[..., :_OTHERS].unbind(-1)
-        weights = self.start + found[..., _OTHERS:]
+    def _of_each_member(self, inputs: Inputs) -> Outputs:
+        centre, scale, parts = self._taken_apart(inputs.past[..., 0])
+        read = self._read(inputs, parts, scale)
+        stacked = torch.stack([member(read).float() for member in self.members])
+        shift, effect, growth, *spreads = stacked[..., :_OTHERS].unbind(-1)
+        weights = self.start + stacked[..., _OTHERS:]
         middle = parts.theta + (weights * parts.terms).sum(-1) + parts.noise * shift
         # Errors may grow with the forecast's height in its window, as those of counts do.
         height = (middle.detach() - parts.lowest).clamp(0.0, 8.0)
         usual = scale * parts.noise * (0.5 + (growth - 1).clamp(-8.0, 8.0).exp() * height)
-        below, above = (usual * own.clamp(-5.0, 5.0).exp() for own in spreads)
+        below, above = (usual * spread.clamp(-5.0, 5.0).exp() for spread in spreads)
         middle = centre + scale * middle
-        return Outputs(middle + given.size * effect if self.has_events else middle, below, above)
+        return Outputs(middle + inputs.size * effect if self.has_events else middle, below, above)
 
     def _taken_apart(self, past: Tensor) -> tuple[Tensor, Tensor, Parts]:
         centre, scale, x, known = _standardised(past)
         with torch.autocast(past.device.type, enabled=False):
             return centre, scale, classical.take_apart(x, known, self.seasons, self.horizon)
 
-    def _read(self, given: Inputs, parts: Parts, scale: Tensor) -> _Read:
-        steps, calendar, period = given.past.shape[1], given.calendar, self.seasons[0]
-        known = self.known(given.known)
+    def _read(self, inputs: Inputs, parts: Parts, scale: Tensor) -> _Read:
+        steps, calendar, period = inputs.past.shape[1], inputs.calendar, self.seasons[0]
+        known = self.known(inputs.known)
         marks = torch.cat([known, calendar[..., calendar.shape[2] - self.days_off :]], -1)
-        past = torch.cat([parts.steps, self.features(given.past[..., 1:]), marks[:, :steps]], -1)
+        past = torch.cat([parts.steps, self.features(inputs.past[..., 1:]), marks[:, :steps]], -1)
         past = F.pad(past, (0, 0, -steps % self.segment, 0))
         segments = past.unflatten(1, (-1, self.segment)).flatten(2).transpose(0, 1)
         if not self.decodes:
-            return _Read(parts, segments, None, given.target)
+            return _Read(parts, segments, None, inputs.target)
         step = torch.arange(self.horizon, device=past.device)
-        calm = (scale / given.size.clamp(min=1e-12)).clamp(max=4.0)
+        calm = (scale / inputs.size.clamp(min=1e-12)).clamp(max=4.0)
         ahead = [
             *(parts.terms.clamp(-8.0, 8.0), parts.theta[..., None].clamp(-8.0, 8.0)),
             (step / self.horizon).expand_as(parts.theta)[..., None],
@@ -168,11 +174,12 @@ class Network(Committee, Forecaster):
             marks[:, steps:] - marks[:, :steps].mean(1, keepdim=True),
             marks[:, steps:] - marks[:, steps - period + step % period],
         ]
-        return _Read(parts, segments, torch.cat(ahead, -1).transpose(0, 1), given.target)
+        return _Read(parts, segments, torch.cat(ahead, -1).transpose(0, 1), inputs.target)
 
 
 def _standardised(x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Along axis 1: the mean, the standard deviation, x by those, and 1 where it is known."""
+    """Returns, along axis 1: the mean, the standard deviation, x by those, and 1 where it is
+    known."""
     known = (~x.isnan()).to(x.dtype)
     x = x.where(known > 0, 0)
     centre = mean(x, known, 1)
@@ -182,8 +189,8 @@ def _standardised(x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 
 class _Columns(nn.Module):
-    """Input columns as channels. A category is a learnt vector, and a number counts against its
-    window; if it is known ahead or describes a series, also against all the training data."""
+    """Turns input columns as channels. A category is a learnt vector, and a number counts against
+    its window; if it is known ahead or describes a series, also against all the training data."""
 
     def __init__(self, columns: list[Input], known: bool) -> None:
         super().__init__()
@@ -200,7 +207,8 @@ class _Columns(nn.Module):
         self.width = len(self.moving) + len(self.absolute) + vectors
 
     def forward(self, x: Tensor) -> Tensor:
-        """A missing number is the mean, and a missing or new category is zeros."""
+        """Returns the channels. A missing number is the mean, and a missing or new category is
+        zeros."""
         channels = [x[..., :0]]
         if self.moving:
             channels.append(_standardised(x[..., self.moving])[2].clamp(-5.0, 5.0))
@@ -214,8 +222,8 @@ class _Columns(nn.Module):
 
 
 class _Member(nn.Module):
-    """For each step ahead: a shift, the effect of events, three logarithms that set the two
-    spreads, and the terms' weights."""
+    """One network of the ensemble. It gives for each step ahead: a shift, the effect of events,
+    three logarithms that set the two spreads, and the terms' weights."""
 
     def __init__(self, options: ForecastOptions, segment: int, ahead: int, terms: int) -> None:
         super().__init__()
@@ -245,12 +253,12 @@ class _Member(nn.Module):
         seen = torch.cat([state, about.relu(), embedded[-1]], 1)
         state = state + self.mix(F.dropout(seen, self.dropout, self.training)).relu()
         state = F.dropout(state, self.dropout, self.training)
-        found = self._between_knots(state.device) @ self.knots(state).unflatten(1, (_KNOTS, -1))
-        found = found + F.pad(self.shifts(state)[..., None], (0, found.shape[2] - 1))
-        return found + self.decoder(read.ahead, state) if self.decoder else found
+        curves = self._between_knots(state.device) @ self.knots(state).unflatten(1, (_KNOTS, -1))
+        curves = curves + F.pad(self.shifts(state)[..., None], (0, curves.shape[2] - 1))
+        return curves + self.decoder(read.ahead, state) if self.decoder else curves
 
     def _between_knots(self, device: torch.device) -> Tensor:
-        """[horizon, knots]. They lie closer at the first steps, where more changes."""
+        """Returns [horizon, knots]. They lie closer at the first steps, where more changes."""
         roots = torch.arange(1, self.horizon + 1, device=device).sqrt() - 1
         places = roots * (_KNOTS - 1) / max(self.horizon**0.5 - 1, 1e-6)
         return (1 - (places[:, None] - torch.arange(_KNOTS, device=device)).abs()).clamp(min=0.0)

@@ -17,7 +17,7 @@ Context = Mapping[str, Series]  # what came before, by the series' name
 
 
 def held_out_ends(data: SeriesSet, options: Options, seen: Context) -> tuple[SeriesSet, SeriesSet]:
-    """The end of each series is held out. One too short for that only trains. What a parent has
+    """Holds out the end of each series. One too short for that only trains. What a base model has
     `seen` would flatter it, so that is held out only to fill a horizon."""
     horizon = checked_horizon(data, options, 2)
     train, held = {}, {}
@@ -32,7 +32,7 @@ def held_out_ends(data: SeriesSet, options: Options, seen: Context) -> tuple[Ser
 
 
 def continued(before: Series | None, later: Series, lookback: int) -> Series:
-    """The two as one, if the later one goes on from the other; else that one alone."""
+    """Returns the two as one, if the later one goes on from the other; else that one alone."""
     if before is None or not 0 <= later.start - before.end <= lookback // 4:
         return later
     gap = np.full((later.start - before.end, later.values.shape[1]), np.nan)
@@ -40,7 +40,7 @@ def continued(before: Series | None, later: Series, lookback: int) -> Series:
 
 
 def after(before: Series | None, later: Series, lookback: int) -> Series:
-    """As `continued`, where the two may overlap. The later one's rows count."""
+    """Works as `continued`, where the two may overlap. The later one's rows count."""
     if before is None or later.start <= before.start:
         return later
     return continued(
@@ -73,8 +73,8 @@ def up_to_last_value(series: Series, targets: int) -> Series:
 
 
 def stretches(train: SeriesSet, valid: SeriesSet, lookback: int) -> list[tuple[str, Series]]:
-    """All rows of both parts. A series has two stretches if its parts do not meet."""
-    found, targets = [], len(train.targets)
+    """Returns all rows of both parts. A series has two stretches if its parts do not meet."""
+    named, targets = [], len(train.targets)
     for name in {**train.series, **valid.series}:
         parts = [
             up_to_last_value(d.series[name], targets) for d in (train, valid) if name in d.series
@@ -82,12 +82,13 @@ def stretches(train: SeriesSet, valid: SeriesSet, lookback: int) -> list[tuple[s
         parts.sort(key=lambda part: part.end)
         if len(parts) == 2 and (whole := continued(parts[0], parts[1], lookback)) is not parts[1]:
             parts = [whole]
-        found += [(name, part) for part in parts]
-    return found
+        named += [(name, part) for part in parts]
+    return named
 
 
 def to_train_on(named: list[tuple[str, Series]], context: int, horizon: int) -> list[Piece]:
-    """`context` is the steps before the first origin, where a series can spare them."""
+    """Returns the pieces to train on. `context` is the steps before the first origin, where a
+    series can spare them."""
     pieces = []
     for name, series in named:
         first = max(min(context, len(series.values) - horizon - 1), 1)
@@ -98,7 +99,7 @@ def to_train_on(named: list[tuple[str, Series]], context: int, horizon: int) -> 
 def to_score(
     data: SeriesSet, context: Context, options: ForecastOptions, full: bool
 ) -> list[Piece]:
-    """The origins in `data`: only those with a `full` horizon, or all."""
+    """Returns the origins in `data`: only those with a `full` horizon, or all."""
     pieces, horizon, targets = [], options.horizon, len(data.targets)
     for name, later in data.series.items():
         series = continued(context.get(name), later, options.lookback)
@@ -110,7 +111,7 @@ def to_score(
 
 
 def to_forecast(data: SeriesSet, context: Context, options: ForecastOptions) -> list[Piece]:
-    """Each series, from the step after its last value."""
+    """Returns each series, from the step after its last value."""
     pieces = []
     for name, later in data.series.items():
         series = continued(context.get(name), later, options.lookback)
@@ -120,33 +121,36 @@ def to_forecast(data: SeriesSet, context: Context, options: ForecastOptions) -> 
 
 
 def with_future(data: SeriesSet, future: SeriesSet, options: ForecastOptions) -> SeriesSet:
-    """After each series' last value, its known columns have those of `future` where that has any.
-    With no time column, its rows follow the last value in their order."""
+    """Adds the future's values. After each series' last value, its known columns have those of
+    `future` where that has any. With no time column, its rows follow the last value in their
+    order."""
     series, known = {}, slice(-len(data.known), None)
     timed = (options.time or "none").lower() != "none"
-    for name, own in data.series.items():
-        origin, later = own.last(len(data.targets)), future.series.get(name, future.series.get(""))
-        series[name] = own
+    for name, rows in data.series.items():
+        origin, later = rows.last(len(data.targets)), future.series.get(name, future.series.get(""))
+        series[name] = rows
         if later is None:
             continue
-        steps = np.arange(len(later.values)) + (later.start if timed else origin) - own.start
-        wanted = (steps >= origin - own.start) & (steps < origin - own.start + options.horizon)
-        steps, given = steps[wanted], later.values[wanted, known]
-        more = max(steps.max(initial=0) + 1 - len(own.values), 0)
-        values = np.pad(own.values, [(0, more), (0, 0)], constant_values=np.nan)
-        values[steps, known] = np.where(np.isnan(given), values[steps, known], given)
-        series[name] = Series(own.start, values)
+        steps = np.arange(len(later.values)) + (later.start if timed else origin) - rows.start
+        wanted = (steps >= origin - rows.start) & (steps < origin - rows.start + options.horizon)
+        steps, supplied = steps[wanted], later.values[wanted, known]
+        more = max(steps.max(initial=0) + 1 - len(rows.values), 0)
+        values = np.pad(rows.values, [(0, more), (0, 0)], constant_values=np.nan)
+        values[steps, known] = np.where(np.isnan(supplied), values[steps, known], supplied)
+        series[name] = Series(rows.start, values)
     return data.with_series(series)
 
 
 def check_future(data: SeriesSet, pieces: list[Piece], horizon: int) -> None:
     """Every known column needs a value at each step of the forecast."""
     for name, series, origins in pieces if data.known else []:
-        given = series.values[origins.start - series.start :][:horizon, -len(data.known) :]
-        lacking = np.pad(np.isnan(given), [(0, horizon - len(given)), (0, 0)], constant_values=True)
+        values = series.values[origins.start - series.start :][:horizon, -len(data.known) :]
+        lacking = np.pad(
+            np.isnan(values), [(0, horizon - len(values)), (0, 0)], constant_values=True
+        )
         if not lacking.any():
             continue
-        columns = [column for column, own in zip(data.known, lacking.T, strict=True) if own.any()]
+        columns = [column for column, gaps in zip(data.known, lacking.T, strict=True) if gaps.any()]
         steps = origins.start + np.flatnonzero(lacking.any(1))
         times = [str(iso(time)) for time in data.written_times(steps)]
         when = (

@@ -17,7 +17,7 @@ _LEAST_GAIN = 0.02  # of the baseline's error
 
 
 class _Errors:
-    """One method's."""
+    """The summed errors of one method."""
 
     def __init__(self, shape: tuple[int, ...], times: int) -> None:
         self.absolute, self.squared = np.zeros((2, *shape))
@@ -25,7 +25,8 @@ class _Errors:
 
 
 class Backtest:
-    """`naive_errors` is [pieces, targets]: seasonal naive's in each series' training data."""
+    """Scores forecasts against baselines. `naive_errors` is [pieces, targets]: seasonal naive's in
+    each series' training data."""
 
     def __init__(
         self,
@@ -44,33 +45,33 @@ class Backtest:
         self._seen = np.zeros(len(self._times), bool)
         self._by_step: dict[str, Floats] = {}
 
-    def add(self, found: Forecasts) -> None:
-        windows, past, future = self._windows, found.batch.past, found.batch.future
-        place = windows.pieces[found.chosen], found.batch.target
+    def add(self, forecasts: Forecasts) -> None:
+        windows, past, future = self._windows, forecasts.batch.past, forecasts.batch.future
+        place = windows.pieces[forecasts.chosen], forecasts.batch.target
         known, horizon = ~np.isnan(future), future.shape[1]
-        times = self._times.searchsorted(windows.origins[found.chosen])[:, None] + np.arange(
+        times = self._times.searchsorted(windows.origins[forecasts.chosen])[:, None] + np.arange(
             horizon
         )
         np.add.at(self._counts, place, known.sum(1))
-        self._scored[found.chosen], self._seen[times[known]] = True, True
+        self._scored[forecasts.chosen], self._seen[times[known]] = True, True
         for sums, forecast in (
             (self._seasonal, seasonal_naive(past, self._options.season, horizon)),
             (self._last, seasonal_naive(past, 1, horizon)),
-            (self._ours, found.middle),
+            (self._ours, forecasts.middle),
         ):
             errors = np.where(known, abs(future - forecast), 0)
             np.add.at(sums.absolute, place, errors.sum(1))
             np.add.at(sums.squared, place, np.square(errors).sum(1))
-            np.add.at(sums.by_time, times.ravel(), (errors / self._unit(found.chosen)).ravel())
+            np.add.at(sums.by_time, times.ravel(), (errors / self._unit(forecasts.chosen)).ravel())
         naive = self._naive_errors[place][:, None]
         by_step = {"count": known, "mae": errors, "varied": known & (naive > 0)}
         by_step["series_mase"] = errors / np.where(naive > 0, naive, np.inf)
-        for level, (lower, upper) in found.bounds.items():
+        for level, (lower, upper) in forecasts.bounds.items():
             by_step[_coverage(level)] = (lower <= future) & (future <= upper)
         for name, values in by_step.items():
             self._by_step[name] = self._by_step.get(name, 0) + values.sum(0)
 
-    def figures(self) -> Metrics:
+    def metrics(self) -> Metrics:
         windows, sums = self._windows, self._by_step
         origins = np.stack([windows.pieces, windows.origins], 1)[self._scored]
         coverages = [name for name in sums if name.startswith("coverage")]
@@ -95,7 +96,8 @@ class Backtest:
         }
 
     def outcome(self) -> str:
-        """Against the better baseline, with each series and target in its own scale."""
+        """Compares the network with the better baseline, with each series and target in its own
+        scale."""
         return outcome(self._ours.by_time[self._seen], self._rival.by_time[self._seen])
 
     @property
@@ -103,16 +105,16 @@ class Backtest:
         return min(self._last, self._seasonal, key=lambda errors: errors.by_time.sum())
 
     def verdict(self, where: str) -> str:
-        season, theirs, found = self._options.season, self._rival, self.outcome()
+        season, theirs, outcome = self._options.season, self._rival, self.outcome()
         name = "the last value" if theirs is self._last else f"seasonal naive (season {season})"
         alone = np.count_nonzero(self._counts) == 1
         mine, other = (
             (errors.absolute if alone else errors.by_time).sum() / self._counts.sum()
             for errors in (self._ours, theirs)
         )
-        doubt = ", a difference within the noise" if found == "is no better than" else ""
+        doubt = ", a difference within the noise" if outcome == "is no better than" else ""
         return (
-            f"On {where} the network {found} {name}: {'MAE' if alone else 'scaled error'} "
+            f"On {where} the network {outcome} {name}: {'MAE' if alone else 'scaled error'} "
             f"{mine:.4g} against {other:.4g}{doubt}."
         )
 
@@ -125,24 +127,27 @@ class Backtest:
     def _scores(self, errors: _Errors, targets: slice = slice(None)) -> Metrics:
         """A series or a column that never changed has no error to scale by, and is left out."""
         absolute, squared, counts, by_series = (
-            own[:, targets]
-            for own in (errors.absolute, errors.squared, self._counts, self._naive_errors)
+            array[:, targets]
+            for array in (errors.absolute, errors.squared, self._counts, self._naive_errors)
         )
         scales, naive = (
-            np.array(own[targets]) for own in (self._facts.scales, self._facts.naive_errors)
+            np.array(array[targets]) for array in (self._facts.scales, self._facts.naive_errors)
         )
-        varied, own = naive > 0, (by_series > 0) & (counts > 0)
+        varied, has_scale = naive > 0, (by_series > 0) & (counts > 0)
         return {
             "mae": _share(absolute.sum(), counts.sum()),
             "mse": _share(squared.sum(), counts.sum()),
             "scaled_mse": _share((squared / scales / scales).sum(), counts.sum()),
             "mase": _share((absolute[:, varied] / naive[varied]).sum(), counts[:, varied].sum()),
-            "series_mase": _share((absolute[own] / counts[own] / by_series[own]).sum(), own.sum()),
+            "series_mase": _share(
+                (absolute[has_scale] / counts[has_scale] / by_series[has_scale]).sum(),
+                has_scale.sum(),
+            ),
         }
 
 
 def outcome(ours: Floats, theirs: Floats) -> str:
-    """Whether two methods differ by more than chance, from their summed errors at each time.
+    """Tells whether two methods differ by more than chance, from their summed errors at each time.
 
     Neighbouring times share their luck, so they count as fewer: by how far their differences are
     correlated, and at most as many as stretches of them bear out.

@@ -41,7 +41,7 @@ from rondel.tasks.forecast.forecasts import (
 )
 from rondel.tasks.forecast.graph import floors_differ, forecast_graph, input_dtype
 from rondel.tasks.forecast.heuristics import lag_errors
-from rondel.tasks.forecast.network import Forecaster, Network
+from rondel.tasks.forecast.network import EnsembleNetwork, Forecaster
 from rondel.tasks.forecast.scoring import Backtest
 from rondel.tasks.forecast.windows import Piece, Windows
 from rondel.tasks.shared.graph import Graph
@@ -51,7 +51,9 @@ from rondel.training.job import Epoch, Job, Validation
 FINE_TUNING_BUDGET = 0.1  # as a share of a new model's
 _VALIDATION_WINDOWS, _VERDICT_WINDOWS, _REFIT_WINDOWS = 3000, 12_000, 300
 _DEFAULT_STEPS, _MOST_EPOCHS = 1200, 100
-_PARENT_HORIZONS = 50  # that a parent's calibration counts for, beside a child's validation part
+_BASE_HORIZONS = (
+    50  # that a base model's calibration counts for, beside a fine-tuned model's validation part
+)
 _REFIT_BATCHES = 10  # that count as an epoch of the refit
 _MOST_BACKTEST_ROWS = 50_000_000
 
@@ -82,13 +84,13 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
         super().__init__(config)
         self.facts.check(self.options)
         self.base_tails = self.facts.base_tails or {}
-        self.network = (AnchoredNetwork if self.facts.anchored else Network)(
+        self.network = (AnchoredNetwork if self.facts.anchored else EnsembleNetwork)(
             self.options, self.facts
         )
 
     def known(self) -> Known:
         columns = zip(input_names(self.options), self.facts.inputs, strict=False)
-        levels = {name: own.levels for name, own in columns if own.levels is not None}
+        levels = {name: column.levels for name, column in columns if column.levels is not None}
         return Known(calendar=self.facts.calendar, categories=levels, series=[*self.facts.tails])
 
     # Training
@@ -99,7 +101,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
 
     def initialise(self, train: SeriesSet, valid: SeriesSet) -> None:
         self.record_series(train, valid)
-        if isinstance(self.network, Network):
+        if isinstance(self.network, EnsembleNetwork):
             windows = self.encode(train)
             chosen = windows.sample(4 * rows_at_once(self.options))
             self.network.start_from_the_best(*windows.take(chosen).tensors(windows.unit(chosen)))
@@ -111,7 +113,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
             by_name.setdefault(name, []).append(series)
         self.update(
             tails={n: Tail.of(parts[-1], self.options.lookback) for n, parts in by_name.items()},
-            habits={name: self._habits_in(parts) for name, parts in by_name.items()},
+            statistics={name: self._statistics_of(parts) for name, parts in by_name.items()},
         )
 
     def job(self, train: SeriesSet, valid: SeriesSet) -> Job:
@@ -125,8 +127,8 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
         return self._batches(examples, examples.drawn(len(examples), 1, random))
 
     def default_epochs(self, examples: Windows) -> float:
-        """A child that lacks its parent's rows passes once over the new ones: more often, and
-        they would outweigh all the others."""
+        """A fine-tuned model that lacks its base model's rows passes once over the new ones: more
+        often, and they would outweigh all the others."""
         tails, steps = self.base_tails, self.options.lookback
         lacks_rows = any(
             name in tails and len(tails[name].rows) == steps and series.start >= tails[name].start
@@ -137,35 +139,35 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
 
     def validate(self, examples: Windows) -> Validation:
         losses, errors, spreads, targets = [], [], [], []
-        for found in self._forecasts(examples, examples.sample(_VALIDATION_WINDOWS)):
-            error, unit = found.batch.future - found.middle, found.batch.range()
-            losses.append(abs(error) / examples.unit(found.chosen))
+        for batch in self._forecasts(examples, examples.sample(_VALIDATION_WINDOWS)):
+            error, unit = batch.batch.future - batch.middle, batch.batch.range()
+            losses.append(abs(error) / examples.unit(batch.chosen))
             errors.append(abs(error) / unit)
-            spreads.append(np.where(error < 0, found.below, found.above) / unit)
-            targets.append(found.batch.target)
+            spreads.append(np.where(error < 0, batch.below, batch.above) / unit)
+            targets.append(batch.batch.target)
         calibration = intervals.calibrated(
             *(np.concatenate(errors), np.concatenate(spreads), np.concatenate(targets)),
             len(self.options.target),
             learnt=not self.facts.anchored,
         )
-        buffers = {name: torch.from_numpy(own).float() for name, own in calibration.items()}
+        buffers = {name: torch.from_numpy(array).float() for name, array in calibration.items()}
         if self.config.parent:
             buffers = self._with_inherited(buffers, len(examples) / len(self.options.target))
         return Validation({"loss": float(np.nanmean(np.concatenate(losses)))}, buffers)
 
-    def _with_inherited(self, found: dict[str, Tensor], origins: float) -> dict[str, Tensor]:
-        """A few new rows say less of the errors than the parent's calibration does."""
-        old = {name: self.network.get_buffer(name).cpu() for name in found}
-        if "stretch" in found:  # which was fitted to spreads that had the parent's
-            found = found | {"stretch": found["stretch"] * old["stretch"]}
-        share = origins / (origins + _PARENT_HORIZONS * self.options.horizon)
-        return {name: old[name].lerp(own, share) for name, own in found.items()}
+    def _with_inherited(self, fitted: dict[str, Tensor], origins: float) -> dict[str, Tensor]:
+        """A few new rows say less of the errors than the base model's calibration does."""
+        old = {name: self.network.get_buffer(name).cpu() for name in fitted}
+        if "stretch" in fitted:  # which was fitted to spreads that had the base model's
+            fitted = fitted | {"stretch": fitted["stretch"] * old["stretch"]}
+        share = origins / (origins + _BASE_HORIZONS * self.options.horizon)
+        return {name: old[name].lerp(tensor, share) for name, tensor in fitted.items()}
 
     def finish(self, train: SeriesSet, valid: SeriesSet, refit: Callable[[Job], None]) -> list[str]:
         held_out = self._held_out(train, valid)
         backtest = self._backtest(held_out)
-        for found in self._forecasts(held_out, held_out.sample(_VERDICT_WINDOWS)):
-            backtest.add(found)
+        for batch in self._forecasts(held_out, held_out.sample(_VERDICT_WINDOWS)):
+            backtest.add(batch)
         windows = self._to_train_on(train, self.stretches(train, valid))
         epoch = functools.partial(self._last_epoch, windows, valid)
         refit(Job(self.network, epoch, self._keeping_widths(held_out), 1, self.average))
@@ -179,7 +181,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
 
         def spread() -> float:
             batches = list(self._forecasts(held_out, held_out.sample(_REFIT_WINDOWS)))
-            sizes = np.concatenate([(found.below + found.above).ravel() for found in batches])
+            sizes = np.concatenate([(batch.below + batch.above).ravel() for batch in batches])
             return float(np.exp(np.log(sizes[sizes > 0]).sum() / max((sizes > 0).sum(), 1)))
 
         widths, before = self.network.widths.cpu().clone(), spread()
@@ -196,7 +198,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
 
     def _batches(self, windows: Windows, chosen: Integers) -> Epoch:
         batches = np.array_split(chosen, -(-len(chosen) // self.options.batch_size))
-        return Epoch.of(lambda own: windows.take(own).tensors(windows.unit(own)), batches)
+        return Epoch.of(lambda rows: windows.take(rows).tensors(windows.unit(rows)), batches)
 
     def stretches(self, train: SeriesSet, valid: SeriesSet) -> list[tuple[str, Series]]:
         parts = only_inputs(train, self.options), only_inputs(valid, self.options)
@@ -217,7 +219,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
     # A trained model
 
     def evaluate(self, data: SeriesSet) -> Metrics:
-        return self._evaluated(data, lambda found: None)[0]
+        return self._evaluated(data, lambda _: None)[0]
 
     def backtest(self, data: SeriesSet) -> tuple[Metrics, Predictions]:
         kept: list[Bands] = []
@@ -229,16 +231,16 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
                     f"the backtest has over {_MOST_BACKTEST_ROWS:,} rows; give it less data"
                 )
 
-        figures, whole = self._evaluated(data, keep)
-        return figures, backtest_rows(whole, joined(kept), self.options.season)
+        metrics, whole = self._evaluated(data, keep)
+        return metrics, backtest_rows(whole, joined(kept), self.options.season)
 
     def with_future(self, data: SeriesSet, future: Source) -> SeriesSet:
         if not self.options.known:
             raise RondelError("--future gives known columns, and the model has none; see --known")
         known = self.known()._replace(calendar=data.calendar, series=[*data.series])
-        given = read_future(future, self.options.but(of_model=True), known)
-        data.reading.notes += [f"in {given.reading.name}, {note}" for note in given.reading.notes]
-        return pieces.with_future(data, given, self.options)
+        ahead = read_future(future, self.options.but(of_model=True), known)
+        data.reading.notes += [f"in {ahead.reading.name}, {note}" for note in ahead.reading.notes]
+        return pieces.with_future(data, ahead, self.options)
 
     def predict(self, data: SeriesSet) -> Predictions:
         ahead = pieces.to_forecast(data, self.tails(), self.options)
@@ -275,15 +277,17 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
                 inputs[name] = torch.full((count, *array.shape[1:]), torch.nan, dtype=dtype)
                 inputs[name][rows] = torch.tensor(array, dtype=dtype)
         if floors_differ(self.options, self.facts):
-            floored = [self.facts.habits.get(name, self.facts).floored for name in windows.names]
+            floored = [
+                self.facts.statistics.get(name, self.facts).floored for name in windows.names
+            ]
             inputs["floored"] = torch.tensor(floored).flatten()
         return inputs
 
     def tails(self) -> dict[str, Series]:
         return {name: tail.series() for name, tail in self.facts.tails.items()}
 
-    def _windows(self, data: SeriesSet, own: list[Piece], ahead: bool = False) -> Windows:
-        return Windows(data, own, self.options, self.facts, ahead)
+    def _windows(self, data: SeriesSet, parts: list[Piece], ahead: bool = False) -> Windows:
+        return Windows(data, parts, self.options, self.facts, ahead)
 
     def windows_to_score(self, data: SeriesSet, context: pieces.Context, full: bool) -> Windows:
         if not len(
@@ -298,27 +302,27 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
     def _evaluated(
         self, data: SeriesSet, keep: Callable[[Bands], None]
     ) -> tuple[Metrics, SeriesSet]:
-        """Also gives the data with the context that it goes on from."""
+        """Returns the metrics, and the data with the context that it goes on from."""
         windows = self.windows_to_score(data, self.tails(), full=True)
         backtest = self._backtest(windows)
-        for found in self._forecasts(windows, np.arange(len(windows))):
-            backtest.add(found)
-            keep(as_bands(windows, found))
+        for batch in self._forecasts(windows, np.arange(len(windows))):
+            backtest.add(batch)
+            keep(as_bands(windows, batch))
         verdict = backtest.verdict(data.reading.name)
         if backtest.outcome() == "loses to":
             warnings.warn(verdict, RondelWarning, stacklevel=4)
-        return backtest.figures() | {"verdict": verdict}, _as_set(data, windows.stretches)
+        return backtest.metrics() | {"verdict": verdict}, _as_set(data, windows.stretches)
 
     def _backtest(self, windows: Windows) -> Backtest:
         """A series that is new to the model has its errors scaled by its own rows."""
-        habits = (
-            self.facts.habits.get(name) or self._habits_in([series])
+        statistics = (
+            self.facts.statistics.get(name) or self._statistics_of([series])
             for name, series, _ in windows.stretches
         )
-        naive_errors = np.array([own.naive_errors for own in habits])
+        naive_errors = np.array([series.naive_errors for series in statistics])
         return Backtest(windows, naive_errors, self.options, self.facts)
 
-    def _habits_in(self, stretches: list[Series]) -> SeriesStatistics:
+    def _statistics_of(self, stretches: list[Series]) -> SeriesStatistics:
         values = [series.values[:, : len(self.options.target)] for series in stretches]
         floored = ~(np.fmin.reduce(np.concatenate(values), initial=0) < 0)
         return SeriesStatistics(
@@ -330,10 +334,10 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
 
 
 def without_blank_ends(data: SeriesSet) -> SeriesSet:
-    """Without the blank rows at each series' end."""
+    """Returns the data without the blank rows at each series' end."""
     filled = {n: pieces.up_to_last_value(s, len(data.targets)) for n, s in data.series.items()}
-    return data.with_series({name: own for name, own in filled.items() if len(own.values)})
+    return data.with_series({name: series for name, series in filled.items() if len(series.values)})
 
 
-def _as_set(data: SeriesSet, own: list[Piece]) -> SeriesSet:
-    return data.with_series({piece.name: piece.series for piece in own})
+def _as_set(data: SeriesSet, parts: list[Piece]) -> SeriesSet:
+    return data.with_series({piece.name: piece.series for piece in parts})

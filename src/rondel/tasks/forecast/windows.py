@@ -29,7 +29,7 @@ class Piece(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """NaN stands for missing, and a category is its code."""
+    """The network's inputs. NaN stands for missing, and a category is its code."""
 
     past: Tensor  # [N, lookback, 1 + features], with the target first
     known: Tensor  # [N, lookback + horizon, known columns]
@@ -50,19 +50,19 @@ class WindowBatch(NamedTuple):
     size: Floats
 
     def centre(self) -> Floats:
-        """A known value of each window. It is taken off in float64, as float32 cannot hold the
-        changes of a series near 1e12."""
+        """Returns a known value of each window. It is taken off in float64, as float32 cannot hold
+        the changes of a series near 1e12."""
         return np.fmax.reduce(self.past, 1, keepdims=True)
 
     def range(self) -> Floats:
-        """Of each past, or 1 if it is flat. As a unit it keeps all that comes after the origin
-        from even the rounding."""
-        found = self.centre() - np.fmin.reduce(self.past, 1, keepdims=True)
-        return np.where(found > 0, found, 1)
+        """Returns the range of each past, or 1 if it is flat. As a unit it keeps all that comes
+        after the origin from even the rounding."""
+        spread = self.centre() - np.fmin.reduce(self.past, 1, keepdims=True)
+        return np.where(spread > 0, spread, 1)
 
     def tensors(self, unit: Floats) -> tuple[Inputs, Tensor]:
-        """The network's inputs and the truths, with the target in this unit [N, 1]."""
-        past, future = ((own - self.centre()) / unit for own in (self.past, self.future))
+        """Returns the network's inputs and the truths, with the target in this unit [N, 1]."""
+        past, future = ((array - self.centre()) / unit for array in (self.past, self.future))
         arrays = (
             np.concatenate([past[..., None], self.features], -1),
             self.known,
@@ -70,15 +70,15 @@ class WindowBatch(NamedTuple):
             future,
         )
         past_, known, size, truths = (
-            torch.from_numpy(own).float().clamp(-_FARTHEST, _FARTHEST) for own in arrays
+            torch.from_numpy(array).float().clamp(-_FARTHEST, _FARTHEST) for array in arrays
         )
         calendar, target = map(torch.from_numpy, (self.calendar, self.target))
         return Inputs(past_, known, calendar, target, size), truths
 
 
 class Windows:
-    """Every origin of some pieces, for each target. Only known columns and the calendar are read
-    at or after the origin.
+    """The windows at every origin of some pieces, for each target. Only known columns and the
+    calendar are read at or after the origin.
 
     Attributes:
         pieces, origins, targets: For each window its piece's index, its origin's step, and its
@@ -138,11 +138,11 @@ class Windows:
         return len(self._places)
 
     def sample(self, most: int) -> Integers:
-        """The same ones in every validation."""
+        """Returns some windows, the same in every validation."""
         return np.random.default_rng(0).permutation(len(self))[:most]
 
     def drawn(self, count: int, weights: Floats | int, random: np.random.Generator) -> Integers:
-        """In random order. Each series comes alike often, however long it is."""
+        """Draws windows in random order. Each series comes alike often, however long it is."""
         series = np.unique(self.names, return_inverse=True)[1][self.pieces]
         edges = (weights / np.bincount(series)[series]).cumsum()
         chosen = edges.searchsorted((np.arange(count) + random.random()) * edges[-1] / count)
@@ -172,6 +172,6 @@ class Windows:
 
 
 def _units(values: Floats, options: ForecastOptions) -> Floats:
-    """Seasonal naive's error, unless that is next to nothing."""
+    """Returns seasonal naive's error, unless that is next to nothing."""
     naive, spread = heuristics.lag_errors([values], options.season), moments(values)[1]
     return np.where(naive > 0, np.maximum(naive, 0.02 * spread), spread)

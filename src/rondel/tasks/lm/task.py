@@ -38,7 +38,7 @@ class NoMetadata:
     """The vocabulary says all."""
 
 
-class Network(TaskNetwork):
+class LanguageNetwork(TaskNetwork):
     def __init__(self, options: LanguageOptions, vocabulary: Vocabulary) -> None:
         super().__init__()
         tied = vocabulary.kind == "word"
@@ -84,20 +84,20 @@ class LanguageModel(Task[Corpus, Text, NoMetadata]):
     splitting = SplitRule(_split, _hashes)
     average, stepwise = False, True
     options: LanguageOptions
-    network: Network
+    network: LanguageNetwork
 
     def __init__(self, config: ModelConfig[NoMetadata]) -> None:
         super().__init__(config)
         self.vocabulary = config.vocabularies["tokens"]
-        self.network = Network(self.options, self.vocabulary)
+        self.network = LanguageNetwork(self.options, self.vocabulary)
 
     @classmethod
     def design(cls, data: Corpus, options: Options) -> ModelConfig[NoMetadata]:
         check_training_part(data)
         vocabulary = fit_vocabulary(data)
         defaults = _defaults(data, len(vocabulary), options)
-        settled = LanguageOptions.of(with_defaults(options, **defaults))
-        return ModelConfig("lm", filled_by(data, settled), NoMetadata(), {"tokens": vocabulary})
+        resolved = LanguageOptions.of(with_defaults(options, **defaults))
+        return ModelConfig("lm", filled_by(data, resolved), NoMetadata(), {"tokens": vocabulary})
 
     def encode(self, data: Corpus) -> Text:
         return Text(torch.from_numpy(data.numbers), integers(self.vocabulary.encode(data.tokens)))
@@ -146,14 +146,14 @@ class LanguageModel(Task[Corpus, Text, NoMetadata]):
         numbers, times = np.array(self.vocabulary.encode(counts)), np.array(list(counts.values()))
         seen = np.array(self.vocabulary.counts) + 1.0
         unigram = -float(np.log(seen / seen.sum())[numbers] @ times) / len(data)
-        return _figures(self._loss(self.encode(data))) | {
+        return _metrics(self._loss(self.encode(data))) | {
             "examples": len(data),
             "unknown": int(times[numbers == UNKNOWN].sum()),
-            "baseline": {"method": "unigram", **_figures(unigram)},
+            "baseline": {"method": "unigram", **_metrics(unigram)},
         }
 
 
-def _figures(loss: float) -> Metrics:
+def _metrics(loss: float) -> Metrics:
     return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
 
 
@@ -170,7 +170,7 @@ def _check_size(data: Corpus, least: int) -> None:
 
 
 def fit_vocabulary(data: Corpus) -> Vocabulary:
-    """A word of a single passage, such as a phone number, is not stored."""
+    """Fits the vocabulary. A word of a single passage, such as a phone number, is not stored."""
     counts = data.counts()
     if data.kind == "byte":
         counts = dict.fromkeys(map(chr, range(256)), 0) | counts
@@ -184,7 +184,7 @@ def fit_vocabulary(data: Corpus) -> Vocabulary:
 
 
 def filled_by(data: Corpus, options: LanguageOptions) -> LanguageOptions:
-    """With no more rows in a batch than the text has windows."""
+    """Returns the options with no more rows in a batch than the text has windows."""
     rows = max(1, min(options.batch_size, (len(data) - 1) // options.bptt))
     if rows != options.batch_size:
         data.reading.notes.append(
@@ -194,12 +194,12 @@ def filled_by(data: Corpus, options: LanguageOptions) -> LanguageOptions:
 
 
 def _defaults(data: Corpus, tokens: int, options: Options) -> dict[str, float]:
-    """The largest layer that the text can fill and that the budget can train, and more dropout
-    the more often the budget will pass over the text."""
+    """Returns the largest layer that the text can fill and that the budget can train, and more
+    dropout the more often the budget will pass over the text."""
     words = data.kind == "word"
 
     def work(size: int) -> int:
-        """For one token, forward and backward."""
+        """Counts the multiply-adds for one token, forward and backward."""
         if words:
             return 3 * (6 * size**2 + tokens * size // 2)
         return 3 * (4 * size * (size + 64) + tokens * size)

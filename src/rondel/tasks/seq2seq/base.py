@@ -77,7 +77,7 @@ def longest_in_tokens(texts: list[str], vocabulary: Vocabulary) -> int:
     return max(map(len, Subwords(vocabulary).encode(sorted(texts, key=len)[-100:])))
 
 
-def output_facts(data: Pairs[Input], vocabulary: Vocabulary) -> OutputMetadata:
+def output_metadata(data: Pairs[Input], vocabulary: Vocabulary) -> OutputMetadata:
     return OutputMetadata(_commonest_output(data), longest_in_tokens(data.texts, vocabulary))
 
 
@@ -90,8 +90,8 @@ def _commonest_output(data: Pairs[Input]) -> str:
 
 
 def _tokenizer(references: list[list[str]]) -> str:
-    """sacrebleu's default parts words at spaces, which some scripts do without. Its Japanese one
-    needs MeCab, so those are scored by character."""
+    """Chooses BLEU's tokenizer. sacrebleu's default parts words at spaces, which some scripts do
+    without. Its Japanese one needs MeCab, so those are scored by character."""
     text = " ".join(answers[0][:500] for answers in references[:1000])
     runs = _UNSPACED.findall(text)
     unspaced = sum(map(len, runs))
@@ -101,7 +101,7 @@ def _tokenizer(references: list[list[str]]) -> str:
 
 
 def text_scores(outputs: list[str], references: list[list[str]]) -> dict[str, float]:
-    """sacrebleu's defaults, against all of each output's references."""
+    """Returns sacrebleu's defaults, against all of each output's references."""
     columns = list(itertools.zip_longest(*(map(normal, texts) for texts in references)))
     metrics = {"bleu": BLEU(force=True, tokenize=_tokenizer(references)), "chrf": CHRF()}
     return {name: metric.corpus_score(outputs, columns).score for name, metric in metrics.items()}
@@ -137,8 +137,8 @@ class Seq2Seq(Task[Pairs[Input], Encoded, Metadata]):
         self.subwords = Subwords(config.vocabularies["target"])
 
     @abc.abstractmethod
-    def inputs(self, given: Sequence[object]) -> Ragged:
-        """What the network's `begin` reads."""
+    def inputs(self, inputs: Sequence[object]) -> Ragged:
+        """Returns what the network's `begin` reads."""
 
     def encode(self, data: Pairs[Input]) -> Encoded:
         most, targets = self.options.max_length, self.subwords.encode(data.texts)
@@ -156,7 +156,8 @@ class Seq2Seq(Task[Pairs[Input], Encoded, Metadata]):
         return max(20, min(200, 2000 * self.options.batch_size // len(examples.targets)))
 
     def validate(self, examples: Encoded) -> Validation:
-        """The loss alone would stop a chat model while it still gives one reply to everything."""
+        """Scores the loss and chrF. The loss alone would stop a chat model while it still gives one
+        reply to everything."""
         batches = map(examples.batch, buckets(examples.lengths, 128))
         total = sum(
             self.network(self.network.placed(batch), None).total.item() for batch in batches
@@ -168,8 +169,8 @@ class Seq2Seq(Task[Pairs[Input], Encoded, Metadata]):
         return Validation({"loss": loss, "chrf": chrf, "error": loss - chrf / 10})
 
     def outputs(self, inputs: Ragged, chosen: Integers, beam: int) -> list[str]:
-        """An empty input has an empty output."""
-        found = dict.fromkeys(chosen.tolist(), "")
+        """Searches for each input's output. An empty input has an empty output."""
+        texts = dict.fromkeys(chosen.tolist(), "")
         chosen, longest = chosen[inputs.lengths[chosen] > 0], self.facts.longest_output
         for part in buckets(inputs.lengths[chosen], max(_SEARCH_ROWS // beam, 1)):
             rows = chosen[part]
@@ -177,8 +178,8 @@ class Seq2Seq(Task[Pairs[Input], Encoded, Metadata]):
             limits = integers(np.full_like(usual, self.options.max_output or usual))
             start = self.network.begin(*self.network.placed(inputs.pad(rows)))
             numbers = search(self.network, *start, limits, beam, self.options.length_penalty)
-            found |= zip(rows.tolist(), map(self.subwords.decode, numbers), strict=True)
-        return list(found.values())
+            texts |= zip(rows.tolist(), map(self.subwords.decode, numbers), strict=True)
+        return list(texts.values())
 
     def answer(self, inputs: Sequence[object]) -> list[str]:
         return self.outputs(self.inputs(inputs), np.arange(len(inputs)), self.options.beam)

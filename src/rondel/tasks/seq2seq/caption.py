@@ -21,7 +21,7 @@ from rondel.store.scaling import moments
 from rondel.store.schema import Size
 from rondel.store.vocabulary import Vocabulary
 from rondel.tasks.seq2seq import vision
-from rondel.tasks.seq2seq.base import DEFAULTS, OutputMetadata, Seq2Seq, fit_side, output_facts
+from rondel.tasks.seq2seq.base import DEFAULTS, OutputMetadata, Seq2Seq, fit_side, output_metadata
 from rondel.tasks.seq2seq.decoder import Context, Decoder, WritingOptions
 from rondel.tasks.shared.batches import Ragged, floats
 from rondel.tasks.shared.defaults import with_defaults
@@ -32,7 +32,7 @@ class CaptionMetadata(OutputMetadata):
     features: Size  # of an image
 
 
-class Network(Decoder):
+class CaptionNetwork(Decoder):
     mean: Tensor
     scale: Tensor
 
@@ -52,11 +52,13 @@ class Network(Decoder):
 
 class Caption(Seq2Seq[Picture, CaptionMetadata]):
     metadata_type = CaptionMetadata
-    network: Network
+    network: CaptionNetwork
 
     def __init__(self, config: ModelConfig[CaptionMetadata]) -> None:
         super().__init__(config)
-        self.network = Network(self.options, config.vocabularies["target"], self.facts.features)
+        self.network = CaptionNetwork(
+            self.options, config.vocabularies["target"], self.facts.features
+        )
         self._encoder = vision.Encoder(config.encoder) if config.encoder else None
         self._feature_files: dict[str, dict[str, Floats32]] = {}  # those that were read, by path
 
@@ -70,7 +72,7 @@ class Caption(Seq2Seq[Picture, CaptionMetadata]):
         elif options.encoder:
             raise RondelError("--encoder makes features from --images; --features needs none")
         vocabulary = fit_side(data.references, 6)
-        facts = CaptionMetadata(**vars(output_facts(data, vocabulary)), features=len(first))
+        facts = CaptionMetadata(**vars(output_metadata(data, vocabulary)), features=len(first))
         size = 192 if len(data.texts) < 20_000 else 384
         defaults = {"hidden": size, "embedding": size, "feedback": True, "dropout": 0.35}
         defaults |= {"lr": 0.003, "batch_size": min(max(len(data.texts) // 100, 8), 64)}
@@ -82,18 +84,18 @@ class Caption(Seq2Seq[Picture, CaptionMetadata]):
         self.network.mean.copy_(torch.from_numpy(mean))
         self.network.scale.copy_(torch.from_numpy(scale + 0.5 * scale.mean()))
 
-    def inputs(self, given: Sequence[object]) -> Ragged:
-        return Ragged(self._vectors(given), [1] * len(given))
+    def inputs(self, images: Sequence[object]) -> Ragged:
+        return Ragged(self._vectors(images), [1] * len(images))
 
-    def _vectors(self, given: Sequence[object]) -> Floats32:
+    def _vectors(self, images: Sequence[object]) -> Floats32:
         """A str is an image's name among the features, or else its file."""
         width = self.facts.features
-        if not any(isinstance(item, str | Path) for item in given):
-            vectors = [floats(item).astype(np.float32).ravel() for item in given]
-        elif self.options.features and isinstance(given[0], str):
-            vectors = self._named(self.options.features[0], list(map(str, given)))
+        if not any(isinstance(item, str | Path) for item in images):
+            vectors = [floats(item).astype(np.float32).ravel() for item in images]
+        elif self.options.features and isinstance(images[0], str):
+            vectors = self._named(self.options.features[0], list(map(str, images)))
         elif self._encoder:
-            paths = [existing(str(item)) for item in given]
+            paths = [existing(str(item)) for item in images]
             vectors = self._encoder(paths, self.network.mean.device)
         else:
             raise RondelError("this model reads features, not images; give --features")

@@ -72,7 +72,7 @@ class Decoder(TaskNetwork):
         self.head = TokenHead(size, self.embedding, True, vocabulary.counts)
 
     def begin(self, *inputs: Tensor) -> tuple[Context, Tree]:
-        """The context, and the first state of `rnn`."""
+        """Returns the context, and the first state of `rnn`."""
         raise NotImplementedError
 
     def drop(self, x: Tensor, share: float = 1) -> Tensor:
@@ -84,7 +84,8 @@ class Decoder(TaskNetwork):
     def decode(
         self, x: Tensor, context: Context, state: list[Tree], lengths: Tensor | None = None
     ) -> Decoded:
-        """x is [T, N, E]. Its rows may be several for each row of the context, side by side."""
+        """Runs the decoder. x is [T, N, E]. Its rows may be several for each row of the context,
+        side by side."""
         y, first = run_layer(self.rnn, x, state[0], lengths, self.bptt)
         y, second, attention = self.narrow(y), None, None
         steps, rows = len(y), len(context.first)
@@ -101,7 +102,7 @@ class Decoder(TaskNetwork):
         return Decoded(self.drop(self.norm(y)), [first, second], attention)
 
     def teach(self, inputs: tuple[Tensor, ...], targets: Tensor, lengths: Tensor) -> Decoded:
-        """Each step is fed the true token before it."""
+        """Runs teacher forcing: each step is fed the true token before it."""
         context, state = self.begin(*inputs)
         x = torch.cat([context.first[None], self.embed(targets[:-1])])
         return self.decode(x, context, [state, None], lengths)

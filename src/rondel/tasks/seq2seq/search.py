@@ -11,10 +11,10 @@ from rondel.tracing.structure import Tree, flatten
 def search(
     network: Decoder, context: Context, initial: Tree, limits: Tensor, beam: int, penalty: float
 ) -> list[list[int]]:
-    """For each input the output with the highest log-probability / length^penalty, of at most
-    its limit of tokens. An output that has ended keeps its place in the beam while it is among
+    """Returns, for each input the output with the highest log-probability / length^penalty, of at
+    most its limit of tokens. An output that has ended keeps its place in the beam while it is among
     the likeliest, and an input leaves the batch when all of its own have ended."""
-    device, found = context.first.device, {}
+    device, finished = context.first.device, {}
     inputs, limits = torch.arange(len(limits), device=device), limits.to(device)
     spread = inputs.repeat_interleave(beam)
     x, state = context.first[spread], _rows([initial, None], spread)
@@ -38,7 +38,7 @@ def search(
         ending = (fresh == STOP) & ~ended.gather(1, parents)
         values, which = (scores / (step + 1) ** penalty).masked_fill(~ending, -torch.inf).max(1)
         for i in (values > best).nonzero()[:, 0].tolist():
-            found[int(inputs[i])] = tokens[i, which[i], :-1].tolist()
+            finished[int(inputs[i])] = tokens[i, which[i], :-1].tolist()
         best, ended = best.maximum(values), (fresh == STOP) | ~(scores > -torch.inf)
 
         going = (~ended.all(1)).nonzero()[:, 0]
@@ -49,7 +49,7 @@ def search(
             )
         state = _rows(state, (going[:, None] * beam + parents[going]).flatten())
         x = network.embed(fresh[going].flatten())
-    return [found.get(i, []) for i in range(len(spread) // beam)]
+    return [finished.get(i, []) for i in range(len(spread) // beam)]
 
 
 def _rows(state: Tree, rows: Tensor) -> Tree:

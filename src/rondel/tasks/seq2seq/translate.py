@@ -23,7 +23,7 @@ from rondel.tasks.seq2seq.base import (
     Seq2Seq,
     fit_side,
     longest_in_tokens,
-    output_facts,
+    output_metadata,
 )
 from rondel.tasks.seq2seq.decoder import STOP, Context, Decoder, WritingOptions, token_embedding
 from rondel.tasks.shared.batches import Ragged, live_steps
@@ -37,7 +37,7 @@ class TranslateMetadata(OutputMetadata):
     longest_input: Count
 
 
-class Network(Decoder):
+class TranslateNetwork(Decoder):
     def __init__(self, options: WritingOptions, vocabularies: Mapping[str, Vocabulary]) -> None:
         super().__init__(options, vocabularies["target"])
         size, directions = options.embedding, 1 + bool(options.bidirectional)
@@ -84,7 +84,7 @@ class Translate(Seq2Seq[str, TranslateMetadata]):
     def __init__(self, config: ModelConfig[TranslateMetadata]) -> None:
         super().__init__(config)
         self.source = Subwords(config.vocabularies["source"])
-        self.network = Network(self.options, config.vocabularies)
+        self.network = TranslateNetwork(self.options, config.vocabularies)
 
     @classmethod
     def design(cls, data: Pairs[str], options: Options) -> ModelConfig[TranslateMetadata]:
@@ -92,12 +92,12 @@ class Translate(Seq2Seq[str, TranslateMetadata]):
         known = {"source": fit_side(sources, 10), "target": fit_side(data.references, 6)}
         tokens = sum(known["target"].counts)
         facts = TranslateMetadata(
-            **vars(output_facts(data, known["target"])),
+            **vars(output_metadata(data, known["target"])),
             longest_input=longest_in_tokens(data.inputs, known["source"]),
         )
 
         def work(size: int) -> int:
-            """For one token, forward and backward."""
+            """Counts the multiply-adds for one token, forward and backward."""
             return 3 * size * (19 * size + len(known["target"]))
 
         # The largest network that the text can fill and that the budget can train.
@@ -116,9 +116,9 @@ class Translate(Seq2Seq[str, TranslateMetadata]):
         }
         return ModelConfig("translate", with_defaults(options, **DEFAULTS | defaults), facts, known)
 
-    def inputs(self, given: Sequence[object]) -> Ragged:
-        texts = [text for text in given if isinstance(text, str)]
-        if len(texts) < len(given):
+    def inputs(self, inputs: Sequence[object]) -> Ragged:
+        texts = [text for text in inputs if isinstance(text, str)]
+        if len(texts) < len(inputs):
             raise RondelError("this model reads texts, not numbers")
         most, seen = self.options.max_length, self.facts.longest_input
         rows = self.source.encode(texts)

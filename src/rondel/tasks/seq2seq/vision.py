@@ -42,7 +42,8 @@ def _library(name: str) -> ModuleType:
 
 
 def fetch(name: str) -> Path:
-    """The folder of an encoder: a local one, or else a download from the Hugging Face hub."""
+    """Returns the folder of an encoder: a local one, or else a download from the Hugging Face
+    hub."""
     _library("transformers")
     folder = Path(name).expanduser()
     if not folder.is_dir():
@@ -110,7 +111,7 @@ class Encoder:
         return [np.load(place) for place in places]
 
     def _encode(self, paths: list[Path], device: torch.device) -> Floats32:
-        """The mean over the image, after a transformer's class token."""
+        """Returns the mean over the image, after a transformer's class token."""
         size, mean, std = self._preparation
         pixels = np.stack([read_image(path, size) for path in paths]).astype(np.float32)
         x = torch.from_numpy((pixels / 255 - mean) / std).permute(0, 3, 1, 2)

@@ -20,7 +20,8 @@ def integers(values: ArrayLike) -> Tensor:
 
 
 def floats(values: object) -> Floats:
-    """Of what a user hands over. NumPy cannot take a tensor in bfloat16, or with a gradient."""
+    """Converts what a user hands over. NumPy cannot take a tensor in bfloat16, or with a
+    gradient."""
     if isinstance(values, Tensor):
         values = values.detach().cpu().double()
     return np.asarray(values, np.float64)
@@ -48,7 +49,7 @@ class Ragged:
         return Ragged(self.values[shifts + np.arange(len(shifts))], lengths)
 
     def pad(self, rows: Integers) -> tuple[Tensor, Tensor]:
-        """[T, N, ...], padded with zeros to at least one step, and the lengths."""
+        """Returns [T, N, ...], padded with zeros to at least one step, and the lengths."""
         lengths = self.lengths[rows]
         steps = np.arange(lengths.max(initial=1))[:, None]
         values = torch.from_numpy(
@@ -60,9 +61,10 @@ class Ragged:
 def buckets(
     lengths: Integers, size: int, random: np.random.Generator | None = None
 ) -> list[Integers]:
-    """The rows of each batch: shuffled for training, or from short to long without `random`."""
+    """Returns the rows of each batch: shuffled for training, or from short to long without
+    `random`."""
     order = np.arange(len(lengths)) if random is None else random.permutation(len(lengths))
-    pool, found = max(len(order), 1) if random is None else size * _POOL, []
+    pool, batches = max(len(order), 1) if random is None else size * _POOL, []
     # A few batches of sorted rows would be the same few in every epoch.
     noise = 1 if random is None else random.uniform(0.8, 1.25, len(order))
     for start in range(0, len(order), pool):
@@ -70,17 +72,17 @@ def buckets(
         rows = rows[(lengths * noise)[rows].argsort(kind="stable")]
         for batch in np.array_split(rows, -(-len(rows) // size)):
             parts = -(-len(batch) * lengths[batch].max() // _MOST_STEPS)
-            found += np.array_split(batch, min(max(parts, 1), len(batch)))
-    return found if random is None else [found[i] for i in random.permutation(len(found))]
+            batches += np.array_split(batch, min(max(parts, 1), len(batch)))
+    return batches if random is None else [batches[i] for i in random.permutation(len(batches))]
 
 
 def live_steps(lengths: Tensor, steps: int) -> Tensor:
-    """[T, N]: true where a row has a step."""
+    """Returns [T, N]: true where a row has a step."""
     return torch.arange(steps, device=lengths.device)[:, None] < lengths
 
 
 def rows_that_fit(lengths: Integers, steps: int) -> Integers:
-    """Random rows, as many as fit `steps` when padded to the longest of them."""
+    """Returns random rows, as many as fit `steps` when padded to the longest of them."""
     order = np.random.default_rng(0).permutation(np.flatnonzero(lengths))
     if not len(order):
         raise RondelError("the data has only empty examples, so there is nothing to inspect")

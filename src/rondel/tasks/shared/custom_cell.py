@@ -27,16 +27,17 @@ CellClass = Callable[[int, int], nn.Module]
 
 
 def find_cell(name: str) -> CellClass:
-    """One of the catalogue, or `file.py:Class`."""
-    if not (found := cell_file(name)):
+    """Returns one of the catalogue, or `file.py:Class`."""
+    if not (location := cell_file(name)):
         return getattr(cells, name)
-    path, attribute = existing(found[0]), found[1]
+    path, attribute = existing(location[0]), location[1]
     module = types.ModuleType(f"rondel_cell_{path.stem}")
     sys.modules[module.__name__] = module
     module.__file__ = str(path)
 
     def execute() -> None:
-        """Not through importlib, which would leave a cache beside the user's file."""
+        """Runs the file, not through importlib, which would leave a cache beside the user's
+        file."""
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
 
     sys.path.insert(0, str(path.parent))  # it may import its neighbours, as a script may
@@ -86,10 +87,10 @@ def _reporting_errors(path: Path, what: str, action: Callable[[], object]) -> ob
 
 
 def fingerprint(name: str) -> str:
-    """Of a cell's file, whatever its line ends."""
-    if not (found := cell_file(name)):
+    """Hashes a cell's file, whatever its line ends."""
+    if not (location := cell_file(name)):
         return name
-    return hashlib.sha256(existing(found[0]).read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+    return hashlib.sha256(existing(location[0]).read_bytes().replace(b"\r\n", b"\n")).hexdigest()
 
 
 class StoredForm:
@@ -103,7 +104,7 @@ class StoredForm:
         ]
 
     def __call__(self, state: Mapping[str, Tensor] | None = None) -> Weights:
-        """Of the network as it is, or with this state_dict."""
+        """Returns the weights of the network as it is, or with this state_dict."""
         tensors, programs = dict(state or self._network.state_dict()), {}
         for name, layer, width in self._cells:
             prefix = f"{name}."
@@ -123,7 +124,7 @@ class StoredForm:
 
 
 def put_programs(network: nn.Module, weights: Weights) -> None:
-    """Gives the network's own cells their stored programs."""
+    """Gives the network's custom cells their stored programs."""
     for name, layer, width, units in custom_cells(network):
         stored = StoredCell.from_json(weights.programs[name])
         sizes = stored.program.inputs[0], stored.program.outputs[0].width

@@ -27,16 +27,16 @@ def with_defaults(options: Options, **defaults: object) -> ResolvedOptions:
         defaults |= {"lr": RATES[options.optimizer], "weight_decay": 0.0}
     if options.skip:
         defaults.setdefault("layers", 2)
-    settled = ResolvedOptions.of(options.otherwise(**_SHARED | defaults))
-    if settled.merge and not settled.bidirectional:
+    resolved = ResolvedOptions.of(options.otherwise(**_SHARED | defaults))
+    if resolved.merge and not resolved.bidirectional:
         raise RondelError("--merge joins two directions, so it needs --bidirectional")
-    if settled.skip and settled.layers == 1:
+    if resolved.skip and resolved.layers == 1:
         raise RondelError("--skip connects layers, so it needs --layers 2 or more")
-    return settled
+    return resolved
 
 
 def work_budget(options: Options) -> float:
-    """The multiply-adds that default sizes may count on."""
+    """Returns the multiply-adds that default sizes may count on."""
     return _WORK_A_MINUTE * (options.minutes or DEFAULT_MINUTES)
 
 

@@ -26,7 +26,7 @@ from rondel.tasks.shared.batches import Ragged, floats
 from rondel.tasks.shared.inheriting import Growing
 
 _SUBWORDS = 8000
-_DAMPED_GAIN, _HALF_DAMPED = 0.3, 100  # a trait that occurs so often has half of that gain
+_DAMPED_GAIN, _HALF_DAMPED = 0.3, 100  # a feature that occurs so often has half of that gain
 _CHARACTERS_A_TOKEN = 40  # at most; the rest of a text is cut off before it is split
 
 
@@ -36,10 +36,10 @@ class TextOptions(ResolvedOptions):
     embedding: int
 
 
-class TraitEmbedding(Growing):
-    """The sum of a vector for each trait of a token: [..., traits] to [..., size].
+class FeatureEmbedding(Growing):
+    """The sum of a vector for each feature of a token: [..., features] to [..., size].
 
-    In training a trait is sometimes hidden, a rare one more often, which teaches the network to
+    In training a feature is sometimes hidden, a rare one more often, which teaches the network to
     read tokens that it has never seen. Beside pretrained vectors, which say more of a rare token
     than a few examples can, the vectors are `damped`: the rarer, the shorter.
     """
@@ -69,27 +69,27 @@ class TraitEmbedding(Growing):
         return vectors.sum(-2)
 
     def take_over(self, old: Self) -> None:
-        """A new value of a trait starts as the unknown one, which it was to the parent."""
+        """A new value of a feature starts as the unknown one, which it was to the base model."""
         before = old.table.weight * (1 if old._gains is None else old._gains[:, None])
-        traits = zip(
+        features = zip(
             self.table.weight.tensor_split(self._starts[1:]),
             before.tensor_split(old._starts[1:]),
             strict=True,
         )
-        for own, theirs in traits:
-            own[:] = theirs[UNKNOWN]
-            own[: len(theirs)] = theirs
+        for rows, theirs in features:
+            rows[:] = theirs[UNKNOWN]
+            rows[: len(theirs)] = theirs
         if self._gains is not None:
             self.table.weight.div_(self._gains.clamp(min=1e-12)[:, None])
 
     def take_vectors(self, path: str, words: Vocabulary) -> int:
-        """Starts the words, which are the first trait, from a file. Returns how many it has."""
-        found = read_vectors(path, words.numbers)
-        vectors = torch.from_numpy(np.stack(list(found.values()))).nan_to_num(0, 0, 0)
-        self.table.weight.data[words.encode(found)] = (
+        """Starts the words, which are the first feature, from a file. Returns how many it has."""
+        by_word = read_vectors(path, words.numbers)
+        vectors = torch.from_numpy(np.stack(list(by_word.values()))).nan_to_num(0, 0, 0)
+        self.table.weight.data[words.encode(by_word)] = (
             0.5 * vectors / vectors.square().mean().sqrt().clamp(min=1e-12)
         )
-        return len(found)
+        return len(by_word)
 
 
 class FrozenEmbedding(nn.Module):
@@ -108,20 +108,21 @@ class FrozenEmbedding(nn.Module):
         self.register_buffer("scales", torch.from_numpy(scales), persistent=False)
 
     def forward(self, pieces: Tensor) -> Tensor:
-        """Their sum over the root of their number, which is about as long as one of them."""
+        """Returns their sum over the root of their number, which is about as long as one of
+        them."""
         counts = (pieces > 0).sum(-1, keepdim=True).clamp(min=1)
         weights = self.scales[pieces] * counts.float().rsqrt()
         return (weights.unsqueeze(-2) @ F.embedding(pieces, self.rows).float()).squeeze(-2)
 
 
 def word_file(options: Options) -> str | None:
-    """--vectors, if it names a file of word vectors and not a model."""
+    """Returns --vectors, if it names a file of word vectors and not a model."""
     name = options.vectors
     return name if name and Path(name).expanduser().is_file() else None
 
 
 def vector_options(options: Options, words: bool) -> dict[str, int]:
-    """The default that a file of word vectors implies."""
+    """Returns the default that a file of word vectors implies."""
     if not (path := word_file(options)):
         return {}
     if not words:
@@ -162,20 +163,20 @@ def fit_texts(texts: Sequence[str], options: TextOptions) -> dict[str, Vocabular
 def further_texts(
     texts: Sequence[str], options: TextOptions, known: Mapping[str, Vocabulary]
 ) -> dict[str, Vocabulary]:
-    """To be joined to a parent's vocabularies."""
-    found = fit_texts(texts, options.but(vectors=None))
+    """Returns the vocabularies to join to a base model's vocabularies."""
+    fitted = fit_texts(texts, options.but(vectors=None))
     if options.tokens != "subword":
-        return found
+        return fitted
     texts = [text[:100_000].lower() for text in texts]
-    return {"subword": further_subwords(known["subword"], found["subword"], texts)}
+    return {"subword": further_subwords(known["subword"], fitted["subword"], texts)}
 
 
-def further_subwords(known: Vocabulary, found: Vocabulary, texts: Sequence[str]) -> Vocabulary:
-    """The known ones, and those found that have a new character, with their counts in the texts.
-    What the parent could read is split as it was."""
-    letters = [token for token in found.numbers if len(token) == 1 and token not in known.numbers]
+def further_subwords(known: Vocabulary, fitted: Vocabulary, texts: Sequence[str]) -> Vocabulary:
+    """Returns the known ones, and those found that have a new character, with their counts in the
+    texts. What the base model could read is split as it was."""
+    letters = [token for token in fitted.numbers if len(token) == 1 and token not in known.numbers]
     tokens, merges = dict.fromkeys([*known.tokens, *letters]), list(known.merges)
-    for left, right in found.merges:
+    for left, right in fitted.merges:
         if left in tokens and right in tokens and not all(map(known.numbers.get, left + right)):
             tokens[left + right] = None
             merges.append([left, right])
@@ -194,7 +195,7 @@ class TextEncoder:
         self._subwords = Subwords(vocabularies["subword"]) if options.tokens == "subword" else None
 
     def tokens(self, text: str) -> list[str]:
-        """What the network reads of a text, for display: each with the space before it."""
+        """Returns what the network reads of a text, for display: each with the space before it."""
         if not self._subwords:
             space = " " if self._options.tokens == "word" else ""
             return [space + token for token in _split([text], self._options)[0]]
@@ -202,7 +203,7 @@ class TextEncoder:
         return [known[number].replace(SPACE, " ") or "�" for number in numbers.tolist()]
 
     def __call__(self, texts: Sequence[str]) -> tuple[Ragged, int]:
-        """Also returns how many texts were cut to --max-length."""
+        """Encodes the texts, and also returns how many texts were cut to --max-length."""
         most = self._options.max_length
         characters = _CHARACTERS_A_TOKEN * most
         if self._subwords:
@@ -224,10 +225,10 @@ class TextEncoder:
         most = self._options.max_length
         texts = [text[: _CHARACTERS_A_TOKEN * most] for text in texts]
         if self._subwords:
-            found = self._subwords.locate([text.lower() for text in texts])
+            spans = self._subwords.locate([text.lower() for text in texts])
         else:
-            found = [locate(text, self._options.tokens) for text in texts]
-        return encode_pieces(table, [located.first(most) for located in found])
+            spans = [locate(text, self._options.tokens) for text in texts]
+        return encode_pieces(table, [located.first(most) for located in spans])
 
 
 def encode_frames(
@@ -247,7 +248,7 @@ def encode_frames(
 
 
 def parse_frame(scaling: Scaling, line: str) -> Floats:
-    """One frame, typed as numbers with commas or spaces between them."""
+    """Returns one frame, typed as numbers with commas or spaces between them."""
     values, strays = to_numbers(line.split(",") if "," in line else line.split(), "point")
     if strays or len(values) != len(scaling.features):
         raise RondelError(f"expected {listed(scaling.features)}, got {line[:60]!r}")
@@ -255,6 +256,6 @@ def parse_frame(scaling: Scaling, line: str) -> Floats:
 
 
 def jitter(x: Tensor, noise: float, drift: float) -> Tensor:
-    """Scaled frames [T, N, D] as another sensor might have read them."""
+    """Returns scaled frames [T, N, D] as another sensor might have read them."""
     x = x + noise * torch.randn_like(x) if noise else x
     return x + drift * torch.randn_like(x[:1])

@@ -50,7 +50,7 @@ def in_units(y: Tensor, means: Floats, scales: Floats) -> Tensor:
 
 
 def scaled(x: Tensor, scaling: Scaling) -> Tensor:
-    """`Scaling.apply`, in operators that ONNX has."""
+    """Computes `Scaling.apply`, in operators that ONNX has."""
     standard = standardised(x, scaling.means, scaling.scales)
     present = standard.isfinite() if x.dtype == torch.float64 else x.isfinite()
     marks = [(~present[..., i : i + 1]).float() for i in scaling.gappy]

@@ -1,4 +1,4 @@
-"""A parent's weights in its child's network. New tokens and classes follow the old ones."""
+"""Puts a base model's weights into a new network, whose new tokens and classes come last."""
 
 from typing import Self
 
@@ -9,7 +9,7 @@ from rondel.tasks.shared.layers import TokenHead
 
 
 class Growing(nn.Module):
-    """A module that places its parent's weights itself."""
+    """A module that places its base model's weights itself."""
 
     def take_over(self, old: Self) -> None:
         raise NotImplementedError
@@ -17,7 +17,8 @@ class Growing(nn.Module):
 
 @torch.no_grad()
 def inherit_weights(new: nn.Module, old: nn.Module) -> None:
-    """The child then answers as its parent does, as far as its new tokens and classes allow."""
+    """Copies the old network's weights. The new one then answers as its base model does, as far as
+    its new tokens and classes allow."""
     if isinstance(new, Growing) and isinstance(old, type(new)):
         new.take_over(old)
         return
@@ -26,9 +27,9 @@ def inherit_weights(new: nn.Module, old: nn.Module) -> None:
         new.bias.add_((old.bias - new.bias[: len(old.bias)]).mean())
     if isinstance(new, nn.Embedding | TokenHead) and new.weight is not None:
         new.weight[:] = old.get_parameter("weight").mean(0)
-    for name, own in [*new.named_parameters(recurse=False), *new.named_buffers(recurse=False)]:
+    for name, tensor in [*new.named_parameters(recurse=False), *new.named_buffers(recurse=False)]:
         before = getattr(old, name)
-        own[tuple(map(slice, before.shape))] = before
+        tensor[tuple(map(slice, before.shape))] = before
     for name, part in new.named_children():
         inherit_weights(part, old.get_submodule(name))
 

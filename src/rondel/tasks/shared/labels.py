@@ -37,13 +37,13 @@ class ClassCounts:
 
 
 def count_classes(data: Labelled, least: int = 2) -> ClassCounts:
-    """Refuses labels from which nothing can be learnt. A child needs only one class."""
+    """Refuses labels from which nothing can be learnt. A fine-tuned model needs only one class."""
     counts = data.class_counts()
     column = data.reading.choices.get("label")
     place = data.reading.name + (f": column {column!r}" if column else "")
     if len(counts) < least:
-        found = f"only the class {next(iter(counts))!r}" if counts else "no labels"
-        raise RondelError(f"{place} has {found}, and training needs two classes; check --label")
+        problem = f"only the class {next(iter(counts))!r}" if counts else "no labels"
+        raise RondelError(f"{place} has {problem}, and training needs two classes; check --label")
     if len(counts) > min(max(0.9 * counts.total(), 3), _MOST_CLASSES):
         advice = (
             "use regress for numbers" if all(map(is_number, list(counts)[:50])) else "check --label"
@@ -60,10 +60,10 @@ def count_classes(data: Labelled, least: int = 2) -> ClassCounts:
 Counted = TypeVar("Counted", bound=ClassCounts)
 
 
-def with_classes(facts: Counted, found: ClassCounts) -> Counted:
-    """With the new classes at the end, and the counts of both."""
+def with_classes(facts: Counted, added: ClassCounts) -> Counted:
+    """Returns the metadata with the new classes at the end, and the counts of both."""
     counts = Counter(dict(zip(facts.classes, facts.counts, strict=True)))
-    for name, count in zip(Classes(facts).respelt(found.classes), found.counts, strict=True):
+    for name, count in zip(Classes(facts).respelt(added.classes), added.counts, strict=True):
         counts[name] += count
     if len(counts) > _MOST_CLASSES:
         raise RondelError(f"that makes {len(counts):,} classes, and the limit is {_MOST_CLASSES:,}")
@@ -71,7 +71,7 @@ def with_classes(facts: Counted, found: ClassCounts) -> Counted:
 
 
 def with_classes_of(facts: Counted, data: Labelled) -> Counted:
-    """Where each example or step has one class."""
+    """Adds the data's classes, where each example or step has one class."""
     return with_classes(facts, count_classes(data, least=1))
 
 
@@ -90,7 +90,7 @@ class Classes:
         return [known[label] for label in labels]
 
     def respelt(self, labels: Sequence[str]) -> list[str]:
-        """As training spelt them."""
+        """Returns the labels as training spelt them."""
         pairs = zip(labels, self.numbers(labels), strict=True)
         return [label if number == IGNORED else self.names[number] for label, number in pairs]
 
@@ -100,9 +100,9 @@ class Classes:
             {label: counts[label] for label in counts if self.number(label) == IGNORED}
         )
         if unseen:
-            found = ", ".join(f"{name!r} ({count:,})" for name, count in unseen.most_common(5))
+            listed = ", ".join(f"{name!r} ({count:,})" for name, count in unseen.most_common(5))
             message = (
-                f"{data.reading.name}: labels that training never saw count as mistakes: {found}"
+                f"{data.reading.name}: labels that training never saw count as mistakes: {listed}"
             )
             warnings.warn(message, RondelWarning, stacklevel=4)
 
@@ -123,7 +123,7 @@ class KeepingHead(Head):
 
 
 class ClassHead(KeepingHead, Growing):
-    """One sigmoid output for two classes, and a softmax for more."""
+    """A head with one sigmoid output for two classes, and a softmax for more."""
 
     def __init__(self, width: int, class_counts: list[int], weighted: bool | None) -> None:
         counts = np.array(class_counts, np.float32)
@@ -137,7 +137,8 @@ class ClassHead(KeepingHead, Growing):
         self.bias.copy_(for_more_classes(old.bias, self.out_features))
 
     def forward(self, input: Tensor) -> Tensor:
-        """A logit for each class. That of the first of two is 0, so softmax gives the sigmoid."""
+        """Returns a logit for each class. That of the first of two is 0, so softmax gives the
+        sigmoid."""
         logits = super().forward(input)
         return F.pad(logits, (1, 0)) if self.out_features == 1 else logits
 
@@ -180,8 +181,8 @@ class ClassHead(KeepingHead, Growing):
 
 
 def selection_error(score: float, loss: float) -> float:
-    """What picks the weights: the score, as the loss rises with mere overconfidence. The loss
-    breaks the ties of a small validation set."""
+    """Returns what picks the weights: the score, as the loss rises with mere overconfidence. The
+    loss breaks the ties of a small validation set."""
     return 1 - score + 0.05 * loss
 
 

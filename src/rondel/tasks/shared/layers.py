@@ -18,7 +18,7 @@ _BUILT_IN: dict[str, type[RNN | LSTM | GRU]] = {"rnn": RNN, "lstm": LSTM, "gru":
 
 
 class TaskNetwork(nn.Module):
-    """Its forward takes a batch and a state, and gives a `Loss`."""
+    """A network whose forward takes a batch and a state, and gives a `Loss`."""
 
     rnn: Layer  # the stack that the report looks into
 
@@ -38,7 +38,7 @@ class Committee(TaskNetwork):
 
 
 def recurrent(options: ResolvedOptions, input_size: int) -> Layer:
-    """The stack that the options describe."""
+    """Returns the stack that the options describe."""
     sizes = input_size, options.hidden, options.layers
     dropout = options.dropout if options.layers > 1 else 0.0
     bidirectional, merge = bool(options.bidirectional), options.merge or "concat"
@@ -71,7 +71,7 @@ def run_layer(
     lengths: Tensor | None = None,
     bptt: int | None = None,
 ) -> tuple[Tensor, Tree]:
-    """In training, the gradient is cut every `bptt` steps."""
+    """Runs the stack. In training, the gradient is cut every `bptt` steps."""
     if lengths is not None:
         lengths = lengths.cpu()  # on a GPU that costs a wait, and lets cuDNN run the batch
     if bptt and layer.training:
@@ -80,7 +80,7 @@ def run_layer(
 
 
 def last_state(layer: Layer, y: Tensor, lengths: Tensor | None = None) -> Tensor:
-    """[N, output_size]: the output at each direction's last step."""
+    """Returns [N, output_size]: the output at each direction's last step."""
     ends = y[-1]
     if lengths is not None:
         ends = y.gather(0, (lengths - 1).clamp(min=0)[None, :, None].expand(1, -1, y.shape[-1]))[0]
@@ -93,7 +93,8 @@ def last_state(layer: Layer, y: Tensor, lengths: Tensor | None = None) -> Tensor
 
 
 def locked_dropout(x: Tensor, p: float, training: bool) -> Tensor:
-    """Dropout on [T, N, D] with one mask for all steps, which is also T times cheaper to draw."""
+    """Applies dropout on [T, N, D] with one mask for all steps, which is also T times cheaper to
+    draw."""
     return x * F.dropout(x.new_ones(1, *x.shape[1:]), p) if training and p else x
 
 
@@ -101,12 +102,12 @@ class Head(nn.Linear):
     """The last layer of a network, which knows its loss."""
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Summed over the batch."""
+        """Returns the loss, summed over the batch."""
         raise NotImplementedError
 
 
 class TokenHead(nn.Module):
-    """From a state to a distribution over tokens. If `tied`, the embedding is its matrix."""
+    """Maps a state to a distribution over tokens. If `tied`, the embedding is its matrix."""
 
     def __init__(self, width: int, embedding: nn.Embedding, tied: bool, counts: list[int]) -> None:
         super().__init__()
@@ -119,11 +120,11 @@ class TokenHead(nn.Module):
         self.bias = nn.Parameter((frequencies / frequencies.sum()).log())
 
     def forward(self, y: Tensor) -> Tensor:
-        """The logits."""
+        """Returns the logits."""
         return F.linear(*self._operands(y), self.bias)
 
     def loss(self, y: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
-        """The summed cross-entropy of [M, width] states, never holding all their logits."""
+        """Returns the summed cross-entropy of [M, width] states, never holding all their logits."""
         return cross_entropy(*self._operands(y), self.bias, targets, smoothing)
 
     def _operands(self, y: Tensor) -> tuple[Tensor, Tensor]:

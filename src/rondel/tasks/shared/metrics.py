@@ -30,7 +30,7 @@ def _scores(hits: int, true: int, predicted: int) -> dict[str, float]:
 
 
 def label_scores(true: Sequence[str], predicted: Sequence[str]) -> LabelScores:
-    """Over every class that is true or predicted."""
+    """Returns the scores over every class that is true or predicted."""
     pairs = Counter(zip(true, predicted, strict=True))
     trues, guesses = Counter(true), Counter(predicted)
     classes = sorted(trues | guesses)
@@ -43,7 +43,7 @@ def label_scores(true: Sequence[str], predicted: Sequence[str]) -> LabelScores:
 
 
 def confusion(true: Sequence[str], predicted: Sequence[str]) -> list[list[int]]:
-    """A row for each true class, in the order of `per_class`."""
+    """Returns the confusion matrix, with a row for each true class, in the order of `per_class`."""
     places = {name: i for i, name in enumerate(sorted({*true, *predicted}))}
     rows = [[0] * len(places) for _ in places]
     for (a, b), count in Counter(zip(true, predicted, strict=True)).items():
@@ -51,30 +51,31 @@ def confusion(true: Sequence[str], predicted: Sequence[str]) -> list[list[int]]:
     return rows
 
 
-def label_figures(true: Sequence[str], predicted: Sequence[str]) -> dict[str, object]:
-    """For `eval`. Only the confusion matrix grows with the square of the classes."""
+def label_metrics(true: Sequence[str], predicted: Sequence[str]) -> dict[str, object]:
+    """Returns the metrics for `eval`. Only the confusion matrix grows with the square of the
+    classes."""
     return {**label_scores(true, predicted), "confusion": confusion(true, predicted)}
 
 
 def _span_counts(
     true: Sequence[Tags], predicted: Sequence[Tags], scheme: Scheme
 ) -> list[Counter[str]]:
-    """By type: those that are right, the true ones and the predicted ones."""
+    """Counts by type the spans that are right, the true ones and the predicted ones."""
     trues, guesses = (
         {(i, span) for i, tags in enumerate(side) for span in scheme.spans(tags)}
         for side in (true, predicted)
     )
-    return [Counter(span.type for _, span in own) for own in (trues & guesses, trues, guesses)]
+    return [Counter(span.type for _, span in spans) for spans in (trues & guesses, trues, guesses)]
 
 
 def span_f1(true: Sequence[Tags], predicted: Sequence[Tags], scheme: Scheme) -> float:
     return _f1(*(counts.total() for counts in _span_counts(true, predicted, scheme)))
 
 
-def span_figures(
+def span_metrics(
     true: Sequence[Tags], predicted: Sequence[Tags], scheme: Scheme
 ) -> dict[str, object]:
-    """For `eval`."""
+    """Returns the metrics of spans, for `eval`."""
     hits, trues, guesses = _span_counts(true, predicted, scheme)
     return {
         "span_f1": _f1(hits.total(), trues.total(), guesses.total()),

@@ -1,4 +1,4 @@
-"""Numeric labels, one or several: their scales, the layer that predicts them, and their figures."""
+"""Numeric labels, one or several: their scales, the layer that predicts them, and their metrics."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,7 +27,8 @@ class LabelScales:
 
 
 def fit_scales(values: Floats, reading: Reading) -> LabelScales:
-    """Of [examples, labels], with NaN for missing. Refuses a label that never varies."""
+    """Fits the scales of [examples, labels], with NaN for missing. Refuses a label that never
+    varies."""
     names = each(reading.choices.get("label"))
     for place, column in enumerate(values.T):
         if not np.fmin.reduce(column, initial=np.inf) < np.fmax.reduce(column, initial=-np.inf):
@@ -51,13 +52,13 @@ class Quantities:
 
     def check_columns(self, reading: Reading) -> None:
         """Other data may call its labels otherwise, but must have them in the model's order."""
-        given = each(reading.choices.get("label")) or self.names
+        columns = each(reading.choices.get("label")) or self.names
         places = {key(name): place for place, name in enumerate(self.names)}
-        moved = any(places.get(key(name), place) != place for place, name in enumerate(given))
-        if len(given) != len(self) or (moved and given != self.names):
+        moved = any(places.get(key(name), place) != place for place, name in enumerate(columns))
+        if len(columns) != len(self) or (moved and columns != self.names):
             raise RondelError(
                 f"--label: the model predicts {counted(len(self), 'label')} in the order "
-                f"{', '.join(self.names)}, and was given {', '.join(given)}"
+                f"{', '.join(self.names)}, and was given {', '.join(columns)}"
             )
 
     def standardised(self, values: Floats) -> Floats:
@@ -67,17 +68,17 @@ class Quantities:
         return rounded(outputs.double().numpy() * self.scales + self.means, self.scales)
 
     def columns(self, values: Floats) -> dict[str, Sequence[object]]:
-        """What `predict` adds to a table."""
+        """Returns what `predict` adds to a table."""
         if len(self) == 1:
             return {"prediction": values[:, 0].tolist()}
         pairs = zip(self.names, values.T, strict=True)
         return {f"prediction_{name}": column.tolist() for name, column in pairs}
 
     def answers(self, values: Floats) -> list[object]:
-        """For each row a number, or a list of them."""
+        """Returns, for each row a number, or a list of them."""
         return (values[:, 0] if len(self) == 1 else values).tolist()
 
-    def validation_figures(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
+    def validation_metrics(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
         """Means over the labels that are there."""
         present = ~targets.isnan()
         errors, counts = (outputs - targets).where(present, 0), present.sum(0).numpy()
@@ -88,30 +89,33 @@ class Quantities:
         sizes = errors.abs().sum(0).double().numpy()[seen] / counts[seen]
         return {"loss": float(squares.mean()), "mae": float((sizes * self.scales[seen]).mean())}
 
-    def figures(self, true: Floats, predicted: Floats) -> dict[str, object]:
-        """The means over the labels, and each one's own figures."""
+    def metrics(self, true: Floats, predicted: Floats) -> dict[str, object]:
+        """Returns the means over the labels, and each one's own metrics."""
         by_label = {
-            name: number_scores(own[present], guessed[present])
-            for name, own, guessed in zip(self.names, true.T, predicted.T, strict=True)
-            if (present := ~np.isnan(own)).any()
+            name: number_scores(actual[present], guessed[present])
+            for name, actual, guessed in zip(self.names, true.T, predicted.T, strict=True)
+            if (present := ~np.isnan(actual)).any()
         }
         scores = list(by_label.values())
-        means = {name: float(np.mean([own[name] for own in scores])) for name in scores[0]}
+        means = {
+            name: float(np.mean([label_scores[name] for label_scores in scores]))
+            for name in scores[0]
+        }
         return {**means, "by_label": by_label}
 
-    def figures_of_mean(self, true: Floats) -> dict[str, object]:
-        return {"method": "mean", **self.figures(true, np.broadcast_to(self.means, true.shape))}
+    def metrics_of_mean(self, true: Floats) -> dict[str, object]:
+        return {"method": "mean", **self.metrics(true, np.broadcast_to(self.means, true.shape))}
 
 
 class NumberHead(Head):
     """Predicts the standardised labels."""
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Summed over the examples, of the mean over the labels. A missing one adds nothing."""
+        """Sums over the examples the mean over the labels. A missing one adds nothing."""
         errors = (outputs - targets).where(~targets.isnan(), 0)
         return errors.square().sum() / self.out_features
 
 
 def as_line(answer: object) -> str:
-    """Several numbers have commas between them, as in a typed frame."""
+    """Formats an answer. Several numbers have commas between them, as in a typed frame."""
     return ",".join(map(str, answer)) if isinstance(answer, list) else str(answer)

@@ -25,12 +25,12 @@ class FrameOptions(ResolvedOptions):
     bptt: int
 
     def within(self, frames: int) -> "FrameOptions":
-        """With no more rows in a batch than so many frames have windows."""
+        """Returns the options with no more rows in a batch than so many frames have windows."""
         return self.but(batch_size=max(1, min(self.batch_size, frames // self.bptt)))
 
 
 class Window(NamedTuple):
-    """Each is [T, N, ...]."""
+    """A window of frames, each part of which is [T, N, ...]."""
 
     x: Tensor
     resets: Tensor
@@ -51,7 +51,7 @@ class FrameNetwork(TaskNetwork):
         return self.head(locked_dropout(y, self.dropout, self.training)), state
 
     def of_window(self, window: Window, state: Tree) -> tuple[Tensor, Tree]:
-        """The outputs, and the state to carry on. A reverse direction has no past."""
+        """Returns the outputs, and the state to carry on. A reverse direction has no past."""
         if window.past:
             with torch.no_grad():
                 for x, resets in zip(
@@ -62,17 +62,17 @@ class FrameNetwork(TaskNetwork):
         return outputs, None if self.rnn.bidirectional else state
 
     def of_recordings(self, frames: Ragged) -> Iterator[tuple[int, Tensor]]:
-        """Each recording's place and its outputs, in any order."""
+        """Yields each recording's place and its outputs, in any order."""
         for rows in buckets(frames.lengths, 64):
             x, lengths = frames.pad(rows)
             if len(rows) > 1 or self.rnn.bidirectional:
-                found = self.outputs(x.to(self.head.weight.device), lengths=lengths)[0].cpu()
+                outputs = self.outputs(x.to(self.head.weight.device), lengths=lengths)[0].cpu()
             else:
-                found = torch.cat(list(self._in_turn(x.split(_MOST_STEPS))))
-            yield from ((row, found[: lengths[i], i]) for i, row in enumerate(rows.tolist()))
+                outputs = torch.cat(list(self._in_turn(x.split(_MOST_STEPS))))
+            yield from ((row, outputs[: lengths[i], i]) for i, row in enumerate(rows.tolist()))
 
     def of_lines(self, lines: Iterable[str], scaling: Scaling) -> Iterator[Tensor]:
-        """A line is the recording's next frame. Gives [1, outputs] for each."""
+        """Yields [1, outputs] for each line, which is the recording's next frame."""
         if self.rnn.bidirectional:
             raise RondelError("a bidirectional model needs the whole recording; give it a file")
         frames = (torch.from_numpy(scaling.apply(parse_frame(scaling, line))) for line in lines)
@@ -85,7 +85,8 @@ class FrameNetwork(TaskNetwork):
             yield outputs.cpu()
 
     def graph(self, scaling: Scaling, output: str, last: Callable[[Tensor], Tensor]) -> Graph:
-        """Over whole recordings. `last` turns the network's outputs into the graph's."""
+        """Returns the graph over whole recordings. `last` turns the network's outputs into the
+        graph's."""
 
         def compute(x: Tensor, lengths: Tensor) -> list[Tensor]:
             return [last(self.outputs(scaled(x, scaling), lengths=lengths)[0])]
@@ -102,7 +103,7 @@ def ring_epoch(
     random: np.random.Generator,
     past: int = 0,
 ) -> Epoch:
-    """All recordings in a ring, with a reset between each two, cut at a random place.
+    """Returns all recordings in a ring, with a reset between each two, cut at a random place.
 
     Each row first reads the `past` frames before its cut, which settle its state.
     """
@@ -116,10 +117,10 @@ def ring_epoch(
 
     def window(steps: Tensor) -> Window:
         here = ring[steps]
-        found = Window(x[here], resets[here], labels[here])
+        current = Window(x[here], resets[here], labels[here])
         if not to_settle:
-            return found
+            return current
         before = ring[(steps[0] + torch.arange(-to_settle.pop(), 0)[:, None]) % len(ring)]
-        return found._replace(past=(x[before], resets[before]))
+        return current._replace(past=(x[before], resets[before]))
 
     return Epoch.along(window, [torch.arange(len(ring))], options.batch_size, options.bptt)

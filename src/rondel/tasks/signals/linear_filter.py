@@ -19,9 +19,9 @@ _CHUNK = 2048
 
 
 class LinearFilter(nn.Module):
-    """Its taps are the latest frames one by one, then means over stretches that double in length.
-    Before a recording's start each input is at its mean. What many recordings share at their
-    start, such as warming up from cold, is a sum of decays."""
+    """A linear baseline. Its taps are the latest frames one by one, then means over stretches that
+    double in length. Before a recording's start each input is at its mean. What many recordings
+    share at their start, such as warming up from cold, is a sum of decays."""
 
     weight: Tensor  # [decays + taps × inputs, labels]
     bias: Tensor
@@ -34,11 +34,11 @@ class LinearFilter(nn.Module):
         self.register_buffer("bias", torch.zeros(labels))
 
     def fit(self, frames: Ragged, targets: Floats) -> None:
-        """`targets` are [frames, labels], with NaN for missing."""
+        """Fits the filter. `targets` are [frames, labels], with NaN for missing."""
         history, present = _History(frames, self._edges), ~np.isnan(targets)
         alike: dict[bytes, list[int]] = {}  # labels that are missing in the same frames
-        for label, own in enumerate(present.T):
-            alike.setdefault(own.tobytes(), []).append(label)
+        for label, known in enumerate(present.T):
+            alike.setdefault(known.tobytes(), []).append(label)
         for labels in alike.values():
             steps = np.flatnonzero(present[:, labels[0]])
             steps = np.sort(np.random.default_rng(0).permutation(steps)[:_FITTED])
@@ -50,18 +50,21 @@ class LinearFilter(nn.Module):
             self.bias[labels] = torch.from_numpy(y_mean - x_mean @ weight).float()
 
     def forward(self, frames: Ragged, steps: Integers) -> Tensor:
-        """[steps, labels], at these places among all the frames."""
+        """Returns [steps, labels], at these places among all the frames."""
         weight, bias = self.weight.cpu().double(), self.bias.cpu().double()
         used = np.flatnonzero(weight[len(_DECAYS) :].any(1).numpy())
         taps = int(used.max(initial=0)) // self._inputs + 1
         history = _History(frames, self._edges[: taps + 1])
         weight = weight[: len(_DECAYS) + taps * self._inputs]
         chunks = np.array_split(steps, len(steps) // _CHUNK + 1)
-        return torch.cat([torch.from_numpy(history.terms(own)) @ weight + bias for own in chunks])
+        return torch.cat(
+            [torch.from_numpy(history.terms(chunk)) @ weight + bias for chunk in chunks]
+        )
 
 
 def _edges(inputs: int) -> Integers:
-    """A tap is the mean over the lags from one edge up to the next. Stored weights rest on them."""
+    """Returns the taps' edges. A tap is the mean over the lags from one edge up to the next. Stored
+    weights rest on them."""
     edges = list(range(min(max(_TERMS // inputs, 1), _MOST_FRAMES) + 1))
     while edges[-1] < _REACH and len(edges) * inputs <= 2 * _TERMS:
         edges.append(2 * edges[-1])
@@ -75,7 +78,7 @@ class _History:
         np.cumsum(frames.values[:-1], 0, np.float64, self._sums[1:])
 
     def terms(self, steps: Integers) -> Floats:
-        """[steps, decays + taps × inputs]"""
+        """Returns [steps, decays + taps × inputs]."""
         sums = self._sums[np.maximum(steps[:, None] + 1 - self._edges, self._starts[steps, None])]
         means = (sums[:, :-1] - sums[:, 1:]) / np.diff(self._edges)[:, None]
         decays = np.exp((self._starts[steps] - steps)[:, None] / _DECAYS)
@@ -83,17 +86,18 @@ class _History:
 
 
 def _best_weights(x: Floats, y: Floats, inputs: int) -> Floats:
-    """With the length and the ridge that do best on the last fifth, when fitted to the rest."""
+    """Fits with the length and the ridge that do best on the last fifth, when fitted to the
+    rest."""
     cut, terms = len(x) * 4 // 5, x.shape[1]
     early, late = (
         (x[part].T @ x[part], x[part].T @ y[part]) for part in (slice(cut), slice(cut, None))
     )
 
     def solved(gram: Floats, moments: Floats, size: int, ridge: float) -> Floats:
-        found = np.zeros_like(moments)
+        solution = np.zeros_like(moments)
         damped = gram[:size, :size] + ridge * len(x) * np.eye(size)
-        found[:size] = np.linalg.solve(damped, moments[:size])
-        return found
+        solution[:size] = np.linalg.solve(damped, moments[:size])
+        return solution
 
     def late_error(choice: tuple[int, float]) -> float:
         weight = solved(*early, *choice)

@@ -16,7 +16,7 @@ _SETTLING_SHARE, _MOST_SETTLING = 0.1, 256  # of a recording, and in frames
 _LEAST_WEIGHT = 0.05
 
 
-class Network(FrameNetwork):
+class SignalNetwork(FrameNetwork):
     head: NumberHead
 
     def __init__(self, options: FrameOptions, scaling: Scaling, labels: int) -> None:
@@ -49,8 +49,9 @@ class Network(FrameNetwork):
 
 
 def settling_weights(lengths: Integers) -> Floats32:
-    """For each frame of these recordings. The first weigh little: they rest on a past that the
-    network has not seen, and their errors can be many times those of all the others."""
+    """Returns a weight for each frame of these recordings. The first weigh little: they rest on a
+    past that the network has not seen, and their errors can be many times those of all the
+    others."""
     ages = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
     settling = np.repeat(np.minimum(_SETTLING_SHARE * lengths, _MOST_SETTLING), lengths)
     return (((ages + 1) / settling) ** 2).clip(_LEAST_WEIGHT, 1).astype(np.float32)

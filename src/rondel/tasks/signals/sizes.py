@@ -17,7 +17,8 @@ _FEWEST_STEPS, _MOST_STEPS, _MOST_EPOCHS = 2000, 10_000, 1500
 
 
 def settle_options(data: Signals, options: Options) -> FrameOptions:
-    """No dropout and no noise: they would cap the precision on a clean system."""
+    """Resolves the options, with no dropout and no noise: they would cap the precision on a clean
+    system."""
     labelled = int((~np.isnan(data.label_values())).any(1).sum())
     window = options.bptt or _window(data)
     defaults = {
@@ -40,8 +41,9 @@ def default_epochs(options: FrameOptions, frames: int, inputs: int) -> int:
 
 
 def _window(data: Signals) -> int:
-    """About as long as the slowest label takes to move by its standard deviation. With a much
-    shorter one the gradient misses what drives the label, and training never settles."""
+    """Returns a window about as long as the slowest label takes to move by its standard deviation.
+    With a much shorter one the gradient misses what drives the label, and training never
+    settles."""
     longest = max(map(len, data.labels))
     if data.size < 16 * _WINDOWS[0]:
         return _WINDOWS[0] // 2
@@ -50,7 +52,7 @@ def _window(data: Signals) -> int:
     for window in _WINDOWS[:-1]:
         if window >= longest or data.size < 2 * window * _FEWEST_WINDOWS:
             return window
-        moves = np.concatenate([own[window:] - own[:-window] for own in filled])
+        moves = np.concatenate([values[window:] - values[:-window] for values in filled])
         if (np.nansum(moves**2, 0) >= variances * (~np.isnan(moves)).sum(0)).all():
             return window
     return _WINDOWS[-1]
@@ -59,7 +61,7 @@ def _window(data: Signals) -> int:
 def _interpolated(labels: Floats) -> Floats:
     """Straight lines stand in for missing labels, where a recording has any."""
     filled, steps = labels.copy(), np.arange(len(labels))
-    for own in filled.T:
-        if (present := ~np.isnan(own)).any():
-            own[:] = np.interp(steps, steps[present], own[present])
+    for column in filled.T:
+        if (present := ~np.isnan(column)).any():
+            column[:] = np.interp(steps, steps[present], column[present])
     return filled

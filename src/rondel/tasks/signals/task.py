@@ -24,7 +24,7 @@ from rondel.tasks.shared.encoders import encode_frames
 from rondel.tasks.shared.graph import Graph, in_units
 from rondel.tasks.shared.quantities import LabelScales, Quantities, as_line, fit_scales
 from rondel.tasks.shared.recordings import FrameOptions, ring_epoch
-from rondel.tasks.signals.network import Network, settling_weights
+from rondel.tasks.signals.network import SignalNetwork, settling_weights
 from rondel.tasks.signals.sizes import default_epochs, settle_options
 from rondel.tasks.signals.split import split_signals
 from rondel.tasks.splitting.frame_hashes import sampled_hashes
@@ -57,12 +57,12 @@ class RegressFrames(Task[Signals, Recordings, SignalMetadata]):
     splitting = SplitRule(_split, lambda data: sampled_hashes(data)[1], repeated_frames)
     plots = True
     options: FrameOptions
-    network: Network
+    network: SignalNetwork
 
     def __init__(self, config: ModelConfig[SignalMetadata]) -> None:
         super().__init__(config)
         self.quantities = Quantities(self.facts, self.options)
-        self.network = Network(self.options, self.facts.scaling, len(self.quantities))
+        self.network = SignalNetwork(self.options, self.facts.scaling, len(self.quantities))
         self.stepwise = not self.options.bidirectional
 
     def known(self) -> Known:
@@ -96,7 +96,7 @@ class RegressFrames(Task[Signals, Recordings, SignalMetadata]):
         return Recordings(frames, Ragged(targets, frames.lengths))
 
     def _frames(self, inputs: Sequence[object], features: list[str] | None = None) -> Ragged:
-        if any(isinstance(given, str) for given in inputs):
+        if any(isinstance(example, str) for example in inputs):
             raise RondelError("this model reads frames of numbers, not texts")
         return encode_frames(self.facts.scaling, inputs, features)
 
@@ -111,17 +111,17 @@ class RegressFrames(Task[Signals, Recordings, SignalMetadata]):
         return default_epochs(self.options, frames, self.facts.scaling.width)
 
     def _outputs(self, frames: Ragged) -> Tensor:
-        """[frames, labels], standardised."""
-        found = torch.empty(len(frames.values) - 1, len(self.quantities))
+        """Returns [frames, labels], standardised."""
+        joined = torch.empty(len(frames.values) - 1, len(self.quantities))
         for row, outputs in self.network.of_recordings(frames):
-            found[frames.starts[row] :][: len(outputs)] = outputs
-        return found
+            joined[frames.starts[row] :][: len(outputs)] = outputs
+        return joined
 
     def validate(self, examples: Recordings) -> Validation:
         outputs, both = self._outputs(examples.frames), torch.from_numpy(examples.targets.values)
         targets, roots = both[:-1, :-1], both[:-1, -1:].sqrt()
-        weighted = self.quantities.validation_figures(outputs * roots, targets * roots)
-        plain = self.quantities.validation_figures(outputs, targets)
+        weighted = self.quantities.validation_metrics(outputs * roots, targets * roots)
+        plain = self.quantities.validation_metrics(outputs, targets)
         return Validation(plain | {"loss": weighted["loss"]})
 
     def evaluate(self, data: Signals) -> Metrics:
@@ -129,14 +129,14 @@ class RegressFrames(Task[Signals, Recordings, SignalMetadata]):
         steps = np.flatnonzero(~np.isnan(true).all(1))
         predicted, true = labels.in_units(self._outputs(frames)[steps]), true[steps]
         filtered = labels.in_units(self.network.baseline(frames, steps))
-        return labels.figures(true, predicted) | {
+        return labels.metrics(true, predicted) | {
             "examples": len(true),
-            "baseline": {"method": "linear filter", **labels.figures(true, filtered)},
-            "mean": labels.figures_of_mean(true),
+            "baseline": {"method": "linear filter", **labels.metrics(true, filtered)},
+            "mean": labels.metrics_of_mean(true),
         }
 
     def _values(self, frames: Ragged) -> list[Floats]:
-        """[T, labels] for each recording."""
+        """Returns [T, labels] for each recording."""
         values = self.quantities.in_units(self._outputs(frames))
         return np.split(values, frames.starts[1:]) if len(frames) else []
 

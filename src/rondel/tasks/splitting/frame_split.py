@@ -79,7 +79,7 @@ class FrameSplitter(Generic[Data]):
 
     @property
     def has_many(self) -> bool:
-        """Whether there are enough recordings to hold out whole ones."""
+        """Tells whether there are enough recordings to hold out whole ones."""
         return len(self.unseen) >= MANY and bool(self._new_recordings())
 
     def share(self, of_all: float) -> float:

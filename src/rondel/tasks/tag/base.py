@@ -30,7 +30,7 @@ from rondel.tasks.shared.labels import (
     selection_error,
     summed_loss,
 )
-from rondel.tasks.shared.metrics import label_figures, label_scores, span_f1, span_figures
+from rondel.tasks.shared.metrics import label_metrics, label_scores, span_f1, span_metrics
 from rondel.tasks.tag.crf import Crf
 from rondel.tasks.tag.decoding import Tagging, penalties, viterbi
 from rondel.tasks.tag.entities import entity_table
@@ -77,11 +77,12 @@ class Tag(Task[Tagged[Input], Encoded, Metadata]):
 
     @abc.abstractmethod
     def log_probabilities(self, examples: Encoded) -> Iterator[tuple[int, Tensor]]:
-        """Each sequence's place and its [T, classes], in any order; before the CRF, if any."""
+        """Returns each sequence's place and its [T, classes], in any order; before the CRF, if
+        any."""
 
     @abc.abstractmethod
     def usual_tags(self, examples: Encoded) -> list[int]:
-        """The baseline's, for all steps."""
+        """Returns the baseline's tags for all steps."""
 
     def known(self) -> Known:
         return Known(classes=self.classes.names, tag_field=self.facts.tag_field)
@@ -128,9 +129,9 @@ class Tag(Task[Tagged[Input], Encoded, Metadata]):
         return Ragged(numbers, list(map(len, labels)))
 
     def validate(self, examples: Encoded) -> Validation:
-        found = self.tagged(examples, scored=True)
-        true, guessed = self._scored_steps(examples.labels, found.tags)
-        loss = mean_loss(found.summed_loss, integers(examples.targets.values[:-1]))
+        tagging = self.tagged(examples, scored=True)
+        true, guessed = self._scored_steps(examples.labels, tagging.tags)
+        loss = mean_loss(tagging.summed_loss, integers(examples.targets.values[:-1]))
         if self.scheme.marks_spans:
             name, score = "span_f1", span_f1(true, guessed, self.scheme)
         else:
@@ -138,8 +139,8 @@ class Tag(Task[Tagged[Input], Encoded, Metadata]):
         return Validation({"loss": loss, name: score, "error": selection_error(score, loss)})
 
     def evaluate(self, data: Tagged[Input], train: Tagged[Input] | None = None) -> Metrics:
-        """In the file's scheme, whichever the model learnt. With `train`, the baseline knows the
-        words of single sentences too."""
+        """Scores in the file's scheme, whichever the model learnt. With `train`, the baseline knows
+        the words of single sentences too."""
         examples, theirs = self.encode(data), self.scheme.of_file(data.labels)
         # Another scheme may spell a known type in a way that training never needed.
         types = {
@@ -155,17 +156,17 @@ class Tag(Task[Tagged[Input], Encoded, Metadata]):
         )
         self.classes.warn_of_unseen(dataclasses.replace(data, labels=labels))
 
-        def figures(predicted: Iterable[Tags]) -> Metrics:
+        def metrics(predicted: Iterable[Tags]) -> Metrics:
             converted = [self.scheme.converted(tags, theirs) for tags in predicted]
             true, guessed = self._scored_steps(data.labels, converted)
-            found = label_figures(_labels(true), _labels(guessed))
-            return found | (span_figures(true, guessed, theirs) if theirs.marks_spans else {})
+            scores = label_metrics(_labels(true), _labels(guessed))
+            return scores | (span_metrics(true, guessed, theirs) if theirs.marks_spans else {})
 
         usual: Iterator[str] = (self.classes.names[n] for n in self.usual_tags(examples))
         if train:
             usual = self._most_frequent_tags(data, train)
-        baseline = figures([[next(usual) for _ in tags] for tags in data.labels])
-        return figures(self.tagged(examples).tags) | {
+        baseline = metrics([[next(usual) for _ in tags] for tags in data.labels])
+        return metrics(self.tagged(examples).tags) | {
             "examples": data.size,
             "baseline": {"method": "most frequent tag", **baseline},
         }
@@ -181,16 +182,16 @@ class Tag(Task[Tagged[Input], Encoded, Metadata]):
     def predict(self, data: Tagged[Input]) -> Predictions:
         if self.options.spans:
             return self.tabulate(data.table.columns[0].cells)
-        found, theirs = self.tagged(self.encode(data)), self.scheme.of_file(data.labels)
-        answers = [_labels([self.scheme.converted(tags, theirs)]) for tags in found.tags]
+        tagging, theirs = self.tagged(self.encode(data)), self.scheme.of_file(data.labels)
+        answers = [_labels([self.scheme.converted(tags, theirs)]) for tags in tagging.tags]
         if data.as_cell:
-            least = [min(chances, default=1.0) for chances in found.probabilities]
+            least = [min(chances, default=1.0) for chances in tagging.probabilities]
             return beside(
                 data.table, {"prediction": list(map(data.as_cell, answers)), "probability": least}
             )
         back = np.argsort(np.concatenate(data.places))  # from the sequences' order to the file's
         tags = np.array(_flat(answers), object)[back].tolist()
-        chances = np.array(_flat(found.probabilities))[back].tolist()
+        chances = np.array(_flat(tagging.probabilities))[back].tolist()
         table = beside(data.table, {"prediction": tags, "probability": chances})
         return table._replace(text=data.with_tags(tags) if data.with_tags else None)
 
@@ -229,7 +230,7 @@ class Tag(Task[Tagged[Input], Encoded, Metadata]):
     def _decoded(
         self, sequences: Iterator[tuple[int, Tensor]]
     ) -> Iterator[tuple[int, Tensor, list[int]]]:
-        """Each sequence's place, its final log probabilities, and its tags."""
+        """Yields each sequence's place, its final log probabilities, and its tags."""
         if self.crf:
             yield from self.crf.decoded(sequences)
             return
@@ -241,7 +242,8 @@ class Tag(Task[Tagged[Input], Encoded, Metadata]):
     def _scored_steps(
         self, labels: Sequence[Tags], predicted: Sequence[Tags]
     ) -> tuple[list[Tags], list[Tags]]:
-        """The labels, and the predictions where there is one; both as training spelt them."""
+        """Returns the labels, and the predictions where there is one; both as training spelt
+        them."""
         if not any(map(any, labels)):
             raise RondelError(
                 "none of the steps to be scored has a label; add labels, or give another --valid"

@@ -45,14 +45,14 @@ class Crf(Growing):
         self.transitions[places[:, None], places] = old.transitions
 
     def loss(self, scores: Tensor, targets: Tensor, lengths: Tensor) -> Tensor:
-        """The summed -log probability of the labels. An ignored step may have any tag."""
+        """Returns the summed -log probability of the labels. An ignored step may have any tag."""
         scores, targets, lengths = scores.cpu().double(), targets.cpu(), lengths.cpu()
         transitions, live = self._barred(), live_steps(lengths, len(scores))
         ignored = targets == IGNORED
-        own = targets[..., None] == torch.arange(scores.shape[-1])
-        scores = scores - own * self._margins
+        is_target = targets[..., None] == torch.arange(scores.shape[-1])
+        scores = scores - is_target * self._margins
         if (ignored & live).any():
-            fitting = scores.where(own | ignored[..., None], -math.inf)
+            fitting = scores.where(is_target | ignored[..., None], -math.inf)
             labelled = _LogSum.apply(fitting, transitions, lengths)
         else:
             labelled = _path_scores(scores, transitions, targets, live)
@@ -61,12 +61,12 @@ class Crf(Growing):
     def decoded(
         self, sentences: Iterator[tuple[int, Tensor]]
     ) -> Iterator[tuple[int, Tensor, list[int]]]:
-        """From each one's place and scores, to its place, log marginals and best path."""
+        """Maps each one's place and scores to its place, log marginals and best path."""
         while taken := list(itertools.islice(sentences, _AT_ONCE)):
             sizes = np.array([len(scores) for _, scores in taken])
             for rows in buckets(sizes, max(_AT_ONCE * 400 // self.transitions.numel(), 8)):
-                places, own = zip(*(taken[row] for row in rows), strict=True)
-                scores = F.pad(pad_sequence(list(own)), (0, 0, 0, 0, 0, 1))  # never no step
+                places, unpadded = zip(*(taken[row] for row in rows), strict=True)
+                scores = F.pad(pad_sequence(list(unpadded)), (0, 0, 0, 0, 0, 1))  # never no step
                 lengths = integers(sizes[rows])
                 logs = self.marginals(scores, lengths).clamp(min=1e-300).log()
                 paths = self.best_paths(scores, lengths).T.tolist()
@@ -75,11 +75,11 @@ class Crf(Growing):
 
     @torch.no_grad()
     def marginals(self, scores: Tensor, lengths: Tensor) -> Tensor:
-        """Each tag's probability at each step, over all paths."""
+        """Returns each tag's probability at each step, over all paths."""
         return _sums(scores.double(), self._barred(), lengths).marginals
 
     def logits(self, scores: Tensor, lengths: Tensor) -> Tensor:
-        """The log marginals, up to a constant for each step, in operators that ONNX has."""
+        """Returns the log marginals, up to a constant for each step, in operators that ONNX has."""
         if not torch.compiler.is_exporting():
             return self.marginals(scores.cpu(), lengths.cpu()).log().clamp(min=-1e4).to(scores)
         transitions = self._barred().float()
@@ -89,7 +89,7 @@ class Crf(Growing):
         return (before + scores + after).where(live, 0)
 
     def best_paths(self, scores: Tensor, lengths: Tensor) -> Tensor:
-        """[T, N]: the likeliest tags that are well formed."""
+        """Returns [T, N]: the likeliest tags that are well formed."""
         transitions = self.transitions.cpu().double() + self._penalties
         into = transitions[:-1, :-1].T.contiguous()
         best, pointers = transitions[-1, :-1] + scores[0], []
@@ -110,12 +110,13 @@ class Crf(Growing):
 
 
 def _arriving(scores: Tensor, live: Tensor, transitions: Tensor) -> Tensor:
-    """At each step, the log sum over the paths that lead to each tag. It becomes a Scan."""
+    """Returns, at each step, the log sum over the paths that lead to each tag. It becomes a
+    Scan."""
     inner = transitions[:-1, :-1].clone()
 
-    def step(here: Tensor, given: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        own, running = given
-        following = ((here + own).log_softmax(-1)[..., None] + inner).logsumexp(1)
+    def step(here: Tensor, pair: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        step_scores, running = pair
+        following = ((here + step_scores).log_softmax(-1)[..., None] + inner).logsumexp(1)
         return following.where(running, here), here.clone()
 
     first = torch.zeros_like(scores[0]) + transitions[-1, :-1]
@@ -136,7 +137,7 @@ class _Sums(NamedTuple):
 
 
 def _sums(scores: Tensor, transitions: Tensor, lengths: Tensor) -> _Sums:
-    """The forward-backward algorithm on probabilities, rescaled at each step. Both directions
+    """Runs the forward-backward algorithm on probabilities, rescaled at each step. Both directions
     share one loop, in which the second reads each row from its own end."""
     steps, rows = torch.arange(len(scores))[:, None], torch.arange(len(lengths))
     live, mirrored = (steps < lengths)[..., None], (lengths - 1 - steps).clamp(min=0)
@@ -149,8 +150,8 @@ def _sums(scores: Tensor, transitions: Tensor, lengths: Tensor) -> _Sums:
     )
     arriving = torch.empty_like(both)  # at a step, before its own weights
     arriving[0] = torch.stack([factors[-1:, :-1], factors[:-1, -1:].T])
-    for here, own, following in zip(arriving[:-1], both[:-1], arriving[1:], strict=True):
-        leaving = here * own
+    for here, step_scores, following in zip(arriving[:-1], both[:-1], arriving[1:], strict=True):
+        leaving = here * step_scores
         torch.bmm(leaving.div_(leaving.sum(-1, keepdim=True)), matrices, out=following)
 
     forward, backward = arriving[:, 0] * weights, arriving[:, 1][mirrored, rows]

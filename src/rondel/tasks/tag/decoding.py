@@ -9,7 +9,7 @@ from rondel.data.text.spans import Scheme
 
 
 class Tagging(NamedTuple):
-    """For each sequence."""
+    """The tags and probabilities of each sequence."""
 
     tags: list[list[str]]
     probabilities: list[list[float]]
@@ -17,7 +17,7 @@ class Tagging(NamedTuple):
 
 
 def penalties(names: list[str], scheme: Scheme) -> Floats32:
-    """From each tag to each, with the sequence's edge as one more: 0, or prohibitive."""
+    """Returns, from each tag to each, with the sequence's edge as one more: 0, or prohibitive."""
     roles, types = np.array([scheme.mark(name) for name in [*names, None]]).T
     before, after = roles[:, None], roles[None, :]
     open_before, inside_after = np.isin(before, ["B", "I"]), np.isin(after, ["I", "E"])
@@ -36,7 +36,7 @@ def penalties(names: list[str], scheme: Scheme) -> Floats32:
 
 
 def viterbi(logs: Floats32, penalties: Floats32) -> list[int]:
-    """The likeliest tags that are well formed."""
+    """Returns the likeliest tags that are well formed."""
     path = logs.argmax(-1).tolist()
     if not penalties[[-1, *path], [*path, -1]].any():
         return path

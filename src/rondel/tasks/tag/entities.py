@@ -31,7 +31,7 @@ def entity_table(
     scheme: Scheme,
     tagged: Callable[[list[list[str]]], Tagging],
 ) -> Predictions:
-    found: list[Entity] = []
+    entities: list[Entity] = []
     sentences = _sentences(texts, first_row, splitter)
     while taken := list(itertools.islice(sentences, _AT_ONCE)):
         answers = tagged([[token.text for token in tokens] for _, _, tokens in taken])
@@ -40,12 +40,16 @@ def entity_table(
         ):
             reached = 0  # two entities may share a character of several parts
             for first, after, kind in scheme.spans(tags):
-                own = [t for t in tokens[first:after] if t.text.strip() and t.start >= reached]
-                if own:
-                    start, reached, least = own[0].start, own[-1].end, min(chances[first:after])
-                    found.append(Entity(row, start, reached, text[start:reached], kind, least))
+                inside = [t for t in tokens[first:after] if t.text.strip() and t.start >= reached]
+                if inside:
+                    start, reached, least = (
+                        inside[0].start,
+                        inside[-1].end,
+                        min(chances[first:after]),
+                    )
+                    entities.append(Entity(row, start, reached, text[start:reached], kind, least))
     types = {"row": "int64", "start": "int64", "end": "int64", "probability": "float64"}
-    return Predictions(pd.DataFrame(found, columns=Entity._fields, dtype=object).astype(types))
+    return Predictions(pd.DataFrame(entities, columns=Entity._fields, dtype=object).astype(types))
 
 
 def _sentences(

@@ -41,7 +41,7 @@ class FrameMetadata(TagMetadata):
     scaling: Scaling
 
 
-class Network(FrameNetwork):
+class FrameTagNetwork(FrameNetwork):
     head: ClassHead
 
     def __init__(self, options: FrameOptions, facts: FrameMetadata) -> None:
@@ -77,11 +77,11 @@ class TagFrames(Tag[Floats, Recordings, FrameMetadata]):
     metadata_type, options_type = FrameMetadata, FrameOptions
     splitting = SplitRule(_split, lambda data: sampled_hashes(data)[1], repeated_frames)
     options: FrameOptions
-    network: Network
+    network: FrameTagNetwork
 
     def __init__(self, config: ModelConfig[FrameMetadata]) -> None:
         super().__init__(config)
-        self.network = Network(self.options, self.facts)
+        self.network = FrameTagNetwork(self.options, self.facts)
         self.stepwise = not self.options.bidirectional
 
     def known(self) -> Known:
@@ -105,7 +105,7 @@ class TagFrames(Tag[Floats, Recordings, FrameMetadata]):
             "weight_decay": 0.1 if large else 1.0,  # a short recording is soon learnt by heart
             "class_weights": counted.skewed,
         }
-        settled = FrameOptions.of(with_defaults(options, **defaults))
+        resolved = FrameOptions.of(with_defaults(options, **defaults))
         facts = FrameMetadata(
             counted.classes,
             counted.counts,
@@ -113,12 +113,12 @@ class TagFrames(Tag[Floats, Recordings, FrameMetadata]):
             scaling,
             scheme=detect(data.labels, bare_types=False),
         )
-        return ModelConfig("tag", settled.within(data.size), facts)
+        return ModelConfig("tag", resolved.within(data.size), facts)
 
     def examples(
         self, inputs: Sequence[object], labels: Sequence[Tags], features: list[str] | None
     ) -> Recordings:
-        if any(isinstance(given, str) for given in inputs):
+        if any(isinstance(example, str) for example in inputs):
             raise RondelError("this model tags frames of numbers, not texts")
         frames = encode_frames(self.facts.scaling, inputs, features)
         return Recordings(labels, frames, self.targets(labels))

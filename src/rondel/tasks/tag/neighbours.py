@@ -1,4 +1,4 @@
-"""Traits of a token that rest on the text around it: for characters their pairs, and for words
+"""Features of a token that rest on the text around it: for characters their pairs, and for words
 what a capital letter is worth there."""
 
 import functools
@@ -15,8 +15,8 @@ from rondel.store.vocabulary import Vocabulary, normal
 Tokens = Sequence[str]
 Vocabularies = Mapping[str, Vocabulary]
 
-_MOST = 40_000  # of a trait's values
-_LOWER = "lower_case"  # no trait, but the words that training wrote so
+_MOST = 40_000  # of a feature's values
+_LOWER = "lower_case"  # no feature, but the words that training wrote so
 
 
 def _joined(before: int, after: int, tokens: Tokens, known: Vocabularies) -> list[str]:
@@ -47,8 +47,8 @@ def _capitals(tokens: Tokens, known: Vocabularies) -> list[str]:
 
 
 _OF_CHARACTERS = {"pair_before": (1, 0), "pair_after": (0, 1), "trio": (1, 1)}
-_TRAITS: dict[str, Callable[[Tokens, Vocabularies], list[str]]] = {
-    **{trait: functools.partial(_joined, *reach) for trait, reach in _OF_CHARACTERS.items()},
+_FEATURES: dict[str, Callable[[Tokens, Vocabularies], list[str]]] = {
+    **{feature: functools.partial(_joined, *reach) for feature, reach in _OF_CHARACTERS.items()},
     "familiarity": _familiarity,
     "capitals": _capitals,
 }
@@ -57,40 +57,43 @@ _TRAITS: dict[str, Callable[[Tokens, Vocabularies], list[str]]] = {
 def fit_neighbours(
     sentences: Sequence[Tokens], tokens: Vocabulary, scheme: Scheme
 ) -> dict[str, Vocabulary]:
-    found: dict[str, Vocabulary] = {}
-    traits = list(_OF_CHARACTERS) if are_characters(tokens) else []
-    if scheme.marks_spans and not traits:
-        found[_LOWER] = Vocabulary.fit_shared(_LOWER, sentences, _lower_case_words, _MOST)
-        traits = ["familiarity", "capitals"]
-    return found | {trait: _fit(sentences, trait, found) for trait in traits}
+    fitted: dict[str, Vocabulary] = {}
+    features = list(_OF_CHARACTERS) if are_characters(tokens) else []
+    if scheme.marks_spans and not features:
+        fitted[_LOWER] = Vocabulary.fit_shared(_LOWER, sentences, _lower_case_words, _MOST)
+        features = ["familiarity", "capitals"]
+    return fitted | {feature: _fit(sentences, feature, fitted) for feature in features}
 
 
 def further_neighbours(sentences: Sequence[Tokens], known: Vocabularies) -> dict[str, Vocabulary]:
-    """For a parent's traits. Its lower-case words stay, as a trait's values rest on them."""
-    return {trait: _fit(sentences, trait, known) for trait in neighbour_traits(known)}
+    """Fits the values of a base model's features. Its lower-case words stay, as a feature's values
+    rest on them."""
+    return {feature: _fit(sentences, feature, known) for feature in neighbour_features(known)}
 
 
 def _lower_case_words(tokens: Tokens) -> list[str]:
     return [word for word in tokens if word.islower()]
 
 
-def _fit(sentences: Sequence[Tokens], trait: str, known: Vocabularies) -> Vocabulary:
-    return Vocabulary.fit_shared(trait, sentences, lambda row: _TRAITS[trait](row, known), _MOST)
+def _fit(sentences: Sequence[Tokens], feature: str, known: Vocabularies) -> Vocabulary:
+    return Vocabulary.fit_shared(
+        feature, sentences, lambda row: _FEATURES[feature](row, known), _MOST
+    )
 
 
-def neighbour_traits(known: Vocabularies) -> list[str]:
+def neighbour_features(known: Vocabularies) -> list[str]:
     if "familiarity" in known and _LOWER not in known:
         raise FormatError(f"no {_LOWER!r}")
-    return [trait for trait in _TRAITS if trait in known]
+    return [feature for feature in _FEATURES if feature in known]
 
 
 def encode_neighbours(sentences: Sequence[Tokens], known: Vocabularies) -> NDArray[np.int64]:
-    """[all tokens, traits]."""
-    traits = neighbour_traits(known)
-    forms = [list(map(normal, tokens)) for tokens in sentences] if traits else []
-    columns = [known[trait].encode(_values(forms, trait, known)) for trait in traits]
-    return np.array(columns, np.int64).reshape(len(traits), sum(map(len, sentences))).T
+    """Returns [all tokens, features]."""
+    features = neighbour_features(known)
+    forms = [list(map(normal, tokens)) for tokens in sentences] if features else []
+    columns = [known[feature].encode(_values(forms, feature, known)) for feature in features]
+    return np.array(columns, np.int64).reshape(len(features), sum(map(len, sentences))).T
 
 
-def _values(sentences: Sequence[Tokens], trait: str, known: Vocabularies) -> list[str]:
-    return [value for tokens in sentences for value in _TRAITS[trait](tokens, known)]
+def _values(sentences: Sequence[Tokens], feature: str, known: Vocabularies) -> list[str]:
+    return [value for tokens in sentences for value in _FEATURES[feature](tokens, known)]

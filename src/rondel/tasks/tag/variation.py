@@ -32,24 +32,24 @@ class Variation:
                 self._names[kind].append(words[start:end])
 
     def drawn(self, random: np.random.Generator) -> tuple[list[list[str]], list[Tags]]:
-        """An epoch's sentences, and their tags."""
+        """Returns an epoch's sentences, and their tags."""
         pairs = [self._varied(row, random) for row in range(len(self._spans))]
         return [words for words, _ in pairs], [tags for _, tags in pairs]
 
     def _varied(self, row: int, random: np.random.Generator) -> tuple[list[str], Tags]:
-        given, tags, spans = self._sentences[row], self._labels[row], self._spans[row]
+        original, tags, spans = self._sentences[row], self._labels[row], self._spans[row]
         if not all(tags):  # an entity may go on where there is no label
-            return given, tags
+            return original, tags
         words, moved, reached = list[str](), [], 0
         for start, end, kind in spans:
-            name, others = given[start:end], self._names[kind]
+            name, others = original[start:end], self._names[kind]
             if random.random() < _EXCHANGED:
                 name = others[random.integers(len(others))]
-            words += given[reached:start]
+            words += original[reached:start]
             moved.append(Span(len(words), len(words) + len(name), kind))
             words += [self._renamed(word, random) for word in name]
             reached = end
-        words += given[reached:]
+        words += original[reached:]
         if random.random() < _LOWERED:
             words = [word.lower() for word in words]
         return words, self._scheme.tags(moved, len(words))

@@ -22,8 +22,8 @@ from rondel.store.vocabulary import Vocabulary, normal
 from rondel.tasks.shared.batches import Ragged, buckets, integers, live_steps
 from rondel.tasks.shared.defaults import with_defaults
 from rondel.tasks.shared.encoders import (
+    FeatureEmbedding,
     FrozenEmbedding,
-    TraitEmbedding,
     add_vector_words,
     vector_options,
     word_file,
@@ -38,7 +38,7 @@ from rondel.tasks.tag.design import has_crf, word_defaults
 from rondel.tasks.tag.neighbours import (
     encode_neighbours,
     fit_neighbours,
-    neighbour_traits,
+    neighbour_features,
 )
 from rondel.training.job import Epoch, Loss
 
@@ -60,16 +60,17 @@ class WordOptions(ResolvedOptions):
 
 
 class Batch(NamedTuple):
-    """Each distinct word of the batch is encoded once. Other neighbours make it another."""
+    """Some sentences. Each distinct word of the batch is encoded once. Other neighbours make it
+    another."""
 
-    traits: Tensor  # [distinct, traits], and then any pretrained pieces
-    letters: Tensor  # [longest, distinct, traits]
+    traits: Tensor  # as the graph names it: [distinct, features], then any pretrained pieces
+    letters: Tensor  # [longest, distinct, features]
     letter_counts: Tensor
     words: Tensor  # [T, N], among the distinct ones
     lengths: Tensor
 
 
-class Network(TaskNetwork):
+class WordNetwork(TaskNetwork):
     usual: Tensor
 
     def __init__(
@@ -77,13 +78,13 @@ class Network(TaskNetwork):
     ) -> None:
         super().__init__()
         self.dropout, self.bptt = options.dropout, options.bptt
-        traits = _only(known, [*_WORD, *neighbour_traits(known)])
+        features = _only(known, [*_WORD, *neighbour_features(known)])
         table = table_in(known)
         damped = bool(table) and not are_characters(known["word"])
-        self.embedding = TraitEmbedding(traits, options.embedding, options.dropout / 3, damped)
+        self.embedding = FeatureEmbedding(features, options.embedding, options.dropout / 3, damped)
         self.pretrained = FrozenEmbedding(table, length=8) if table else None
         width, units = min(options.embedding, 48), min(options.hidden, 64)
-        self.letters = TraitEmbedding(_only(known, _LETTER), width, 0.02)
+        self.letters = FeatureEmbedding(_only(known, _LETTER), width, 0.02)
         plain = ResolvedOptions(
             cell=options.cell,
             cell_class=options.cell_class,
@@ -92,15 +93,17 @@ class Network(TaskNetwork):
             bidirectional=True,
         )
         self.speller = recurrent(plain, width)
-        given = self.pretrained.size if self.pretrained else 0
-        self.rnn = recurrent(options, options.embedding + given + self.speller.output_size)
+        pretrained_size = self.pretrained.size if self.pretrained else 0
+        self.rnn = recurrent(
+            options, options.embedding + pretrained_size + self.speller.output_size
+        )
         self.head = ClassHead(self.rnn.output_size, facts.counts, options.class_weights)
         self.crf = Crf(facts, facts.scheme, bool(options.class_weights)) if facts.crf else None
         # The baseline: each word's most frequent tag.
         self.register_buffer("usual", torch.zeros(len(known["word"]), dtype=torch.int64))
 
     def outputs(self, batch: Batch) -> Tensor:
-        """The logits of each word's tag, for a graph."""
+        """Returns the logits of each word's tag, for a graph."""
         scores = self.scores(batch)
         return self.crf.logits(scores, batch.lengths) if self.crf else scores
 
@@ -108,11 +111,11 @@ class Network(TaskNetwork):
         letters = locked_dropout(3 * self.letters(batch.letters), self.dropout / 2, self.training)
         y, _ = run_layer(self.speller, letters, lengths=batch.letter_counts)
         spelt = last_state(self.speller, y, batch.letter_counts)
-        traits = batch.traits
+        features = batch.traits
         if self.pretrained:
-            spelt = torch.cat([spelt, self.pretrained(traits[:, -PIECES:])], -1)
-            traits = traits[:, :-PIECES]
-        x = torch.cat([self.embedding(traits[batch.words]), F.embedding(batch.words, spelt)], -1)
+            spelt = torch.cat([spelt, self.pretrained(features[:, -PIECES:])], -1)
+            features = features[:, :-PIECES]
+        x = torch.cat([self.embedding(features[batch.words]), F.embedding(batch.words, spelt)], -1)
         x = locked_dropout(x, self.dropout, self.training)
         y, _ = run_layer(self.rnn, x, lengths=batch.lengths, bptt=self.bptt)
         return self.head(locked_dropout(y, self.dropout, self.training))
@@ -130,26 +133,26 @@ class Network(TaskNetwork):
 class Sentences(NamedTuple):
     labels: Sequence[Tags]
     words: Ragged  # among the distinct ones
-    traits: Tensor
+    features: Tensor
     letters: Ragged
-    neighbours: Ragged  # further traits, for each step
+    neighbours: Ragged  # further features, for each step
     targets: Ragged
 
     def batch(self, rows: Integers) -> Batch:
         words, lengths = self.words.pad(rows)
         steps = torch.cat([words[..., None], self.neighbours.pad(rows)[0]], -1).flatten(0, 1)
         distinct, places = np.unique(steps.numpy(), axis=0, return_inverse=True)
-        traits = torch.cat([self.traits[distinct[:, 0]], integers(distinct[:, 1:])], 1)
+        features = torch.cat([self.features[distinct[:, 0]], integers(distinct[:, 1:])], 1)
         letters = self.letters.pad(distinct[:, 0])
-        return Batch(traits, *letters, integers(places).view_as(words), lengths)
+        return Batch(features, *letters, integers(places).view_as(words), lengths)
 
     def labelled(self, rows: Integers) -> tuple[Batch, Tensor]:
         targets, lengths = self.targets.pad(rows)
         return self.batch(rows), targets.where(live_steps(lengths, len(targets)), IGNORED)
 
     def word_numbers(self) -> Integers:
-        """Of all steps, in the vocabulary of words."""
-        return self.traits[:, 0].numpy()[self.words.values[:-1].astype(np.int64)]
+        """Returns each step's number in the vocabulary of words."""
+        return self.features[:, 0].numpy()[self.words.values[:-1].astype(np.int64)]
 
 
 def _hashes(data: Tagged[Words]) -> Hashes:
@@ -172,11 +175,11 @@ class TagWords(Tag[Words, Sentences, TagMetadata]):
     metadata_type, options_type = TagMetadata, WordOptions
     splitting = SplitRule(_split, _hashes)
     options: WordOptions
-    network: Network
+    network: WordNetwork
 
     def __init__(self, config: ModelConfig[TagMetadata]) -> None:
         super().__init__(config)
-        self.network = Network(self.options, self.facts, config.vocabularies)
+        self.network = WordNetwork(self.options, self.facts, config.vocabularies)
 
     @classmethod
     def design(cls, data: Tagged[Words], options: Options) -> ModelConfig[TagMetadata]:
@@ -186,7 +189,7 @@ class TagWords(Tag[Words, Sentences, TagMetadata]):
         vocabularies |= fit_neighbours(sentences, vocabularies["word"], scheme)
         add_vector_words(options, vocabularies)
         defaults = word_defaults(data, counted, scheme)
-        settled = with_defaults(options, **defaults | vector_options(options, True))
+        resolved = with_defaults(options, **defaults | vector_options(options, True))
         facts = TagMetadata(
             counted.classes,
             counted.counts,
@@ -195,7 +198,7 @@ class TagWords(Tag[Words, Sentences, TagMetadata]):
             tag_field=data.tag_field,
             crf=has_crf(counted, scheme),
         )
-        return ModelConfig("tag", settled, facts, vocabularies)
+        return ModelConfig("tag", resolved, facts, vocabularies)
 
     def initialise(self, train: Tagged[Words], valid: Tagged[Words]) -> None:
         words = self.config.vocabularies["word"]
@@ -221,23 +224,29 @@ class TagWords(Tag[Words, Sentences, TagMetadata]):
         distinct = {"": 0}
         sentences = list(map(_words, inputs))
         words = Ragged.of(
-            [[distinct.setdefault(word, len(distinct)) for word in own] for own in sentences]
+            [
+                [distinct.setdefault(word, len(distinct)) for word in sentence]
+                for sentence in sentences
+            ]
         )
         forms, known = list(map(normal, distinct)), self.config.vocabularies
         spelt = list(map(_letters, forms))
         letters = Ragged(encode_traits(spelt, _only(known, _LETTER)), list(map(len, spelt)))
-        traits = integers(encode_traits([forms], _only(known, _WORD)))
+        word_features = integers(encode_traits([forms], _only(known, _WORD)))
         around = encode_neighbours(sentences, known)
         if table := table_in(known):
             between = "" if are_characters(known["word"]) else " "
-            texts = [Located.joining([normal(t) or " " for t in own], between) for own in sentences]
+            texts = [
+                Located.joining([normal(t) or " " for t in sentence], between)
+                for sentence in sentences
+            ]
             around = np.hstack([around, encode_pieces(table, texts)])
         neighbours = Ragged(around, words.lengths)
-        return Sentences(labels, words, traits, letters, neighbours, self.targets(labels))
+        return Sentences(labels, words, word_features, letters, neighbours, self.targets(labels))
 
     def epoch(self, examples: Sentences, random: np.random.Generator) -> Epoch:
-        found = buckets(examples.words.lengths, self.options.batch_size, random)
-        return Epoch.of(examples.labelled, found)
+        batches = buckets(examples.words.lengths, self.options.batch_size, random)
+        return Epoch.of(examples.labelled, batches)
 
     def default_epochs(self, examples: Sentences) -> float:
         return 30
@@ -275,12 +284,12 @@ def fit_words(sentences: list[Words]) -> dict[str, Vocabulary]:
     return known | {RARE_WORDS: fit_rare_words(sentences, known["word"])}
 
 
-def _only(known: Mapping[str, Vocabulary], traits: Sequence[str]) -> dict[str, Vocabulary]:
-    return {trait: known[trait] for trait in traits}
+def _only(known: Mapping[str, Vocabulary], features: Sequence[str]) -> dict[str, Vocabulary]:
+    return {feature: known[feature] for feature in features}
 
 
-def _words(given: object) -> Words:
-    words = given.split() if isinstance(given, str) else given
+def _words(sentence: object) -> Words:
+    words = sentence.split() if isinstance(sentence, str) else sentence
     if not isinstance(words, Iterable) or not all(isinstance(word, str) for word in words):
         raise RondelError("this model tags words: expected texts, or lists of words")
     return list(words)
