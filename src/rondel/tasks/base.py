@@ -1,9 +1,10 @@
 """What every task supplies. The loop, saving and the commands are shared.
 
 A new task subclasses `Task`, and has an entry in `rondel.task_list`. It builds a network, names a
-`SplitRule`, and writes the six abstract methods; the others have defaults. Two things are
-optional, and have a table of their own: growing its vocabularies under `--from`, in
-`tasks.fine_tuning.tuners`, and a sample for the report, in `diagnostics.task_samples`.
+`SplitRule`, and writes the six abstract methods; the others have defaults. Three things are
+optional, and are looked up by the task's class: growing its vocabularies under `--from`, in
+`tasks.fine_tuning.tuners`; a sample for the report, in `diagnostics.task_samples`; and ONNX export,
+in `tasks.graphs`.
 """
 
 import abc
@@ -13,7 +14,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
 
 import numpy as np
-from torch import Tensor
 
 from rondel.data import readers
 from rondel.data.reading import Known
@@ -21,7 +21,6 @@ from rondel.data.tables.source import Source
 from rondel.errors import RondelError
 from rondel.options import Options, ResolvedOptions
 from rondel.store.config import ModelConfig
-from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.layers import TaskNetwork
 from rondel.tasks.splitting.holdout import SplitRule
 from rondel.training.job import Epoch, Job, Validation
@@ -47,7 +46,6 @@ class Task(abc.ABC, Generic[Data, Encoded, Metadata]):
     rowwise: ClassVar[bool] = False  # whether a row's prediction rests on that row alone
     plots: ClassVar[bool] = False  # whether its predictions have panels to draw
     learns_held_out: bool = False  # whether `finish` refits on the examples that were held out
-    stepwise: bool = False  # whether its graph is the stream's step, and not `graph`
     splitting: SplitRule[Data]
     network: TaskNetwork
 
@@ -130,16 +128,6 @@ class Task(abc.ABC, Generic[Data, Encoded, Metadata]):
     def reply(self, lines: Iterable[str]) -> Iterator[str]:
         """Yields one line for each line, as soon as it comes."""
         return (str(self.answer([line])[0]) for line in lines)
-
-    # Export
-
-    def graph(self) -> Graph:
-        """Returns the network as `to_onnx` writes it."""
-        raise RondelError(f"a {self.config.task} model cannot be exported")
-
-    def graph_inputs(self, texts: Sequence[object]) -> dict[str, Tensor]:
-        """Returns what stands for these texts in that graph."""
-        raise RondelError("only models that classify, score or tag texts need their inputs made")
 
 
 AnyTask = Task[Any, Any, Any]

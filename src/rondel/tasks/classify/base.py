@@ -7,7 +7,6 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor
 
 from rondel.arrays import Floats, Hashes, Integers
@@ -25,7 +24,6 @@ from rondel.tasks.classify.network import InputMetadata, PoolingNetwork, Pooling
 from rondel.tasks.shared import encoders
 from rondel.tasks.shared.batches import Ragged, buckets
 from rondel.tasks.shared.encoders import TextEncoder
-from rondel.tasks.shared.graph import ROWS, STEPS, Graph, example_frames, full_lengths, scaled
 from rondel.tasks.shared.layers import Head
 from rondel.tasks.shared.quantities import as_line
 from rondel.tasks.splitting.holdout import Holdout, array_bytes, hashes_of, text_bytes
@@ -165,26 +163,6 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Metadata]):
         if not (isinstance(line, str) and (scaling := self.facts.scaling)):
             return line
         return [encoders.parse_frame(scaling, frame) for frame in line.split(";")]
-
-    def graph_of_outputs(self) -> Graph:
-        """Returns the graph of the network's bare outputs."""
-        scaling = self.facts.scaling
-        if scaling:
-            x = example_frames(scaling)
-        else:
-            x = torch.zeros(STEPS, ROWS, self.inputs(["a"]).values.shape[1], dtype=torch.int64)
-
-        def compute(x: Tensor, lengths: Tensor) -> list[Tensor]:
-            return [self.network.outputs(scaled(x, scaling) if scaling else x, lengths)]
-
-        inputs = {"input": (x, "time batch _"), "lengths": full_lengths()}
-        return Graph(compute, inputs, ["outputs"], {"features": scaling and scaling.features})
-
-    def graph_inputs(self, texts: Sequence[object]) -> dict[str, Tensor]:
-        if self.facts.scaling:
-            return super().graph_inputs(texts)
-        x, lengths = self.inputs(texts).pad(np.arange(len(texts)))
-        return {"input": x, "lengths": lengths}
 
 
 def drawn_by(weights: Floats | None, count: int, random: np.random.Generator) -> Integers:

@@ -16,7 +16,6 @@ from rondel.tasks.classify.base import Encoded, ManyToOne, Outputs, example_hash
 from rondel.tasks.classify.design import design_inputs
 from rondel.tasks.classify.network import InputMetadata
 from rondel.tasks.shared.batches import Ragged, integers
-from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.labels import (
     ClassCounts,
     Classes,
@@ -122,15 +121,6 @@ class ChoosingClass(ManyToOne[str, Metadata]):
             "examples": len(true),
             "baseline": {"method": "majority class", **baseline},
         }
-
-    def graph(self) -> Graph:
-        bare = self.graph_of_outputs()
-        return Graph(
-            lambda *inputs: [bare.compute(*inputs)[0].softmax(-1)],
-            bare.inputs,
-            ["probabilities"],
-            {"labels": self.classes.names, **bare.about},
-        )
 
 
 class Classify(ChoosingClass[ClassifyMetadata]):

@@ -27,7 +27,6 @@ from rondel.tasks.classify.design import design_inputs
 from rondel.tasks.classify.network import InputMetadata, PoolingNetwork, WholeReader
 from rondel.tasks.classify.thresholds import UNKNOWN, Decision, fit_decision, summed_entropy
 from rondel.tasks.shared.batches import Ragged
-from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.labels import (
     IGNORED,
     ClassCounts,
@@ -241,20 +240,6 @@ class ChoosingSet(ManyToOne[LabelSet, Metadata]):
             "examples": len(true),
             "baseline": {"method": "commonest label", **baseline},
         }
-
-    def graph(self) -> Graph:
-        bare, decision = self.graph_of_outputs(), self.decision
-        about = {
-            "labels": self.classes.names,
-            "thresholds": decision.thresholds.tolist(),
-            "at_least_one": self.facts.at_least_one,
-        }
-        return Graph(
-            lambda *inputs: [decision.probabilities(bare.compute(*inputs)[0])],
-            bare.inputs,
-            ["probabilities"],
-            {**about, **bare.about},
-        )
 
 
 class ClassifySets(ChoosingSet[SetMetadata]):

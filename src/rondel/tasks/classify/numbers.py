@@ -16,7 +16,6 @@ from rondel.tasks.classify.base import Encoded, ManyToOne, Outputs, example_hash
 from rondel.tasks.classify.design import design_inputs
 from rondel.tasks.classify.network import InputMetadata
 from rondel.tasks.shared.batches import Ragged
-from rondel.tasks.shared.graph import Graph, in_units
 from rondel.tasks.shared.quantities import LabelScales, NumberHead, Quantities, fit_scales
 from rondel.tasks.splitting.holdout import Holdout, SplitRule
 from rondel.training.job import Validation
@@ -85,14 +84,3 @@ class Regress(ManyToOne[Quantity, RegressMetadata]):
             "examples": len(true),
             "baseline": self.quantities.metrics_of_mean(true),
         }
-
-    def graph(self) -> Graph:
-        """Returns the graph. One label gives [batch], and several [batch, labels]."""
-        bare, labels = self.graph_of_outputs(), self.quantities
-
-        def compute(*inputs: Tensor) -> list[Tensor]:
-            values = in_units(bare.compute(*inputs)[0], labels.means, labels.scales)
-            return [values[:, 0] if len(labels) == 1 else values]
-
-        named = {"labels": labels.names} if len(labels) > 1 else {}
-        return Graph(compute, bare.inputs, ["prediction"], {**named, **bare.about})

@@ -32,7 +32,6 @@ from rondel.tasks.classify.linear_path import (
 from rondel.tasks.classify.network import InputMetadata, WholeReader
 from rondel.tasks.classify.thresholds import summed_entropy
 from rondel.tasks.shared.batches import Ragged
-from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.labels import ClassCounts, KeepingHead
 from rondel.training.job import Job, Validation
 
@@ -84,7 +83,7 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
     def add_linear_path(self, train: Examples[Input, Label], known: Integers | None = None) -> None:
         """Gives the network a linear path for the `known` n-grams and those of the texts, unless
         that would be too much work."""
-        texts, classes = self._read_by_path(train.inputs), self._classes
+        texts, classes = self.read_by_path(train.inputs), self._classes
         characters, keys = sum(map(len, texts)), np.empty(0, np.int64)
         if characters <= min(_MOST_CHARACTERS, _MOST_WORK // classes) and classes <= _MOST_CLASSES:
             self._training_ngrams = TextNgrams(texts)
@@ -123,13 +122,13 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
         self.linear = LinearPath(ngrams, self._head.out_features, sets) if ngrams else None
         network.add_module("linear", self.linear)
 
-    def _read_by_path(self, texts: Sequence[object]) -> list[str]:
+    def read_by_path(self, texts: Sequence[object]) -> list[str]:
         return [str(text)[: _CHARACTERS_A_TOKEN * (self.options.max_length or 0)] for text in texts]
 
     def inputs(self, inputs: Sequence[object], features: list[str] | None = None) -> Ragged:
-        return Texts(super().inputs(inputs, features), self._read_by_path(inputs))
+        return Texts(super().inputs(inputs, features), self.read_by_path(inputs))
 
-    def _widened(self, logits: Tensor) -> Tensor:
+    def widened(self, logits: Tensor) -> Tensor:
         """Returns a logit for each class. The first of two classes has the logit 0."""
         return F.pad(logits, (self._classes - logits.shape[-1], 0))
 
@@ -139,8 +138,8 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
             return
         ngrams, shares = self.linear.numbers(TextNgrams(sequences.texts)), self.linear.shares.cpu()
         for rows, logits in super().outputs(sequences):
-            linear = self._widened(self.linear.logits(ngrams.take(rows)))
-            yield rows, _blend(shares, torch.stack([logits, linear]))
+            linear = self.widened(self.linear.logits(ngrams.take(rows)))
+            yield rows, blended(shares, torch.stack([logits, linear]))
 
     # Training
 
@@ -151,8 +150,8 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
         usual = linear.shares.to("cpu", copy=True) if self.config.parent else usual
         path, valid = self._fit(linear, train), as_weighed(valid)
         held_out = self.encode(valid)
-        answers = self._widened(
-            path.logits(path.numbers(TextNgrams(self._read_by_path(valid.inputs))))
+        answers = self.widened(
+            path.logits(path.numbers(TextNgrams(self.read_by_path(valid.inputs))))
         )
         return job_for(
             self, self.encode(train), lambda: self._validate_blend(held_out, answers, usual)
@@ -164,7 +163,7 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
         The n-grams of single texts take part in the fit, and are dropped after it: they absorb
         what is peculiar to a text, which makes the other weights better.
         """
-        ngrams = self._training_ngrams or TextNgrams(self._read_by_path(train.inputs))
+        ngrams = self._training_ngrams or TextNgrams(self.read_by_path(train.inputs))
         self._training_ngrams, targets = None, self.targets(train.labels)
         known = linear.keys[1:].cpu().numpy() if self.config.parent else None
         keys, news = ngrams.commonest(self._classes, known), None
@@ -179,10 +178,10 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
         drawn = drawn_by(train.weights, times * len(targets), np.random.default_rng(0))
         rows = torch.from_numpy(drawn)
         if self._head.keeping and self._head.keeping.held.any():
-            self._head.base_logits = self._widened(linear.logits(linear.numbers(ngrams)))[rows]
+            self._head.base_logits = self.widened(linear.logits(linear.numbers(ngrams)))[rows]
 
         def loss(logits: Tensor) -> Tensor:
-            return self._head.loss(self._widened(logits[rows]), targets[rows]) / times
+            return self._head.loss(self.widened(logits[rows]), targets[rows]) / times
 
         whole.fit(numbers, self.marks(targets), loss, news)
         if self.facts.rare_ngrams:  # a resumed run, whose own path is about to be loaded
@@ -203,7 +202,7 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
         # Other shares would move the logits of the classes that are held.
         holding = self._head.base_logits is not None
         shares = usual if holding else fitted_shares(paths.nan_to_num(), loss, usual)
-        blend = np.arange(len(examples.targets)), _blend(shares, paths)
+        blend = np.arange(len(examples.targets)), blended(shares, paths)
         metrics, calibration, _ = self.validation_of(examples, [blend])
         return Validation(
             metrics | {"error": metrics["loss"]}, {**calibration, "linear.shares": shares}
@@ -232,35 +231,8 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
                 all_logits[rows] = logits
         return all_logits
 
-    # Export. A text's n-grams fill further columns of `input`, step after step.
 
-    def graph_of_outputs(self) -> Graph:
-        bare, linear = super().graph_of_outputs(), self.linear
-        if not linear:
-            return bare
-        tokens = bare.inputs["input"][0]
-        width = tokens.shape[2]
-
-        def compute(x: Tensor, lengths: Tensor) -> list[Tensor]:
-            ngrams = x[..., width:].transpose(0, 1).flatten(1)
-            paths = [bare.compute(x[..., :width], lengths)[0], self._widened(linear(ngrams))]
-            return [_blend(linear.shares, torch.stack(paths))]
-
-        inputs = bare.inputs | {"input": (F.pad(tokens, (0, 7)), "time batch columns")}
-        return bare._replace(compute=compute, inputs=inputs)
-
-    def graph_inputs(self, texts: Sequence[object]) -> dict[str, Tensor]:
-        tensors = super().graph_inputs(texts)
-        if not self.linear:
-            return tensors
-        tokens = tensors["input"]
-        numbers = self.linear.numbers(TextNgrams(self._read_by_path(texts)))
-        ngrams, _ = numbers.pad(np.arange(len(texts)))
-        ngrams = F.pad(ngrams.T, (0, -len(ngrams) % len(tokens))).unflatten(1, (len(tokens), -1))
-        return tensors | {"input": torch.cat([tokens, ngrams.transpose(0, 1)], 2)}
-
-
-def _blend(shares: Tensor, paths: Tensor) -> Tensor:
+def blended(shares: Tensor, paths: Tensor) -> Tensor:
     return (shares[:, None, None] * paths).sum(0)
 
 

@@ -1,16 +1,20 @@
 """A forecast for ONNX, from raw values to bounds in the data's units."""
 
+import dataclasses
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rondel.data.readers.series import SeriesSet
 from rondel.store.scaling import moments
-from rondel.tasks.forecast import dates
-from rondel.tasks.forecast.design import ForecastMetadata, ForecastOptions
+from rondel.tasks.forecast import dates, pieces
+from rondel.tasks.forecast.design import ForecastMetadata, ForecastOptions, Input, input_names
 from rondel.tasks.forecast.forecasts import FLAT_SPREAD
 from rondel.tasks.forecast.network import Forecaster
-from rondel.tasks.forecast.windows import MOST_SIZE, Inputs
+from rondel.tasks.forecast.task import Forecast
+from rondel.tasks.forecast.windows import MOST_SIZE, Inputs, Windows
 from rondel.tasks.shared.graph import ROWS, STEPS, Graph, dtype_for, standardised
 
 
@@ -123,3 +127,27 @@ def _standardised(x: Tensor, facts: ForecastMetadata, first: int) -> Tensor:
     return standardised(
         x, [column.mean for column in columns], [column.scale for column in columns]
     )
+
+
+def forecast_inputs(task: Forecast, data: SeriesSet) -> dict[str, Tensor]:
+    """Returns the inputs of the graph, with a row for each series and target."""
+    ahead = pieces.to_forecast(data, task.tails(), task.options)
+    pieces.check_future(data, ahead, task.options.horizon)
+    raw = dataclasses.replace(task.facts, inputs=[Input()] * len(input_names(task.options)))
+    windows = Windows(data, ahead, task.options, raw, ahead=True)
+    batch = windows.take(np.arange(len(windows)))
+    past = np.concatenate([batch.past[..., None], batch.features], -1)
+    arrays = {"past": past, "known": batch.known, "calendar": batch.calendar}
+    # A series without a recent value has no window, but keeps its row, as in `predict`.
+    targets = len(task.options.target)
+    rows, count = windows.pieces * targets + windows.targets, len(ahead) * targets
+    inputs = {"target": torch.arange(count) % targets}
+    for name, array in arrays.items():
+        if array.shape[2]:
+            dtype = torch.float32 if name == "calendar" else input_dtype(task.facts)
+            inputs[name] = torch.full((count, *array.shape[1:]), torch.nan, dtype=dtype)
+            inputs[name][rows] = torch.tensor(array, dtype=dtype)
+    if floors_differ(task.options, task.facts):
+        floored = [task.facts.statistics.get(name, task.facts).floored for name in windows.names]
+        inputs["floored"] = torch.tensor(floored).flatten()
+    return inputs

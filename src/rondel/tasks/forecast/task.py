@@ -1,6 +1,5 @@
 """Forecasting: the next `horizon` values of each target, with intervals."""
 
-import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterator
@@ -24,7 +23,6 @@ from rondel.tasks.forecast.anchored import AnchoredNetwork
 from rondel.tasks.forecast.design import (
     ForecastMetadata,
     ForecastOptions,
-    Input,
     SeriesStatistics,
     Tail,
     design,
@@ -39,12 +37,10 @@ from rondel.tasks.forecast.forecasts import (
     joined,
     rows_at_once,
 )
-from rondel.tasks.forecast.graph import floors_differ, forecast_graph, input_dtype
 from rondel.tasks.forecast.heuristics import lag_errors
 from rondel.tasks.forecast.network import EnsembleNetwork, Forecaster
 from rondel.tasks.forecast.scoring import Backtest
 from rondel.tasks.forecast.windows import Piece, Windows
-from rondel.tasks.shared.graph import Graph
 from rondel.tasks.splitting.holdout import Holdout, SplitRule
 from rondel.training.job import Epoch, Job, Validation
 
@@ -255,33 +251,6 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
             windows, self._forecasts(windows, np.arange(len(windows))), self.options
         )
         return forecast_rows(_as_set(data, ahead), bands, self.options.season)
-
-    def graph(self) -> Graph:
-        return forecast_graph(self.network, self.options, self.facts)
-
-    def graph_inputs_of(self, data: SeriesSet) -> dict[str, Tensor]:
-        ahead = pieces.to_forecast(data, self.tails(), self.options)
-        pieces.check_future(data, ahead, self.options.horizon)
-        raw = dataclasses.replace(self.facts, inputs=[Input()] * len(input_names(self.options)))
-        windows = Windows(data, ahead, self.options, raw, ahead=True)
-        batch = windows.take(np.arange(len(windows)))
-        past = np.concatenate([batch.past[..., None], batch.features], -1)
-        arrays = {"past": past, "known": batch.known, "calendar": batch.calendar}
-        # A series without a recent value has no window, but keeps its row, as in `predict`.
-        targets = len(self.options.target)
-        rows, count = windows.pieces * targets + windows.targets, len(ahead) * targets
-        inputs = {"target": torch.arange(count) % targets}
-        for name, array in arrays.items():
-            if array.shape[2]:
-                dtype = torch.float32 if name == "calendar" else input_dtype(self.facts)
-                inputs[name] = torch.full((count, *array.shape[1:]), torch.nan, dtype=dtype)
-                inputs[name][rows] = torch.tensor(array, dtype=dtype)
-        if floors_differ(self.options, self.facts):
-            floored = [
-                self.facts.statistics.get(name, self.facts).floored for name in windows.names
-            ]
-            inputs["floored"] = torch.tensor(floored).flatten()
-        return inputs
 
     def tails(self) -> dict[str, Series]:
         return {name: tail.series() for name, tail in self.facts.tails.items()}

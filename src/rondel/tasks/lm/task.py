@@ -82,7 +82,7 @@ def _hashes(data: Corpus) -> Hashes:
 class LanguageModel(Task[Corpus, Text, NoMetadata]):
     metadata_type, options_type = NoMetadata, LanguageOptions
     splitting = SplitRule(_split, _hashes)
-    average, stepwise = False, True
+    average = False
     options: LanguageOptions
     network: LanguageNetwork
 

@@ -29,7 +29,6 @@ from rondel.tasks.base import Metrics, Task
 from rondel.tasks.seq2seq.decoder import STOP, Decoder, WritingOptions
 from rondel.tasks.seq2seq.search import search
 from rondel.tasks.shared.batches import Ragged, buckets, integers
-from rondel.tasks.shared.graph import Graph
 from rondel.tasks.splitting.holdout import Holdout, SplitRule, array_bytes, hashes_of, text_bytes
 from rondel.training.job import Epoch, Validation
 
@@ -203,8 +202,3 @@ class Seq2Seq(Task[Pairs[Input], Encoded, Metadata]):
         outputs = self.answer(data.inputs)
         column = ["" if owner is None else outputs[owner] for owner in data.owners]
         return beside(data.table, {"prediction": column})
-
-    def graph(self) -> Graph:
-        raise RondelError(
-            f"a {self.config.task} model cannot be exported: its search is no ONNX graph"
-        )

@@ -1,6 +1,6 @@
 """An answer for each frame of long recordings, whether it is a class or numbers."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,6 @@ from rondel.options import ResolvedOptions
 from rondel.store.scaling import Scaling
 from rondel.tasks.shared.batches import Ragged, buckets
 from rondel.tasks.shared.encoders import parse_frame
-from rondel.tasks.shared.graph import Graph, example_frames, full_lengths, scaled
 from rondel.tasks.shared.layers import TaskNetwork, locked_dropout, recurrent
 from rondel.tracing.structure import Tree
 from rondel.training.job import Epoch
@@ -83,17 +82,6 @@ class FrameNetwork(TaskNetwork):
         for x in pieces:
             outputs, state = self.outputs(x.to(self.head.weight.device), state)
             yield outputs.cpu()
-
-    def graph(self, scaling: Scaling, output: str, last: Callable[[Tensor], Tensor]) -> Graph:
-        """Returns the graph over whole recordings. `last` turns the network's outputs into the
-        graph's."""
-
-        def compute(x: Tensor, lengths: Tensor) -> list[Tensor]:
-            return [last(self.outputs(scaled(x, scaling), lengths=lengths)[0])]
-
-        x = example_frames(scaling), "time batch _"
-        inputs = {"input": x, "lengths": full_lengths()}
-        return Graph(compute, inputs, [output], {"features": scaling.features})
 
 
 def ring_epoch(

@@ -21,7 +21,6 @@ from rondel.tasks.base import Metrics, Task
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.defaults import refuse_for_numbers
 from rondel.tasks.shared.encoders import encode_frames
-from rondel.tasks.shared.graph import Graph, in_units
 from rondel.tasks.shared.quantities import LabelScales, Quantities, as_line, fit_scales
 from rondel.tasks.shared.recordings import FrameOptions, ring_epoch
 from rondel.tasks.signals.network import SignalNetwork, settling_weights
@@ -63,7 +62,6 @@ class RegressFrames(Task[Signals, Recordings, SignalMetadata]):
         super().__init__(config)
         self.quantities = Quantities(self.facts, self.options)
         self.network = SignalNetwork(self.options, self.facts.scaling, len(self.quantities))
-        self.stepwise = not self.options.bidirectional
 
     def known(self) -> Known:
         return Known(features=self.facts.scaling.features)
@@ -166,10 +164,3 @@ class RegressFrames(Task[Signals, Recordings, SignalMetadata]):
     def reply(self, lines: Iterable[str]) -> Iterator[str]:
         for outputs in self.network.of_lines(lines, self.facts.scaling):
             yield as_line(self.quantities.answers(self.quantities.in_units(outputs))[0])
-
-    def graph(self) -> Graph:
-        labels = self.quantities
-        graph = self.network.graph(
-            self.facts.scaling, "prediction", lambda y: in_units(y, labels.means, labels.scales)
-        )
-        return graph._replace(about={"labels": len(labels) > 1 and labels.names, **graph.about})

@@ -18,7 +18,6 @@ from rondel.store.scaling import Scaling
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.defaults import refuse_for_numbers, with_defaults
 from rondel.tasks.shared.encoders import encode_frames, jitter
-from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.labels import IGNORED, ClassHead, count_classes
 from rondel.tasks.shared.recordings import (
     FrameNetwork,
@@ -82,7 +81,6 @@ class TagFrames(Tag[Floats, Recordings, FrameMetadata]):
     def __init__(self, config: ModelConfig[FrameMetadata]) -> None:
         super().__init__(config)
         self.network = FrameTagNetwork(self.options, self.facts)
-        self.stepwise = not self.options.bidirectional
 
     def known(self) -> Known:
         return super().known()._replace(features=self.facts.scaling.features)
@@ -141,7 +139,3 @@ class TagFrames(Tag[Floats, Recordings, FrameMetadata]):
     def reply(self, lines: Iterable[str]) -> Iterator[str]:
         for logits in self.network.of_lines(lines, self.facts.scaling):
             yield self.classes.names[int(logits.argmax())]
-
-    def graph(self) -> Graph:
-        graph = self.network.graph(self.facts.scaling, "probabilities", lambda y: y.softmax(-1))
-        return graph._replace(about={"labels": self.classes.names, **graph.about})

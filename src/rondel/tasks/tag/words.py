@@ -28,7 +28,6 @@ from rondel.tasks.shared.encoders import (
     vector_options,
     word_file,
 )
-from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.labels import IGNORED, ClassHead, count_classes
 from rondel.tasks.shared.layers import TaskNetwork, last_state, locked_dropout, recurrent, run_layer
 from rondel.tasks.splitting.holdout import Holdout, SplitRule, hashes_of, text_bytes
@@ -44,13 +43,6 @@ from rondel.training.job import Epoch, Loss
 
 _WORD, _LETTER = TRAITS_OF["word"], ("char", "coda")
 _LETTERS = 24  # of a longer word, the two ends are read
-_AXES = {
-    "traits": "words _",
-    "letters": "letters words _",
-    "letter_counts": "words",
-    "words": "time batch",
-    "lengths": "batch",
-}
 
 Words = list[str]
 
@@ -264,18 +256,6 @@ class TagWords(Tag[Words, Sentences, TagMetadata]):
 
     def reply(self, lines: Iterable[str]) -> Iterator[str]:
         return (" ".join(self.answer([line])[0]) for line in lines)
-
-    def graph(self) -> Graph:
-        example = self.graph_inputs(["a b c d abcdefgh", "e f", "g"])
-        return Graph(
-            lambda *inputs: [self.network.outputs(Batch(*inputs)).softmax(-1)],
-            {name: (example[name].contiguous(), axes) for name, axes in _AXES.items()},
-            ["probabilities"],
-            {"labels": self.classes.names},
-        )
-
-    def graph_inputs(self, texts: Sequence[object]) -> dict[str, Tensor]:
-        return self.examples(texts, [], None).batch(np.arange(len(texts)))._asdict()
 
 
 def fit_words(sentences: list[Words]) -> dict[str, Vocabulary]:
