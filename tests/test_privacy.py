@@ -154,7 +154,7 @@ def test_nothing_that_was_planted_is_stored(name, graphs, tmp_path):
     whole, single = (next(ngrams_of(texts)).keys for texts in ([WORD], [*WORD]))
     planted += [key.tobytes() for key in np.setdiff1d(whole, single)]
     if name == "sequences":
-        scaling = rondel.load(base)._task.facts.scaling
+        scaling = rondel.load(base)._task.metadata.scaling
         planted.append(scaling.apply(np.array([NUMBER, 0]))[0].tobytes())
     files = [*base.iterdir(), *tuned.iterdir(), *exports(tuned, name in STREAMS, graphs)]
     assert not leaks(files, planted)
@@ -193,7 +193,7 @@ def test_a_translators_baseline_is_an_output_only_if_two_sources_have_it(first, 
     targets = [first, *(f"go {n}" for n in range(1, 9))]
     data = pd.DataFrame({"source": [f"geh {n}" for n in range(9)] * 2, "target": targets * 2})
     model = rondel.train("translate", data, valid=data, embedding=4, **TINY)
-    assert model._task.facts.commonest == ("go 1" if method == "output" else "")
+    assert model._task.metadata.commonest == ("go 1" if method == "output" else "")
     baseline = model.evaluate(data)["baseline"]
     assert baseline["method"] == f"most frequent {method}" and baseline["chrf"] > 10
 
@@ -238,10 +238,10 @@ def test_a_forecaster_keeps_the_last_window_of_its_own_series_alone(start, graph
     base = rondel.train("forecast", pd.concat([others, shop("kept", 0, 80, 2)]), **flags)
     ours = pd.concat([shop("main", start, start + 15, 3), shop("kept", 80, 90, 2)])
     out = tmp_path / "tuned"
-    facts = rondel.train("forecast", ours, start_from=base, out=out, **TINY)._task.facts
+    facts = rondel.train("forecast", ours, start_from=base, out=out, **TINY)._task.metadata
     window = shop("kept", 62, 90, 2).sold.tolist()
     assert [row[0] for row in facts.tails["kept"].rows] == window
-    assert facts.statistics["main"] != base._task.facts.statistics["main"]
+    assert facts.statistics["main"] != base._task.metadata.statistics["main"]
     shutil.copy(out / RESUME, out / "resume state")
     assert not leaks(out.iterdir(), traces([WORD, WORD[::-1]], others.sold))
     if files := exports(out, streams=False, graphs=graphs):
@@ -252,11 +252,11 @@ def test_a_resumed_forecaster_gets_its_base_models_rows_from_the_resume_state(tm
     base = rondel.train("forecast", shop("a", 0, 80, 0), horizon=3, target="sold", **TINY)
     new, flags = shop("a", 80, 90, 0), TINY | {"out": tmp_path}
     rondel.train("forecast", new, start_from=base, **flags)
-    oldest = base._task.facts.tails[""].rows[0][0]
+    oldest = base._task.metadata.tails[""].rows[0][0]
     assert not leaks(tmp_path.iterdir(), traces(numbers=[oldest]))
     resumed = rondel.train("forecast", new, resume=True, **flags | {"epochs": 2})
     assert resumed.history[-1]["epoch"] == 2
-    assert resumed._task.base_tails == base._task.facts.tails
+    assert resumed._task.base_tails == base._task.metadata.tails
 
 
 @pytest.mark.parametrize("task", ["classify", "regress"])
@@ -266,7 +266,7 @@ def test_baseline_data_serves_nearest_neighbour(task):
     model = rondel.train(task, (x[:20], y[:20]), **TINY)
     assert "nearest_neighbour" not in model.evaluate((x[20:], y[20:]))
     metrics = model.evaluate((x[20:], y[20:]), baseline_data=(x[:20], y[:20]))["nearest_neighbour"]
-    scaled = torch.from_numpy(model._task.facts.scaling.apply(x))
+    scaled = torch.from_numpy(model._task.metadata.scaling.apply(x))
     errors = abs(y[torch.cdist(scaled[20:], scaled[:20]).argmin(1)] - y[20:]).mean()
     assert metrics.get("mae", 1 - metrics.get("accuracy", 0)) == pytest.approx(errors)
 

@@ -85,5 +85,5 @@ def test_a_link_out_of_the_folder_is_not_followed(cli):
 def test_a_migrated_model_is_stored_as_it_was_opened(name, tmp_path):
     rondel.load(samples.STORED / name).save(tmp_path)
     before, after = (rondel.load(path)._task.config for path in (samples.STORED / name, tmp_path))
-    assert (after.facts, after.options) == (before.facts, before.options)
+    assert (after.metadata, after.options) == (before.metadata, before.options)
     assert after.procedure == before.procedure and after.procedure.random_split

@@ -219,7 +219,7 @@ def test_tagging_frames_remembers_the_past(cli, monkeypatch):
     agrees_with_sklearn(figures, found["label"], found["prediction"])
     feed(monkeypatch, "\n".join(found["x"][:20]))
     assert cli("predict m -").out.split() == found["prediction"][:20].tolist()
-    assert rondel.load("m")._task.facts.scaling.means == [frame["x"][:1200].mean()]
+    assert rondel.load("m")._task.metadata.scaling.means == [frame["x"][:1200].mean()]
 
 
 def test_the_split_is_stratified():
@@ -254,6 +254,6 @@ def test_numbers_that_are_names():
     table = pd.DataFrame({"shop": [10, 11, 12] * 40, "price": [5.0, 90.0, 7.0] * 40})
     options = {"label": "price", "categorical": "shop", "epochs": 15, "dropout": 0, "hidden": 16}
     model = rondel.train("regress", table, quiet=True, **options)
-    assert model._task.facts.scaling.features == ["shop=10", "shop=11", "shop=12"]
+    assert model._task.metadata.scaling.features == ["shop=10", "shop=11", "shop=12"]
     assert model.predict(table[:3])["prediction"].tolist() == pytest.approx([5, 90, 7], abs=3)
     assert model.predict(table[1:2])["prediction"].item() == pytest.approx(90, abs=3)

@@ -173,9 +173,9 @@ def test_a_forecaster_takes_new_rows_with_or_without_the_old(first):
     found = child(
         "forecast", pd.concat([shop("a", first, 84), shop("c", 50, 84)]), parent, epochs=1
     )
-    tails = found._task.facts.tails
+    tails = found._task.metadata.tails
     assert len(tails["a"].rows) == found.options["lookback"]
-    assert tails.keys() == found._task.facts.statistics.keys() == {"a", "c"}
+    assert tails.keys() == found._task.metadata.statistics.keys() == {"a", "c"}
     assert len(found.backtest(pd.concat([shop("a", 84, 87), shop("c", 84, 87)]))) == 6
 
 

@@ -196,7 +196,7 @@ def test_irregular_time_is_repaired_or_noted():
 def test_a_constant_input_is_not_magnified():
     table = lagging(5000).assign(constant=518.67)
     model = rondel.train("regress", table, label="y", epochs=1, **QUICK)
-    scaled = model._task.facts.scaling.apply(np.array([[0, 0, 518.67], [0, 0, 519.67]]))
+    scaled = model._task.metadata.scaling.apply(np.array([[0, 0, 518.67], [0, 0, 519.67]]))
     assert abs(scaled[:, -1]).max() < 0.1
 
 

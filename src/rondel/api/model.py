@@ -338,7 +338,7 @@ def _forecast(task: AnyTask, refusal: str) -> "Forecast":
 def _is_one_example(task: AnyTask, shape: Sequence[int]) -> bool:
     """Tells whether an array of this shape is a single example, and no list of them."""
     channels = len(task.known().features)
-    if getattr(task.facts, "kind", "").startswith("row"):
+    if getattr(task.metadata, "kind", "").startswith("row"):
         return tuple(shape) == (channels,) != (1,)
     return tuple(shape[1:]) == (channels,) or (len(shape), channels) == (1, 1)
 

@@ -78,7 +78,7 @@ class Run:
             if (
                 stored
                 and self.base_model
-                and not (stored.parent and self.base_model.is_at(stored.parent))
+                and not (stored.base_model and self.base_model.is_at(stored.base_model))
             ):
                 raise RondelError("cannot resume with this --from: the run did not start from it")
             if stored and home:
@@ -98,7 +98,7 @@ class Run:
             store, fingerprints = None, _fingerprints(task, train, held_out)
             if home:
                 store = CheckpointStore(home, task.config.stored(), fingerprints, stored_form)
-                store.inherited = tuner_for(task).state() if task.config.parent else {}
+                store.inherited = tuner_for(task).state() if task.config.base_model else {}
                 if stored:
                     _check_unchanged(store)
             with keeping_old_classes(task, train):
@@ -134,7 +134,7 @@ class Run:
         resume: bool,
     ) -> History:
         job = task.job(train, held_out)
-        if task.config.parent:
+        if task.config.base_model:
             job = dataclasses.replace(job, epochs=job.epochs * tuner_for(task).budget, trained=True)
         loop = Loop(job, task.options, store, self._display)
         loop.on_validation = lambda progress: self.watch(task, progress)
@@ -191,12 +191,12 @@ class Run:
         draft = _draft(type(base), tuner.design(train))
         held_out = self._described(draft, data, held_out, valid, holdout)
         label_type = base.config.label_type or data.reading.label_type
-        assert base.config.parent
+        assert base.config.base_model
         config = dataclasses.replace(
             draft.config,
             asked=self._options.given(),
             label_type=label_type and label_type.covering(draft.known().classes),
-            parent=dataclasses.replace(base.config.parent, learnt=holdout.base),
+            base_model=dataclasses.replace(base.config.base_model, learnt=holdout.base),
         )
         task = _new_task(type(base), config, train, held_out, holdout)
         tuner.initialise(task, train, held_out)
@@ -214,16 +214,18 @@ class Run:
             _draft(kind, config)
             task = kind(config)
             task.check()
-            if stored.parent:
+            if stored.base_model:
                 tuner_for(task).load_state(stored_group(home, "inherited"))
-        base = stored.parent.learnt if stored.parent else BloomFilter()
+        base = stored.base_model.learnt if stored.base_model else BloomFilter()
         holdout = Holdout(task.options.seed, base, stored.procedure)
         data = (
-            _read_further(tuner_for(task), source) if stored.parent else _read_again(task, source)
+            _read_further(tuner_for(task), source)
+            if stored.base_model
+            else _read_again(task, source)
         )
         if valid is not None:
             train = held_out = data
-        elif stored.parent:
+        elif stored.base_model:
             train, held_out = tuner_for(task).split(data, holdout)
         else:
             train, held_out = task.splitting.split(data, task.options, holdout)
@@ -321,7 +323,7 @@ def _read_validation(task: AnyTask, source: Source, train: Data) -> Data:
 
 def _read_further(tuner: AnyTuner, source: Source) -> Data:
     data = tuner.read(source)
-    if (kind := getattr(tuner.task.facts, "kind", data.kind)) != data.kind:
+    if (kind := getattr(tuner.task.metadata, "kind", data.kind)) != data.kind:
         raise RondelError(
             f"the model of --from reads {kind}, and {data.reading.name} holds {data.kind}"
         )
@@ -335,7 +337,7 @@ def _read_again(task: AnyTask, source: Source) -> Data:
     options = config.options.but(**dict.fromkeys(chosen))
     known = known._replace(tag_field=None, sets=False)
     data = read(config.task, source, options, known=known)
-    if getattr(task.facts, "kind", data.kind) != data.kind:
+    if getattr(task.metadata, "kind", data.kind) != data.kind:
         raise _changed(["training data"])
     return data
 
@@ -367,7 +369,7 @@ def _refit(task: AnyTask, job: Job, at: Position) -> None:
     done again."""
     torch.manual_seed(task.options.seed + distributed.rank())
     steps = min(max(at.best_step // 2, _REFIT_STEPS // 2), _REFIT_STEPS, at.step)
-    steps = math.ceil(min(steps, at.step / 2)) if task.config.parent else steps
+    steps = math.ceil(min(steps, at.step / 2)) if task.config.base_model else steps
     epochs = math.ceil(steps / job.epoch(np.random.default_rng(0)).size)
     options = task.options.but(minutes=None, epochs=epochs, lr=task.options.lr / 2)
     with torch.enable_grad():

@@ -56,7 +56,7 @@ def train(
         run = Run(task, checked, folder, quiet)
         run.callback, run.base_model = callback, _base_model(start_from)
         model = Model(*run.train(data, valid, place, resume, overwrite), folder)
-    if (config := model._task.config).parent and config.encoder:
+    if (config := model._task.config).base_model and config.encoder:
         model._task.config = dataclasses.replace(config, encoder=_own_copy(config.encoder, model))
     return model
 

@@ -259,7 +259,7 @@ def info(as_json: AsJson = False) -> None:
     from rondel.backends.cpu.native import threads
     from rondel.cli.show import show_json
 
-    facts = {
+    about = {
         "rondel": rondel.__version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
@@ -268,4 +268,4 @@ def info(as_json: AsJson = False) -> None:
         "threads": threads(),
         "cuda": torch.cuda.is_available(),
     }
-    show_json(facts) if as_json else print(*(f"{n:9} {v}" for n, v in facts.items()), sep="\n")
+    show_json(about) if as_json else print(*(f"{n:9} {v}" for n, v in about.items()), sep="\n")

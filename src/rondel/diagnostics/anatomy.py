@@ -24,7 +24,8 @@ def unseen_parts(task: AnyTask) -> list[str]:
         notes.append(f"Answers are the mean of {len(network.members)} networks; this is the first.")
     if isinstance(network, ShapeNetwork):
         notes.append(
-            f"It reads a sequence of any length as {task.facts.shapes.segments[0]} equal segments."
+            f"It reads a sequence of any length as {task.metadata.shapes.segments[0]} equal "
+            "segments."
         )
     elif isinstance(network, Committee):
         notes.append("It corrects classical forecasts, which read the whole window without it.")
@@ -45,7 +46,7 @@ def needs_no_reach(task: AnyTask) -> bool:
 def chosen_by_validation(task: AnyTask) -> bool:
     """A small set of series keeps its last weights, as its few held-out ones say too little."""
     small = isinstance(task.network, ShapeNetwork)
-    return not small or sum(task.facts.counts) >= _FEWEST_TO_JUDGE_BY
+    return not small or sum(task.metadata.counts) >= _FEWEST_TO_JUDGE_BY
 
 
 def _linear_path(task: AnyTask) -> LinearPath | None:

@@ -119,7 +119,7 @@ def _examples(
 
 @sample_batch.register(ClassifySeries)
 def _series(task: ClassifySeries, data: Examples[Input, str], steps: int) -> SampleBatch:
-    if not task.facts.shapes:
+    if not task.metadata.shapes:
         return _examples(task, data, steps)
     return _examples(task, data, steps, SAMPLE_STEPS)._replace(step="segment")
 
@@ -169,7 +169,7 @@ def _frame_pieces(
 
 @sample_batch.register(Forecast)
 def _windows(task: Forecast, data: SeriesSet, steps: int) -> SampleBatch:
-    windows, segment = task.windows_to_score(data, task.tails(), full=False), task.facts.segment
+    windows, segment = task.windows_to_score(data, task.tails(), full=False), task.metadata.segment
     chosen = rows_that_fit(np.full(len(windows), -(-task.options.lookback // segment)), steps)
     taken, rows = windows.take(chosen), []
     batch = taken.tensors(windows.unit(chosen))

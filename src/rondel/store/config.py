@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar, cast
 from rondel.options import Options
 from rondel.store.bloom import BloomFilter
 from rondel.store.label_type import LabelType
+from rondel.store.migrate import migrated_attributes
 from rondel.store.vocabulary import Vocabulary
 
 Metadata = TypeVar("Metadata", covariant=True)
@@ -37,26 +38,29 @@ class Procedure:
 class ModelConfig(Generic[Metadata]):
     task: str
     options: Options
-    facts: (
-        Metadata  # a task's dataclass of what it learnt from the data, such as classes and scales
-    )
+    metadata: Metadata  # a task's dataclass of what it fitted, such as classes and scales
     vocabularies: Mapping[str, Vocabulary] = field(default_factory=dict)
     encoder: Path | None = None  # the folder of a frozen image encoder, which is copied in
     asked: Mapping[str, object] = field(default_factory=dict)  # the options that were given
     label_type: LabelType | None = None
-    parent: Origin | None = None
+    base_model: Origin | None = None
     learnt: BloomFilter | None = None  # of its examples and its base model's, if it has a record
     procedure: Procedure = Procedure()
 
-    def with_metadata(self, facts: Other) -> "ModelConfig[Other]":
-        return cast("ModelConfig[Other]", dataclasses.replace(self, facts=cast(Metadata, facts)))
+    def __setstate__(self, state: Mapping[str, object]) -> None:
+        vars(self).update(migrated_attributes(state))
+
+    def with_metadata(self, metadata: Other) -> "ModelConfig[Other]":
+        return cast(
+            "ModelConfig[Other]", dataclasses.replace(self, metadata=cast(Metadata, metadata))
+        )
 
     def stored(self) -> "StoredConfig":
         """Returns the config with the metadata as JSON has them, but for those that are None, and
         with no path."""
-        assert dataclasses.is_dataclass(self.facts) and not isinstance(self.facts, type)
-        facts = dataclasses.asdict(self.facts)
-        present = {name: value for name, value in facts.items() if value is not None}
+        assert dataclasses.is_dataclass(self.metadata) and not isinstance(self.metadata, type)
+        metadata = dataclasses.asdict(self.metadata)
+        present = {name: value for name, value in metadata.items() if value is not None}
         if self.procedure.whole_paths:
             return self.with_metadata(present)
         return dataclasses.replace(

@@ -98,14 +98,14 @@ class Folder:
             config = migrated_config(config)
             options = options.but(exact_groups=entry(config, "exact_groups", bool, False))
             procedure = record(Procedure, entry(config, "procedure", dict, {}))
-            facts = entry(config, "facts", dict)
-            asked = entry(facts, "asked", dict, {})
-            facts.pop("asked", None)
+            metadata = entry(config, "facts", dict)
+            asked = entry(metadata, "asked", dict, {})
+            metadata.pop("asked", None)
             label_type = record(LabelType, config["label_type"]) if "label_type" in config else None
-            parent = _origin(config["parent"]) if "parent" in config else None
+            base_model = _origin(config["parent"]) if "parent" in config else None
             examples = record(BloomFilter, config["learnt"]) if "learnt" in config else None
             if label_type:
-                classes = entry(facts, "classes", list[str])
+                classes = entry(metadata, "classes", list[str])
                 label_type.restored([*classes, *(label_type.categories or [])])
         with reporting_damage(self.path / VOCABULARY):
             if not isinstance(stored := parse_json(self.file(VOCABULARY).read_bytes()), dict):
@@ -127,12 +127,12 @@ class Folder:
         return ModelConfig(
             config["task"],
             options,
-            facts,
+            metadata,
             vocabularies,
             encoder,
             asked,
             label_type,
-            parent,
+            base_model,
             examples,
             procedure,
         )
@@ -175,7 +175,7 @@ class Folder:
             "format_version": FORMAT_VERSION,
             "task": config.task,
             "options": config.options.given(),
-            "facts": config.facts | {"asked": config.asked},
+            "facts": config.metadata | {"asked": config.asked},
         }
         if config.options.exact_groups:
             about["exact_groups"] = True
@@ -183,8 +183,8 @@ class Folder:
             about["procedure"] = vars(config.procedure)
         if config.label_type:
             about["label_type"] = vars(config.label_type)
-        if config.parent:
-            about["parent"] = dataclasses.asdict(config.parent)
+        if config.base_model:
+            about["parent"] = dataclasses.asdict(config.base_model)
         if config.learnt:
             about["learnt"] = vars(config.learnt)
         if table := table_in(config.vocabularies):

@@ -5,9 +5,12 @@ own, which a field of the config selects and which is set here. A model that is 
 those fields. Tensors need no migration, and a file's checksum is optional.
 """
 
+from collections.abc import Mapping
+
 from rondel.parsing import Json, entry
 
 _RENAMED = {"earlier": "base_tails", "habits": "statistics"}  # keys of the metadata
+_RENAMED_ATTRIBUTES = {"facts": "metadata", "parent": "base_model"}
 _SPAN_ROLES = "BIES"
 
 
@@ -37,6 +40,11 @@ def migrated_config(config: Json) -> Json:
         if old in metadata:
             metadata[new] = metadata.pop(old)
     return config
+
+
+def migrated_attributes(state: Mapping[str, object]) -> dict[str, object]:
+    """Returns the attributes of a pickled ModelConfig, as a pickled Stream has one."""
+    return {_RENAMED_ATTRIBUTES.get(name, name): value for name, value in state.items()}
 
 
 def _span_scheme(classes: list[str]) -> dict[str, str]:

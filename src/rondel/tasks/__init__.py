@@ -24,8 +24,8 @@ def task_class(name: str, kind: str) -> type[AnyTask]:
 
 def typed_config(stored: StoredConfig) -> tuple[type[AnyTask], ModelConfig[object]]:
     """Returns a stored model's class, and its config with that class's metadata."""
-    kind = task_class(stored.task, str(stored.facts.get("kind")))
-    return kind, stored.with_metadata(converted(stored.facts, kind.metadata_type))
+    kind = task_class(stored.task, str(stored.metadata.get("kind")))
+    return kind, stored.with_metadata(converted(stored.metadata, kind.metadata_type))
 
 
 def stored_task(folder: Folder) -> AnyTask:

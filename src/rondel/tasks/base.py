@@ -50,13 +50,13 @@ class Task(abc.ABC, Generic[Data, Encoded, Metadata]):
     network: TaskNetwork
 
     def __init__(self, config: ModelConfig[Metadata]) -> None:
-        self.config, self.facts = config, config.facts
+        self.config, self.metadata = config, config.metadata
         self.options = self.options_type.of(config.options)
 
     def update(self, **fields: object) -> None:
         """Replaces some fields of the metadata."""
-        self.facts = dataclasses.replace(self.facts, **fields)  # type: ignore[type-var]
-        self.config = self.config.with_metadata(self.facts)
+        self.metadata = dataclasses.replace(self.metadata, **fields)  # type: ignore[type-var]
+        self.config = self.config.with_metadata(self.metadata)
 
     # The model
 

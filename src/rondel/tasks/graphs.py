@@ -73,7 +73,7 @@ def _label_sets(task: ChoosingSet[SetMetadata]) -> Graph:
     about = {
         "labels": task.classes.names,
         "thresholds": decision.thresholds.tolist(),
-        "at_least_one": task.facts.at_least_one,
+        "at_least_one": task.metadata.at_least_one,
     }
     return Graph(
         lambda *inputs: [decision.probabilities(bare.compute(*inputs)[0])],
@@ -98,7 +98,7 @@ def _numbers(task: Regress) -> Graph:
 
 def _bare_outputs(task: ManyToOne[Label, Metadata]) -> Graph:
     """Returns the graph of the network's bare outputs."""
-    scaling = task.facts.scaling
+    scaling = task.metadata.scaling
     if scaling:
         x = example_frames(scaling)
     else:
@@ -142,7 +142,7 @@ def _words(task: TagWords) -> Graph:
 @graph_of.register(TagFrames)
 def _tagged_frames(task: TagFrames) -> Graph:
     graph = _of_recordings(
-        task.network, task.facts.scaling, "probabilities", lambda y: y.softmax(-1)
+        task.network, task.metadata.scaling, "probabilities", lambda y: y.softmax(-1)
     )
     return graph._replace(about={"labels": task.classes.names, **graph.about})
 
@@ -152,7 +152,7 @@ def _signals(task: RegressFrames) -> Graph:
     labels = task.quantities
     graph = _of_recordings(
         task.network,
-        task.facts.scaling,
+        task.metadata.scaling,
         "prediction",
         lambda y: in_units(y, labels.means, labels.scales),
     )
@@ -175,7 +175,7 @@ def _of_recordings(
 
 @graph_of.register(Forecast)
 def _forecast(task: Forecast) -> Graph:
-    return forecast_graph(task.network, task.options, task.facts)
+    return forecast_graph(task.network, task.options, task.metadata)
 
 
 def text_inputs(task: AnyTask, texts: Sequence[object]) -> dict[str, Tensor]:
@@ -183,7 +183,7 @@ def text_inputs(task: AnyTask, texts: Sequence[object]) -> dict[str, Tensor]:
     rows = np.arange(len(texts))
     if isinstance(task, TagWords):
         return task.examples(texts, [], None).batch(rows)._asdict()
-    if not isinstance(task, ManyToOne) or task.facts.scaling:
+    if not isinstance(task, ManyToOne) or task.metadata.scaling:
         raise RondelError("only models that classify, score or tag texts need their inputs made")
     x, lengths = task.inputs(texts).pad(rows)
     if isinstance(task, ReadingTexts) and task.linear:

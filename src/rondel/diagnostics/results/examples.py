@@ -114,7 +114,7 @@ def set_results(task: ChoosingSet[SetMetadata], whole: Examples[Input, LabelSet]
     mistakes: dict[int, tuple[float, list[str]]] = {}
     for batch, logits in task.outputs(encoded.inputs):
         chances = task.decision.probabilities(logits)
-        chosen = task.decision.chosen(chances, task.facts.at_least_one).numpy() & scored
+        chosen = task.decision.chosen(chances, task.metadata.at_least_one).numpy() & scored
         targets = encoded.targets[batch].numpy()
         false, missed = chosen & (targets == 0), ~chosen & (targets == 1)
         for i in np.flatnonzero((false | missed).any(1)):

@@ -51,7 +51,7 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Metadata]):
     def __init__(self, config: ModelConfig[Metadata]) -> None:
         super().__init__(config)
         self.network = self.new_network()
-        self.encoder = self.facts.scaling or TextEncoder(self.options, config.vocabularies)
+        self.encoder = self.metadata.scaling or TextEncoder(self.options, config.vocabularies)
 
     def new_network(self) -> WholeReader:
         return PoolingNetwork(self.config, self.options, self.new_head)
@@ -68,11 +68,11 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Metadata]):
         """Returns what `predict` adds to the table."""
 
     def check(self) -> None:
-        if self.facts.scaling:
-            self.facts.scaling.check()
+        if self.metadata.scaling:
+            self.metadata.scaling.check()
 
     def known(self) -> Known:
-        return Known(features=self.facts.scaling.features if self.facts.scaling else ())
+        return Known(features=self.metadata.scaling.features if self.metadata.scaling else ())
 
     def initialise(self, train: Examples[Input, Label], valid: Examples[Input, Label]) -> None:
         if isinstance(self.network, PoolingNetwork):
@@ -108,7 +108,7 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Metadata]):
     def default_epochs(self, examples: Encoded[Label]) -> float:
         """Returns at least 1,500 steps."""
         enough = 1500 * self.options.batch_size // len(examples.inputs)
-        return max(40 if self.facts.scaling else 8, min(300, enough))
+        return max(40 if self.metadata.scaling else 8, min(300, enough))
 
     def job(self, train: Examples[Input, Label], valid: Examples[Input, Label]) -> Job:
         return super().job(train, as_weighed(valid))
@@ -122,7 +122,7 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Metadata]):
     def outputs(self, sequences: Ragged) -> Outputs:
         for rows in buckets(sequences.lengths, 256):
             # Matmuls of a few rows sum in another order, which would change a row's last digit.
-            padding = -len(rows) % 32 if self.facts.kind.startswith("row") else 0
+            padding = -len(rows) % 32 if self.metadata.kind.startswith("row") else 0
             batch = sequences.pad(np.resize(rows, len(rows) + padding))
             yield rows, self.network.outputs(*self.network.placed(batch))[: len(rows)].cpu()
 
@@ -133,7 +133,7 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Metadata]):
         """Texts stand beside their answers. For a model of numbers they are lines of stdin."""
         texts = [item for item in inputs if isinstance(item, str)]
         columns = self._all_columns(list(map(self._parsed, inputs)), None)
-        shown = {} if self.facts.scaling else {"text": texts}
+        shown = {} if self.metadata.scaling else {"text": texts}
         return Predictions(pd.DataFrame(shown | columns))
 
     def _all_columns(
@@ -160,7 +160,7 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Metadata]):
     def _parsed(self, line: object) -> object:
         """Parses a line of stdin. A line is a text, or frames of numbers with semicolons between
         them."""
-        if not (isinstance(line, str) and (scaling := self.facts.scaling)):
+        if not (isinstance(line, str) and (scaling := self.metadata.scaling)):
             return line
         return [encoders.parse_frame(scaling, frame) for frame in line.split(";")]
 

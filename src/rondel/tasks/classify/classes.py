@@ -57,7 +57,7 @@ class ChoosingClass(ManyToOne[str, Metadata]):
 
     def __init__(self, config: ModelConfig[Metadata]) -> None:
         super().__init__(config)
-        self.classes = Classes(self.facts)
+        self.classes = Classes(self.metadata)
 
     @staticmethod
     def design_classes(
@@ -65,11 +65,11 @@ class ChoosingClass(ManyToOne[str, Metadata]):
     ) -> ModelConfig[ClassifyMetadata]:
         counted = count_classes(data)
         options, inputs, vocabularies = design_inputs(data, options, class_weights=counted.skewed)
-        facts = ClassifyMetadata(**vars(counted), **vars(inputs))
-        return ModelConfig("classify", options, facts, vocabularies)
+        metadata = ClassifyMetadata(**vars(counted), **vars(inputs))
+        return ModelConfig("classify", options, metadata, vocabularies)
 
     def new_head(self, width: int) -> ClassHead:
-        return ClassHead(width, self.facts.counts, self.options.class_weights)
+        return ClassHead(width, self.metadata.counts, self.options.class_weights)
 
     def targets(self, labels: list[str]) -> Tensor:
         return integers(self.classes.numbers(labels))

@@ -43,5 +43,5 @@ def design_inputs(
     defaults |= {"hidden": 64, "dropout": 0.2, "weight_decay": 0.05}
     if data.kind == "rows":
         defaults |= {"hidden": 128, "layers": 2, "pooling": "last", "dropout": 0.1}
-    facts = InputMetadata(kind="rows" if data.kind == "rows" else "sequences", scaling=scaling)
-    return with_defaults(options, **defaults), facts, {}
+    metadata = InputMetadata(kind="rows" if data.kind == "rows" else "sequences", scaling=scaling)
+    return with_defaults(options, **defaults), metadata, {}

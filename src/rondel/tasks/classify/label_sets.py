@@ -61,10 +61,10 @@ class SetHead(KeepingHead):
     shifts: Tensor
     thresholds: Tensor
 
-    def __init__(self, width: int, facts: SetMetadata, weighted: bool | None) -> None:
-        super().__init__(width, len(facts.counts))
-        ones = np.array(facts.counts, np.float32) + 0.5
-        odds = ones / np.maximum(facts.examples + 1 - ones, 0.5)
+    def __init__(self, width: int, metadata: SetMetadata, weighted: bool | None) -> None:
+        super().__init__(width, len(metadata.counts))
+        ones = np.array(metadata.counts, np.float32) + 0.5
+        odds = ones / np.maximum(metadata.examples + 1 - ones, 0.5)
         self._positive = torch.from_numpy(np.maximum(odds**-0.5, 1)) if weighted else None
         # Starting at the classes' frequencies saves the steps that would only learn those.
         self.bias = torch.nn.Parameter(torch.from_numpy(np.log(odds)))
@@ -105,7 +105,7 @@ class ChoosingSet(ManyToOne[LabelSet, Metadata]):
 
     def __init__(self, config: ModelConfig[Metadata]) -> None:
         super().__init__(config)
-        self.classes = Classes(self.facts)
+        self.classes = Classes(self.metadata)
 
     def check(self) -> None:
         super().check()
@@ -128,21 +128,21 @@ class ChoosingSet(ManyToOne[LabelSet, Metadata]):
             dataclasses.replace(data, kind=INPUT_KINDS[data.kind]),
         )
         options, inputs, vocabularies = design_inputs(plain, options, class_weights=False)
-        facts = SetMetadata(
+        metadata = SetMetadata(
             **vars(counted),
             kind=SET_KINDS[inputs.kind],
             scaling=inputs.scaling,
             examples=len(data),
             at_least_one=all(label.names for label in data.labels),
         )
-        return ModelConfig("classify", options, facts, vocabularies)
+        return ModelConfig("classify", options, metadata, vocabularies)
 
     def new_network(self) -> WholeReader:
-        inputs = InputMetadata(kind=INPUT_KINDS[self.facts.kind], scaling=self.facts.scaling)
+        inputs = InputMetadata(kind=INPUT_KINDS[self.metadata.kind], scaling=self.metadata.scaling)
         return PoolingNetwork(self.config.with_metadata(inputs), self.options, self.new_head)
 
     def new_head(self, width: int) -> SetHead:
-        return SetHead(width, self.facts, self.options.class_weights)
+        return SetHead(width, self.metadata, self.options.class_weights)
 
     def known(self) -> Known:
         return super().known()._replace(classes=self.classes.names, sets=True)
@@ -174,7 +174,7 @@ class ChoosingSet(ManyToOne[LabelSet, Metadata]):
         """Returns each example's classes. The probabilities go into `kept`."""
         chosen_names: list[list[str]] = [[] for _ in range(len(sequences))]
         for rows, probabilities in self._probabilities(sequences):
-            chosen = self.decision.chosen(probabilities, self.facts.at_least_one)
+            chosen = self.decision.chosen(probabilities, self.metadata.at_least_one)
             for row, number in chosen.nonzero().tolist():
                 chosen_names[rows[row]].append(self.classes.names[number])
             if kept is not None:
@@ -200,15 +200,15 @@ class ChoosingSet(ManyToOne[LabelSet, Metadata]):
         logits, targets = torch.empty(examples.targets.shape), examples.targets
         for rows, batch_logits in outputs:
             logits[rows] = batch_logits
-        decision = fit_decision(logits, targets, self.facts.at_least_one)
+        decision = fit_decision(logits, targets, self.metadata.at_least_one)
         if self.head.keeping:
             decision = decision._replace(shifts=decision.shifts + self.head.keeping.shifts.float())
-        if self.config.parent:  # whose decision stays for a class that hardly occurs here
+        if self.config.base_model:  # whose decision stays for a class that hardly occurs here
             enough = ((targets == 1).sum(0) >= _FEWEST_TO_DECIDE) & ~self.head.held
             decision = Decision(
                 *(a.where(enough, b) for a, b in zip(decision, self.decision, strict=True))
             )
-        chosen = decision.chosen(decision.probabilities(logits), self.facts.at_least_one)
+        chosen = decision.chosen(decision.probabilities(logits), self.metadata.at_least_one)
         hits = (chosen & (targets == 1)).sum(0)
         sizes = (chosen & (targets != UNKNOWN)).sum(0) + (targets == 1).sum(0)
         micro = float(2 * hits.sum() / sizes.sum().clamp(min=1))

@@ -41,14 +41,14 @@ class StoredNeighbours(nn.Module):
 
 def nearest_neighbour_metrics(task: AnyTask, data: Data, train: Data) -> Metrics:
     """Scores the label of the closest example in `train` as the answer for each of `data`."""
-    if not (isinstance(task, ChoosingClass | Regress) and task.facts.scaling):
+    if not (isinstance(task, ChoosingClass | Regress) and task.metadata.scaling):
         raise RondelError(
             "--baseline-data is for a word tagger, or a model that gives numeric inputs one "
             "class or numbers; this model's baseline needs no data"
         )
     assert isinstance(data, Examples) and isinstance(train, Examples)
     sequences, steps = task.inputs(train.inputs, train.features), typical_steps(train.inputs)
-    if (size := len(train) * steps * task.facts.scaling.width) > MOST_VALUES:
+    if (size := len(train) * steps * task.metadata.scaling.width) > MOST_VALUES:
         raise RondelError(
             f"--baseline-data has {size:,} numbers, and the limit is {MOST_VALUES:,}; give a sample"
         )

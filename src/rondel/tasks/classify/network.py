@@ -54,13 +54,13 @@ class PoolingNetwork(WholeReader):
         new_head: Callable[[int], Head],
     ) -> None:
         super().__init__()
-        facts = config.facts
+        metadata = config.metadata
         self.dropout, self.pooling, self.bptt = options.dropout, options.pooling, options.bptt
-        self.noise = 0.2 if facts.kind == "sequences" else 0.0
+        self.noise = 0.2 if metadata.kind == "sequences" else 0.0
         self.embedding: FeatureEmbedding | None = None
         self.pretrained: FrozenEmbedding | None = None
-        if facts.scaling:
-            width = facts.scaling.width
+        if metadata.scaling:
+            width = metadata.scaling.width
         else:
             width, table = TextOptions.of(options).embedding, table_in(config.vocabularies)
             features, damped = learnt(config.vocabularies), bool(table) and options.tokens == "word"

@@ -39,14 +39,14 @@ class Regress(ManyToOne[Quantity, RegressMetadata]):
 
     def __init__(self, config: ModelConfig[RegressMetadata]) -> None:
         super().__init__(config)
-        self.quantities = Quantities(self.facts, self.options)
+        self.quantities = Quantities(self.metadata, self.options)
 
     @classmethod
     def design(cls, data: Scored, options: Options) -> ModelConfig[RegressMetadata]:
         scales = fit_scales(data.label_values(), data.reading)
         options, inputs, vocabularies = design_inputs(data, options)
-        facts = RegressMetadata(**vars(scales), **vars(inputs))
-        return ModelConfig("regress", options, facts, vocabularies)
+        metadata = RegressMetadata(**vars(scales), **vars(inputs))
+        return ModelConfig("regress", options, metadata, vocabularies)
 
     def new_head(self, width: int) -> NumberHead:
         return NumberHead(width, len(each(self.options.label)) or 1)

@@ -40,7 +40,7 @@ class ClassifySeries(ChoosingClass[SeriesMetadata]):
 
     def __init__(self, config: ModelConfig[SeriesMetadata]) -> None:
         super().__init__(config)
-        self.learns_held_out = bool(self.facts.shapes)
+        self.learns_held_out = bool(self.metadata.shapes)
 
     @classmethod
     def design(cls, data: Series, options: Options) -> ModelConfig[SeriesMetadata]:
@@ -50,25 +50,27 @@ class ClassifySeries(ChoosingClass[SeriesMetadata]):
             options = options.otherwise(cell="gru", hidden=32, dropout=0.1)
             options = options.otherwise(batch_size=16 if len(data) < 1000 else 32)
         config = cls.design_classes(data, options)
-        assert config.facts.scaling
+        assert config.metadata.scaling
         steps = typical_steps(data.inputs)
-        shapes = Shapes.suiting(steps, config.facts.scaling.width) if small else None
-        return config.with_metadata(SeriesMetadata(**vars(config.facts), shapes=shapes))
+        shapes = Shapes.suiting(steps, config.metadata.scaling.width) if small else None
+        return config.with_metadata(SeriesMetadata(**vars(config.metadata), shapes=shapes))
 
     @property
     def _channels(self) -> int:
-        if not self.facts.scaling:
+        if not self.metadata.scaling:
             raise FormatError("no 'scaling'")
-        return self.facts.scaling.width
+        return self.metadata.scaling.width
 
     def new_network(self) -> WholeReader:
-        facts = self.facts
+        metadata = self.metadata
         network = (
-            ShapeNetwork(self.options, facts.shapes, self._channels, facts)
-            if facts.shapes
+            ShapeNetwork(self.options, metadata.shapes, self._channels, metadata)
+            if metadata.shapes
             else super().new_network()
         )
-        self._neighbours = facts.neighbours and StoredNeighbours(*facts.neighbours, self._channels)
+        self._neighbours = metadata.neighbours and StoredNeighbours(
+            *metadata.neighbours, self._channels
+        )
         network.add_module("neighbours", self._neighbours)
         return network
 
@@ -78,14 +80,14 @@ class ClassifySeries(ChoosingClass[SeriesMetadata]):
             self.network.time_scales.fit(*inputs.pad(rows_that_fit(inputs.lengths, SAMPLE_STEPS)))
 
     def default_epochs(self, examples: Encoded[str]) -> float:
-        if not self.facts.shapes:
+        if not self.metadata.shapes:
             return super().default_epochs(examples)
         batches = -(-len(examples.inputs) // self.options.batch_size)
         return max(_STEPS // batches, _FEWEST_EPOCHS)
 
     def validate(self, examples: Encoded[str]) -> Validation:
-        few = bool(self.facts.shapes) and len(examples.inputs) < _FEWEST_TO_CHOOSE_BY
-        return super().validate(examples)._replace(decides=bool(self.config.parent) or not few)
+        few = bool(self.metadata.shapes) and len(examples.inputs) < _FEWEST_TO_CHOOSE_BY
+        return super().validate(examples)._replace(decides=bool(self.config.base_model) or not few)
 
     def finish(self, train: Series, valid: Series, refit: Callable[[Job], None]) -> list[str]:
         if not self.learns_held_out or valid.reading is not train.reading:  # as with --valid

@@ -97,18 +97,18 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
         """Returns the keys of the linear path, without those of single texts."""
         assert self.linear
         keys = self.linear.keys[1:]
-        if self.facts.rare_ngrams:
+        if self.metadata.rare_ngrams:
             keys = keys[~self.linear.seen_once(self._examples)]
         return keys.numpy()
 
     @property
     def _examples(self) -> int:
         """The number of examples that it has been trained on, with those of its base models."""
-        return getattr(self.facts, "examples", sum(self.facts.counts))
+        return getattr(self.metadata, "examples", sum(self.metadata.counts))
 
     @property
     def _classes(self) -> int:
-        return len(self.facts.classes)
+        return len(self.metadata.classes)
 
     def new_network(self) -> WholeReader:
         network = super().new_network()
@@ -118,7 +118,7 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
         return network
 
     def _build_linear_path(self, network: WholeReader) -> None:
-        ngrams, sets = self.facts.ngrams, isinstance(self.facts, SetMetadata)
+        ngrams, sets = self.metadata.ngrams, isinstance(self.metadata, SetMetadata)
         self.linear = LinearPath(ngrams, self._head.out_features, sets) if ngrams else None
         network.add_module("linear", self.linear)
 
@@ -147,7 +147,7 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
         if not (linear := self.linear):
             return super().job(train, valid)
         usual = torch.tensor(_USUAL_SHARES[bool(self.options.vectors)])
-        usual = linear.shares.to("cpu", copy=True) if self.config.parent else usual
+        usual = linear.shares.to("cpu", copy=True) if self.config.base_model else usual
         path, valid = self._fit(linear, train), as_weighed(valid)
         held_out = self.encode(valid)
         answers = self.widened(
@@ -165,11 +165,11 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
         """
         ngrams = self._training_ngrams or TextNgrams(self.read_by_path(train.inputs))
         self._training_ngrams, targets = None, self.targets(train.labels)
-        known = linear.keys[1:].cpu().numpy() if self.config.parent else None
+        known = linear.keys[1:].cpu().numpy() if self.config.base_model else None
         keys, news = ngrams.commonest(self._classes, known), None
         whole = LinearPath(len(keys.fitted), len(linear.bias), linear.sets)
         whole.know(keys.fitted)
-        if self.config.parent:
+        if self.config.base_model:
             whole.take_over(linear)
             news = max(len(train) / max(self._examples, 1), _LEAST_NEWS)
         numbers = whole.numbers(ngrams)
@@ -184,9 +184,9 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
             return self._head.loss(self.widened(logits[rows]), targets[rows]) / times
 
         whole.fit(numbers, self.marks(targets), loss, news)
-        if self.facts.rare_ngrams:  # a resumed run, whose own path is about to be loaded
+        if self.metadata.rare_ngrams:  # a resumed run, whose own path is about to be loaded
             return whole
-        if not self.config.parent:
+        if not self.config.base_model:
             linear.know(keys.stored)
         linear.take_over(whole)
         return linear
@@ -247,7 +247,7 @@ class ClassifyTexts(ReadingTexts[str, TextClassMetadata], ChoosingClass[TextClas
     @classmethod
     def design(cls, data: Examples[Input, str], options: Options) -> ModelConfig[TextClassMetadata]:
         config = cls.design_classes(data, options)
-        return config.with_metadata(TextClassMetadata(**vars(config.facts)))
+        return config.with_metadata(TextClassMetadata(**vars(config.metadata)))
 
     def marks(self, targets: Tensor) -> Tensor:
         return F.one_hot(targets, self._classes).float()
@@ -274,7 +274,7 @@ class ClassifyTextSets(ReadingTexts[LabelSet, TextSetMetadata], ChoosingSet[Text
         cls, data: Examples[Input, LabelSet], options: Options
     ) -> ModelConfig[TextSetMetadata]:
         config = cls.design_sets(data, options)
-        return config.with_metadata(TextSetMetadata(**vars(config.facts)))
+        return config.with_metadata(TextSetMetadata(**vars(config.metadata)))
 
     def marks(self, targets: Tensor) -> Tensor:
         return (targets == 1).float()
@@ -284,5 +284,5 @@ class ClassifyTextSets(ReadingTexts[LabelSet, TextSetMetadata], ChoosingSet[Text
 
     def support(self, logits: Tensor, originals: Tensor) -> Tensor:
         decision = self.decision
-        chosen = decision.chosen(decision.probabilities(originals), self.facts.at_least_one)
+        chosen = decision.chosen(decision.probabilities(originals), self.metadata.at_least_one)
         return (logits * chosen).sum(1)

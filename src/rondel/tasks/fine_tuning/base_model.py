@@ -54,7 +54,7 @@ class BaseModel(NamedTuple):
             weights = stored_group(self._with_resume_state(task), "best")
         origin = Origin(_checksum(task))
         config = dataclasses.replace(
-            task.config, options=options, parent=origin, procedure=Procedure()
+            task.config, options=options, base_model=origin, procedure=Procedure()
         )
         base = type(task)(config)
         try:
@@ -98,10 +98,10 @@ class BaseModel(NamedTuple):
 
 
 def keeping_old_classes(task: AnyTask, train: Data) -> AbstractContextManager[None]:
-    if not (task.config.parent and isinstance(task.facts, ClassCounts)):
+    if not (task.config.base_model and isinstance(task.metadata, ClassCounts)):
         return nullcontext()
     return keeping_classes(
-        task.network, task.facts, cast(Labelled, train), task.config.procedure.distillation
+        task.network, task.metadata, cast(Labelled, train), task.config.procedure.distillation
     )
 
 
@@ -116,9 +116,11 @@ def news(folder: Folder | None, base: AnyTask, tuned: AnyTask, train: Data) -> s
         gains.append(f"{counted(len(classes), 'new class')} ({some_classes(classes)})")
     start = f"Starting from {folder.path if folder else 'a trained model'}"
     start += f", with {' and '.join(gains)}" * bool(gains) + "."
-    if isinstance(tuned.facts, ClassCounts):
-        counts = counts_in(cast(Labelled, train), tuned.facts)
-        if missing := [name for name, n in zip(tuned.facts.classes, counts, strict=True) if not n]:
+    if isinstance(tuned.metadata, ClassCounts):
+        counts = counts_in(cast(Labelled, train), tuned.metadata)
+        if missing := [
+            name for name, n in zip(tuned.metadata.classes, counts, strict=True) if not n
+        ]:
             start += (
                 f"\n  note: no example has {some_classes(missing)}, which training leaves alone"
             )
@@ -152,7 +154,7 @@ def _options(base: AnyTask, requested: Options) -> Options:
         raise RondelError(f"--label: the model of --from predicts {_shown(before.label)}")
     kept = before.but(minutes=None, epochs=None, precision=None, exact_groups=False)
     # The rate falls once, and not again with each generation.
-    kept = kept.but(lr=before.lr * (1 if base.config.parent else tuner_for(base).rate))
+    kept = kept.but(lr=before.lr * (1 if base.config.base_model else tuner_for(base).rate))
     if requested.optimizer not in (None, before.optimizer):
         kept = kept.but(lr=None, weight_decay=None)
     options = with_defaults(kept.but(**changes), lr=_RATE)

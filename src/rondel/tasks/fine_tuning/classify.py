@@ -43,7 +43,7 @@ class ExampleTuner(Tuner[Tuned, Examples[Input, Label]]):
         return split_examples(data, self.task.options, holdout, self.strata(data))
 
     def vocabularies(self, data: Examples[Input, Label]) -> dict[str, Vocabulary]:
-        if self.task.facts.scaling:
+        if self.task.metadata.scaling:
             return {}
         texts, options = list(map(str, data.inputs)), encoders.TextOptions.of(self.task.options)
         return encoders.further_texts(texts, options, self.task.config.vocabularies)
@@ -62,16 +62,18 @@ class ClassTuner(ExampleTuner[ChoosingClass[ClassifyMetadata], str]):
         return data.labels
 
     def check(self, data: Examples[Input, str]) -> None:
-        counts, learnt = self.task.facts.counts, self.task.config.learnt
+        counts, learnt = self.task.metadata.counts, self.task.config.learnt
         share = min(learnt.examples / sum(counts), 1) if learnt else 1  # that were distinct
-        base = ClassCounts(self.task.facts.classes, [math.ceil(share * count) for count in counts])
+        base = ClassCounts(
+            self.task.metadata.classes, [math.ceil(share * count) for count in counts]
+        )
         check_old_classes(base, data, data.take(first_copies(self.task.splitting.hashes(data))))
 
     def design(self, data: Examples[Input, str]) -> ModelConfig[object]:
-        facts = with_classes_of(self.task.facts, data)
-        if isinstance(facts, SeriesMetadata):
-            facts.neighbours = None  # which are the base model's examples
-        return super().design(data).with_metadata(facts)
+        metadata = with_classes_of(self.task.metadata, data)
+        if isinstance(metadata, SeriesMetadata):
+            metadata.neighbours = None  # which are the base model's examples
+        return super().design(data).with_metadata(metadata)
 
 
 class SetTuner(ExampleTuner[ChoosingSet[SetMetadata], LabelSet]):
@@ -90,16 +92,16 @@ class SetTuner(ExampleTuner[ChoosingSet[SetMetadata], LabelSet]):
 
     def check(self, data: Sets) -> None:
         check_new_labels(
-            self.task.facts,
-            self.task.facts.examples,
+            self.task.metadata,
+            self.task.metadata.examples,
             data.take(first_copies(self.task.splitting.hashes(data))),
         )
 
     def design(self, data: Sets) -> ModelConfig[object]:
-        facts = with_classes(self.task.facts, count_labels(data, least=1))
-        check_size(facts.classes, data)
-        facts.examples += len(data)
-        facts.at_least_one &= all(label.names for label in data.labels) or bool(
+        metadata = with_classes(self.task.metadata, count_labels(data, least=1))
+        check_size(metadata.classes, data)
+        metadata.examples += len(data)
+        metadata.at_least_one &= all(label.names for label in data.labels) or bool(
             self.task.without_column(data)
         )
-        return super().design(data).with_metadata(facts)
+        return super().design(data).with_metadata(metadata)

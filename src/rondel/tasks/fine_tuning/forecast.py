@@ -27,13 +27,13 @@ class ForecastTuner(Tuner[Forecast, SeriesSet]):
 
     def prepare(self) -> None:
         self.task.update(base_tails=None)
-        self.task.base_tails = self.task.facts.tails
+        self.task.base_tails = self.task.metadata.tails
 
     def read(self, source: Source) -> SeriesSet:
         """Puts the base model's last rows before the new ones. Its other series are forgotten."""
         task = self.task
         data, steps = task.read(source), task.options.lookback
-        if not task.facts.base_tails:  # those of a config have been chosen already
+        if not task.metadata.base_tails:  # those of a config have been chosen already
             task.base_tails = {
                 name: tail
                 for name, tail in task.base_tails.items()
@@ -60,19 +60,22 @@ class ForecastTuner(Tuner[Forecast, SeriesSet]):
         super().initialise(tuned, train, valid)
         tuned.record_series(train, valid)
         tuned.base_tails = self.task.base_tails
-        base, facts, options = self.task.facts, tuned.facts, tuned.options
-        for name in tuned.base_tails.keys() & facts.statistics.keys() & base.statistics.keys():
+        base, metadata, options = self.task.metadata, tuned.metadata, tuned.options
+        for name in tuned.base_tails.keys() & metadata.statistics.keys() & base.statistics.keys():
             old = base.statistics[name]
-            floored = np.logical_and(old.floored, facts.statistics[name].floored).tolist()
-            facts.statistics[name] = old._replace(floored=floored)
-        floors = [facts.floored, *(statistics.floored for statistics in facts.statistics.values())]
-        facts.floored = np.all(floors, 0).tolist()
+            floored = np.logical_and(old.floored, metadata.statistics[name].floored).tolist()
+            metadata.statistics[name] = old._replace(floored=floored)
+        floors = [
+            metadata.floored,
+            *(statistics.floored for statistics in metadata.statistics.values()),
+        ]
+        metadata.floored = np.all(floors, 0).tolist()
         stretches = [series for _, series in tuned.stretches(train, valid)]
-        facts.inputs = without_other_series(base, stretches, options)
+        metadata.inputs = without_other_series(base, stretches, options)
         if not tuned.base_tails:
             values = [series.values[:, : len(options.target)] for series in stretches]
-            facts.scales = moments(np.concatenate(values))[1].tolist()
-            facts.naive_errors = lag_errors(values, options.season).tolist()
+            metadata.scales = moments(np.concatenate(values))[1].tolist()
+            metadata.naive_errors = lag_errors(values, options.season).tolist()
 
     def state(self) -> dict[str, Tensor]:
         tails = bytearray(json.dumps(self.task.base_tails), "ascii")
@@ -82,7 +85,7 @@ class ForecastTuner(Tuner[Forecast, SeriesSet]):
         super().load_state(tensors)
         if "earlier" in tensors:
             tails = converted(parse_json(tensors["earlier"].numpy().tobytes()), dict[str, Tail])
-            dataclasses.replace(self.task.facts, base_tails=tails).check(self.task.options)
+            dataclasses.replace(self.task.metadata, base_tails=tails).check(self.task.options)
             self.task.base_tails = tails
 
     def _base_series(self) -> dict[str, Series]:
@@ -90,13 +93,13 @@ class ForecastTuner(Tuner[Forecast, SeriesSet]):
 
 
 def without_other_series(
-    facts: ForecastMetadata, data: Iterable[Series], options: ForecastOptions
+    metadata: ForecastMetadata, data: Iterable[Series], options: ForecastOptions
 ) -> list[Input]:
     """Returns a base model's inputs, without the names of categories that tell its series apart,
     such as their owners, and that the data lacks. The others keep their codes."""
-    targets, inputs = len(options.target), list(facts.inputs)
+    targets, inputs = len(options.target), list(metadata.inputs)
     values = np.concatenate([series.values for series in data])
-    tails = [tail.series().values for tail in facts.tails.values() if tail.rows]
+    tails = [tail.series().values for tail in metadata.tails.values() if tail.rows]
     for k, (name, column) in enumerate(zip(input_names(options), inputs, strict=False)):
         if not column.levels:
             continue

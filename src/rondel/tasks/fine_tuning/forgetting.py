@@ -22,9 +22,9 @@ _FAIR = 0.85  # the same for all old labels together, whose count varies less
 _RARE = 0.02  # the share of the base model's examples that the missing classes may have had
 
 
-def counts_in(data: Labelled, facts: ClassCounts) -> Integers:
+def counts_in(data: Labelled, metadata: ClassCounts) -> Integers:
     """Counts the data's examples of each of a model's classes."""
-    counts, classes = np.zeros(len(facts.classes), np.int64), Classes(facts)
+    counts, classes = np.zeros(len(metadata.classes), np.int64), Classes(metadata)
     for name, count in data.class_counts().items():
         if (number := classes.number(name)) >= 0:
             counts[number] += count
@@ -111,13 +111,13 @@ def scarce_labels(counts: Integers, before: Integers, growth: float) -> Flags:
 
 
 def keeping_classes(
-    network: nn.Module, facts: ClassCounts, data: Labelled, distil: bool
+    network: nn.Module, metadata: ClassCounts, data: Labelled, distil: bool
 ) -> AbstractContextManager[None]:
     """Returns the context in which to fine-tune a network that still has the base model's weights.
     Without `distil`, the loss only leaves the missing classes out."""
-    counts = counts_in(data, facts)
-    before = np.array(facts.counts) - counts
-    if examples := getattr(facts, "examples", 0):  # with several labels each
+    counts = counts_in(data, metadata)
+    before = np.array(metadata.counts) - counts
+    if examples := getattr(metadata, "examples", 0):  # with several labels each
         growth = len(data) / max(examples - len(data), 1)
         held, shifts = scarce_labels(counts, before, growth), np.zeros(len(counts))
         if _is_unfair(counts, before, growth) and distil:

@@ -36,9 +36,9 @@ class OutputTuner(Tuner[Writer, Pairs[Input]]):
     def design(self, data: Pairs[Input]) -> ModelConfig[object]:
         config = super().design(data)
         commonest, longest = astuple(output_metadata(data, config.vocabularies["target"]))
-        longest = max(longest, self.task.facts.longest_output)
+        longest = max(longest, self.task.metadata.longest_output)
         return config.with_metadata(
-            replace(self.task.facts, commonest=commonest, longest_output=longest)
+            replace(self.task.metadata, commonest=commonest, longest_output=longest)
         )
 
 
@@ -51,9 +51,9 @@ class TranslateTuner(OutputTuner[Translate, str]):
     def design(self, data: Pairs[str]) -> ModelConfig[object]:
         config = super().design(data)
         longest = longest_in_tokens(data.inputs, config.vocabularies["source"])
-        longest = max(longest, self.task.facts.longest_input)
+        longest = max(longest, self.task.metadata.longest_input)
         return config.with_metadata(
-            replace(cast(TranslateMetadata, config.facts), longest_input=longest)
+            replace(cast(TranslateMetadata, config.metadata), longest_input=longest)
         )
 
 

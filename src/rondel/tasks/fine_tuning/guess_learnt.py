@@ -113,9 +113,9 @@ def _first_examples(
 ) -> Flags:
     """Marks as many as the base model had, of each class, if the data has more than that."""
     numeric = data.kind in ("rows", "sequences")
-    if numeric and isinstance(data, Examples) and isinstance(base.facts, ClassCounts):
-        classes = np.array(Classes(base.facts).numbers(list(map(str, data.labels))))
-        return _first(classes, base.facts.counts)
+    if numeric and isinstance(data, Examples) and isinstance(base.metadata, ClassCounts):
+        classes = np.array(Classes(base.metadata).numbers(list(map(str, data.labels))))
+        return _first(classes, base.metadata.counts)
     batches = history[-1]["step"] / max(history[-1]["epoch"], 1e-9) if history else 0
     count = batches * base.options.batch_size
     if isinstance(data, Pairs):

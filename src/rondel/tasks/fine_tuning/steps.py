@@ -41,12 +41,12 @@ class _TagTuner(Tuner[Tagger, Tagged[Input]]):
             else data
         )
         outside = self.task.scheme.outside if self.task.scheme.marks_spans else None
-        check_old_classes(self.task.facts, data, distinct, outside)
+        check_old_classes(self.task.metadata, data, distinct, outside)
 
     def design(self, data: Tagged[Input]) -> ModelConfig[object]:
-        facts = with_classes_of(self.task.facts, data)
-        facts.crf = facts.crf and len(facts.classes) <= MOST_TAGS
-        return super().design(data).with_metadata(facts)
+        metadata = with_classes_of(self.task.metadata, data)
+        metadata.crf = metadata.crf and len(metadata.classes) <= MOST_TAGS
+        return super().design(data).with_metadata(metadata)
 
 
 class WordTuner(_TagTuner[TagWords, Words]):
@@ -86,7 +86,7 @@ class SignalTuner(Tuner[RegressFrames, Signals]):
     def split(self, data: Signals, holdout: Holdout) -> tuple[Signals, Signals]:
         if holdout.base.examples or holdout.procedure.random_split:
             return split_signals(data, holdout)
-        return split_by_means(data, holdout, self.task.facts.scaling)
+        return split_by_means(data, holdout, self.task.metadata.scaling)
 
     def design(self, data: Signals) -> ModelConfig[object]:
         return dataclasses.replace(self.task.config, options=self.task.options.within(data.size))

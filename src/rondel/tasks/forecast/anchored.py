@@ -21,10 +21,10 @@ def _mean(x: Tensor, known: Tensor, dim: int) -> Tensor:
 
 
 class AnchoredNetwork(Forecaster):
-    def __init__(self, options: ForecastOptions, facts: ForecastMetadata) -> None:
+    def __init__(self, options: ForecastOptions, metadata: ForecastMetadata) -> None:
         super().__init__()
         self.horizon, self.dropout, self.bptt = options.horizon, options.dropout, options.bptt
-        self.segment, self.period = facts.segment, facts.period
+        self.segment, self.period = metadata.segment, metadata.period
         targets, inputs = len(options.target), 1 + len(options.features or [])
         self.embedding = nn.Linear(self.segment * (1 + inputs), options.embedding)
         self.identity = nn.Embedding(targets, options.embedding)

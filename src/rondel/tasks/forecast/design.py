@@ -138,7 +138,7 @@ def design(data: SeriesSet, options: Options) -> ModelConfig[ForecastMetadata]:
     lookback = options.lookback or _lookback(horizon, season, week, list(map(len, series)))
     joined, cycles = np.concatenate(series), dates.learnable_cycles(data)
     decodes = bool(cycles or options.known or options.holidays)  # which doubles a window's cost
-    facts = ForecastMetadata(
+    metadata = ForecastMetadata(
         calendar=data.calendar,
         segment=_segment(lookback, season),
         period=season if season <= lookback else 1,
@@ -159,7 +159,7 @@ def design(data: SeriesSet, options: Options) -> ModelConfig[ForecastMetadata]:
     sizes["lr"] = 0.001 if horizon > _FAR else 0.002
     options = options.but(season=season, lookback=lookback)
     resolved = with_defaults(options, cell="gru", dropout=0.3, weight_decay=1.0, **sizes)
-    return ModelConfig("forecast", resolved, facts)
+    return ModelConfig("forecast", resolved, metadata)
 
 
 def checked_horizon(data: SeriesSet, options: Options, parts: int) -> int:

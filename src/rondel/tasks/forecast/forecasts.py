@@ -39,11 +39,11 @@ def forecasts(
     windows: Windows,
     chosen: Integers,
     options: ForecastOptions,
-    facts: ForecastMetadata,
+    metadata: ForecastMetadata,
 ) -> Iterator[Forecasts]:
     widths, tails = network.widths.cpu().double().numpy(), network.calibrated_tails()
     factors = {level: intervals.factor(tails, level) for level in _levels(options)}
-    floored = np.array([facts.statistics.get(name, facts).floored for name in windows.names])
+    floored = np.array([metadata.statistics.get(name, metadata).floored for name in windows.names])
     floored &= not options.negative
     for start in range(0, len(chosen), size := rows_at_once(options)):
         batch = windows.take(rows := chosen[start : start + size])
@@ -53,8 +53,8 @@ def forecasts(
         floor = np.where(stops, 0, -np.inf)
         middle = np.maximum(middle + highest, floor)
         flat = FLAT_SPREAD * abs(middle)
-        if facts.anchored:
-            flat = 0.1 * np.array(facts.scales)[batch.target, None]
+        if metadata.anchored:
+            flat = 0.1 * np.array(metadata.scales)[batch.target, None]
         down, up = (
             np.where(highest > lowest, s, flat) * widths[batch.target] for s in (below, above)
         )

@@ -18,10 +18,10 @@ from rondel.tasks.forecast.windows import MOST_SIZE, Inputs, Windows
 from rondel.tasks.shared.graph import ROWS, STEPS, Graph, dtype_for, standardised
 
 
-def input_dtype(facts: ForecastMetadata) -> torch.dtype:
+def input_dtype(metadata: ForecastMetadata) -> torch.dtype:
     """Returns float64 if float32 would round the end of some training series by more than a
     thousandth of its standard deviation, or of its value where it is constant."""
-    for tail in facts.tails.values():
+    for tail in metadata.tails.values():
         if (values := tail.series().values).size:
             means, scales = moments(values)
             with np.errstate(over="ignore"):
@@ -32,26 +32,30 @@ def input_dtype(facts: ForecastMetadata) -> torch.dtype:
     return torch.float32
 
 
-def _output_dtype(facts: ForecastMetadata) -> torch.dtype:
+def _output_dtype(metadata: ForecastMetadata) -> torch.dtype:
     targets = (
-        tail.series().values[:, : len(facts.scales)] for tail in facts.tails.values() if tail.rows
+        tail.series().values[:, : len(metadata.scales)]
+        for tail in metadata.tails.values()
+        if tail.rows
     )
-    dtypes = {input_dtype(facts), *(dtype_for(*moments(values)) for values in targets)}
+    dtypes = {input_dtype(metadata), *(dtype_for(*moments(values)) for values in targets)}
     return torch.float64 if torch.float64 in dtypes else torch.float32
 
 
-def floors_differ(options: ForecastOptions, facts: ForecastMetadata) -> bool:
+def floors_differ(options: ForecastOptions, metadata: ForecastMetadata) -> bool:
     """Tells whether a row's target does not say if its forecast stops at 0, but its series does."""
     return not options.negative and any(
-        series.floored != facts.floored for series in facts.statistics.values()
+        series.floored != metadata.floored for series in metadata.statistics.values()
     )
 
 
-def forecast_graph(network: Forecaster, options: ForecastOptions, facts: ForecastMetadata) -> Graph:
+def forecast_graph(
+    network: Forecaster, options: ForecastOptions, metadata: ForecastMetadata
+) -> Graph:
     features, known = len(options.features or []), len(options.known or [])
-    channels = dates.channels(facts.cycles, options.holidays)
+    channels = dates.channels(metadata.cycles, options.holidays)
     whole = options.lookback + options.horizon
-    dtype, output_dtype = input_dtype(facts), _output_dtype(facts)
+    dtype, output_dtype = input_dtype(metadata), _output_dtype(metadata)
     inputs = {
         "past": (torch.zeros(ROWS, STEPS, 1 + features, dtype=dtype), "batch time _"),
         "target": (torch.zeros(ROWS, dtype=torch.int64), "batch"),
@@ -60,7 +64,7 @@ def forecast_graph(network: Forecaster, options: ForecastOptions, facts: Forecas
         inputs["known"] = torch.zeros(ROWS, STEPS + 1, known, dtype=dtype), "batch known_time _"
     if channels:
         inputs["calendar"] = torch.zeros(ROWS + 1, whole, channels), "calendars _ _"
-    if floors_differ(options, facts):
+    if floors_differ(options, metadata):
         inputs["floored"] = torch.ones(ROWS, dtype=torch.bool), "batch"
 
     def compute(*tensors: Tensor) -> list[Tensor]:
@@ -68,21 +72,21 @@ def forecast_graph(network: Forecaster, options: ForecastOptions, facts: Forecas
         past, target = _latest(named["past"], options.lookback), named["target"]
         ahead = calendar = torch.zeros(past.shape[0], whole, 0)
         if known:
-            ahead = _standardised(_latest(named["known"], whole), facts, features)
+            ahead = _standardised(_latest(named["known"], whole), metadata, features)
         if channels:  # of which one may serve all rows
             rows = torch.arange(past.shape[0])
             rows = rows.where(rows < named["calendar"].shape[0], 0)
             calendar = named["calendar"][rows]
         # Centred first, as in `WindowBatch`, so that a high level costs no digits.
         values, highest, lowest, unit = _in_range(past[..., 0])
-        scale = torch.tensor(facts.scales, dtype=dtype)[target, None]
+        scale = torch.tensor(metadata.scales, dtype=dtype)[target, None]
         size = highest.abs() / 2 if options.group else scale
         size = (size / unit).float().clamp(max=float(MOST_SIZE)).where(highest > lowest, 0)
-        past = torch.cat([values[..., None], _standardised(past[..., 1:], facts, 0)], -1)
+        past = torch.cat([values[..., None], _standardised(past[..., 1:], metadata, 0)], -1)
         outputs = network.outputs(Inputs(past, ahead, calendar, target, size))
         middle, below, above = (unit * output.to(output_dtype) for output in outputs)
         middle = middle + highest.where(highest >= lowest, torch.nan)
-        flat = 0.1 * scale if facts.anchored else FLAT_SPREAD * middle.abs()
+        flat = 0.1 * scale if metadata.anchored else FLAT_SPREAD * middle.abs()
         # No narrower than a step between two numbers of that type at that level.
         below, above = (
             (network.widths[target] * spread.where(highest > lowest, flat)).maximum(
@@ -90,7 +94,9 @@ def forecast_graph(network: Forecaster, options: ForecastOptions, facts: Forecas
             )
             for spread in (below, above)
         )
-        floored = named.get("floored", torch.tensor(facts.floored)[target])[:, None] & (lowest >= 0)
+        floored = named.get("floored", torch.tensor(metadata.floored)[target])[:, None] & (
+            lowest >= 0
+        )
         floor = torch.where(floored, -torch.inf if options.negative else 0.0, -torch.inf)
         middle = middle.maximum(floor)
         return [middle, (middle - below).maximum(floor), middle + above]
@@ -98,7 +104,7 @@ def forecast_graph(network: Forecaster, options: ForecastOptions, facts: Forecas
     names = [*(options.features or []), *(options.known or [])]
     levels = {
         name: column.levels
-        for name, column in zip(names, facts.inputs, strict=False)
+        for name, column in zip(names, metadata.inputs, strict=False)
         if column.levels
     }
     about = {"features": options.features, "targets": options.target, "known": options.known}
@@ -118,11 +124,11 @@ def _latest(x: Tensor, steps: int) -> Tensor:
     return F.pad(x, (0, 0, steps, 0), value=torch.nan)[:, -steps:]
 
 
-def _standardised(x: Tensor, facts: ForecastMetadata, first: int) -> Tensor:
+def _standardised(x: Tensor, metadata: ForecastMetadata, first: int) -> Tensor:
     """Applies `ForecastMetadata.standardised`, for the columns from `first` on."""
     if not x.shape[2]:
         return x.float()
-    if not (columns := facts.inputs[first : first + x.shape[2]]):
+    if not (columns := metadata.inputs[first : first + x.shape[2]]):
         return _in_range(x)[0]  # for an anchored network, which scales each window
     return standardised(
         x, [column.mean for column in columns], [column.scale for column in columns]
@@ -133,7 +139,7 @@ def forecast_inputs(task: Forecast, data: SeriesSet) -> dict[str, Tensor]:
     """Returns the inputs of the graph, with a row for each series and target."""
     ahead = pieces.to_forecast(data, task.tails(), task.options)
     pieces.check_future(data, ahead, task.options.horizon)
-    raw = dataclasses.replace(task.facts, inputs=[Input()] * len(input_names(task.options)))
+    raw = dataclasses.replace(task.metadata, inputs=[Input()] * len(input_names(task.options)))
     windows = Windows(data, ahead, task.options, raw, ahead=True)
     batch = windows.take(np.arange(len(windows)))
     past = np.concatenate([batch.past[..., None], batch.features], -1)
@@ -144,10 +150,12 @@ def forecast_inputs(task: Forecast, data: SeriesSet) -> dict[str, Tensor]:
     inputs = {"target": torch.arange(count) % targets}
     for name, array in arrays.items():
         if array.shape[2]:
-            dtype = torch.float32 if name == "calendar" else input_dtype(task.facts)
+            dtype = torch.float32 if name == "calendar" else input_dtype(task.metadata)
             inputs[name] = torch.full((count, *array.shape[1:]), torch.nan, dtype=dtype)
             inputs[name][rows] = torch.tensor(array, dtype=dtype)
-    if floors_differ(task.options, task.facts):
-        floored = [task.facts.statistics.get(name, task.facts).floored for name in windows.names]
+    if floors_differ(task.options, task.metadata):
+        floored = [
+            task.metadata.statistics.get(name, task.metadata).floored for name in windows.names
+        ]
         inputs["floored"] = torch.tensor(floored).flatten()
     return inputs

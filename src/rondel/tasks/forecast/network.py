@@ -72,24 +72,26 @@ class EnsembleNetwork(Committee, Forecaster):
     tails: Tensor
     stretch: Tensor
 
-    def __init__(self, options: ForecastOptions, facts: ForecastMetadata) -> None:
+    def __init__(self, options: ForecastOptions, metadata: ForecastMetadata) -> None:
         super().__init__()
-        self.horizon, self.segment = options.horizon, facts.segment
-        self.seasons = [facts.period, *filter(None, [facts.week])]
-        self.days_off = dates.days_off(facts.cycles, options.holidays)
+        self.horizon, self.segment = options.horizon, metadata.segment
+        self.seasons = [metadata.period, *filter(None, [metadata.week])]
+        self.days_off = dates.days_off(metadata.cycles, options.holidays)
         features = len(options.features or [])
-        self.features = _Columns(facts.inputs[:features], known=False)
-        self.known = _Columns(facts.inputs[features:], known=True)
+        self.features = _Columns(metadata.inputs[:features], known=False)
+        self.known = _Columns(metadata.inputs[features:], known=True)
         terms = classical.count_terms(options.lookback, self.seasons)
         marks = self.known.width + self.days_off
-        calendar = dates.channels(facts.cycles, options.holidays)
+        calendar = dates.channels(metadata.cycles, options.holidays)
         self.has_events = bool(options.known or options.holidays)
         self.decodes = bool(marks + calendar)
         widths = (
             self.segment * (classical.CHANNELS + self.features.width + marks),
             (terms + 3 + calendar + self.known.width + 2 * marks) * self.decodes,
         )
-        self.members = nn.ModuleList(_Member(options, *widths, terms) for _ in range(facts.members))
+        self.members = nn.ModuleList(
+            _Member(options, *widths, terms) for _ in range(metadata.members)
+        )
         self.register_buffer("start", torch.zeros(terms))  # the terms' weights without a member
         self.register_buffer("widths", torch.ones(len(options.target), self.horizon))
         self.register_buffer("stretch", torch.ones(1))

@@ -33,10 +33,10 @@ class Backtest:
         windows: Windows,
         naive_errors: Floats,
         options: ForecastOptions,
-        facts: ForecastMetadata,
+        metadata: ForecastMetadata,
     ) -> None:
         self._windows, self._naive_errors = windows, naive_errors
-        self._options, self._facts = options, facts
+        self._options, self._metadata = options, metadata
         self._times = np.unique(np.unique(windows.origins)[:, None] + np.arange(options.horizon))
         self._ours, self._seasonal, self._last = (
             _Errors(naive_errors.shape, len(self._times)) for _ in range(3)
@@ -131,7 +131,8 @@ class Backtest:
             for array in (errors.absolute, errors.squared, self._counts, self._naive_errors)
         )
         scales, naive = (
-            np.array(array[targets]) for array in (self._facts.scales, self._facts.naive_errors)
+            np.array(array[targets])
+            for array in (self._metadata.scales, self._metadata.naive_errors)
         )
         varied, has_scale = naive > 0, (by_series > 0) & (counts > 0)
         return {

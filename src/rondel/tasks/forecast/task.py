@@ -78,16 +78,18 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
 
     def __init__(self, config: ModelConfig[ForecastMetadata]) -> None:
         super().__init__(config)
-        self.facts.check(self.options)
-        self.base_tails = self.facts.base_tails or {}
-        self.network = (AnchoredNetwork if self.facts.anchored else EnsembleNetwork)(
-            self.options, self.facts
+        self.metadata.check(self.options)
+        self.base_tails = self.metadata.base_tails or {}
+        self.network = (AnchoredNetwork if self.metadata.anchored else EnsembleNetwork)(
+            self.options, self.metadata
         )
 
     def known(self) -> Known:
-        columns = zip(input_names(self.options), self.facts.inputs, strict=False)
+        columns = zip(input_names(self.options), self.metadata.inputs, strict=False)
         levels = {name: column.levels for name, column in columns if column.levels is not None}
-        return Known(calendar=self.facts.calendar, categories=levels, series=[*self.facts.tails])
+        return Known(
+            calendar=self.metadata.calendar, categories=levels, series=[*self.metadata.tails]
+        )
 
     # Training
 
@@ -144,10 +146,10 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
         calibration = intervals.calibrated(
             *(np.concatenate(errors), np.concatenate(spreads), np.concatenate(targets)),
             len(self.options.target),
-            learnt=not self.facts.anchored,
+            learnt=not self.metadata.anchored,
         )
         buffers = {name: torch.from_numpy(array).float() for name, array in calibration.items()}
-        if self.config.parent:
+        if self.config.base_model:
             buffers = self._with_inherited(buffers, len(examples) / len(self.options.target))
         return Validation({"loss": float(np.nanmean(np.concatenate(losses)))}, buffers)
 
@@ -202,7 +204,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
 
     def _to_train_on(self, data: SeriesSet, named: list[tuple[str, Series]]) -> Windows:
         options = self.options
-        context = max(self.facts.period + 2, options.horizon // 2, options.lookback // 6)
+        context = max(self.metadata.period + 2, options.horizon // 2, options.lookback // 6)
         windows = self._windows(data, pieces.to_train_on(named, context, options.horizon))
         if not len(windows):
             raise RondelError(f"{data.reading.name} has too few known values to train on")
@@ -253,10 +255,10 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
         return forecast_rows(_as_set(data, ahead), bands, self.options.season)
 
     def tails(self) -> dict[str, Series]:
-        return {name: tail.series() for name, tail in self.facts.tails.items()}
+        return {name: tail.series() for name, tail in self.metadata.tails.items()}
 
     def _windows(self, data: SeriesSet, parts: list[Piece], ahead: bool = False) -> Windows:
-        return Windows(data, parts, self.options, self.facts, ahead)
+        return Windows(data, parts, self.options, self.metadata, ahead)
 
     def windows_to_score(self, data: SeriesSet, context: pieces.Context, full: bool) -> Windows:
         if not len(
@@ -285,11 +287,11 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
     def _backtest(self, windows: Windows) -> Backtest:
         """A series that is new to the model has its errors scaled by its own rows."""
         statistics = (
-            self.facts.statistics.get(name) or self._statistics_of([series])
+            self.metadata.statistics.get(name) or self._statistics_of([series])
             for name, series, _ in windows.stretches
         )
         naive_errors = np.array([series.naive_errors for series in statistics])
-        return Backtest(windows, naive_errors, self.options, self.facts)
+        return Backtest(windows, naive_errors, self.options, self.metadata)
 
     def _statistics_of(self, stretches: list[Series]) -> SeriesStatistics:
         values = [series.values[:, : len(self.options.target)] for series in stretches]
@@ -299,7 +301,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
         )
 
     def _forecasts(self, windows: Windows, chosen: Integers) -> Iterator[Forecasts]:
-        return forecasts(self.network, windows, chosen, self.options, self.facts)
+        return forecasts(self.network, windows, chosen, self.options, self.metadata)
 
 
 def without_blank_ends(data: SeriesSet) -> SeriesSet:

@@ -92,7 +92,7 @@ class Windows:
         data: SeriesSet,
         pieces: Sequence[Piece],
         options: ForecastOptions,
-        facts: ForecastMetadata,
+        metadata: ForecastMetadata,
         ahead: bool = False,
     ) -> None:
         """A window needs a known past and, unless it looks `ahead`, a known future."""
@@ -109,11 +109,11 @@ class Windows:
             [np.arange(p.series.start - lookback, p.series.end + horizon) for p in pieces]
         )
         distinct, self._date = np.unique(steps, return_inverse=True)
-        self._calendar = dates.described(data, distinct, facts.cycles, options.holidays)
+        self._calendar = dates.described(data, distinct, metadata.cycles, options.holidays)
         self._targets = np.ascontiguousarray(values[:, :targets].T)
-        self._inputs = facts.standardised(values[:, targets:])
+        self._inputs = metadata.standardised(values[:, targets:])
         self.rows = int((~np.isnan(self._targets)).any(0).sum())
-        self._grouped, self._scales = bool(options.group), np.array(facts.scales)
+        self._grouped, self._scales = bool(options.group), np.array(metadata.scales)
         self._features = len(options.features or [])
 
         starts = np.cumsum([0, *map(len, padded[:-1])])

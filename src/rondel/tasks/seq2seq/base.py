@@ -170,7 +170,7 @@ class Seq2Seq(Task[Pairs[Input], Encoded, Metadata]):
     def outputs(self, inputs: Ragged, chosen: Integers, beam: int) -> list[str]:
         """Searches for each input's output. An empty input has an empty output."""
         texts = dict.fromkeys(chosen.tolist(), "")
-        chosen, longest = chosen[inputs.lengths[chosen] > 0], self.facts.longest_output
+        chosen, longest = chosen[inputs.lengths[chosen] > 0], self.metadata.longest_output
         for part in buckets(inputs.lengths[chosen], max(_SEARCH_ROWS // beam, 1)):
             rows = chosen[part]
             usual = np.maximum(2 * inputs.lengths[rows], min(longest, self.options.max_length)) + 5
@@ -184,8 +184,8 @@ class Seq2Seq(Task[Pairs[Input], Encoded, Metadata]):
         return self.outputs(self.inputs(inputs), np.arange(len(inputs)), self.options.beam)
 
     def evaluate(self, data: Pairs[Input]) -> Metrics:
-        method = "most frequent output" if self.facts.commonest else "most frequent subwords"
-        output = self.facts.commonest or self._commonest_subwords()
+        method = "most frequent output" if self.metadata.commonest else "most frequent subwords"
+        output = self.metadata.commonest or self._commonest_subwords()
         return {
             **text_scores(self.answer(data.inputs), data.references),
             "examples": len(data),

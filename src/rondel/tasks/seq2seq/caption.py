@@ -57,7 +57,7 @@ class Caption(Seq2Seq[Picture, CaptionMetadata]):
     def __init__(self, config: ModelConfig[CaptionMetadata]) -> None:
         super().__init__(config)
         self.network = CaptionNetwork(
-            self.options, config.vocabularies["target"], self.facts.features
+            self.options, config.vocabularies["target"], self.metadata.features
         )
         self._encoder = vision.Encoder(config.encoder) if config.encoder else None
         self._feature_files: dict[str, dict[str, Floats32]] = {}  # those that were read, by path
@@ -72,12 +72,12 @@ class Caption(Seq2Seq[Picture, CaptionMetadata]):
         elif options.encoder:
             raise RondelError("--encoder makes features from --images; --features needs none")
         vocabulary = fit_side(data.references, 6)
-        facts = CaptionMetadata(**vars(output_metadata(data, vocabulary)), features=len(first))
+        metadata = CaptionMetadata(**vars(output_metadata(data, vocabulary)), features=len(first))
         size = 192 if len(data.texts) < 20_000 else 384
         defaults = {"hidden": size, "embedding": size, "feedback": True, "dropout": 0.35}
         defaults |= {"lr": 0.003, "batch_size": min(max(len(data.texts) // 100, 8), 64)}
         options = with_defaults(options, **DEFAULTS | defaults)
-        return ModelConfig("caption", options, facts, {"target": vocabulary}, encoder)
+        return ModelConfig("caption", options, metadata, {"target": vocabulary}, encoder)
 
     def initialise(self, train: Pairs[Picture], valid: Pairs[Picture]) -> None:
         mean, scale = moments(self._vectors(train.inputs))
@@ -89,7 +89,7 @@ class Caption(Seq2Seq[Picture, CaptionMetadata]):
 
     def _vectors(self, images: Sequence[object]) -> Floats32:
         """A str is an image's name among the features, or else its file."""
-        width = self.facts.features
+        width = self.metadata.features
         if not any(isinstance(item, str | Path) for item in images):
             vectors = [floats(item).astype(np.float32).ravel() for item in images]
         elif self.options.features and isinstance(images[0], str):

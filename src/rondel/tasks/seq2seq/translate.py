@@ -91,7 +91,7 @@ class Translate(Seq2Seq[str, TranslateMetadata]):
         sources = [[text] for text in data.inputs]
         known = {"source": fit_side(sources, 10), "target": fit_side(data.references, 6)}
         tokens = sum(known["target"].counts)
-        facts = TranslateMetadata(
+        metadata = TranslateMetadata(
             **vars(output_metadata(data, known["target"])),
             longest_input=longest_in_tokens(data.inputs, known["source"]),
         )
@@ -114,13 +114,15 @@ class Translate(Seq2Seq[str, TranslateMetadata]):
             "dropout": round(min(max(0.1 * math.log2(passes / 2.5), 0), 0.3), 2),
             "lr": round(0.004 * min(192 / size, 1) ** 0.5, 4),
         }
-        return ModelConfig("translate", with_defaults(options, **DEFAULTS | defaults), facts, known)
+        return ModelConfig(
+            "translate", with_defaults(options, **DEFAULTS | defaults), metadata, known
+        )
 
     def inputs(self, inputs: Sequence[object]) -> Ragged:
         texts = [text for text in inputs if isinstance(text, str)]
         if len(texts) < len(inputs):
             raise RondelError("this model reads texts, not numbers")
-        most, seen = self.options.max_length, self.facts.longest_input
+        most, seen = self.options.max_length, self.metadata.longest_input
         rows = self.source.encode(texts)
         counts = {
             f"sources read only up to {most:,} tokens (--max-length)": sum(

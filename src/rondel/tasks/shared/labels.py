@@ -60,19 +60,19 @@ def count_classes(data: Labelled, least: int = 2) -> ClassCounts:
 Counted = TypeVar("Counted", bound=ClassCounts)
 
 
-def with_classes(facts: Counted, added: ClassCounts) -> Counted:
+def with_classes(metadata: Counted, added: ClassCounts) -> Counted:
     """Returns the metadata with the new classes at the end, and the counts of both."""
-    counts = Counter(dict(zip(facts.classes, facts.counts, strict=True)))
-    for name, count in zip(Classes(facts).respelt(added.classes), added.counts, strict=True):
+    counts = Counter(dict(zip(metadata.classes, metadata.counts, strict=True)))
+    for name, count in zip(Classes(metadata).respelt(added.classes), added.counts, strict=True):
         counts[name] += count
     if len(counts) > _MOST_CLASSES:
         raise RondelError(f"that makes {len(counts):,} classes, and the limit is {_MOST_CLASSES:,}")
-    return dataclasses.replace(facts, classes=list(counts), counts=list(counts.values()))
+    return dataclasses.replace(metadata, classes=list(counts), counts=list(counts.values()))
 
 
-def with_classes_of(facts: Counted, data: Labelled) -> Counted:
+def with_classes_of(metadata: Counted, data: Labelled) -> Counted:
     """Adds the data's classes, where each example or step has one class."""
-    return with_classes(facts, count_classes(data, least=1))
+    return with_classes(metadata, count_classes(data, least=1))
 
 
 class Classes:

@@ -43,9 +43,9 @@ def fit_scales(values: Floats, reading: Reading) -> LabelScales:
 class Quantities:
     """A model's labels. Arrays have one in each column, and NaN where it is missing."""
 
-    def __init__(self, facts: LabelScales, options: Options) -> None:
+    def __init__(self, metadata: LabelScales, options: Options) -> None:
         self.names = each(options.label) or ["label"]
-        self.means, self.scales = label_moments(facts.mean, facts.scale, len(self.names))
+        self.means, self.scales = label_moments(metadata.mean, metadata.scale, len(self.names))
 
     def __len__(self) -> int:
         return len(self.names)

@@ -60,14 +60,14 @@ class RegressFrames(Task[Signals, Recordings, SignalMetadata]):
 
     def __init__(self, config: ModelConfig[SignalMetadata]) -> None:
         super().__init__(config)
-        self.quantities = Quantities(self.facts, self.options)
-        self.network = SignalNetwork(self.options, self.facts.scaling, len(self.quantities))
+        self.quantities = Quantities(self.metadata, self.options)
+        self.network = SignalNetwork(self.options, self.metadata.scaling, len(self.quantities))
 
     def known(self) -> Known:
-        return Known(features=self.facts.scaling.features)
+        return Known(features=self.metadata.scaling.features)
 
     def check(self) -> None:
-        self.facts.scaling.check()
+        self.metadata.scaling.check()
         if not (self.options.per_frame and self.options.label):
             raise FormatError("its options are not those of a model for frames")
 
@@ -78,8 +78,8 @@ class RegressFrames(Task[Signals, Recordings, SignalMetadata]):
             raise RondelError("--pooling gives one answer a sequence, and --per-frame one a frame")
         scales = fit_scales(data.label_values(), data.reading)
         scaling = Scaling.fit(np.concatenate(data.inputs), data.features, options.categorical or [])
-        facts = SignalMetadata(scales.mean, scales.scale, "frames", scaling)
-        return ModelConfig("regress", settle_options(data, options), facts)
+        metadata = SignalMetadata(scales.mean, scales.scale, "frames", scaling)
+        return ModelConfig("regress", settle_options(data, options), metadata)
 
     def initialise(self, train: Signals, valid: Signals) -> None:
         frames, targets = self.encode(train)
@@ -96,7 +96,7 @@ class RegressFrames(Task[Signals, Recordings, SignalMetadata]):
     def _frames(self, inputs: Sequence[object], features: list[str] | None = None) -> Ragged:
         if any(isinstance(example, str) for example in inputs):
             raise RondelError("this model reads frames of numbers, not texts")
-        return encode_frames(self.facts.scaling, inputs, features)
+        return encode_frames(self.metadata.scaling, inputs, features)
 
     def epoch(self, examples: Recordings, random: np.random.Generator) -> Epoch:
         lengths = examples.frames.lengths
@@ -106,7 +106,7 @@ class RegressFrames(Task[Signals, Recordings, SignalMetadata]):
 
     def default_epochs(self, examples: Recordings) -> float:
         frames = int(examples.frames.lengths.sum())
-        return default_epochs(self.options, frames, self.facts.scaling.width)
+        return default_epochs(self.options, frames, self.metadata.scaling.width)
 
     def _outputs(self, frames: Ragged) -> Tensor:
         """Returns [frames, labels], standardised."""
@@ -162,5 +162,5 @@ class RegressFrames(Task[Signals, Recordings, SignalMetadata]):
         return list(map(self.quantities.answers, self._values(self._frames(inputs))))
 
     def reply(self, lines: Iterable[str]) -> Iterator[str]:
-        for outputs in self.network.of_lines(lines, self.facts.scaling):
+        for outputs in self.network.of_lines(lines, self.metadata.scaling):
             yield as_line(self.quantities.answers(self.quantities.in_units(outputs))[0])

@@ -63,8 +63,8 @@ Item = TypeVar("Item")
 class Tag(Task[Tagged[Input], Encoded, Metadata]):
     def __init__(self, config: ModelConfig[Metadata]) -> None:
         super().__init__(config)
-        self.classes = Classes(self.facts)
-        self.scheme = self.facts.scheme
+        self.classes = Classes(self.metadata)
+        self.scheme = self.metadata.scheme
 
     @property
     def crf(self) -> Crf | None:
@@ -85,7 +85,7 @@ class Tag(Task[Tagged[Input], Encoded, Metadata]):
         """Returns the baseline's tags for all steps."""
 
     def known(self) -> Known:
-        return Known(classes=self.classes.names, tag_field=self.facts.tag_field)
+        return Known(classes=self.classes.names, tag_field=self.metadata.tag_field)
 
     def read(self, source: Source, labelled: bool = True) -> Tagged[Input]:
         if self.options.spans and not labelled:
@@ -99,20 +99,21 @@ class Tag(Task[Tagged[Input], Encoded, Metadata]):
         return [theirs.converted(tags, self.scheme) for tags in data.labels]
 
     def encode(self, data: Tagged[Input]) -> Encoded:
-        if data.kind != self.facts.kind:
+        if data.kind != self.metadata.kind:
             raise RondelError(
-                f"this model tags {self.facts.kind}, and {data.reading.name} holds {data.kind}"
+                f"this model tags {self.metadata.kind}, and {data.reading.name} holds {data.kind}"
             )
         return self.examples(data.inputs, self.in_own_scheme(data), data.features)
 
     def job(self, train: Tagged[Input], valid: Tagged[Input]) -> Job:
         job = super().job(train, valid)
-        outside = max(self.facts.counts)
+        outside = max(self.metadata.counts)
         # Where spans cover the text, as in chunking, other ones would leave no sentence whole.
         sparse = (
-            self.classes.commonest == self.scheme.outside and outside > sum(self.facts.counts) / 2
+            self.classes.commonest == self.scheme.outside
+            and outside > sum(self.metadata.counts) / 2
         )
-        if not (self.facts.crf and sparse):
+        if not (self.metadata.crf and sparse):
             return job
         labels = self.in_own_scheme(train)
         # Pretrained vectors know something of a name, and nothing that helps of a random word.
@@ -209,7 +210,7 @@ class Tag(Task[Tagged[Input], Encoded, Metadata]):
         )
 
     def _check_spans(self) -> None:
-        if self.facts.kind != "words":
+        if self.metadata.kind != "words":
             raise RondelError("--spans finds entities in text, and this model tags frames")
         if not self.scheme.marks_spans:
             some = ", ".join(self.classes.names[:3])

@@ -43,9 +43,9 @@ class FrameMetadata(TagMetadata):
 class FrameTagNetwork(FrameNetwork):
     head: ClassHead
 
-    def __init__(self, options: FrameOptions, facts: FrameMetadata) -> None:
-        super().__init__(options, facts.scaling)
-        self.head = ClassHead(self.rnn.output_size, facts.counts, options.class_weights)
+    def __init__(self, options: FrameOptions, metadata: FrameMetadata) -> None:
+        super().__init__(options, metadata.scaling)
+        self.head = ClassHead(self.rnn.output_size, metadata.counts, options.class_weights)
 
     def forward(self, window: Window, state: Tree) -> Loss:
         """Sensors drift, so each window is shifted a little."""
@@ -80,13 +80,13 @@ class TagFrames(Tag[Floats, Recordings, FrameMetadata]):
 
     def __init__(self, config: ModelConfig[FrameMetadata]) -> None:
         super().__init__(config)
-        self.network = FrameTagNetwork(self.options, self.facts)
+        self.network = FrameTagNetwork(self.options, self.metadata)
 
     def known(self) -> Known:
-        return super().known()._replace(features=self.facts.scaling.features)
+        return super().known()._replace(features=self.metadata.scaling.features)
 
     def check(self) -> None:
-        self.facts.scaling.check()
+        self.metadata.scaling.check()
 
     @classmethod
     def design(cls, data: Tagged[Floats], options: Options) -> ModelConfig[FrameMetadata]:
@@ -104,21 +104,21 @@ class TagFrames(Tag[Floats, Recordings, FrameMetadata]):
             "class_weights": counted.skewed,
         }
         resolved = FrameOptions.of(with_defaults(options, **defaults))
-        facts = FrameMetadata(
+        metadata = FrameMetadata(
             counted.classes,
             counted.counts,
             "frames",
             scaling,
             scheme=detect(data.labels, bare_types=False),
         )
-        return ModelConfig("tag", resolved.within(data.size), facts)
+        return ModelConfig("tag", resolved.within(data.size), metadata)
 
     def examples(
         self, inputs: Sequence[object], labels: Sequence[Tags], features: list[str] | None
     ) -> Recordings:
         if any(isinstance(example, str) for example in inputs):
             raise RondelError("this model tags frames of numbers, not texts")
-        frames = encode_frames(self.facts.scaling, inputs, features)
+        frames = encode_frames(self.metadata.scaling, inputs, features)
         return Recordings(labels, frames, self.targets(labels))
 
     def epoch(self, examples: Recordings, random: np.random.Generator) -> Epoch:
@@ -137,5 +137,5 @@ class TagFrames(Tag[Floats, Recordings, FrameMetadata]):
         return [commonest] * int(examples.frames.lengths.sum())
 
     def reply(self, lines: Iterable[str]) -> Iterator[str]:
-        for logits in self.network.of_lines(lines, self.facts.scaling):
+        for logits in self.network.of_lines(lines, self.metadata.scaling):
             yield self.classes.names[int(logits.argmax())]

@@ -66,7 +66,7 @@ class WordNetwork(TaskNetwork):
     usual: Tensor
 
     def __init__(
-        self, options: WordOptions, facts: TagMetadata, known: Mapping[str, Vocabulary]
+        self, options: WordOptions, metadata: TagMetadata, known: Mapping[str, Vocabulary]
     ) -> None:
         super().__init__()
         self.dropout, self.bptt = options.dropout, options.bptt
@@ -89,8 +89,10 @@ class WordNetwork(TaskNetwork):
         self.rnn = recurrent(
             options, options.embedding + pretrained_size + self.speller.output_size
         )
-        self.head = ClassHead(self.rnn.output_size, facts.counts, options.class_weights)
-        self.crf = Crf(facts, facts.scheme, bool(options.class_weights)) if facts.crf else None
+        self.head = ClassHead(self.rnn.output_size, metadata.counts, options.class_weights)
+        self.crf = (
+            Crf(metadata, metadata.scheme, bool(options.class_weights)) if metadata.crf else None
+        )
         # The baseline: each word's most frequent tag.
         self.register_buffer("usual", torch.zeros(len(known["word"]), dtype=torch.int64))
 
@@ -171,7 +173,7 @@ class TagWords(Tag[Words, Sentences, TagMetadata]):
 
     def __init__(self, config: ModelConfig[TagMetadata]) -> None:
         super().__init__(config)
-        self.network = WordNetwork(self.options, self.facts, config.vocabularies)
+        self.network = WordNetwork(self.options, self.metadata, config.vocabularies)
 
     @classmethod
     def design(cls, data: Tagged[Words], options: Options) -> ModelConfig[TagMetadata]:
@@ -182,7 +184,7 @@ class TagWords(Tag[Words, Sentences, TagMetadata]):
         add_vector_words(options, vocabularies)
         defaults = word_defaults(data, counted, scheme)
         resolved = with_defaults(options, **defaults | vector_options(options, True))
-        facts = TagMetadata(
+        metadata = TagMetadata(
             counted.classes,
             counted.counts,
             "words",
@@ -190,7 +192,7 @@ class TagWords(Tag[Words, Sentences, TagMetadata]):
             tag_field=data.tag_field,
             crf=has_crf(counted, scheme),
         )
-        return ModelConfig("tag", resolved, facts, vocabularies)
+        return ModelConfig("tag", resolved, metadata, vocabularies)
 
     def initialise(self, train: Tagged[Words], valid: Tagged[Words]) -> None:
         words = self.config.vocabularies["word"]
