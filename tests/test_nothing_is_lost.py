@@ -17,9 +17,10 @@ import pytest
 import safetensors.numpy
 import samples
 import torch
-from rondel.api.runtime import Stream
 
 import rondel
+import rondel.api.run
+from rondel.runtime import Stream
 from rondel.training.loop import Loop
 
 SALES, REVIEWS, STORY = map(samples.data_of, ("forecast", "classify", "lm"))
