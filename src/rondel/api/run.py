@@ -165,16 +165,12 @@ class Run:
         data = read(self._task, source, options)
         options = options.but(**data.reading.choices)
         kind, holdout = task_class(self._task, data.kind), Holdout(options.seed or 0)
-        train, held_out = (
-            kind.splitting.split(data, options, holdout) if valid is None else (data, data)
-        )
+        split = kind.splitting.split
+        train, held_out = split(data, options, holdout) if valid is None else (data, data)
         draft = _draft(kind, _with_table(kind.design(train, options)))
         held_out = self._described(draft, data, held_out, valid, holdout)
-        config = dataclasses.replace(
-            draft.config,
-            asked=self._options.given(),
-            label_type=data.reading.label_type,
-        )
+        asked, label_type = self._options.given(), data.reading.label_type
+        config = dataclasses.replace(draft.config, asked=asked, label_type=label_type)
         task = _new_task(kind, config, train, held_out, holdout)
         task.initialise(train, held_out)
         return task, train, held_out
@@ -214,19 +210,15 @@ class Run:
             _draft(kind, config)
             task = kind(config)
             task.check()
-            if stored.base_model:
-                tuner_for(task).load_state(stored_group(home, "inherited"))
+            if tuner := tuner_for(task) if stored.base_model else None:
+                tuner.load_state(stored_group(home, "inherited"))
         base = stored.base_model.learnt if stored.base_model else BloomFilter()
         holdout = Holdout(task.options.seed, base, stored.procedure)
-        data = (
-            _read_further(tuner_for(task), source)
-            if stored.base_model
-            else _read_again(task, source)
-        )
+        data = _read_further(tuner, source) if tuner else _read_again(task, source)
         if valid is not None:
             train = held_out = data
-        elif stored.base_model:
-            train, held_out = tuner_for(task).split(data, holdout)
+        elif tuner:
+            train, held_out = tuner.split(data, holdout)
         else:
             train, held_out = task.splitting.split(data, task.options, holdout)
         return task, train, self._described(task, data, held_out, valid, holdout)

@@ -9,11 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rondel.errors import RondelError
-from rondel.store.scaling import Scaling
 from rondel.tasks.base import AnyTask
 from rondel.tasks.classify.base import Label, ManyToOne, Metadata
-from rondel.tasks.classify.classes import ChoosingClass, ClassifyMetadata
-from rondel.tasks.classify.label_sets import ChoosingSet, SetMetadata
+from rondel.tasks.classify.classes import Classify, ClassifyMetadata
+from rondel.tasks.classify.label_sets import ClassifySets, SetMetadata
 from rondel.tasks.classify.linear_path import TextNgrams
 from rondel.tasks.classify.numbers import Regress
 from rondel.tasks.classify.texts import ReadingTexts, TextMetadata, blended
@@ -29,7 +28,6 @@ from rondel.tasks.shared.graph import (
     in_units,
     scaled,
 )
-from rondel.tasks.shared.recordings import FrameNetwork
 from rondel.tasks.signals.task import RegressFrames
 from rondel.tasks.tag.frames import TagFrames
 from rondel.tasks.tag.words import Batch, TagWords
@@ -56,44 +54,48 @@ def graph_of(task: AnyTask) -> Graph:
     raise RondelError(f"a {task.config.task} model cannot be exported{reason}")
 
 
-@graph_of.register(ChoosingClass)
-def _classes(task: ChoosingClass[ClassifyMetadata]) -> Graph:
-    bare = _bare_outputs(task)
-    return Graph(
-        lambda *inputs: [bare.compute(*inputs)[0].softmax(-1)],
-        bare.inputs,
-        ["probabilities"],
-        {"labels": task.classes.names, **bare.about},
-    )
+@graph_of.register(Classify)
+@graph_of.register(TagFrames)
+def _classes(task: Classify[ClassifyMetadata] | TagFrames) -> Graph:
+    graph = _bare_outputs(task) if isinstance(task, Classify) else _of_recordings(task)
+    return _followed_by(graph, lambda y: y.softmax(-1), "probabilities", labels=task.classes.names)
 
 
-@graph_of.register(ChoosingSet)
-def _label_sets(task: ChoosingSet[SetMetadata]) -> Graph:
-    bare, decision = _bare_outputs(task), task.decision
-    about = {
-        "labels": task.classes.names,
-        "thresholds": decision.thresholds.tolist(),
-        "at_least_one": task.metadata.at_least_one,
-    }
-    return Graph(
-        lambda *inputs: [decision.probabilities(bare.compute(*inputs)[0])],
-        bare.inputs,
-        ["probabilities"],
-        {**about, **bare.about},
+@graph_of.register(ClassifySets)
+def _label_sets(task: ClassifySets[SetMetadata]) -> Graph:
+    return _followed_by(
+        _bare_outputs(task),
+        task.decision.probabilities,
+        "probabilities",
+        labels=task.classes.names,
+        thresholds=task.decision.thresholds.tolist(),
+        at_least_one=task.metadata.at_least_one,
     )
 
 
 @graph_of.register(Regress)
-def _numbers(task: Regress) -> Graph:
-    """Returns the graph. One label gives [batch], and several [batch, labels]."""
-    bare, labels = _bare_outputs(task), task.quantities
+@graph_of.register(RegressFrames)
+def _numbers(task: Regress | RegressFrames) -> Graph:
+    """Returns the graph, which has no axis for the labels if an example has only one."""
+    labels = task.quantities
+
+    def last(y: Tensor) -> Tensor:
+        values = in_units(y, labels.means, labels.scales)
+        return values[:, 0] if isinstance(task, Regress) and len(labels) == 1 else values
+
+    graph = _bare_outputs(task) if isinstance(task, Regress) else _of_recordings(task)
+    return _followed_by(graph, last, "prediction", labels=len(labels) > 1 and labels.names)
+
+
+def _followed_by(
+    graph: Graph, last: Callable[[Tensor], Tensor], output: str, **about: object
+) -> Graph:
+    """Returns the graph with `last` applied to its one output, and with more metadata."""
 
     def compute(*inputs: Tensor) -> list[Tensor]:
-        values = in_units(bare.compute(*inputs)[0], labels.means, labels.scales)
-        return [values[:, 0] if len(labels) == 1 else values]
+        return [last(graph.compute(*inputs)[0])]
 
-    named = {"labels": labels.names} if len(labels) > 1 else {}
-    return Graph(compute, bare.inputs, ["prediction"], {**named, **bare.about})
+    return Graph(compute, graph.inputs, [output], {**about, **graph.about})
 
 
 def _bare_outputs(task: ManyToOne[Label, Metadata]) -> Graph:
@@ -139,38 +141,15 @@ def _words(task: TagWords) -> Graph:
     )
 
 
-@graph_of.register(TagFrames)
-def _tagged_frames(task: TagFrames) -> Graph:
-    graph = _of_recordings(
-        task.network, task.metadata.scaling, "probabilities", lambda y: y.softmax(-1)
-    )
-    return graph._replace(about={"labels": task.classes.names, **graph.about})
-
-
-@graph_of.register(RegressFrames)
-def _signals(task: RegressFrames) -> Graph:
-    labels = task.quantities
-    graph = _of_recordings(
-        task.network,
-        task.metadata.scaling,
-        "prediction",
-        lambda y: in_units(y, labels.means, labels.scales),
-    )
-    return graph._replace(about={"labels": len(labels) > 1 and labels.names, **graph.about})
-
-
-def _of_recordings(
-    network: FrameNetwork, scaling: Scaling, output: str, last: Callable[[Tensor], Tensor]
-) -> Graph:
-    """Returns the graph over whole recordings. `last` turns the network's outputs into the
-    graph's."""
+def _of_recordings(task: TagFrames | RegressFrames) -> Graph:
+    """Returns the graph of the network's bare outputs for each frame of whole recordings."""
+    scaling = task.metadata.scaling
 
     def compute(x: Tensor, lengths: Tensor) -> list[Tensor]:
-        return [last(network.outputs(scaled(x, scaling), lengths=lengths)[0])]
+        return [task.network.outputs(scaled(x, scaling), lengths=lengths)[0]]
 
-    x = example_frames(scaling), "time batch _"
-    inputs = {"input": x, "lengths": full_lengths()}
-    return Graph(compute, inputs, [output], {"features": scaling.features})
+    inputs = {"input": (example_frames(scaling), "time batch _"), "lengths": full_lengths()}
+    return Graph(compute, inputs, ["outputs"], {"features": scaling.features})
 
 
 @graph_of.register(Forecast)

@@ -9,8 +9,8 @@ from rondel.diagnostics.results import examples, over_time, words, writing
 from rondel.diagnostics.results.parts import Results
 from rondel.errors import RondelError, RondelWarning
 from rondel.tasks import AnyTask
-from rondel.tasks.classify.classes import ChoosingClass
-from rondel.tasks.classify.label_sets import ChoosingSet
+from rondel.tasks.classify.classes import Classify
+from rondel.tasks.classify.label_sets import ClassifySets
 from rondel.tasks.classify.numbers import Regress
 from rondel.tasks.forecast.task import Forecast
 from rondel.tasks.lm.task import LanguageModel
@@ -22,8 +22,8 @@ from rondel.tasks.tag.words import TagWords
 _BY_TASK: dict[type, Callable[..., Results]] = {
     LanguageModel: writing.language_results,
     Seq2Seq: writing.output_results,
-    ChoosingClass: examples.class_results,
-    ChoosingSet: examples.set_results,
+    Classify: examples.class_results,
+    ClassifySets: examples.set_results,
     Regress: examples.number_results,
     TagWords: words.word_results,
     TagFrames: over_time.frame_results,

@@ -26,8 +26,8 @@ from rondel.diagnostics.results.parts import (
 )
 from rondel.diagnostics.results.sampling import chosen_within
 from rondel.diagnostics.sample_batch import share_of
-from rondel.tasks.classify.classes import ChoosingClass, ClassifyMetadata
-from rondel.tasks.classify.label_sets import ChoosingSet, SetMetadata
+from rondel.tasks.classify.classes import Classify, ClassifyMetadata
+from rondel.tasks.classify.label_sets import ClassifySets, SetMetadata
 from rondel.tasks.classify.numbers import Regress
 from rondel.tasks.classify.texts import ReadingTexts
 
@@ -91,7 +91,7 @@ class _Sample(Generic[Label]):
         return pictures
 
 
-def class_results(task: ChoosingClass[ClassifyMetadata], whole: Examples[Input, str]) -> Results:
+def class_results(task: Classify[ClassifyMetadata], whole: Examples[Input, str]) -> Results:
     many = len({*task.classes.names, *whole.labels}) > _MANY_CLASSES
     sample = _Sample(whole, _MANY_CLASSES if many else _MOST_EXAMPLES)
     data, metrics = sample.data, task.evaluate(sample.data)
@@ -106,7 +106,7 @@ def class_results(task: ChoosingClass[ClassifyMetadata], whole: Examples[Input, 
     return _explained(results, task.explanations) if isinstance(task, ReadingTexts) else results
 
 
-def set_results(task: ChoosingSet[SetMetadata], whole: Examples[Input, LabelSet]) -> Results:
+def set_results(task: ClassifySets[SetMetadata], whole: Examples[Input, LabelSet]) -> Results:
     """A mistake is as confident as the likeliest label that it gives wrongly."""
     sample, names = _Sample(whole), task.classes.names
     metrics, encoded = task.evaluate(sample.data), task.encode(sample.data)

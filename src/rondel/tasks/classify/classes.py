@@ -51,7 +51,7 @@ def _split(
     return split_examples(data, options, holdout, data.labels)
 
 
-class ChoosingClass(ManyToOne[str, Metadata]):
+class Classify(ManyToOne[str, Metadata]):
     metadata_type: ClassVar[type] = ClassifyMetadata
     splitting = SplitRule(_split, example_hashes)
 
@@ -59,13 +59,11 @@ class ChoosingClass(ManyToOne[str, Metadata]):
         super().__init__(config)
         self.classes = Classes(self.metadata)
 
-    @staticmethod
-    def design_classes(
-        data: Examples[Input, str], options: Options
-    ) -> ModelConfig[ClassifyMetadata]:
+    @classmethod
+    def design(cls, data: Examples[Input, str], options: Options) -> ModelConfig[Metadata]:
         counted = count_classes(data)
         options, inputs, vocabularies = design_inputs(data, options, class_weights=counted.skewed)
-        metadata = ClassifyMetadata(**vars(counted), **vars(inputs))
+        metadata = cls.metadata_type(**vars(counted), **vars(inputs))
         return ModelConfig("classify", options, metadata, vocabularies)
 
     def new_head(self, width: int) -> ClassHead:
@@ -121,12 +119,6 @@ class ChoosingClass(ManyToOne[str, Metadata]):
             "examples": len(true),
             "baseline": {"method": "majority class", **baseline},
         }
-
-
-class Classify(ChoosingClass[ClassifyMetadata]):
-    @classmethod
-    def design(cls, data: Examples[Input, str], options: Options) -> ModelConfig[ClassifyMetadata]:
-        return cls.design_classes(data, options)
 
 
 def probability_columns(names: list[str], probabilities: Tensor) -> dict[str, Sequence[object]]:

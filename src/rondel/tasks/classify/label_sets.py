@@ -99,7 +99,7 @@ def _split(data: Sets, options: Options, holdout: Holdout) -> tuple[Sets, Sets]:
     return split_examples(data, options, holdout, rarest_labels(data))
 
 
-class ChoosingSet(ManyToOne[LabelSet, Metadata]):
+class ClassifySets(ManyToOne[LabelSet, Metadata]):
     metadata_type: ClassVar[type] = SetMetadata
     splitting = SplitRule(_split, example_hashes)
 
@@ -121,14 +121,12 @@ class ChoosingSet(ManyToOne[LabelSet, Metadata]):
         columns = set(self.classes.respelt(label_columns(data)))
         return sorted(set(self.classes.names) - columns) if columns else []
 
-    @staticmethod
-    def design_sets(data: Sets, options: Options) -> ModelConfig[SetMetadata]:
-        counted, plain = (
-            count_labels(data),
-            dataclasses.replace(data, kind=INPUT_KINDS[data.kind]),
-        )
+    @classmethod
+    def design(cls, data: Sets, options: Options) -> ModelConfig[Metadata]:
+        counted = count_labels(data)
+        plain = dataclasses.replace(data, kind=INPUT_KINDS[data.kind])
         options, inputs, vocabularies = design_inputs(plain, options, class_weights=False)
-        metadata = SetMetadata(
+        metadata = cls.metadata_type(
             **vars(counted),
             kind=SET_KINDS[inputs.kind],
             scaling=inputs.scaling,
@@ -240,12 +238,6 @@ class ChoosingSet(ManyToOne[LabelSet, Metadata]):
             "examples": len(true),
             "baseline": {"method": "commonest label", **baseline},
         }
-
-
-class ClassifySets(ChoosingSet[SetMetadata]):
-    @classmethod
-    def design(cls, data: Sets, options: Options) -> ModelConfig[SetMetadata]:
-        return cls.design_sets(data, options)
 
 
 def not_knowing(data: Sets, classes: list[str]) -> Sets:

@@ -12,7 +12,7 @@ from rondel.data.readers import Data
 from rondel.data.readers.examples import Examples, Input
 from rondel.errors import RondelError
 from rondel.tasks.base import AnyTask, Metrics
-from rondel.tasks.classify.classes import ChoosingClass
+from rondel.tasks.classify.classes import Classify
 from rondel.tasks.classify.numbers import Regress
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.labels import Classes
@@ -41,7 +41,7 @@ class StoredNeighbours(nn.Module):
 
 def nearest_neighbour_metrics(task: AnyTask, data: Data, train: Data) -> Metrics:
     """Scores the label of the closest example in `train` as the answer for each of `data`."""
-    if not (isinstance(task, ChoosingClass | Regress) and task.metadata.scaling):
+    if not (isinstance(task, Classify | Regress) and task.metadata.scaling):
         raise RondelError(
             "--baseline-data is for a word tagger, or a model that gives numeric inputs one "
             "class or numbers; this model's baseline needs no data"

@@ -13,7 +13,7 @@ from rondel.store.config import ModelConfig
 from rondel.tasks.base import Metrics, job_for
 from rondel.tasks.classify import neighbours
 from rondel.tasks.classify.base import Encoded
-from rondel.tasks.classify.classes import ChoosingClass, ClassifyMetadata
+from rondel.tasks.classify.classes import Classify, ClassifyMetadata
 from rondel.tasks.classify.neighbours import StoredNeighbours, typical_steps
 from rondel.tasks.classify.network import WholeReader
 from rondel.tasks.classify.shapes import ShapeNetwork, Shapes
@@ -35,7 +35,7 @@ class SeriesMetadata(ClassifyMetadata):
     neighbours: tuple[Size, Size] | None = None  # how many series it holds, and their steps
 
 
-class ClassifySeries(ChoosingClass[SeriesMetadata]):
+class ClassifySeries(Classify[SeriesMetadata]):
     metadata_type = SeriesMetadata
 
     def __init__(self, config: ModelConfig[SeriesMetadata]) -> None:
@@ -49,11 +49,12 @@ class ClassifySeries(ChoosingClass[SeriesMetadata]):
         if small := len(data) <= _SMALL_SET and not by_steps:
             options = options.otherwise(cell="gru", hidden=32, dropout=0.1)
             options = options.otherwise(batch_size=16 if len(data) < 1000 else 32)
-        config = cls.design_classes(data, options)
+        config = super().design(data, options)
         assert config.metadata.scaling
         steps = typical_steps(data.inputs)
-        shapes = Shapes.suiting(steps, config.metadata.scaling.width) if small else None
-        return config.with_metadata(SeriesMetadata(**vars(config.metadata), shapes=shapes))
+        if small:
+            config.metadata.shapes = Shapes.suiting(steps, config.metadata.scaling.width)
+        return config
 
     @property
     def _channels(self) -> int:

@@ -16,13 +16,11 @@ from torch import Tensor
 from rondel.arrays import Floats, Integers
 from rondel.data.readers.examples import Examples, Input, LabelSet
 from rondel.errors import RondelWarning
-from rondel.options import Options
-from rondel.store.config import ModelConfig
 from rondel.tasks.base import job_for
 from rondel.tasks.classify.base import Encoded, Label, ManyToOne, Outputs, as_weighed, drawn_by
-from rondel.tasks.classify.classes import ChoosingClass, ClassifyMetadata
+from rondel.tasks.classify.classes import Classify, ClassifyMetadata
 from rondel.tasks.classify.explanation import heaviest_words
-from rondel.tasks.classify.label_sets import ChoosingSet, SetMetadata
+from rondel.tasks.classify.label_sets import ClassifySets, SetMetadata
 from rondel.tasks.classify.linear_path import (
     MOST_NGRAMS,
     LinearPath,
@@ -241,13 +239,8 @@ class TextClassMetadata(ClassifyMetadata, TextMetadata):
     pass
 
 
-class ClassifyTexts(ReadingTexts[str, TextClassMetadata], ChoosingClass[TextClassMetadata]):
+class ClassifyTexts(ReadingTexts[str, TextClassMetadata], Classify[TextClassMetadata]):
     metadata_type = TextClassMetadata
-
-    @classmethod
-    def design(cls, data: Examples[Input, str], options: Options) -> ModelConfig[TextClassMetadata]:
-        config = cls.design_classes(data, options)
-        return config.with_metadata(TextClassMetadata(**vars(config.metadata)))
 
     def marks(self, targets: Tensor) -> Tensor:
         return F.one_hot(targets, self._classes).float()
@@ -266,15 +259,8 @@ class TextSetMetadata(SetMetadata, TextMetadata):
     pass
 
 
-class ClassifyTextSets(ReadingTexts[LabelSet, TextSetMetadata], ChoosingSet[TextSetMetadata]):
+class ClassifyTextSets(ReadingTexts[LabelSet, TextSetMetadata], ClassifySets[TextSetMetadata]):
     metadata_type = TextSetMetadata
-
-    @classmethod
-    def design(
-        cls, data: Examples[Input, LabelSet], options: Options
-    ) -> ModelConfig[TextSetMetadata]:
-        config = cls.design_sets(data, options)
-        return config.with_metadata(TextSetMetadata(**vars(config.metadata)))
 
     def marks(self, targets: Tensor) -> Tensor:
         return (targets == 1).float()

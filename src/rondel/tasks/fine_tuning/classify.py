@@ -10,9 +10,9 @@ from rondel.store.config import ModelConfig
 from rondel.store.vocabulary import Vocabulary
 from rondel.tasks.base import AnyTask
 from rondel.tasks.classify.base import Label, split_examples
-from rondel.tasks.classify.classes import ChoosingClass, ClassifyMetadata
+from rondel.tasks.classify.classes import Classify, ClassifyMetadata
 from rondel.tasks.classify.label_sets import (
-    ChoosingSet,
+    ClassifySets,
     SetMetadata,
     Sets,
     check_size,
@@ -27,7 +27,7 @@ from rondel.tasks.fine_tuning.forgetting import check_new_labels, check_old_clas
 from rondel.tasks.fine_tuning.tuner import Tuner
 from rondel.tasks.shared import encoders
 from rondel.tasks.shared.labels import ClassCounts, with_classes, with_classes_of
-from rondel.tasks.splitting.holdout import Holdout, first_copies
+from rondel.tasks.splitting.holdout import Holdout
 
 Tuned = TypeVar("Tuned", bound=AnyTask)
 
@@ -57,17 +57,15 @@ class ExampleTuner(Tuner[Tuned, Examples[Input, Label]]):
         super().initialise(tuned, train, valid)
 
 
-class ClassTuner(ExampleTuner[ChoosingClass[ClassifyMetadata], str]):
+class ClassTuner(ExampleTuner[Classify[ClassifyMetadata], str]):
     def strata(self, data: Examples[Input, str]) -> Sequence[str]:
         return data.labels
 
     def check(self, data: Examples[Input, str]) -> None:
         counts, learnt = self.task.metadata.counts, self.task.config.learnt
         share = min(learnt.examples / sum(counts), 1) if learnt else 1  # that were distinct
-        base = ClassCounts(
-            self.task.metadata.classes, [math.ceil(share * count) for count in counts]
-        )
-        check_old_classes(base, data, data.take(first_copies(self.task.splitting.hashes(data))))
+        base = ClassCounts(self.task.classes.names, [math.ceil(share * count) for count in counts])
+        check_old_classes(base, data, data.take(self.distinct(data)))
 
     def design(self, data: Examples[Input, str]) -> ModelConfig[object]:
         metadata = with_classes_of(self.task.metadata, data)
@@ -76,26 +74,19 @@ class ClassTuner(ExampleTuner[ChoosingClass[ClassifyMetadata], str]):
         return super().design(data).with_metadata(metadata)
 
 
-class SetTuner(ExampleTuner[ChoosingSet[SetMetadata], LabelSet]):
+class SetTuner(ExampleTuner[ClassifySets[SetMetadata], LabelSet]):
     def strata(self, data: Sets) -> Sequence[str]:
         return rarest_labels(data)
 
     def read(self, source: Source) -> Sets:
-        """A class that no cell names would be learnt as one that never occurs."""
-        data = self.task.read(source)
-        named = set(self.task.classes.respelt(list(data.class_counts())))
-        return (
-            data
-            if label_columns(data)
-            else not_knowing(data, sorted({*self.task.classes.names} - named))
-        )
+        """Marks a class that no cell names as unknown, lest it be learnt as never occurring."""
+        data, classes = self.task.read(source), self.task.classes
+        unnamed = {*classes.names} - {*classes.respelt(list(data.class_counts()))}
+        return data if label_columns(data) else not_knowing(data, sorted(unnamed))
 
     def check(self, data: Sets) -> None:
-        check_new_labels(
-            self.task.metadata,
-            self.task.metadata.examples,
-            data.take(first_copies(self.task.splitting.hashes(data))),
-        )
+        base = self.task.metadata
+        check_new_labels(base, base.examples, data.take(self.distinct(data)))
 
     def design(self, data: Sets) -> ModelConfig[object]:
         metadata = with_classes(self.task.metadata, count_labels(data, least=1))

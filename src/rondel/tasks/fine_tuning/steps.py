@@ -17,7 +17,7 @@ from rondel.tasks.fine_tuning.tuner import Tuner
 from rondel.tasks.shared.labels import with_classes_of
 from rondel.tasks.signals.split import split_by_means, split_signals
 from rondel.tasks.signals.task import RegressFrames
-from rondel.tasks.splitting.holdout import Holdout, first_copies
+from rondel.tasks.splitting.holdout import Holdout
 from rondel.tasks.tag.base import Tag
 from rondel.tasks.tag.crf import MOST_TAGS
 from rondel.tasks.tag.frames import TagFrames
@@ -35,11 +35,7 @@ class _TagTuner(Tuner[Tagger, Tagged[Input]]):
         return dataclasses.replace(data, labels=self.task.in_own_scheme(data))
 
     def check(self, data: Tagged[Input]) -> None:
-        distinct = (
-            data.take(first_copies(self.task.splitting.hashes(data)))
-            if data.kind == "words"
-            else data
-        )
+        distinct = data.take(self.distinct(data)) if data.kind == "words" else data
         outside = self.task.scheme.outside if self.task.scheme.marks_spans else None
         check_old_classes(self.task.metadata, data, distinct, outside)
 

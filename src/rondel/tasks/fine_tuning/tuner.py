@@ -12,7 +12,7 @@ from rondel.store.config import ModelConfig
 from rondel.store.vocabulary import Vocabulary
 from rondel.tasks.base import AnyTask
 from rondel.tasks.shared.inheriting import inherit_weights
-from rondel.tasks.splitting.holdout import Holdout
+from rondel.tasks.splitting.holdout import Holdout, first_copies
 from rondel.training.checkpoint import load_weights, weights_of
 
 Data = TypeVar("Data", bound=readers.Data)
@@ -40,6 +40,10 @@ class Tuner(Generic[Tuned, Data]):
 
     def check(self, data: Data) -> None:
         """Refuses data on which fine-tuning would forget what the base model knows."""
+
+    def distinct(self, data: Data) -> list[int]:
+        """Returns the place of each example's first copy."""
+        return first_copies(self.task.splitting.hashes(data))
 
     def split(self, data: Data, holdout: Holdout) -> tuple[Data, Data]:
         """Holds out a validation part. The data need not be enough for a new model."""

@@ -2,8 +2,8 @@
 
 from rondel.data.readers import Data
 from rondel.tasks.base import AnyTask
-from rondel.tasks.classify.classes import ChoosingClass
-from rondel.tasks.classify.label_sets import ChoosingSet
+from rondel.tasks.classify.classes import Classify
+from rondel.tasks.classify.label_sets import ClassifySets
 from rondel.tasks.classify.numbers import Regress
 from rondel.tasks.fine_tuning.classify import ClassTuner, ExampleTuner, SetTuner
 from rondel.tasks.fine_tuning.forecast import ForecastTuner
@@ -24,8 +24,8 @@ _TUNERS: dict[type, type] = {
     LanguageModel: LanguageTuner,
     Translate: TranslateTuner,
     Caption: OutputTuner,
-    ChoosingClass: ClassTuner,
-    ChoosingSet: SetTuner,
+    Classify: ClassTuner,
+    ClassifySets: SetTuner,
     Regress: ExampleTuner,
     TagWords: WordTuner,
     TagFrames: FrameTuner,
