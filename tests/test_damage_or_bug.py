@@ -66,14 +66,14 @@ def assert_bugs_surface(monkeypatch, target, action):
         ("v1/lm", "load", "store.folder.check_history"),
         ("v1/lm", "load", "tasks.lm.task.LanguageModel.__init__"),
         ("v1/lm", "stream", "runtime.shared.model_network"),
-        ("v1/lm", "c", "program.network.Network.flat"),
+        ("v1/lm", "c", "ir.network.Network.flat"),
         ("v1/lm", "resume", "training.optimizer.Updater.load"),
         ("v1/lm", "resume", "store.claim.parse_json"),
-        ("v2/own_lm", "load", "program.stored.make"),
+        ("v2/own_lm", "load", "ir.serialization.make"),
         ("v2/table", "load", "store.token_table.check_finite"),
-        ("v2/child", "resume", "run.stored_group"),
+        ("v2/child", "resume", "api.run.stored_group"),
         ("v2/wake_word.safetensors", "stream", "runtime.files.put_together"),
-        ("v2/wake_word.safetensors", "onnx", "export.onnx.network.network_model"),
+        ("v2/wake_word.safetensors", "onnx", "backends.onnx.network.network_model"),
     ],
 )
 def test_a_bug_in_a_loader_is_not_called_damage(name, loader, target, stored, monkeypatch):
