@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs, so that `--help` and `sample` load no torch."""
 
+import gc
 import platform
 import sys
 from contextlib import closing
@@ -88,9 +89,9 @@ def evaluate(
     **options: object,
 ) -> None:
     """Score a model on data, beside a trivial baseline."""
-    from rondel.cli.show import show_figures, show_json
+    from rondel.cli.show import show_json, show_metrics
 
-    loaded = rondel.load(model, device=device)
+    loaded = _load(model, device)
     out, plot = _outputs(out, plot)
     if baseline_data and (out or plot):
         raise RondelError("--baseline-data is not for a backtest, whose baselines need no data")
@@ -99,12 +100,12 @@ def evaluate(
     if out or plot:
         from rondel.data.output.files import write_predictions
 
-        figures, rows = loaded._backtest(data, options, plot)
+        metrics, rows = loaded._backtest(data, options, plot)
         if out:
             write_predictions(iter([rows]), out, verbatim)
     else:
-        figures = loaded.evaluate(data, baseline_data=baseline_data, **options)
-    (show_json if as_json else show_figures)(figures)
+        metrics = loaded.evaluate(data, baseline_data=baseline_data, **options)
+    (show_json if as_json else show_metrics)(metrics)
 
 
 @app.command(cls=OnceEach)
@@ -122,10 +123,10 @@ def predict(
     **options: object,
 ) -> None:
     """Write the input's rows with a prediction beside each."""
+    loaded = _load(model, device)
     from rondel.data.output.files import write_predictions, write_replies
     from rondel.data.text.decode import stdin_lines
 
-    loaded = rondel.load(model, device=device)
     out, plot = _outputs(out, plot)
     if out:
         loaded._check_output(out, "/dev/stdin" if data == "-" else data, options, future)
@@ -143,8 +144,21 @@ def predict(
         write_replies(replies, out, verbatim)
 
 
+def _load(folder: Path, device: str | None) -> "rondel.Model":
+    """Opens a model. Importing torch and pandas makes many objects that live until the
+    end, and the garbage collector would spend a second on them, so it is told to skip them."""
+    if "torch" in sys.modules:
+        return rondel.load(folder, device=device)
+    gc.disable()
+    try:
+        return rondel.load(folder, device=device)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _outputs(out: Path | None, plot: Path | None) -> tuple[Path | None, Path | None]:
-    """The table's file and the picture's, which --out may name too."""
+    """Returns the table's file and the picture's, which --out may name too."""
     if out and out.suffix.lower() in (".png", ".svg") and not plot:
         return None, out
     return out and out.expanduser(), plot
@@ -157,10 +171,10 @@ def preview(task: TaskName, data: DataPath, as_json: AsJson = False, **options: 
     from rondel.cli.show import show_json, show_preview
     from rondel.data.readers import read
 
-    found = read(task, data, Options.checked(task, options))
-    reading = found.reading
+    examples = read(task, data, Options.checked(task, options))
+    reading = examples.reading
     about = {"format": reading.form, "columns": reading.choices, "notes": reading.notes}
-    show_json(found.preview() | about) if as_json else show_preview(found)
+    show_json(examples.preview() | about) if as_json else show_preview(examples)
 
 
 @app.command(cls=OnceEach)
@@ -245,7 +259,7 @@ def info(as_json: AsJson = False) -> None:
     from rondel.backends.cpu.native import threads
     from rondel.cli.show import show_json
 
-    facts = {
+    about = {
         "rondel": rondel.__version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
@@ -254,4 +268,4 @@ def info(as_json: AsJson = False) -> None:
         "threads": threads(),
         "cuda": torch.cuda.is_available(),
     }
-    show_json(facts) if as_json else print(*(f"{n:9} {v}" for n, v in facts.items()), sep="\n")
+    show_json(about) if as_json else print(*(f"{n:9} {v}" for n, v in about.items()), sep="\n")

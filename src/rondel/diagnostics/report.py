@@ -17,7 +17,8 @@ from rondel.diagnostics.page.render import Inside, render
 from rondel.diagnostics.page.viewer import viewer
 from rondel.diagnostics.results import results_of
 from rondel.diagnostics.results.scores import headline
-from rondel.diagnostics.sample_batches import masks_of, probe_of, steps_to_inspect
+from rondel.diagnostics.task_probe import masks_of, probe_of, steps_to_inspect
+from rondel.diagnostics.task_samples import alignments, sample_batch
 from rondel.diagnostics.units import find_units
 from rondel.errors import RondelError
 from rondel.store.folder import History
@@ -39,7 +40,8 @@ class Report:
         write_whole(Path(path).expanduser(), self.html.encode(errors="replace"))
 
     def _repr_html_(self) -> str:
-        """In a frame, so that its styles and its script stay out of the notebook's."""
+        """Shows the page in a frame, so that its styles and its script stay out of the
+        notebook's."""
         frame = '<iframe sandbox="allow-scripts" width="100%" height="900" style="border:0"'
         return f'{frame} srcdoc="{html.escape(self.html)}"></iframe>'
 
@@ -54,10 +56,10 @@ def check_replaceable(path: Path) -> Path:
 
 
 def make_report(task: AnyTask, data: Data, history: History, pattern: str | None) -> Report:
-    options, wide = task.options, task.sample_batch(data, steps_to_inspect(task, wide=True))
+    options, wide = task.options, sample_batch(task, data, steps_to_inspect(task, wide=True))
     masks = masks_of(wide, pattern)
     activity = probe_of(task, wide).activity()
-    probe = probe_of(task, task.sample_batch(data, steps_to_inspect(task, wide=False)))
+    probe = probe_of(task, sample_batch(task, data, steps_to_inspect(task, wide=False)))
     flow, steps = probe.gradient_flow(), len(activity.live)
     ways = [" forwards", " backwards"] if task.network.rnn.bidirectional else [""]
     names = [f"layer {layer + 1}{way}" for layer in range(options.layers) for way in ways]
@@ -86,14 +88,14 @@ def make_report(task: AnyTask, data: Data, history: History, pattern: str | None
         "units": _best_units(activity, masks, wide.source, names),
     }
     results, notes = results_of(task, data)
-    faults = findings(measured, results.figures, task, history)
-    lead = headline(results.figures) or f"There are no results: {results.sample}."
+    faults = findings(measured, results.metrics, task, history)
+    lead = headline(results.metrics) or f"There are no results: {results.sample}."
     name = Path(data.reading.name).name
     figures: ReportFigures = {
         **measured,
         "results": {
             "sample": results.sample,
-            "figures": results.figures,
+            "figures": results.metrics,
             "examples": [case.example for case in results.cases],
         },
         "findings": faults,
@@ -105,7 +107,7 @@ def make_report(task: AnyTask, data: Data, history: History, pattern: str | None
         learning_charts(task, history),
         gradient_charts(figures, activity.memory, options.bptt),
         viewer(figures, wide, list(task.known().features), masks, activity),
-        task.alignments(wide),
+        alignments(task, wide),
     )
     page = render(name, figures, results, notes, inside)
     return Report(dict(figures), page)
@@ -114,7 +116,8 @@ def make_report(task: AnyTask, data: Data, history: History, pattern: str | None
 def _best_units(
     activity: Activity, masks: dict[str, Array], source: str, layers: list[str]
 ) -> dict[str, TrackingUnit]:
-    """For each mask that varies in the text, the best of the hidden and the cell states."""
+    """Returns, for each mask that varies in the text, the best of the hidden and the cell
+    states."""
     best = {}
     states = [name for name in ("hidden", "cell") if name in activity.values]
     for name in (name for name in TRACKED if name in masks):

@@ -31,7 +31,7 @@ def reporting_damage(path: Path) -> Iterator[None]:
 
 
 def check_version(path: Path, version: object) -> None:
-    """Every earlier version opens as it is."""
+    """Refuses a file that a later release wrote."""
     if type(version) is not int or version < 1:
         raise FormatError(f"{version!r:.40} is no format version")
     if version > FORMAT_VERSION:
@@ -42,7 +42,7 @@ def check_version(path: Path, version: object) -> None:
 
 
 def read_arrays(path: Path) -> tuple[Arrays, Any]:
-    """A safetensors file's arrays, and the JSON that `write_arrays` put beside them."""
+    """Returns a safetensors file's arrays, and the JSON that `write_arrays` put beside them."""
     with reporting_damage(path):
         # The last two are for a type of number that NumPy lacks.
         refusals = SafetensorError, OSError, ValueError, TypeError, AttributeError
@@ -51,7 +51,7 @@ def read_arrays(path: Path) -> tuple[Arrays, Any]:
             arrays = Entries((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
         if not isinstance(about := parse_json(metadata.get("rondel", "{}")), dict):
             raise FormatError("its metadata is no JSON object")
-        stored = about.pop("checksum", None)  # version 1 has none
+        stored = about.pop("checksum", None)
         if stored not in (None, checksum(arrays, about)):
             raise FormatError("its checksum does not match")
         return arrays, about

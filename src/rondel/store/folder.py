@@ -13,7 +13,7 @@ from rondel.errors import FormatError, RondelError
 from rondel.options import SPECS, Options
 from rondel.parsing import Entries, Json, entry, fits, parse_json, record
 from rondel.store.bloom import BloomFilter
-from rondel.store.config import ModelConfig, Origin, StoredConfig
+from rondel.store.config import ModelConfig, Origin, Procedure, StoredConfig
 from rondel.store.files import (
     FORMAT_VERSION,
     Arrays,
@@ -25,6 +25,7 @@ from rondel.store.files import (
     write_arrays,
 )
 from rondel.store.label_type import LabelType
+from rondel.store.migrate import migrated_config
 from rondel.store.paths import existing
 from rondel.store.token_table import PRETRAINED, TokenTable, learnt, table_in
 from rondel.store.vocabulary import Vocabulary
@@ -43,7 +44,7 @@ FILES = (
 READY = ".rondel-ready"  # holds a new model while its files move in, to replace the old one
 _HISTORY_KEYS = ("step", "epoch", "train_loss", "valid_loss", "grad_norm", "clipped")
 
-History = list[dict[str, float]]  # the figures of each validation
+History = list[dict[str, float]]  # the metrics of each validation
 
 
 class Weights(NamedTuple):
@@ -75,7 +76,7 @@ class Folder:
         return (ready if (ready / CONFIG).exists() or (ready / name).exists() else self.path) / name
 
     def files(self) -> list[Path]:
-        """All that a model may have."""
+        """Returns all that a model may have."""
         return [self.path / name for name in FILES]
 
     def read_config(self) -> StoredConfig:
@@ -94,21 +95,22 @@ class Folder:
                 options = Options.checked(entry(config, "task", str), config["options"])
             except RondelError as error:
                 raise FormatError(error) from None
-            exact_groups = entry(config, "exact_groups", bool, config["format_version"] < 3)
-            options = options.but(exact_groups=exact_groups)
-            facts = entry(config, "facts", dict)
-            asked = entry(facts, "asked", dict, {})
-            facts.pop("asked", None)
+            config = migrated_config(config)
+            options = options.but(exact_groups=entry(config, "exact_groups", bool, False))
+            procedure = record(Procedure, entry(config, "procedure", dict, {}))
+            metadata = entry(config, "facts", dict)
+            asked = entry(metadata, "asked", dict, {})
+            metadata.pop("asked", None)
             label_type = record(LabelType, config["label_type"]) if "label_type" in config else None
-            parent = _origin(config["parent"]) if "parent" in config else None
+            base_model = _origin(config["parent"]) if "parent" in config else None
             examples = record(BloomFilter, config["learnt"]) if "learnt" in config else None
             if label_type:
-                classes = entry(facts, "classes", list[str])
+                classes = entry(metadata, "classes", list[str])
                 label_type.restored([*classes, *(label_type.categories or [])])
         with reporting_damage(self.path / VOCABULARY):
             if not isinstance(stored := parse_json(self.file(VOCABULARY).read_bytes()), dict):
                 raise FormatError("it is no JSON object")
-            stored_checksum = stored.pop("checksum", None)  # versions 1 and 2 have none
+            stored_checksum = stored.pop("checksum", None)
             vocabularies = Entries((name, record(Vocabulary, stored[name])) for name in stored)
             if stored_checksum not in (None, checksum({}, stored)):
                 raise FormatError("its checksum does not match")
@@ -125,20 +127,21 @@ class Folder:
         return ModelConfig(
             config["task"],
             options,
-            facts,
+            metadata,
             vocabularies,
             encoder,
             asked,
             label_type,
-            parent,
+            base_model,
             examples,
+            procedure,
         )
 
     def read_weights(self) -> Weights:
         arrays, about = read_arrays(self.file(WEIGHTS))
         with reporting_damage(self.path / WEIGHTS):
             programs = Entries(entry(about, "programs", dict, {}))
-            # A cell of one's own may rightly hold an infinite bound or mask.
+            # A custom cell may rightly hold an infinite bound or mask.
             cells = tuple(f"{name}." for name in programs)
             check_finite(
                 {n: a for n, a in arrays.items() if not n.startswith(cells) or np.isnan(a).any()}
@@ -146,7 +149,7 @@ class Folder:
             return Weights(arrays, programs)
 
     def write_weights(self, weights: Weights) -> None:
-        """In one file, so that programs and weights always belong together."""
+        """Writes them in one file, so that programs and weights always belong together."""
         about = {"programs": weights.programs} if weights.programs else {}
         write_arrays(self.path / WEIGHTS, weights.arrays, about)
 
@@ -159,7 +162,7 @@ class Folder:
             return history
 
     def file(self, name: str) -> Path:
-        """A file to read. A link could lead out of the folder, and a pipe could hang."""
+        """Returns a file to read. A link could lead out of the folder, and a pipe could hang."""
         path = self._place(name)
         if not path.is_file() or not path.resolve().is_relative_to(self.path.resolve()):
             problem = "is not a plain file inside it" if path.exists() else "is missing"
@@ -172,14 +175,16 @@ class Folder:
             "format_version": FORMAT_VERSION,
             "task": config.task,
             "options": config.options.given(),
-            "facts": config.facts | {"asked": config.asked},
+            "facts": config.metadata | {"asked": config.asked},
         }
         if config.options.exact_groups:
             about["exact_groups"] = True
+        if config.procedure != Procedure():
+            about["procedure"] = vars(config.procedure)
         if config.label_type:
             about["label_type"] = vars(config.label_type)
-        if config.parent:
-            about["parent"] = dataclasses.asdict(config.parent)
+        if config.base_model:
+            about["parent"] = dataclasses.asdict(config.base_model)
         if config.learnt:
             about["learnt"] = vars(config.learnt)
         if table := table_in(config.vocabularies):
@@ -187,13 +192,15 @@ class Folder:
         else:  # a run that was killed before it saved its weights may have left one
             (self.path / TOKEN_TABLE).unlink(missing_ok=True)
         write_whole(self.path / CONFIG, _json(about, indent=2))
-        stored = {name: own.to_json() for name, own in learnt(config.vocabularies).items()}
+        stored = {
+            name: vocabulary.to_json() for name, vocabulary in learnt(config.vocabularies).items()
+        }
         write_whole(self.path / VOCABULARY, _json({**stored, "checksum": checksum({}, stored)}))
         if table and not self.has(RESUME):
             table.write(self.path / TOKEN_TABLE)
 
     def write_model(self, config: StoredConfig, weights: Weights, history: History) -> None:
-        """All but the state for resuming, which only a run has."""
+        """Writes all but the state for resuming, which only a run has."""
         self.write_config(config)
         if config.encoder:
             self.copy_encoder(config.encoder)

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from rondel.arrays import Integers
@@ -16,6 +17,8 @@ from rondel.training import distributed
 
 Batch = tuple[object, ...]  # tensors, and tuples of them
 Chunk = TypeVar("Chunk")
+Tensors = TypeVar("Tensors")  # a tensor, or tuples of them
+Callback = Callable[[dict[str, float]], object]  # gets a line of the history; true ends the run
 
 
 class Loss(NamedTuple):
@@ -31,7 +34,8 @@ class Epoch(NamedTuple):
 
     @classmethod
     def of(cls, make: Callable[[Chunk], Batch], chunks: Sequence[Chunk]) -> "Epoch":
-        """This process's share of independent batches. The last round may repeat the first."""
+        """Returns this process's share of independent batches. The last round may repeat the
+        first."""
         size = math.ceil(len(chunks) / distributed.size())
         places = range(distributed.rank(), size * distributed.size(), distributed.size())
         return cls((make(chunks[i % len(chunks)]) for i in places), size)
@@ -53,7 +57,7 @@ class Epoch(NamedTuple):
 
 class Validation(NamedTuple):
     # By name. The weights with the least "error", or else "loss", are the ones kept.
-    figures: dict[str, float]
+    metrics: dict[str, float]
     # Buffers that were fitted to the validation part, to be kept with the weights that they fit.
     calibration: Mapping[str, Tensor] = {}
     decides: bool = True  # False where so few examples would choose by luck: the last weights stay
@@ -66,4 +70,13 @@ class Job:
     validate: Callable[[], Validation]
     epochs: float  # the budget if none is given
     average: bool = False  # whether to validate and keep a moving average of the weights
-    trained: bool = False  # whether the first weights are a parent's, and so may be the best
+    trained: bool = False  # whether the first weights are a base model's, and so may be the best
+
+
+def on_device(batch: Tensors, device: torch.device) -> Tensors:
+    if device.type == "cpu" or not isinstance(batch, tuple | torch.Tensor):
+        return batch
+    if isinstance(batch, torch.Tensor):
+        return cast(Tensors, batch.to(device, non_blocking=True))
+    make = getattr(batch, "_make", tuple)  # a named tuple stays one
+    return cast(Tensors, make(on_device(part, device) for part in batch))

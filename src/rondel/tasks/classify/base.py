@@ -2,12 +2,11 @@
 
 import abc
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor
 
 from rondel.arrays import Floats, Hashes, Integers
@@ -19,24 +18,14 @@ from rondel.errors import RondelError, RondelWarning
 from rondel.options import Options
 from rondel.store.config import ModelConfig
 from rondel.store.scaling import Scaling
-from rondel.store.vocabulary import Vocabulary
 from rondel.tasks.base import Task
 from rondel.tasks.classify.design import MAX_LENGTH
-from rondel.tasks.classify.network import InputMetadata, Network, PoolingOptions, WholeReader
+from rondel.tasks.classify.network import InputMetadata, PoolingNetwork, PoolingOptions, WholeReader
 from rondel.tasks.shared import encoders
 from rondel.tasks.shared.batches import Ragged, buckets
 from rondel.tasks.shared.encoders import TextEncoder
-from rondel.tasks.shared.graph import ROWS, STEPS, Graph, example_frames, full_lengths, scaled
 from rondel.tasks.shared.layers import Head
 from rondel.tasks.shared.quantities import as_line
-from rondel.tasks.shared.sample_batch import (
-    LONGEST,
-    Row,
-    SampleBatch,
-    random_rows,
-    rows_that_fit,
-    share_of,
-)
 from rondel.tasks.splitting.holdout import Holdout, array_bytes, hashes_of, text_bytes
 from rondel.training.job import Epoch, Job, Validation
 
@@ -62,52 +51,32 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Metadata]):
     def __init__(self, config: ModelConfig[Metadata]) -> None:
         super().__init__(config)
         self.network = self.new_network()
-        self.encoder = self.facts.scaling or TextEncoder(self.options, config.vocabularies)
+        self.encoder = self.metadata.scaling or TextEncoder(self.options, config.vocabularies)
 
     def new_network(self) -> WholeReader:
-        return Network(self.config, self.options, self.new_head)
+        return PoolingNetwork(self.config, self.options, self.new_head)
 
     @abc.abstractmethod
     def new_head(self, width: int) -> Head:
-        """It is called before a subclass's `__init__` has gone on."""
+        """Builds the head. It is called before a subclass's `__init__` has gone on."""
 
     @abc.abstractmethod
     def targets(self, labels: list[Label]) -> Tensor: ...
 
     @abc.abstractmethod
     def columns(self, sequences: Ragged) -> dict[str, Sequence[object]]:
-        """What `predict` adds to the table."""
+        """Returns what `predict` adds to the table."""
 
     def check(self) -> None:
-        if self.facts.scaling:
-            self.facts.scaling.check()
+        if self.metadata.scaling:
+            self.metadata.scaling.check()
 
     def known(self) -> Known:
-        return Known(features=self.facts.scaling.features if self.facts.scaling else ())
+        return Known(features=self.metadata.scaling.features if self.metadata.scaling else ())
 
-    def initialise(self, data: Examples[Input, Label]) -> None:
-        if isinstance(self.network, Network):
+    def initialise(self, train: Examples[Input, Label], valid: Examples[Input, Label]) -> None:
+        if isinstance(self.network, PoolingNetwork):
             self.network.take_vectors(self.config)
-
-    def split_further(
-        self, data: Examples[Input, Label], holdout: Holdout
-    ) -> tuple[Examples[Input, Label], Examples[Input, Label]]:
-        return split_examples(data, self.options, holdout, self.strata(data))
-
-    @classmethod
-    def hashes(cls, data: Examples[Input, Label]) -> Hashes:
-        return _hashes(data)
-
-    @staticmethod
-    def strata(data: Examples[Input, Label]) -> Sequence[str] | None:
-        """The kinds of example, each of which is to be in both parts."""
-        return None
-
-    def vocabularies_of(self, data: Examples[Input, Label]) -> dict[str, Vocabulary]:
-        if self.facts.scaling:
-            return {}
-        texts, options = list(map(str, data.inputs)), encoders.TextOptions.of(self.options)
-        return encoders.further_texts(texts, options, self.config.vocabularies)
 
     def encode(self, data: Examples[Input, Label]) -> Encoded[Label]:
         if not len(data):
@@ -115,31 +84,31 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Metadata]):
         inputs = self.inputs(data.inputs, data.features)
         return Encoded(inputs, self.targets(data.labels), data.labels, data.weights)
 
-    def inputs(self, given: Sequence[object], features: list[str] | None = None) -> Ragged:
-        texts = [item for item in given if isinstance(item, str)]
+    def inputs(self, inputs: Sequence[object], features: list[str] | None = None) -> Ragged:
+        texts = [item for item in inputs if isinstance(item, str)]
         if isinstance(self.encoder, Scaling):
             if texts:
                 raise RondelError("this model reads numbers, not texts")
-            return encoders.encode_frames(self.encoder, given, features)
-        if len(texts) < len(given):
+            return encoders.encode_frames(self.encoder, inputs, features)
+        if len(texts) < len(inputs):
             raise RondelError("this model reads texts, not numbers")
-        found, cut = self.encoder(texts)
+        tokens, cut = self.encoder(texts)
         if cut:
             most = self.options.max_length
             message = f"texts read only up to their first {most:,} tokens (--max-length): {cut:,}"
             warnings.warn(message, RondelWarning, stacklevel=2)
-        return found
+        return tokens
 
     def epoch(self, examples: Encoded[Label], random: np.random.Generator) -> Epoch:
         drawn = drawn_by(examples.weights, len(examples.inputs), random)
         lengths = examples.inputs.lengths[drawn]
-        found = [drawn[rows] for rows in buckets(lengths, self.options.batch_size, random)]
-        return Epoch.of(lambda rows: (*examples.inputs.pad(rows), examples.targets[rows]), found)
+        batches = [drawn[rows] for rows in buckets(lengths, self.options.batch_size, random)]
+        return Epoch.of(lambda rows: (*examples.inputs.pad(rows), examples.targets[rows]), batches)
 
     def default_epochs(self, examples: Encoded[Label]) -> float:
-        """At least 1,500 steps."""
+        """Returns at least 1,500 steps."""
         enough = 1500 * self.options.batch_size // len(examples.inputs)
-        return max(40 if self.facts.scaling else 8, min(300, enough))
+        return max(40 if self.metadata.scaling else 8, min(300, enough))
 
     def job(self, train: Examples[Input, Label], valid: Examples[Input, Label]) -> Job:
         return super().job(train, as_weighed(valid))
@@ -150,50 +119,30 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Metadata]):
     @abc.abstractmethod
     def validation_of(self, examples: Encoded[Label], outputs: Outputs) -> Validation: ...
 
-    def all_given(
-        self, train: Examples[Input, Label], valid: Examples[Input, Label]
-    ) -> Examples[Input, Label]:
-        """What there is to learn from: a part that was held out here, but no file of --valid."""
-        return train.joined(valid) if valid.reading is train.reading else train
-
-    def refit_on_all(
-        self,
-        train: Examples[Input, Label],
-        valid: Examples[Input, Label],
-        refit: Callable[[Job], None],
-    ) -> list[str]:
-        if (given := self.all_given(train, valid)) is train:
-            return []
-        refit(self._job(self.encode(given), lambda: Validation({})))
-        return [f"The model was then refitted on all {len(given):,} examples, those held out too."]
-
     def outputs(self, sequences: Ragged) -> Outputs:
         for rows in buckets(sequences.lengths, 256):
             # Matmuls of a few rows sum in another order, which would change a row's last digit.
-            padding = -len(rows) % 32 if self.facts.kind.startswith("row") else 0
+            padding = -len(rows) % 32 if self.metadata.kind.startswith("row") else 0
             batch = sequences.pad(np.resize(rows, len(rows) + padding))
-            yield rows, self.network.outputs(*self.placed(batch))[: len(rows)].cpu()
+            yield rows, self.network.outputs(*self.network.placed(batch))[: len(rows)].cpu()
 
     def predict(self, data: Examples[Input, Label]) -> Predictions:
         return beside(data.table, self._all_columns(data.inputs, data.features))
-
-    def is_one_sequence(self, shape: Sequence[int]) -> bool:
-        if not self.facts.kind.startswith("row"):
-            return super().is_one_sequence(shape)
-        return tuple(shape) == (len(self.known().features),) != (1,)
 
     def tabulate(self, inputs: Sequence[object], first_row: int = 1) -> Predictions:
         """Texts stand beside their answers. For a model of numbers they are lines of stdin."""
         texts = [item for item in inputs if isinstance(item, str)]
         columns = self._all_columns(list(map(self._parsed, inputs)), None)
-        shown = {} if self.facts.scaling else {"text": texts}
+        shown = {} if self.metadata.scaling else {"text": texts}
         return Predictions(pd.DataFrame(shown | columns))
 
     def _all_columns(
         self, inputs: Sequence[object], features: list[str] | None
     ) -> dict[str, Sequence[object]]:
-        found = self.columns(self.inputs(inputs, features))
-        return found | ({"explanation": self.explanations(inputs)} if self.options.explain else {})
+        columns = self.columns(self.inputs(inputs, features))
+        return columns | (
+            {"explanation": self.explanations(inputs)} if self.options.explain else {}
+        )
 
     def explanations(self, inputs: Sequence[object]) -> list[str]:
         raise RondelError("--explain names the words of a text, and this model reads numbers")
@@ -209,55 +158,15 @@ class ManyToOne(Task[Examples[Input, Label], Encoded[Label], Metadata]):
         return as_line(answer)
 
     def _parsed(self, line: object) -> object:
-        """A line is a text, or frames of numbers with semicolons between them."""
-        if not (isinstance(line, str) and (scaling := self.facts.scaling)):
+        """Parses a line of stdin. A line is a text, or frames of numbers with semicolons between
+        them."""
+        if not (isinstance(line, str) and (scaling := self.metadata.scaling)):
             return line
         return [encoders.parse_frame(scaling, frame) for frame in line.split(";")]
 
-    def sample_batch(self, data: Examples[Input, Label], steps: int) -> SampleBatch:
-        return self.sample_batch_of_rows(data, steps, LONGEST)
-
-    def sample_batch_of_rows(
-        self, data: Examples[Input, Label], steps: int, longest: int
-    ) -> SampleBatch:
-        part = data.take(random_rows(len(data), 2000))
-        encoded = self.encode(part)
-        chosen = rows_that_fit(encoded.inputs.lengths, steps)
-        x, lengths = encoded.inputs.pad(chosen)
-        x, lengths = x[:longest], lengths.clamp(max=longest)
-        rows = []
-        for i, (row, length) in enumerate(zip(chosen, lengths.tolist(), strict=True)):
-            title = f"label {part.labels[row]}"
-            if isinstance(self.encoder, TextEncoder):
-                rows.append(Row(title, self.encoder.tokens(str(part.inputs[row]))[:length]))
-            else:
-                rows.append(Row(title, series=x[:length, i].numpy()))
-        batch = x, lengths, encoded.targets[chosen]
-        return SampleBatch(batch, rows, share_of(len(rows), len(data), "example"))
-
-    def graph_of_outputs(self) -> Graph:
-        """With the network's bare outputs."""
-        scaling = self.facts.scaling
-        if scaling:
-            x = example_frames(scaling)
-        else:
-            x = torch.zeros(STEPS, ROWS, self.inputs(["a"]).values.shape[1], dtype=torch.int64)
-
-        def compute(x: Tensor, lengths: Tensor) -> list[Tensor]:
-            return [self.network.outputs(scaled(x, scaling) if scaling else x, lengths)]
-
-        inputs = {"input": (x, "time batch _"), "lengths": full_lengths()}
-        return Graph(compute, inputs, ["outputs"], {"features": scaling and scaling.features})
-
-    def graph_inputs(self, texts: Sequence[object]) -> dict[str, Tensor]:
-        if self.facts.scaling:
-            return super().graph_inputs(texts)
-        x, lengths = self.inputs(texts).pad(np.arange(len(texts)))
-        return {"input": x, "lengths": lengths}
-
 
 def drawn_by(weights: Floats | None, count: int, random: np.random.Generator) -> Integers:
-    """So many rows, each as often as its weight says, give or take one."""
+    """Returns so many rows, each as often as its weight says, give or take one."""
     if weights is None:
         return np.arange(count)
     marks = (np.arange(count) + random.random()) / count * weights.sum()
@@ -265,14 +174,14 @@ def drawn_by(weights: Floats | None, count: int, random: np.random.Generator) ->
 
 
 def as_weighed(data: Examples[Input, Label]) -> Examples[Input, Label]:
-    """With repeats in the place of weights."""
+    """Returns the data with repeats in the place of weights."""
     if data.weights is None:
         return data
     return data.take(drawn_by(data.weights, 4 * len(data), np.random.default_rng(0)).tolist())
 
 
-def _hashes(data: Examples[Input, Label]) -> Hashes:
-    """The order of a file's columns makes no difference."""
+def example_hashes(data: Examples[Input, Label]) -> Hashes:
+    """Hashes each example's input. The order of a file's columns makes no difference."""
     order = np.argsort(data.features)
     return hashes_of(
         text_bytes(example) if isinstance(example, str) else array_bytes(example[:, order])
@@ -284,7 +193,7 @@ def split_examples(
     data: Examples[Input, Label], options: Options, holdout: Holdout, strata: Sequence[str] | None
 ) -> tuple[Examples[Input, Label], Examples[Input, Label]]:
     """Texts that differ only past --max-length count as copies."""
-    hashes = _hashes(data)
+    hashes = example_hashes(data)
     learnt = holdout.base.matches(hashes)
     if data.kind.startswith("text"):
         texts = list(map(str, data.inputs))
@@ -300,7 +209,7 @@ def split_examples(
 
 
 def _first_tokens(text: str, kind: str, most: int) -> str:
-    """A subword has at least one character."""
+    """Returns the part of a text that is read, at least. A subword has at least one character."""
     if len(text) <= most:
         return text
     return "".join(split_text(text, "word" if kind == "word" else "char")[:most])

@@ -1,6 +1,5 @@
 """A class for each example."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, TypeVar
@@ -13,12 +12,10 @@ from rondel.data.reading import Known
 from rondel.options import Options
 from rondel.store.config import ModelConfig
 from rondel.tasks.base import Metrics
-from rondel.tasks.classify.base import Encoded, ManyToOne, Outputs, split_examples
+from rondel.tasks.classify.base import Encoded, ManyToOne, Outputs, example_hashes, split_examples
 from rondel.tasks.classify.design import design_inputs
 from rondel.tasks.classify.network import InputMetadata
 from rondel.tasks.shared.batches import Ragged, integers
-from rondel.tasks.shared.forgetting import check_old_classes
-from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.labels import (
     ClassCounts,
     Classes,
@@ -27,10 +24,9 @@ from rondel.tasks.shared.labels import (
     mean_loss,
     selection_error,
     summed_loss,
-    with_classes_of,
 )
-from rondel.tasks.shared.metrics import label_figures, label_scores
-from rondel.tasks.splitting.holdout import Holdout, first_copies
+from rondel.tasks.shared.metrics import label_metrics, label_scores
+from rondel.tasks.splitting.holdout import Holdout, SplitRule
 from rondel.training.job import Validation
 
 
@@ -48,44 +44,30 @@ class Choices(NamedTuple):
     summed_loss: float
 
 
-class ChoosingClass(ManyToOne[str, Metadata]):
+def _split(
+    data: Examples[Input, str], options: Options, holdout: Holdout
+) -> tuple[Examples[Input, str], Examples[Input, str]]:
+    count_classes(data)  # which refuses labels that are no classes
+    return split_examples(data, options, holdout, data.labels)
+
+
+class Classify(ManyToOne[str, Metadata]):
     metadata_type: ClassVar[type] = ClassifyMetadata
+    splitting = SplitRule(_split, example_hashes)
 
     def __init__(self, config: ModelConfig[Metadata]) -> None:
         super().__init__(config)
-        self.classes = Classes(self.facts)
+        self.classes = Classes(self.metadata)
 
     @classmethod
-    def split(
-        cls, data: Examples[Input, str], options: Options, holdout: Holdout
-    ) -> tuple[Examples[Input, str], Examples[Input, str]]:
-        count_classes(data)  # which refuses labels that are no classes
-        return split_examples(data, options, holdout, cls.strata(data))
-
-    @staticmethod
-    def strata(data: Examples[Input, str]) -> Sequence[str]:
-        return data.labels
-
-    def check_further(self, data: Examples[Input, str]) -> None:
-        counts, learnt = self.facts.counts, self.config.learnt
-        share = min(learnt.examples / sum(counts), 1) if learnt else 1  # that were distinct
-        base = ClassCounts(self.facts.classes, [math.ceil(share * count) for count in counts])
-        check_old_classes(base, data, data.take(first_copies(self.hashes(data))))
-
-    def grown(self, data: Examples[Input, str]) -> ModelConfig[Metadata]:
-        return super().grown(data).with_metadata(with_classes_of(self.facts, data))
-
-    @staticmethod
-    def design_classes(
-        data: Examples[Input, str], options: Options
-    ) -> ModelConfig[ClassifyMetadata]:
+    def design(cls, data: Examples[Input, str], options: Options) -> ModelConfig[Metadata]:
         counted = count_classes(data)
         options, inputs, vocabularies = design_inputs(data, options, class_weights=counted.skewed)
-        facts = ClassifyMetadata(**vars(counted), **vars(inputs))
-        return ModelConfig("classify", options, facts, vocabularies)
+        metadata = cls.metadata_type(**vars(counted), **vars(inputs))
+        return ModelConfig("classify", options, metadata, vocabularies)
 
     def new_head(self, width: int) -> ClassHead:
-        return ClassHead(width, self.facts.counts, self.options.class_weights)
+        return ClassHead(width, self.metadata.counts, self.options.class_weights)
 
     def targets(self, labels: list[str]) -> Tensor:
         return integers(self.classes.numbers(labels))
@@ -100,7 +82,7 @@ class ChoosingClass(ManyToOne[str, Metadata]):
         targets: Tensor | None = None,
         kept: Tensor | None = None,
     ) -> Choices:
-        """All probabilities go into `kept`."""
+        """Chooses each example's class. All probabilities go into `kept`."""
         numbers, chances, total = torch.zeros(count, dtype=torch.int64), torch.zeros(count), 0.0
         for rows, logits in outputs:
             chances[rows], numbers[rows] = logits.softmax(-1).max(-1)
@@ -114,46 +96,31 @@ class ChoosingClass(ManyToOne[str, Metadata]):
     def columns(self, sequences: Ragged) -> dict[str, Sequence[object]]:
         names = self.classes.names
         kept = torch.empty(len(sequences), len(names)) if self.options.probabilities else None
-        found = self._choices(self.outputs(sequences), len(sequences), kept=kept)
+        choices = self._choices(self.outputs(sequences), len(sequences), kept=kept)
         columns: dict[str, Sequence[object]] = {
-            "prediction": found.names,
-            "probability": found.probabilities,
+            "prediction": choices.names,
+            "probability": choices.probabilities,
         }
         return columns if kept is None else columns | probability_columns(names, kept)
 
     def validation_of(self, examples: Encoded[str], outputs: Outputs) -> Validation:
-        found = self._choices(outputs, len(examples.inputs), examples.targets)
-        scores = label_scores(self.classes.respelt(examples.labels), found.names)
-        loss = mean_loss(found.summed_loss, examples.targets)
+        choices = self._choices(outputs, len(examples.inputs), examples.targets)
+        scores = label_scores(self.classes.respelt(examples.labels), choices.names)
+        loss = mean_loss(choices.summed_loss, examples.targets)
         error = selection_error((scores["accuracy"] + scores["macro_f1"]) / 2, loss)
         return Validation({"loss": loss, "accuracy": scores["accuracy"], "error": error})
 
     def evaluate(self, data: Examples[Input, str]) -> Metrics:
         self.classes.warn_of_unseen(data)
         true = self.classes.respelt(data.labels)
-        baseline = label_figures(true, [self.classes.commonest] * len(true))
-        found = self._choices(self.outputs(self.encode(data).inputs), len(true))
-        return label_figures(true, found.names) | {
+        baseline = label_metrics(true, [self.classes.commonest] * len(true))
+        choices = self._choices(self.outputs(self.encode(data).inputs), len(true))
+        return label_metrics(true, choices.names) | {
             "examples": len(true),
             "baseline": {"method": "majority class", **baseline},
         }
 
-    def graph(self) -> Graph:
-        bare = self.graph_of_outputs()
-        return Graph(
-            lambda *inputs: [bare.compute(*inputs)[0].softmax(-1)],
-            bare.inputs,
-            ["probabilities"],
-            {"labels": self.classes.names, **bare.about},
-        )
-
-
-class Classify(ChoosingClass[ClassifyMetadata]):
-    @classmethod
-    def design(cls, data: Examples[Input, str], options: Options) -> ModelConfig[ClassifyMetadata]:
-        return cls.design_classes(data, options)
-
 
 def probability_columns(names: list[str], probabilities: Tensor) -> dict[str, Sequence[object]]:
     columns = probabilities.T.double().round(decimals=6).tolist()
-    return {f"probability_{name}": own for name, own in zip(names, columns, strict=True)}
+    return {f"probability_{name}": column for name, column in zip(names, columns, strict=True)}

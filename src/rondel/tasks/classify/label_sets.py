@@ -21,23 +21,20 @@ from rondel.options import Options, each
 from rondel.store.config import ModelConfig
 from rondel.store.schema import Count
 from rondel.tasks.base import Metrics
-from rondel.tasks.classify.base import Encoded, ManyToOne, Outputs, split_examples
+from rondel.tasks.classify.base import Encoded, ManyToOne, Outputs, example_hashes, split_examples
 from rondel.tasks.classify.classes import probability_columns
 from rondel.tasks.classify.design import design_inputs
-from rondel.tasks.classify.network import InputMetadata, Network, WholeReader
+from rondel.tasks.classify.network import InputMetadata, PoolingNetwork, WholeReader
 from rondel.tasks.classify.thresholds import UNKNOWN, Decision, fit_decision, summed_entropy
 from rondel.tasks.shared.batches import Ragged
-from rondel.tasks.shared.forgetting import check_new_labels
-from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.labels import (
     IGNORED,
     ClassCounts,
     Classes,
     KeepingHead,
     selection_error,
-    with_classes,
 )
-from rondel.tasks.splitting.holdout import Holdout, first_copies
+from rondel.tasks.splitting.holdout import Holdout, SplitRule
 from rondel.training.job import Validation
 
 Sets = Examples[Input, LabelSet]
@@ -57,16 +54,17 @@ Metadata = TypeVar("Metadata", bound=SetMetadata)
 
 
 class SetHead(KeepingHead):
-    """Its buffers are those of a `Decision`, which validation fits to the weights."""
+    """A sigmoid for each class. Its buffers are those of a `Decision`, which validation fits to the
+    weights."""
 
     slopes: Tensor
     shifts: Tensor
     thresholds: Tensor
 
-    def __init__(self, width: int, facts: SetMetadata, weighted: bool | None) -> None:
-        super().__init__(width, len(facts.counts))
-        ones = np.array(facts.counts, np.float32) + 0.5
-        odds = ones / np.maximum(facts.examples + 1 - ones, 0.5)
+    def __init__(self, width: int, metadata: SetMetadata, weighted: bool | None) -> None:
+        super().__init__(width, len(metadata.counts))
+        ones = np.array(metadata.counts, np.float32) + 0.5
+        odds = ones / np.maximum(metadata.examples + 1 - ones, 0.5)
         self._positive = torch.from_numpy(np.maximum(odds**-0.5, 1)) if weighted else None
         # Starting at the classes' frequencies saves the steps that would only learn those.
         self.bias = torch.nn.Parameter(torch.from_numpy(np.log(odds)))
@@ -90,92 +88,73 @@ class SetHead(KeepingHead):
         )
 
 
-class ChoosingSet(ManyToOne[LabelSet, Metadata]):
+def rarest_labels(data: Sets) -> Sequence[str]:
+    """Returns each example's rarest label, so that both parts have the rare ones."""
+    counts = data.class_counts()
+    return [min(label.names, key=counts.__getitem__, default="") for label in data.labels]
+
+
+def _split(data: Sets, options: Options, holdout: Holdout) -> tuple[Sets, Sets]:
+    count_labels(data)
+    return split_examples(data, options, holdout, rarest_labels(data))
+
+
+class ClassifySets(ManyToOne[LabelSet, Metadata]):
     metadata_type: ClassVar[type] = SetMetadata
+    splitting = SplitRule(_split, example_hashes)
 
     def __init__(self, config: ModelConfig[Metadata]) -> None:
         super().__init__(config)
-        self.classes = Classes(self.facts)
+        self.classes = Classes(self.metadata)
 
     def check(self) -> None:
         super().check()
         if not self.options.label_separator and len(each(self.options.label)) < 2:
             raise FormatError("its options are not those of a model with several labels")
 
-    @classmethod
-    def split(cls, data: Sets, options: Options, holdout: Holdout) -> tuple[Sets, Sets]:
-        _count_classes(data)
-        return split_examples(data, options, holdout, cls.strata(data))
-
-    @staticmethod
-    def strata(data: Sets) -> Sequence[str]:
-        """Each example's rarest label, so that both parts have the rare ones."""
-        counts = data.class_counts()
-        return [min(own.names, key=counts.__getitem__, default="") for own in data.labels]
-
-    def check_further(self, data: Sets) -> None:
-        check_new_labels(
-            self.facts, self.facts.examples, data.take(first_copies(self.hashes(data)))
-        )
-
-    def grown(self, data: Sets) -> ModelConfig[Metadata]:
-        facts = with_classes(self.facts, _count_classes(data, least=1))
-        _check_size(facts.classes, data)
-        facts.examples += len(data)
-        facts.at_least_one &= all(own.names for own in data.labels) or bool(
-            self._without_column(data)
-        )
-        return super().grown(data).with_metadata(facts)
-
     def read(self, source: Source, labelled: bool = True) -> Sets:
         """Where classes have columns, nothing is known of a class that has none."""
         data = super().read(source, labelled)
-        return _not_knowing(data, self._without_column(data))
+        return not_knowing(data, self.without_column(data))
 
-    def read_further(self, source: Source) -> Sets:
-        """A class that no cell names would be learnt as one that never occurs."""
-        data = self.read(source)
-        named = set(self.classes.respelt(list(data.class_counts())))
-        return data if _columns(data) else _not_knowing(data, sorted({*self.classes.names} - named))
-
-    def _without_column(self, data: Sets) -> list[str]:
-        columns = set(self.classes.respelt(_columns(data)))
+    def without_column(self, data: Sets) -> list[str]:
+        columns = set(self.classes.respelt(label_columns(data)))
         return sorted(set(self.classes.names) - columns) if columns else []
 
-    @staticmethod
-    def design_sets(data: Sets, options: Options) -> ModelConfig[SetMetadata]:
-        counted, plain = (
-            _count_classes(data),
-            dataclasses.replace(data, kind=INPUT_KINDS[data.kind]),
-        )
+    @classmethod
+    def design(cls, data: Sets, options: Options) -> ModelConfig[Metadata]:
+        counted = count_labels(data)
+        plain = dataclasses.replace(data, kind=INPUT_KINDS[data.kind])
         options, inputs, vocabularies = design_inputs(plain, options, class_weights=False)
-        facts = SetMetadata(
+        metadata = cls.metadata_type(
             **vars(counted),
             kind=SET_KINDS[inputs.kind],
             scaling=inputs.scaling,
             examples=len(data),
-            at_least_one=all(own.names for own in data.labels),
+            at_least_one=all(label.names for label in data.labels),
         )
-        return ModelConfig("classify", options, facts, vocabularies)
+        return ModelConfig("classify", options, metadata, vocabularies)
 
     def new_network(self) -> WholeReader:
-        inputs = InputMetadata(kind=INPUT_KINDS[self.facts.kind], scaling=self.facts.scaling)
-        return Network(self.config.with_metadata(inputs), self.options, self.new_head)
+        inputs = InputMetadata(kind=INPUT_KINDS[self.metadata.kind], scaling=self.metadata.scaling)
+        return PoolingNetwork(self.config.with_metadata(inputs), self.options, self.new_head)
 
     def new_head(self, width: int) -> SetHead:
-        return SetHead(width, self.facts, self.options.class_weights)
+        return SetHead(width, self.metadata, self.options.class_weights)
 
     def known(self) -> Known:
         return super().known()._replace(classes=self.classes.names, sets=True)
 
     def targets(self, labels: list[LabelSet]) -> Tensor:
-        """[examples, classes], of 0, 1 and UNKNOWN."""
-        found = np.zeros((len(labels), len(self.classes.names)), np.int8)
+        """Returns [examples, classes], of 0, 1 and UNKNOWN."""
+        targets = np.zeros((len(labels), len(self.classes.names)), np.int8)
         for value, names in (1, [s.names for s in labels]), (UNKNOWN, [s.unknown for s in labels]):
             rows = np.repeat(np.arange(len(labels)), list(map(len, names)))
-            numbers = np.array(self.classes.numbers([n for own in names for n in own]), np.int64)
-            found[rows[numbers != IGNORED], numbers[numbers != IGNORED]] = value
-        return torch.from_numpy(found)
+            numbers = np.array(
+                self.classes.numbers([n for example in names for n in example]), np.int64
+            )
+            targets[rows[numbers != IGNORED], numbers[numbers != IGNORED]] = value
+        return torch.from_numpy(targets)
 
     @property
     def head(self) -> SetHead:
@@ -187,26 +166,26 @@ class ChoosingSet(ManyToOne[LabelSet, Metadata]):
 
     def _probabilities(self, sequences: Ragged) -> Iterator[tuple[Integers, Tensor]]:
         decision = self.decision
-        return ((rows, decision.probabilities(own)) for rows, own in self.outputs(sequences))
+        return ((rows, decision.probabilities(logits)) for rows, logits in self.outputs(sequences))
 
     def _choices(self, sequences: Ragged, kept: Tensor | None = None) -> list[list[str]]:
-        """Each example's classes. The probabilities go into `kept`."""
-        found: list[list[str]] = [[] for _ in range(len(sequences))]
+        """Returns each example's classes. The probabilities go into `kept`."""
+        chosen_names: list[list[str]] = [[] for _ in range(len(sequences))]
         for rows, probabilities in self._probabilities(sequences):
-            chosen = self.decision.chosen(probabilities, self.facts.at_least_one)
+            chosen = self.decision.chosen(probabilities, self.metadata.at_least_one)
             for row, number in chosen.nonzero().tolist():
-                found[rows[row]].append(self.classes.names[number])
+                chosen_names[rows[row]].append(self.classes.names[number])
             if kept is not None:
                 kept[rows] = probabilities
-        return found
+        return chosen_names
 
     def columns(self, sequences: Ragged) -> dict[str, Sequence[object]]:
         names, separator = self.classes.names, label_separator(self.options)
         kept = torch.empty(len(sequences), len(names)) if self.options.probabilities else None
-        found: dict[str, Sequence[object]] = {
+        columns: dict[str, Sequence[object]] = {
             "prediction": list(map(separator.join, self._choices(sequences, kept)))
         }
-        return found if kept is None else found | probability_columns(names, kept)
+        return columns if kept is None else columns | probability_columns(names, kept)
 
     def answer(self, inputs: Sequence[object]) -> Sequence[object]:
         return self._choices(self.inputs(inputs))
@@ -217,17 +196,17 @@ class ChoosingSet(ManyToOne[LabelSet, Metadata]):
 
     def validation_of(self, examples: Encoded[LabelSet], outputs: Outputs) -> Validation:
         logits, targets = torch.empty(examples.targets.shape), examples.targets
-        for rows, own in outputs:
-            logits[rows] = own
-        decision = fit_decision(logits, targets, self.facts.at_least_one)
+        for rows, batch_logits in outputs:
+            logits[rows] = batch_logits
+        decision = fit_decision(logits, targets, self.metadata.at_least_one)
         if self.head.keeping:
             decision = decision._replace(shifts=decision.shifts + self.head.keeping.shifts.float())
-        if self.config.parent:  # whose decision stays for a class that hardly occurs here
+        if self.config.base_model:  # whose decision stays for a class that hardly occurs here
             enough = ((targets == 1).sum(0) >= _FEWEST_TO_DECIDE) & ~self.head.held
             decision = Decision(
                 *(a.where(enough, b) for a, b in zip(decision, self.decision, strict=True))
             )
-        chosen = decision.chosen(decision.probabilities(logits), self.facts.at_least_one)
+        chosen = decision.chosen(decision.probabilities(logits), self.metadata.at_least_one)
         hits = (chosen & (targets == 1)).sum(0)
         sizes = (chosen & (targets != UNKNOWN)).sum(0) + (targets == 1).sum(0)
         micro = float(2 * hits.sum() / sizes.sum().clamp(min=1))
@@ -236,71 +215,53 @@ class ChoosingSet(ManyToOne[LabelSet, Metadata]):
         error = selection_error((micro + macro) / 2, loss)
         return Validation(
             {"loss": loss, "micro_f1": micro, "macro_f1": macro, "error": error},
-            {f"head.{name}": own for name, own in decision._asdict().items()},
+            {f"head.{name}": tensor for name, tensor in decision._asdict().items()},
         )
 
     def evaluate(self, data: Sets) -> Metrics:
         self.classes.warn_of_unseen(data)
         guesses = self._choices(self.encode(data).inputs)
-        columns = self.classes.respelt(_columns(data))
-        true = [set(self.classes.respelt(own.names)) for own in data.labels]
-        if absent := self._without_column(data):
+        columns = self.classes.respelt(label_columns(data))
+        true = [set(self.classes.respelt(label.names)) for label in data.labels]
+        if absent := self.without_column(data):
             names = ", ".join(map(repr, absent[:5])) + ", …" * (len(absent) > 5)
             message = f"{data.reading.name}: labels without a column are not scored: {names}"
             warnings.warn(message, RondelWarning, stacklevel=3)
-        unknown = [set(self.classes.respelt(own.unknown)) for own in data.labels]
+        unknown = [set(self.classes.respelt(label.unknown)) for label in data.labels]
 
-        def figures(guesses: Sequence[Collection[str]]) -> Metrics:
-            scored = [set(own) - left for own, left in zip(guesses, unknown, strict=True)]
-            return set_figures(true, scored, columns)
+        def metrics(guesses: Sequence[Collection[str]]) -> Metrics:
+            scored = [set(guess) - left for guess, left in zip(guesses, unknown, strict=True)]
+            return set_metrics(true, scored, columns)
 
-        baseline = figures([[self.classes.commonest]] * len(true))
-        return figures(guesses) | {
+        baseline = metrics([[self.classes.commonest]] * len(true))
+        return metrics(guesses) | {
             "examples": len(true),
             "baseline": {"method": "commonest label", **baseline},
         }
 
-    def graph(self) -> Graph:
-        bare, decision = self.graph_of_outputs(), self.decision
-        about = {
-            "labels": self.classes.names,
-            "thresholds": decision.thresholds.tolist(),
-            "at_least_one": self.facts.at_least_one,
-        }
-        return Graph(
-            lambda *inputs: [decision.probabilities(bare.compute(*inputs)[0])],
-            bare.inputs,
-            ["probabilities"],
-            {**about, **bare.about},
-        )
 
-
-class ClassifySets(ChoosingSet[SetMetadata]):
-    @classmethod
-    def design(cls, data: Sets, options: Options) -> ModelConfig[SetMetadata]:
-        return cls.design_sets(data, options)
-
-
-def _not_knowing(data: Sets, classes: list[str]) -> Sets:
-    labels = [dataclasses.replace(own, unknown=(*own.unknown, *classes)) for own in data.labels]
+def not_knowing(data: Sets, classes: list[str]) -> Sets:
+    labels = [
+        dataclasses.replace(label, unknown=(*label.unknown, *classes)) for label in data.labels
+    ]
     return dataclasses.replace(data, labels=labels) if classes else data
 
 
-def _columns(data: Sets) -> list[str]:
+def label_columns(data: Sets) -> list[str]:
     return data.columns if isinstance(data, LabelSets) else []
 
 
-def _count_classes(data: Sets, least: int = 2) -> ClassCounts:
+def count_labels(data: Sets, least: int = 2) -> ClassCounts:
     """Refuses labels from which nothing can be learnt."""
     counts, name = data.class_counts(), data.reading.name
-    classes = _columns(data) or sorted(counts)
-    if len({own.names for own in data.labels}) < least:
+    classes = label_columns(data) or sorted(counts)
+    if len({label.names for label in data.labels}) < least:
         raise RondelError(f"{name}: every example has the same labels; check --label")
-    _check_size(classes, data)
-    return ClassCounts(classes, [counts[own] for own in classes])
+    check_size(classes, data)
+    return ClassCounts(classes, [counts[name] for name in classes])
 
 
-def _check_size(classes: list[str], data: Sets) -> None:
+def check_size(classes: list[str], data: Sets) -> None:
     if len(classes) > _MOST_CLASSES or len(classes) * len(data) > _MOST_TARGETS:
         raise RondelError(
             f"{data.reading.name} has {len(classes):,} different labels in {len(data):,} examples; "
@@ -308,13 +269,13 @@ def _check_size(classes: list[str], data: Sets) -> None:
         )
 
 
-def set_figures(
+def set_metrics(
     true: Sequence[set[str]], predicted: Sequence[set[str]], classes: Collection[str] = ()
 ) -> Metrics:
-    """As scikit-learn's, over `classes` and every class that is true or predicted."""
+    """Returns scikit-learn's metrics, over `classes` and every class that is true or predicted."""
     pairs = list(zip(true, predicted, strict=True))
     trues, guesses, hits = (
-        Counter(name for own in side for name in own)
+        Counter(name for example in side for name in example)
         for side in (true, predicted, [a & b for a, b in pairs])
     )
     per_class = {
@@ -328,7 +289,7 @@ def set_figures(
     }
     return {
         "micro_f1": 2 * hits.total() / max(trues.total() + guesses.total(), 1),
-        "macro_f1": sum(own["f1"] for own in per_class.values()) / max(len(per_class), 1),
+        "macro_f1": sum(scores["f1"] for scores in per_class.values()) / max(len(per_class), 1),
         "accuracy": sum(a == b for a, b in pairs) / len(pairs),
         "per_class": per_class,
     }

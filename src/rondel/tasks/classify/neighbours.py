@@ -12,11 +12,11 @@ from rondel.data.readers import Data
 from rondel.data.readers.examples import Examples, Input
 from rondel.errors import RondelError
 from rondel.tasks.base import AnyTask, Metrics
-from rondel.tasks.classify.classes import ChoosingClass
+from rondel.tasks.classify.classes import Classify
 from rondel.tasks.classify.numbers import Regress
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.labels import Classes
-from rondel.tasks.shared.metrics import label_figures
+from rondel.tasks.shared.metrics import label_metrics
 
 MOST_VALUES = 100_000_000  # of the stretched training series
 _MOST_DISTANCES = 10_000_000  # at once
@@ -24,7 +24,7 @@ _METHOD = {"method": "nearest neighbour"}
 
 
 class StoredNeighbours(nn.Module):
-    """The training series that a model of format 2 holds."""
+    """The training series, in a model that holds them."""
 
     series: Tensor
     classes: Tensor
@@ -36,19 +36,19 @@ class StoredNeighbours(nn.Module):
 
     def metrics(self, sequences: Ragged, labels: list[str], classes: Classes) -> Metrics:
         numbers = self.classes.cpu()[_nearest(sequences, self.series.cpu())].tolist()
-        return _METHOD | label_figures(classes.respelt(labels), [classes.names[n] for n in numbers])
+        return _METHOD | label_metrics(classes.respelt(labels), [classes.names[n] for n in numbers])
 
 
 def nearest_neighbour_metrics(task: AnyTask, data: Data, train: Data) -> Metrics:
     """Scores the label of the closest example in `train` as the answer for each of `data`."""
-    if not (isinstance(task, ChoosingClass | Regress) and task.facts.scaling):
+    if not (isinstance(task, Classify | Regress) and task.metadata.scaling):
         raise RondelError(
             "--baseline-data is for a word tagger, or a model that gives numeric inputs one "
             "class or numbers; this model's baseline needs no data"
         )
     assert isinstance(data, Examples) and isinstance(train, Examples)
     sequences, steps = task.inputs(train.inputs, train.features), typical_steps(train.inputs)
-    if (size := len(train) * steps * task.facts.scaling.width) > MOST_VALUES:
+    if (size := len(train) * steps * task.metadata.scaling.width) > MOST_VALUES:
         raise RondelError(
             f"--baseline-data has {size:,} numbers, and the limit is {MOST_VALUES:,}; give a sample"
         )
@@ -57,9 +57,9 @@ def nearest_neighbour_metrics(task: AnyTask, data: Data, train: Data) -> Metrics
     if isinstance(task, Regress):
         predicted = nearest.label_values()
         predicted = np.where(np.isnan(predicted), task.quantities.means, predicted)
-        return _METHOD | task.quantities.figures(data.label_values(), predicted)
+        return _METHOD | task.quantities.metrics(data.label_values(), predicted)
     true, guessed = (task.classes.respelt(list(map(str, part.labels))) for part in (data, nearest))
-    return _METHOD | label_figures(true, guessed)
+    return _METHOD | label_metrics(true, guessed)
 
 
 def typical_steps(inputs: Sequence[Input]) -> int:

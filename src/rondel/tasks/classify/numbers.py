@@ -12,13 +12,12 @@ from rondel.data.readers.examples import Examples, Input, Quantity
 from rondel.options import Options, each
 from rondel.store.config import ModelConfig
 from rondel.tasks.base import Metrics
-from rondel.tasks.classify.base import Encoded, ManyToOne, Outputs, split_examples
+from rondel.tasks.classify.base import Encoded, ManyToOne, Outputs, example_hashes, split_examples
 from rondel.tasks.classify.design import design_inputs
 from rondel.tasks.classify.network import InputMetadata
 from rondel.tasks.shared.batches import Ragged
-from rondel.tasks.shared.graph import Graph, in_units
 from rondel.tasks.shared.quantities import LabelScales, NumberHead, Quantities, fit_scales
-from rondel.tasks.splitting.holdout import Holdout
+from rondel.tasks.splitting.holdout import Holdout, SplitRule
 from rondel.training.job import Validation
 
 Scored = Examples[Input, Quantity]
@@ -29,24 +28,25 @@ class RegressMetadata(InputMetadata, LabelScales):
     pass
 
 
+def _split(data: Scored, options: Options, holdout: Holdout) -> tuple[Scored, Scored]:
+    fit_scales(data.label_values(), data.reading)  # which refuses labels that never vary
+    return split_examples(data, options, holdout, strata=None)
+
+
 class Regress(ManyToOne[Quantity, RegressMetadata]):
     metadata_type = RegressMetadata
+    splitting = SplitRule(_split, example_hashes)
 
     def __init__(self, config: ModelConfig[RegressMetadata]) -> None:
         super().__init__(config)
-        self.quantities = Quantities(self.facts, self.options)
-
-    @classmethod
-    def split(cls, data: Scored, options: Options, holdout: Holdout) -> tuple[Scored, Scored]:
-        fit_scales(data.label_values(), data.reading)  # which refuses labels that never vary
-        return split_examples(data, options, holdout, strata=None)
+        self.quantities = Quantities(self.metadata, self.options)
 
     @classmethod
     def design(cls, data: Scored, options: Options) -> ModelConfig[RegressMetadata]:
         scales = fit_scales(data.label_values(), data.reading)
         options, inputs, vocabularies = design_inputs(data, options)
-        facts = RegressMetadata(**vars(scales), **vars(inputs))
-        return ModelConfig("regress", options, facts, vocabularies)
+        metadata = RegressMetadata(**vars(scales), **vars(inputs))
+        return ModelConfig("regress", options, metadata, vocabularies)
 
     def new_head(self, width: int) -> NumberHead:
         return NumberHead(width, len(each(self.options.label)) or 1)
@@ -66,32 +66,21 @@ class Regress(ManyToOne[Quantity, RegressMetadata]):
         return self.quantities.answers(self._values(self.inputs(inputs)))
 
     def _standardised(self, outputs: Outputs, count: int) -> Tensor:
-        found = torch.empty(count, len(self.quantities))
-        for rows, own in outputs:
-            found[rows] = own
-        return found
+        values = torch.empty(count, len(self.quantities))
+        for rows, batch in outputs:
+            values[rows] = batch
+        return values
 
     def _values(self, sequences: Ragged) -> Floats:
         return self.quantities.in_units(self._standardised(self.outputs(sequences), len(sequences)))
 
     def validation_of(self, examples: Encoded[Quantity], outputs: Outputs) -> Validation:
-        found = self._standardised(outputs, len(examples.inputs))
-        return Validation(self.quantities.validation_figures(found, examples.targets))
+        predicted = self._standardised(outputs, len(examples.inputs))
+        return Validation(self.quantities.validation_metrics(predicted, examples.targets))
 
     def evaluate(self, data: Scored) -> Metrics:
         predicted, true = self._values(self.encode(data).inputs), data.label_values()
-        return self.quantities.figures(true, predicted) | {
+        return self.quantities.metrics(true, predicted) | {
             "examples": len(true),
-            "baseline": self.quantities.figures_of_mean(true),
+            "baseline": self.quantities.metrics_of_mean(true),
         }
-
-    def graph(self) -> Graph:
-        """One label gives [batch], and several [batch, labels]."""
-        bare, labels = self.graph_of_outputs(), self.quantities
-
-        def compute(*inputs: Tensor) -> list[Tensor]:
-            values = in_units(bare.compute(*inputs)[0], labels.means, labels.scales)
-            return [values[:, 0] if len(labels) == 1 else values]
-
-        named = {"labels": labels.names} if len(labels) > 1 else {}
-        return Graph(compute, bare.inputs, ["prediction"], {**named, **bare.about})

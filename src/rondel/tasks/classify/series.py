@@ -1,9 +1,8 @@
 """A class for each numeric sequence. Small sets get a network of their own."""
 
-import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated
 
 import msgspec
 
@@ -11,14 +10,14 @@ from rondel.data.readers.examples import Examples, Input
 from rondel.errors import FormatError
 from rondel.options import Options
 from rondel.store.config import ModelConfig
-from rondel.tasks.base import Metrics
+from rondel.tasks.base import Metrics, job_for
 from rondel.tasks.classify import neighbours
 from rondel.tasks.classify.base import Encoded
-from rondel.tasks.classify.classes import ChoosingClass, ClassifyMetadata
+from rondel.tasks.classify.classes import Classify, ClassifyMetadata
 from rondel.tasks.classify.neighbours import StoredNeighbours, typical_steps
 from rondel.tasks.classify.network import WholeReader
 from rondel.tasks.classify.shapes import ShapeNetwork, Shapes
-from rondel.tasks.shared.sample_batch import SampleBatch, rows_that_fit
+from rondel.tasks.shared.batches import rows_that_fit
 from rondel.training.job import Job, Validation
 
 Series = Examples[Input, str]
@@ -27,17 +26,21 @@ Size = Annotated[int, msgspec.Meta(ge=1, le=neighbours.MOST_VALUES)]
 _SMALL_SET = 5000  # examples
 _FEWEST_TO_CHOOSE_BY = 100  # validation examples; by fewer, the choice of weights would be luck
 _STEPS, _FEWEST_EPOCHS = 500, 30
-_SAMPLE_STEPS = 1 << 16
+SAMPLE_STEPS = 1 << 16
 
 
 @dataclass
 class SeriesMetadata(ClassifyMetadata):
     shapes: Shapes | None = None  # without which the network is that of large sets
-    neighbours: tuple[Size, Size] | None = None  # the series that format 2 kept, and their steps
+    neighbours: tuple[Size, Size] | None = None  # how many series it holds, and their steps
 
 
-class ClassifySeries(ChoosingClass[SeriesMetadata]):
+class ClassifySeries(Classify[SeriesMetadata]):
     metadata_type = SeriesMetadata
+
+    def __init__(self, config: ModelConfig[SeriesMetadata]) -> None:
+        super().__init__(config)
+        self.learns_held_out = bool(self.metadata.shapes)
 
     @classmethod
     def design(cls, data: Series, options: Options) -> ModelConfig[SeriesMetadata]:
@@ -46,64 +49,58 @@ class ClassifySeries(ChoosingClass[SeriesMetadata]):
         if small := len(data) <= _SMALL_SET and not by_steps:
             options = options.otherwise(cell="gru", hidden=32, dropout=0.1)
             options = options.otherwise(batch_size=16 if len(data) < 1000 else 32)
-        config = cls.design_classes(data, options)
-        assert config.facts.scaling
+        config = super().design(data, options)
+        assert config.metadata.scaling
         steps = typical_steps(data.inputs)
-        shapes = Shapes.suiting(steps, config.facts.scaling.width) if small else None
-        return config.with_metadata(SeriesMetadata(**vars(config.facts), shapes=shapes))
-
-    def completed_from(
-        self, parent: Self, train: Series, valid: Series
-    ) -> ModelConfig[SeriesMetadata]:
-        return self.config.with_metadata(dataclasses.replace(self.facts, neighbours=None))
+        if small:
+            config.metadata.shapes = Shapes.suiting(steps, config.metadata.scaling.width)
+        return config
 
     @property
     def _channels(self) -> int:
-        if not self.facts.scaling:
+        if not self.metadata.scaling:
             raise FormatError("no 'scaling'")
-        return self.facts.scaling.width
+        return self.metadata.scaling.width
 
     def new_network(self) -> WholeReader:
-        facts = self.facts
+        metadata = self.metadata
         network = (
-            ShapeNetwork(self.options, facts.shapes, self._channels, facts)
-            if facts.shapes
+            ShapeNetwork(self.options, metadata.shapes, self._channels, metadata)
+            if metadata.shapes
             else super().new_network()
         )
-        self._neighbours = facts.neighbours and StoredNeighbours(*facts.neighbours, self._channels)
+        self._neighbours = metadata.neighbours and StoredNeighbours(
+            *metadata.neighbours, self._channels
+        )
         network.add_module("neighbours", self._neighbours)
         return network
 
-    def initialise(self, data: Series) -> None:
+    def initialise(self, train: Series, valid: Series) -> None:
         if isinstance(self.network, ShapeNetwork):
-            inputs = self.inputs(data.inputs, data.features)
-            self.network.time_scales.fit(*inputs.pad(rows_that_fit(inputs.lengths, _SAMPLE_STEPS)))
+            inputs = self.inputs(train.inputs, train.features)
+            self.network.time_scales.fit(*inputs.pad(rows_that_fit(inputs.lengths, SAMPLE_STEPS)))
 
     def default_epochs(self, examples: Encoded[str]) -> float:
-        if not self.facts.shapes:
+        if not self.metadata.shapes:
             return super().default_epochs(examples)
         batches = -(-len(examples.inputs) // self.options.batch_size)
         return max(_STEPS // batches, _FEWEST_EPOCHS)
 
     def validate(self, examples: Encoded[str]) -> Validation:
-        few = bool(self.facts.shapes) and len(examples.inputs) < _FEWEST_TO_CHOOSE_BY
-        return super().validate(examples)._replace(decides=bool(self.config.parent) or not few)
+        few = bool(self.metadata.shapes) and len(examples.inputs) < _FEWEST_TO_CHOOSE_BY
+        return super().validate(examples)._replace(decides=bool(self.config.base_model) or not few)
 
     def finish(self, train: Series, valid: Series, refit: Callable[[Job], None]) -> list[str]:
-        return self.refit_on_all(train, valid, refit) if self.facts.shapes else []
-
-    def learnt_data(self, train: Series, valid: Series) -> Series:
-        return self.all_given(train, valid) if self.facts.shapes else train
+        if not self.learns_held_out or valid.reading is not train.reading:  # as with --valid
+            return []
+        whole = train.joined(valid)
+        refit(job_for(self, self.encode(whole), lambda: Validation({})))
+        return [f"The model was then refitted on all {len(whole):,} examples, those held out too."]
 
     def evaluate(self, data: Series) -> Metrics:
-        figures = super().evaluate(data)
+        metrics = super().evaluate(data)
         if self._neighbours:
             sequences = self.inputs(data.inputs, data.features)
-            metrics = self._neighbours.metrics(sequences, data.labels, self.classes)
-            figures["nearest_neighbour"] = metrics
-        return figures
-
-    def sample_batch(self, data: Series, steps: int) -> SampleBatch:
-        if not self.facts.shapes:
-            return super().sample_batch(data, steps)
-        return self.sample_batch_of_rows(data, steps, _SAMPLE_STEPS)._replace(step="segment")
+            nearest = self._neighbours.metrics(sequences, data.labels, self.classes)
+            metrics["nearest_neighbour"] = nearest
+        return metrics

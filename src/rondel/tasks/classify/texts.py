@@ -1,12 +1,11 @@
 """Classes for texts: the network beside a linear path, and the words that weighed most."""
 
 import abc
-import dataclasses
 import functools
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Self, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 import numpy as np
@@ -17,22 +16,20 @@ from torch import Tensor
 from rondel.arrays import Floats, Integers
 from rondel.data.readers.examples import Examples, Input, LabelSet
 from rondel.errors import RondelWarning
-from rondel.options import Options
-from rondel.store.config import ModelConfig
+from rondel.tasks.base import job_for
 from rondel.tasks.classify.base import Encoded, Label, ManyToOne, Outputs, as_weighed, drawn_by
-from rondel.tasks.classify.classes import ChoosingClass, ClassifyMetadata
+from rondel.tasks.classify.classes import Classify, ClassifyMetadata
 from rondel.tasks.classify.explanation import heaviest_words
-from rondel.tasks.classify.label_sets import ChoosingSet, SetMetadata
+from rondel.tasks.classify.label_sets import ClassifySets, SetMetadata
 from rondel.tasks.classify.linear_path import (
     MOST_NGRAMS,
     LinearPath,
-    commonest_ngrams,
+    TextNgrams,
     fitted_shares,
 )
-from rondel.tasks.classify.network import InputMetadata, Network, WholeReader
+from rondel.tasks.classify.network import InputMetadata, WholeReader
 from rondel.tasks.classify.thresholds import summed_entropy
 from rondel.tasks.shared.batches import Ragged
-from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.labels import ClassCounts, KeepingHead
 from rondel.training.job import Job, Validation
 
@@ -48,15 +45,14 @@ _USUAL_SHARES = {False: (0.25, 1.0), True: (0.55, 0.6)}
 @dataclass(kw_only=True)
 class TextMetadata(InputMetadata, ClassCounts):
     ngrams: Annotated[int, msgspec.Meta(ge=1, le=MOST_NGRAMS)] | None = None  # of the linear path
-    # As in format version 2, the path has the n-grams of single texts, and learnt validation rows.
-    rare_ngrams: bool = True
+    rare_ngrams: bool = False  # whether the path keeps those of single texts too
 
 
 Metadata = TypeVar("Metadata", bound=TextMetadata)
 
 
 class Texts(Ragged):
-    """Their tokens, with the texts themselves for the linear path."""
+    """Some texts' tokens, with the texts themselves for the linear path."""
 
     def __init__(self, tokens: Ragged, texts: list[str]) -> None:
         super().__init__(tokens.values[:-1], tokens.lengths)
@@ -64,105 +60,100 @@ class Texts(Ragged):
 
 
 class ReadingTexts(ManyToOne[Label, Metadata]):
+    _training_ngrams: TextNgrams | None = None  # from `add_linear_path` until the path is fitted
+
     @abc.abstractmethod
     def marks(self, targets: Tensor) -> Tensor:
-        """[N, classes]: 1 where an example has a class."""
+        """Returns [N, classes]: 1 where an example has a class."""
 
     @abc.abstractmethod
     def plain_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Summed, with no class weighed more."""
+        """Returns the summed loss, with no class weighed more."""
 
     @abc.abstractmethod
     def support(self, logits: Tensor, originals: Tensor) -> Tensor:
-        """[N]: the log-probability that logits give to the answers of `originals`."""
+        """Returns [N]: the log-probability that logits give to the answers of `originals`."""
 
-    def completed_config(
-        self, train: Examples[Input, Label], valid: Examples[Input, Label]
-    ) -> ModelConfig[Metadata]:
-        return self._with_ngrams(train, None)
+    def initialise(self, train: Examples[Input, Label], valid: Examples[Input, Label]) -> None:
+        super().initialise(train, valid)
+        self.add_linear_path(train)
 
-    def completed_from(
-        self, parent: Self, train: Examples[Input, Label], valid: Examples[Input, Label]
-    ) -> ModelConfig[Metadata]:
-        return (
-            self._with_ngrams(train, parent._keys_to_pass_on()) if parent._linear else self.config
-        )
+    def add_linear_path(self, train: Examples[Input, Label], known: Integers | None = None) -> None:
+        """Gives the network a linear path for the `known` n-grams and those of the texts, unless
+        that would be too much work."""
+        texts, classes = self.read_by_path(train.inputs), self._classes
+        characters, keys = sum(map(len, texts)), np.empty(0, np.int64)
+        if characters <= min(_MOST_CHARACTERS, _MOST_WORK // classes) and classes <= _MOST_CLASSES:
+            self._training_ngrams = TextNgrams(texts)
+            keys = self._training_ngrams.commonest(classes, known).stored
+        self.update(ngrams=len(keys) or None, rare_ngrams=False)
+        self._build_linear_path(self.network)
+        if self.linear:
+            self.linear.know(keys)
 
-    def inherit(
-        self, parent: Self, train: Examples[Input, Label], valid: Examples[Input, Label]
-    ) -> None:
-        if linear := self._linear:
-            texts = self._read_by_path(train.inputs)
-            linear.know(commonest_ngrams(texts, self._classes, parent._keys_to_pass_on()).stored)
-        super().inherit(parent, train, valid)
-
-    def _keys_to_pass_on(self) -> Integers:
-        assert self._linear
-        keys = self._linear.keys[1:]
-        if self.facts.rare_ngrams:
-            keys = keys[~self._linear.seen_once(self._examples)]
+    def shared_ngrams(self) -> Integers:
+        """Returns the keys of the linear path, without those of single texts."""
+        assert self.linear
+        keys = self.linear.keys[1:]
+        if self.metadata.rare_ngrams:
+            keys = keys[~self.linear.seen_once(self._examples)]
         return keys.numpy()
-
-    def _with_ngrams(
-        self, train: Examples[Input, Label], known: Integers | None
-    ) -> ModelConfig[Metadata]:
-        texts, classes = self._read_by_path(train.inputs), self._classes
-        characters = sum(map(len, texts))
-        if characters > min(_MOST_CHARACTERS, _MOST_WORK // classes) or classes > _MOST_CLASSES:
-            ngrams = None
-        else:
-            ngrams = len(commonest_ngrams(texts, classes, known).stored) or None
-        facts = dataclasses.replace(self.facts, ngrams=ngrams, rare_ngrams=False)
-        return self.config.with_metadata(facts)
 
     @property
     def _examples(self) -> int:
-        """That it has been trained on, with those of its parents."""
-        return getattr(self.facts, "examples", sum(self.facts.counts))
+        """The number of examples that it has been trained on, with those of its base models."""
+        return getattr(self.metadata, "examples", sum(self.metadata.counts))
 
     @property
     def _classes(self) -> int:
-        return len(self.facts.classes)
+        return len(self.metadata.classes)
 
     def new_network(self) -> WholeReader:
-        network, ngrams = super().new_network(), self.facts.ngrams
-        assert isinstance(network, Network) and isinstance(network.head, KeepingHead)
+        network = super().new_network()
+        assert isinstance(network.head, KeepingHead)
         self._head = network.head
-        sets = isinstance(self.facts, SetMetadata)
-        self._linear = LinearPath(ngrams, network.head.out_features, sets) if ngrams else None
-        network.add_module("linear", self._linear)
+        self._build_linear_path(network)
         return network
 
-    def _read_by_path(self, texts: Sequence[object]) -> list[str]:
+    def _build_linear_path(self, network: WholeReader) -> None:
+        ngrams, sets = self.metadata.ngrams, isinstance(self.metadata, SetMetadata)
+        self.linear = LinearPath(ngrams, self._head.out_features, sets) if ngrams else None
+        network.add_module("linear", self.linear)
+
+    def read_by_path(self, texts: Sequence[object]) -> list[str]:
         return [str(text)[: _CHARACTERS_A_TOKEN * (self.options.max_length or 0)] for text in texts]
 
-    def inputs(self, given: Sequence[object], features: list[str] | None = None) -> Ragged:
-        return Texts(super().inputs(given, features), self._read_by_path(given))
+    def inputs(self, inputs: Sequence[object], features: list[str] | None = None) -> Ragged:
+        return Texts(super().inputs(inputs, features), self.read_by_path(inputs))
 
-    def _widened(self, logits: Tensor) -> Tensor:
-        """The first of two classes has the logit 0."""
+    def widened(self, logits: Tensor) -> Tensor:
+        """Returns a logit for each class. The first of two classes has the logit 0."""
         return F.pad(logits, (self._classes - logits.shape[-1], 0))
 
     def outputs(self, sequences: Ragged) -> Outputs:
-        if not (self._linear and isinstance(sequences, Texts)):
+        if not (self.linear and isinstance(sequences, Texts)):
             yield from super().outputs(sequences)
             return
-        ngrams, shares = self._linear.numbers(sequences.texts), self._linear.shares.cpu()
+        ngrams, shares = self.linear.numbers(TextNgrams(sequences.texts)), self.linear.shares.cpu()
         for rows, logits in super().outputs(sequences):
-            linear = self._widened(self._linear.logits(ngrams.take(rows)))
-            yield rows, _blend(shares, torch.stack([logits, linear]))
+            linear = self.widened(self.linear.logits(ngrams.take(rows)))
+            yield rows, blended(shares, torch.stack([logits, linear]))
 
     # Training
 
     def job(self, train: Examples[Input, Label], valid: Examples[Input, Label]) -> Job:
-        if not (linear := self._linear):
+        if not (linear := self.linear):
             return super().job(train, valid)
         usual = torch.tensor(_USUAL_SHARES[bool(self.options.vectors)])
-        usual = linear.shares.to("cpu", copy=True) if self.config.parent else usual
+        usual = linear.shares.to("cpu", copy=True) if self.config.base_model else usual
         path, valid = self._fit(linear, train), as_weighed(valid)
         held_out = self.encode(valid)
-        answers = self._widened(path.logits(path.numbers(self._read_by_path(valid.inputs))))
-        return self._job(self.encode(train), lambda: self._validate_blend(held_out, answers, usual))
+        answers = self.widened(
+            path.logits(path.numbers(TextNgrams(self.read_by_path(valid.inputs))))
+        )
+        return job_for(
+            self, self.encode(train), lambda: self._validate_blend(held_out, answers, usual)
+        )
 
     def _fit(self, linear: LinearPath, train: Examples[Input, Label]) -> LinearPath:
         """Fits the linear path, and returns the one to validate with.
@@ -170,29 +161,30 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
         The n-grams of single texts take part in the fit, and are dropped after it: they absorb
         what is peculiar to a text, which makes the other weights better.
         """
-        texts, targets = self._read_by_path(train.inputs), self.targets(train.labels)
-        known = linear.keys[1:].cpu().numpy() if self.config.parent else None
-        keys, news = commonest_ngrams(texts, self._classes, known), None
+        ngrams = self._training_ngrams or TextNgrams(self.read_by_path(train.inputs))
+        self._training_ngrams, targets = None, self.targets(train.labels)
+        known = linear.keys[1:].cpu().numpy() if self.config.base_model else None
+        keys, news = ngrams.commonest(self._classes, known), None
         whole = LinearPath(len(keys.fitted), len(linear.bias), linear.sets)
         whole.know(keys.fitted)
-        if self.config.parent:
+        if self.config.base_model:
             whole.take_over(linear)
             news = max(len(train) / max(self._examples, 1), _LEAST_NEWS)
-        ngrams = whole.numbers(texts)
-        whole.count_rarities(ngrams, self._examples)
+        numbers = whole.numbers(ngrams)
+        whole.fit_idf(numbers, self._examples)
         times = 1 if train.weights is None else 8
         drawn = drawn_by(train.weights, times * len(targets), np.random.default_rng(0))
         rows = torch.from_numpy(drawn)
         if self._head.keeping and self._head.keeping.held.any():
-            self._head.base_logits = self._widened(linear.logits(linear.numbers(texts)))[rows]
+            self._head.base_logits = self.widened(linear.logits(linear.numbers(ngrams)))[rows]
 
         def loss(logits: Tensor) -> Tensor:
-            return self._head.loss(self._widened(logits[rows]), targets[rows]) / times
+            return self._head.loss(self.widened(logits[rows]), targets[rows]) / times
 
-        whole.fit(ngrams, self.marks(targets), loss, news)
-        if self.facts.rare_ngrams:  # a resumed run, whose own path is about to be loaded
+        whole.fit(numbers, self.marks(targets), loss, news)
+        if self.metadata.rare_ngrams:  # a resumed run, whose own path is about to be loaded
             return whole
-        if not self.config.parent:
+        if not self.config.base_model:
             linear.know(keys.stored)
         linear.take_over(whole)
         return linear
@@ -208,19 +200,19 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
         # Other shares would move the logits of the classes that are held.
         holding = self._head.base_logits is not None
         shares = usual if holding else fitted_shares(paths.nan_to_num(), loss, usual)
-        blend = np.arange(len(examples.targets)), _blend(shares, paths)
-        figures, calibration, _ = self.validation_of(examples, [blend])
+        blend = np.arange(len(examples.targets)), blended(shares, paths)
+        metrics, calibration, _ = self.validation_of(examples, [blend])
         return Validation(
-            figures | {"error": figures["loss"]}, {**calibration, "linear.shares": shares}
+            metrics | {"error": metrics["loss"]}, {**calibration, "linear.shares": shares}
         )
 
     # Answers
 
     def explanations(self, inputs: Sequence[object]) -> list[str]:
-        found: list[str] = []
+        lines: list[str] = []
         for start in range(0, len(inputs), _EXPLAINED_AT_ONCE):
-            found += self._explained(list(map(str, inputs[start : start + _EXPLAINED_AT_ONCE])))
-        return found
+            lines += self._explained(list(map(str, inputs[start : start + _EXPLAINED_AT_ONCE])))
+        return lines
 
     def _explained(self, texts: list[str]) -> list[str]:
         originals = self._logits(texts)
@@ -231,40 +223,14 @@ class ReadingTexts(ManyToOne[Label, Metadata]):
         return list(map(" ".join, heaviest_words(texts, support)))
 
     def _logits(self, texts: list[str]) -> Tensor:
-        found = torch.empty(len(texts), self._classes)
+        all_logits = torch.empty(len(texts), self._classes)
         with warnings.catch_warnings(action="ignore", category=RondelWarning):  # said already
             for rows, logits in self.outputs(self.inputs(texts)):
-                found[rows] = logits
-        return found
-
-    # Export. A text's n-grams fill further columns of `input`, step after step.
-
-    def graph_of_outputs(self) -> Graph:
-        bare, linear = super().graph_of_outputs(), self._linear
-        if not linear:
-            return bare
-        tokens = bare.inputs["input"][0]
-        width = tokens.shape[2]
-
-        def compute(x: Tensor, lengths: Tensor) -> list[Tensor]:
-            ngrams = x[..., width:].transpose(0, 1).flatten(1)
-            paths = [bare.compute(x[..., :width], lengths)[0], self._widened(linear(ngrams))]
-            return [_blend(linear.shares, torch.stack(paths))]
-
-        inputs = bare.inputs | {"input": (F.pad(tokens, (0, 7)), "time batch columns")}
-        return bare._replace(compute=compute, inputs=inputs)
-
-    def graph_inputs(self, texts: Sequence[object]) -> dict[str, Tensor]:
-        found = super().graph_inputs(texts)
-        if not self._linear:
-            return found
-        tokens = found["input"]
-        ngrams, _ = self._linear.numbers(self._read_by_path(texts)).pad(np.arange(len(texts)))
-        ngrams = F.pad(ngrams.T, (0, -len(ngrams) % len(tokens))).unflatten(1, (len(tokens), -1))
-        return found | {"input": torch.cat([tokens, ngrams.transpose(0, 1)], 2)}
+                all_logits[rows] = logits
+        return all_logits
 
 
-def _blend(shares: Tensor, paths: Tensor) -> Tensor:
+def blended(shares: Tensor, paths: Tensor) -> Tensor:
     return (shares[:, None, None] * paths).sum(0)
 
 
@@ -273,13 +239,8 @@ class TextClassMetadata(ClassifyMetadata, TextMetadata):
     pass
 
 
-class ClassifyTexts(ReadingTexts[str, TextClassMetadata], ChoosingClass[TextClassMetadata]):
+class ClassifyTexts(ReadingTexts[str, TextClassMetadata], Classify[TextClassMetadata]):
     metadata_type = TextClassMetadata
-
-    @classmethod
-    def design(cls, data: Examples[Input, str], options: Options) -> ModelConfig[TextClassMetadata]:
-        config = cls.design_classes(data, options)
-        return config.with_metadata(TextClassMetadata(**vars(config.facts)))
 
     def marks(self, targets: Tensor) -> Tensor:
         return F.one_hot(targets, self._classes).float()
@@ -288,7 +249,7 @@ class ClassifyTexts(ReadingTexts[str, TextClassMetadata], ChoosingClass[TextClas
         return F.cross_entropy(logits, targets, reduction="sum")
 
     def support(self, logits: Tensor, originals: Tensor) -> Tensor:
-        """As log-odds, which go on rising where the probability is all but 1."""
+        """Returns log-odds, which go on rising where the probability is all but 1."""
         answers = originals.argmax(1, keepdim=True)
         return logits.gather(1, answers)[:, 0] - logits.scatter(1, answers, -torch.inf).logsumexp(1)
 
@@ -298,15 +259,8 @@ class TextSetMetadata(SetMetadata, TextMetadata):
     pass
 
 
-class ClassifyTextSets(ReadingTexts[LabelSet, TextSetMetadata], ChoosingSet[TextSetMetadata]):
+class ClassifyTextSets(ReadingTexts[LabelSet, TextSetMetadata], ClassifySets[TextSetMetadata]):
     metadata_type = TextSetMetadata
-
-    @classmethod
-    def design(
-        cls, data: Examples[Input, LabelSet], options: Options
-    ) -> ModelConfig[TextSetMetadata]:
-        config = cls.design_sets(data, options)
-        return config.with_metadata(TextSetMetadata(**vars(config.facts)))
 
     def marks(self, targets: Tensor) -> Tensor:
         return (targets == 1).float()
@@ -316,5 +270,5 @@ class ClassifyTextSets(ReadingTexts[LabelSet, TextSetMetadata], ChoosingSet[Text
 
     def support(self, logits: Tensor, originals: Tensor) -> Tensor:
         decision = self.decision
-        chosen = decision.chosen(decision.probabilities(originals), self.facts.at_least_one)
+        chosen = decision.chosen(decision.probabilities(originals), self.metadata.at_least_one)
         return (logits * chosen).sum(1)

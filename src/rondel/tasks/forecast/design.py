@@ -1,8 +1,8 @@
 """What a forecasting model knows of its series, and how that follows from the training part."""
 
 import math
-from collections.abc import Iterable, Sized
-from dataclasses import dataclass, field, replace
+from collections.abc import Sized
+from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -12,7 +12,7 @@ from rondel.arrays import Floats
 from rondel.data.readers.series import Series, SeriesSet
 from rondel.data.time.calendar import Calendar
 from rondel.errors import FormatError, RondelError
-from rondel.options import Options, ResolvedOptions, each
+from rondel.options import Options, ResolvedOptions
 from rondel.store.config import ModelConfig
 from rondel.store.scaling import feature_moments, moments
 from rondel.store.schema import Number, Scale, Size, Step, check_sizes
@@ -52,7 +52,7 @@ class Tail(NamedTuple):
 
 
 class SeriesStatistics(NamedTuple):
-    """Of one series, for each target."""
+    """The statistics of one series, for each target."""
 
     naive_errors: list[Number]
     floored: list[bool]
@@ -77,21 +77,21 @@ class ForecastMetadata:
     naive_errors: list[Number]
     floored: list[bool]  # a quantity that was never negative is not forecast below 0
     tails: dict[str, Tail]  # by series, so that later data can go on from them
-    # A model of version 1 has none of the rest.
-    members: Annotated[int, msgspec.Meta(ge=1, le=32)] | None = None
+    members: Annotated[int, msgspec.Meta(ge=1, le=32)]
+    anchored: bool = False  # whether the network is an AnchoredNetwork, which uses none of the rest
     week: Size | None = None  # the steps of a second season
     cycles: list[dates.Cycle] = field(default_factory=list)
     inputs: list[Input] = field(default_factory=list)  # the features, then the known columns
-    habits: dict[str, SeriesStatistics] = field(default_factory=dict)  # by series
-    earlier: dict[str, Tail] | None = None  # only in format 2; see `Forecast.earlier`
+    statistics: dict[str, SeriesStatistics] = field(default_factory=dict)  # by series
+    base_tails: dict[str, Tail] | None = None  # the base model's, unless the resume state has them
 
     def check(self, options: ForecastOptions) -> None:
         targets, inputs = len(options.target), len(input_names(options))
         sizes: list[Sized] = [self.scales, self.naive_errors, self.floored]
-        sizes += [part for habits in self.habits.values() for part in habits]
+        sizes += [part for statistics in self.statistics.values() for part in statistics]
         check_sizes("targets and scales", targets, *map(len, sizes))
-        check_sizes("columns and their scales", inputs * bool(self.members), len(self.inputs))
-        for tail in [*self.tails.values(), *(self.earlier or {}).values()]:
+        check_sizes("columns and their scales", inputs * (not self.anchored), len(self.inputs))
+        for tail in [*self.tails.values(), *(self.base_tails or {}).values()]:
             check_sizes("columns and tails", targets + inputs, *map(len, tail.rows or [[]]))
         if max(self.period, self.segment / 2, self.week or 0) > options.lookback:
             raise FormatError("its period or its segment is longer than its lookback")
@@ -101,11 +101,13 @@ class ForecastMetadata:
             raise FormatError("its calendar does not fit its steps")
 
     def standardised(self, inputs: Floats) -> Floats:
-        """[..., inputs]. A category's code stays as it is."""
-        if not self.inputs:  # version 1 scales each window, once float32 can hold its changes
+        """Returns [..., inputs]. A category's code stays as it is."""
+        if not self.inputs:  # an anchored network scales each window, if float32 holds its changes
             means, scales = moments(inputs)
             return (inputs - means) / scales
-        return (inputs - [own.mean for own in self.inputs]) / [own.scale for own in self.inputs]
+        return (inputs - [column.mean for column in self.inputs]) / [
+            column.scale for column in self.inputs
+        ]
 
 
 def input_names(options: Options) -> list[str]:
@@ -113,7 +115,8 @@ def input_names(options: Options) -> list[str]:
 
 
 def only_inputs(data: SeriesSet, options: Options) -> SeriesSet:
-    """Without the columns that were only possible inputs, and that the model does not read."""
+    """Returns without the columns that were only possible inputs, and that the model does not
+    read."""
     features, names = options.features or [], [*data.targets, *data.others, *data.known]
     if len(features) == len(data.others):
         return data
@@ -124,7 +127,7 @@ def only_inputs(data: SeriesSet, options: Options) -> SeriesSet:
 
 
 def design(data: SeriesSet, options: Options) -> ModelConfig[ForecastMetadata]:
-    """All but the tails and the habits, which reach into the validation part."""
+    """Returns all but the tails and the statistics, which reach into the validation part."""
     horizon = checked_horizon(data, options, 1)
     options = _with_helpful_columns(data, options, horizon)
     if options.holidays:
@@ -135,7 +138,7 @@ def design(data: SeriesSet, options: Options) -> ModelConfig[ForecastMetadata]:
     lookback = options.lookback or _lookback(horizon, season, week, list(map(len, series)))
     joined, cycles = np.concatenate(series), dates.learnable_cycles(data)
     decodes = bool(cycles or options.known or options.holidays)  # which doubles a window's cost
-    facts = ForecastMetadata(
+    metadata = ForecastMetadata(
         calendar=data.calendar,
         segment=_segment(lookback, season),
         period=season if season <= lookback else 1,
@@ -155,27 +158,8 @@ def design(data: SeriesSet, options: Options) -> ModelConfig[ForecastMetadata]:
     # Far horizons overlap, so their windows hold little that is new, and are soon learnt by heart.
     sizes["lr"] = 0.001 if horizon > _FAR else 0.002
     options = options.but(season=season, lookback=lookback)
-    settled = with_defaults(options, cell="gru", dropout=0.3, weight_decay=1.0, **sizes)
-    return ModelConfig("forecast", settled, facts)
-
-
-def without_other_series(
-    facts: ForecastMetadata, data: Iterable[Series], options: ForecastOptions
-) -> list[Input]:
-    """Returns a base model's inputs, without the names of categories that tell its series apart,
-    such as their owners, and that the data lacks. The others keep their codes."""
-    targets, inputs = len(options.target), list(facts.inputs)
-    values = np.concatenate([series.values for series in data])
-    tails = [tail.series().values for tail in facts.tails.values() if tail.rows]
-    for k, (name, column) in enumerate(zip(input_names(options), inputs, strict=False)):
-        if not column.levels:
-            continue
-        codes = [frozenset(tail[~np.isnan(tail[:, targets + k]), targets + k]) for tail in tails]
-        if name in each(options.group) or (len({*codes}) > 1 and max(map(len, codes)) == 1):
-            present = set(np.unique(values[:, targets + k]))
-            levels = [level if code in present else "" for code, level in enumerate(column.levels)]
-            inputs[k] = replace(column, levels=levels)
-    return inputs
+    resolved = with_defaults(options, cell="gru", dropout=0.3, weight_decay=1.0, **sizes)
+    return ModelConfig("forecast", resolved, metadata)
 
 
 def checked_horizon(data: SeriesSet, options: Options, parts: int) -> int:
@@ -220,7 +204,7 @@ def _inputs(data: SeriesSet, names: list[str]) -> list[Input]:
 
 
 def _lookback(horizon: int, season: int, week: int, lengths: list[int]) -> int:
-    """Whole seasons. A few series must leave half their steps to come after it."""
+    """Returns whole seasons. A few series must leave half their steps to come after it."""
     weeks = 2 * week if week <= _LONGEST_WEEK else 0
     wanted = max(
         min(max((8 if horizon > _FAR else 5) * horizon, 8 * season, 3 * week, 48), 720),
@@ -233,7 +217,7 @@ def _lookback(horizon: int, season: int, week: int, lengths: list[int]) -> int:
 
 
 def _segment(lookback: int, season: int) -> int:
-    """Whole seasons, unless those would leave too few steps."""
+    """Returns whole seasons, unless those would leave too few steps."""
     rows = math.ceil(lookback / _MOST_SEGMENTS)
     if 2 * season <= lookback and season <= 4 * max(rows, 12):
         return season * math.ceil(rows / season)

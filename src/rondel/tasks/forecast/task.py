@@ -1,41 +1,33 @@
 """Forecasting: the next `horizon` values of each target, with intervals."""
 
-import dataclasses
 import functools
-import json
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rondel.arrays import Flags, Integers
-from rondel.data.output.forecasts import Bands, backtest_rows, forecast_rows, title_of
+from rondel.data.output.forecasts import Bands, backtest_rows, forecast_rows
 from rondel.data.output.tables import Predictions
-from rondel.data.readers import read
 from rondel.data.readers.series import Series, SeriesSet, read_future
 from rondel.data.reading import Known
 from rondel.data.tables.source import Source
 from rondel.errors import RondelError, RondelWarning
 from rondel.options import Options
-from rondel.parsing import parse_json
-from rondel.store.config import ModelConfig, StoredConfig
-from rondel.store.scaling import moments
-from rondel.store.schema import converted
-from rondel.tasks.base import Metrics, Task
+from rondel.store.config import ModelConfig
+from rondel.tasks.base import Metrics, Task, job_for
 from rondel.tasks.forecast import intervals, pieces
+from rondel.tasks.forecast.anchored import AnchoredNetwork
 from rondel.tasks.forecast.design import (
     ForecastMetadata,
     ForecastOptions,
-    Input,
     SeriesStatistics,
     Tail,
     design,
     input_names,
     only_inputs,
-    without_other_series,
 )
 from rondel.tasks.forecast.forecasts import (
     Forecasts,
@@ -45,162 +37,86 @@ from rondel.tasks.forecast.forecasts import (
     joined,
     rows_at_once,
 )
-from rondel.tasks.forecast.graph import floors_differ, forecast_graph, input_dtype
 from rondel.tasks.forecast.heuristics import lag_errors
-from rondel.tasks.forecast.network import Forecaster, Network
+from rondel.tasks.forecast.network import EnsembleNetwork, Forecaster
 from rondel.tasks.forecast.scoring import Backtest
-from rondel.tasks.forecast.version_1 import FirstNetwork
 from rondel.tasks.forecast.windows import Piece, Windows
-from rondel.tasks.shared.graph import Graph
-from rondel.tasks.shared.sample_batch import Row, SampleBatch, rows_that_fit, share_of
-from rondel.tasks.splitting.holdout import Holdout
+from rondel.tasks.splitting.holdout import Holdout, SplitRule
 from rondel.training.job import Epoch, Job, Validation
 
+FINE_TUNING_BUDGET = 0.1  # as a share of a new model's
 _VALIDATION_WINDOWS, _VERDICT_WINDOWS, _REFIT_WINDOWS = 3000, 12_000, 300
 _DEFAULT_STEPS, _MOST_EPOCHS = 1200, 100
-_PARENT_HORIZONS = 50  # that a parent's calibration counts for, beside a child's validation part
+_BASE_HORIZONS = (
+    50  # that a base model's calibration counts for, beside a fine-tuned model's validation part
+)
 _REFIT_BATCHES = 10  # that count as an epoch of the refit
 _MOST_BACKTEST_ROWS = 50_000_000
 
 
+def _split(data: SeriesSet, options: Options, holdout: Holdout) -> tuple[SeriesSet, SeriesSet]:
+    return pieces.held_out_ends(
+        data if holdout.procedure.blank_ends else without_blank_ends(data), options, {}
+    )
+
+
+def _repeated_rows(train: SeriesSet, valid: SeriesSet) -> Flags:
+    count = len(train.targets)
+    marks = [pieces.repeated_rows(train.series.get(n), s, count) for n, s in valid.series.items()]
+    return np.concatenate(marks)
+
+
 class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
     metadata_type, options_type = ForecastMetadata, ForecastOptions
+    splitting = SplitRule(_split, repeats=_repeated_rows)
     plots = True
-    further_rate, further_budget = 0.1, 0.1
     options: ForecastOptions
     network: Forecaster
     # The base model's tails of the series that a fine-tuned model's data goes on from. They are
     # in the resume state alone.
-    earlier: dict[str, Tail]
+    base_tails: dict[str, Tail]
 
     def __init__(self, config: ModelConfig[ForecastMetadata]) -> None:
         super().__init__(config)
-        self.facts.check(self.options)
-        self.earlier = self.facts.earlier or {}
-        self.network = (Network if self.facts.members else FirstNetwork)(self.options, self.facts)
-
-    @classmethod
-    def for_stored(cls, stored: StoredConfig) -> type["Forecast"]:
-        return cls if "members" in stored.facts else _FirstForecast
+        self.metadata.check(self.options)
+        self.base_tails = self.metadata.base_tails or {}
+        self.network = (AnchoredNetwork if self.metadata.anchored else EnsembleNetwork)(
+            self.options, self.metadata
+        )
 
     def known(self) -> Known:
-        columns = zip(input_names(self.options), self.facts.inputs, strict=False)
-        levels = {name: own.levels for name, own in columns if own.levels is not None}
-        return Known(calendar=self.facts.calendar, categories=levels, series=[*self.facts.tails])
-
-    def read_validation(self, source: Source, train: SeriesSet) -> SeriesSet:
-        known = self.known()._replace(series=[*train.series, *self.facts.tails])
-        return cast(
-            SeriesSet, read("forecast", source, self.options.but(of_model=True), True, known)
+        columns = zip(input_names(self.options), self.metadata.inputs, strict=False)
+        levels = {name: column.levels for name, column in columns if column.levels is not None}
+        return Known(
+            calendar=self.metadata.calendar, categories=levels, series=[*self.metadata.tails]
         )
 
     # Training
 
     @classmethod
-    def split(
-        cls, data: SeriesSet, options: Options, holdout: Holdout
-    ) -> tuple[SeriesSet, SeriesSet]:
-        return pieces.held_out_ends(_filled(data), options, {})
-
-    @classmethod
-    def copies(cls, train: SeriesSet, valid: SeriesSet) -> Flags:
-        count = len(train.targets)
-        marks = [
-            pieces.repeated_rows(train.series.get(n), s, count) for n, s in valid.series.items()
-        ]
-        return np.concatenate(marks)
-
-    @classmethod
     def design(cls, data: SeriesSet, options: Options) -> ModelConfig[ForecastMetadata]:
         return design(data, options)
 
-    def completed_config(self, train: SeriesSet, valid: SeriesSet) -> ModelConfig[ForecastMetadata]:
-        stretches: dict[str, list[Series]] = {}
-        for name, series in self._stretches(train, valid):
-            stretches.setdefault(name, []).append(series)
-        facts = dataclasses.replace(
-            self.facts,
-            tails={n: Tail.of(own[-1], self.options.lookback) for n, own in stretches.items()},
-            habits={name: self._habits_in(own) for name, own in stretches.items()},
-        )
-        return self.config.with_metadata(facts)
-
-    def initialise(self, data: SeriesSet) -> None:
-        if isinstance(self.network, Network):
-            windows = self.encode(data)
+    def initialise(self, train: SeriesSet, valid: SeriesSet) -> None:
+        self.record_series(train, valid)
+        if isinstance(self.network, EnsembleNetwork):
+            windows = self.encode(train)
             chosen = windows.sample(4 * rows_at_once(self.options))
             self.network.start_from_the_best(*windows.take(chosen).tensors(windows.unit(chosen)))
 
-    def as_parent(self, options: Options) -> Self:
-        parent = super().as_parent(options)
-        parent.facts = dataclasses.replace(self.facts, earlier=None)
-        parent.earlier = self.facts.tails
-        parent.config = parent.config.with_metadata(parent.facts)
-        return parent
-
-    def read_further(self, source: Source) -> SeriesSet:
-        """New rows get the parent's last ones before them. Its other series are forgotten."""
-        data, steps = self.read(source), self.options.lookback
-        if not self.facts.earlier:  # a run of format 2 goes on with what it had
-            self.earlier = {
-                name: tail
-                for name, tail in self.earlier.items()
-                if name in data.series
-                and tail.rows
-                and pieces.is_same_series(
-                    tail.series(), data.series[name], len(data.targets), steps
-                )
-            }
-        earlier = self._earlier()
-        series = {n: pieces.after(earlier.get(n), own, steps) for n, own in data.series.items()}
-        if new := [name for name in series if name not in earlier]:
-            data.reading.note("series that are new to the model", map(repr, new), "name")
-        return data.with_series(series)
-
-    def split_further(self, data: SeriesSet, holdout: Holdout) -> tuple[SeriesSet, SeriesSet]:
-        return pieces.held_out_ends(_filled(data), self.options, self._earlier())
-
-    def completed_from(
-        self, parent: Self, train: SeriesSet, valid: SeriesSet
-    ) -> ModelConfig[ForecastMetadata]:
-        """A series that goes on keeps its scale, and one value below 0 lifts its floor. Nothing
-        is kept of the parent's other series."""
-        facts = self.completed_config(train, valid).facts
-        for name in parent.earlier.keys() & facts.habits.keys() & self.facts.habits.keys():
-            old = self.facts.habits[name]
-            floored = np.logical_and(old.floored, facts.habits[name].floored).tolist()
-            facts.habits[name] = old._replace(floored=floored)
-        floors = [facts.floored, *(habits.floored for habits in facts.habits.values())]
-        facts.floored = np.all(floors, 0).tolist()
-        stretches = [series for _, series in self._stretches(train, valid)]
-        facts.inputs = without_other_series(self.facts, stretches, self.options)
-        if not parent.earlier:
-            values = [series.values[:, : len(self.options.target)] for series in stretches]
-            facts.scales = moments(np.concatenate(values))[1].tolist()
-            facts.naive_errors = lag_errors(values, self.options.season).tolist()
-        return self.config.with_metadata(facts)
-
-    def inherit(self, parent: Self, train: SeriesSet, valid: SeriesSet) -> None:
-        super().inherit(parent, train, valid)
-        self.earlier = parent.earlier
-
-    def inherited_state(self) -> dict[str, Tensor]:
-        tails = torch.frombuffer(bytearray(json.dumps(self.earlier), "ascii"), dtype=torch.uint8)
-        return super().inherited_state() | {"earlier": tails}
-
-    def load_inherited_state(self, tensors: dict[str, Tensor]) -> None:
-        super().load_inherited_state(tensors)
-        if "earlier" in tensors:
-            tails = parse_json(tensors["earlier"].numpy().tobytes())
-            self.earlier = converted(tails, dict[str, Tail])
-            dataclasses.replace(self.facts, earlier=self.earlier).check(self.options)
-
-    def _earlier(self) -> dict[str, Series]:
-        return {name: tail.series() for name, tail in self.earlier.items()}
+    def record_series(self, train: SeriesSet, valid: SeriesSet) -> None:
+        """Stores each series' tail and statistics, which reach into the validation part."""
+        by_name: dict[str, list[Series]] = {}
+        for name, series in self.stretches(train, valid):
+            by_name.setdefault(name, []).append(series)
+        self.update(
+            tails={n: Tail.of(parts[-1], self.options.lookback) for n, parts in by_name.items()},
+            statistics={name: self._statistics_of(parts) for name, parts in by_name.items()},
+        )
 
     def job(self, train: SeriesSet, valid: SeriesSet) -> Job:
         held_out = self._held_out(train, valid)
-        return self._job(self.encode(train), lambda: self.validate(held_out))
+        return job_for(self, self.encode(train), lambda: self.validate(held_out))
 
     def encode(self, data: SeriesSet) -> Windows:
         return self._to_train_on(data, list(only_inputs(data, self.options).series.items()))
@@ -209,48 +125,48 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
         return self._batches(examples, examples.drawn(len(examples), 1, random))
 
     def default_epochs(self, examples: Windows) -> float:
-        """A child that lacks its parent's rows passes once over the new ones: more often, and
-        they would outweigh all the others."""
-        tails, steps = self.earlier, self.options.lookback
+        """A fine-tuned model that lacks its base model's rows passes once over the new ones: more
+        often, and they would outweigh all the others."""
+        tails, steps = self.base_tails, self.options.lookback
         lacks_rows = any(
             name in tails and len(tails[name].rows) == steps and series.start >= tails[name].start
             for name, series, _ in examples.stretches
         )
-        most = 1 / self.further_budget if lacks_rows else _MOST_EPOCHS
+        most = 1 / FINE_TUNING_BUDGET if lacks_rows else _MOST_EPOCHS
         return min(most, _DEFAULT_STEPS * self.options.batch_size / len(examples))
 
     def validate(self, examples: Windows) -> Validation:
         losses, errors, spreads, targets = [], [], [], []
-        for found in self._forecasts(examples, examples.sample(_VALIDATION_WINDOWS)):
-            error, unit = found.batch.future - found.middle, found.batch.range()
-            losses.append(abs(error) / examples.unit(found.chosen))
+        for batch in self._forecasts(examples, examples.sample(_VALIDATION_WINDOWS)):
+            error, unit = batch.batch.future - batch.middle, batch.batch.range()
+            losses.append(abs(error) / examples.unit(batch.chosen))
             errors.append(abs(error) / unit)
-            spreads.append(np.where(error < 0, found.below, found.above) / unit)
-            targets.append(found.batch.target)
+            spreads.append(np.where(error < 0, batch.below, batch.above) / unit)
+            targets.append(batch.batch.target)
         calibration = intervals.calibrated(
             *(np.concatenate(errors), np.concatenate(spreads), np.concatenate(targets)),
             len(self.options.target),
-            learnt=bool(self.facts.members),
+            learnt=not self.metadata.anchored,
         )
-        buffers = {name: torch.from_numpy(own).float() for name, own in calibration.items()}
-        if self.config.parent:
+        buffers = {name: torch.from_numpy(array).float() for name, array in calibration.items()}
+        if self.config.base_model:
             buffers = self._with_inherited(buffers, len(examples) / len(self.options.target))
         return Validation({"loss": float(np.nanmean(np.concatenate(losses)))}, buffers)
 
-    def _with_inherited(self, found: dict[str, Tensor], origins: float) -> dict[str, Tensor]:
-        """A few new rows say less of the errors than the parent's calibration does."""
-        old = {name: self.network.get_buffer(name).cpu() for name in found}
-        if "stretch" in found:  # which was fitted to spreads that had the parent's
-            found = found | {"stretch": found["stretch"] * old["stretch"]}
-        share = origins / (origins + _PARENT_HORIZONS * self.options.horizon)
-        return {name: old[name].lerp(own, share) for name, own in found.items()}
+    def _with_inherited(self, fitted: dict[str, Tensor], origins: float) -> dict[str, Tensor]:
+        """A few new rows say less of the errors than the base model's calibration does."""
+        old = {name: self.network.get_buffer(name).cpu() for name in fitted}
+        if "stretch" in fitted:  # which was fitted to spreads that had the base model's
+            fitted = fitted | {"stretch": fitted["stretch"] * old["stretch"]}
+        share = origins / (origins + _BASE_HORIZONS * self.options.horizon)
+        return {name: old[name].lerp(tensor, share) for name, tensor in fitted.items()}
 
     def finish(self, train: SeriesSet, valid: SeriesSet, refit: Callable[[Job], None]) -> list[str]:
         held_out = self._held_out(train, valid)
         backtest = self._backtest(held_out)
-        for found in self._forecasts(held_out, held_out.sample(_VERDICT_WINDOWS)):
-            backtest.add(found)
-        windows = self._to_train_on(train, self._stretches(train, valid))
+        for batch in self._forecasts(held_out, held_out.sample(_VERDICT_WINDOWS)):
+            backtest.add(batch)
+        windows = self._to_train_on(train, self.stretches(train, valid))
         epoch = functools.partial(self._last_epoch, windows, valid)
         refit(Job(self.network, epoch, self._keeping_widths(held_out), 1, self.average))
         return [
@@ -263,7 +179,7 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
 
         def spread() -> float:
             batches = list(self._forecasts(held_out, held_out.sample(_REFIT_WINDOWS)))
-            sizes = np.concatenate([(found.below + found.above).ravel() for found in batches])
+            sizes = np.concatenate([(batch.below + batch.above).ravel() for batch in batches])
             return float(np.exp(np.log(sizes[sizes > 0]).sum() / max((sizes > 0).sum(), 1)))
 
         widths, before = self.network.widths.cpu().clone(), spread()
@@ -280,15 +196,15 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
 
     def _batches(self, windows: Windows, chosen: Integers) -> Epoch:
         batches = np.array_split(chosen, -(-len(chosen) // self.options.batch_size))
-        return Epoch.of(lambda own: windows.take(own).tensors(windows.unit(own)), batches)
+        return Epoch.of(lambda rows: windows.take(rows).tensors(windows.unit(rows)), batches)
 
-    def _stretches(self, train: SeriesSet, valid: SeriesSet) -> list[tuple[str, Series]]:
+    def stretches(self, train: SeriesSet, valid: SeriesSet) -> list[tuple[str, Series]]:
         parts = only_inputs(train, self.options), only_inputs(valid, self.options)
         return pieces.stretches(*parts, self.options.lookback)
 
     def _to_train_on(self, data: SeriesSet, named: list[tuple[str, Series]]) -> Windows:
         options = self.options
-        context = max(self.facts.period + 2, options.horizon // 2, options.lookback // 6)
+        context = max(self.metadata.period + 2, options.horizon // 2, options.lookback // 6)
         windows = self._windows(data, pieces.to_train_on(named, context, options.horizon))
         if not len(windows):
             raise RondelError(f"{data.reading.name} has too few known values to train on")
@@ -296,12 +212,12 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
 
     def _held_out(self, train: SeriesSet, valid: SeriesSet) -> Windows:
         context = only_inputs(train, self.options).series
-        return self._to_score(only_inputs(valid, self.options), context, full=False)
+        return self.windows_to_score(only_inputs(valid, self.options), context, full=False)
 
     # A trained model
 
     def evaluate(self, data: SeriesSet) -> Metrics:
-        return self._evaluated(data, lambda found: None)[0]
+        return self._evaluated(data, lambda _: None)[0]
 
     def backtest(self, data: SeriesSet) -> tuple[Metrics, Predictions]:
         kept: list[Bands] = []
@@ -313,19 +229,19 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
                     f"the backtest has over {_MOST_BACKTEST_ROWS:,} rows; give it less data"
                 )
 
-        figures, whole = self._evaluated(data, keep)
-        return figures, backtest_rows(whole, joined(kept), self.options.season)
+        metrics, whole = self._evaluated(data, keep)
+        return metrics, backtest_rows(whole, joined(kept), self.options.season)
 
     def with_future(self, data: SeriesSet, future: Source) -> SeriesSet:
         if not self.options.known:
             raise RondelError("--future gives known columns, and the model has none; see --known")
         known = self.known()._replace(calendar=data.calendar, series=[*data.series])
-        given = read_future(future, self.options.but(of_model=True), known)
-        data.reading.notes += [f"in {given.reading.name}, {note}" for note in given.reading.notes]
-        return pieces.with_future(data, given, self.options)
+        ahead = read_future(future, self.options.but(of_model=True), known)
+        data.reading.notes += [f"in {ahead.reading.name}, {note}" for note in ahead.reading.notes]
+        return pieces.with_future(data, ahead, self.options)
 
     def predict(self, data: SeriesSet) -> Predictions:
-        ahead = pieces.to_forecast(data, self._tails(), self.options)
+        ahead = pieces.to_forecast(data, self.tails(), self.options)
         pieces.check_future(data, ahead, self.options.horizon)
         windows = self._windows(data, ahead, ahead=True)
         if len(windows) < len(ahead) * len(data.targets):
@@ -338,53 +254,13 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
         )
         return forecast_rows(_as_set(data, ahead), bands, self.options.season)
 
-    def sample_batch(self, data: SeriesSet, steps: int) -> SampleBatch:
-        windows, segment = self._to_score(data, self._tails(), full=False), self.facts.segment
-        chosen = rows_that_fit(np.full(len(windows), -(-self.options.lookback // segment)), steps)
-        taken, rows = windows.take(chosen), []
-        batch = taken.tensors(windows.unit(chosen))
-        padding = [(0, 0), (-self.options.lookback % segment, 0)]  # of the first segment
-        pasts = np.pad(taken.past, padding, constant_values=np.nan)
-        for window, past in zip(chosen, pasts, strict=True):
-            name, target = windows.names[windows.pieces[window]], windows.targets[window]
-            title = title_of(data, name, target)
-            times = data.local_times(windows.origins[window] + np.arange(-len(past), 0))
-            rows.append(Row(title, series=past[:, None], times=times, unit=data.targets[target]))
-        step = f"{segment}-row segment" if segment > 1 else "step"
-        return SampleBatch(batch, rows, share_of(len(rows), len(windows), "window"), step=step)
+    def tails(self) -> dict[str, Series]:
+        return {name: tail.series() for name, tail in self.metadata.tails.items()}
 
-    def graph(self) -> Graph:
-        return forecast_graph(self.network, self.options, self.facts)
+    def _windows(self, data: SeriesSet, parts: list[Piece], ahead: bool = False) -> Windows:
+        return Windows(data, parts, self.options, self.metadata, ahead)
 
-    def graph_inputs_of(self, data: SeriesSet) -> dict[str, Tensor]:
-        ahead = pieces.to_forecast(data, self._tails(), self.options)
-        pieces.check_future(data, ahead, self.options.horizon)
-        raw = dataclasses.replace(self.facts, inputs=[Input()] * len(input_names(self.options)))
-        windows = Windows(data, ahead, self.options, raw, ahead=True)
-        batch = windows.take(np.arange(len(windows)))
-        past = np.concatenate([batch.past[..., None], batch.features], -1)
-        arrays = {"past": past, "known": batch.known, "calendar": batch.calendar}
-        # A series without a recent value has no window, but keeps its row, as in `predict`.
-        targets = len(self.options.target)
-        rows, count = windows.pieces * targets + windows.targets, len(ahead) * targets
-        inputs = {"target": torch.arange(count) % targets}
-        for name, array in arrays.items():
-            if array.shape[2]:
-                dtype = torch.float32 if name == "calendar" else input_dtype(self.facts)
-                inputs[name] = torch.full((count, *array.shape[1:]), torch.nan, dtype=dtype)
-                inputs[name][rows] = torch.tensor(array, dtype=dtype)
-        if floors_differ(self.options, self.facts):
-            floored = [self.facts.habits.get(name, self.facts).floored for name in windows.names]
-            inputs["floored"] = torch.tensor(floored).flatten()
-        return inputs
-
-    def _tails(self) -> dict[str, Series]:
-        return {name: tail.series() for name, tail in self.facts.tails.items()}
-
-    def _windows(self, data: SeriesSet, own: list[Piece], ahead: bool = False) -> Windows:
-        return Windows(data, own, self.options, self.facts, ahead)
-
-    def _to_score(self, data: SeriesSet, context: pieces.Context, full: bool) -> Windows:
+    def windows_to_score(self, data: SeriesSet, context: pieces.Context, full: bool) -> Windows:
         if not len(
             windows := self._windows(data, pieces.to_score(data, context, self.options, full))
         ):
@@ -397,27 +273,27 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
     def _evaluated(
         self, data: SeriesSet, keep: Callable[[Bands], None]
     ) -> tuple[Metrics, SeriesSet]:
-        """Also gives the data with the context that it goes on from."""
-        windows = self._to_score(data, self._tails(), full=True)
+        """Returns the metrics, and the data with the context that it goes on from."""
+        windows = self.windows_to_score(data, self.tails(), full=True)
         backtest = self._backtest(windows)
-        for found in self._forecasts(windows, np.arange(len(windows))):
-            backtest.add(found)
-            keep(as_bands(windows, found))
+        for batch in self._forecasts(windows, np.arange(len(windows))):
+            backtest.add(batch)
+            keep(as_bands(windows, batch))
         verdict = backtest.verdict(data.reading.name)
         if backtest.outcome() == "loses to":
             warnings.warn(verdict, RondelWarning, stacklevel=4)
-        return backtest.figures() | {"verdict": verdict}, _as_set(data, windows.stretches)
+        return backtest.metrics() | {"verdict": verdict}, _as_set(data, windows.stretches)
 
     def _backtest(self, windows: Windows) -> Backtest:
         """A series that is new to the model has its errors scaled by its own rows."""
-        habits = (
-            self.facts.habits.get(name) or self._habits_in([series])
+        statistics = (
+            self.metadata.statistics.get(name) or self._statistics_of([series])
             for name, series, _ in windows.stretches
         )
-        naive_errors = np.array([own.naive_errors for own in habits])
-        return Backtest(windows, naive_errors, self.options, self.facts)
+        naive_errors = np.array([series.naive_errors for series in statistics])
+        return Backtest(windows, naive_errors, self.options, self.metadata)
 
-    def _habits_in(self, stretches: list[Series]) -> SeriesStatistics:
+    def _statistics_of(self, stretches: list[Series]) -> SeriesStatistics:
         values = [series.values[:, : len(self.options.target)] for series in stretches]
         floored = ~(np.fmin.reduce(np.concatenate(values), initial=0) < 0)
         return SeriesStatistics(
@@ -425,24 +301,14 @@ class Forecast(Task[SeriesSet, Windows, ForecastMetadata]):
         )
 
     def _forecasts(self, windows: Windows, chosen: Integers) -> Iterator[Forecasts]:
-        return forecasts(self.network, windows, chosen, self.options, self.facts)
+        return forecasts(self.network, windows, chosen, self.options, self.metadata)
 
 
-class _FirstForecast(Forecast):
-    """Of format version 1, whose runs held out a series' last rows even if those were blank."""
-
-    @classmethod
-    def split(
-        cls, data: SeriesSet, options: Options, holdout: Holdout
-    ) -> tuple[SeriesSet, SeriesSet]:
-        return pieces.held_out_ends(data, options, {})
-
-
-def _filled(data: SeriesSet) -> SeriesSet:
-    """Without the blank rows at each series' end."""
+def without_blank_ends(data: SeriesSet) -> SeriesSet:
+    """Returns the data without the blank rows at each series' end."""
     filled = {n: pieces.up_to_last_value(s, len(data.targets)) for n, s in data.series.items()}
-    return data.with_series({name: own for name, own in filled.items() if len(own.values)})
+    return data.with_series({name: series for name, series in filled.items() if len(series.values)})
 
 
-def _as_set(data: SeriesSet, own: list[Piece]) -> SeriesSet:
-    return data.with_series({piece.name: piece.series for piece in own})
+def _as_set(data: SeriesSet, parts: list[Piece]) -> SeriesSet:
+    return data.with_series({piece.name: piece.series for piece in parts})

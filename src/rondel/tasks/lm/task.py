@@ -1,9 +1,6 @@
 """The language model's network, and its training and scoring."""
 
-import codecs
-import dataclasses
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rondel.arrays import Hashes, Integers
+from rondel.arrays import Hashes
 from rondel.data.readers.corpus import NOUNS, Corpus
 from rondel.errors import RondelError
 from rondel.options import Options, ResolvedOptions
@@ -22,15 +19,13 @@ from rondel.tasks.lm.passages import count_passages, find_passages, split_corpus
 from rondel.tasks.shared.batches import integers
 from rondel.tasks.shared.defaults import with_defaults, work_budget
 from rondel.tasks.shared.layers import TaskNetwork, TokenHead, locked_dropout, recurrent
-from rondel.tasks.shared.sample_batch import Passage, Row, SampleBatch, row_length, share_of
-from rondel.tasks.splitting.holdout import Holdout
+from rondel.tasks.splitting.holdout import Holdout, SplitRule
 from rondel.tracing.structure import Tree
 from rondel.training.job import Epoch, Loss, Validation
 
 _LEAST_TOKENS = 20
 _MOST_WORDS = 30_000
 _SCORING_WINDOW = 128
-_MOST_INSPECTED = 6_000_000  # tokens, from which the report's rows are drawn
 
 
 class LanguageOptions(ResolvedOptions):
@@ -43,7 +38,7 @@ class NoMetadata:
     """The vocabulary says all."""
 
 
-class Network(TaskNetwork):
+class LanguageNetwork(TaskNetwork):
     def __init__(self, options: LanguageOptions, vocabulary: Vocabulary) -> None:
         super().__init__()
         tied = vocabulary.kind == "word"
@@ -74,41 +69,35 @@ class Text(NamedTuple):
     table: Tensor  # from those to the vocabulary's
 
 
+def _split(data: Corpus, options: Options, holdout: Holdout) -> tuple[Corpus, Corpus]:
+    _check_size(data, _LEAST_TOKENS)
+    return split_corpus(data, holdout)
+
+
+def _hashes(data: Corpus) -> Hashes:
+    passages = find_passages(data, fewest=1)
+    return passages.hashes if passages else np.empty(0, np.uint64)
+
+
 class LanguageModel(Task[Corpus, Text, NoMetadata]):
     metadata_type, options_type = NoMetadata, LanguageOptions
-    average, stepwise = False, True
+    splitting = SplitRule(_split, _hashes)
+    average = False
     options: LanguageOptions
-    network: Network
+    network: LanguageNetwork
 
     def __init__(self, config: ModelConfig[NoMetadata]) -> None:
         super().__init__(config)
         self.vocabulary = config.vocabularies["tokens"]
-        self.network = Network(self.options, self.vocabulary)
-
-    @classmethod
-    def split(cls, data: Corpus, options: Options, holdout: Holdout) -> tuple[Corpus, Corpus]:
-        _check_size(data, _LEAST_TOKENS)
-        return split_corpus(data, holdout)
-
-    @classmethod
-    def hashes(cls, data: Corpus) -> Hashes:
-        passages = find_passages(data, fewest=1)
-        return passages.hashes if passages else super().hashes(data)
+        self.network = LanguageNetwork(self.options, self.vocabulary)
 
     @classmethod
     def design(cls, data: Corpus, options: Options) -> ModelConfig[NoMetadata]:
-        _check_size(data, _LEAST_TOKENS - _LEAST_TOKENS // 10)
-        vocabulary = _vocabulary(data)
+        check_training_part(data)
+        vocabulary = fit_vocabulary(data)
         defaults = _defaults(data, len(vocabulary), options)
-        settled = LanguageOptions.of(with_defaults(options, **defaults))
-        return ModelConfig("lm", _filled_by(data, settled), NoMetadata(), {"tokens": vocabulary})
-
-    def vocabularies_of(self, data: Corpus) -> dict[str, Vocabulary]:
-        return {"tokens": _vocabulary(data)}
-
-    def grown(self, data: Corpus) -> ModelConfig[NoMetadata]:
-        _check_size(data, _LEAST_TOKENS - _LEAST_TOKENS // 10)
-        return dataclasses.replace(super().grown(data), options=_filled_by(data, self.options))
+        resolved = LanguageOptions.of(with_defaults(options, **defaults))
+        return ModelConfig("lm", filled_by(data, resolved), NoMetadata(), {"tokens": vocabulary})
 
     def encode(self, data: Corpus) -> Text:
         return Text(torch.from_numpy(data.numbers), integers(self.vocabulary.encode(data.tokens)))
@@ -148,7 +137,7 @@ class LanguageModel(Task[Corpus, Text, NoMetadata]):
             tokens = examples.table[examples.numbers[places.clamp(0, size - 1)].long()]
             tokens[places < 0] = first
             batch = tokens[:-1], tokens[1:].masked_fill(places[1:] >= size, -1)
-            loss = self.network(self.placed(batch), state)
+            loss = self.network(self.network.placed(batch), state)
             total, state = total + loss.total.item(), loss.state
         return total / size
 
@@ -157,38 +146,19 @@ class LanguageModel(Task[Corpus, Text, NoMetadata]):
         numbers, times = np.array(self.vocabulary.encode(counts)), np.array(list(counts.values()))
         seen = np.array(self.vocabulary.counts) + 1.0
         unigram = -float(np.log(seen / seen.sum())[numbers] @ times) / len(data)
-        return _figures(self._loss(self.encode(data))) | {
+        return _metrics(self._loss(self.encode(data))) | {
             "examples": len(data),
             "unknown": int(times[numbers == UNKNOWN].sum()),
-            "baseline": {"method": "unigram", **_figures(unigram)},
+            "baseline": {"method": "unigram", **_metrics(unigram)},
         }
 
-    def _no_predictions(self, remedy: str = "use sample") -> RondelError:
-        return super()._no_predictions(remedy)
 
-    def sample_batch(self, data: Corpus, steps: int) -> SampleBatch:
-        if len(data) < 4:
-            raise RondelError(f"{data.reading.name} is too short to inspect")
-        numbers = np.array(data.numbers[:_MOST_INSPECTED], np.int64)
-        length = min(row_length(steps // 16, self.options.bptt), len(numbers) - 1)
-        count = max(min(steps // length, (len(numbers) - 1) // length), 1)
-        places = _row_starts(data, numbers, count, length) + np.arange(length + 1)[:, None]
-        known = integers(self.vocabulary.encode(data.tokens))[numbers[places]]
-
-        words = data.kind == "word"
-        spaced = [" " + token if words and token != END else token for token in data.tokens]
-        tokens = np.array(spaced, object)[numbers]
-        shown = _from_bytes if data.kind == "byte" else list
-        rows = [Row(f"from token {row[0]:,}", shown(tokens[row].tolist())) for row in places[:-1].T]
-        source = share_of(count * length + 1, len(data), "token")
-        if len(data) > _MOST_INSPECTED:
-            source += f", drawn from the first {_MOST_INSPECTED:,}"
-        passage = Passage(tokens.tolist() if words else "".join(tokens), places[:-1])
-        return SampleBatch((known[:-1], known[1:]), rows, source, passage)
-
-
-def _figures(loss: float) -> Metrics:
+def _metrics(loss: float) -> Metrics:
     return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
+
+
+def check_training_part(data: Corpus) -> None:
+    _check_size(data, _LEAST_TOKENS - _LEAST_TOKENS // 10)
 
 
 def _check_size(data: Corpus, least: int) -> None:
@@ -199,8 +169,8 @@ def _check_size(data: Corpus, least: int) -> None:
         )
 
 
-def _vocabulary(data: Corpus) -> Vocabulary:
-    """A word of a single passage, such as a phone number, is not stored."""
+def fit_vocabulary(data: Corpus) -> Vocabulary:
+    """Fits the vocabulary. A word of a single passage, such as a phone number, is not stored."""
     counts = data.counts()
     if data.kind == "byte":
         counts = dict.fromkeys(map(chr, range(256)), 0) | counts
@@ -213,8 +183,8 @@ def _vocabulary(data: Corpus) -> Vocabulary:
     return vocabulary
 
 
-def _filled_by(data: Corpus, options: LanguageOptions) -> LanguageOptions:
-    """With no more rows in a batch than the text has windows."""
+def filled_by(data: Corpus, options: LanguageOptions) -> LanguageOptions:
+    """Returns the options with no more rows in a batch than the text has windows."""
     rows = max(1, min(options.batch_size, (len(data) - 1) // options.bptt))
     if rows != options.batch_size:
         data.reading.notes.append(
@@ -224,12 +194,12 @@ def _filled_by(data: Corpus, options: LanguageOptions) -> LanguageOptions:
 
 
 def _defaults(data: Corpus, tokens: int, options: Options) -> dict[str, float]:
-    """The largest layer that the text can fill and that the budget can train, and more dropout
-    the more often the budget will pass over the text."""
+    """Returns the largest layer that the text can fill and that the budget can train, and more
+    dropout the more often the budget will pass over the text."""
     words = data.kind == "word"
 
     def work(size: int) -> int:
-        """For one token, forward and backward."""
+        """Counts the multiply-adds for one token, forward and backward."""
         if words:
             return 3 * (6 * size**2 + tokens * size // 2)
         return 3 * (4 * size * (size + 64) + tokens * size)
@@ -250,19 +220,3 @@ def _defaults(data: Corpus, tokens: int, options: Options) -> dict[str, float]:
         "lr": round(0.008 * min(256 / hidden, 1) ** 0.5 * (0.7 if words else 1), 4),
         "weight_decay": 0.1,
     }
-
-
-def _row_starts(data: Corpus, numbers: Integers, count: int, length: int) -> Integers:
-    """Evenly spread, and moved back to the start of a line where there is room."""
-    starts = np.linspace(0, len(numbers) - 1 - length, count).astype(np.int64)
-    if END not in data.tokens or count * length >= len(numbers) // 2:
-        return starts
-    lines = np.append(0, np.flatnonzero(numbers == data.tokens.index(END)) + 1)
-    before = lines[lines.searchsorted(starts, "right") - 1]
-    return np.where(starts - before < length, before, starts)
-
-
-def _from_bytes(tokens: Sequence[str]) -> list[str]:
-    """A character stands at its last byte."""
-    decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-    return [decode(token.encode("latin-1")) for token in tokens]

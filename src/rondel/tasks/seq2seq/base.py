@@ -7,7 +7,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -19,7 +19,7 @@ from torch import Tensor
 from rondel.arrays import Hashes, Integers
 from rondel.data.output.tables import Predictions, beside
 from rondel.data.readers.pairs import Pairs
-from rondel.data.text.subwords import SPACE, Subwords, fit_subwords
+from rondel.data.text.subwords import Subwords, fit_subwords
 from rondel.errors import RondelError, RondelWarning
 from rondel.options import Options
 from rondel.store.config import ModelConfig
@@ -29,10 +29,7 @@ from rondel.tasks.base import Metrics, Task
 from rondel.tasks.seq2seq.decoder import STOP, Decoder, WritingOptions
 from rondel.tasks.seq2seq.search import search
 from rondel.tasks.shared.batches import Ragged, buckets, integers
-from rondel.tasks.shared.encoders import further_subwords
-from rondel.tasks.shared.graph import Graph
-from rondel.tasks.shared.sample_batch import Row, SampleBatch, random_rows, rows_that_fit, share_of
-from rondel.tasks.splitting.holdout import Holdout, array_bytes, hashes_of, text_bytes
+from rondel.tasks.splitting.holdout import Holdout, SplitRule, array_bytes, hashes_of, text_bytes
 from rondel.training.job import Epoch, Validation
 
 DEFAULTS = {"cell": "gru", "beam": 4, "length_penalty": 1.0, "label_smoothing": 0.1}
@@ -75,18 +72,11 @@ def fit_side(examples: list[list[str]], richness: float) -> Vocabulary:
     return fit_subwords(examples, len(set(text)) + min(int(merges), 30_000), [END])
 
 
-def further_side(known: Vocabulary, examples: list[list[str]], richness: float) -> Vocabulary:
-    texts = list(itertools.chain.from_iterable(examples))
-    further = further_subwords(known, fit_side(examples, richness), texts)
-    further.counts[STOP] = len(texts)
-    return further
-
-
 def longest_in_tokens(texts: list[str], vocabulary: Vocabulary) -> int:
     return max(map(len, Subwords(vocabulary).encode(sorted(texts, key=len)[-100:])))
 
 
-def output_facts(data: Pairs[Input], vocabulary: Vocabulary) -> OutputMetadata:
+def output_metadata(data: Pairs[Input], vocabulary: Vocabulary) -> OutputMetadata:
     return OutputMetadata(_commonest_output(data), longest_in_tokens(data.texts, vocabulary))
 
 
@@ -99,8 +89,8 @@ def _commonest_output(data: Pairs[Input]) -> str:
 
 
 def _tokenizer(references: list[list[str]]) -> str:
-    """sacrebleu's default parts words at spaces, which some scripts do without. Its Japanese one
-    needs MeCab, so those are scored by character."""
+    """Chooses BLEU's tokenizer. sacrebleu's default parts words at spaces, which some scripts do
+    without. Its Japanese one needs MeCab, so those are scored by character."""
     text = " ".join(answers[0][:500] for answers in references[:1000])
     runs = _UNSPACED.findall(text)
     unspaced = sum(map(len, runs))
@@ -110,7 +100,7 @@ def _tokenizer(references: list[list[str]]) -> str:
 
 
 def text_scores(outputs: list[str], references: list[list[str]]) -> dict[str, float]:
-    """sacrebleu's defaults, against all of each output's references."""
+    """Returns sacrebleu's defaults, against all of each output's references."""
     columns = list(itertools.zip_longest(*(map(normal, texts) for texts in references)))
     metrics = {"bleu": BLEU(force=True, tokenize=_tokenizer(references)), "chrf": CHRF()}
     return {name: metric.corpus_score(outputs, columns).score for name, metric in metrics.items()}
@@ -122,8 +112,22 @@ def _input_bytes(example: object) -> bytes:
     return text_bytes(example) if isinstance(example, str) else array_bytes(np.asarray(example))
 
 
+def _hashes(data: Pairs[Input]) -> Hashes:
+    return hashes_of(map(_input_bytes, data.inputs))
+
+
+def _split(
+    data: Pairs[Input], options: Options, holdout: Holdout
+) -> tuple[Pairs[Input], Pairs[Input]]:
+    train, held = holdout.split(_hashes(data), data.reading, most=1000)
+    if not held:
+        raise RondelError(f"{data.reading.name} has one distinct example, and training needs two")
+    return data.take(train), data.take(held)
+
+
 class Seq2Seq(Task[Pairs[Input], Encoded, Metadata]):
     options_type = WritingOptions
+    splitting = SplitRule(_split, _hashes)
     options: WritingOptions
     network: Decoder
 
@@ -132,34 +136,8 @@ class Seq2Seq(Task[Pairs[Input], Encoded, Metadata]):
         self.subwords = Subwords(config.vocabularies["target"])
 
     @abc.abstractmethod
-    def inputs(self, given: Sequence[object]) -> Ragged:
-        """What the network's `begin` reads."""
-
-    @classmethod
-    def split(
-        cls, data: Pairs[Input], options: Options, holdout: Holdout
-    ) -> tuple[Pairs[Input], Pairs[Input]]:
-        train, held = holdout.split(cls.hashes(data), data.reading, most=1000)
-        if not held:
-            raise RondelError(
-                f"{data.reading.name} has one distinct example, and training needs two"
-            )
-        return data.take(train), data.take(held)
-
-    @classmethod
-    def hashes(cls, data: Pairs[Input]) -> Hashes:
-        return hashes_of(map(_input_bytes, data.inputs))
-
-    def vocabularies_of(self, data: Pairs[Input]) -> dict[str, Vocabulary]:
-        return {"target": further_side(self.config.vocabularies["target"], data.references, 6)}
-
-    def grown(self, data: Pairs[Input]) -> ModelConfig[Metadata]:
-        config = super().grown(data)
-        commonest, longest = astuple(output_facts(data, config.vocabularies["target"]))
-        longest = max(longest, self.facts.longest_output)
-        return config.with_metadata(
-            replace(self.facts, commonest=commonest, longest_output=longest)
-        )
+    def inputs(self, inputs: Sequence[object]) -> Ragged:
+        """Returns what the network's `begin` reads."""
 
     def encode(self, data: Pairs[Input]) -> Encoded:
         most, targets = self.options.max_length, self.subwords.encode(data.texts)
@@ -177,9 +155,12 @@ class Seq2Seq(Task[Pairs[Input], Encoded, Metadata]):
         return max(20, min(200, 2000 * self.options.batch_size // len(examples.targets)))
 
     def validate(self, examples: Encoded) -> Validation:
-        """The loss alone would stop a chat model while it still gives one reply to everything."""
+        """Scores the loss and chrF. The loss alone would stop a chat model while it still gives one
+        reply to everything."""
         batches = map(examples.batch, buckets(examples.lengths, 128))
-        total = sum(self.network(self.placed(batch), None).total.item() for batch in batches)
+        total = sum(
+            self.network(self.network.placed(batch), None).total.item() for batch in batches
+        )
         loss, count = total / examples.targets.lengths.sum().item(), len(examples.inputs)
         chosen = np.arange(0, count, math.ceil(count / _SEARCHED))
         outputs = self.outputs(examples.inputs, chosen, beam=1)
@@ -187,24 +168,24 @@ class Seq2Seq(Task[Pairs[Input], Encoded, Metadata]):
         return Validation({"loss": loss, "chrf": chrf, "error": loss - chrf / 10})
 
     def outputs(self, inputs: Ragged, chosen: Integers, beam: int) -> list[str]:
-        """An empty input has an empty output."""
-        found = dict.fromkeys(chosen.tolist(), "")
-        chosen, longest = chosen[inputs.lengths[chosen] > 0], self.facts.longest_output
+        """Searches for each input's output. An empty input has an empty output."""
+        texts = dict.fromkeys(chosen.tolist(), "")
+        chosen, longest = chosen[inputs.lengths[chosen] > 0], self.metadata.longest_output
         for part in buckets(inputs.lengths[chosen], max(_SEARCH_ROWS // beam, 1)):
             rows = chosen[part]
             usual = np.maximum(2 * inputs.lengths[rows], min(longest, self.options.max_length)) + 5
             limits = integers(np.full_like(usual, self.options.max_output or usual))
-            start = self.network.begin(*self.placed(inputs.pad(rows)))
+            start = self.network.begin(*self.network.placed(inputs.pad(rows)))
             numbers = search(self.network, *start, limits, beam, self.options.length_penalty)
-            found |= zip(rows.tolist(), map(self.subwords.decode, numbers), strict=True)
-        return list(found.values())
+            texts |= zip(rows.tolist(), map(self.subwords.decode, numbers), strict=True)
+        return list(texts.values())
 
     def answer(self, inputs: Sequence[object]) -> list[str]:
         return self.outputs(self.inputs(inputs), np.arange(len(inputs)), self.options.beam)
 
     def evaluate(self, data: Pairs[Input]) -> Metrics:
-        method = "most frequent output" if self.facts.commonest else "most frequent subwords"
-        output = self.facts.commonest or self._commonest_subwords()
+        method = "most frequent output" if self.metadata.commonest else "most frequent subwords"
+        output = self.metadata.commonest or self._commonest_subwords()
         return {
             **text_scores(self.answer(data.inputs), data.references),
             "examples": len(data),
@@ -221,26 +202,3 @@ class Seq2Seq(Task[Pairs[Input], Encoded, Metadata]):
         outputs = self.answer(data.inputs)
         column = ["" if owner is None else outputs[owner] for owner in data.owners]
         return beside(data.table, {"prediction": column})
-
-    def sample_batch(self, data: Pairs[Input], steps: int) -> SampleBatch:
-        part = data.take(random_rows(len(data), 400))
-        encoded = self.encode(part)
-        has_input = encoded.inputs.lengths[encoded.owners] > 0
-        chosen = rows_that_fit(encoded.targets.lengths * has_input, steps)
-        _, targets, lengths = batch = encoded.batch(chosen)
-        known = [
-            token.replace(SPACE, " ") or "�" for token in self.config.vocabularies["target"].tokens
-        ]
-        rows = []
-        for i, owner in enumerate(encoded.owners[chosen]):
-            given = part.inputs[owner]
-            title = given if isinstance(given, str) else getattr(given, "name", "")
-            rows.append(
-                Row(title, ["▸", *(known[number] for number in targets[: lengths[i] - 1, i])])
-            )
-        return SampleBatch(batch, rows, share_of(len(rows), len(data.texts), "output"))
-
-    def graph(self) -> Graph:
-        raise RondelError(
-            f"a {self.config.task} model cannot be exported: its search is no ONNX graph"
-        )

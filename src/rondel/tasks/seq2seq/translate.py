@@ -3,15 +3,14 @@
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import cast
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rondel.data.readers.pairs import Pairs
-from rondel.data.text.subwords import SPACE, Subwords
+from rondel.data.text.subwords import Subwords
 from rondel.errors import RondelError, RondelWarning
 from rondel.nn import Stacked
 from rondel.options import Options
@@ -20,22 +19,17 @@ from rondel.store.schema import Count
 from rondel.store.vocabulary import UNKNOWN, Vocabulary
 from rondel.tasks.seq2seq.base import (
     DEFAULTS,
-    Batch,
     OutputMetadata,
     Seq2Seq,
     fit_side,
-    further_side,
     longest_in_tokens,
-    output_facts,
+    output_metadata,
 )
 from rondel.tasks.seq2seq.decoder import STOP, Context, Decoder, WritingOptions, token_embedding
 from rondel.tasks.shared.batches import Ragged, live_steps
 from rondel.tasks.shared.defaults import with_defaults, work_budget
 from rondel.tasks.shared.layers import last_state, recurrent, run_layer
-from rondel.tasks.shared.sample_batch import Alignment, SampleBatch
 from rondel.tracing.structure import Tree, flatten
-
-_ALIGNED = 40  # tokens of each side that the report shows
 
 
 @dataclass
@@ -43,7 +37,7 @@ class TranslateMetadata(OutputMetadata):
     longest_input: Count
 
 
-class Network(Decoder):
+class TranslateNetwork(Decoder):
     def __init__(self, options: WritingOptions, vocabularies: Mapping[str, Vocabulary]) -> None:
         super().__init__(options, vocabularies["target"])
         size, directions = options.embedding, 1 + bool(options.bidirectional)
@@ -90,20 +84,20 @@ class Translate(Seq2Seq[str, TranslateMetadata]):
     def __init__(self, config: ModelConfig[TranslateMetadata]) -> None:
         super().__init__(config)
         self.source = Subwords(config.vocabularies["source"])
-        self.network = Network(self.options, config.vocabularies)
+        self.network = TranslateNetwork(self.options, config.vocabularies)
 
     @classmethod
     def design(cls, data: Pairs[str], options: Options) -> ModelConfig[TranslateMetadata]:
         sources = [[text] for text in data.inputs]
         known = {"source": fit_side(sources, 10), "target": fit_side(data.references, 6)}
         tokens = sum(known["target"].counts)
-        facts = TranslateMetadata(
-            **vars(output_facts(data, known["target"])),
+        metadata = TranslateMetadata(
+            **vars(output_metadata(data, known["target"])),
             longest_input=longest_in_tokens(data.inputs, known["source"]),
         )
 
         def work(size: int) -> int:
-            """For one token, forward and backward."""
+            """Counts the multiply-adds for one token, forward and backward."""
             return 3 * size * (19 * size + len(known["target"]))
 
         # The largest network that the text can fill and that the budget can train.
@@ -120,24 +114,15 @@ class Translate(Seq2Seq[str, TranslateMetadata]):
             "dropout": round(min(max(0.1 * math.log2(passes / 2.5), 0), 0.3), 2),
             "lr": round(0.004 * min(192 / size, 1) ** 0.5, 4),
         }
-        return ModelConfig("translate", with_defaults(options, **DEFAULTS | defaults), facts, known)
+        return ModelConfig(
+            "translate", with_defaults(options, **DEFAULTS | defaults), metadata, known
+        )
 
-    def vocabularies_of(self, data: Pairs[str]) -> dict[str, Vocabulary]:
-        sources = [[text] for text in data.inputs]
-        source = further_side(self.config.vocabularies["source"], sources, 10)
-        return super().vocabularies_of(data) | {"source": source}
-
-    def grown(self, data: Pairs[str]) -> ModelConfig[TranslateMetadata]:
-        config = super().grown(data)
-        longest = longest_in_tokens(data.inputs, config.vocabularies["source"])
-        longest = max(longest, self.facts.longest_input)
-        return config.with_metadata(replace(config.facts, longest_input=longest))
-
-    def inputs(self, given: Sequence[object]) -> Ragged:
-        texts = [text for text in given if isinstance(text, str)]
-        if len(texts) < len(given):
+    def inputs(self, inputs: Sequence[object]) -> Ragged:
+        texts = [text for text in inputs if isinstance(text, str)]
+        if len(texts) < len(inputs):
             raise RondelError("this model reads texts, not numbers")
-        most, seen = self.options.max_length, self.facts.longest_input
+        most, seen = self.options.max_length, self.metadata.longest_input
         rows = self.source.encode(texts)
         counts = {
             f"sources read only up to {most:,} tokens (--max-length)": sum(
@@ -153,22 +138,3 @@ class Translate(Seq2Seq[str, TranslateMetadata]):
             if count:
                 warnings.warn(f"{note}: {count:,}", RondelWarning, stacklevel=2)
         return Ragged.of([row[:most] for row in rows])
-
-    def alignments(self, sample_batch: SampleBatch) -> list[Alignment]:
-        """While the decoder is fed the true output, for the sentences nearest to 11 tokens."""
-        (sources, sizes), targets, lengths = batch = self.placed(cast(Batch, sample_batch.batch))
-        attention = self.network.teach(*batch).attention
-        if attention is None:
-            return []
-
-        def words(side: str, numbers: Tensor) -> list[str]:
-            known = self.config.vocabularies[side].tokens
-            return [known[n].replace(SPACE, "").replace("\n", "⏎") or "␣" for n in numbers.tolist()]
-
-        found = []
-        for i in (sizes - 11).abs().argsort(stable=True)[:4].tolist():
-            source = words("source", sources[: sizes[i], i][:_ALIGNED])
-            target = words("target", targets[: lengths[i], i][:_ALIGNED])
-            weights = attention[i, :_ALIGNED, : len(source)].double().round(decimals=2)
-            found.append(Alignment(source, target, weights.tolist()))
-        return found

@@ -1,14 +1,14 @@
 """Training, scoring and predicting numbers for each frame."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rondel.arrays import Flags, Floats, Hashes
+from rondel.arrays import Floats
 from rondel.data.output.panels import TracePanel
 from rondel.data.output.tables import Predictions, beside
 from rondel.data.readers.signals import Signals
@@ -21,16 +21,14 @@ from rondel.tasks.base import Metrics, Task
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.defaults import refuse_for_numbers
 from rondel.tasks.shared.encoders import encode_frames
-from rondel.tasks.shared.graph import Graph, in_units
 from rondel.tasks.shared.quantities import LabelScales, Quantities, as_line, fit_scales
-from rondel.tasks.shared.recordings import FrameOptions, frame_sample_batch, ring_epoch
-from rondel.tasks.shared.sample_batch import SampleBatch
-from rondel.tasks.signals.network import Network, settling_weights
+from rondel.tasks.shared.recordings import FrameOptions, ring_epoch
+from rondel.tasks.signals.network import SignalNetwork, settling_weights
 from rondel.tasks.signals.sizes import default_epochs, settle_options
-from rondel.tasks.signals.split import split_for_released, split_signals
+from rondel.tasks.signals.split import split_signals
 from rondel.tasks.splitting.frame_hashes import sampled_hashes
 from rondel.tasks.splitting.frame_split import repeated_frames
-from rondel.tasks.splitting.holdout import Holdout
+from rondel.tasks.splitting.holdout import Holdout, SplitRule
 from rondel.training.job import Epoch, Validation
 
 _LEAST_PAST = 1024  # frames that settle a row's state before an epoch
@@ -48,38 +46,30 @@ class Recordings(NamedTuple):
     targets: Ragged  # the standardised labels, and then the frame's weight
 
 
+def _split(data: Signals, options: Options, holdout: Holdout) -> tuple[Signals, Signals]:
+    fit_scales(data.label_values(), data.reading)  # which refuses labels that never vary
+    return split_signals(data, holdout)
+
+
 class RegressFrames(Task[Signals, Recordings, SignalMetadata]):
     metadata_type, options_type = SignalMetadata, FrameOptions
+    splitting = SplitRule(_split, lambda data: sampled_hashes(data)[1], repeated_frames)
     plots = True
     options: FrameOptions
-    network: Network
+    network: SignalNetwork
 
     def __init__(self, config: ModelConfig[SignalMetadata]) -> None:
         super().__init__(config)
-        self.quantities = Quantities(self.facts, self.options)
-        self.network = Network(self.options, self.facts.scaling, len(self.quantities))
-        self.stepwise = not self.options.bidirectional
+        self.quantities = Quantities(self.metadata, self.options)
+        self.network = SignalNetwork(self.options, self.metadata.scaling, len(self.quantities))
 
     def known(self) -> Known:
-        return Known(features=self.facts.scaling.features)
+        return Known(features=self.metadata.scaling.features)
 
     def check(self) -> None:
-        self.facts.scaling.check()
+        self.metadata.scaling.check()
         if not (self.options.per_frame and self.options.label):
             raise FormatError("its options are not those of a model for frames")
-
-    @classmethod
-    def split(cls, data: Signals, options: Options, holdout: Holdout) -> tuple[Signals, Signals]:
-        fit_scales(data.label_values(), data.reading)  # which refuses labels that never vary
-        return split_signals(data, holdout)
-
-    @classmethod
-    def hashes(cls, data: Signals) -> Hashes:
-        return sampled_hashes(data)[1]
-
-    @classmethod
-    def copies(cls, train: Signals, valid: Signals) -> Flags:
-        return repeated_frames(train, valid)
 
     @classmethod
     def design(cls, data: Signals, options: Options) -> ModelConfig[SignalMetadata]:
@@ -88,21 +78,13 @@ class RegressFrames(Task[Signals, Recordings, SignalMetadata]):
             raise RondelError("--pooling gives one answer a sequence, and --per-frame one a frame")
         scales = fit_scales(data.label_values(), data.reading)
         scaling = Scaling.fit(np.concatenate(data.inputs), data.features, options.categorical or [])
-        facts = SignalMetadata(scales.mean, scales.scale, "frames", scaling)
-        return ModelConfig("regress", settle_options(data, options), facts)
+        metadata = SignalMetadata(scales.mean, scales.scale, "frames", scaling)
+        return ModelConfig("regress", settle_options(data, options), metadata)
 
-    def initialise(self, data: Signals) -> None:
-        frames, targets = self.encode(data)
+    def initialise(self, train: Signals, valid: Signals) -> None:
+        frames, targets = self.encode(train)
         self.network.baseline.fit(frames, targets.values[:-1, :-1].astype(np.float64))
         self.network.spread_memories(self.options.bptt * (1 if self.options.bidirectional else 2))
-
-    def split_further(self, data: Signals, holdout: Holdout) -> tuple[Signals, Signals]:
-        if holdout.base.examples or holdout.shuffled:
-            return split_signals(data, holdout)
-        return split_for_released(data, holdout, self.facts.scaling)
-
-    def grown(self, data: Signals) -> ModelConfig[SignalMetadata]:
-        return replace(self.config, options=self.options.within(data.size))
 
     def encode(self, data: Signals) -> Recordings:
         self.quantities.check_columns(data.reading)
@@ -112,9 +94,9 @@ class RegressFrames(Task[Signals, Recordings, SignalMetadata]):
         return Recordings(frames, Ragged(targets, frames.lengths))
 
     def _frames(self, inputs: Sequence[object], features: list[str] | None = None) -> Ragged:
-        if any(isinstance(given, str) for given in inputs):
+        if any(isinstance(example, str) for example in inputs):
             raise RondelError("this model reads frames of numbers, not texts")
-        return encode_frames(self.facts.scaling, inputs, features)
+        return encode_frames(self.metadata.scaling, inputs, features)
 
     def epoch(self, examples: Recordings, random: np.random.Generator) -> Epoch:
         lengths = examples.frames.lengths
@@ -124,20 +106,20 @@ class RegressFrames(Task[Signals, Recordings, SignalMetadata]):
 
     def default_epochs(self, examples: Recordings) -> float:
         frames = int(examples.frames.lengths.sum())
-        return default_epochs(self.options, frames, self.facts.scaling.width)
+        return default_epochs(self.options, frames, self.metadata.scaling.width)
 
     def _outputs(self, frames: Ragged) -> Tensor:
-        """[frames, labels], standardised."""
-        found = torch.empty(len(frames.values) - 1, len(self.quantities))
+        """Returns [frames, labels], standardised."""
+        joined = torch.empty(len(frames.values) - 1, len(self.quantities))
         for row, outputs in self.network.of_recordings(frames):
-            found[frames.starts[row] :][: len(outputs)] = outputs
-        return found
+            joined[frames.starts[row] :][: len(outputs)] = outputs
+        return joined
 
     def validate(self, examples: Recordings) -> Validation:
         outputs, both = self._outputs(examples.frames), torch.from_numpy(examples.targets.values)
         targets, roots = both[:-1, :-1], both[:-1, -1:].sqrt()
-        weighted = self.quantities.validation_figures(outputs * roots, targets * roots)
-        plain = self.quantities.validation_figures(outputs, targets)
+        weighted = self.quantities.validation_metrics(outputs * roots, targets * roots)
+        plain = self.quantities.validation_metrics(outputs, targets)
         return Validation(plain | {"loss": weighted["loss"]})
 
     def evaluate(self, data: Signals) -> Metrics:
@@ -145,14 +127,14 @@ class RegressFrames(Task[Signals, Recordings, SignalMetadata]):
         steps = np.flatnonzero(~np.isnan(true).all(1))
         predicted, true = labels.in_units(self._outputs(frames)[steps]), true[steps]
         filtered = labels.in_units(self.network.baseline(frames, steps))
-        return labels.figures(true, predicted) | {
+        return labels.metrics(true, predicted) | {
             "examples": len(true),
-            "baseline": {"method": "linear filter", **labels.figures(true, filtered)},
-            "mean": labels.figures_of_mean(true),
+            "baseline": {"method": "linear filter", **labels.metrics(true, filtered)},
+            "mean": labels.metrics_of_mean(true),
         }
 
     def _values(self, frames: Ragged) -> list[Floats]:
-        """[T, labels] for each recording."""
+        """Returns [T, labels] for each recording."""
         values = self.quantities.in_units(self._outputs(frames))
         return np.split(values, frames.starts[1:]) if len(frames) else []
 
@@ -180,15 +162,5 @@ class RegressFrames(Task[Signals, Recordings, SignalMetadata]):
         return list(map(self.quantities.answers, self._values(self._frames(inputs))))
 
     def reply(self, lines: Iterable[str]) -> Iterator[str]:
-        for outputs in self.network.of_lines(lines, self.facts.scaling):
+        for outputs in self.network.of_lines(lines, self.metadata.scaling):
             yield as_line(self.quantities.answers(self.quantities.in_units(outputs))[0])
-
-    def sample_batch(self, data: Signals, steps: int) -> SampleBatch:
-        return frame_sample_batch(*self.encode(data), np.nan, self.options.bptt, steps)
-
-    def graph(self) -> Graph:
-        labels = self.quantities
-        graph = self.network.graph(
-            self.facts.scaling, "prediction", lambda y: in_units(y, labels.means, labels.scales)
-        )
-        return graph._replace(about={"labels": len(labels) > 1 and labels.names, **graph.about})

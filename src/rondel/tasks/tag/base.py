@@ -15,7 +15,7 @@ from rondel.data.raw_texts import read_raw_texts
 from rondel.data.readers.examples import Tagged
 from rondel.data.reading import Known
 from rondel.data.tables.source import Source
-from rondel.data.text.spans import Scheme, Tags, scheme_of_version_1
+from rondel.data.text.spans import Scheme, Tags
 from rondel.data.text.splitting import RARE_WORDS, splitter_of
 from rondel.errors import RondelError
 from rondel.store.config import ModelConfig
@@ -23,18 +23,15 @@ from rondel.store.schema import Count
 from rondel.store.vocabulary import normal
 from rondel.tasks.base import Metrics, Task
 from rondel.tasks.shared.batches import Ragged, integers
-from rondel.tasks.shared.forgetting import check_old_classes
 from rondel.tasks.shared.labels import (
     ClassCounts,
     Classes,
     mean_loss,
     selection_error,
     summed_loss,
-    with_classes_of,
 )
-from rondel.tasks.shared.metrics import label_figures, label_scores, span_f1, span_figures
-from rondel.tasks.splitting.holdout import first_copies
-from rondel.tasks.tag.crf import MOST_TAGS, Crf
+from rondel.tasks.shared.metrics import label_metrics, label_scores, span_f1, span_metrics
+from rondel.tasks.tag.crf import Crf
 from rondel.tasks.tag.decoding import Tagging, penalties, viterbi
 from rondel.tasks.tag.entities import entity_table
 from rondel.tasks.tag.variation import Variation
@@ -44,13 +41,9 @@ from rondel.training.job import Epoch, Job, Validation
 @dataclass
 class TagMetadata(ClassCounts):
     kind: Literal["words", "frames"]
-    scheme: Scheme | None = field(default=None, kw_only=True)  # format version 1 has none
+    scheme: Scheme = field(kw_only=True)
     tag_field: tuple[Count, Count] | None = field(default=None, kw_only=True)  # see Known
     crf: bool = field(default=False, kw_only=True)
-
-    @property
-    def spelling(self) -> Scheme:
-        return self.scheme or scheme_of_version_1(self.classes)
 
 
 class WithLabels(Protocol):
@@ -70,8 +63,8 @@ Item = TypeVar("Item")
 class Tag(Task[Tagged[Input], Encoded, Metadata]):
     def __init__(self, config: ModelConfig[Metadata]) -> None:
         super().__init__(config)
-        self.classes = Classes(self.facts)
-        self.scheme = self.facts.spelling
+        self.classes = Classes(self.metadata)
+        self.scheme = self.metadata.scheme
 
     @property
     def crf(self) -> Crf | None:
@@ -84,14 +77,15 @@ class Tag(Task[Tagged[Input], Encoded, Metadata]):
 
     @abc.abstractmethod
     def log_probabilities(self, examples: Encoded) -> Iterator[tuple[int, Tensor]]:
-        """Each sequence's place and its [T, classes], in any order; before the CRF, if any."""
+        """Returns each sequence's place and its [T, classes], in any order; before the CRF, if
+        any."""
 
     @abc.abstractmethod
     def usual_tags(self, examples: Encoded) -> list[int]:
-        """The baseline's, for all steps."""
+        """Returns the baseline's tags for all steps."""
 
     def known(self) -> Known:
-        return Known(classes=self.classes.names, tag_field=self.facts.tag_field)
+        return Known(classes=self.classes.names, tag_field=self.metadata.tag_field)
 
     def read(self, source: Source, labelled: bool = True) -> Tagged[Input]:
         if self.options.spans and not labelled:
@@ -100,42 +94,28 @@ class Tag(Task[Tagged[Input], Encoded, Metadata]):
             return Tagged(table.reading, "words", [], [], [], table)
         return super().read(source, labelled)
 
-    def read_further(self, source: Source) -> Tagged[Input]:
-        """In the model's scheme, so that only a new type brings new tags."""
-        data = self.read(source)
-        return dataclasses.replace(data, labels=self._in_own_scheme(data))
-
-    def check_further(self, data: Tagged[Input]) -> None:
-        distinct = data.take(first_copies(self.hashes(data))) if data.kind == "words" else data
-        outside = self.scheme.outside if self.scheme.marks_spans else None
-        check_old_classes(self.facts, data, distinct, outside)
-
-    def grown(self, data: Tagged[Input]) -> ModelConfig[Metadata]:
-        facts = with_classes_of(self.facts, data)
-        facts.scheme, facts.crf = self.scheme, facts.crf and len(facts.classes) <= MOST_TAGS
-        return super().grown(data).with_metadata(facts)
-
-    def _in_own_scheme(self, data: Tagged[Input]) -> list[list[str | None]]:
+    def in_own_scheme(self, data: Tagged[Input]) -> list[list[str | None]]:
         theirs = self.scheme.of_file(data.labels)
         return [theirs.converted(tags, self.scheme) for tags in data.labels]
 
     def encode(self, data: Tagged[Input]) -> Encoded:
-        if data.kind != self.facts.kind:
+        if data.kind != self.metadata.kind:
             raise RondelError(
-                f"this model tags {self.facts.kind}, and {data.reading.name} holds {data.kind}"
+                f"this model tags {self.metadata.kind}, and {data.reading.name} holds {data.kind}"
             )
-        return self.examples(data.inputs, self._in_own_scheme(data), data.features)
+        return self.examples(data.inputs, self.in_own_scheme(data), data.features)
 
     def job(self, train: Tagged[Input], valid: Tagged[Input]) -> Job:
         job = super().job(train, valid)
-        outside = max(self.facts.counts)
+        outside = max(self.metadata.counts)
         # Where spans cover the text, as in chunking, other ones would leave no sentence whole.
         sparse = (
-            self.classes.commonest == self.scheme.outside and outside > sum(self.facts.counts) / 2
+            self.classes.commonest == self.scheme.outside
+            and outside > sum(self.metadata.counts) / 2
         )
-        if not (self.facts.crf and sparse):
+        if not (self.metadata.crf and sparse):
             return job
-        labels = self._in_own_scheme(train)
+        labels = self.in_own_scheme(train)
         # Pretrained vectors know something of a name, and nothing that helps of a random word.
         renames = not self.options.vectors
         variation = Variation(cast(list[list[str]], train.inputs), labels, self.scheme, renames)
@@ -150,9 +130,9 @@ class Tag(Task[Tagged[Input], Encoded, Metadata]):
         return Ragged(numbers, list(map(len, labels)))
 
     def validate(self, examples: Encoded) -> Validation:
-        found = self.tagged(examples, scored=True)
-        true, guessed = self._scored_steps(examples.labels, found.tags)
-        loss = mean_loss(found.summed_loss, integers(examples.targets.values[:-1]))
+        tagging = self.tagged(examples, scored=True)
+        true, guessed = self._scored_steps(examples.labels, tagging.tags)
+        loss = mean_loss(tagging.summed_loss, integers(examples.targets.values[:-1]))
         if self.scheme.marks_spans:
             name, score = "span_f1", span_f1(true, guessed, self.scheme)
         else:
@@ -160,8 +140,8 @@ class Tag(Task[Tagged[Input], Encoded, Metadata]):
         return Validation({"loss": loss, name: score, "error": selection_error(score, loss)})
 
     def evaluate(self, data: Tagged[Input], train: Tagged[Input] | None = None) -> Metrics:
-        """In the file's scheme, whichever the model learnt. With `train`, the baseline knows the
-        words of single sentences too."""
+        """Scores in the file's scheme, whichever the model learnt. With `train`, the baseline knows
+        the words of single sentences too."""
         examples, theirs = self.encode(data), self.scheme.of_file(data.labels)
         # Another scheme may spell a known type in a way that training never needed.
         types = {
@@ -177,17 +157,17 @@ class Tag(Task[Tagged[Input], Encoded, Metadata]):
         )
         self.classes.warn_of_unseen(dataclasses.replace(data, labels=labels))
 
-        def figures(predicted: Iterable[Tags]) -> Metrics:
+        def metrics(predicted: Iterable[Tags]) -> Metrics:
             converted = [self.scheme.converted(tags, theirs) for tags in predicted]
             true, guessed = self._scored_steps(data.labels, converted)
-            found = label_figures(_labels(true), _labels(guessed))
-            return found | (span_figures(true, guessed, theirs) if theirs.marks_spans else {})
+            scores = label_metrics(_labels(true), _labels(guessed))
+            return scores | (span_metrics(true, guessed, theirs) if theirs.marks_spans else {})
 
         usual: Iterator[str] = (self.classes.names[n] for n in self.usual_tags(examples))
         if train:
             usual = self._most_frequent_tags(data, train)
-        baseline = figures([[next(usual) for _ in tags] for tags in data.labels])
-        return figures(self.tagged(examples).tags) | {
+        baseline = metrics([[next(usual) for _ in tags] for tags in data.labels])
+        return metrics(self.tagged(examples).tags) | {
             "examples": data.size,
             "baseline": {"method": "most frequent tag", **baseline},
         }
@@ -196,23 +176,23 @@ class Tag(Task[Tagged[Input], Encoded, Metadata]):
         def words(part: Tagged[Input]) -> list[str]:
             return [normal(word).lower() for word in _flat(cast(list[list[str]], part.inputs))]
 
-        pairs = Counter(zip(words(train), _flat(self._in_own_scheme(train)), strict=True))
+        pairs = Counter(zip(words(train), _flat(self.in_own_scheme(train)), strict=True))
         tags = {word: tag for (word, tag), _ in reversed(pairs.most_common()) if tag}
         return (tags.get(word, self.classes.commonest) for word in words(data))
 
     def predict(self, data: Tagged[Input]) -> Predictions:
         if self.options.spans:
             return self.tabulate(data.table.columns[0].cells)
-        found, theirs = self.tagged(self.encode(data)), self.scheme.of_file(data.labels)
-        answers = [_labels([self.scheme.converted(tags, theirs)]) for tags in found.tags]
+        tagging, theirs = self.tagged(self.encode(data)), self.scheme.of_file(data.labels)
+        answers = [_labels([self.scheme.converted(tags, theirs)]) for tags in tagging.tags]
         if data.as_cell:
-            least = [min(chances, default=1.0) for chances in found.probabilities]
+            least = [min(chances, default=1.0) for chances in tagging.probabilities]
             return beside(
                 data.table, {"prediction": list(map(data.as_cell, answers)), "probability": least}
             )
         back = np.argsort(np.concatenate(data.places))  # from the sequences' order to the file's
         tags = np.array(_flat(answers), object)[back].tolist()
-        chances = np.array(_flat(found.probabilities))[back].tolist()
+        chances = np.array(_flat(tagging.probabilities))[back].tolist()
         table = beside(data.table, {"prediction": tags, "probability": chances})
         return table._replace(text=data.with_tags(tags) if data.with_tags else None)
 
@@ -230,7 +210,7 @@ class Tag(Task[Tagged[Input], Encoded, Metadata]):
         )
 
     def _check_spans(self) -> None:
-        if self.facts.kind != "words":
+        if self.metadata.kind != "words":
             raise RondelError("--spans finds entities in text, and this model tags frames")
         if not self.scheme.marks_spans:
             some = ", ".join(self.classes.names[:3])
@@ -251,7 +231,7 @@ class Tag(Task[Tagged[Input], Encoded, Metadata]):
     def _decoded(
         self, sequences: Iterator[tuple[int, Tensor]]
     ) -> Iterator[tuple[int, Tensor, list[int]]]:
-        """Each sequence's place, its final log probabilities, and its tags."""
+        """Yields each sequence's place, its final log probabilities, and its tags."""
         if self.crf:
             yield from self.crf.decoded(sequences)
             return
@@ -263,7 +243,8 @@ class Tag(Task[Tagged[Input], Encoded, Metadata]):
     def _scored_steps(
         self, labels: Sequence[Tags], predicted: Sequence[Tags]
     ) -> tuple[list[Tags], list[Tags]]:
-        """The labels, and the predictions where there is one; both as training spelt them."""
+        """Returns the labels, and the predictions where there is one; both as training spelt
+        them."""
         if not any(map(any, labels)):
             raise RondelError(
                 "none of the steps to be scored has a label; add labels, or give another --valid"

@@ -1,6 +1,5 @@
 """Tagging numeric frames: a label for each row of a recording."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from rondel.arrays import Flags, Floats, Hashes
+from rondel.arrays import Floats
 from rondel.data.readers.examples import Tagged
 from rondel.data.reading import Known
 from rondel.data.text.spans import Tags, detect
@@ -19,19 +18,16 @@ from rondel.store.scaling import Scaling
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.defaults import refuse_for_numbers, with_defaults
 from rondel.tasks.shared.encoders import encode_frames, jitter
-from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.labels import IGNORED, ClassHead, count_classes
 from rondel.tasks.shared.recordings import (
     FrameNetwork,
     FrameOptions,
     Window,
-    frame_sample_batch,
     ring_epoch,
 )
-from rondel.tasks.shared.sample_batch import SampleBatch
 from rondel.tasks.splitting.frame_hashes import sampled_hashes
 from rondel.tasks.splitting.frame_split import MANY, FrameSplitter, repeated_frames
-from rondel.tasks.splitting.holdout import Holdout
+from rondel.tasks.splitting.holdout import Holdout, SplitRule
 from rondel.tasks.tag.base import Tag, TagMetadata
 from rondel.tracing.structure import Tree
 from rondel.training.job import Epoch, Loss
@@ -44,12 +40,12 @@ class FrameMetadata(TagMetadata):
     scaling: Scaling
 
 
-class Network(FrameNetwork):
+class FrameTagNetwork(FrameNetwork):
     head: ClassHead
 
-    def __init__(self, options: FrameOptions, facts: FrameMetadata) -> None:
-        super().__init__(options, facts.scaling)
-        self.head = ClassHead(self.rnn.output_size, facts.counts, options.class_weights)
+    def __init__(self, options: FrameOptions, metadata: FrameMetadata) -> None:
+        super().__init__(options, metadata.scaling)
+        self.head = ClassHead(self.rnn.output_size, metadata.counts, options.class_weights)
 
     def forward(self, window: Window, state: Tree) -> Loss:
         """Sensors drift, so each window is shifted a little."""
@@ -66,39 +62,31 @@ class Recordings(NamedTuple):
     targets: Ragged
 
 
+def _split(
+    data: Tagged[Floats], options: Options, holdout: Holdout
+) -> tuple[Tagged[Floats], Tagged[Floats]]:
+    if len(data) < MANY and data.size < 2 * len(data):
+        raise RondelError(
+            f"{data.reading.name} is too short: training needs two frames in each recording"
+        )
+    return FrameSplitter(data, np.ones(data.size, bool), holdout).in_time_order()
+
+
 class TagFrames(Tag[Floats, Recordings, FrameMetadata]):
     metadata_type, options_type = FrameMetadata, FrameOptions
+    splitting = SplitRule(_split, lambda data: sampled_hashes(data)[1], repeated_frames)
     options: FrameOptions
-    network: Network
+    network: FrameTagNetwork
 
     def __init__(self, config: ModelConfig[FrameMetadata]) -> None:
         super().__init__(config)
-        self.network = Network(self.options, self.facts)
-        self.stepwise = not self.options.bidirectional
+        self.network = FrameTagNetwork(self.options, self.metadata)
 
     def known(self) -> Known:
-        return super().known()._replace(features=self.facts.scaling.features)
+        return super().known()._replace(features=self.metadata.scaling.features)
 
     def check(self) -> None:
-        self.facts.scaling.check()
-
-    @classmethod
-    def split(
-        cls, data: Tagged[Floats], options: Options, holdout: Holdout
-    ) -> tuple[Tagged[Floats], Tagged[Floats]]:
-        if len(data) < MANY and data.size < 2 * len(data):
-            raise RondelError(
-                f"{data.reading.name} is too short: training needs two frames in each recording"
-            )
-        return FrameSplitter(data, np.ones(data.size, bool), holdout).in_time_order()
-
-    @classmethod
-    def hashes(cls, data: Tagged[Floats]) -> Hashes:
-        return sampled_hashes(data)[1]
-
-    @classmethod
-    def copies(cls, train: Tagged[Floats], valid: Tagged[Floats]) -> Flags:
-        return repeated_frames(train, valid)
+        self.metadata.scaling.check()
 
     @classmethod
     def design(cls, data: Tagged[Floats], options: Options) -> ModelConfig[FrameMetadata]:
@@ -115,25 +103,22 @@ class TagFrames(Tag[Floats, Recordings, FrameMetadata]):
             "weight_decay": 0.1 if large else 1.0,  # a short recording is soon learnt by heart
             "class_weights": counted.skewed,
         }
-        settled = FrameOptions.of(with_defaults(options, **defaults))
-        facts = FrameMetadata(
+        resolved = FrameOptions.of(with_defaults(options, **defaults))
+        metadata = FrameMetadata(
             counted.classes,
             counted.counts,
             "frames",
             scaling,
             scheme=detect(data.labels, bare_types=False),
         )
-        return ModelConfig("tag", settled.within(data.size), facts)
-
-    def grown(self, data: Tagged[Floats]) -> ModelConfig[FrameMetadata]:
-        return dataclasses.replace(super().grown(data), options=self.options.within(data.size))
+        return ModelConfig("tag", resolved.within(data.size), metadata)
 
     def examples(
         self, inputs: Sequence[object], labels: Sequence[Tags], features: list[str] | None
     ) -> Recordings:
-        if any(isinstance(given, str) for given in inputs):
+        if any(isinstance(example, str) for example in inputs):
             raise RondelError("this model tags frames of numbers, not texts")
-        frames = encode_frames(self.facts.scaling, inputs, features)
+        frames = encode_frames(self.metadata.scaling, inputs, features)
         return Recordings(labels, frames, self.targets(labels))
 
     def epoch(self, examples: Recordings, random: np.random.Generator) -> Epoch:
@@ -152,13 +137,5 @@ class TagFrames(Tag[Floats, Recordings, FrameMetadata]):
         return [commonest] * int(examples.frames.lengths.sum())
 
     def reply(self, lines: Iterable[str]) -> Iterator[str]:
-        for logits in self.network.of_lines(lines, self.facts.scaling):
+        for logits in self.network.of_lines(lines, self.metadata.scaling):
             yield self.classes.names[int(logits.argmax())]
-
-    def sample_batch(self, data: Tagged[Floats], steps: int) -> SampleBatch:
-        _, frames, targets = self.encode(data)
-        return frame_sample_batch(frames, targets, IGNORED, self.options.bptt, steps)
-
-    def graph(self) -> Graph:
-        graph = self.network.graph(self.facts.scaling, "probabilities", lambda y: y.softmax(-1))
-        return graph._replace(about={"labels": self.classes.names, **graph.about})

@@ -1,8 +1,7 @@
 """Tagging words: each is read as a whole and letter by letter, and then in its sentence."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,41 +18,31 @@ from rondel.errors import RondelError
 from rondel.options import Options, ResolvedOptions
 from rondel.store.config import ModelConfig
 from rondel.store.token_table import table_in
-from rondel.store.vocabulary import UNKNOWN, Vocabulary, normal
+from rondel.store.vocabulary import Vocabulary, normal
 from rondel.tasks.shared.batches import Ragged, buckets, integers, live_steps
 from rondel.tasks.shared.defaults import with_defaults
 from rondel.tasks.shared.encoders import (
+    FeatureEmbedding,
     FrozenEmbedding,
-    TraitEmbedding,
     add_vector_words,
     vector_options,
     word_file,
 )
-from rondel.tasks.shared.graph import Graph
 from rondel.tasks.shared.labels import IGNORED, ClassHead, count_classes
 from rondel.tasks.shared.layers import TaskNetwork, last_state, locked_dropout, recurrent, run_layer
-from rondel.tasks.shared.sample_batch import LONGEST, Row, SampleBatch, rows_that_fit, share_of
-from rondel.tasks.splitting.holdout import Holdout, hashes_of, text_bytes
+from rondel.tasks.splitting.holdout import Holdout, SplitRule, hashes_of, text_bytes
 from rondel.tasks.tag.base import Tag, TagMetadata
 from rondel.tasks.tag.crf import Crf
 from rondel.tasks.tag.design import has_crf, word_defaults
 from rondel.tasks.tag.neighbours import (
     encode_neighbours,
     fit_neighbours,
-    further_neighbours,
-    neighbour_traits,
+    neighbour_features,
 )
 from rondel.training.job import Epoch, Loss
 
 _WORD, _LETTER = TRAITS_OF["word"], ("char", "coda")
 _LETTERS = 24  # of a longer word, the two ends are read
-_AXES = {
-    "traits": "words _",
-    "letters": "letters words _",
-    "letter_counts": "words",
-    "words": "time batch",
-    "lengths": "batch",
-}
 
 Words = list[str]
 
@@ -63,30 +52,31 @@ class WordOptions(ResolvedOptions):
 
 
 class Batch(NamedTuple):
-    """Each distinct word of the batch is encoded once. Other neighbours make it another."""
+    """Some sentences. Each distinct word of the batch is encoded once. Other neighbours make it
+    another."""
 
-    traits: Tensor  # [distinct, traits], and then any pretrained pieces
-    letters: Tensor  # [longest, distinct, traits]
+    traits: Tensor  # as the graph names it: [distinct, features], then any pretrained pieces
+    letters: Tensor  # [longest, distinct, features]
     letter_counts: Tensor
     words: Tensor  # [T, N], among the distinct ones
     lengths: Tensor
 
 
-class Network(TaskNetwork):
+class WordNetwork(TaskNetwork):
     usual: Tensor
 
     def __init__(
-        self, options: WordOptions, facts: TagMetadata, known: Mapping[str, Vocabulary]
+        self, options: WordOptions, metadata: TagMetadata, known: Mapping[str, Vocabulary]
     ) -> None:
         super().__init__()
         self.dropout, self.bptt = options.dropout, options.bptt
-        traits = _only(known, [*_WORD, *neighbour_traits(known)])
+        features = _only(known, [*_WORD, *neighbour_features(known)])
         table = table_in(known)
         damped = bool(table) and not are_characters(known["word"])
-        self.embedding = TraitEmbedding(traits, options.embedding, options.dropout / 3, damped)
+        self.embedding = FeatureEmbedding(features, options.embedding, options.dropout / 3, damped)
         self.pretrained = FrozenEmbedding(table, length=8) if table else None
         width, units = min(options.embedding, 48), min(options.hidden, 64)
-        self.letters = TraitEmbedding(_only(known, _LETTER), width, 0.02)
+        self.letters = FeatureEmbedding(_only(known, _LETTER), width, 0.02)
         plain = ResolvedOptions(
             cell=options.cell,
             cell_class=options.cell_class,
@@ -95,15 +85,19 @@ class Network(TaskNetwork):
             bidirectional=True,
         )
         self.speller = recurrent(plain, width)
-        given = self.pretrained.size if self.pretrained else 0
-        self.rnn = recurrent(options, options.embedding + given + self.speller.output_size)
-        self.head = ClassHead(self.rnn.output_size, facts.counts, options.class_weights)
-        self.crf = Crf(facts, facts.spelling, bool(options.class_weights)) if facts.crf else None
+        pretrained_size = self.pretrained.size if self.pretrained else 0
+        self.rnn = recurrent(
+            options, options.embedding + pretrained_size + self.speller.output_size
+        )
+        self.head = ClassHead(self.rnn.output_size, metadata.counts, options.class_weights)
+        self.crf = (
+            Crf(metadata, metadata.scheme, bool(options.class_weights)) if metadata.crf else None
+        )
         # The baseline: each word's most frequent tag.
         self.register_buffer("usual", torch.zeros(len(known["word"]), dtype=torch.int64))
 
     def outputs(self, batch: Batch) -> Tensor:
-        """The logits of each word's tag, for a graph."""
+        """Returns the logits of each word's tag, for a graph."""
         scores = self.scores(batch)
         return self.crf.logits(scores, batch.lengths) if self.crf else scores
 
@@ -111,11 +105,11 @@ class Network(TaskNetwork):
         letters = locked_dropout(3 * self.letters(batch.letters), self.dropout / 2, self.training)
         y, _ = run_layer(self.speller, letters, lengths=batch.letter_counts)
         spelt = last_state(self.speller, y, batch.letter_counts)
-        traits = batch.traits
+        features = batch.traits
         if self.pretrained:
-            spelt = torch.cat([spelt, self.pretrained(traits[:, -PIECES:])], -1)
-            traits = traits[:, :-PIECES]
-        x = torch.cat([self.embedding(traits[batch.words]), F.embedding(batch.words, spelt)], -1)
+            spelt = torch.cat([spelt, self.pretrained(features[:, -PIECES:])], -1)
+            features = features[:, :-PIECES]
+        x = torch.cat([self.embedding(features[batch.words]), F.embedding(batch.words, spelt)], -1)
         x = locked_dropout(x, self.dropout, self.training)
         y, _ = run_layer(self.rnn, x, lengths=batch.lengths, bptt=self.bptt)
         return self.head(locked_dropout(y, self.dropout, self.training))
@@ -133,63 +127,64 @@ class Network(TaskNetwork):
 class Sentences(NamedTuple):
     labels: Sequence[Tags]
     words: Ragged  # among the distinct ones
-    traits: Tensor
+    features: Tensor
     letters: Ragged
-    neighbours: Ragged  # further traits, for each step
+    neighbours: Ragged  # further features, for each step
     targets: Ragged
 
     def batch(self, rows: Integers) -> Batch:
         words, lengths = self.words.pad(rows)
         steps = torch.cat([words[..., None], self.neighbours.pad(rows)[0]], -1).flatten(0, 1)
         distinct, places = np.unique(steps.numpy(), axis=0, return_inverse=True)
-        traits = torch.cat([self.traits[distinct[:, 0]], integers(distinct[:, 1:])], 1)
+        features = torch.cat([self.features[distinct[:, 0]], integers(distinct[:, 1:])], 1)
         letters = self.letters.pad(distinct[:, 0])
-        return Batch(traits, *letters, integers(places).view_as(words), lengths)
+        return Batch(features, *letters, integers(places).view_as(words), lengths)
 
     def labelled(self, rows: Integers) -> tuple[Batch, Tensor]:
         targets, lengths = self.targets.pad(rows)
         return self.batch(rows), targets.where(live_steps(lengths, len(targets)), IGNORED)
 
     def word_numbers(self) -> Integers:
-        """Of all steps, in the vocabulary of words."""
-        return self.traits[:, 0].numpy()[self.words.values[:-1].astype(np.int64)]
+        """Returns each step's number in the vocabulary of words."""
+        return self.features[:, 0].numpy()[self.words.values[:-1].astype(np.int64)]
+
+
+def _hashes(data: Tagged[Words]) -> Hashes:
+    return hashes_of(text_bytes("".join(words)) for words in data.inputs)
+
+
+def _split(
+    data: Tagged[Words], options: Options, holdout: Holdout
+) -> tuple[Tagged[Words], Tagged[Words]]:
+    train, held = holdout.split(_hashes(data), data.reading)
+    if not held:
+        raise RondelError(
+            f"{data.reading.name} has one sentence, and training needs two; part them with "
+            "empty lines, or name their column with --group"
+        )
+    return data.take(train), data.take(held)
 
 
 class TagWords(Tag[Words, Sentences, TagMetadata]):
     metadata_type, options_type = TagMetadata, WordOptions
+    splitting = SplitRule(_split, _hashes)
     options: WordOptions
-    network: Network
+    network: WordNetwork
 
     def __init__(self, config: ModelConfig[TagMetadata]) -> None:
         super().__init__(config)
-        self.network = Network(self.options, self.facts, config.vocabularies)
-
-    @classmethod
-    def split(
-        cls, data: Tagged[Words], options: Options, holdout: Holdout
-    ) -> tuple[Tagged[Words], Tagged[Words]]:
-        train, held = holdout.split(cls.hashes(data), data.reading)
-        if not held:
-            raise RondelError(
-                f"{data.reading.name} has one sentence, and training needs two; part them with "
-                "empty lines, or name their column with --group"
-            )
-        return data.take(train), data.take(held)
-
-    @classmethod
-    def hashes(cls, data: Tagged[Words]) -> Hashes:
-        return hashes_of(text_bytes("".join(words)) for words in data.inputs)
+        self.network = WordNetwork(self.options, self.metadata, config.vocabularies)
 
     @classmethod
     def design(cls, data: Tagged[Words], options: Options) -> ModelConfig[TagMetadata]:
         counted, scheme = count_classes(data), detect(data.labels, bare_types=True)
         sentences = [list(map(normal, words)) for words in data.inputs]
-        vocabularies = _fit_words(sentences)
+        vocabularies = fit_words(sentences)
         vocabularies |= fit_neighbours(sentences, vocabularies["word"], scheme)
         add_vector_words(options, vocabularies)
         defaults = word_defaults(data, counted, scheme)
-        settled = with_defaults(options, **defaults | vector_options(options, True))
-        facts = TagMetadata(
+        resolved = with_defaults(options, **defaults | vector_options(options, True))
+        metadata = TagMetadata(
             counted.classes,
             counted.counts,
             "words",
@@ -197,40 +192,15 @@ class TagWords(Tag[Words, Sentences, TagMetadata]):
             tag_field=data.tag_field,
             crf=has_crf(counted, scheme),
         )
-        return ModelConfig("tag", settled, facts, vocabularies)
+        return ModelConfig("tag", resolved, metadata, vocabularies)
 
-    def initialise(self, data: Tagged[Words]) -> None:
+    def initialise(self, train: Tagged[Words], valid: Tagged[Words]) -> None:
         words = self.config.vocabularies["word"]
         if path := word_file(self.options):
             self.network.embedding.take_vectors(path, words)
-        self._count_usual_tags(data)
+        self.count_usual_tags(train)
 
-    def as_parent(self, options: Options) -> Self:
-        """Leaves out the words that occurred once, which formats 1 and 2 stored."""
-        known, weights = self.config.vocabularies, self.network.state_dict()
-        if RARE_WORDS in known:
-            return super().as_parent(options)
-        tokens, counts = np.array(known["word"].tokens, object), np.array(known["word"].counts)
-        once = (counts == 1) & np.array([len(token) > 1 for token in tokens])
-        counts[UNKNOWN] += once.sum()
-        words = Vocabulary("word", tokens[~once].tolist(), counts[~once].tolist())
-        rare = fit_rare_words(tokens[once, None].tolist(), words)
-        for name in ("embedding.table.weight", "usual"):  # whose first rows are the words'
-            weights[name] = weights[name][np.delete(np.arange(len(weights[name])), once.nonzero())]
-        vocabularies = {**known, "word": words, RARE_WORDS: rare}
-        base = type(self)(dataclasses.replace(self.config, vocabularies=vocabularies))
-        base.network.load_state_dict(weights)
-        return base.as_parent(options)
-
-    def vocabularies_of(self, data: Tagged[Words]) -> dict[str, Vocabulary]:
-        sentences = [list(map(normal, words)) for words in data.inputs]
-        return _fit_words(sentences) | further_neighbours(sentences, self.config.vocabularies)
-
-    def inherit(self, parent: Self, train: Tagged[Words], valid: Tagged[Words]) -> None:
-        self._count_usual_tags(train)  # of which those of the new words stay
-        super().inherit(parent, train, valid)
-
-    def _count_usual_tags(self, data: Tagged[Words]) -> None:
+    def count_usual_tags(self, data: Tagged[Words]) -> None:
         words = self.config.vocabularies["word"]
         examples = self.encode(data)
         tags = examples.targets.values[:-1]
@@ -248,23 +218,29 @@ class TagWords(Tag[Words, Sentences, TagMetadata]):
         distinct = {"": 0}
         sentences = list(map(_words, inputs))
         words = Ragged.of(
-            [[distinct.setdefault(word, len(distinct)) for word in own] for own in sentences]
+            [
+                [distinct.setdefault(word, len(distinct)) for word in sentence]
+                for sentence in sentences
+            ]
         )
         forms, known = list(map(normal, distinct)), self.config.vocabularies
         spelt = list(map(_letters, forms))
         letters = Ragged(encode_traits(spelt, _only(known, _LETTER)), list(map(len, spelt)))
-        traits = integers(encode_traits([forms], _only(known, _WORD)))
+        word_features = integers(encode_traits([forms], _only(known, _WORD)))
         around = encode_neighbours(sentences, known)
         if table := table_in(known):
             between = "" if are_characters(known["word"]) else " "
-            texts = [Located.joining([normal(t) or " " for t in own], between) for own in sentences]
+            texts = [
+                Located.joining([normal(t) or " " for t in sentence], between)
+                for sentence in sentences
+            ]
             around = np.hstack([around, encode_pieces(table, texts)])
         neighbours = Ragged(around, words.lengths)
-        return Sentences(labels, words, traits, letters, neighbours, self.targets(labels))
+        return Sentences(labels, words, word_features, letters, neighbours, self.targets(labels))
 
     def epoch(self, examples: Sentences, random: np.random.Generator) -> Epoch:
-        found = buckets(examples.words.lengths, self.options.batch_size, random)
-        return Epoch.of(examples.labelled, found)
+        batches = buckets(examples.words.lengths, self.options.batch_size, random)
+        return Epoch.of(examples.labelled, batches)
 
     def default_epochs(self, examples: Sentences) -> float:
         return 30
@@ -272,7 +248,9 @@ class TagWords(Tag[Words, Sentences, TagMetadata]):
     def log_probabilities(self, examples: Sentences) -> Iterator[tuple[int, Tensor]]:
         lengths = examples.words.lengths
         for rows in buckets(lengths, 256):
-            logs = self.network.scores(self.placed(examples.batch(rows))).log_softmax(-1).cpu()
+            logs = (
+                self.network.scores(self.network.placed(examples.batch(rows))).log_softmax(-1).cpu()
+            )
             yield from ((row, logs[: lengths[row], i]) for i, row in enumerate(rows.tolist()))
 
     def usual_tags(self, examples: Sentences) -> list[int]:
@@ -281,42 +259,19 @@ class TagWords(Tag[Words, Sentences, TagMetadata]):
     def reply(self, lines: Iterable[str]) -> Iterator[str]:
         return (" ".join(self.answer([line])[0]) for line in lines)
 
-    def sample_batch(self, data: Tagged[Words], steps: int) -> SampleBatch:
-        part = data.take(rows_that_fit(np.array(list(map(len, data.inputs))), steps).tolist())
-        part = dataclasses.replace(
-            part,
-            inputs=[words[:LONGEST] for words in part.inputs],
-            labels=[tags[:LONGEST] for tags in part.labels],
-        )
-        rows = [Row("", [" " + word for word in words]) for words in part.inputs]
-        batch = self.encode(part).labelled(np.arange(len(rows)))
-        return SampleBatch(batch, rows, share_of(len(rows), len(data), "sentence"))
 
-    def graph(self) -> Graph:
-        example = self.graph_inputs(["a b c d abcdefgh", "e f", "g"])
-        return Graph(
-            lambda *inputs: [self.network.outputs(Batch(*inputs)).softmax(-1)],
-            {name: (example[name].contiguous(), axes) for name, axes in _AXES.items()},
-            ["probabilities"],
-            {"labels": self.classes.names},
-        )
-
-    def graph_inputs(self, texts: Sequence[object]) -> dict[str, Tensor]:
-        return self.examples(texts, [], None).batch(np.arange(len(texts)))._asdict()
-
-
-def _fit_words(sentences: list[Words]) -> dict[str, Vocabulary]:
+def fit_words(sentences: list[Words]) -> dict[str, Vocabulary]:
     spelt = [_letters(word) for words in sentences for word in words]
     known = fit_traits(sentences, _WORD, least=1) | fit_traits(spelt, _LETTER, least=2)
     return known | {RARE_WORDS: fit_rare_words(sentences, known["word"])}
 
 
-def _only(known: Mapping[str, Vocabulary], traits: Sequence[str]) -> dict[str, Vocabulary]:
-    return {trait: known[trait] for trait in traits}
+def _only(known: Mapping[str, Vocabulary], features: Sequence[str]) -> dict[str, Vocabulary]:
+    return {feature: known[feature] for feature in features}
 
 
-def _words(given: object) -> Words:
-    words = given.split() if isinstance(given, str) else given
+def _words(sentence: object) -> Words:
+    words = sentence.split() if isinstance(sentence, str) else sentence
     if not isinstance(words, Iterable) or not all(isinstance(word, str) for word in words):
         raise RondelError("this model tags words: expected texts, or lists of words")
     return list(words)

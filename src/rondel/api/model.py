@@ -1,16 +1,14 @@
-"""`train`, `load`, and the `Model` that they return."""
+"""A trained model, and opening one from its folder."""
 
 import contextlib
-import dataclasses
+import copy
 import itertools
 import os
-import tempfile
 import threading
 import warnings
-import weakref
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
 from torch import nn
@@ -21,37 +19,40 @@ from rondel.data.reading import counted
 from rondel.data.tables.pieces import in_pieces
 from rondel.data.tables.source import Source, files_of
 from rondel.errors import RondelError, RondelWarning
-from rondel.keywords import Keywords
 from rondel.nn.freezing import packed_once
-from rondel.options import SPECS, Options, flag, listing_options
-from rondel.run import Run, choose_device
+from rondel.options import SPECS, Options, flag
 from rondel.runtime.sampler import Sampler, generate
 from rondel.store.claim import check_room_for_encoder, claimed
 from rondel.store.files import Arrays
-from rondel.store.folder import CONFIG, ENCODER, FILES, Folder, History
+from rondel.store.folder import CONFIG, Folder, History
 from rondel.store.writing import check_output
 from rondel.tasks import AnyTask, stored_task
 from rondel.tasks.base import Metrics
-from rondel.tasks.base_model import BaseModel
 from rondel.tasks.shared.custom_cell import StoredForm
-from rondel.training import distributed
-from rondel.training.loop import Callback
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
     from rondel.data.output.tables import Predictions
+    from rondel.data.readers.series import SeriesSet
     from rondel.diagnostics import Probe
     from rondel.diagnostics.report import Report
+    from rondel.tasks.forecast.task import Forecast
 
 _CHANGEABLE = ("File", "Columns", "Search", "Forecast", "Answer")
+
+
+class _Tabulating(Protocol):
+    """A task that takes the options of the group Answer, which ask for more than a bare answer."""
+
+    def tabulate(self, inputs: Sequence[object], first_row: int = 1) -> "Predictions": ...
 
 
 class Model:
     """A trained model, as `rondel.train` and `rondel.load` return it.
 
     Attributes:
-        history: The figures of each validation during training.
+        history: The metrics of each validation during training.
     """
 
     def __init__(self, task: AnyTask, history: History, folder: Folder | None) -> None:
@@ -74,13 +75,6 @@ class Model:
                 if name.startswith("valid_") and name != "valid_error"
             ]
         return f"<rondel.Model {self.task}: {', '.join(parts)}>"
-
-    def __reduce__(self) -> tuple[object, ...]:
-        """A pickle or a copy holds the files of a model folder, so it opens in later releases."""
-        with tempfile.TemporaryDirectory() as path:
-            self._write(folder := Folder(path))
-            files = {name: folder.file(name).read_bytes() for name in FILES if folder.has(name)}
-        return _from_files, (files, next(self.network.parameters()).device.type == "cpu")
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Writes a model folder, for `rondel.load` and the commands. It cannot be resumed."""
@@ -114,8 +108,9 @@ class Model:
     def evaluate(
         self, data: Source, *, baseline_data: Source | None = None, **options: object
     ) -> dict[str, Any]:
-        """The figures of `rondel eval --json`. `options` say how to read the file or to search.
+        """Returns the metrics of `rondel eval --json`.
 
+        `options` say how to read the file or to search.
         `baseline_data` is the training data, in any form that `data` may have. For `classify` or
         `regress` on numbers it adds the baseline `nearest_neighbour`, and it tells a word tagger's
         baseline the words that the model does not store.
@@ -136,7 +131,7 @@ class Model:
     def backtest(
         self, data: Source, *, plot: str | Path | None = None, **options: object
     ) -> "DataFrame":
-        """Every forecast that `evaluate` scores, as the table of `rondel eval --out`."""
+        """Returns every forecast that `evaluate` scores, as the table of `rondel eval --out`."""
         return self._backtest(data, options, plot)[1].frame
 
     def predict(
@@ -147,7 +142,7 @@ class Model:
         future: Source | None = None,
         **options: object,
     ) -> Any:
-        """For a Path or a DataFrame, the table of `rondel predict` as a DataFrame.
+        """For a Path or a DataFrame, returns the table of `rondel predict` as a DataFrame.
 
         A str is one text, never a path, and an array [steps, channels] one sequence: each gives
         its answer. A list or an array of examples gives a list of answers, and with
@@ -160,10 +155,10 @@ class Model:
 
             return self._typed(joined(self._predictions(data, options, plot, future)))
         with self._using(options) as task:
-            single = isinstance(data, str) or task.is_one_sequence(getattr(data, "shape", ()))
+            single = isinstance(data, str) or _is_one_example(task, getattr(data, "shape", ()))
             inputs = [data] if single else _examples(task, data)
             if task.options.wants_table:
-                return self._typed(task.tabulate(inputs).frame)
+                return self._typed(cast(_Tabulating, task).tabulate(inputs).frame)
             answers, label_type = task.answer(inputs), task.config.label_type
             answers = list(map(label_type.restored, answers)) if label_type else answers
             return answers[0] if single else answers
@@ -190,7 +185,7 @@ class Model:
         top_p: float | None = None,
         seed: int | None = None,
     ) -> str:
-        """The prompt, and the `length` tokens that a language model writes after it."""
+        """Returns the prompt, and the `length` tokens that a language model writes after it."""
         weights, sampler = StoredForm(self.network)(), Sampler(temperature, top_k, top_p, seed)
         return "".join(generate(self._task.config.stored(), weights, prompt, length, sampler))
 
@@ -202,7 +197,7 @@ class Model:
         pattern: str | None = None,
         **options: object,
     ) -> "Report":
-        """The report of `rondel inspect`, written to `out` if given. A notebook displays it.
+        """Returns the report of `rondel inspect`, which a notebook displays. `out` saves it.
 
         `pattern` is a regular expression: the report names the units that track its matches.
         """
@@ -217,21 +212,28 @@ class Model:
         return report
 
     def probe(self, data: Source, **options: object) -> "Probe":
-        """The diagnostics of `network.rnn`, with the task's own loss on a sample of the data."""
-        from rondel.diagnostics.sample_batches import probe_of, steps_to_inspect
+        """Returns the diagnostics of `network.rnn`, with the task's own loss on a sample of the
+        data."""
+        from rondel.diagnostics.task_probe import probe_of, steps_to_inspect
+        from rondel.diagnostics.task_samples import sample_batch
 
         with self._using(options) as task:
             return probe_of(
-                task, task.sample_batch(_read(task, data), steps_to_inspect(task, wide=False))
+                task, sample_batch(task, _read(task, data), steps_to_inspect(task, wide=False))
             )
 
     def onnx_inputs(self, texts: "Iterable[object] | Path | DataFrame") -> Arrays:
-        """The arrays that stand for these texts in the graph that `rondel.to_onnx` writes. A
-        forecast takes a Path or a DataFrame, and has a row for each series and target."""
+        """Returns the arrays that stand for these texts in the graph that `rondel.to_onnx` writes.
+        A forecast takes a Path or a DataFrame, and has a row for each series and target."""
+        from rondel.tasks.forecast.graph import forecast_inputs
+        from rondel.tasks.graphs import text_inputs
+
         if isinstance(texts, Path) or hasattr(texts, "columns"):
-            tensors = self._task.graph_inputs_of(_read(self._task, texts, labelled=False))
+            data = _read(self._task, texts, labelled=False)
+            refusal = "only a forecast's inputs are made from a table; give a list of texts"
+            tensors = forecast_inputs(_forecast(self._task, refusal), cast("SeriesSet", data))
         else:
-            tensors = self._task.graph_inputs(list(texts))
+            tensors = text_inputs(self._task, list(texts))
         return {name: tensor.contiguous().numpy() for name, tensor in tensors.items()}
 
     def _predictions(
@@ -259,13 +261,17 @@ class Model:
         if plot:
             self._check_output(plot, source, options)
         with self._using(options) as task:
-            figures, rows = task.backtest(_read(task, source))
-        return figures, _drawn(rows, plot)
+            refusal = (
+                f"only a forecast has a backtest, and this is a {self.task} model; use predict"
+            )
+            data = cast("SeriesSet", _read(task, source))
+            metrics, rows = _forecast(task, refusal).backtest(data)
+        return metrics, _drawn(rows, plot)
 
     def _replies(
         self, lines: Iterable[str], options: Mapping[str, object]
     ) -> Generator[tuple[str, str], None, None]:
-        """Each line, with its reply."""
+        """Yields each line, with its reply."""
         asked, kept = itertools.tee(lines)
         with self._using(options) as task:
             yield from zip(kept, task.reply(asked), strict=True)
@@ -273,10 +279,12 @@ class Model:
     def _tables(
         self, lines: Iterable[str], options: Mapping[str, object]
     ) -> Generator["Predictions", None, None]:
-        """The heading at once, and then the rows of each line."""
+        """Yields the heading at once, and then the rows of each line."""
         with self._using(options) as task:
-            yield task.tabulate([])
-            yield from (task.tabulate([line], row) for row, line in enumerate(lines, 1))
+            yield cast(_Tabulating, task).tabulate([])
+            yield from (
+                cast(_Tabulating, task).tabulate([line], row) for row, line in enumerate(lines, 1)
+            )
 
     def _check_output(
         self,
@@ -286,20 +294,24 @@ class Model:
         future: Source | None = None,
     ) -> None:
         with self._using(options) as task:
-            inputs = (files_of(own, task.options) for own in (source, future) if own is not None)
+            inputs = (
+                files_of(table, task.options) for table in (source, future) if table is not None
+            )
             check_output(path, itertools.chain(self._files, *inputs))
 
     @contextlib.contextmanager
-    def _using(self, given: Mapping[str, object]) -> Iterator[AnyTask]:
-        """The task, with these options in place of those that it remembers."""
-        changes = Options.checked(self.task, given).given()
+    def _using(self, requested: Mapping[str, object]) -> Iterator[AnyTask]:
+        """Yields the task, with these options in place of those that it remembers."""
+        changes = Options.checked(self.task, requested).given()
         if fixed := [name for name in changes if SPECS[name].group not in _CHANGEABLE]:
             raise RondelError(f"{flag(fixed[0])} belongs to training, and cannot change now")
         with self._turn, torch.no_grad(), packed_once(self.network):
             training = [module for module in self.network.modules() if module.training]
             self.network.eval()
             try:
-                yield self._task.using(changes)
+                task = copy.copy(self._task)
+                task.options = task.options.but(**changes)
+                yield task
             finally:
                 for module in training:
                     module.training = True
@@ -310,10 +322,25 @@ def _read(
 ) -> Data:
     data: Data = task.read(source, labelled)
     if future is not None:
-        data = task.with_future(data, future)
+        refusal = f"--future is for a forecast, and this is a {task.config.task} model"
+        data = _forecast(task, refusal).with_future(cast("SeriesSet", data), future)
     for note in data.reading.notes:
         warnings.warn(f"{data.reading.name}: {note}", RondelWarning, stacklevel=3)
     return data
+
+
+def _forecast(task: AnyTask, refusal: str) -> "Forecast":
+    if task.config.task != "forecast":
+        raise RondelError(refusal)
+    return cast("Forecast", task)
+
+
+def _is_one_example(task: AnyTask, shape: Sequence[int]) -> bool:
+    """Tells whether an array of this shape is a single example, and no list of them."""
+    channels = len(task.known().features)
+    if getattr(task.metadata, "kind", "").startswith("row"):
+        return tuple(shape) == (channels,) != (1,)
+    return tuple(shape[1:]) == (channels,) or (len(shape), channels) == (1, 1)
 
 
 def _examples(task: AnyTask, data: Iterable[object]) -> list[object]:
@@ -322,78 +349,20 @@ def _examples(task: AnyTask, data: Iterable[object]) -> list[object]:
 
     if task.config.task not in ("classify", "regress"):
         return list(data)
-    found = to_predict(data, task.options)
+    examples = to_predict(data, task.options)
     return (
-        found
-        if isinstance(found, list)
-        else cast(Examples[object, object], _read(task, found, False)).inputs
+        examples
+        if isinstance(examples, list)
+        else cast(Examples[object, object], _read(task, examples, False)).inputs
     )
 
 
-def _drawn(found: "Predictions", plot: str | Path | None) -> "Predictions":
+def _drawn(predictions: "Predictions", plot: str | Path | None) -> "Predictions":
     if plot:
         from rondel.data.output.plots import draw_panels
 
-        draw_panels(found.panels, Path(plot))
-    return found
-
-
-@listing_options
-def train(
-    task: str,
-    data: Source,
-    *,
-    out: str | Path | None = None,
-    valid: Source | None = None,
-    resume: bool = False,
-    overwrite: bool = False,
-    device: str | torch.device | None = None,
-    quiet: bool = False,
-    start_from: "str | Path | Model | None" = None,
-    callback: Callback | None = None,
-    **options: Unpack[Keywords],
-) -> Model:
-    """Trains a model, as `rondel train` does. `options` are its flags: `batch_size=16`.
-
-    `data` is a path, a DataFrame, a Series, a pair `(X, y)`, or `(X, y, weights)`. Without `out`
-    nothing is written. `quiet` silences the progress on stderr. `callback` gets each line of the
-    history, and a true result ends the run as its budget would. `start_from` is a model or its
-    folder, as for `--from`.
-    """
-    checked, folder = Options.checked(task, options), None if out is None else Folder(out)
-    if callback is not None and not callable(callback):
-        raise RondelError(f"callback: expected a function, got {callback!r}")
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        distributed.joined(choose_device(device)) as place,
-    ):
-        run = Run(task, checked, folder, quiet)
-        run.callback, run.parent = callback, _as_parent(start_from)
-        model = Model(*run.train(data, valid, place, resume, overwrite), folder)
-    if (config := model._task.config).parent and config.encoder:
-        model._task.config = dataclasses.replace(config, encoder=_own_copy(config.encoder, model))
-    return model
-
-
-def _as_parent(start_from: object) -> BaseModel | None:
-    if isinstance(start_from, Model):
-        return BaseModel(start_from._folder, start_from._files, start_from._task)
-    if isinstance(start_from, str | Path):
-        return BaseModel(folder := Folder(start_from), folder.files())
-    if start_from is not None:
-        raise RondelError(f"start_from: expected a Model or its folder, got {start_from!r:.60}")
-    return None
-
-
-def _own_copy(encoder: Path, model: Model) -> Path:
-    """Of a parent's image encoder, so that the model can be saved when the parent is gone."""
-    if model._folder:
-        return model._folder.path / ENCODER
-    scratch = tempfile.TemporaryDirectory()
-    weakref.finalize(model, scratch.cleanup)
-    Folder(scratch.name).copy_encoder(encoder)
-    return Path(scratch.name, ENCODER)
+        draw_panels(predictions.panels, Path(plot))
+    return predictions
 
 
 def load(folder: str | Path, *, device: str | torch.device | None = None) -> Model:
@@ -404,16 +373,10 @@ def load(folder: str | Path, *, device: str | torch.device | None = None) -> Mod
     return Model(task, files.read_history(), files)
 
 
-def _from_files(files: Mapping[str, bytes], on_cpu: bool) -> Model:
-    """Pickles name this function, so it stays."""
-    scratch = tempfile.TemporaryDirectory()
-    for name in filter(files.__contains__, FILES):
-        Path(scratch.name, name).parent.mkdir(exist_ok=True)
-        Path(scratch.name, name).write_bytes(files[name])
-    model = load(scratch.name, device="cpu" if on_cpu else None)
-    model._folder = None
-    if model._task.config.encoder:  # which is read when images come
-        weakref.finalize(model, scratch.cleanup)
-    else:
-        scratch.cleanup()
-    return model
+def choose_device(name: str | torch.device | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError):
+        raise RondelError(f"--device: this machine has no {name!r}; try cpu") from None
+    return device

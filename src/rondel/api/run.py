@@ -8,11 +8,13 @@ import math
 import shlex
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
 
 from rondel.data.readers import Data, describe, read
+from rondel.data.readers.series import SeriesSet
 from rondel.data.tables.source import Source
 from rondel.errors import RondelError
 from rondel.options import Options, cell_file, flag
@@ -25,10 +27,12 @@ from rondel.store.paths import existing
 from rondel.store.token_table import PRETRAINED
 from rondel.store.writing import same_file
 from rondel.task_list import TASKS
-from rondel.tasks import AnyTask, task_class
-from rondel.tasks.base_model import BaseModel, keeping_old_classes, news
+from rondel.tasks import AnyTask, task_class, typed_config
+from rondel.tasks.fine_tuning.base_model import BaseModel, keeping_old_classes, news
+from rondel.tasks.fine_tuning.tuners import AnyTuner, tuner_for
 from rondel.tasks.pretrained import find_table
 from rondel.tasks.shared.custom_cell import StoredForm, find_cell, fingerprint
+from rondel.tasks.shared.meta_device import on_meta_device
 from rondel.tasks.splitting.holdout import Holdout, note_copies, note_learnt
 from rondel.training import distributed
 from rondel.training.checkpoint import (
@@ -37,22 +41,13 @@ from rondel.training.checkpoint import (
     stored_group,
     weights_of,
 )
-from rondel.training.job import Job
-from rondel.training.loop import Callback, Loop
+from rondel.training.job import Callback, Job
+from rondel.training.loop import Loop
 from rondel.training.progress import Display, clock
 
 _BUDGET = ("minutes", "epochs")
 _REFIT_STEPS = 300
 _MOST_WEIGHTS = 10**9  # training holds five floats for each
-
-
-def choose_device(name: str | torch.device | None) -> torch.device:
-    try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError):
-        raise RondelError(f"--device: this machine has no {name!r}; try cpu") from None
-    return device
 
 
 class Run:
@@ -62,7 +57,7 @@ class Run:
         # Called before the first step and at each validation, with the share of the budget spent.
         self.watch: Callable[[AnyTask, float], None] = lambda task, progress: None
         self.callback: Callback | None = None
-        self.parent: BaseModel | None = None
+        self.base_model: BaseModel | None = None
 
     def train(
         self,
@@ -80,12 +75,16 @@ class Run:
             )
             if len(set(distributed.gathered(bool(stored)))) > 1:
                 raise RondelError("cannot resume: --out must be a folder that all machines share")
-            if stored and self.parent and not (stored.parent and self.parent.is_at(stored.parent)):
+            if (
+                stored
+                and self.base_model
+                and not (stored.base_model and self.base_model.is_at(stored.base_model))
+            ):
                 raise RondelError("cannot resume with this --from: the run did not start from it")
             if stored and home:
                 task, train, held_out = self._prepare_resumed(source, valid, stored, home)
-            elif self.parent:
-                task, train, held_out = self._prepare_child(source, valid, self.parent)
+            elif self.base_model:
+                task, train, held_out = self._prepare_fine_tuning(source, valid, self.base_model)
             else:
                 task, train, held_out = self._prepare(source, valid)
             if self._folder and task.config.encoder:
@@ -99,7 +98,7 @@ class Run:
             store, fingerprints = None, _fingerprints(task, train, held_out)
             if home:
                 store = CheckpointStore(home, task.config.stored(), fingerprints, stored_form)
-                store.inherited = task.inherited_state() if task.config.parent else {}
+                store.inherited = tuner_for(task).state() if task.config.base_model else {}
                 if stored:
                     _check_unchanged(store)
             with keeping_old_classes(task, train):
@@ -109,7 +108,7 @@ class Run:
     def _claimed(
         self, resume: bool, overwrite: bool, sources: list[Source | None]
     ) -> Iterator[Folder | None]:
-        """The folder to train in, which the first process holds for all."""
+        """Yields the folder to train in, which the first process holds for all."""
         out = self._folder
         if resume and (overwrite or out is None):
             raise RondelError("--resume needs --out, and cannot go with --overwrite")
@@ -119,7 +118,7 @@ class Run:
         for path in (Path(s).expanduser() for s in sources if isinstance(s, str | Path)):
             if any(same_file(path, file) for file in out.files() if file.exists()):
                 raise RondelError(f"{path} is an input, and would be lost; choose another --out")
-        check_apart(out, self.parent.files if self.parent else [])
+        check_apart(out, self.base_model.files if self.base_model else [])
         claim = (
             contextlib.nullcontext(out) if distributed.rank() else claimed(out, resume, overwrite)
         )
@@ -135,8 +134,8 @@ class Run:
         resume: bool,
     ) -> History:
         job = task.job(train, held_out)
-        if task.config.parent:
-            job = dataclasses.replace(job, epochs=job.epochs * task.further_budget, trained=True)
+        if task.config.base_model:
+            job = dataclasses.replace(job, epochs=job.epochs * tuner_for(task).budget, trained=True)
         loop = Loop(job, task.options, store, self._display)
         loop.on_validation = lambda progress: self.watch(task, progress)
         loop.callback, checkpoint = self.callback, loop.checkpoint
@@ -161,67 +160,67 @@ class Run:
         return checkpoint.position.history
 
     def _prepare(self, source: Source, valid: Source | None) -> tuple[AnyTask, Data, Data]:
-        """A task with a new network, and its data to train and to validate on."""
+        """Returns a task with a new network, and its data to train and to validate on."""
         options = _with_cell(self._options)
         data = read(self._task, source, options)
         options = options.but(**data.reading.choices)
         kind, holdout = task_class(self._task, data.kind), Holdout(options.seed or 0)
-        train, held_out = kind.split(data, options, holdout) if valid is None else (data, data)
+        split = kind.splitting.split
+        train, held_out = split(data, options, holdout) if valid is None else (data, data)
         draft = _draft(kind, _with_table(kind.design(train, options)))
         held_out = self._described(draft, data, held_out, valid, holdout)
-        config = dataclasses.replace(
-            draft.completed_config(train, held_out),
-            asked=self._options.given(),
-            label_type=data.reading.label_type,
-        )
+        asked, label_type = self._options.given(), data.reading.label_type
+        config = dataclasses.replace(draft.config, asked=asked, label_type=label_type)
         task = _new_task(kind, config, train, held_out, holdout)
-        task.initialise(train)
+        task.initialise(train, held_out)
         return task, train, held_out
 
-    def _prepare_child(
+    def _prepare_fine_tuning(
         self, source: Source, valid: Source | None, start: BaseModel
     ) -> tuple[AnyTask, Data, Data]:
-        """The same, with the parent's weights in the network."""
-        parent = start.for_child(self._task, self._options)
-        data = _read_further(parent, source)
-        parent.check_further(data)
-        holdout = Holdout(parent.options.seed, start.learnt(data))
-        train, held_out = parent.split_further(data, holdout) if valid is None else (data, data)
-        draft = _draft(type(parent), parent.grown(train))
+        """Returns the same, with the base model's weights in the network."""
+        tuner = start.tuner(self._task, self._options)
+        base, data = tuner.task, _read_further(tuner, source)
+        tuner.check(data)
+        holdout = Holdout(base.options.seed, start.learnt(data))
+        train, held_out = tuner.split(data, holdout) if valid is None else (data, data)
+        draft = _draft(type(base), tuner.design(train))
         held_out = self._described(draft, data, held_out, valid, holdout)
-        label_type = parent.config.label_type or data.reading.label_type
-        assert parent.config.parent
+        label_type = base.config.label_type or data.reading.label_type
+        assert base.config.base_model
         config = dataclasses.replace(
-            draft.completed_from(parent, train, held_out),
+            draft.config,
             asked=self._options.given(),
             label_type=label_type and label_type.covering(draft.known().classes),
-            parent=dataclasses.replace(parent.config.parent, learnt=holdout.base),
+            base_model=dataclasses.replace(base.config.base_model, learnt=holdout.base),
         )
-        task = _new_task(type(parent), config, train, held_out, holdout)
-        task.inherit(parent, train, held_out)
-        self._display.say(news(start.folder, parent, task, train))
+        task = _new_task(type(base), config, train, held_out, holdout)
+        tuner.initialise(task, train, held_out)
+        self._display.say(news(start.folder, base, task, train))
         return task, train, held_out
 
     def _prepare_resumed(
         self, source: Source, valid: Source | None, stored: StoredConfig, home: Folder
     ) -> tuple[AnyTask, Data, Data]:
-        """The stored config counts, as a later release may draw another from the same data."""
+        """Returns the same for a stored run. The stored config counts, as a later release may draw
+        another from the same data."""
         stored = dataclasses.replace(stored, options=_with_cell(self._resumed_options(stored)))
         with reporting_damage(home.path):
-            kind = task_class(self._task, str(stored.facts.get("kind"))).for_stored(stored)
-            _draft(kind, stored.with_metadata(kind.stored_metadata(stored)))
-            task = kind.restored(stored)
-            if stored.parent:
-                task.load_inherited_state(stored_group(home, "inherited"))
-        base = stored.parent.learnt if stored.parent else BloomFilter()
-        holdout = Holdout(task.options.seed, base, shuffled=stored.learnt is None)
-        data = _read_further(task, source) if stored.parent else _read_again(task, source)
+            kind, config = typed_config(stored)
+            _draft(kind, config)
+            task = kind(config)
+            task.check()
+            if tuner := tuner_for(task) if stored.base_model else None:
+                tuner.load_state(stored_group(home, "inherited"))
+        base = stored.base_model.learnt if stored.base_model else BloomFilter()
+        holdout = Holdout(task.options.seed, base, stored.procedure)
+        data = _read_further(tuner, source) if tuner else _read_again(task, source)
         if valid is not None:
             train = held_out = data
-        elif stored.parent:
-            train, held_out = task.split_further(data, holdout)
+        elif tuner:
+            train, held_out = tuner.split(data, holdout)
         else:
-            train, held_out = task.split(data, task.options, holdout)
+            train, held_out = task.splitting.split(data, task.options, holdout)
         return task, train, self._described(task, data, held_out, valid, holdout)
 
     def _described(
@@ -230,9 +229,10 @@ class Run:
         """Says what was read, and returns the data to validate on."""
         lines = describe(data)
         if valid is not None:
-            held_out = task.read_validation(valid, data)
-            note_copies(task.copies(data, held_out), held_out.reading)
-            note_learnt(task.hashes(data), task.hashes(held_out), holdout.base, held_out.reading)
+            held_out = _read_validation(task, valid, data)
+            note_copies(task.splitting.copies(data, held_out), held_out.reading)
+            hashes = task.splitting.hashes
+            note_learnt(hashes(data), hashes(held_out), holdout.base, held_out.reading)
             lines += describe(held_out)
         for line in lines:
             self._display.say(line)
@@ -241,17 +241,17 @@ class Run:
     def _resumed_options(self, stored: StoredConfig) -> Options:
         if stored.task != self._task:
             raise RondelError(f"cannot resume: the stored run is {stored.task}, not {self._task}")
-        given, before = self._options.given(), stored.options
-        budget = {name: given.pop(name, None) for name in _BUDGET}
+        requested, before = self._options.given(), stored.options
+        budget = {name: requested.pop(name, None) for name in _BUDGET}
         if file := cell_file(before.cell or ""):
             # A path in a folder is never imported. The file may have moved; its text is checked.
-            if (cell_file(str(given.get("cell"))) or ["", ""])[1] != file[1]:
+            if (cell_file(str(requested.get("cell"))) or ["", ""])[1] != file[1]:
                 raise RondelError(
                     "cannot resume without the cell's code, which a model folder never holds; "
                     f"give --cell {shlex.quote(str(before.cell))} again"
                 )
-            before = before.but(cell=given["cell"])
-        for name, value in given.items():
+            before = before.but(cell=requested["cell"])
+        for name, value in requested.items():
             if without_folders(self._task, {name: value}) != {name: value}:
                 # Only a path's last name is stored. What it leads to is checked by its digest.
                 before = before.but(**{name: value}) if getattr(before, name) else before
@@ -276,8 +276,9 @@ class Run:
 
 
 def _draft(kind: type[AnyTask], config: ModelConfig[object]) -> AnyTask:
-    """With a network that takes no memory, so that its size is refused at no cost."""
-    with torch.device("meta"):
+    """Builds the task with a network that takes no memory, so that its size is refused at no
+    cost."""
+    with on_meta_device():
         draft = kind(config)
     if (weights := _weight_count(draft)) > _MOST_WEIGHTS:
         raise RondelError(
@@ -292,7 +293,9 @@ def _new_task(
 ) -> AnyTask:
     torch.manual_seed(holdout.seed)
     task = kind(config)
-    learnt = holdout.base.added(task.hashes(task.learnt_data(train, held_out)))
+    refitted = task.learns_held_out and held_out.reading is train.reading  # which --valid is not
+    parts = [train, held_out] if refitted else [train]
+    learnt = holdout.base.added(np.concatenate([task.splitting.hashes(part) for part in parts]))
     task.config = dataclasses.replace(task.config, learnt=learnt)
     return task
 
@@ -301,9 +304,18 @@ def _with_cell(options: Options) -> Options:
     return options.but(cell_class=find_cell(str(options.cell))) if options.custom_cell else options
 
 
-def _read_further(task: AnyTask, source: Source) -> Data:
-    data: Data = task.read_further(source)
-    if (kind := getattr(task.facts, "kind", data.kind)) != data.kind:
+def _read_validation(task: AnyTask, source: Source, train: Data) -> Data:
+    """Reads the data of --valid. A forecaster does not know the series of `train` yet."""
+    if not isinstance(train, SeriesSet):
+        return cast(Data, task.read(source))
+    known = task.known()
+    known = known._replace(series=[*train.series, *known.series])
+    return read(task.config.task, source, task.options.but(of_model=True), True, known)
+
+
+def _read_further(tuner: AnyTuner, source: Source) -> Data:
+    data = tuner.read(source)
+    if (kind := getattr(tuner.task.metadata, "kind", data.kind)) != data.kind:
         raise RondelError(
             f"the model of --from reads {kind}, and {data.reading.name} holds {data.kind}"
         )
@@ -317,7 +329,7 @@ def _read_again(task: AnyTask, source: Source) -> Data:
     options = config.options.but(**dict.fromkeys(chosen))
     known = known._replace(tag_field=None, sets=False)
     data = read(config.task, source, options, known=known)
-    if getattr(task.facts, "kind", data.kind) != data.kind:
+    if getattr(task.metadata, "kind", data.kind) != data.kind:
         raise _changed(["training data"])
     return data
 
@@ -335,7 +347,7 @@ def _changed(names: list[str]) -> RondelError:
 
 
 def _with_table(config: ModelConfig[object]) -> ModelConfig[object]:
-    """With the token table that --vectors names."""
+    """Returns the config with the token table that --vectors names."""
     if not (name := config.options.vectors):
         return config
     if not (table := find_table(name)):
@@ -345,10 +357,11 @@ def _with_table(config: ModelConfig[object]) -> ModelConfig[object]:
 
 
 def _refit(task: AnyTask, job: Job, at: Position) -> None:
-    """It starts from the stored best weights and a fixed seed, so it can be done again."""
+    """Trains a little more. It starts from the stored best weights and a fixed seed, so it can be
+    done again."""
     torch.manual_seed(task.options.seed + distributed.rank())
     steps = min(max(at.best_step // 2, _REFIT_STEPS // 2), _REFIT_STEPS, at.step)
-    steps = math.ceil(min(steps, at.step / 2)) if task.config.parent else steps
+    steps = math.ceil(min(steps, at.step / 2)) if task.config.base_model else steps
     epochs = math.ceil(steps / job.epoch(np.random.default_rng(0)).size)
     options = task.options.but(minutes=None, epochs=epochs, lr=task.options.lr / 2)
     with torch.enable_grad():

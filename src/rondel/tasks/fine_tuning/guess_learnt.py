@@ -1,6 +1,6 @@
-"""Which of the new examples a base model of format 1 or 2 has learnt, as it has no filter of them.
+"""Guesses which of the new examples a base model has learnt, if it has no filter of them.
 
-Such a model did store the counts of its tokens, n-grams and classes, and they say much of it.
+Such a model does store the counts of its tokens, n-grams and classes, and they say much of it.
 """
 
 import math
@@ -46,7 +46,7 @@ def guess_learnt(base: AnyTask, history: History, data: Data) -> Hashes:
         return _passages(base.config.vocabularies["tokens"], data)
     if not isinstance(data, Examples | Pairs) or data.kind == "frames":
         return np.empty(0, np.uint64)
-    hashes = base.hashes(data)
+    hashes = base.splitting.hashes(data)
     if not (features := _features(base, data)):
         data.reading.notes.append(_NOTE)
         return hashes[_first_examples(base, history, data)]
@@ -77,7 +77,7 @@ def _features(base: AnyTask, data: Examples[object, object] | Pairs[object]) -> 
         return None
     if linear := getattr(base.network, "linear", None):
         texts = [text[: 10 * (options.max_length or 0)] for text in texts]
-        return _ngrams(linear.keys.numpy(), linear.state_dict()["rarity"].numpy(), texts)
+        return _ngrams(linear.keys.numpy(), linear.idf.numpy(), texts)
     if subwords := vocabularies.get("source") or vocabularies.get("subword"):
         texts = texts if "source" in vocabularies else list(map(str.lower, texts))
         numbers = Ragged.of(Subwords(subwords).encode(texts))
@@ -113,9 +113,9 @@ def _first_examples(
 ) -> Flags:
     """Marks as many as the base model had, of each class, if the data has more than that."""
     numeric = data.kind in ("rows", "sequences")
-    if numeric and isinstance(data, Examples) and isinstance(base.facts, ClassCounts):
-        classes = np.array(Classes(base.facts).numbers(list(map(str, data.labels))))
-        return _first(classes, base.facts.counts)
+    if numeric and isinstance(data, Examples) and isinstance(base.metadata, ClassCounts):
+        classes = np.array(Classes(base.metadata).numbers(list(map(str, data.labels))))
+        return _first(classes, base.metadata.counts)
     batches = history[-1]["step"] / max(history[-1]["epoch"], 1e-9) if history else 0
     count = batches * base.options.batch_size
     if isinstance(data, Pairs):

@@ -22,9 +22,9 @@ _FAIR = 0.85  # the same for all old labels together, whose count varies less
 _RARE = 0.02  # the share of the base model's examples that the missing classes may have had
 
 
-def counts_in(data: Labelled, facts: ClassCounts) -> Integers:
+def counts_in(data: Labelled, metadata: ClassCounts) -> Integers:
     """Counts the data's examples of each of a model's classes."""
-    counts, classes = np.zeros(len(facts.classes), np.int64), Classes(facts)
+    counts, classes = np.zeros(len(metadata.classes), np.int64), Classes(metadata)
     for name, count in data.class_counts().items():
         if (number := classes.number(name)) >= 0:
             counts[number] += count
@@ -73,8 +73,8 @@ def check_new_labels(base: ClassCounts, examples: int, data: Labelled) -> None:
 
 def _is_unfair(counts: Integers, before: Integers, growth: float) -> bool:
     """Tells whether the old labels that the data has are much rarer there than they were."""
-    given = (before > 0) & (counts > 0)
-    return bool(counts[given].sum() < _FAIR * growth * before[given].sum())
+    present = (before > 0) & (counts > 0)
+    return bool(counts[present].sum() < _FAIR * growth * before[present].sum())
 
 
 def _listed(parts: Sequence[str]) -> str:
@@ -111,24 +111,24 @@ def scarce_labels(counts: Integers, before: Integers, growth: float) -> Flags:
 
 
 def keeping_classes(
-    network: nn.Module, facts: ClassCounts, data: Labelled, released: bool
+    network: nn.Module, metadata: ClassCounts, data: Labelled, distil: bool
 ) -> AbstractContextManager[None]:
     """Returns the context in which to fine-tune a network that still has the base model's weights.
-    A resumed run of format 2, `released`, only leaves the missing classes out of its loss."""
-    counts = counts_in(data, facts)
-    before = np.array(facts.counts) - counts
-    if examples := getattr(facts, "examples", 0):  # with several labels each
+    Without `distil`, the loss only leaves the missing classes out."""
+    counts = counts_in(data, metadata)
+    before = np.array(metadata.counts) - counts
+    if examples := getattr(metadata, "examples", 0):  # with several labels each
         growth = len(data) / max(examples - len(data), 1)
         held, shifts = scarce_labels(counts, before, growth), np.zeros(len(counts))
-        if _is_unfair(counts, before, growth) and not released:
+        if _is_unfair(counts, before, growth) and distil:
             # The old examples count as ones without the new labels.
             shifts = np.log((len(data) - counts + 1) / (examples - counts + 1)) * (before == 0)
     else:
-        shifts = np.where(released & (counts > 0), 0, prior_shifts(counts, before))
+        shifts = np.where((not distil) & (counts > 0), 0, prior_shifts(counts, before))
         held = shifts < math.log(_SCARCE)
     if not (shifts.any() or held.any()):
         return contextlib.nullcontext()
-    tensors = map(torch.from_numpy, (shifts, before > 0, held & (not released)))
+    tensors = map(torch.from_numpy, (shifts, before > 0, held & distil))
     return _distilling(network, Keeping(*tensors))
 
 
