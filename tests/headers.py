@@ -43,7 +43,7 @@ def _of_task(name, **options):
             x = random.integers(len(network.head.bias), size=STEPS)
             y = network.head(network.read(torch.tensor(x)[:, None], None)[0])[:, 0]
             return Case(model, None, x, y.softmax(-1).numpy())
-        facts = model._task.facts
+        facts = model._task.metadata
         x = random.normal(facts.scaling.means, facts.scaling.scales, (STEPS, 2)).astype(np.float32)
         x[random.random(x.shape) < 0.01] = np.nan
         scaled = torch.tensor(facts.scaling.apply(x.astype(float)))

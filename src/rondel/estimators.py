@@ -17,12 +17,12 @@ from rondel.data.in_memory import plain, with_column_names
 from rondel.data.readers import read
 from rondel.data.reading import Known
 from rondel.data.tables.categories import class_key
-from rondel.data.tables.load import as_text
 from rondel.data.tables.numbers import is_missing
+from rondel.data.tables.table import as_text
 from rondel.errors import RondelError, RondelWarning
 from rondel.keywords import ClassifierOptions, EstimatorOptions
 from rondel.options import SPECS, Options, each
-from rondel.training.loop import Callback
+from rondel.training.job import Callback
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin

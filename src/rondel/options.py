@@ -149,7 +149,7 @@ class Options:
     of_model: bool = False
     # Nor this: what builds a custom cell in the run that trains it. A stored model has programs.
     cell_class: "Callable[[int, int], nn.Module] | None" = None
-    # Nor this: whether each spelling of a group's name is a group, as in format versions 1 and 2.
+    # Nor this: whether each spelling of a group's name is a group, as `store/migrate.py` sets.
     exact_groups: bool = False
 
     @property

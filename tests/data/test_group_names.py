@@ -70,7 +70,7 @@ def test_spellings_are_one_sequence(task):
 def test_other_data_may_spell_a_series_otherwise():
     valid = sales(("NORTH", 30, 6))
     model = rondel.train("forecast", sales(("North", 0, 30)), valid=valid, **FORECAST, **QUICK)
-    assert list(model._task.facts.tails) == ["North"]
+    assert list(model._task.metadata.tails) == ["North"]
     expected = model.predict(sales(("North", 36, 1)), future=sales(("North", 37, 2)))
     answer = model.predict(sales(("north", 36, 1)), future=sales(("NORTH.", 37, 2)))
     pd.testing.assert_frame_equal(answer, expected)
@@ -78,7 +78,7 @@ def test_other_data_may_spell_a_series_otherwise():
     new = model.predict(sales(("South", 0, 8)), future=sales(("south", 8, 2)))
     assert new["group"].tolist() == ["South"] * 2
     tuned = rondel.train("forecast", sales(("north", 36, 20)), start_from=model, **QUICK)
-    assert list(tuned._task.facts.tails) == ["North"]
+    assert list(tuned._task.metadata.tails) == ["North"]
 
 
 @pytest.mark.parametrize("task", ["forecast", "classify"])

@@ -128,7 +128,7 @@ def test_a_classifier_gives_its_answer_so_far(tmp_path, trained, pooling):
         Stream.load(trained("sequences"))
     model = samples.train("sequences", bidirectional=False, pooling=pooling, out=tmp_path / "m")
     stream, x = Stream.load(tmp_path / "m"), frames(9, 2)
-    got, scaled = stream.run(x), torch.tensor(model._task.facts.scaling.apply(x))
+    got, scaled = stream.run(x), torch.tensor(model._task.metadata.scaling.apply(x))
     expected = model.network.outputs(scaled[:, None].expand(-1, 9, -1), torch.arange(1, 10))
     np.testing.assert_allclose(got, expected.softmax(-1).detach(), atol=1e-6)
     assert [stream.labels[k] for k in got.argmax(1)] == model.predict([x[:n] for n in range(1, 10)])

@@ -168,7 +168,7 @@ class Model:
 
     def _typed(self, table: "DataFrame") -> "DataFrame":
         """Several labels a row stay joined in one text."""
-        from rondel.data.in_memory import typed_column
+        from rondel.data.label_types import typed_column
 
         label_type = self._task.config.label_type
         if label_type and "prediction" in table and not self._task.known().sets:

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from rondel.backends import cudnn, reference
 from rondel.backends.call import Call, check_lengths
 from rondel.backends.cpu import native
 from rondel.backends.onnx.layer import export_layer
 from rondel.backends.selection import BACKENDS, Backend, backend_of, kernels_take
+from rondel.torch_private import count_dispatch_modes, exporting, is_batched_gradient, transformed
 
 _ORDINARY = {Tensor, torch.nn.Parameter}
 
@@ -41,22 +41,12 @@ def run(call: Call) -> Sequence[Tensor]:
         return cudnn.run(call)
 
 
-def exporting() -> bool:
-    """Whether torch.export is at work. `is_exporting` says so under torch 2.10's compiler too."""
-    return torch.compiler._is_exporting_flag
-
-
-def transformed() -> bool:
-    """Whether torch.func or forward-mode differentiation is at work."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
 def traced(inputs: Sequence[Tensor]) -> bool:
     """Whether something records the operators that run on these tensors."""
     return (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
-        or torch._C._len_torch_dispatch_stack() > 0
+        or count_dispatch_modes() > 0
         or inputs[0].is_meta
         or not _ORDINARY.issuperset(map(type, inputs))
     )
@@ -72,8 +62,7 @@ def _forward(backend: Backend, call: Call, save: bool) -> tuple[list[Tensor], Te
 
 def needs_reference(d_outputs: Sequence[Tensor]) -> bool:
     """Whether backward is itself differentiated or vectorised, which the kernels cannot be."""
-    batched = torch._C._functorch.is_legacy_batchedtensor
-    return torch.is_grad_enabled() or transformed() or any(map(batched, d_outputs))
+    return torch.is_grad_enabled() or transformed() or any(map(is_batched_gradient, d_outputs))
 
 
 def _keep(ctx: Any, call: Call, *kept: Tensor | None) -> None:

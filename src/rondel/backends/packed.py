@@ -13,6 +13,7 @@ from rondel.backends.cpu import native
 from rondel.backends.cpu.isa import current_isa
 from rondel.backends.selection import choose
 from rondel.ir.quantization import Precision
+from rondel.torch_private import transformed, version_of
 
 Stamp = tuple[int, int, tuple[int, ...]] | None  # None where torch counts no changes
 
@@ -33,7 +34,9 @@ class _Entry(NamedTuple):
 
 
 def _stamp(weight: Tensor) -> Stamp:
-    return None if weight.is_inference() else (weight.data_ptr(), weight._version, weight.stride())
+    return (
+        None if weight.is_inference() else (weight.data_ptr(), version_of(weight), weight.stride())
+    )
 
 
 class PackedWeights:
@@ -73,7 +76,7 @@ class PackedWeights:
         """Runs a layer as `dispatch.run` does, on packed weights where it can."""
         if (
             dispatch.traced(call.inputs)
-            or dispatch.transformed()
+            or transformed()
             or torch.is_grad_enabled()
             or choose(call.x) is not native
         ):

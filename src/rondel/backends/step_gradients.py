@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
+from rondel.torch_private import backward_pass_id, will_run_node
+
 _MOST_ROWS = 1024  # that wait for their matmul
 
 
@@ -72,7 +74,7 @@ class _Link(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: _Context, d_link: None) -> tuple[Tensor | None, ...]:
-        sums = ctx.passes.pop(torch._C._current_graph_task_id(), None)
+        sums = ctx.passes.pop(backward_pass_id(), None)
         return None, *(sums.totals() if sums else [None] * 4)
 
 
@@ -88,10 +90,10 @@ class Collector:
     def is_awaited(self) -> bool:
         """Whether the backward pass that is running wants a gradient of the weights."""
         node = self.link.grad_fn
-        return node is not None and torch._C._will_engine_execute_node(node)
+        return node is not None and will_run_node(node)
 
     def add(self, frames: Frames) -> None:
-        number = torch._C._current_graph_task_id()
+        number = backward_pass_id()
         if number not in self._passes:
             self._passes[number] = _Sums(self._shapes)
         self._passes[number].add(frames)

@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 
 from rondel.arrays import Floats
 from rondel.data.label_types import label_type_of
-from rondel.data.label_types import typed_column as typed_column
-from rondel.data.tables.load import as_text
 from rondel.data.tables.numbers import to_number
 from rondel.data.tables.source import NumericExamples, Source
+from rondel.data.tables.table import as_text
 from rondel.errors import RondelError, RondelWarning
 from rondel.options import Options, each, first
 from rondel.store.label_type import LabelType

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from rondel.data.tables.load import as_text
+from rondel.data.tables.table import as_text
 from rondel.store.label_type import LabelType
 
 _KINDS: dict[str, LabelType] = {

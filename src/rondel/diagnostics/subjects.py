@@ -20,6 +20,7 @@ from rondel.nn.custom_cells.recurrent import Recurrent
 from rondel.nn.custom_cells.stacked import Stacked, run_in_windows
 from rondel.nn.snapshot import snapshot
 from rondel.nn.truncation import run_cut
+from rondel.torch_private import weight_names
 from rondel.tracing.structure import StepResult, Tree, flatten
 
 Watch = Callable[[int, int, Named], None]  # gets the layer, the time, and its states and gates
@@ -95,7 +96,7 @@ class BuiltIn:
         self, d_results: Sequence[Tensor], d_states: list[list[list[Tensor]]], share: Share
     ) -> None:
         for names, moments, states in zip(
-            self._layer._all_weights, self._moments, d_states, strict=True
+            weight_names(self._layer), self._moments, d_states, strict=True
         ):
             for moment, d_state in zip(moments, states, strict=True):
                 grads: Named = {}

@@ -12,6 +12,7 @@ from torch import Tensor
 from rondel.export.reference import Reference, shape_of
 from rondel.ir.built_in import spell_out
 from rondel.ir.network import Axes, Network
+from rondel.ir.ops import Op
 from rondel.ir.values import Value, rewrite, with_args
 from rondel.runtime import Stream
 from rondel.runtime.shared import Shared
@@ -180,9 +181,9 @@ class Check:
 
         def change(value: Value, args: Sequence[Value]) -> Value:
             new = with_args(value, args)
-            if value.op in ("sigmoid", "softplus", "log", "erfc"):
+            if value.op in (Op.SIGMOID, Op.SOFTPLUS, Op.LOG, Op.ERFC):
                 return new + _ACTIVATION_ERROR
-            return new * (1 + _ACTIVATION_ERROR) if value.op in ("tanh", "erf") else new
+            return new * (1 + _ACTIVATION_ERROR) if value.op in (Op.TANH, Op.ERF) else new
 
         program = self._network.program
         results = rewrite(spell_out(program.results), change)

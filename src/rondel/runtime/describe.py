@@ -52,7 +52,7 @@ def check_causal(design: Design) -> None:
 
 
 def model_network(config: StoredConfig, weights: Weights) -> Network:
-    if config.task != "lm" and not (config.task in _OF_FRAMES and config.facts.get("scaling")):
+    if config.task != "lm" and not (config.task in _OF_FRAMES and config.metadata.get("scaling")):
         raise RondelError(
             f"this {config.task} model does not run as a stream; a language model does, and so do "
             "those that tag, classify or score numbers"
@@ -85,7 +85,7 @@ def _language(config: StoredConfig, design: Design, weights: Weights) -> Network
 
 def _of_frames(config: StoredConfig, design: Design, weights: Weights) -> Network:
     """A row of features in, as the data had them; the answer so far out."""
-    facts, scaling = config.facts, record(Scaling, config.facts["scaling"])
+    facts, scaling = config.metadata, record(Scaling, config.metadata["scaling"])
     scaling.check()
     builder = Builder(len(scaling.features))
     x = _limited(builder.frame, scaling.gappy)

@@ -19,8 +19,7 @@ from rondel.options import ResolvedOptions
 from rondel.training import distributed
 from rondel.training.budget import Budget
 from rondel.training.checkpoint import Checkpoint, CheckpointStore, weights_of
-from rondel.training.job import Batch, Job, Loss, on_device
-from rondel.training.job import Callback as Callback
+from rondel.training.job import Batch, Callback, Job, Loss, on_device
 from rondel.training.optimizer import Updater
 from rondel.training.precision import mixed_precision
 from rondel.training.progress import Display

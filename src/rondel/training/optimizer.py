@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rondel.errors import FormatError
 from rondel.options import ResolvedOptions
 from rondel.parsing import parsing
+from rondel.torch_private import lerp_each, multiply_each
 
 # Of the other optimisers. AdamW's rate is each task's own.
 RATES = {"sgd": 1.0, "rmsprop": 0.002, "adagrad": 0.05}
@@ -39,13 +40,13 @@ class Updater:
         rate = self._peak * schedule(step, progress)
         if math.isfinite(norm):
             if 0 < self._clip < norm:
-                torch._foreach_mul_(grads, self._clip / norm)
+                multiply_each(grads, self._clip / norm)
             for group in self._optimizer.param_groups:
                 group["lr"] = rate
             self._optimizer.step()
             if self._averages:  # over about the last tenth of the steps so far
                 with torch.no_grad():
-                    torch._foreach_lerp_(self._averages, list(self._parameters), 10 / (step + 10))
+                    lerp_each(self._averages, list(self._parameters), 10 / (step + 10))
         self._optimizer.zero_grad()
         return norm, rate
 

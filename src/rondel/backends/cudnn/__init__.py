@@ -13,6 +13,7 @@ from rondel.backends import reference
 from rondel.backends.call import Call
 from rondel.backends.cudnn.operator import MOST_STEPS, Layers, run_layers
 from rondel.backends.cudnn.twice import twice_differentiable
+from rondel.torch_private import is_view, with_autograd
 
 __all__ = [
     "MOST_STEPS",
@@ -45,19 +46,13 @@ def forward(call: Call, save: bool) -> tuple[list[Tensor], None]:
     layers = Layers(call.cell, weights, "bias_ih" in call.names, len(weights) == 2)
     results = run_layers(layers, x, state, call.lengths, call.batch_sizes, call.resets)
     # No views, which could not be changed in place later.
-    return [
-        result.to(call.x.dtype, copy=result._is_view()).contiguous() for result in results
-    ], None
+    return [result.to(call.x.dtype, copy=is_view(result)).contiguous() for result in results], None
 
 
 def backward(
     call: Call, saved: Tensor | None, d_outputs: Sequence[Tensor], wanted: Sequence[bool]
 ) -> list[Tensor | None]:
-    # The body of an operator runs below autograd.
-    recording = torch._C._SetExcludeDispatchKeyGuard(
-        torch._C.DispatchKey.AutogradFunctionality, False
-    )
-    with recording, torch.enable_grad(), torch.autocast(call.x.device.type, enabled=False):
+    with with_autograd(), torch.enable_grad(), torch.autocast(call.x.device.type, enabled=False):
         inputs = [tensor.detach().requires_grad_() for tensor in call.inputs]
         outputs = forward(call._replace(inputs=inputs), False)[0]
         grads = torch.autograd.grad(outputs, inputs, d_outputs, materialize_grads=True)

@@ -204,7 +204,6 @@ class _Custom(torch.autograd.Function):
         return None, None, *grads, *itertools.repeat(None, len(arguments) - 2)
 
 
-def named(kind: str, tensors: Sequence[Tensor], widths: Sequence[int]) -> dict[Value, Tensor]:
-    """Returns the tensors as the sources of a kind, which is an `Op` or its name."""
-    op = Op(kind)
-    return {source(op, k, n): x for k, (x, n) in enumerate(zip(tensors, widths, strict=True))}
+def named(kind: Op, tensors: Sequence[Tensor], widths: Sequence[int]) -> dict[Value, Tensor]:
+    """Returns the tensors as the sources of a kind."""
+    return {source(kind, k, n): x for k, (x, n) in enumerate(zip(tensors, widths, strict=True))}

@@ -13,7 +13,7 @@ import pandas as pd
 
 from rondel.data.output.formulas import Guard
 from rondel.data.output.tables import Predictions, joined
-from rondel.data.tables.load import as_text
+from rondel.data.tables.table import as_text
 from rondel.errors import RondelError
 from rondel.store.writing import write_whole
 from rondel.terminal import write_data

@@ -7,7 +7,7 @@ import numpy as np
 
 from rondel.arrays import Flags, Floats, Integers
 from rondel.data.reading import Known
-from rondel.data.tables.categories import class_key, class_names
+from rondel.data.tables.categories import class_key, column_classes
 from rondel.data.tables.roles import Roles
 from rondel.data.tables.table import Column, Table
 from rondel.errors import RondelError
@@ -108,7 +108,7 @@ def _row_hashes(columns: Sequence[Floats | Integers]) -> Integers:
 
 def _categories(table: Table, column: Column, examples: Integers) -> tuple[list[str], Integers]:
     """Returns the words that two examples have, and each row's place among them, or -1."""
-    cells = class_names(column.cells, table.reading)
+    cells = column_classes(column, table.reading)
     if len(words := sorted(set(filter(None, cells)))) > _MOST_CATEGORIES:
         raise RondelError(
             f"column {column.name!r} has {len(words):,} different words, and a feature may have "

@@ -23,7 +23,7 @@ from rondel.data.readers.several_labels import (
 from rondel.data.readers.signals import Signals, read_signals
 from rondel.data.readers.uea import is_ts, read_ts
 from rondel.data.reading import Known
-from rondel.data.tables.categories import class_names
+from rondel.data.tables.categories import column_classes
 from rondel.data.tables.load import TextReader, read_table
 from rondel.data.tables.roles import Roles, arrays, is_array
 from rondel.data.tables.source import NumericExamples, Source
@@ -126,8 +126,9 @@ def _read_whole(
             raise RondelError(
                 "--group joins rows of numbers into sequences; it cannot go with a text"
             )
-        texts = [cell.strip() for cell in roles.text.cells]
-        table.note("empty texts", (row for row, text in enumerate(texts) if not text))
+        texts = roles.text.stripped()
+        if not all(texts):
+            table.note("empty texts", (row for row, text in enumerate(texts) if not text))
         return Examples(table.reading, "text", [*texts], [], [], table), labels
     if len(roles.features) == 1 and is_array(roles.features[0]):
         return _from_sequences(table, arrays(table, roles.features[0])), labels
@@ -230,8 +231,7 @@ def _side_by_side(table: Table, labels: list[list[float | None]]) -> Sequence[Qu
 
 def _classes(table: Table, column: Column) -> list[str | None]:
     unknown = unknown_labels(table, column)
-    cells = ["" if cell in unknown else cell for cell in column.cells] if unknown else column.cells
-    labels = class_names(cells, table.reading)
+    labels = column_classes(column, table.reading, unknown)
     if not any(labels):
         raise RondelError(f"{table.reading.name}: column {column.name!r} holds no labels")
     return labels

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from rondel.data.readers.examples import Tagged
 from rondel.data.reading import mostly
 from rondel.data.tables import column_names
-from rondel.data.tables.load import as_text
 from rondel.data.tables.roles import is_array
-from rondel.data.tables.table import Column, Table
+from rondel.data.tables.table import Column, Table, as_text
 from rondel.errors import RondelError
 from rondel.options import Options, first
 

@@ -73,14 +73,14 @@ def unknown_labels(table: Table, column: Column) -> set[str]:
     marks, numeric = set(table.options.missing or []), column.kind == "number"
     return {
         cell
-        for cell in set(column.cells)
+        for cell in column.factorized.cells
         if cell.strip() in marks or (numeric and cell.strip() and is_missing(cell))
     }
 
 
 def _from_cells(table: Table, column: Column) -> list[LabelSet | None]:
     separator, unknown = label_separator(table.options), unknown_labels(table, column)
-    parts = {cell: _split(cell, separator) for cell in set(column.cells)}
+    parts = {cell: _split(cell, separator) for cell in column.factorized.cells}
     flat = [part for cell in column.cells if cell not in unknown for part in parts[cell]]
     spelt = dict(zip(flat, class_names(flat, table.reading), strict=True))
     if not (spelt or table.options.of_model):
@@ -141,7 +141,7 @@ def _from_columns(table: Table, columns: Sequence[Column]) -> list[LabelSet | No
 def _answers(table: Table, column: Column) -> list[bool | None]:
     marks = set(table.options.missing or [])
     meanings: dict[str, bool | None] = {}
-    for cell in dict.fromkeys(column.cells):
+    for cell in column.factorized.cells:
         word = class_key(cell).casefold()
         if (value := to_number(cell, "comma" if "," in cell else "point")) in (0, 1):
             word = f"{abs(value):.0f}"
@@ -170,7 +170,7 @@ def _check_names(names: Sequence[str], separator: str) -> None:
 
 def note_joined_labels(table: Table, column: Column) -> None:
     """Joined cells are made of parts that other cells have too."""
-    cells = {cell.strip() for cell in column.cells} - {""}
+    cells = {cell.strip() for cell in column.factorized.cells} - {""}
     for separator in ",;|+/& ":
         parts = {cell: set(_split(cell, separator)) for cell in cells}
         joined = [cell for cell, names in parts.items() if len(names) > 1]

@@ -50,7 +50,7 @@ class Signals(Examples[Floats, Floats]):
     def title(self, recording: int) -> str:
         if not self.group:
             return ""
-        return f"{self.group.name} {self.group.cells[self.places[recording].min()].strip()}"
+        return f"{self.group.name} {self.group.cell(self.places[recording].min()).strip()}"
 
     def time_axis(self, recording: int) -> tuple[str, Moments | Floats]:
         """Returns the time axis's name, and each frame's place on it."""
@@ -58,7 +58,7 @@ class Signals(Examples[Floats, Floats]):
         if self.clock and (np.diff(self.clock.values[rows]) > 0).all():
             return self.clock.column.name, self.clock.values[rows]
         for column in [c for c in self.table.columns if c.kind == "date"][:1]:
-            for times in to_times([column.cells[row] for row in rows], None).readings.values():
+            for times in to_times(column.at(rows), None).readings.values():
                 if (times[1:] > times[:-1]).all():
                     return column.name, times
         return "frame", np.arange(len(rows))

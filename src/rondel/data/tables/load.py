@@ -14,8 +14,7 @@ from rondel.data.tables.column_names import asked_for
 from rondel.data.tables.delimited import Row
 from rondel.data.tables.layout import Layout
 from rondel.data.tables.source import Piece, Source
-from rondel.data.tables.table import Column, Table
-from rondel.data.tables.table import as_text as as_text
+from rondel.data.tables.table import Column, Table, as_text
 from rondel.data.text.decode import BinaryFileError, TextFile
 from rondel.errors import RondelError
 from rondel.options import Options

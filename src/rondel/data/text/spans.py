@@ -201,13 +201,3 @@ def _rules(roles: set[str]) -> list[Rule]:
 
 def _sample(labels: Sequence[Tags]) -> Sequence[Tags]:
     return labels[:: max(len(labels) // 2000, 1)]
-
-
-def scheme_of_version_1(classes: Sequence[str]) -> Scheme:
-    """A model of format version 1 stores no scheme. It learnt IOB2 or BIOES, or no spans."""
-    marked = [tag for tag in classes if tag != "O"]
-    spelt = all(tag[:1] in _ROLES and tag[1:2] in ("-", "_", "") for tag in marked)
-    if not spelt or not any(tag[:1] in ("B", "I") for tag in marked):
-        return Scheme("none")
-    separator = next((tag[1] for tag in marked if len(tag) > 1), "-")
-    return Scheme("BIOES" if any(tag[:1] == "E" for tag in marked) else "IOB2", separator=separator)

@@ -64,9 +64,11 @@ def to_onnx(source: "Source", path: str | Path, *, example: Tensor | None = None
 
 
 def _of_task(source: "Source", task: AnyTask) -> Written:
+    from rondel.tasks.graphs import graph_of, is_stepwise
+
     tokens = {name: vocabulary.tokens for name, vocabulary in task.config.vocabularies.items()}
     about = {"task": task.config.task, "vocabularies": tokens}
-    if task.stepwise:
+    if is_stepwise(task):
         network = network_of(opened(source, None).content)
         words = network.interface.tokens
         output = "prediction" if network.interface.quantities else "probabilities"
@@ -79,7 +81,7 @@ def _of_task(source: "Source", task: AnyTask) -> Written:
         return model, about | named | dict(more)
     task = copy.copy(task)
     task.network = _with_placeholders(task.network)
-    graph = task.graph()
+    graph = graph_of(task)
     return _exported(task.network, graph), about | dict(graph.about)
 
 

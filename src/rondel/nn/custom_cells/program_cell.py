@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from rondel.backends.reference.evaluate import evaluate, named
 from rondel.errors import FormatError, RondelError
+from rondel.ir.ops import Op
 from rondel.ir.serialization import StoredCell
 from rondel.ir.values import Value, order
 from rondel.nn.custom_cells.cell_arguments import CellCall, read_sequences
@@ -50,9 +51,9 @@ class ProgramCell(NamedModule):
 
     def forward(self, x: Tensor, state: Tree) -> tuple[Tensor, Tree]:
         program, batch = self.stored.program, x.shape[0]
-        sources = named("input", [x], program.inputs)
-        sources |= named("weight", list(self.weights), program.weights)
-        sources |= named("state", flatten(state)[0], [part.width for part in program.states])
+        sources = named(Op.INPUT, [x], program.inputs)
+        sources |= named(Op.WEIGHT, list(self.weights), program.weights)
+        sources |= named(Op.STATE, flatten(state)[0], [part.width for part in program.states])
         y, *new = (
             result
             if result.shape == (batch, value.width)
@@ -94,7 +95,7 @@ def as_program(layer: Recurrent, width: int) -> ProgramCell:
     if lacking := [
         value
         for value in order([*parts.inputs, *parts.outputs])
-        if value.op == "torch" and not value.shared
+        if value.op is Op.TORCH and not value.shared
     ]:
         raise _cannot_store(
             name, f"programs lack {name_of(lacking[0])}; write it with other operations"
@@ -110,7 +111,7 @@ def as_program(layer: Recurrent, width: int) -> ProgramCell:
 
     def label(weight: Value) -> str:
         """Returns the name of the first parameter that goes into it."""
-        used = (leaves[value.attrs[0]] for value in order([weight]) if value.op == "weight")
+        used = (leaves[value.position] for value in order([weight]) if value.op is Op.WEIGHT)
         return next((labels[id(tensor)] for tensor in used if id(tensor) in labels), "constant")
 
     tensors = {f"weights.{k}": prepared[weight] for k, weight in enumerate(parts.weights)}

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._higher_order_ops import scan
 from torch.autograd.function import FunctionCtx, once_differentiable
 from torch.nn.utils.rnn import pad_sequence
 
@@ -22,6 +21,7 @@ from rondel.tasks.shared.batches import buckets, integers, live_steps
 from rondel.tasks.shared.inheriting import Growing
 from rondel.tasks.shared.labels import IGNORED, ClassCounts
 from rondel.tasks.tag.decoding import penalties
+from rondel.torch_private import scan
 
 MOST_TAGS = 300  # a step costs their square
 # What a step against the scheme costs in a sum over paths. It is finite, as real labels have slips.

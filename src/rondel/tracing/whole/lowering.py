@@ -14,6 +14,7 @@ from rondel.backends.reference.evaluate import RowAxis, evaluate
 from rondel.ir.network import Builder, Interface, Network
 from rondel.ir.ops import Op
 from rondel.ir.values import Value, rewrite, source, with_args
+from rondel.torch_private import module_name, qualified_name
 from rondel.tracing.entries import CustomFunction, Entry
 from rondel.tracing.example import Example, RowSpec
 from rondel.tracing.lowering.memory import ANY_ROW, Ids
@@ -84,7 +85,7 @@ class _NamingTape(Tape):
         frame: FrameType | None = sys._getframe()
         while frame and not isinstance(frame.f_locals.get("self"), nn.Module):
             frame = frame.f_back
-        module = frame.f_locals["self"]._get_name() if frame else ""
+        module = module_name(frame.f_locals["self"]) if frame else ""
         self.lines[id(entry)] = f"in {module}, {current_line()}"
 
 
@@ -156,7 +157,7 @@ class _SequenceLowering(Lowering):
         if self._operators.constant(entry) is not None or (not varies and shapes[0] == shapes[1]):
             return super()._lower(entry, other, line)
         try:
-            rule = self._temporal.rules.get(entry.operator._schema.name, self._operators.lower)
+            rule = self._temporal.rules.get(qualified_name(entry.operator), self._operators.lower)
             lowered = rule(entry)
         except MixesRows as refusal:
             blamed = (self._reordered.get(window.buffer) for window in entry.windows)
