@@ -58,7 +58,7 @@ class Probe:
         if isinstance(layer, Recurrent | Stacked):
             self._subject = CustomCell(layer, input, hx, constants, lengths)
         elif constants:
-            raise TypeError("constants: only a cell of one's own takes any")
+            raise TypeError("constants: only a custom cell takes any")
         else:
             self._subject = BuiltIn(layer, input, hx, lengths)
         self._live = torch.arange(self._subject.steps)[:, None] < self._subject.lengths

@@ -1,4 +1,4 @@
-"""What a `Probe` needs of a layer: of a built-in one, and of one over a cell of one's own."""
+"""What a `Probe` needs of a layer: of a built-in one, and of one over a custom cell."""
 
 import copy
 import functools

@@ -70,8 +70,8 @@ def _with_operators(results: Sequence[Value]) -> list[Value]:
         return (
             not any(name.startswith(("norm", "weight_hr")) for name in step.weights)
             and [states[k] for k in positions] == step.new_state()
-            and sum(whole(value) in step.state for value in shown)
-            == len(positions)  # by the cell alone
+            # Only the cell reads its state.
+            and sum(whole(value) in step.state for value in shown) == len(positions)
             and not any(_reaches_past(value, cell, step.state[0].width) for value in shown)
             and _states_behind([step.x], states).isdisjoint(positions)
         )

@@ -71,7 +71,7 @@ def row_sum(x: tl.tensor, inside: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def row_max(x: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """Returns naN if the row has one, which tl.max would pass over."""
+    """Returns NaN if the row has one, which tl.max would pass over."""
     largest = tl.max(tl.where(inside, x, -float("inf")), 1, keep_dims=True)
     return largest + row_sum(x, inside & (x != x))
 

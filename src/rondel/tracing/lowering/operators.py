@@ -97,9 +97,8 @@ class Operators:
             return []
         if dtype in _INTEGERS and name in ("neg", "mul", *_COPIES):
             return [self.composites.map(without_negative_zero, results[0])]
-        return (
-            results[:1] if name in ("max", "min") and not in_loop else results
-        )  # not their indices
+        without_indices = name in ("max", "min") and not in_loop
+        return results[:1] if without_indices else results
 
     def _takes_dtypes(self, entry: Entry, dtype: torch.dtype, in_loop: bool) -> bool:
         """Whether floats can stand for its operands and for its result, which has this dtype."""
