@@ -74,7 +74,7 @@ test-oldest test-newest: $(VERSIONS)/wheel/built
 
 test-triton: $(INSTALLED)
 	$(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/pip install --quiet --constraint constraints.txt triton
-	TRITON_INTERPRET=1 $(WORKERS) tests/gpu/test_kernels.py tests/gpu/test_own_kernels.py
+	TRITON_INTERPRET=1 $(WORKERS) tests/gpu/test_kernels.py tests/gpu/test_custom_kernels.py
 	RONDEL_COMPILE=1 $(WORKERS) tests/gpu/test_compilation.py
 
 # With the torch, Triton, pytest, scikit-build-core and nanobind that $(PYTHON) already has. Training

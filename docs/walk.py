@@ -21,7 +21,7 @@ from rondel.ir.network import Interface, Network
 from rondel.ir.ops import Op
 from rondel.ir.partition import partition
 from rondel.ir.values import Value, order, source
-from rondel.tracing.example import Example, RowSpec
+from rondel.tracing.example import Example, TensorSpec
 from rondel.tracing.structure import flatten
 from rondel.tracing.tracer import Tracer
 
@@ -54,7 +54,7 @@ expected, _ = rondel.Recurrent(cell, strict=True)(x, h)
 # values on the vectors of one sequence at one time step. ir/ops.py declares their operators.
 # The sigmoid reads only a weight, so it stays a call of torch.
 
-frame, state = RowSpec((3,), torch.float32), RowSpec((8,), torch.float32)
+frame, state = TensorSpec((3,), torch.float32), TensorSpec((8,), torch.float32)
 traced = Tracer().find(Example(cell, flatten((x, h))[1], (frame,), (state,), (), ()), 2)
 step = traced.fused.step.program
 show("The traced step", step.states)

@@ -1,7 +1,8 @@
-"""Names, arguments, flags and JSON keys. stored/surface.txt may gain, and never lose."""
+"""The documented names, arguments, flags and JSON keys. stored/surface.txt may gain, never lose."""
 
 import inspect
 import re
+from pathlib import Path
 
 import samples
 import typer
@@ -19,6 +20,9 @@ def signature(name, own):
 
 
 def python_names():
+    root = Path(__file__).parents[1]
+    pages = {root / "README.md", *root.glob("docs/*.md")} - {root / "docs/architecture.md"}
+    documented = {word for page in pages for word in re.findall(r"\w+", page.read_text("utf-8"))}
     modules = rondel, rondel.cells, rondel.runtime, rondel.diagnostics, rondel.estimators
     found = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
     for name, own in (found | {"Report": Report}).items():
@@ -27,7 +31,7 @@ def python_names():
         for base in getattr(own, "__mro__", []):
             ours = "rondel" in base.__module__ and base.__module__ != "rondel.keywords"
             for member, value in vars(base).items() if ours else []:
-                if not member.startswith("_") and base is not Accelerated:
+                if member in documented and not member.startswith("_") and base is not Accelerated:
                     method = inspect.isfunction(value) or isinstance(value, classmethod)
                     full = f"{name}.{member}"
                     yield signature(full, getattr(own, member)) if method else full

@@ -138,12 +138,12 @@ class Clip(torch.autograd.Function):
 
 
 UNFUSABLE = {
-    "mean mixes rows": lambda s, x, h: x + h - h.mean(0),
-    "softmax mixes rows": lambda s, x, h: x.softmax(0) + h,
-    "sort mixes rows": lambda s, x, h: x.sort(0)[0] + h,
-    "add mixes rows": lambda s, x, h: x + h.flip(0),
-    "mm mixes rows": lambda s, x, h: (h @ x.T @ h).tanh(),
-    "max mixes rows": lambda s, x, h: x / x.max() + h,
+    "mean mixes sequences": lambda s, x, h: x + h - h.mean(0),
+    "softmax mixes sequences": lambda s, x, h: x.softmax(0) + h,
+    "sort mixes sequences": lambda s, x, h: x.sort(0)[0] + h,
+    "add mixes sequences": lambda s, x, h: x + h.flip(0),
+    "mm mixes sequences": lambda s, x, h: (h @ x.T @ h).tanh(),
+    "max mixes sequences": lambda s, x, h: x / x.max() + h,
     "as a branch on them does": lambda s, x, h: h + x if h[0, 0] > 0 else h - x,
     "with tolist": lambda s, x, h: h + x * h.tolist()[0][0],
     "a mask as an index": lambda s, x, h: h + x * len(h[h > 0]),

@@ -82,7 +82,7 @@ def test_deep_products_do_not_overflow(isa, threads, precision, rows):
     "cell", [nn.GRUCell, rondel.cells.PeepholeLSTM, rondel.cells.MultiplicativeLSTM]
 )
 @torch.no_grad()
-def test_own_cells(isa, precision, cell, packings):
+def test_custom_cells(isa, precision, cell, packings):
     layer, x = rondel.Stacked(cell, 70, 100, 2), torch.randn(5, 3, 70)
     frozen, exact = rondel.freeze(layer, precision), layer(x)[0]
     for rows in (3, 1):

@@ -19,7 +19,7 @@ from rondel.nn.custom_cells.recurrent import Recurrent
 from rondel.nn.freezing import plain_copy
 from rondel.runtime.files import put_together, taken_apart
 from rondel.torch_private import forward_pre_hooks, module_name
-from rondel.tracing.example import RowSpec
+from rondel.tracing.example import TensorSpec
 from rondel.tracing.refusal import Unfusable, current_line, summary
 from rondel.tracing.structure import StepResult, flatten, with_leaves
 from rondel.tracing.whole.lowering import trace
@@ -171,7 +171,7 @@ def _traced(module: nn.Module, reference: Reference, axes: Axes, state: ModuleSt
     dtype = torch.float32 if reference.example.is_floating_point() else torch.int64
     try:
         try:
-            network = trace(copy, RowSpec(tuple(others), dtype, axes.index("time")))
+            network = trace(copy, TensorSpec(tuple(others), dtype, axes.index("time")))
         finally:
             state.restore()  # which the copies share in part
         output_axes = _output_axes(reference, axes)

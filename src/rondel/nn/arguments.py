@@ -52,10 +52,7 @@ def read_arguments(
     _check_kind("input", x, weight, ValueError)
 
     if packed:
-        state = _read_state(layer, weight, x, hx, [int(packed.batch_sizes[0])])
-        if hx is not None and packed.sorted_indices is not None:
-            state = [part.index_select(1, packed.sorted_indices) for part in state]
-        return Arguments(x, state, None, packed.batch_sizes, None)
+        return _read_packed(layer, weight, packed, hx)
 
     if resets is not None:
         resets = _time_first(layer, read_resets(resets, shape[:-1], x.device), batched)
@@ -67,6 +64,13 @@ def read_arguments(
     if lengths is not None:
         lengths = read_lengths(lengths, batch, batched)
     return Arguments(x, state, lengths, None, resets)
+
+
+def _read_packed(layer: nn.RNNBase, weight: Tensor, packed: PackedSequence, hx: Tree) -> Arguments:
+    state = _read_state(layer, weight, packed.data, hx, [int(packed.batch_sizes[0])])
+    if hx is not None and packed.sorted_indices is not None:
+        state = [part.index_select(1, packed.sorted_indices) for part in state]
+    return Arguments(packed.data, state, None, packed.batch_sizes, None)
 
 
 def write_results(

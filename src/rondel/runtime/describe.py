@@ -208,11 +208,11 @@ def _own_cell(
     if {key: a.size for key, a in arrays.items()} != stored.sizes() or program.inputs != (x.width,):
         raise FormatError(f"{name} does not fit its program")
     old = [builder.state(f"state{k}", arrays[f"initial.{k}"]) for k in range(len(program.states))]
-    given = {source(Op.INPUT, 0, x.width): x}
-    given |= {source(Op.STATE, k, state.width): state for k, state in enumerate(old)}
+    sources = {source(Op.INPUT, 0, x.width): x}
+    sources |= {source(Op.STATE, k, state.width): state for k, state in enumerate(old)}
     for k, size in enumerate(program.weights):
-        given[source(Op.WEIGHT, k, size)] = builder.weight(arrays[f"weights.{k}"])
-    y, *new = substitute(program.results, given)
+        sources[source(Op.WEIGHT, k, size)] = builder.weight(arrays[f"weights.{k}"])
+    y, *new = substitute(program.results, sources)
     return y, dict(zip(old, new, strict=True))
 
 

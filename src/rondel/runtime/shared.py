@@ -31,7 +31,7 @@ Content = Layer | Network | StoredModel
 
 
 def read_content(path: Path) -> tuple[Content, Precision]:
-    """Of a model folder or a file of `rondel.save`, and the type that it holds its weights in."""
+    """Reads a model folder or a file of `rondel.save`, and the type of its stored weights."""
     if path.is_dir():
         return StoredModel(Folder(path).read_config(), Folder(path).read_weights()), "float32"
     return read_file(path)
@@ -106,7 +106,7 @@ def _unpickled(
 
 
 def _digest(path: Path) -> bytes:
-    """Of all that a stream reads there."""
+    """Hashes all that a stream reads there."""
     digest, files = hashlib.sha256(), [path]
     if path.is_dir():
         folder = Folder(path)

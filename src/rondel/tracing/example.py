@@ -10,19 +10,19 @@ from rondel.tracing.purity.guard import Guard
 from rondel.tracing.structure import StepResult, Structure, read_result, with_leaves
 
 
-class RowSpec(NamedTuple):
+class TensorSpec(NamedTuple):
     shape: tuple[int, ...]  # of one sequence
     dtype: torch.dtype
     axis: int = 0  # of the batch
 
-    def with_rows(self, batch: int) -> tuple[int, ...]:
+    def with_batch(self, batch: int) -> tuple[int, ...]:
         return (*self.shape[: self.axis], batch, *self.shape[self.axis :])
 
     def example(self, batch: int) -> Tensor:
         """Makes a tensor. Ones are in the domain of most functions, and 0 is an index into any
         table."""
         fill = torch.ones if self.dtype.is_floating_point else torch.zeros
-        return fill(self.with_rows(batch), dtype=self.dtype, device="cpu")
+        return fill(self.with_batch(batch), dtype=self.dtype, device="cpu")
 
 
 BatchAxes = tuple[tuple[int, int], ...]  # each constant that has a batch axis, and that axis
@@ -31,16 +31,16 @@ BatchAxes = tuple[tuple[int, int], ...]  # each constant that has a batch axis, 
 class Example(NamedTuple):
     cell: nn.Module
     arguments: Structure  # of (frame, state, *constants)
-    inputs: tuple[RowSpec, ...]
-    states: tuple[RowSpec, ...]
+    inputs: tuple[TensorSpec, ...]
+    states: tuple[TensorSpec, ...]
     constants: Sequence[object]  # the leaves of `passed`, or what takes their places
     batch_axes: BatchAxes
     passed: tuple[object, ...] = ()  # the constants as the caller passed them
 
-    def specs(self) -> list[tuple[str, int, RowSpec]]:
+    def specs(self) -> list[tuple[str, int, TensorSpec]]:
         """Returns the kind, the index and the spec of each tensor that has a batch axis."""
         constants = [
-            RowSpec((*constant.shape[:axis], *constant.shape[axis + 1 :]), constant.dtype, axis)
+            TensorSpec((*constant.shape[:axis], *constant.shape[axis + 1 :]), constant.dtype, axis)
             for k, axis in self.batch_axes
             if isinstance(constant := self.constants[k], Tensor)
         ]

@@ -35,7 +35,7 @@ class CellFailed(Unfusable):
     """The cell raised an error when it was traced. It may do so in the loop too."""
 
 
-class MixesRows(Unfusable):
+class MixesSequences(Unfusable):
     """One sequence's results depend on the others."""
 
 
@@ -47,14 +47,16 @@ class FillsCache(HasEffect):
     """The step stores something where nothing was, which its later runs may only read."""
 
 
-def depends_on_rows() -> Unfusable:
+def depends_on_batch_size() -> Unfusable:
     return Unfusable(
         "what it computes depends on the batch size", "use that number for shapes only"
     )
 
 
-def mixes_rows(what: str) -> Unfusable:
-    return MixesRows(f"{what} mixes rows", "work on each sequence alone, or do it outside the cell")
+def mixes_sequences(what: str) -> Unfusable:
+    return MixesSequences(
+        f"{what} mixes sequences", "work on each sequence alone, or do it outside the cell"
+    )
 
 
 def summary(error: Exception) -> str:

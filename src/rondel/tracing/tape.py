@@ -22,7 +22,7 @@ from rondel.tracing.entries import CustomFunction, Entry, Window
 from rondel.tracing.example import Example
 from rondel.tracing.functions import CheckedRecording, changes_in_place, tensors_in
 from rondel.tracing.purity.guard import Guard
-from rondel.tracing.refusal import MixesRows, Unfusable, current_line
+from rondel.tracing.refusal import MixesSequences, Unfusable, current_line
 from rondel.tracing.structure import StepResult
 from rondel.tracing.trial import keeping_the_seed
 from rondel.tracing.watch import run_backward, seed_for
@@ -61,8 +61,8 @@ class Tape(DispatchMode):
         self._functions: dict[BackwardCFunction, tuple[CustomFunction, list[Tensor]]] = {}
 
         arguments = example.tensors(batch)
-        self.given = [self._new_buffer(tensor, True) for tensor in arguments]
-        self._read_only.update(window.buffer for window in self.given)
+        self.arguments = [self._new_buffer(tensor, True) for tensor in arguments]
+        self._read_only.update(window.buffer for window in self.arguments)
         self.recording = CheckedRecording(arguments, self, guard)
         self._refusal: Unfusable | None = None
         with self:
@@ -87,7 +87,7 @@ class Tape(DispatchMode):
         """A value that is equal for tapes that give the same program."""
         calls = self.recording.tokens
         entries = repr(self.entries)  # as NaN != NaN
-        return entries, self.given, self.leaf_windows, self.results, self.watchable, calls
+        return entries, self.arguments, self.leaf_windows, self.results, self.watchable, calls
 
     @unwatched
     def __torch_dispatch__(
@@ -220,8 +220,8 @@ class Tape(DispatchMode):
             problem = f"it calls {operator.name()}, which is not known to be free of side effects"
             raise Unfusable(problem, "do that outside the cell")
         if "batch_norm" in name and any(arg is True for arg in args):
-            raise MixesRows(
-                "batch norm mixes rows in training, and instance norm is built on it",
+            raise MixesSequences(
+                "batch norm mixes sequences in training, and instance norm is built on it",
                 "use layer norm, group norm, or eval mode",
             )
         if kwargs.get("generator") is not None:

@@ -14,7 +14,7 @@ from rondel.tracing.fused import Fused
 from rondel.tracing.lowering.step import Lowering
 from rondel.tracing.purity.guard import Guard, Plans
 from rondel.tracing.purity.modules import check_modules
-from rondel.tracing.refusal import CellFailed, HasEffect, Unfusable, depends_on_rows, summary
+from rondel.tracing.refusal import CellFailed, HasEffect, Unfusable, depends_on_batch_size, summary
 from rondel.tracing.tape import Tape
 from rondel.tracing.trial import trial
 from rondel.tracing.watch import Script, Token
@@ -162,7 +162,7 @@ def _fuse(example: Example, two: Tape, three: Tape, plans: Plans) -> Fused:
     lowering = Lowering(example, two, three)
     step = lowering.run()
     if step != Lowering(example, three, two).run():
-        raise depends_on_rows()
+        raise depends_on_batch_size()
     return Fused(step, cut(step.program, lowering.origins), outputs, state)
 
 
@@ -172,12 +172,12 @@ def _check_batch_size(example: Example, batch: int, trace: _Trace, plans: Plans)
     recording = tape.recording
     assert recording.guard
     if not grows_evenly(*trace.tokens, recording.tokens, batch):
-        raise depends_on_rows()
+        raise depends_on_batch_size()
     # For one sequence torch's functions choose other operators, so the step's own calls must do.
     if batch > 1 or recording.guard.ran_script:
         line = first_uneven(*trace.outlines, outline(tape), batch)
         if line is not None:
-            raise depends_on_rows().at(line)
+            raise depends_on_batch_size().at(line)
     if not tape.watchable:
         return _Call(trace, example.batch_axes, None, [], [])
     watched = list(map(id, recording.leaves))

@@ -58,7 +58,7 @@ def run_loop(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Returns the outputs and the final state. A reset restores `restart`, or else zeros.
 
-    `padding_counts` is for a step that mixes rows: it sees padding as it is, where that is finite.
+    `padding_counts` is for a step that mixes sequences: it sees finite padding as it is.
     """
     steps, live, cuts = inputs[0].shape[0], timing.live(inputs[0]), timing.resets
     if steps == 0:  # one step shows what the outputs look like

@@ -13,7 +13,7 @@ from rondel.backends.packing import Packing
 from rondel.backends.reference.loop import Timing
 from rondel.errors import RondelError
 from rondel.nn.arguments import Lengths, check_packed_call, read_lengths, read_resets
-from rondel.tracing.example import Example, RowSpec
+from rondel.tracing.example import Example, TensorSpec
 from rondel.tracing.structure import LEAF, StepResult, Structure, Tree, flatten
 
 
@@ -53,8 +53,8 @@ class CellCall(NamedTuple):
     guessed: bool  # whether the state is zeros of the cell's hidden_size
 
     def example(self, cell: nn.Module) -> Example:
-        inputs = tuple(RowSpec(x.shape[self.timing.axes :], x.dtype) for x in self.inputs)
-        state = tuple(RowSpec(part.shape[1:], part.dtype) for part in self.state)
+        inputs = tuple(TensorSpec(x.shape[self.timing.axes :], x.dtype) for x in self.inputs)
+        state = tuple(TensorSpec(part.shape[1:], part.dtype) for part in self.state)
         return Example(cell, self.structure, inputs, state, self.constants, (), self.passed)
 
     def window(self, start: int, stop: int, state: list[Tensor]) -> "CellCall":

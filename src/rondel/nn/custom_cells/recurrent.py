@@ -28,7 +28,7 @@ from rondel.nn.custom_cells.twins import TwinTracer
 from rondel.nn.frozen_call import frozen_call, is_guarded, under_torch_compile
 from rondel.torch_private import module_name, transformed
 from rondel.tracing.explanation import explanation
-from rondel.tracing.refusal import CellFailed, FillsCache, MixesRows, Unfusable, callers_level
+from rondel.tracing.refusal import CellFailed, FillsCache, MixesSequences, Unfusable, callers_level
 from rondel.tracing.structure import (
     StepResult,
     Structure,
@@ -228,7 +228,7 @@ class Recurrent(nn.Module):
             self._check_guess(call)
             raise RondelError(message) from None
         # First, as an error of the cell's own is the one to show.
-        result = self._loop(call, mixing=isinstance(refusal, MixesRows))
+        result = self._loop(call, mixing=isinstance(refusal, MixesSequences))
         if must_fuse:
             raise RondelError(message) from None
         if message not in self._warned:

@@ -24,7 +24,7 @@ from rondel.tracing.lowering.formulas import (
     truth,
 )
 from rondel.tracing.lowering.memory import Floats, Ids, Memory, Strided, dense_strides, is_constant
-from rondel.tracing.refusal import mixes_rows
+from rondel.tracing.refusal import mixes_sequences
 
 Axes = int | Sequence[int] | None
 _MOST_MATMULS = 16  # of one matrix by vectors of one row; more are one `bmm`
@@ -52,7 +52,7 @@ class Composites:
         (floats,), rows = memory.one_row([x], self.operator)
         over_rows = rows is not None and rows.axis in chosen
         if over_rows and not (self.may_sum_rows and op is Op.SUM):
-            raise mixes_rows(self.operator)
+            raise mixes_sequences(self.operator)
         whole = [1 if axis in chosen else n for axis, n in enumerate(floats.shape)]
         # Or a weight that was expanded to the rows would seem to differ between them.
         (floats,) = _without_repeats([floats], set(range(x.ndim)) - set(chosen))
@@ -88,7 +88,7 @@ class Composites:
     def argmax(self, x: Ids, dim: int | None = None, keepdim: bool = False) -> Ids:
         """Returns the first NaN, or else the first of equals."""
         if dim is None:
-            raise mixes_rows(self.operator)
+            raise mixes_sequences(self.operator)
         places, top = self._counting(x.shape[dim], dim, x.ndim), self.amax(x, dim, True)
         winners = self.map(
             lambda a, b, place: where(equal(a, b) + is_nan(a), place, x.shape[dim]), x, top, places
@@ -273,7 +273,7 @@ class Composites:
         memory = self._memory
         (floats,), rows = memory.one_row([x], self.operator)
         if rows and rows.axis == 2:
-            raise mixes_rows(self.operator)
+            raise mixes_sequences(self.operator)
         groups, vectors, depth = floats.shape
         shape, (value, offset, strides) = (groups, depth, columns), matrices
         plain = _block(shape[1:], offset, strides[1:]).is_plain() and vectors <= _MOST_MATMULS
@@ -301,7 +301,7 @@ class Composites:
         memory = self._memory
         (left,), rows = memory.one_row([a], self.operator)
         if rows is None or rows.axis != 0:
-            raise mixes_rows(self.operator)
+            raise mixes_sequences(self.operator)
         (right,), _ = memory.one_row([b], self.operator, rows)
         if (b & 3 == 3).all():
             return self.times_matrices(a, memory.strided(right), b.shape[2])

@@ -10,7 +10,7 @@ from rondel.ir.ops import Op
 from rondel.ir.values import Value, detach, make
 from rondel.tracing.entries import Entry, Window
 from rondel.tracing.lowering.memory import Ids, Memory, is_dense
-from rondel.tracing.refusal import Unfusable, mixes_rows
+from rondel.tracing.refusal import Unfusable, mixes_sequences
 
 _TRIAL_ROWS, _MOST_TRIAL_ROWS = 8, 4096
 
@@ -19,7 +19,7 @@ def varying_axis(window: Window, other: Window, rows: int, what: str) -> RowAxis
     """Returns the axis that is longer or shorter in a trace of other rows."""
     axes = [axis for axis, n in enumerate(window.shape) if n != other.shape[axis]]
     if len(axes) > 1 or any(window.shape[axis] % rows for axis in axes):
-        raise mixes_rows(what)
+        raise mixes_sequences(what)
     return RowAxis(axes[0]) if axes else None
 
 
@@ -42,9 +42,9 @@ def foreign_results(
             "build it from rand, randn or bernoulli",
         )
     if name == "one_hot" and (*entry.args, entry.kwargs.get("num_classes", -1))[1] < 0:
-        raise mixes_rows("one_hot without num_classes")
+        raise mixes_sequences("one_hot without num_classes")
     if name == "embedding" and any(entry.args[3:4]):
-        raise Unfusable("scale_grad_by_freq mixes rows", "embed the input outside the cell")
+        raise Unfusable("scale_grad_by_freq mixes sequences", "embed the input outside the cell")
     operands: list[Value] = []
     arguments: list[Argument] = []
 
@@ -77,7 +77,7 @@ def foreign_results(
             or bool(rows) != has_rows
             or (rows and not first and not _keeps_rows_apart(call, operands, arguments))
         ):
-            contents.append(mixes_rows(name))  # which matters only if something reads it
+            contents.append(mixes_sequences(name))  # which matters only if something reads it
             continue
         shape = one_rows_shape(window, call.rows, memory.rows)
         values.append(make(Op.TORCH, math.prod(shape), operands, call))

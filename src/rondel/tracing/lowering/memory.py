@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from rondel.backends.reference.evaluate import RowAxis
 from rondel.ir.values import Depends, Value, detach, gather, join, number, part, placed, repeat
 from rondel.tracing.entries import Window
-from rondel.tracing.refusal import Unfusable, mixes_rows
+from rondel.tracing.refusal import Unfusable, mixes_sequences
 
 Ids = NDArray[np.int64]
 Floats = NDArray[np.int64]  # the numbers of one row's floats, in a tensor's shape for one row
@@ -82,7 +82,7 @@ class Memory:
             floats = (split.take(0, rows.axis + 1) >> 2).reshape(*before, -1, *after)
             expected = self.ids(floats, rows)
             if not ((ids == expected) | (ids == expected | ANY_ROW)).all():
-                raise mixes_rows(what)
+                raise mixes_sequences(what)
             common.append(floats)
         return common, rows
 
@@ -94,7 +94,7 @@ class Memory:
             inner = int((line != 0).argmax())
             if inner and line[inner] == 1 and len(line) % (inner * self.rows) == 0:
                 return RowAxis(axis, len(line) // (inner * self.rows))
-        raise mixes_rows(what)
+        raise mixes_sequences(what)
 
     def define(self, window: Window, content: Ids | Value | Unfusable) -> None:
         """Starts a buffer, of which the window is all. A refusal is raised when it is read."""

@@ -20,7 +20,7 @@ from rondel.tracing.lowering.formulas import (
 )
 from rondel.tracing.lowering.integers import EXACT_UP_TO, Spans
 from rondel.tracing.lowering.memory import Ids, Memory
-from rondel.tracing.refusal import mixes_rows
+from rondel.tracing.refusal import mixes_sequences
 
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "empty_strided": 0, "zero": 0}
 # They only move elements, so running them on ids says where each went.
@@ -223,7 +223,7 @@ class Operators:
         if rows and rows.axis == 0:
             return self.composites.bmm(left, self.ids(b))
         if not memory.is_shared(b) and memory.one_row([self.ids(b)], self.composites.operator)[1]:
-            raise mixes_rows(self.composites.operator)
+            raise mixes_sequences(self.composites.operator)
         return self.composites.times_matrices(left, memory.shared(b), b.shape[2])
 
     def _bilinear(self, x: Window, weight: Window, y: Window) -> Ids:

@@ -21,7 +21,7 @@ from rondel.ir.values import (
 from rondel.tracing.entries import CustomFunction, Window
 from rondel.tracing.lowering.composites import Composites
 from rondel.tracing.lowering.memory import Memory
-from rondel.tracing.refusal import Unfusable, mixes_rows
+from rondel.tracing.refusal import Unfusable, mixes_sequences
 
 _LINEAR = (Op.ADD, Op.SUB, Op.SUM, Op.SLICE, Op.REPEAT, Op.JOIN, Op.GATHER, Op.DETACH)
 
@@ -111,7 +111,7 @@ def _for_one_row(gradient: Value, of: Value, what: str) -> Value:
         return gradient
     nested = not sums.isdisjoint(order(total.args[0] for total in sums))
     if nested or not of.shared or not _is_linear(gradient, sums.__contains__):
-        raise mixes_rows(what)
+        raise mixes_sequences(what)
     return substitute([gradient], {total: total.args[0] for total in sums})[0]
 
 

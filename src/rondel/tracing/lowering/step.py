@@ -11,7 +11,7 @@ from rondel.backends.reference.evaluate import RowAxis
 from rondel.ir.ops import Op, Rule
 from rondel.ir.values import Depends, Program, Value, custom, detach, source
 from rondel.tracing.entries import CustomFunction, Entry, Window
-from rondel.tracing.example import Example, RowSpec
+from rondel.tracing.example import Example, TensorSpec
 from rondel.tracing.lowering.composites import Composites
 from rondel.tracing.lowering.foreign import (
     foreign_results,
@@ -23,7 +23,7 @@ from rondel.tracing.lowering.memory import Ids, Memory
 from rondel.tracing.lowering.noise import NOISES, Noise
 from rondel.tracing.lowering.operators import Operators
 from rondel.tracing.lowering.rules import Rules
-from rondel.tracing.refusal import Unfusable, depends_on_rows, mixes_rows
+from rondel.tracing.refusal import Unfusable, depends_on_batch_size, mixes_sequences
 from rondel.tracing.tape import Tape
 
 # The backward of the first three reads nothing, and that of the others not their results.
@@ -36,7 +36,7 @@ class Lowered(NamedTuple):
 
     program: Program
     noises: tuple[Noise, ...]
-    outputs: tuple[RowSpec, ...]
+    outputs: tuple[TensorSpec, ...]
 
 
 class Lowering:
@@ -55,12 +55,12 @@ class Lowering:
     def run(self) -> Lowered:
         tape, memory = self._tape, self._memory
         widths: dict[Op, list[int]] = {Op.INPUT: [], Op.STATE: [], Op.CONSTANT: []}
-        for (role, k, spec), window in zip(self._example.specs(), tape.given, strict=True):
+        for (role, k, spec), window in zip(self._example.specs(), tape.arguments, strict=True):
             kind = Op(role)
             widths[kind].append(math.prod(spec.shape))
             value = source(kind, k, widths[kind][-1])
             floats = memory.floats(
-                value if has_gradient(spec.dtype) else detach(value), spec.with_rows(1)
+                value if has_gradient(spec.dtype) else detach(value), spec.with_batch(1)
             )
             memory.define(window, memory.ids(floats, RowAxis(spec.axis)))
         weights = tuple(math.prod(window.shape) for window in tape.leaf_windows)
@@ -72,7 +72,7 @@ class Lowering:
         self._lower_all(tape.entries, self._other.entries)
 
         count = len(tape.result.outputs)
-        specs = tuple(RowSpec(window.shape[1:], window.dtype) for window in tape.results)
+        specs = tuple(TensorSpec(window.shape[1:], window.dtype) for window in tape.results)
         if specs[count:] != self._example.states:
             raise Unfusable(
                 "its new state has other shapes or dtypes than the old one",
@@ -97,7 +97,7 @@ class Lowering:
         self, entries: Sequence[Entry | CustomFunction], others: Sequence[Entry | CustomFunction]
     ) -> None:
         if [entry.name for entry in entries] != [entry.name for entry in others]:
-            raise depends_on_rows()
+            raise depends_on_batch_size()
         for entry, other in zip(entries, others, strict=True):
             self._composites.operator = name = entry.name.strip("_")
             line = self._tape.lines.get(id(entry), "")
@@ -112,7 +112,9 @@ class Lowering:
                 raise refusal.at(line) from None
             except (TypeError, ValueError, IndexError, ZeroDivisionError) as error:
                 if isinstance(entry, Entry) and not all(all(w.shape) for w in entry.windows):
-                    raise depends_on_rows().at(line) from error  # as y[4:] is empty in a trace
+                    raise depends_on_batch_size().at(
+                        line
+                    ) from error  # as y[4:] is empty in a trace
                 problem = f"{name} has arguments that rondel does not know"
                 raise Unfusable(problem, "write it with other operations", line) from error
 
@@ -163,7 +165,9 @@ class Lowering:
         if torch.Tag.nondeterministic_seeded in entry.operator.tags and entry.name in NOISES:
             return [self._noise(entry, other)]
         if entry.name == "roll" and _rolled(entry) != _rolled(other):
-            raise mixes_rows("roll")  # though a shift by 6 would leave two and three rows in place
+            raise mixes_sequences(
+                "roll"
+            )  # though a shift by 6 would leave two and three rows in place
         shared = all(map(self._memory.is_shared, entry.windows))
         fixed = [w and w.shape for w in entry.results] == [w and w.shape for w in other.results]
         lowered = [] if shared and fixed else self._operators.lower(entry)

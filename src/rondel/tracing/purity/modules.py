@@ -3,7 +3,7 @@
 from torch import nn
 
 from rondel.torch_private import BatchNorm, children_of, has_global_hooks, has_hooks
-from rondel.tracing.refusal import MixesRows, Unfusable
+from rondel.tracing.refusal import MixesSequences, Unfusable
 
 
 def check_modules(cell: nn.Module) -> None:
@@ -13,7 +13,9 @@ def check_modules(cell: nn.Module) -> None:
     modules = [cell]
     for module in modules:
         if isinstance(module, BatchNorm) and module.training:
-            raise MixesRows("batch norm mixes rows in training", "use layer norm, or eval mode")
+            raise MixesSequences(
+                "batch norm mixes sequences in training", "use layer norm, or eval mode"
+            )
         if has_hooks(module):
             name = next(name for name, each in cell.named_modules() if each is module)
             raise Unfusable(

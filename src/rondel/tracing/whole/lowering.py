@@ -16,11 +16,11 @@ from rondel.ir.ops import Op
 from rondel.ir.values import Value, rewrite, source, with_args
 from rondel.torch_private import module_name, qualified_name
 from rondel.tracing.entries import CustomFunction, Entry
-from rondel.tracing.example import Example, RowSpec
+from rondel.tracing.example import Example, TensorSpec
 from rondel.tracing.lowering.memory import ANY_ROW, Ids
 from rondel.tracing.lowering.operators import Operators
 from rondel.tracing.lowering.step import Lowering
-from rondel.tracing.refusal import MixesRows, Unfusable, current_line, depends_on_rows
+from rondel.tracing.refusal import MixesSequences, Unfusable, current_line, depends_on_batch_size
 from rondel.tracing.structure import LEAF, Structure, flatten
 from rondel.tracing.tape import Tape
 from rondel.tracing.trial import plain_operators
@@ -33,7 +33,7 @@ _MOST_TOKENS = 1 << 24  # that a float counts exactly
 _STAY_CAUSAL = "use only this step and earlier ones: recurrent layers, Conv1d padded on the left"
 
 
-def trace(copy_of_module: Callable[[], nn.Module], frames: RowSpec) -> Network:
+def trace(copy_of_module: Callable[[], nn.Module], frames: TensorSpec) -> Network:
     """Raises Unfusable. The network's interface knows no axes yet."""
     arguments = Structure(tuple, (LEAF, Structure(tuple)))
     examples = [Example(_AsCell(copy_of_module()), arguments, (frames,), (), (), ()) for _ in "123"]
@@ -45,7 +45,7 @@ def trace(copy_of_module: Callable[[], nn.Module], frames: RowSpec) -> Network:
             if network.program != other.program or not all(
                 map(np.array_equal, network.weights, other.weights)
             ):
-                raise depends_on_rows()
+                raise depends_on_batch_size()
         except Unfusable as refusal:
             raise _in_terms_of_time(refusal, two, three) from None
         check_alike(two, three, _NamingTape(examples[2], affordable_steps(two), True))
@@ -53,10 +53,10 @@ def trace(copy_of_module: Callable[[], nn.Module], frames: RowSpec) -> Network:
 
 
 def _in_terms_of_time(refusal: Unfusable, two: Tape, three: Tape) -> Unfusable:
-    if isinstance(refusal, MixesRows):
-        problem = refusal.problem.replace("mixes rows", "looks ahead or mixes steps")
+    if isinstance(refusal, MixesSequences):
+        problem = refusal.problem.replace("mixes sequences", "looks ahead or mixes steps")
         return Unfusable(problem, _STAY_CAUSAL, refusal.line)
-    if refusal.problem != depends_on_rows().problem:
+    if refusal.problem != depends_on_batch_size().problem:
         return refusal
     pairs = zip(two.entries, three.entries, strict=False)
     parting = next((ours for ours, theirs in pairs if ours.name != theirs.name), None)
@@ -104,8 +104,8 @@ class _SequenceLowering(Lowering):
 
     def network(self) -> Network:
         memory, builder, (spec,) = self._memory, self._builder, self._example.inputs
-        frames = memory.floats(builder.frame, spec.with_rows(1))
-        memory.define(self._tape.given[0], memory.ids(frames, RowAxis(spec.axis)))
+        frames = memory.floats(builder.frame, spec.with_batch(1))
+        memory.define(self._tape.arguments[0], memory.ids(frames, RowAxis(spec.axis)))
         for window, leaf in zip(self._tape.leaf_windows, self._leaves, strict=True):
             memory.define(window, leaf)
         self._lower_all(self._tape.entries, self._other.entries)
@@ -114,7 +114,7 @@ class _SequenceLowering(Lowering):
         result = self._tape.results[0]
         try:
             (floats,), _ = memory.one_row([memory.read(result)], "its output")
-        except MixesRows as refusal:
+        except MixesSequences as refusal:
             raise self._reordered.get(result.buffer, refusal) from None
         tokens = 0 if spec.dtype.is_floating_point else min(self._temporal.tokens or [_MOST_TOKENS])
         if not builder.has_state:  # which every stream needs
@@ -159,7 +159,7 @@ class _SequenceLowering(Lowering):
         try:
             rule = self._temporal.rules.get(qualified_name(entry.operator), self._operators.lower)
             lowered = rule(entry)
-        except MixesRows as refusal:
+        except MixesSequences as refusal:
             blamed = (self._reordered.get(window.buffer) for window in entry.windows)
             raise next(filter(None, blamed), refusal) from None
         for window, ids in zip(entry.results, lowered, strict=False):
@@ -179,6 +179,6 @@ class _SequenceLowering(Lowering):
         try:
             if (ids & 3 != ANY_ROW).any():
                 self._memory.one_row([ids], name)
-        except MixesRows:
+        except MixesSequences:
             earlier = (self._reordered.get(window.buffer) for window in entry.windows)
             self._reordered[buffer] = next(filter(None, earlier), refusal)

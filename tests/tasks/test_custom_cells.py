@@ -157,7 +157,7 @@ class Cell(torch.nn.Module):
         ("return h", "own.py:Cell --layer-norm", "in its own code"),
         ("return h @ x", "own.py:Cell", "own.py, line 7"),
         ("h, c = h", "own.py:Cell", "initial_state"),
-        ("return h - h.mean(0)", "own.py:Cell", "mean mixes rows (own.py, line 7)"),
+        ("return h - h.mean(0)", "own.py:Cell", "mean mixes sequences (own.py, line 7)"),
         ("return h + self.linear(x).sort()[0]", "own.py:Cell", "programs lack sort"),
         ("return h + torch.rand_like(h)", "own.py:Cell", "random numbers in eval mode"),
         ("return x, h", "own.py:Cell", "a cell from 6 to 8 numbers"),
