@@ -94,12 +94,18 @@ def draw(rng, steps, rows, sizes):
     return layer, x, random_state(layer, rows), given
 
 
+def units_apart(got, exact, dtype=torch.float32):
+    """The largest error of any result, in units in the last place of its largest value."""
+    return (
+        max(
+            ((got[name] - value).abs().max() / value.abs().max().clamp(min=1)).item()
+            for name, value in exact.items()
+        )
+        / torch.finfo(dtype).eps
+    )
+
+
 def within_float32(got, exact, rounded, terms):
     """Layer norms magnify rounding errors by a factor that depends on the data. The reference's
     own error in float32, `rounded` against `exact`, measures that factor."""
-    unit = torch.finfo(torch.float32).eps
-    own = max(
-        ((rounded[name] - value).abs().max() / value.abs().max().clamp(min=1)).item() / unit
-        for name, value in exact.items()
-    )
-    assert_close(got, exact, max(terms, own**2))
+    assert_close(got, exact, max(terms, units_apart(rounded, exact) ** 2))

@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from compare import assert_close
+from compare import assert_close, units_apart
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_structure
 
@@ -118,23 +118,41 @@ def results(run, cell, arguments, dtype=torch.float32):
     return found | {f"d {name}": _as_reals(g) for name, g in zip(leaves, grads, strict=True)}
 
 
+def _exact_results(cell, arguments, **timing):
+    exact = in_precision(copy.deepcopy(cell), torch.float64)
+    return results(lambda *own: plain_loop(exact, *own, **timing), exact, arguments, torch.float64)
+
+
+def _with_rounding_errors(cell, arguments, dtype):
+    """Returns float64 copies, with each number moved by a unit in the last place of `dtype`."""
+    generator = torch.Generator().manual_seed(1)
+
+    def move(own):
+        signs = 2 * torch.randint(2, own.shape, generator=generator).double() - 1
+        return own.double() * (1 + torch.finfo(dtype).eps * signs)
+
+    return copy.deepcopy(cell)._apply(move), tree_map(move, arguments)
+
+
 def assert_equals_the_loop(
-    cell, *arguments, reverse=False, layer=None, dtype=torch.float32, **timing
+    cell, *arguments, reverse=False, layer=None, dtype=torch.float32, chaotic=False, **timing
 ):
-    """In training and in inference, to the tolerance of the built-in layers."""
+    """In training and in inference, to the tolerance of the built-in layers.
+
+    A cell that may be `chaotic`, such as `h = sin(3 * h)`, magnifies rounding errors in any
+    implementation. How far the exact loop moves with the rounding of its operands measures that.
+    """
     layer = layer or rondel.Recurrent(cell, strict=True, reverse=reverse)
     if dtype != torch.float32:
         cell, arguments = in_precision((cell, arguments), dtype)
-    exact = in_precision(copy.deepcopy(cell), torch.float64)
     got = results(lambda *own: layer(*own, **timing), cell, arguments, dtype)
-    expected = results(
-        lambda *own: plain_loop(exact, *own, reverse=reverse, **timing),
-        exact,
-        arguments,
-        torch.float64,
-    )
+    expected = _exact_results(cell, arguments, reverse=reverse, **timing)
     steps, rows = tree_leaves(arguments)[0].shape[:2]
     terms = steps * rows + sum(own[0].numel() for own in tree_leaves(arguments[1]))
+    if chaotic:
+        operands = _with_rounding_errors(cell, arguments, dtype)
+        moved = _exact_results(*operands, reverse=reverse, **timing)
+        terms = max(terms, units_apart(moved, expected, dtype) ** 2)
     assert_close(got, expected, terms, dtype)
     with torch.inference_mode():
         inferred = _named(layer(*arguments, **timing))

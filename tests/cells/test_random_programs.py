@@ -129,7 +129,7 @@ def test_random_programs_on_the_kernels(seed, isa, jit):
     )
     dtype = torch.float64 if int(jit) and seed % 3 == 0 else torch.float32
     constants = [torch.randn(rows, n) for n in constants]
-    assert_equals_the_loop(cell, frames, state, *constants, dtype=dtype, **timing)
+    assert_equals_the_loop(cell, frames, state, *constants, dtype=dtype, chaotic=True, **timing)
 
 
 ALONG_AN_AXIS = [
