@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 import rondel
 from rondel.data.text.pieces import PIECES, Located, encode_pieces
-from rondel.data.text.traits import locate
+from rondel.data.text.token_features import locate
 from rondel.store.folder import TOKEN_TABLE
 from rondel.tasks import pretrained
 from rondel.tasks.pretrained import find_table

@@ -42,18 +42,13 @@ def to_onnx(
 ) -> None:
     """Writes an ONNX graph with dynamic batch and time, or for one frame if the source takes one.
 
-    It needs `pip install "rondel[onnx]"`.
+    It needs `pip install "rondel[onnx]"`. `example`, `step`, `state`, `fixed` and `outputs` are as
+    for `save`.
 
     Args:
         source: Whatever `save` takes, a `Model`, or the path of a model folder or of a file that
             `save` wrote.
         path: The file to write.
-        example: The input of a whole model, or a tuple for several.
-        step: Whether a call of the model is one time step, and `example` one frame.
-        state: The first state, which is passed after the inputs and comes back as the last
-            results. For an ONNX file it maps each state's input to its output.
-        fixed: The arguments that never change, by name.
-        outputs: The positions of the results to keep.
 
     Example:
         ```python

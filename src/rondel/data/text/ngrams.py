@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rondel.arrays import Integers
-from rondel.data.text.traits import split_text
+from rondel.data.text.token_features import split_text
 
 KINDS = 3
 KIND_SHIFT = 42  # a key is its kind, and then so many bits of a hash

@@ -16,7 +16,7 @@ from rondel.data.readers.examples import Examples, Input, LabelSet, Record, text
 from rondel.data.reading import Known
 from rondel.data.records import table_of_rows
 from rondel.data.tables.source import Source
-from rondel.data.text.traits import default_tokens, split_text
+from rondel.data.text.token_features import default_tokens, split_text
 from rondel.errors import RondelError, RondelWarning
 from rondel.options import Options
 from rondel.store.config import ModelConfig

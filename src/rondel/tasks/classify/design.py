@@ -6,7 +6,7 @@ import numpy as np
 
 from rondel.arrays import Floats
 from rondel.data.readers.examples import Examples, Input, Label, Record
-from rondel.data.text.traits import default_tokens
+from rondel.data.text.token_features import default_tokens
 from rondel.options import Options, ResolvedOptions
 from rondel.store.scaling import Scaling
 from rondel.store.vocabulary import Vocabulary

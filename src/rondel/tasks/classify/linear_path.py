@@ -15,7 +15,7 @@ from torch import Tensor
 from rondel.arrays import Integers
 from rondel.data.readers.examples import Record
 from rondel.data.text.ngrams import KIND_SHIFT, ngrams_of
-from rondel.data.text.traits import split_text
+from rondel.data.text.token_features import split_text
 from rondel.tasks.classify.records import record_ngrams
 from rondel.tasks.shared.batches import Ragged
 from rondel.tasks.shared.inheriting import Growing, for_more_classes

@@ -16,7 +16,7 @@ from rondel.data.readers.examples import Examples
 from rondel.data.readers.pairs import Pairs
 from rondel.data.text.ngrams import ngrams_of
 from rondel.data.text.subwords import Subwords
-from rondel.data.text.traits import TRAITS_OF, encode_traits, split_text
+from rondel.data.text.token_features import FEATURES_OF, encode_token_features, split_text
 from rondel.store.folder import History
 from rondel.store.vocabulary import UNKNOWN, Vocabulary, normal
 from rondel.tasks import AnyTask
@@ -83,9 +83,9 @@ def _features(base: AnyTask, data: Examples[object, object] | Pairs[object]) -> 
         texts = texts if "source" in vocabularies else list(map(str.lower, texts))
         numbers = Ragged.of(Subwords(subwords).encode(texts))
         return _Features(numbers, np.array(subwords.counts), complete=False)
-    name = "word" if options.tokens == "word" else TRAITS_OF["char"][-1]
+    name = "word" if options.tokens == "word" else FEATURES_OF["char"][-1]
     tokens = [split_text(text, str(options.tokens))[: options.max_length] for text in texts]
-    values = encode_traits(tokens, {name: vocabularies[name]})[:, 0]
+    values = encode_token_features(tokens, {name: vocabularies[name]})[:, 0]
     numbers = Ragged(values, list(map(len, tokens)))
     return _Features(numbers, np.array(vocabularies[name].counts), complete=False)
 

@@ -16,7 +16,14 @@ from rondel.data.readers.examples import Record, texts_of
 from rondel.data.tables.numbers import to_numbers
 from rondel.data.text.pieces import encode_pieces
 from rondel.data.text.subwords import SPACE, Subwords, fit_subwords
-from rondel.data.text.traits import TRAITS_OF, Tokens, encode_traits, fit_traits, locate, split_text
+from rondel.data.text.token_features import (
+    FEATURES_OF,
+    Tokens,
+    encode_token_features,
+    fit_token_features,
+    locate,
+    split_text,
+)
 from rondel.data.text.vectors import read_vectors, vector_size
 from rondel.errors import FormatError, RondelError
 from rondel.options import Options, ResolvedOptions
@@ -164,7 +171,7 @@ def fit_texts(examples: Sequence[object], options: TextOptions) -> dict[str, Voc
     parts = (_split(texts_of(example), options) for example in examples)
     tokens = [list(itertools.chain(*texts)) if texts[1:] else texts[0] for texts in parts]
     keys = [str(example.values.tolist()) for example in examples if isinstance(example, Record)]
-    vocabularies = fit_traits(tokens, TRAITS_OF[options.tokens], least=2, keys=keys)
+    vocabularies = fit_token_features(tokens, FEATURES_OF[options.tokens], least=2, keys=keys)
     add_vector_words(options, vocabularies)
     return vocabularies
 
@@ -222,7 +229,7 @@ class TextEncoder:
             lengths = list(map(len, pieces))
         else:
             tokens = _split(texts, self._options)
-            numbers = encode_traits([row[:most] for row in tokens], self._vocabularies)
+            numbers = encode_token_features([row[:most] for row in tokens], self._vocabularies)
             lengths = list(map(len, tokens))
         if self._table:
             numbers = np.hstack([numbers, self._pieces(self._table, texts)])

@@ -13,7 +13,7 @@ from rondel.data.readers.examples import Tagged
 from rondel.data.text.pieces import PIECES, Located, encode_pieces
 from rondel.data.text.spans import Tags, detect
 from rondel.data.text.splitting import RARE_WORDS, are_characters, fit_rare_words
-from rondel.data.text.traits import TRAITS_OF, encode_traits, fit_traits
+from rondel.data.text.token_features import FEATURES_OF, encode_token_features, fit_token_features
 from rondel.errors import RondelError
 from rondel.options import Options, ResolvedOptions
 from rondel.store.config import ModelConfig
@@ -38,7 +38,7 @@ from rondel.tasks.tag.neighbours import encode_neighbours, fit_neighbours, neigh
 from rondel.tasks.tag.variation import Variation
 from rondel.training.job import Epoch, Job, Loss
 
-_WORD, _LETTER = TRAITS_OF["word"], ("char", "coda")
+_WORD, _LETTER = FEATURES_OF["word"], ("char", "coda")
 _LETTERS = 24  # of a longer word, the two ends are read
 
 Words = list[str]
@@ -217,8 +217,8 @@ class TagWords(Tag[Words, Sentences, TagMetadata]):
         words = Ragged.of(numbers)
         forms, known = list(map(normal, distinct)), self.config.vocabularies
         spelt = list(map(_letters, forms))
-        letters = Ragged(encode_traits(spelt, _only(known, _LETTER)), list(map(len, spelt)))
-        word_features = integers(encode_traits([forms], _only(known, _WORD)))
+        letters = Ragged(encode_token_features(spelt, _only(known, _LETTER)), list(map(len, spelt)))
+        word_features = integers(encode_token_features([forms], _only(known, _WORD)))
         around = encode_neighbours(sentences, known)
         if table := table_in(known):
             between = "" if are_characters(known["word"]) else " "
@@ -264,7 +264,9 @@ class TagWords(Tag[Words, Sentences, TagMetadata]):
 
 def fit_words(sentences: list[Words]) -> dict[str, Vocabulary]:
     spelt = [_letters(word) for words in sentences for word in words]
-    known = fit_traits(sentences, _WORD, least=1) | fit_traits(spelt, _LETTER, least=2)
+    known = fit_token_features(sentences, _WORD, least=1) | fit_token_features(
+        spelt, _LETTER, least=2
+    )
     return known | {RARE_WORDS: fit_rare_words(sentences, known["word"])}
 
 

@@ -19,7 +19,7 @@ from rondel.data.tables.table import Column, Table, as_text
 from rondel.data.text.decode import TextFile
 from rondel.data.text.spans import Scheme, Span
 from rondel.data.text.splitting import Token, plain_splitter
-from rondel.data.text.traits import is_wide
+from rondel.data.text.token_features import is_wide
 from rondel.options import Options, first
 from rondel.store.paths import existing
 from rondel.store.vocabulary import normal

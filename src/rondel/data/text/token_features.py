@@ -60,7 +60,7 @@ FEATURES: dict[str, Callable[[Tokens], Tokens]] = {
     "suffix": _each(lambda word: word[-3:].lower()),
     "shape": _each(_shape),
 }
-TRAITS_OF = {"char": ("char", "pair", "triple"), "word": ("word", "prefix", "suffix", "shape")}
+FEATURES_OF = {"char": ("char", "pair", "triple"), "word": ("word", "prefix", "suffix", "shape")}
 
 
 def split_text(text: str, kind: str) -> Tokens:
@@ -75,7 +75,7 @@ def locate(text: str, kind: str) -> Located:
     return Located(text := normal(text), [word.span() for word in _WORD.finditer(text)])
 
 
-def fit_traits(
+def fit_token_features(
     sequences: Sequence[Tokens], features: Sequence[str], least: int, keys: Sequence[str] = ()
 ) -> dict[str, Vocabulary]:
     """Values of the first feature must occur `least` times, and those of the others twice.
@@ -93,7 +93,7 @@ def fit_traits(
     }
 
 
-def encode_traits(
+def encode_token_features(
     sequences: Sequence[Tokens], vocabularies: Mapping[str, Vocabulary]
 ) -> NDArray[np.int32]:
     """Returns the tokens' numbers as [all tokens, features]."""
