@@ -88,7 +88,11 @@ class Operators:
             return self.memory.number(
                 torch.tensor(value, dtype=window.dtype, device="cpu").item() if rounds else value
             )
-        whole = bool(value) if window.dtype == torch.bool else int(value)
+        return self._whole(value, window.dtype)
+
+    def _whole(self, number: float, dtype: torch.dtype) -> Ids | None:
+        """Returns the number as a tensor of integers or truths stores it, if a float holds that."""
+        whole = bool(number) if dtype == torch.bool else int(number)
         return self.memory.number(whole) if abs(whole) < EXACT_UP_TO else None
 
     def lower(self, entry: Entry) -> list[Ids]:
@@ -222,6 +226,8 @@ class Operators:
             x, mask, value = map(self.ids, (args[0], args[1][0], args[2]))
             mask = mask.reshape(*mask.shape, *[1] * (x.ndim - mask.ndim))
             return [composites.map(where, mask, value.reshape(()), x)]
+        if name in ("masked_fill", "scatter") and not dtype.is_floating_point:
+            return [self._fill_integers(entry, dtype)]
         if name in _MATMULS:
             return [self._matmul(entry)]
         if name == "_trilinear" and args[3:7] == ([1, 3], [0], [1, 2], [2, 3]):
@@ -233,6 +239,18 @@ class Operators:
             results = getattr(composites, COMPOSITES[name])(*operands, **entry.kwargs)
             return list(results) if isinstance(results, list) else [results]
         return []
+
+    def _fill_integers(self, entry: Entry, dtype: torch.dtype) -> Ids:
+        """Lowers masked_fill and scatter, which cast their value to the tensor's dtype."""
+        *args, value = entry.args
+        new = self._cast(value, dtype) if isinstance(value, Window) else self._whole(value, dtype)
+        if new is None:
+            raise NotImplementedError
+        new = self.composites.map(without_negative_zero, new)
+        if entry.name == "masked_fill":
+            return self.composites.map(where, self.ids(args[1]), new, self.ids(args[0]))
+        x, axis, index = args
+        return self.composites.scatter(self.ids(x), axis, self.ids(index), new, **entry.kwargs)
 
     def _cast(self, window: Window, dtype: torch.dtype) -> Ids:
         x = self.ids(window)
