@@ -83,6 +83,8 @@ class Loop(nn.Module):
 
 def scripted(cell: nn.Module) -> Loop | None:
     """torch.compile is left out: it would unroll the loop, which takes minutes for each length."""
+    if not hasattr(torch.jit, "script"):
+        return None
     try:
         with warnings.catch_warnings(action="ignore"):
             return Loop(cell, torch.jit.script(cell))

@@ -60,8 +60,10 @@ def remove_function_mode(mode: TorchFunctionMode) -> None:
 
 def exporting() -> bool:
     """Returns whether torch.export is at work. `is_exporting` says so under torch 2.10's compiler
-    too."""
-    return torch.compiler._is_exporting_flag
+    too, so its flag is read for as long as torch has one."""
+    if hasattr(torch.compiler, "_is_exporting_flag"):
+        return torch.compiler._is_exporting_flag
+    return torch.compiler.is_exporting()
 
 
 def transformed() -> bool:
@@ -282,6 +284,6 @@ CACHING_FUNCTIONS = (
     torch._ops.OpOverloadPacket.__getattr__,
     RecursiveScriptModule.__getattr__,
 )
-# With this function torch.compile, once it has run, tags each new module. Only its name is here,
-# as importing it would take seconds.
-MODULE_TAGGER = "GenerationTracker.tag"
+# With this function torch.compile, once it has run, tags each new module. Only its names in the
+# versions of torch are here, as importing it would take seconds.
+MODULE_TAGGERS = ("GenerationTracker.tag", "_GenerationTracker.tag")

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from custom_cells import Step, assert_equals_the_loop
 from torch import nn
+from torchscript import needs_torchscript
 
 import rondel
 from rondel.tracing import tracer
@@ -224,14 +225,13 @@ BY_PLACE = {
     "a triangle": lambda s, x, h: x.triu(-5) + h / 2,
     "a slice of weights": lambda s, x, h: x + h / 2 + s.w[4 : len(x)].sum(0),
     "squeezed": lambda s, x, h: h / 2 + (x[:, None] * s.w[:3]).squeeze(0).sum(1),
-    "scripted": lambda s, x, h: s.script(x, h),
 }
 
 
 @pytest.mark.filterwarnings("ignore::rondel.RondelWarning")
-@pytest.mark.parametrize("name", BY_PLACE)
+@pytest.mark.parametrize("name", [*BY_PLACE, pytest.param("scripted", marks=needs_torchscript)])
 def test_sequences_that_are_treated_by_their_place_in_the_batch(name):
-    cell = Step(BY_PLACE[name], w=(9, 3))
+    cell = Step(BY_PLACE.get(name, lambda s, x, h: s.script(x, h)), w=(9, 3))
     cell.script = torch.jit.script(scripted_halving) if name == "scripted" else None
     layer = rondel.Recurrent(cell)
     for rows in (2, 8, 4, 1, 8, 9):

@@ -86,6 +86,40 @@ def test_bfloat16_frames_with_a_float32_state(jit):
     torch.testing.assert_close(run("cpu"), run("reference"))
 
 
+def written(x, index, number):
+    x = x.clone()
+    x[index] = number
+    return x
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool], ids=str)
+@pytest.mark.parametrize(
+    "fill",
+    [
+        lambda n, h: n.masked_fill(h > 0, 2.7),
+        lambda n, h: n.masked_fill(h > 0, torch.tensor(-2.7)),
+        lambda n, h: n.index_fill(-1, torch.tensor([1, -2, 1]), 2.7),
+        lambda n, h: written(n, h > 0, -2.7),
+        lambda n, h: written(n, (slice(None), [1, 4]), 2.7),
+    ],
+)
+def test_a_number_takes_the_type_of_what_it_fills(fill, dtype, jit):
+    def step(cell, x, state):
+        n = fill(state[1].roll(1, 1), state[0])
+        return n, (torch.tanh(state[0] @ cell.w + x + 0.1 * n), n)
+
+    state = torch.randn(5, 7), torch.randint(2, (5, 7)).to(dtype)
+    assert_equals_the_loop(Step(step, w=(7, 7)), torch.randn(4, 5, 7), state, **ragged())
+
+
+def test_a_scattered_number_becomes_a_truth(jit):
+    def step(cell, x, h):
+        chosen = (h > 1).scatter(1, h.argmin(1, keepdim=True), 2.7)
+        return torch.tanh(h @ cell.w + x + chosen)
+
+    assert_equals_the_loop(Step(step, w=(7, 7)), torch.randn(4, 5, 7), torch.randn(5, 7))
+
+
 def with_writes(n, fired):
     n = n + 1
     n[fired] = 0

@@ -25,6 +25,7 @@ import torch.nn.functional as F
 from custom_cells import Step, assert_equals_the_loop
 from torch import nn
 from torch.nn.utils import parametrize
+from torchscript import needs_torchscript
 
 import rondel
 from rondel.nn.custom_cells.program_cell import as_program, storable_copy
@@ -287,12 +288,15 @@ class Counting(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_side_effects_of_torchscript_and_of_custom_operators():
+@needs_torchscript
+def test_side_effects_of_torchscript():
     cell = torch.jit.script(Counting())
     with pytest.warns(match="TorchScript sets an attribute"):
         torch.testing.assert_close(rondel.Recurrent(cell)(X, H)[1], loop(Counting()))
     assert cell.count == len(X)
 
+
+def test_side_effects_of_custom_operators():
     calls = []
 
     @torch.library.custom_op("rondel_tests::noted", mutates_args=())

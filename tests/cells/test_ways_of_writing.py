@@ -10,6 +10,7 @@ from compare import assert_close
 from custom_cells import Step, assert_equals_the_loop, results
 from torch import nn
 from torch.nn.utils import parametrizations
+from torchscript import needs_torchscript
 
 import rondel
 
@@ -327,6 +328,7 @@ def test_an_unused_read_out_gets_no_gradient():
 
 
 @pytest.mark.parametrize("warm", [False, True])
+@needs_torchscript
 def test_a_scripted_cell_is_fused_or_refused_but_never_wrong(warm):
     plain, x = rondel.cells.PeepholeLSTM(D, H), torch.randn(T, 2, D)
     cell, state = torch.jit.script(plain), plain.initial_state(2)

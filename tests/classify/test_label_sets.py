@@ -68,7 +68,7 @@ def test_figures_are_those_of_scikit_learn(rows, folder, cli):
                 metrics.f1_score(true, guess, average=average)
             )
         assert own["accuracy"] == pytest.approx(metrics.accuracy_score(true, guess))
-    scores = np.transpose(metrics.precision_recall_fscore_support(true, chosen))
+    scores = np.transpose(metrics.precision_recall_fscore_support(true, chosen, average=None))
     assert np.allclose([list(figures["per_class"][name].values()) for name in LABELS], scores)
     assert figures["examples"] == 400 and figures["micro_f1"] > 0.85
     assert (found.prediction[~rows[LABELS].any(axis=1)] == "").mean() > 0.8

@@ -59,7 +59,9 @@ def test_the_fit_is_logistic_regression(monkeypatch):
         numbers, F.one_hot(labels).float(), lambda x: F.cross_entropy(x, labels, reduction="sum")
     )
     x = path._matrix(numbers) @ torch.eye(len(keys) + 1)
-    expected = LogisticRegression(C=2.5, tol=1e-8, max_iter=1000).fit(x, labels).predict_proba(x)
+    # Weights do what C=2.5 does, a parameter that newer versions of scikit-learn have renamed.
+    regression = LogisticRegression(tol=1e-8, max_iter=1000).fit(x, labels, sample_weight=2.5)
+    expected = regression.predict_proba(x)
     np.testing.assert_allclose(path.logits(numbers).softmax(1), expected, atol=2e-3)
 
 

@@ -10,6 +10,7 @@ import torch
 from compare import assert_close, doubled, parts
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torchscript import HAS_TORCHSCRIPT
 
 import rondel
 from rondel.runtime import Stream
@@ -117,7 +118,8 @@ def test_what_watches_a_cell_sees_torchs(kind):
     ours, expected = rondel.accelerate(theirs), looped(theirs, xs)[0]
     torch.testing.assert_close(rondel.Recurrent(ours, strict=True)(xs)[0], expected)
     compiled = torch.compile(ours, backend="eager", fullgraph=True)
-    for cell in (compiled, torch.jit.script(ours), rondel.restore(ours)):
+    scripted = [torch.jit.script(ours)] if HAS_TORCHSCRIPT else []
+    for cell in (compiled, *scripted, rondel.restore(ours)):
         with torch.no_grad():
             torch.testing.assert_close(looped(cell, xs)[0], expected)
     torch.testing.assert_close(

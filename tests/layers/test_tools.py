@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
+from torchscript import needs_torchscript
 
 import rondel
 
@@ -56,6 +57,7 @@ def test_gradients_for_each_example():
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning:rondel")
+@needs_torchscript
 def test_a_trace_in_eval_mode_leaves_dropout_out():
     model = Tagger(recurrent_dropout=0.5, weight_dropout=0.5).eval()
     torch.testing.assert_close(torch.jit.trace(model, X)(X[:1, :3]), model(X[:1, :3]))

@@ -7,6 +7,7 @@ import torch
 from compare import assert_close, random_state, results
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torchscript import needs_torchscript
 
 import rondel
 
@@ -110,6 +111,7 @@ class Tagger(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning:rondel")
+@needs_torchscript
 def test_torchscript():
     model, x = Tagger(), torch.randn(4, 2, 3)
     longer = torch.randn(7, 3, 3)

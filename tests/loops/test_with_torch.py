@@ -8,6 +8,7 @@ from compare import assert_close
 from loop_models import Leaky, assert_same, frames, fused_steps, fuses, leaky, pair, results
 from torch import distributed, nn
 from torch.utils.checkpoint import checkpoint
+from torchscript import needs_torchscript
 
 import rondel
 
@@ -77,7 +78,9 @@ TOOLS = {
 @pytest.mark.parametrize(
     "tool",
     [
-        name if name in ("script", "trace") else pytest.param(name, marks=pytest.mark.slow)
+        pytest.param(
+            name, marks=needs_torchscript if name in ("script", "trace") else pytest.mark.slow
+        )
         for name in TOOLS
     ],
 )

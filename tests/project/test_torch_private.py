@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 from torch.nn.utils import prune
 from torch.overrides import TorchFunctionMode
+from torchscript import needs_torchscript
 
 from rondel import torch_private as private
 
@@ -124,6 +125,7 @@ def test_no_grad_sets_the_grad_mode_where_a_function_mode_sees_it():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@needs_torchscript
 def test_jit_tracing():
     seen = [private.jit_tracing()]
     torch.jit.trace(
@@ -134,8 +136,18 @@ def test_jit_tracing():
 
 def test_exporting():
     assert private.exporting() is False
-    # A real export would import the compiler.
-    assert "_is_exporting_flag" in torch.compiler.is_exporting.__code__.co_names
+
+
+@pytest.mark.slow
+def test_an_export_is_told_from_a_compilation():
+    class Signed(nn.Module):
+        def forward(self, x):
+            return x if private.exporting() else -x
+
+    x = torch.ones(1)
+    assert torch.compile(Signed(), backend="eager", fullgraph=True)(x) == -1
+    for strict in (False, True):
+        assert torch.export.export(Signed(), (x,), strict=strict).module()(x) == 1
 
 
 def test_transforms():
@@ -213,6 +225,7 @@ def test_count_results():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@needs_torchscript
 def test_torchscript():
     assert isinstance(torch.jit.trace(nn.Tanh(), torch.ones(1)).forward, private.ScriptMethod)
     unit = torch.jit.CompilationUnit("def f(x):\n  return (x * x).sin() * x\n")
@@ -351,10 +364,10 @@ def test_the_python_that_torch_runs_around_a_call():
 
 def test_the_compiler_has_the_function_that_tags_modules():
     """It is read and not imported, which takes seconds."""
-    owner, method = private.MODULE_TAGGER.split(".")
     source = (Path(torch.__file__).parent / "_dynamo/mutation_guard.py").read_text("utf-8")
-    classes = {node.name: node for node in ast.parse(source).body if isinstance(node, ast.ClassDef)}
-    assert method in [getattr(member, "name", None) for member in classes[owner].body]
+    classes = [node for node in ast.parse(source).body if isinstance(node, ast.ClassDef)]
+    methods = {f"{c.name}.{getattr(member, 'name', '')}" for c in classes for member in c.body}
+    assert methods.intersection(private.MODULE_TAGGERS)
 
 
 def test_a_composite_operator_is_taken_apart_by_its_own_kernel():
@@ -366,6 +379,7 @@ def test_a_composite_operator_is_taken_apart_by_its_own_kernel():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@needs_torchscript
 def test_a_scripted_module_lists_its_attributes():
     module = torch.jit.script(nn.Sequential(nn.BatchNorm1d(2)))
     assert "0" in private.script_attributes(module)

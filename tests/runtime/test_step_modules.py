@@ -1,6 +1,5 @@
 """Modules that are written for one frame a call, as streams, headers and ONNX graphs."""
 
-import copy
 import pickle
 import re
 
@@ -11,6 +10,7 @@ import torch
 from headers import STRICT, assert_answers, command, of_one_frame, write_program
 from streaming_models import SMALL
 from torch import nn
+from torchscript import needs_torchscript
 from whole_models import Wrapped
 
 import rondel
@@ -178,9 +178,9 @@ class Keeping(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("kind", [copy.copy, torch.jit.script], ids=["module", "TorchScript"])
-def test_state_in_attributes_and_buffers_is_carried(tmp_path, kind):
-    model, x = kind(Keeping()), torch.randn(9, 1, 3)
+@pytest.mark.parametrize("scripted", [False, pytest.param(True, marks=needs_torchscript)])
+def test_state_in_attributes_and_buffers_is_carried(tmp_path, scripted):
+    model, x = torch.jit.script(Keeping()) if scripted else Keeping(), torch.randn(9, 1, 3)
     rondel.save(model, tmp_path / "model", example=x[0], step=True, fixed={"rate": 16000})
     assert model.level == 0.5 and not len(model.h)
     expected = torch.cat([model(frame, 16000) for frame in x])

@@ -162,6 +162,7 @@ def test_a_long_line_is_cut_after_a_sentence():
     assert [len(part) for part in parts] == [994, 994, 812]
 
 
+@pytest.mark.filterwarnings("ignore:np.append:FutureWarning")  # as seqeval calls it
 @pytest.mark.parametrize(("rule", "letters"), [("IOB2", "BI"), ("IOE2", "IE"), ("BIOES", "BIES")])
 def test_scores_equal_seqeval(rule, letters):
     names = ["O", "O", *(f"{letter}-{kind}" for letter in letters for kind in ("A", "LOC"))]

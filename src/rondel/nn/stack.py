@@ -81,6 +81,8 @@ class Stack(Depth, Accelerated, nn.RNNBase):
         """Draws the weights as torch does. Layer norms start as the identity."""
         bound = 1 / math.sqrt(self.hidden_size)
         for name, parameter in self.named_parameters():
+            if parameter.is_meta:  # which has no values, and for which torch may import SymPy
+                continue
             if "norm_" in name:
                 nn.init.constant_(parameter, 0 if "norm_c_bias" in name else 1)
             else:

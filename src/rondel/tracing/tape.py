@@ -40,7 +40,22 @@ INDICES = {
     "gather": 2,
     "index_copy": 2,
 }
+INDEX_FILLS = {
+    aten.index_fill.int_Scalar: aten.index_put.default,
+    aten.index_fill_.int_Scalar: aten.index_put_.default,
+}
 _ORDINARY = (Tensor, torch.nn.Parameter)
+
+
+def fill_as_put(
+    run: Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], object],
+    operator: OpOverload,
+    args: tuple[Any, ...],
+) -> object:
+    """Runs index_fill as index_put. `x[:, indices] = 0` is either, by the version of torch."""
+    x, axis, indices, number = args
+    value = run(aten.scalar_tensor.default, (number,), {"dtype": x.dtype, "device": x.device})
+    return run(INDEX_FILLS[operator], (x, [*[None] * (axis % x.dim()), indices], value), {})
 
 
 class RefusingMode(DispatchMode):
@@ -153,6 +168,8 @@ class Tape(RefusingMode):
         name, tensors = operator.overloadpacket.__name__, tensors_in([*args, *kwargs.values()])
         if operator is aten.lift_fresh.default:
             return self._literal(args[0])
+        if operator in INDEX_FILLS and args[0].dim():
+            return fill_as_put(self._record, operator, args)
         entry_args = tuple(
             self._argument(arg, i == INDICES.get(name)) for i, arg in enumerate(args)
         )

@@ -15,6 +15,7 @@ from rondel.data.time.opening import (
     DAY_NAMES,
     MINUTE,
     MONDAY,
+    ONE_DAY,
     WEEK_MINUTES,
     opening_hours,
 )
@@ -56,7 +57,7 @@ def _in_months(months: Integers, days: Integers | int) -> Moments:
     first, following = (
         month.astype("datetime64[M]").astype("datetime64[D]") for month in (months, months + 1)
     )
-    return np.minimum(first + days - 1, following - 1).astype("datetime64[us]")
+    return np.minimum(first + (days - 1) * ONE_DAY, following - ONE_DAY).astype("datetime64[us]")
 
 
 @dataclass
@@ -173,7 +174,7 @@ class Calendar:
         if not apart or (gaps == 28 * _DAY).all():
             return None
         months = days.astype("datetime64[M]")
-        at_ends = ((days + 4).astype("datetime64[M]") != months).mean() > 0.9
+        at_ends = (np.add(days, 4 * ONE_DAY).astype("datetime64[M]") != months).mean() > 0.9
         days_of_month = (days - months).astype(np.int64) + 1
         day = _commonest(days_of_month)
         fixed = day < 30 and (days_of_month == day).all()
@@ -195,7 +196,7 @@ class Calendar:
         dates = np.unique(dates).astype("datetime64[D]")
         months = dates.astype("datetime64[M]")
         days = (dates - months).astype(np.int64) + 1
-        ends = (dates + 1).astype("datetime64[M]") != months
+        ends = np.add(dates, ONE_DAY).astype("datetime64[M]") != months
         for spelt in (np.where(ends, 31, days), days):
             counts = np.bincount(spelt)
             usual = np.flatnonzero(counts >= max(counts.max() / 2, 2))

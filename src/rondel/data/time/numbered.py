@@ -3,7 +3,7 @@
 import numpy as np
 
 from rondel.arrays import Floats, Integers
-from rondel.data.time.opening import MONDAY
+from rondel.data.time.opening import MONDAY, ONE_DAY
 from rondel.data.time.parse import Stamps
 
 _SERIAL_ZERO = np.datetime64("1899-12-30", "us")
@@ -26,14 +26,14 @@ def from_year_weeks(numbers: Integers, sundays: bool) -> Stamps:
     """Returns the first day of weeks such as 202401, or NaT if the year has no such week. Week 1
     holds January 4: in ISO's weeks from Monday, and in the epidemiologists' from Sunday."""
     years, weeks = np.divmod(numbers, 100)
-    fourth = (years - 1970).astype("datetime64[Y]").astype("datetime64[D]") + 3
-    first = fourth - (fourth - MONDAY + sundays).astype(np.int64) % 7
-    starts = (first + 7 * (weeks - 1)).astype("datetime64[us]")
+    fourth = (years - 1970).astype("datetime64[Y]").astype("datetime64[D]") + 3 * ONE_DAY
+    weekday = ((fourth - MONDAY) // ONE_DAY + sundays) % 7
+    starts = (fourth + (7 * (weeks - 1) - weekday) * ONE_DAY).astype("datetime64[us]")
     return np.where(to_year_weeks(starts) == numbers, starts, np.datetime64("NaT", "us"))
 
 
 def to_year_weeks(starts: Stamps) -> Integers:
     """Returns numbers such as 202401. A week belongs to the year of its middle day."""
-    middle = starts.astype("datetime64[D]") + 3
+    middle = starts.astype("datetime64[D]") + 3 * ONE_DAY
     year = middle.astype("datetime64[Y]")
     return (year.astype(np.int64) + 1970) * 100 + (middle - year).astype(np.int64) // 7 + 1

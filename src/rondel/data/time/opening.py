@@ -10,7 +10,7 @@ from rondel.data.time.parse import Stamps, sorted_unique
 
 MINUTE = 60 * 10**6  # in microseconds
 DAY_MINUTES, WEEK_MINUTES = 1440, 7 * 1440
-MONDAY = np.datetime64("1970-01-05")
+MONDAY, ONE_DAY = np.datetime64("1970-01-05"), np.timedelta64(1, "D")
 
 _SATURDAY = 5
 _SHORTEST_BREAK = 15  # minutes; less is a row that is missing

@@ -8,6 +8,7 @@ import numpy as np
 
 from rondel.arrays import Floats, Floats32, Integers
 from rondel.data.readers.series import SeriesSet
+from rondel.data.time.opening import ONE_DAY
 from rondel.data.time.parse import Stamps
 from rondel.errors import RondelError, RondelWarning
 
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 
 Cycle = Literal["hour", "weekday", "year"]
 
-_DAY = np.timedelta64(1, "D")
 _WAVES = {"hour": 4, "year": 2}  # each has a sine and a cosine
 _HOLIDAY_CHANNELS = 3  # holidays in the step, and in the days before and after it
 
@@ -28,7 +28,7 @@ def learnable_cycles(data: SeriesSet) -> list[Cycle]:
         return []
     first = min(series.start for series in data.series.values())
     times = data.local_times([first, first + 1, max(s.end for s in data.series.values())])
-    span = (times[2] - times[0]) / _DAY
+    span = (times[2] - times[0]) / ONE_DAY
     step = span / (max(s.end for s in data.series.values()) - first)
     days: dict[Cycle, tuple[float, float]] = {  # the longest step, and the shortest span
         "hour": (0.9, 4),
@@ -59,15 +59,15 @@ def described(
     weekday = (days.astype(np.int64) + 3) % 7  # from Monday
     parts: list[Floats] = []
     if "hour" in cycles:
-        parts += _waves((times - days) / _DAY, _WAVES["hour"])
+        parts += _waves((times - days) / ONE_DAY, _WAVES["hour"])
     if "year" in cycles:
-        parts += _waves((times - times.astype("datetime64[Y]")) / _DAY / 365.25, _WAVES["year"])
+        parts += _waves((times - times.astype("datetime64[Y]")) / ONE_DAY / 365.25, _WAVES["year"])
     if "weekday" in cycles:
         parts += [*np.eye(7)[:, weekday], (weekday > 4).astype(float)]
     if country:
         following = data.local_times(steps + 1).astype("datetime64[D]")
-        whole_days = data.calendar.unit != "workday" and np.median((following - days) / _DAY) > 3
-        parts += _holidays(country, days, following if whole_days else days + _DAY)
+        whole_days = data.calendar.unit != "workday" and np.median((following - days) / ONE_DAY) > 3
+        parts += _holidays(country, days, following if whole_days else days + ONE_DAY)
     return np.stack(parts, 1, dtype=np.float32)
 
 
@@ -95,7 +95,7 @@ def _holidays(country: str, starts: Stamps, ends: Stamps) -> list[Floats]:
     )
     years = range(max(first - 1, 1), min(last + 1, 9998) + 1)
     dates = np.array(sorted(_holidays_of(country, years)), "datetime64[D]")
-    spans = (starts, ends), (starts - _DAY, starts), (ends, ends + _DAY)
+    spans = (starts, ends), (starts - ONE_DAY, starts), (ends, ends + ONE_DAY)
     return [np.sqrt(dates.searchsorted(end) - dates.searchsorted(start)) for start, end in spans]
 
 

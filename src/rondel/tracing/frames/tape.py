@@ -25,7 +25,7 @@ from rondel.tracing.frames.tensors import Tensors
 from rondel.tracing.functions import tensors_in
 from rondel.tracing.lowering.memory import Ids, dense_strides
 from rondel.tracing.refusal import Unfusable
-from rondel.tracing.tape import INDICES, RefusingMode
+from rondel.tracing.tape import INDEX_FILLS, INDICES, RefusingMode, fill_as_put
 from rondel.tracing.trial import plain_operators
 
 _IN_A_TENSOR = "choose with torch.where, or give fixed= if it is an argument that never changes"
@@ -87,6 +87,8 @@ class FrameTape(RefusingMode):
         name, tensors = operator.overloadpacket.__name__, tensors_in([*args, *kwargs.values()])
         if operator.namespace == "prim":  # a question about a shape or a device
             return operator(*args, **kwargs)
+        if operator in INDEX_FILLS and args[0].dim():
+            return fill_as_put(self._run, operator, args)
         has_rule = name in self._operators.rules and not operator.__name__.endswith(".vec")
         if not has_rule and (kernel := composite_kernel(operator)):
             with self:

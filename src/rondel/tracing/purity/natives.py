@@ -158,4 +158,4 @@ def not_watched(function: Function) -> Function:
 
 
 def is_unwatched(code: types.CodeType) -> bool:
-    return code in UNWATCHED or code.co_qualname == torch_private.MODULE_TAGGER
+    return code in UNWATCHED or code.co_qualname in torch_private.MODULE_TAGGERS
