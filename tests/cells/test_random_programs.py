@@ -179,7 +179,8 @@ def test_random_broadcasts_in_tiles(seed, monkeypatch):
     state = torch.randn(rows, *whole), torch.randn(rows, *shapes[3])
     arguments = frames, state, torch.randn(rows, *shapes[4])
     cell = Step(step, a=shapes[5], b=shapes[6])
-    assert_equals_the_loop(cell, *arguments, dtype=torch.float64, reverse=seed % 3 == 0, **timing)
+    timing["reverse"] = seed % 3 == 0
+    assert_equals_the_loop(cell, *arguments, dtype=torch.float64, chaotic=True, **timing)
 
 
 @dataclasses.dataclass
