@@ -61,7 +61,7 @@ measure: $(BENCH)/installed
 	$(BENCH)/bin/python benchmarks/measure.py $(DATA) $(if $(ONLY),--only $(ONLY))
 
 VERSIONS := build/versions
-VERSION_TESTS ?= tests/layers tests/cells tests/loops tests/data
+VERSION_TESTS ?= -m "not slow" tests
 # The lower bounds that pyproject.toml gives, as pins.
 OLDEST = $(shell sed -nE 's/^  "(numpy|pandas|torch)>=([0-9.]+)",$$/"\1==\2.*"/p' pyproject.toml)
 

@@ -1,5 +1,6 @@
 """What the tests of the Triton kernels share. They run on a GPU, or in Triton's interpreter."""
 
+import contextlib
 import functools
 import inspect
 import os
@@ -27,14 +28,30 @@ needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 slow = pytest.mark.skipif(not EVERYTHING, reason="set RONDEL_TRITON_ALL=1")
 
 
+@contextlib.contextmanager
+def without_tf32():
+    """`monkeypatch` cannot put these settings back in older versions of torch."""
+    rnn, conv = torch.backends.cudnn.rnn, torch.backends.cudnn.conv
+    before = rnn.fp32_precision, conv.fp32_precision
+    rnn.fp32_precision = conv.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        rnn.fp32_precision, conv.fp32_precision = before
+
+
 @pytest.fixture(autouse=True)
 def rig(monkeypatch):
-    """Exact products, and a seed. The interpreter runs blocks one after another, so that those
-    which meet would wait for ever: they get a thread each."""
+    """Exact products, and a seed."""
     torch.manual_seed(0)
-    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
-    if GPU:
-        return
+    if not GPU:
+        give_each_block_a_thread(monkeypatch)
+    with without_tf32():
+        yield
+
+
+def give_each_block_a_thread(monkeypatch):
+    """The interpreter runs blocks one after another, so those that meet would wait for ever."""
     from triton.runtime import interpreter
 
     own, start = threading.local(), interpreter.GridExecutor.__init__

@@ -149,7 +149,10 @@ def test_words_that_training_lacks_get_their_vectors_offline(tmp_path, hub, toke
     model_folder(tmp_path / "hub/some/model")
     options = QUICK | {"epochs": 5, "tokens": tokens, "vectors": "some/model"}
     rondel.train(
-        "regress", reviews().replace({"good": 1, "bad": -1}), out=tmp_path / "m", **options
+        "regress",
+        reviews().map(lambda cell: {"good": 1, "bad": -1}.get(cell, cell)),
+        out=tmp_path / "m",
+        **options,
     )
     shutil.rmtree(tmp_path / "hub")
     hub.clear()

@@ -65,7 +65,7 @@ def test_a_long_file_reads_as_it_does_row_by_row(tmp_path, monkeypatch, lines, i
 
 def test_a_long_table_of_series_makes_no_text_cells(tmp_path, monkeypatch):
     days = pd.date_range("1990-01-01", periods=9000)
-    frame = pd.DataFrame({"day": days.repeat(3), "store": ["a", "b", "c"] * 9000})
+    frame = pd.DataFrame({"day": days.repeat(3), "store": strings(*"abc" * 9000)})
     frame["sales"] = np.arange(len(frame)) + 0.25
     frame.to_csv(tmp_path / "a.csv", index=False)
     for kind in (ArrowColumn, type(column_of("day", frame.day))):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from compare import assert_close, doubled, random_state, results
 from torch.nn.utils.rnn import pack_padded_sequence
+from triton_rig import without_tf32
 
 import rondel
 from rondel.backends import cudnn, reference, selection
@@ -139,9 +140,9 @@ def test_second_derivatives(options, calls):
 
 
 @pytest.mark.parametrize("options", [{}, {"skip": "add"}], ids=str)
+@without_tf32()
 def test_under_bfloat16_autocast_small_gradients_survive(options, monkeypatch):
     monkeypatch.setattr(selection, "kernels_take", lambda x: False)
-    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
     layer = rondel.LSTM(8, 8, 2, device=DEVICE, **options)
     x = torch.randn(20, 4, 8, device=DEVICE).bfloat16()
 

@@ -3,6 +3,7 @@
 import pytest
 import samples
 import torch
+from triton_rig import without_tf32
 
 import rondel
 
@@ -14,9 +15,8 @@ pytestmark = [
 
 
 @pytest.mark.parametrize("name", samples.ALL)
-def test_it_trains_resumes_and_loads_on_a_cpu(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+@without_tf32()
+def test_it_trains_resumes_and_loads_on_a_cpu(name, tmp_path):
     samples.train(name, out=tmp_path, device="cuda")
     model = samples.resume(name, tmp_path)
     assert next(model.network.parameters()).is_cuda

@@ -31,7 +31,7 @@ _ORDINARY = {Tensor, torch.nn.Parameter}
 def run(call: Call) -> Sequence[Tensor]:
     """Runs one layer, and returns [y, *final state]."""
     # A single step shows its operators to a loop that is being recorded.
-    if transformed() or (function_mode_enabled() and _is_recorded_step(call)):
+    if transformed() or _is_recorded_step(call):
         if call.lengths is not None and not torch.compiler.is_compiling():
             check_lengths(torch.func.debug_unwrap(call.lengths), call.x.shape[0])
         return reference.forward(call)[0]
@@ -50,6 +50,9 @@ def run(call: Call) -> Sequence[Tensor]:
 
 
 def _is_recorded_step(call: Call) -> bool:
+    # The compiler of torch 2.10 cannot trace the second question.
+    if torch.compiler.is_dynamo_compiling() or not function_mode_enabled():
+        return False
     is_one = (
         call.x.dim() == 3 and call.lengths is None and not traced(call.inputs) and len(call.x) == 1
     )
