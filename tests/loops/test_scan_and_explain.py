@@ -104,6 +104,21 @@ def test_explain_leaves_the_model_as_it_was():
     assert type(model.rnn) is nn.GRU and not model.rnn._forward_hooks and not fuses(model, x)
 
 
+def test_explain_says_whether_the_loops_are_fused_without_it():
+    def stepped(x):
+        h = x[0]
+        for frame in rondel.steps(x):
+            h = h.tanh() + frame
+        return h
+
+    x, arguments = frames(steps=200), (nn.Linear(4, 4), frames()[0])
+    for model, rest in ((Leaky(), ()), (leaky, arguments)):
+        assert "not accelerated" in rondel.explain(model, x, *rest)
+        text = rondel.explain(rondel.accelerate(model), x, *rest)
+        assert "steps fused" in text and "not accelerated" not in text
+    assert "not accelerated" not in (text := rondel.explain(stepped, x)) and "steps fused" in text
+
+
 def test_explain_leaves_a_lazy_module_whole():
     model = nn.Sequential(nn.LazyLinear(4), Leaky())
     assert "steps fused" in rondel.explain(model, frames())

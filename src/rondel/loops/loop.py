@@ -40,8 +40,16 @@ _LONG = 64  # steps of a loop that warns
 _PLANS = Plans()
 
 
+class Caller(NamedTuple):
+    """What the runs of a loop have in common if they are expected to go alike."""
+
+    owner: int  # the id of the accelerated model or function, or 0 inside `steps`
+    grad_mode: bool
+
+
 class Report(NamedTuple):
     site: Site
+    owner: int
     steps: int
     fused: int
     seconds: float
@@ -68,7 +76,7 @@ class _Recorded(NamedTuple):
 
 class Loop:
     def __init__(
-        self, site: Site, key: object, frame: types.FrameType, items: Items, strict: bool
+        self, site: Site, key: Caller, frame: types.FrameType, items: Items, strict: bool
     ) -> None:
         self._site, self._key, self._frame, self._items = site, key, frame, items
         self._strict, self._fused, self._horizon = strict, 0, items.count
@@ -91,8 +99,8 @@ class Loop:
             yield from items.rest()
         finally:
             if report and self._uses_tensors:
-                seconds = time.perf_counter() - start
-                report(Report(self._site, items.count, self._fused, seconds, self._describe()))
+                seconds, text = time.perf_counter() - start, self._describe()
+                report(Report(self._site, self._key.owner, items.count, self._fused, seconds, text))
 
     def _left(self) -> int:
         return self._items.count - self._items.taken

@@ -12,7 +12,7 @@ from rondel.backends import selection
 from rondel.errors import RondelError
 from rondel.loops.capture.items import KINDS, Items, items_of
 from rondel.loops.capture.recording import Recorder
-from rondel.loops.loop import FEWEST_STEPS, Loop, Nested, observer
+from rondel.loops.loop import FEWEST_STEPS, Caller, Loop, Nested, observer
 from rondel.loops.sites import Site, site_of
 from rondel.torch_private import (
     count_dispatch_modes,
@@ -58,7 +58,7 @@ class Steps(Generic[Item]):
         insists = self._strict or observer.get() is not None
         if (items.count < FEWEST_STEPS and not insists) or not _may_fuse(items.count):
             return items.rest()
-        site, key = self._site or site_of(frame), (self._owner, torch.is_grad_enabled())
+        site, key = self._site or site_of(frame), Caller(self._owner, torch.is_grad_enabled())
         # Checkpointing runs a loop twice, and expects the same of it.
         if not (insists or saving_hook()) and site.rests(key, items.count):
             return items.rest()

@@ -26,6 +26,7 @@ _NOTHING = (
     "It has no recurrent layer and no loop over time that rondel finds. Write a `while` loop or a "
     "comprehension as a `for` statement, and put rondel.steps around one that has no source."
 )
+_NOT_YET = "It is not accelerated yet: this is how it would run after rondel.accelerate."
 _LEAST_SHARE = 0.01  # of a loop in Python that is listed
 
 
@@ -43,6 +44,7 @@ class _Entries:
         self.by_title: dict[str, _Entry] = {}
         self.names: dict[nn.Module, str] = {}
         self.explains = True  # whether the layers say what they run on, which takes time
+        self.owners: set[int] = set()  # of the fused loops
         self._start = 0.0
 
     def add(self, title: str, seconds: float, text: str, is_fused: bool = True) -> None:
@@ -55,6 +57,8 @@ class _Entries:
             if report.fused
             else f"{report.steps} steps"
         )
+        if report.fused:
+            self.owners.add(report.owner)
         self.add(
             f"loop at {report.site}", report.seconds, f"{steps}\n{report.text}", report.fused > 0
         )
@@ -81,8 +85,9 @@ class _Entries:
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     """Lists each recurrent layer and each loop of a call, with its line and its share of the time.
 
-    It says what `accelerate` fuses of a loop, or why it cannot and what would help. The model is
-    called twice; the modules' attributes and buffers and torch's seed are put back.
+    It says what `accelerate` fuses of a loop, or why it cannot and what would help, also before
+    you have called `accelerate`. The model is called twice; the modules' attributes and buffers and
+    torch's seed are put back.
 
     Args:
         model: A module or a function.
@@ -123,6 +128,8 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
                 )
             ]
             lines += [f"  {line}" for line in text.splitlines()]
+    if id(call) in entries.owners:
+        lines.append(_NOT_YET)
     return "\n".join(lines if lines[1:] else [*lines, _NOTHING])
 
 
