@@ -143,3 +143,15 @@ def test_a_random_walk_is_no_win(capsys):
     table = pd.DataFrame({"day": pd.date_range("2020", periods=300), "y": walk})
     rondel.train("forecast", table, **QUICK | {"quiet": False})
     assert "is no better than the last value" in capsys.readouterr().err
+
+
+def test_the_verdict_says_which_forecasts_are_in_sample():
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"step": range(122), "y": 5 + random.random(122)})
+    model = rondel.train("forecast", table[:70], time="step", lookback=20, **QUICK)
+    assert " 100% of these forecasts start before" in model.evaluate(table[:70])["verdict"]
+    assert (
+        " 50% of these forecasts start before" in model.evaluate(table)["verdict"]
+    )  # of 20 to 119
+    for unseen in (table[70:], table.assign(y=5 + random.random(122))):
+        assert "start before" not in model.evaluate(unseen)["verdict"]

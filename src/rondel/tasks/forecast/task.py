@@ -299,6 +299,7 @@ class Forecast(Task[SeriesSet, ForecastMetadata]):
         """Returns the metrics, and the data with the context that it goes on from."""
         windows = self.windows_to_score(data, self.tails(), full=True)
         batches = self._forecasts(windows, np.arange(len(windows)))
+        in_sample = self._share_in_sample(windows)
         if self.options.total_by:
             origins = range(windows.origins.min(), windows.origins.max() + 1)
             windows, batches = self._totals(data, windows.stretches, origins, scored=True)
@@ -312,9 +313,25 @@ class Forecast(Task[SeriesSet, ForecastMetadata]):
                     f"the backtest has over {_MOST_BACKTEST_ROWS:,} rows; give it less data"
                 )
         verdict = backtest.verdict(data.reading.name)
+        if in_sample:
+            verdict += (
+                f" {math.ceil(100 * in_sample)}% of these forecasts start before the end of its "
+                "training data, so it may do worse on later rows."
+            )
         if backtest.outcome() == "loses to":
             warnings.warn(verdict, RondelWarning, stacklevel=4)
         return backtest.metrics() | {"verdict": verdict}, windows.series()
+
+    def _share_in_sample(self, windows: Windows) -> float:
+        """Returns the share of origins that lie before the end of their series in training."""
+        tails, sizes = self.tails(), (len(self.options.target), self.options.lookback)
+        ends = [
+            tails[name].end
+            if name in tails and pieces.is_same_series(tails[name], series, *sizes)
+            else -math.inf
+            for name, series, _ in windows.stretches
+        ]
+        return float((windows.origins < np.array(ends)[windows.pieces]).mean())
 
     def _backtest(self, windows: Windows) -> Backtest:
         """A total, or a series that is new to the model, has its errors scaled by its own rows."""
