@@ -50,6 +50,8 @@ def test_the_command_folds_a_branch_and_says_what_it_needs(cli):
     assert "--shape input=batch,samples" in cli(f"export vad.onnx --c vad.h {flags}").refusal()
     assert "one of 'output', 'stateN'" in cli("export vad.onnx --c v.h --state state=x").refusal()
     assert "such as sr=16000" in cli("export vad.onnx --c vad.h --fix sr=fast").refusal()
+    stateless = cli("export vad.onnx --c vad.h --fix sr=16000 --shape input=1,16").refusal()
+    assert "name its state with --state" in stateless
     flags += " --shape input=1,16"
     assert "is an input" in cli(f"export vad.onnx --onnx vad.onnx {flags}").refusal()
     narrow = cli(f"export vad.onnx --c vad.h {flags.replace('16000', '8000')}").refusal()

@@ -115,7 +115,11 @@ def _of_a_sequence(graph: Graph, request: Request, examples: Feeds) -> tuple[Net
             return _checked(graph, sequence_network(graph, axis, request.outputs), examples)
         except Unfusable as refusal:
             refusals.append(refusal)
-    raise next((refusal for refusal in refusals if not isinstance(refusal, NoTime)), refusals[-1])
+    last = next((refusal for refusal in refusals if not isinstance(refusal, NoTime)), refusals[-1])
+    if last.__cause__ and len(graph.inputs) > 1 and len(graph.outputs) > 1:  # its sizes do not fit
+        remedy = f"if it takes a frame a call, name its state with --state; else {last.remedy}"
+        raise Unfusable(last.problem, remedy, last.line)
+    raise last
 
 
 def _checked(graph: Graph, reading: Reading, examples: Feeds) -> tuple[Network, list[Array]]:
