@@ -92,23 +92,26 @@ test-install:
 
 test-triton: $(INSTALLED)
 	$(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/pip install --quiet --constraint constraints.txt triton
-	TRITON_INTERPRET=1 $(WORKERS) tests/gpu/test_kernels.py tests/gpu/test_custom_kernels.py
+	TRITON_INTERPRET=1 $(WORKERS) tests/gpu/test_kernels.py tests/gpu/test_custom_kernels.py tests/gpu/test_loops.py
 	RONDEL_COMPILE=1 $(WORKERS) tests/gpu/test_compilation.py
 
-# With the torch, Triton, pytest, scikit-build-core and nanobind that $(PYTHON) already has. Training
-# the tasks needs rondel's other dependencies too.
-build/gpu/built: pyproject.toml $(CMAKE) $(NATIVE) $(SOURCES)
-	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU.')"
-	$(PYTHON) -m pip install --quiet --no-deps --no-build-isolation --upgrade --target build/gpu .
+CARRIED := $(if $(WHEELS),$(or $(wildcard $(WHEELS)/*.whl),$(error $(WHEELS) holds no wheel)))
+
+# It needs no network. $(PYTHON) has torch, Triton, pytest, scikit-build-core and nanobind, and
+# rondel's other dependencies are there too, among the wheels, or done without.
+build/gpu/built: pyproject.toml $(CMAKE) $(NATIVE) $(SOURCES) $(CARRIED)
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade \
+	  --target build/gpu -C build-dir=build/gpu-objects . $(CARRIED)
 	touch $@
 
 ON_GPU := PYTHONPATH=$(CURDIR)/build/gpu:$$PYTHONPATH $(PYTHON)
 
 test-gpu: build/gpu/built
-	$(ON_GPU) -m pytest --noconftest tests/gpu
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU.')"
+	$(ON_GPU) -m pytest --noconftest -rfEs tests/gpu
 
 gpu-run: build/gpu/built
-	$(ON_GPU) benchmarks/gpu_run.py $(or $(OUT),build/gpu-logs)
+	$(ON_GPU) benchmarks/gpu_run.py $(or $(OUT),build/gpu-logs) $(if $(PARTS),--parts $(PARTS)) $(if $(REHEARSE),--rehearse)
 
 # Linux and GCC. `python -S` leaves out the editable install, which would hide this build.
 sanitize: $(INSTALLED)

@@ -28,18 +28,49 @@ TOLERANCE = 5e-2  # of 16-bit results, as a share of the largest
 Steps = Mapping[str, Step]  # the first is ours
 
 
+class Looped(nn.Module):
+    """A cell in a `for` loop, as a user writes it."""
+
+    def __init__(self, cell: nn.Module) -> None:
+        super().__init__()
+        self.cell = cell
+
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        h, outputs = x.new_zeros(x.shape[1], self.cell.hidden_size), []
+        for t in range(len(x)):
+            h = self.cell(x[t], h)
+            outputs.append(h)
+        return torch.stack(outputs), h
+
+
 def on(backend: str, step: Callable[[], Step]) -> Step:
-    """A step that is made and run on this backend, with one seed, and waited for."""
+    """A step that is made and run on this backend, and waited for."""
     with rondel.backend(backend):
         inner = step()
 
     def run() -> list[torch.Tensor]:
-        torch.manual_seed(0)
         with rondel.backend(backend):
-            found = inner()
+            results = inner()
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        return found
+        return results
+
+    return run
+
+
+def replayed(step: Callable[[], Step]) -> Step:
+    """The step from a CUDA graph. It is made on the stream that captures it, as autograd asks."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        inner = step()
+        inner()
+    with torch.cuda.graph(graph, stream=stream):
+        results = inner()
+
+    def run(_operands: Step = inner) -> list[torch.Tensor]:  # which must outlive the graph
+        graph.replay()
+        return results
 
     return run
 
@@ -56,15 +87,19 @@ def against_cudnn(
     }
 
 
-def against_loop(make: Callable[[Shape], nn.Module], shape: Shape, device: str) -> Steps:
-    layer, x = make(shape).to(device), shape.input().to(device)
+def against_loop(
+    make: Callable[[Shape], nn.Module], graph: bool, shape: Shape, device: str
+) -> Steps:
+    step = functools.partial(training, make(shape).to(device), shape.input().to(device))
     return {
-        "ours": on("cuda", lambda: training(layer, x)),
-        "peer": on("reference", lambda: training(layer, x)),
+        "ours": on("cuda", step),
+        "peer": on("reference", functools.partial(replayed, step) if graph else step),
     }
 
 
-def rows(dtypes: list[torch.dtype]) -> Iterator[tuple[str, Callable[[Shape, str], Steps]]]:
+def rows(
+    dtypes: list[torch.dtype], graphs: bool
+) -> Iterator[tuple[str, Callable[[Shape, str], Steps]]]:
     """The most telling come first, in case the time runs out."""
     for dtype, ragged in [*((own, False) for own in dtypes), (dtypes[0], True)]:
         kind = str(dtype).removeprefix("torch.") + ", ragged" * ragged
@@ -74,21 +109,33 @@ def rows(dtypes: list[torch.dtype]) -> Iterator[tuple[str, Callable[[Shape, str]
     for cell in ("LSTM", "GRU"):
         steps = functools.partial(against_cudnn, cell, dtypes[0], False, "auto")
         yield f"{cell} by default, × torch.nn", steps
+    models = {"a for loop over MGU": fused_loop}
+    models |= {name: functools.partial(custom_cell, name) for name in rondel.cells.__all__}
+    for name, make in models.items():
+        yield f"{name}, × the loop", functools.partial(against_loop, make, False)
+        if graphs:
+            yield f"{name}, × its CUDA graph", functools.partial(against_loop, make, True)
     for name, value in OPTIONS.items():
-        layer = functools.partial(rondel.LSTM, **{name: value})
-        steps = functools.partial(against_loop, functools.partial(Shape.layer, kind=layer))
-        yield f"LSTM with {name}, × the loop", steps
-    for name in rondel.cells.__all__:
-        yield f"{name}, × the loop", functools.partial(against_loop, functools.partial(own, name))
+        layer = functools.partial(Shape.layer, kind=functools.partial(rondel.LSTM, **{name: value}))
+        yield f"LSTM with {name}, × the loop", functools.partial(against_loop, layer, False)
 
 
-def own(cell: str, shape: Shape) -> nn.Module:
-    return rondel.Recurrent(getattr(rondel.cells, cell)(shape.width, shape.hidden))
+def fused_loop(shape: Shape) -> nn.Module:
+    return rondel.accelerate(Looped(rondel.cells.MGU(shape.width, shape.hidden)))
+
+
+def custom_cell(name: str, shape: Shape) -> nn.Module:
+    return rondel.Recurrent(getattr(rondel.cells, name)(shape.width, shape.hidden))
+
+
+def seeded(step: Step) -> list[torch.Tensor]:
+    torch.manual_seed(0)
+    return step()
 
 
 def measured(steps: Steps, seconds: float) -> tuple[float, float]:
     """Our milliseconds, and how many times as fast as the peer that is."""
-    check(steps["ours"], steps["peer"], TOLERANCE)
+    check(lambda: seeded(steps["ours"]), lambda: seeded(steps["peer"]), TOLERANCE)
     times = race(steps, seconds)
     return statistics.median(times["ours"]), ratio(times["peer"], times["ours"])
 
@@ -103,13 +150,13 @@ def main() -> None:
     flags = parser.parse_args()
     shapes, device, dtypes = SHAPES, "cuda", [torch.bfloat16, torch.float16, torch.float32]
     if flags.rehearse:
-        shapes, device, dtypes = [Shape(4, 2, 8, 8)], "cpu", [torch.float32]
+        shapes, device, dtypes = [Shape(24, 2, 8, 8)], "cpu", [torch.float32]
     else:
         print(f"{torch.cuda.get_device_name()}; cuDNN {torch.backends.cudnn.version()}")
     print(f"torch {torch.__version__}. Each cell: times as fast (our milliseconds), by T, N, H.\n")
     names = [f"{shape.steps}, {shape.batch}, {shape.hidden}" for shape in shapes]
     print(f"| Training | {' | '.join(names)} | Mean |\n" + "| --- " * (len(names) + 2) + "|")
-    for name, make in (row for row in rows(dtypes) if flags.only in row[0]):
+    for name, make in (row for row in rows(dtypes, not flags.rehearse) if flags.only in row[0]):
         cells, found = [], []
         for shape in shapes:
             try:

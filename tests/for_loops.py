@@ -81,13 +81,13 @@ class Program:
         exec(code, self._plain)
         exec(code, self._fused)
 
-    def check(self, steps, shape, trained="xwbhm", grad=True):
+    def check(self, steps, shape, trained="xwbhm", grad=True, device="cpu"):
         """Returns how many steps were fused, and the reports' texts."""
-        expected, has_gradients = _outcome(self._plain, steps, shape, trained, grad, None)
+        expected, has_gradients = _outcome(self._plain, steps, shape, trained, grad, device, None)
         reports, before = [], (sys.gettrace(), gc.isenabled(), function_modes())
         token = observer.set(reports.append)
         try:
-            found, _ = _outcome(self._fused, steps, shape, trained, grad, has_gradients)
+            found, _ = _outcome(self._fused, steps, shape, trained, grad, device, has_gradients)
         finally:
             observer.reset(token)
         assert (sys.gettrace(), gc.isenabled(), function_modes()) == before
@@ -97,29 +97,39 @@ class Program:
         assert_close(found[1], expected[1], 100 * steps * math.prod(shape))
         return sum(report.fused for report in reports), [report.text for report in reports]
 
+    def run_fused(self, steps, shape, device):
+        """Returns its variables."""
+        return _run(self._fused, steps, shape, "xwbhm", True, device)[0]
 
-def _outcome(names, steps, shape, trained, grad, differentiates):
+
+def _run(names, steps, shape, trained, grad, device):
+    """Returns the program's variables, and the tensors that it may have gradients for."""
     torch.manual_seed(steps)
     width = shape[-1]
     given = {"x": torch.randn(steps + 3, *shape), "w": torch.randn(width, width) / (2 * width)}
     given |= {"b": torch.rand(width) / 2, "h": torch.randn(shape)}
-    model = Model(width).requires_grad_("m" in trained)
+    given = {name: each.to(device) for name, each in given.items()}
+    model = Model(width).to(device).requires_grad_("m" in trained)
     x, w, b, h = (each.requires_grad_(name in trained) for name, each in given.items())
     with torch.set_grad_enabled(grad), warnings.catch_warnings(action="ignore"):
         left = names["program"](steps, shape, x, [each * 1 for each in x], w, b, h, model)
+    return left, [x for x in (*given.values(), *model.parameters()) if x.requires_grad]
+
+
+def _outcome(names, steps, shape, trained, grad, device, differentiates):
+    left, sources = _run(names, steps, shape, trained, grad, device)
     del left["xs"]
     found = [*leaves(dict(sorted(left.items()))), *leaves(names.get("G"), "G")]
     tensors = {path: x for path, x in found if isinstance(x, Tensor)}
     tensors = {path: x if grad else x.detach() for path, x in tensors.items()}
     facts = [(k, x) for k, x in found if k not in tensors]
-    facts += [(k, x.shape, x.dtype, x.requires_grad) for k, x in tensors.items()]
+    facts += [(k, x.shape, x.dtype, x.device, x.requires_grad) for k, x in tensors.items()]
     facts.append(hash(torch.get_rng_state().numpy().tobytes()))
-    sources = [x for x in (*given.values(), *model.parameters()) if x.requires_grad]
-    results = [x.flatten() for x in tensors.values() if x.requires_grad]
+    results = [x.flatten().to(device) for x in tensors.values() if x.requires_grad]
     if results and sources and differentiates is not False:
         flat = torch.cat(results)
         try:
-            loss = flat @ torch.randn_like(flat)
+            loss = flat @ torch.randn(flat.shape).to(flat)
             gradients = torch.autograd.grad(loss, sources, materialize_grads=True)
         except RuntimeError as error:  # the plain loop has no gradient either
             if differentiates or "inplace" not in str(error):

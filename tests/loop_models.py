@@ -66,7 +66,7 @@ def results(model, *args, call=None):
     model.zero_grad()
     y = (model if call is None else call)(x, *args[1:])
     if y.requires_grad:
-        y.backward(torch.arange(y.numel()).cos().view(y.shape).to(y.dtype))
+        y.backward(torch.arange(y.numel()).cos().view(y.shape).to(y))
     gradients = {name: p.grad for name, p in [("x", x), *model.named_parameters()]}
     return {"y": y} | {name: g.clone() for name, g in gradients.items() if g is not None}
 

@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from rondel.backends.triton import tiling
+from rondel.backends.programs import gpu
+from rondel.backends.triton import passes, tiling
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -26,6 +27,8 @@ MARKS = [
 ]
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 slow = pytest.mark.skipif(not EVERYTHING, reason="set RONDEL_TRITON_ALL=1")
+
+sanitized = pytest.mark.sanitized
 
 
 @contextlib.contextmanager
@@ -94,6 +97,23 @@ def give_each_block_a_thread(monkeypatch):
 def several_blocks(monkeypatch):
     """For any step of more than 16 units."""
     monkeypatch.setattr(tiling, "_ONE_BLOCK", -1)
+
+
+@pytest.fixture
+def on_meta(monkeypatch):
+    """Lets meta tensors take a GPU's path. torch mixes them with the CPU's no more than a GPU's,
+    and raises where the host would wait for their values."""
+
+    def stand_in(program, operands, config):
+        assert all(x.is_meta for kind in (*operands, [config.lengths]) for x in kind)
+        frames = operands.inputs[0]
+        ys = [frames.new_zeros(*frames.shape[:3], y.width) for y in program.outputs]
+        return ys, [part.clone() for part in operands.state]
+
+    for module in (passes, gpu):
+        monkeypatch.setattr(module, "run_pass", stand_in)
+    monkeypatch.setattr(passes, "mixed", lambda *_: contextlib.nullcontext())  # meta has none
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
 
 
 class EveryOperation(nn.Module):

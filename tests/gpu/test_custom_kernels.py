@@ -1,6 +1,5 @@
-"""Own cells on the Triton kernels, against their loops in float64 on the CPU."""
+"""Custom cells on the Triton kernels, against their loops in float64 on the CPU."""
 
-import contextlib
 import copy
 import math
 import pickle
@@ -13,10 +12,20 @@ from custom_cells import Step, assert_equals_the_loop, results
 from operator_cases import CASES, assert_as_torch, points_of, value_and_gradients
 from torch import nn
 from torch.utils._pytree import tree_map
-from triton_rig import DEVICE, GPU, MARKS, EveryOperation, needs_gpu, rig, several_blocks, slow
+from triton_rig import (
+    DEVICE,
+    GPU,
+    MARKS,
+    EveryOperation,
+    needs_gpu,
+    on_meta,
+    rig,
+    sanitized,
+    several_blocks,
+    slow,
+)
 
 import rondel
-from rondel.backends.triton import passes
 from rondel.backends.triton.pieces import Division
 from rondel.ir.ops import POINTWISE, Axis, Indices, Op
 from rondel.ir.values import Program, make, source
@@ -24,7 +33,8 @@ from rondel.nn.custom_cells.cell_arguments import read_sequences
 from rondel.nn.custom_cells.program_cell import as_program, storable_copy
 
 pytestmark = MARKS
-__all__ = ["rig", "several_blocks"]  # fixtures, as a GPU runs this folder without conftest.py
+# These are fixtures, as a GPU runs this folder without conftest.py.
+__all__ = ["on_meta", "rig", "several_blocks"]
 
 
 def moved(tree, device):
@@ -93,11 +103,13 @@ def test_wide_cells_and_many_rows(name):
     check(cell, x, first_state(cell, 150), **timing)
 
 
+@sanitized
 def test_every_operation():
     check(EveryOperation(), torch.randn(2, 3, 18), torch.randn(3, 18), lengths=[2, 1, 2])
 
 
 @slow
+@sanitized
 def test_every_operation_in_several_blocks(several_blocks):
     assert "2 block" in explained(EveryOperation(), torch.zeros(1, 1, 18))
     check(EveryOperation(), torch.randn(3, 3, 18), torch.randn(3, 18), lengths=[3, 1, 2])
@@ -213,23 +225,12 @@ def test_autocast_rounds_the_operands_in_the_loop(dtype):
     assert got["result 0"].dtype == torch.float32 and not got["result 0"].equal(exact["result 0"])
 
 
-def test_all_around_the_kernels_stays_on_the_device(monkeypatch):
-    """On meta tensors, which torch lets mix with the CPU's no more than a GPU's."""
-
+def test_all_around_the_kernels_stays_on_the_device(on_meta):
     def step(s, x, h, scale):
         ramp = torch.arange(4, device=x.device) + torch.tensor([1.0, 0, 2, 3], device=x.device)
         new = (F.dropout(h) @ s.w.tril() + x.sort(1)[0][:, [3, 0, 0, 1]] * ramp * scale.exp()).sin()
         return new.sort(1)[0] + 1, new
 
-    def stand_in(program, operands, config):
-        assert all(x.is_meta for kind in (*operands, [config.lengths]) for x in kind)
-        frames = operands.inputs[0]
-        ys = [frames.new_zeros(*frames.shape[:3], y.width) for y in program.outputs]
-        return ys, [part.clone() for part in operands.state]
-
-    monkeypatch.setattr(passes, "run_pass", stand_in)
-    monkeypatch.setattr(passes, "mixed", lambda *_: contextlib.nullcontext())  # meta has none
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
     layer = rondel.Recurrent(Step(step, w=(4, 4)))
     tensors = torch.zeros(3, 2, 4), torch.zeros(2, 4), torch.zeros(2, 4)
     call = layer._call(read_sequences(tensors[0], None, None, False), tensors[1], tensors[2:])

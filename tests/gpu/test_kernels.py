@@ -7,7 +7,7 @@ import pytest
 import torch
 from compare import assert_close, doubled, random_state, results
 from torch.nn.utils.rnn import pack_padded_sequence
-from triton_rig import DEVICE, GPU, MARKS, needs_gpu, rig, several_blocks, slow
+from triton_rig import DEVICE, GPU, MARKS, needs_gpu, rig, sanitized, several_blocks, slow
 
 import rondel
 
@@ -83,8 +83,15 @@ def test_blocks_that_share_the_units(cell, options, dtype, several_blocks):
     compare(layer, 3, 18 if not options else 3, "ragged", dtype)
 
 
+@sanitized
 def test_a_stack_with_skips_and_merges():
     compare(rondel.GRU(3, 6, 2, bidirectional=True, merge="sum", skip="concat"), 3, 2, "ragged")
+
+
+@slow
+@sanitized
+def test_a_tile_that_is_not_full_in_several_blocks(several_blocks):
+    compare(rondel.LSTM(5, 37, bidirectional=True), 3, 18, "ragged", DTYPES[-1])
 
 
 @pytest.mark.parametrize("steps, rows", [(0, 2), (2, 0)])

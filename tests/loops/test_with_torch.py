@@ -166,6 +166,26 @@ def test_transforms_and_modes(use):
     torch.testing.assert_close(use(fast, x), use(plain, x), rtol=1e-4, atol=1e-4)
 
 
+def test_on_another_device_it_is_the_plain_loop_without_a_warning():
+    (fast, plain), x = pair(Leaky().to("meta")), frames(steps=100).to("meta")
+    for _ in range(100):
+        assert fast(x).shape == plain(x).shape
+    assert "Python: it runs on meta; move it to the CPU" in str(rondel.explain(fast, x))
+
+    fast.to_empty(device="cpu").load_state_dict(Leaky().state_dict())
+    outputs = [fast(frames(steps=100)) for _ in range(22)]  # past the first rest
+    assert nodes_behind(outputs[-1]) < nodes_behind(outputs[0]) / 4
+
+
+def nodes_behind(y):
+    nodes, todo = set(), [y.grad_fn]
+    while todo:
+        if (node := todo.pop()) and node not in nodes:
+            nodes.add(node)
+            todo += [before for before, _ in node.next_functions]
+    return len(nodes)
+
+
 def test_a_frozen_copy_fuses():
     (fast, plain), x = pair(nn.Sequential(Leaky(), nn.GRU(4, 4))), frames(steps=100)
     with fused_steps() as counts:

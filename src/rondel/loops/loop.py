@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rondel.backends import selection
 from rondel.errors import RondelError, RondelWarning
 from rondel.loops.capture.guard import LoopGuard
 from rondel.loops.capture.items import Items, Together
@@ -45,6 +46,7 @@ class Caller(NamedTuple):
 
     owner: int  # the id of the accelerated model or function, or 0 inside `steps`
     grad_mode: bool
+    backend: str
 
 
 class Report(NamedTuple):
@@ -66,6 +68,10 @@ class _TooShort(Unfusable):
 
 class Nested(Unfusable):
     """A long loop in the step is fused instead."""
+
+
+class _NotOnCpu(Unfusable):
+    """The kernels for GPUs are opt-in."""
 
 
 class _Recorded(NamedTuple):
@@ -141,7 +147,7 @@ class Loop:
                 if (recorded := (yield from self._recorded(history.objects))) is None:
                     return None
             except Unfusable as refusal:
-                if (mishaps := mishaps + 1) > 1 or isinstance(refusal, Nested):
+                if (mishaps := mishaps + 1) > 1 or isinstance(refusal, Nested | _NotOnCpu):
                     raise
                 history, reason = History(Objects(self._frame)), refusal
                 continue
@@ -172,6 +178,7 @@ class Loop:
             finally:
                 guard.stop()
                 self._uses_tensors |= bool(recorder.tensors)
+            _check_device(recorder.device())
             objects.new |= guard.finish()
             if mode != torch.is_grad_enabled():
                 raise Unfusable("it leaves torch's grad mode changed", "set that in a with block")
@@ -218,13 +225,25 @@ class Loop:
         count, site = self._items.count, self._site
         if not self._fused:
             self._describe = lambda: f"Python: {refusal}"
-            site.rest(self._key, count, until_longer=isinstance(refusal, _TooShort))
+            if isinstance(refusal, _NotOnCpu):
+                site.pause(self._key)
+            else:
+                site.rest(self._key, count, until_longer=isinstance(refusal, _TooShort))
         message = f"the loop at {site} cannot be fused: {refusal}"
         if self._strict and not (self._fused and isinstance(refusal, _TooShort)):
             raise RondelError(message) from None
-        is_quiet = isinstance(refusal, _TooShort | Nested) or observer.get() or self._fused
+        is_quiet = (
+            isinstance(refusal, _TooShort | Nested | _NotOnCpu) or observer.get() or self._fused
+        )
         if count >= _LONG and self._uses_tensors and not (is_quiet or site.has_warned):
             site.has_warned = True
             warnings.warn_explicit(
                 f"{message}. It runs in Python.", RondelWarning, site.file, site.line
             )
+
+
+def _check_device(device: torch.device) -> None:
+    if device.type != "cpu" and selection.forced() != "cuda":
+        opt_in = 'run it inside rondel.backend("cuda")'
+        remedy = opt_in if device.type == "cuda" else "move it to the CPU"
+        raise _NotOnCpu(f"it runs on {device.type}", remedy)

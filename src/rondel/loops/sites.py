@@ -56,6 +56,10 @@ class Site:
             length = 2 * self._rests.get(key, (0, _FIRST_REST // 2))[1]
             self._rests[key] = length, length
 
+    def pause(self, key: object) -> None:
+        """A rest that does not grow, as a model may be moved to the CPU at any time."""
+        self._rests[key] = _FIRST_REST, _FIRST_REST // 2
+
     def rests(self, key: object, steps: int) -> bool:
         if len(self._rests) + len(self._too_short) + len(self.starts) >= _MOST_SITES:
             self._rests, self._too_short, self.starts = {}, {}, {}

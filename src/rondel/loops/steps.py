@@ -58,7 +58,8 @@ class Steps(Generic[Item]):
         insists = self._strict or observer.get() is not None
         if (items.count < FEWEST_STEPS and not insists) or not _may_fuse(items.count):
             return items.rest()
-        site, key = self._site or site_of(frame), Caller(self._owner, torch.is_grad_enabled())
+        site = self._site or site_of(frame)
+        key = Caller(self._owner, torch.is_grad_enabled(), selection.forced())
         # Checkpointing runs a loop twice, and expects the same of it.
         if not (insists or saving_hook()) and site.rests(key, items.count):
             return items.rest()

@@ -34,8 +34,12 @@ class Needs(NamedTuple):
     values: list[Value]  # in memory
 
 
-def refusal(reason: str) -> RuntimeError:
-    return RuntimeError(f"the cuda backend cannot serve: {reason}")
+class CannotServe(RuntimeError):
+    """The kernels do not take this program, or this device."""
+
+
+def refusal(reason: str) -> CannotServe:
+    return CannotServe(f"the cuda backend cannot serve: {reason}")
 
 
 def piece(value: Value, start: int, width: int) -> Piece:

@@ -13,6 +13,7 @@ from torch import Tensor
 # many times the batch size it is. The type of a container, or `slice`, is followed by its members.
 TENSOR, FLOAT, CONSTANT, SIZE = "tensor", "float", "constant", "size"
 Argument = Any
+CPU = torch.device("cpu")
 
 
 class Call(NamedTuple):
@@ -43,6 +44,12 @@ class Call(NamedTuple):
 
         args = tuple(map(changed, self.args))
         return self._replace(args=args, kwargs=tuple((key, changed(x)) for key, x in self.kwargs))
+
+    def on_cpu(self, device: torch.device) -> "Call":
+        """Returns the call with the CPU in place of each argument that names the device."""
+        names = (device, torch.device(device.type), str(device), device.type)
+        named = [(CONSTANT, name, type(name)) for name in names]
+        return self.with_arguments(lambda x: (CONSTANT, CPU, torch.device) if x in named else x)
 
 
 def run(

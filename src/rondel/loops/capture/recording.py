@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from rondel._bytecode import unwatched
-from rondel.loops.capture.calls import CONSTANT, FLOAT, TENSOR, Argument, Call, storage_of
+from rondel.loops.capture.calls import CONSTANT, CPU, FLOAT, TENSOR, Argument, Call, storage_of
 from rondel.loops.capture.indexing import Access, is_whole, split_index
 from rondel.loops.capture.numbers import Number, Numbers
 from rondel.torch_private import any_autocast_enabled, remove_function_mode, without_function_modes
@@ -120,6 +120,10 @@ class Recorder(TorchFunctionMode):
         if guard := self._guard:
             guard.give_up(reason)
             guard.stop()
+
+    def device(self) -> torch.device:
+        """A step on a GPU may also have scalars and indices on the CPU."""
+        return next((x.device for x in self.tensors if not x.is_cpu), CPU)
 
     def known(self, x: object) -> int | None:
         return self._known.get(id(x))

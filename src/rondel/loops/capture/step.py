@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from rondel.backends import selection
 from rondel.loops.capture.calls import Call, storage_of
 from rondel.loops.capture.guard import LoopGuard
 from rondel.loops.capture.indexing import Access, Positions, frames_at, positions_of
@@ -67,6 +68,7 @@ class Step:
     doubt: Why a tensor that it read could be a constant, and only by chance a state or an input.
     frames: For each input.
     first: For each state, its value after this step.
+    gpu: The device on which the Triton kernels are to run it, or None for the CPU kernels.
     """
 
     def __init__(
@@ -84,6 +86,7 @@ class Step:
         self.recorder, self.changes, self.objects = recorder, changes, history.objects
         self.tensors, self.columns, self.count = recorder.tensors, Columns(count), count
         self.floats = floats
+        self.gpu = recorder.device() if selection.forced() == "cuda" else None
         self.doubt: Unsettled | None = None
         self.frames: dict[int, Frames] = {}
         self.first: dict[int, Tensor] = {}
@@ -295,13 +298,13 @@ class Step:
             x = tensors[k]
             if (
                 type(x) not in (Tensor, nn.Parameter)
-                or not x.is_cpu
+                or not (x.is_cpu or x.device == self.gpu)
                 or x.layout != torch.strided
                 or not x.numel()
             ):
                 raise Unfusable(
-                    "a tensor is empty, sparse, of a subclass or not on the CPU",
-                    "use dense ones there",
+                    "a tensor is empty, sparse, of a subclass or on a second GPU",
+                    "use dense ones on one device",
                 )
         if any(guard.has_made(tensors[k]) for k in (*leaves, *self.in_place)):
             raise Unfusable(
@@ -320,7 +323,7 @@ class Step:
             tuple(dict.fromkeys(outputs)),
             tuple(recorder.reads),
             frozenset(recorder.changed),
-            (torch.is_grad_enabled(), torch.get_default_dtype(), *shapes),
+            (torch.is_grad_enabled(), torch.get_default_dtype(), self.gpu, *shapes),
         )
 
     def _without_bases(self) -> list[Call]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rondel.loops.capture.calls import CONSTANT, SIZE, TENSOR, Argument, Call, run
-from rondel.loops.kernel.dataflow import Dataflow
+from rondel.loops.kernel.dataflow import Dataflow, cpu_copy
 from rondel.tracing.trial import keeping_the_seed
 
 Choice = tuple[str, int]  # "tensor" or "call", and its number
@@ -120,7 +120,8 @@ class _Search:
         sequences = torch.arange(self._trial, device="cpu") % self._batch
         for (kind, k), axis in choices.items():
             if kind == "tensor":
-                x = self._tensors[k].clone() if k in flow.step.changed else self._tensors[k]
+                x = self._tensors[k]
+                x = x if x.is_cpu and k not in flow.step.changed else cpu_copy(x)
                 values[k] = x if axis is None else x.index_select(axis, sequences)
                 axes |= {} if axis is None else {k: axis}
         calls, mixing = dict[int, Call](), set[int]()

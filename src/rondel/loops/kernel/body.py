@@ -10,13 +10,15 @@ from torch import Tensor, nn
 from rondel.backends.reference.loop import Timing
 from rondel.ir.ops import Bmm, Op
 from rondel.ir.values import order
-from rondel.loops.capture.calls import run
+from rondel.loops.capture.calls import CPU, run
 from rondel.loops.capture.step import Signature
 from rondel.loops.kernel.batch import Layout
+from rondel.loops.kernel.dataflow import cpu_copy
 from rondel.tracing.example import Example, TensorSpec
 from rondel.tracing.explanation import explanation
 from rondel.tracing.fused import can_generate
 from rondel.tracing.lowering.step import real_type
+from rondel.tracing.plan import Plan
 from rondel.tracing.purity.natives import not_watched
 from rondel.tracing.refusal import Unfusable
 from rondel.tracing.structure import flatten
@@ -51,6 +53,7 @@ class Body(nn.Module):
         states: Mapping[int, int],
         outputs: Sequence[int],
         tensors: Sequence[Tensor],
+        gpu: torch.device | None,
     ) -> None:
         super().__init__()
         read = {k for call in layout.calls.values() for k in call.reads} | {*states.values()}
@@ -60,13 +63,15 @@ class Body(nn.Module):
         self.shared = [k for k in step.leaves if k in read and k not in layout.axes]
         real = real_type(tensors[k].dtype for k in states)
         check_state_types([tensors[k].dtype for k in states])
+        if real == torch.float64 and gpu:
+            raise Unfusable("the kernels take no float64 on a GPU", "use float32")
         if real == torch.float64 and not can_generate():
             raise Unfusable("float64 needs generated code", "install llvmlite")
         inputs = TensorSpec((1,), real), *(self._spec(k, tensors[k]) for k in self.inputs)
         self._specs = inputs, tuple(self._spec(k, tensors[k]) for k in states)
         arguments = (*(tuple(map(id, each)) for each in self._specs), *self.constants, None)
         self._structure, self._clock = flatten(arguments)[1], real
-        self._tracer, self._traced = Tracer(), list[_Traced]()
+        self._tracer, self._traced, self._gpu = Tracer(), list[_Traced](), gpu
 
     def _spec(self, k: int, x: Tensor) -> TensorSpec:
         if (axis := self.layout.axes.get(k)) is None:
@@ -112,16 +117,20 @@ class Body(nn.Module):
         for traced in self._traced:
             if traced.key == key:
                 return traced.match._replace(leaves=[shared[k] for k in traced.leaves])
+        on_cpu = {
+            k: cpu_copy(tensors[k]) if self._gpu else tensors[k]
+            for k in (*self.constants, *self.shared)
+        }
         constants = (
-            *(self._batch_first(k, tensors[k], 0) for k in self.constants),
-            _Shared(shared, floats),
+            *(self._batch_first(k, on_cpu[k], 0) for k in self.constants),
+            _Shared({k: on_cpu[k] for k in shared}, floats),
         )
         example = Example(self, self._structure, *self._specs, constants, (), constants)
         match = self._tracer.find(
             example, self.layout.batch, tuple((k, 0) for k in range(len(self.constants)))
         )
         self._check_speed(match)
-        numbers = {id(x): k for k, x in shared.items()}
+        numbers = {id(on_cpu[k]): k for k in shared}
         if (
             match.is_replayable
             and not has_functions
@@ -130,7 +139,14 @@ class Body(nn.Module):
             self._traced[:] = [
                 _Traced(key, match._replace(leaves=[]), [numbers[id(x)] for x in match.leaves])
             ]
-        return match
+        leaves = [shared[numbers[id(x)]] if id(x) in numbers else x for x in match.leaves]
+        return match._replace(leaves=leaves)
+
+    def _plan(self, match: Match, count: int) -> Plan:
+        fused = match.fused
+        return (
+            fused.for_gpu(torch.float32) if self._gpu else fused.for_cpu(count, self.layout.batch)
+        )
 
     def _check_speed(self, match: Match) -> None:
         if match.fused.loses_to_the_loop(self.layout.batch) or (
@@ -151,16 +167,17 @@ class Body(nn.Module):
     ) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
         """Returns each output for all steps, and the final state, with their axes as recorded."""
         batch = self.layout.batch
-        clock = torch.zeros((), dtype=self._clock, device="cpu").expand(count, batch, 1)
-        ys, final = match.fused.for_cpu(count, batch)(
+        clock = torch.zeros((), dtype=self._clock, device=self._gpu or CPU).expand(count, batch, 1)
+        operands = [
             match.leaves,
             [clock, *(self._batch_first(k, inputs[k], 1) for k in self.inputs)],
             [self._batch_first(k, first[k], 0) for k in self.states],
             [self._batch_first(k, tensors[k], 0) for k in self.constants],
-            [],
-            _TIMING,
-            None,
-        )
+        ]
+        if self._gpu:  # scalars and indices may lie on the CPU
+            operands = [[x.to(self._gpu) for x in kind] for kind in operands]
+        leaves, frames, state, constants = operands
+        ys, final = self._plan(match, count)(leaves, frames, state, constants, [], _TIMING, None)
 
         def as_recorded(k: int, x: Tensor, leading: int) -> Tensor:
             if (axis := self.layout.axes.get(k)) is None:
@@ -174,8 +191,8 @@ class Body(nn.Module):
         )
 
     def explain(self, match: Match, count: int) -> str:
-        plan = match.fused.for_cpu(count, self.layout.batch)
-        return explanation(plan, torch.empty(self.layout.batch, 0, device="cpu"))
+        state = torch.empty(self.layout.batch, 0, device=self._gpu or CPU)
+        return explanation(self._plan(match, count), state)
 
 
 @functools.lru_cache(16)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from rondel.backends.triton.pieces import CannotServe
 from rondel.loops.capture.calls import run
 from rondel.loops.capture.step import Step
 from rondel.loops.kernel.batch import Layout, layouts
@@ -26,6 +27,8 @@ ERRORS = (RuntimeError, ValueError, IndexError, OverflowError, ZeroDivisionError
 
 
 def may_fail(error: Exception) -> Unfusable:
+    if isinstance(error, CannotServe):
+        return Unfusable(str(error), 'run it outside rondel.backend("cuda")')
     return Unfusable(f"a later step may fail, with {summary(error)}", "give it other values")
 
 
@@ -36,11 +39,19 @@ def _is_in_order(x: Tensor) -> bool:
     return strides == sorted(strides, reverse=True)
 
 
+def _moved_back(step: Step, tensors: Tensors) -> Tensors:
+    return {k: x.to(step.tensors[k].device) for k, x in tensors.items()}
+
+
 class Compiled:
     """Runs many steps like a recorded one. It holds no tensor of the step that it was made from."""
 
     def __init__(self, step: Step) -> None:
         signature, floats = step.signature, step.recorder.floats
+        self._calls = signature.calls
+        if step.gpu:
+            calls_on_cpu = tuple(call.on_cpu(step.gpu) for call in signature.calls)
+            signature = signature._replace(calls=calls_on_cpu)
         with trial():
             flow = Dataflow(signature, step.tensors, floats)
         reads = [read for read in signature.reads if flow.varies(read.tensor)]
@@ -83,14 +94,14 @@ class Compiled:
             k for k in dict.fromkeys([*self._wanted, *self._read_later]) if k in self._varying
         ]
         outputs = [k for k in outputs if k not in self._made_later and k not in unchanged]
-        self._body = Body(flow.step, layout, states, outputs, step.tensors)
+        self._body = Body(flow.step, layout, states, outputs, step.tensors, step.gpu)
         self._find(step)
 
     def _leave_for_later(
         self, flow: Dataflow, calls: set[int], writable: Sequence[int] = ()
     ) -> None:
         """The calls may write into the `writable` inputs, as in y[t] += x[t]."""
-        self._later = [flow.step.calls[i] for i in sorted(calls)]
+        self._later = [self._calls[i] for i in sorted(calls)]
         self._made_later = flow.made_by(calls)
         reads = [
             (i, k) for i in calls for k in flow.step.calls[i].reads if k not in self._made_later
@@ -155,6 +166,8 @@ class Compiled:
         self, step: Step, match: Match | None, steps: range, first: Tensors
     ) -> tuple[Tensors, Tensors]:
         tensors, finals = {k: frames(steps) for k, frames in step.frames.items()}, Tensors()
+        if step.gpu:
+            tensors = {k: x.to(step.gpu) for k, x in tensors.items()}
         if self._body and match:
             outputs, finals = self._body.run(match, len(steps), tensors, first, step.tensors)
             tensors |= outputs
@@ -174,7 +187,12 @@ class Compiled:
                 finals[state] = finals[state].add(
                     tensors[k].sum(0, dtype=first[state].dtype), alpha=sign
                 )
-        return {k: tensors[k] for k in step.signature.outputs}, finals
+        outputs = {k: tensors[k] for k in step.signature.outputs}
+        return (
+            (_moved_back(step, outputs), _moved_back(step, finals))
+            if step.gpu
+            else (outputs, finals)
+        )
 
     def _run_later(self, step: Step, known: Tensors, wanted: Sequence[int]) -> Tensors:
         varying = [k for k in self._read_later if k in self._varying]

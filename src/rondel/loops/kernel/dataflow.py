@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rondel.loops.capture.calls import TENSOR, Call, run, storage_of
+from rondel.loops.capture.calls import CPU, TENSOR, Call, run, storage_of
 from rondel.loops.capture.step import Signature
 from rondel.torch_private import version_of
 from rondel.tracing.refusal import Unfusable
@@ -31,6 +31,11 @@ def _hidden_write() -> Unfusable:
         "a function changes its arguments, as batch norm does in training",
         "make a new tensor, or use layer norm or eval mode",
     )
+
+
+def cpu_copy(x: Tensor) -> Tensor:
+    """Steps are tried out on the CPU. On a GPU, a wrong index would end the user's process."""
+    return x.to(CPU, copy=True)
 
 
 class Dataflow:
@@ -67,13 +72,15 @@ class Dataflow:
         """It also refuses writes that a call's name does not show, as those of batch norm."""
         tensors, random = dict(enumerate(self.tensors)), set[int]()
         inputs = {*self.sources, *self.step.leaves}
-        tensors |= {k: self.tensors[k].clone() for k in inputs | self.step.changed}
+        tensors |= {k: cpu_copy(self.tensors[k]) for k in inputs | self.step.changed}
         with torch.no_grad(), keeping_the_seed():
             for i, call in enumerate(self.step.calls):
                 seed = torch.get_rng_state()
                 written = None if call.changes is None else storage_of(tensors[call.changes])
                 read = {k: version_of(tensors[k]) for k in call.reads}
                 run([call], tensors, floats)
+                if not all(tensors[k].is_cpu for k in call.results if k is not None):
+                    raise Unfusable(f"{call.name} chooses a device", "give it device=x.device")
                 if any(
                     version_of(tensors[k]) != version and storage_of(tensors[k]) != written
                     for k, version in read.items()
@@ -81,7 +88,7 @@ class Dataflow:
                     raise _hidden_write()
                 random |= set() if seed.equal(torch.get_rng_state()) else {i}
             for k in inputs - self.step.changed:
-                if not tensors[k].allclose(self.tensors[k], 0, 0, equal_nan=True):
+                if not tensors[k].allclose(cpu_copy(self.tensors[k]), 0, 0, equal_nan=True):
                     raise _hidden_write()
         return random
 
