@@ -4,7 +4,8 @@ import pytest
 import torch
 from for_loops import Program
 from loop_models import Leaky, frames, fused_steps, pair, results
-from triton_rig import DEVICE, GPU, MARKS, needs_gpu, on_meta, rig, sanitized
+from random_loops import check_random_loop
+from triton_rig import DEVICE, EVERYTHING, GPU, MARKS, needs_gpu, on_meta, rig, sanitized
 
 import rondel
 from rondel.loops.kernel import batch, body, dataflow
@@ -56,21 +57,29 @@ def test_noise_is_what_the_loop_draws_on_the_cpu():
     assert on_the_kernels("|h = y = F.dropout(x[t] + h * b, 0.25)")[0] >= 4
 
 
+@pytest.mark.skipif(GPU, reason="they make their tensors on the CPU")
+@pytest.mark.parametrize("seed", range(300 if EVERYTHING else 12))
+def test_random_loops(seed, monkeypatch):
+    with rondel.backend("cuda"):
+        check_random_loop(seed, monkeypatch)
+
+
 @pytest.mark.parametrize(
     "text, reason",
     [
         ("s = h.double()|s = y = x[t] + s * b", "no float64 on a GPU"),
         ("|h = y = (x[t] + h * b).sort(1)[0]", "sort"),
-        (
-            "s = x.new_zeros(3, 3000);;v = s[:1].expand(3000, -1)|s = (s @ v + x[t, :, :1]).sin()"
-            ";;y = s[:, 0]",
-            "do not fit",
-        ),
     ],
 )
 def test_what_the_kernels_cannot_serve_stays_in_python(text, reason):
     fused, (said,) = on_the_kernels(text, strict=False, steps=200)
     assert not fused and said.startswith("Python") and reason in said
+
+
+def test_weights_that_do_not_fit_the_chip_are_refused():
+    w, xs = torch.zeros(4000, 4000, device=DEVICE), torch.zeros(STEPS, 1, 4000, device=DEVICE)
+    with rondel.backend("cuda"), pytest.raises(rondel.RondelError, match=r"do not fit.*outside"):
+        rondel.scan(lambda h, x: ((h @ w + x).sin(), None), xs[0], xs, strict=True)
 
 
 def test_scan_follows_the_backend_of_each_call():
@@ -109,8 +118,11 @@ def test_by_default_it_is_the_plain_loop_bit_for_bit():
     assert 'run it inside rondel.backend("cuda")' in str(rondel.explain(fast, x))
 
 
-@pytest.mark.parametrize("name", [name for name in LOOPS if name != "a written tensor"])
-def test_all_around_the_kernels_stays_on_the_device(name, on_meta, monkeypatch):
+@pytest.mark.parametrize(
+    "name, default",
+    [*((name, "cpu") for name in LOOPS if name != "a written tensor"), ("torch's cell", "meta")],
+)
+def test_all_around_the_kernels_stays_on_the_device(name, default, on_meta, monkeypatch):
     def with_values(x):
         if not x.is_meta:
             return x.clone()
@@ -118,7 +130,7 @@ def test_all_around_the_kernels_stays_on_the_device(name, on_meta, monkeypatch):
 
     for module in (batch, body, dataflow):
         monkeypatch.setattr(module, "cpu_copy", with_values)
-    with rondel.backend("cuda"), fused_steps() as counts:
+    with rondel.backend("cuda"), torch.device(default), fused_steps() as counts:
         left = program(LOOPS[name]).run_fused(STEPS, (3, 5), "meta")
     assert counts and all(y.is_meta for y in left["ys"])
     assert torch.autograd.grad(torch.stack(left["ys"]).sum(), left["x"])[0].is_meta
