@@ -149,8 +149,8 @@ def main() -> None:
     )
     flags = parser.parse_args()
     shapes, device, dtypes = SHAPES, "cuda", [torch.bfloat16, torch.float16, torch.float32]
-    if flags.rehearse:
-        shapes, device, dtypes = [Shape(24, 2, 8, 8)], "cpu", [torch.float32]
+    if flags.rehearse:  # in one block, as the interpreter's blocks cannot meet at a barrier
+        shapes, device, dtypes = [Shape(24, 2, 4, 4)], "cpu", [torch.float32]
     else:
         print(f"{torch.cuda.get_device_name()}; cuDNN {torch.backends.cudnn.version()}")
     print(f"torch {torch.__version__}. Each cell: times as fast (our milliseconds), by T, N, H.\n")

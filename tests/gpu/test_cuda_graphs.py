@@ -15,6 +15,7 @@ MODELS = {
     "a grid barrier": lambda: rondel.GRU(4, 256, bidirectional=True),
     "layer norm": lambda: rondel.LSTM(4, 32, 2, layer_norm=True),
     "a custom cell": lambda: rondel.Recurrent(rondel.cells.MGU(4, 200)),
+    "a matrix as the state": lambda: rondel.Recurrent(rondel.cells.DeltaNet(4, 32)),
     "a fused loop": lambda: rondel.accelerate(Leaky()),
 }
 

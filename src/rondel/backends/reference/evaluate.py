@@ -172,10 +172,16 @@ def _matmul(value: Value, tensors: list[Tensor], like: Tensor) -> Tensor:
     return y if is_number(value.args[1], 0) else y + tensors[1].reshape(-1, value.width).to(y.dtype)
 
 
+def _number(value: Value, _: list[Tensor], like: Tensor) -> Tensor:
+    """It is made on the device, as a copy from the host makes a GPU wait."""
+    one = torch.ones((), dtype=like.dtype, device=like.device)
+    return (one * value.number).expand(1, value.width)
+
+
 # These take their operands as they lie, and all others as [batch, width].
 _ON_ANY_SHAPE: dict[Op, Callable[[Value, list[Tensor], Tensor], Tensor]] = {
     Op.TORCH: _call_torch,
-    Op.NUMBER: lambda value, _, like: like.new_tensor(value.number).expand(1, value.width),
+    Op.NUMBER: _number,
     Op.DETACH: lambda value, tensors, _: tensors[0].detach(),
     Op.MATMUL: _matmul,
 }
