@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+import re
 
 import pytest
 import torch
@@ -92,7 +93,7 @@ def test_the_catalogue_in_one_block(name):
 )
 def test_the_catalogue_in_several_blocks(name, several_blocks):
     cell, (x, timing) = getattr(rondel.cells, name)(5, 37), ragged(3, 4, 5)
-    assert "3 block" in explained(cell, x)
+    assert int(re.search(r"(\d+) block", explained(cell, x))[1]) >= 3  # more for a matrix state
     check(cell, x, first_state(cell, 4), reverse=len(name) % 2 == 1, **timing)
 
 

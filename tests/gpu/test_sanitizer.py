@@ -30,4 +30,6 @@ def test_it_finds_nothing(tool):
         stderr=subprocess.STDOUT,
         text=True,
     )
+    if "Device not supported" in done.stdout:  # as inside gVisor
+        pytest.skip("compute-sanitizer does not support this device")
     assert done.returncode == 0 and CLEAN[tool] in done.stdout, done.stdout[-5000:]

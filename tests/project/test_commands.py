@@ -35,9 +35,6 @@ ELSEWHERE = {
     "pip install scikit-learn": "make install",
     "pip wheel --no-deps .": "make test-versions",
     "pip install --no-deps rondel-*.whl": "make test-versions",
-    "pip download --no-deps --only-binary=:all: --python-version 3.12 -d wheels msgspec": (
-        "make gpu-run"
-    ),
     "pip install numpy safetensors": NO_TORCH,
     "pip install torch numpy llvmlite": ONLY_LAYERS,
     "pip install --no-deps .": ONLY_LAYERS,

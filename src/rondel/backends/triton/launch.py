@@ -78,6 +78,7 @@ def _launch(plan: Tiling, operands: Operands, results: list[Tensor], config: Lau
             MATH="tf32" if config.tf32 and config.precision == torch.float32 else "ieee",
             num_warps=WARPS if plan.units * plan.blocks > 32 else 4,
             num_stages=1,
+            enable_fp_fusion=True,  # as Triton is about to change its default
             launch_cooperative_grid=plan.has_barrier,
         )
 
