@@ -187,6 +187,18 @@ def test_state_in_attributes_and_buffers_is_carried(tmp_path, scripted):
     close(Stream.load(tmp_path / "model").run(x[:, 0]), expected)
 
 
+def test_a_number_is_written_to_indexed_elements(tmp_path):
+    class Filling(nn.Module):
+        def forward(self, x):
+            y = x.index_fill(1, torch.tensor([-1]), 3)
+            y[:, [0, 2]] = 0.5
+            return y
+
+    x = torch.randn(9, 1, 4)
+    rondel.save(Filling(), tmp_path / "model", example=x[0], step=True)
+    close(Stream.load(tmp_path / "model").run(x[:, 0]), Filling()(x[:, 0]))
+
+
 def _growing(m, x):
     m.cache = torch.cat([m.cache, x])
     return m.cache.mean(0)

@@ -155,3 +155,11 @@ def test_the_verdict_says_which_forecasts_are_in_sample():
     )  # of 20 to 119
     for unseen in (table[70:], table.assign(y=5 + random.random(122))):
         assert "start before" not in model.evaluate(unseen)["verdict"]
+
+
+def test_a_series_without_stored_rows_is_not_taken_for_training_data():
+    table = pd.DataFrame({"step": range(70), "y": np.arange(70) % 5})
+    model = rondel.train("forecast", table, time="step", lookback=20, **QUICK)
+    tails = model._task.metadata.tails
+    tails.update({name: tail._replace(rows=[]) for name, tail in tails.items()})
+    assert "start before" not in model.evaluate(table)["verdict"]

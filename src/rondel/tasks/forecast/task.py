@@ -315,7 +315,7 @@ class Forecast(Task[SeriesSet, ForecastMetadata]):
         verdict = backtest.verdict(data.reading.name)
         if in_sample:
             verdict += (
-                f" {math.ceil(100 * in_sample)}% of these forecasts start before the end of its "
+                f" {max(in_sample, 0.01):.0%} of these forecasts start before the end of its "
                 "training data, so it may do worse on later rows."
             )
         if backtest.outcome() == "loses to":
@@ -324,7 +324,8 @@ class Forecast(Task[SeriesSet, ForecastMetadata]):
 
     def _share_in_sample(self, windows: Windows) -> float:
         """Returns the share of origins that lie before the end of their series in training."""
-        tails, sizes = self.tails(), (len(self.options.target), self.options.lookback)
+        tails = {name: tail for name, tail in self.tails().items() if len(tail.values)}
+        sizes = len(self.options.target), self.options.lookback
         ends = [
             tails[name].end
             if name in tails and pieces.is_same_series(tails[name], series, *sizes)
