@@ -159,13 +159,18 @@ def vectors(rng, folder):
     read_vectors(folder / "v.txt", None)
 
 
+def step_with_zeros(stream):
+    several = tuple(np.zeros(size, int) for size in stream.input_sizes)
+    stream.step(several if several[1:] else np.zeros(stream._in, int))
+
+
 def layer_file(rng, folder):
     stored = rng.choice(sorted(samples.STORED.glob("v*/*.safetensors")))
     damage(rng, path := Path(shutil.copy(stored, folder)))
     if rng.random() < 0.3:
         return rondel.to_c(path, folder / "net.h")
     stream = Stream.load(path)
-    stream.step(np.zeros(stream._in, int))
+    step_with_zeros(stream)
 
 
 def model_folder(rng, folder):
@@ -221,7 +226,7 @@ def whole_model(rng, folder):
     change_a_number(rng, about["network"]["step"])
     write_arrays(path := folder / "model", arrays, about)
     stream = Stream.load(path)
-    stream.step(np.zeros(stream._in, int))
+    step_with_zeros(stream)
     rng.choice([rondel.to_c, rondel.to_onnx])(path, folder / "out")
 
 
@@ -240,7 +245,7 @@ def stream_of_a_folder(rng, folder):
         part[key] = damaged_json(rng, part[key := rng.choice(list(part))])
     write_arrays(path, arrays, about)
     stream = Stream.load(folder / "m")
-    stream.step(np.zeros(stream._in, int))
+    step_with_zeros(stream)
     rondel.to_c(folder / "m", folder / "out")
 
 
